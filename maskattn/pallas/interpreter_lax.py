@@ -1,0 +1,241 @@
+"""NumPy versions of the primitives that only compute, with a GPU's results at the edges.
+
+Values are NumPy arrays and scalars of exactly the jaxpr's dtypes, and are never changed in place.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+Function = Callable[..., Any]
+
+
+def _is_float(dtype: Any) -> bool:
+    return bool(jnp.issubdtype(dtype, jnp.floating))
+
+
+def _is_narrow_float(dtype: Any) -> bool:
+    return _is_float(dtype) and dtype.itemsize < 4
+
+
+def _bitcast(x: Any, kind: str) -> Any:
+    return x.view(f"{kind}{x.dtype.itemsize}")
+
+
+def _shift_right_logical(x: Any, n: Any) -> Any:
+    return (_bitcast(x, "u") >> _bitcast(n, "u")).view(x.dtype)
+
+
+def _shift_right_arithmetic(x: Any, n: Any) -> Any:
+    return (_bitcast(x, "i") >> _bitcast(n, "i")).view(x.dtype)
+
+
+def _count_leading_zeros(x: Any) -> Any:
+    bits = _bitcast(x, "u")
+    for step in range(6):
+        bits = bits | (bits >> bits.dtype.type(1 << step))
+    return np.bitwise_count(~bits).astype(x.dtype)
+
+
+def _select_n(which: Any, *cases: Any) -> Any:
+    if not which.ndim:
+        return cases[min(max(int(which), 0), len(cases) - 1)]
+    if which.dtype == np.bool_:
+        return np.where(which, cases[-1], cases[0])
+    return np.choose(which, cases, mode="clip")
+
+
+_erf = np.vectorize(math.erf, otypes=[np.float64])
+
+# Python's operators are far faster than ufuncs on scalars, and wrap around just the same.
+_ELEMENTWISE: dict[str, Function] = {
+    "abs": abs,
+    "add": operator.add,
+    "add_any": operator.add,
+    "and": operator.and_,
+    "atan2": np.arctan2,
+    "cbrt": np.cbrt,
+    "ceil": np.ceil,
+    "clamp": lambda low, x, high: np.minimum(np.maximum(x, low), high),
+    "clz": _count_leading_zeros,
+    "cos": np.cos,
+    "eq": operator.eq,
+    "erf": lambda x: _erf(x).astype(x.dtype)[()],
+    "exp": np.exp,
+    "exp2": np.exp2,
+    "expm1": np.expm1,
+    "floor": np.floor,
+    "ge": operator.ge,
+    "gt": operator.gt,
+    "is_finite": np.isfinite,
+    "le": operator.le,
+    "log": np.log,
+    "log1p": np.log1p,
+    "log2": np.log2,
+    "logistic": lambda x: 1 / (1 + np.exp(-x)),
+    "lt": operator.lt,
+    "max": np.maximum,
+    "min": np.minimum,
+    "ne": operator.ne,
+    "neg": operator.neg,
+    "not": operator.invert,
+    "or": operator.or_,
+    "population_count": lambda x: np.bitwise_count(_bitcast(x, "u")).astype(x.dtype),
+    "pow": lambda x, y: np.power(x, y.astype(x.dtype)),
+    "reciprocal": np.reciprocal,
+    "rem": np.fmod,
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "shift_left": operator.lshift,
+    "shift_right_arithmetic": _shift_right_arithmetic,
+    "shift_right_logical": _shift_right_logical,
+    "sign": np.sign,
+    "sin": np.sin,
+    "sqrt": np.sqrt,
+    "square": np.square,
+    "sub": operator.sub,
+    "tan": np.tan,
+    "tanh": np.tanh,
+    "xor": operator.xor,
+}
+
+_REDUCTIONS: dict[str, np.ufunc] = {
+    "reduce_and": np.bitwise_and,
+    "reduce_max": np.maximum,
+    "reduce_min": np.minimum,
+    "reduce_or": np.bitwise_or,
+    "reduce_prod": np.multiply,
+    "reduce_sum": np.add,
+    "reduce_xor": np.bitwise_xor,
+}
+
+IDENTITIES = frozenset(
+    ["copy", "layout_cast", "name", "optimization_barrier", "pvary", "reshard", "stop_gradient"]
+)
+"""Primitives whose results are their operands."""
+
+
+def _in_float32(function: Function, eqn: Any) -> Function:
+    """Has `function` work on narrow floats in float32, and round once."""
+    if not _is_narrow_float(eqn.invars[0].aval.dtype):
+        return function
+    dtype = eqn.outvars[0].aval.dtype
+    return lambda *args: function(*[x.astype(np.float32) for x in args]).astype(dtype)
+
+
+def _convert(eqn: Any) -> Function:
+    old, new = eqn.invars[0].aval.dtype, eqn.outvars[0].aval.dtype
+    if old == new:
+        return lambda x: x
+    if _is_float(old) and jnp.issubdtype(new, jnp.integer):  # Saturates, and NaN gives 0.
+        low, high = jnp.iinfo(new).min, jnp.iinfo(new).max
+        return lambda x: np.clip(np.nan_to_num(x.astype(np.float64)), low, high).astype(new)
+    if _is_float(new) and new.itemsize == 1:  # Mosaic converts with `satfinite`.
+        limit = float(jnp.finfo(new).max)
+        return lambda x: np.clip(x.astype(np.float32), -limit, limit).astype(new)
+    if _is_narrow_float(old) and new != np.float32:
+        return lambda x: x.astype(np.float32).astype(new)
+    return lambda x: x.astype(new)
+
+
+def _bitcast_convert(eqn: Any) -> Function:
+    aval = eqn.outvars[0].aval
+    return lambda x: np.ascontiguousarray(x).view(aval.dtype).reshape(aval.shape)[()]
+
+
+def _broadcast_in_dim(eqn: Any) -> Function:
+    shape = eqn.params["shape"]
+    sizes = dict(zip(eqn.params["broadcast_dimensions"], eqn.invars[0].aval.shape, strict=True))
+    aligned = tuple(sizes.get(dim, 1) for dim in range(len(shape)))
+    return lambda x: np.broadcast_to(x.reshape(aligned), shape)
+
+
+def _iota(eqn: Any) -> Function:
+    shape, dim, dtype = (eqn.params[name] for name in ("shape", "dimension", "dtype"))
+    return lambda: np.indices(shape)[dim].astype(dtype)
+
+
+def _div(eqn: Any) -> Function:
+    if _is_float(eqn.outvars[0].aval.dtype):
+        return _in_float32(operator.truediv, eqn)
+    return lambda x, y: (x - np.fmod(x, y)) // y  # Rounds towards zero.
+
+
+def _mul(eqn: Any) -> Function:
+    dtype = eqn.outvars[0].aval.dtype
+    if all(var.aval.dtype == dtype for var in eqn.invars):
+        return _in_float32(operator.mul, eqn)
+    return lambda x, y: x.astype(dtype) * y.astype(dtype)
+
+
+def _integer_pow(eqn: Any) -> Function:
+    return _in_float32(lambda x: x ** eqn.params["y"], eqn)
+
+
+def _round(eqn: Any) -> Function:
+    def away_from_zero(x: Any) -> Any:
+        whole = np.trunc(x)
+        return whole + np.copysign(abs(x - whole) >= 0.5, x).astype(x.dtype)
+
+    to_even = eqn.params["rounding_method"].name == "TO_NEAREST_EVEN"
+    return _in_float32(np.rint if to_even else away_from_zero, eqn)
+
+
+def _reduce(ufunc: np.ufunc, eqn: Any) -> Function:
+    axes = tuple(eqn.params["axes"])
+    return _in_float32(lambda x: ufunc.reduce(x, axis=axes, dtype=x.dtype), eqn)
+
+
+def _reshape(eqn: Any) -> Function:
+    shape, order = eqn.outvars[0].aval.shape, eqn.params.get("dimensions")
+    if eqn.primitive.name == "squeeze" or order is None:
+        return lambda x: x.reshape(shape)[()]
+    return lambda x: x.transpose(order).reshape(shape)[()]
+
+
+def _slice(eqn: Any) -> Function:
+    starts, limits = eqn.params["start_indices"], eqn.params["limit_indices"]
+    strides = eqn.params["strides"] or (1,) * len(starts)
+    return operator.itemgetter(tuple(map(slice, starts, limits, strides)))
+
+
+def _split(eqn: Any) -> Function:
+    cuts = np.cumsum(eqn.params["sizes"])[:-1]
+    return lambda x: np.split(x, cuts, eqn.params["axis"])
+
+
+_RULES: dict[str, Callable[[Any], Function]] = {
+    "bitcast_convert_type": _bitcast_convert,
+    "broadcast_in_dim": _broadcast_in_dim,
+    "concatenate": lambda eqn: lambda *xs: np.concatenate(xs, eqn.params["dimension"]),
+    "convert_element_type": _convert,
+    "div": _div,
+    "integer_pow": _integer_pow,
+    "iota": _iota,
+    "mul": _mul,
+    "reshape": _reshape,
+    "rev": lambda eqn: lambda x: np.flip(x, eqn.params["dimensions"]),
+    "round": _round,
+    "select_n": lambda eqn: _select_n,
+    "slice": _slice,
+    "split": _split,
+    "squeeze": _reshape,
+    "stack": lambda eqn: lambda *xs: np.stack(xs, eqn.params["axis"]),
+    "tile": lambda eqn: lambda x: np.tile(x, eqn.params["reps"]),
+    "transpose": lambda eqn: lambda x: x.transpose(eqn.params["permutation"]),
+    "unstack": lambda eqn: lambda x: list(np.moveaxis(x, eqn.params["axis"], 0)),
+    **{name: functools.partial(_in_float32, f) for name, f in _ELEMENTWISE.items()},
+    **{name: functools.partial(_reduce, f) for name, f in _REDUCTIONS.items()},
+    **{f"mosaic_gpu_{name}": functools.partial(_reduce, f) for name, f in _REDUCTIONS.items()},
+}
+
+
+def function(eqn: Any) -> Function:
+    """Returns the function from the operands of `eqn` to its result."""
+    if eqn.primitive.name not in _RULES:
+        raise NotImplementedError(f"the primitive {eqn.primitive.name}")
+    return _RULES[eqn.primitive.name](eqn)
