@@ -1,0 +1,1 @@
+"""Benchmarks, and the offline GPU compiler that the tests share with them."""
