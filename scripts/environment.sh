@@ -61,7 +61,7 @@ install() {
   [[ ${LOWER_BOUNDS:-} != 1 ]] || pins=$(lower_bounds "$venv/bin/python")
   echo "Installing .${extras:+[$extras]} into $venv; the first time takes a few minutes." >&2
   # shellcheck disable=SC2086  # Each pin is a word of its own.
-  "$venv/bin/python" -m pip install --quiet --editable ".${extras:+[$extras]}" $pins
+  "$venv/bin/python" -m pip install -qq --editable ".${extras:+[$extras]}" $pins
 }
 
 ambient() {
