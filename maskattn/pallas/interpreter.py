@@ -11,7 +11,7 @@ import dataclasses
 import inspect
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -75,13 +75,15 @@ def kernel(
         if len(launch.invars) != len(leaves):
             raise TypeError("body closes over a ref: pass it as an operand instead.")
         refs = tuple(i for i, x in enumerate(leaves) if isinstance(x, jax.Ref))
+        names = _leaf_names(body, (*operands, *outputs), scratch_types)
+        num_buffers = len(leaves) + len(launch.outvars)
         runner = _Runner(
             name=launch.params["name"],
-            program=interpreter_program.translate(launch.params["jaxprs"][0], _Site),
+            program=_translate(launch.params["jaxprs"][0], names[num_buffers:]),
             grid=dict(zip(grid_names, grid, strict=True)),
             num_threads=num_threads or 1,
             thread_name=thread_name,
-            buffer_names=_buffer_names(body, (*operands, *outputs)),
+            buffer_names=tuple(names[:num_buffers]),
             refs=refs,
             out_avals=tuple(v.aval for v in launch.outvars),
         )
@@ -124,8 +126,8 @@ def _find_launch(jaxpr: Any) -> core.JaxprEqn:
     return _find_launch(eqn.params["call"]) if "call" in eqn.params else eqn
 
 
-def _buffer_names(body: Callable[..., None], arguments: Sequence[Any]) -> tuple[str, ...]:
-    """Names each leaf of `arguments` as `body` would spell it, such as `inputs.key`."""
+def _leaf_names(body: Callable[..., None], args: Sequence[Any], scratch: Any) -> list[str]:
+    """Names each leaf of `args` and `scratch` as `body` would spell it, such as `inputs.key`."""
 
     def parameters() -> Iterator[str]:
         for parameter in inspect.signature(body).parameters.values():
@@ -133,24 +135,37 @@ def _buffer_names(body: Callable[..., None], arguments: Sequence[Any]) -> tuple[
                 yield from (f"{parameter.name}[{i}]" for i in itertools.count())
             yield parameter.name
 
-    return tuple(
+    if isinstance(scratch, Mapping):
+        named = [*zip(parameters(), args), *sorted(scratch.items())]
+    else:
+        named = list(zip(parameters(), (*args, *scratch)))
+    return [
         name + jax.tree_util.keystr(path)
-        for argument, name in zip(arguments, parameters(), strict=False)
-        for path, _ in jax.tree.leaves_with_path(argument)
-    )
+        for name, tree in named
+        for path, _ in jax.tree.leaves_with_path(tree)
+    ]
+
+
+def _translate(jaxpr: Any, scratch_names: Sequence[str]) -> interpreter_program.Program:
+    (scope,) = jaxpr.eqns  # The `run_scoped` that allocates the scratch.
+    names = dict(zip(reversed(scope.params["jaxpr"].invars), reversed(scratch_names)))
+    return interpreter_program.translate(jaxpr, interpreter_program.Source(_Site, names))
 
 
 class _Site:
-    """Prints as the source lines of an equation, innermost first. Only a fault pays for that."""
+    """Prints as the source lines of nested equations. Only a fault pays for finding them."""
 
-    def __init__(self, eqn: core.JaxprEqn) -> None:
-        self._traceback = eqn.source_info.traceback
+    def __init__(self, eqns: Sequence[core.JaxprEqn]) -> None:
+        self._eqns = eqns
 
     def __str__(self) -> str:
-        frames = source_info_util.user_frames(self._traceback)
-        inside = itertools.takewhile(lambda frame: frame.file_name != __file__, frames)
-        lines = [f"{f.file_name}:{f.start_line}" for f in itertools.islice(inside, _FRAMES_SHOWN)]
-        return "\n      from ".join(lines) or "an unknown line"
+        lines = dict.fromkeys(
+            f"{frame.file_name}:{frame.start_line}"
+            for eqn in self._eqns
+            for frame in source_info_util.user_frames(eqn.source_info.traceback)
+            if frame.file_name != __file__
+        )
+        return "\n      from ".join(list(lines)[:_FRAMES_SHOWN]) or "an unknown line"
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -214,7 +229,7 @@ def _interpret_types(*operands: Any, runner: _Runner) -> list[Any]:
     return [*(operands[i] for i in runner.refs), *runner.out_avals]
 
 
-def _lower_interpret(ctx: mlir.LoweringRuleContext, *operands: Any, runner: _Runner) -> Any:
+def _lower_interpret(ctx: Any, *operands: Any, runner: _Runner) -> Any:
     results, _, _ = callback.emit_python_callback(
         ctx,
         runner,

@@ -4,6 +4,7 @@ A rule looks at an equation once and returns its `Effect`. Data moves when an op
 unless a rule says otherwise: any access that could tell the difference is a fault.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -31,13 +32,17 @@ _LOAD = Operation("load", Mode.READ)
 _STORE = Operation("store", Mode.WRITE)
 _ATOMIC = Operation("atomic", Mode.ATOMIC)
 _WGMMA = Operation("wgmma", Mode.READ, "wgmma_wait", async_proxy=True)
-_TMA_LOAD_READ = Operation("copy_gmem_to_smem", Mode.READ, "barrier_wait", async_proxy=True)
+_TMA_LOAD_READ = Operation("copy_gmem_to_smem", Mode.READ, "barrier_wait", in_order=False)
 _TMA_LOAD_WRITE = Operation("copy_gmem_to_smem", Mode.WRITE, "barrier_wait", async_proxy=True)
 _CP_ASYNC_READ = Operation("copy_gmem_to_smem", Mode.READ, "wait_gmem_to_smem")
 _CP_ASYNC_WRITE = Operation("copy_gmem_to_smem", Mode.WRITE, "wait_gmem_to_smem")
 _TMA_STORE_READ = Operation("copy_smem_to_gmem", Mode.READ, "wait_smem_to_gmem", async_proxy=True)
 _TMA_STORE_WRITE = Operation("copy_smem_to_gmem", Mode.WRITE, "wait_smem_to_gmem", async_proxy=True)
 _TMA_REDUCE = Operation("copy_smem_to_gmem", Mode.ATOMIC, "wait_smem_to_gmem", async_proxy=True)
+
+# OpenBLAS hands larger products to threads that spin, and is then up to 100 times slower on a
+# busy machine.
+_MAX_SERIAL_PRODUCT = 1 << 18
 
 _REDUCTIONS: dict[str, np.ufunc] = {
     "add": np.add,
@@ -155,6 +160,22 @@ def _check_tile_alignment(gmem: View, smem: View, args: Args, site: object) -> N
             )
 
 
+def _check_store_is_clipped(dst: View, args: Args, clipped: Box, site: object) -> None:
+    """A contiguous store compiles to a flat copy, which only the end of the array cuts short."""
+    buffer, box = args[dst.position], dst.unchecked_box(args)
+    shape, sizes = buffer.data.shape, [stop - start for start, stop in box]
+    outermost = next((dim for dim, size in enumerate(sizes) if size > 1), len(sizes))
+    if box == clipped or tuple(sizes[outermost + 1 :]) != shape[outermost + 1 :]:
+        return
+    offset = sum(start * math.prod(shape[dim + 1 :]) for dim, (start, _) in enumerate(box))
+    copied = min(math.prod(sizes), buffer.data.size - offset) if offset >= 0 else 0
+    if max(copied, 0) != math.prod(stop - start for start, stop in clipped):
+        raise KernelFault(
+            f"{buffer.name}{show(box)} is out of bounds: its shape is {shape}, and a contiguous "
+            f"copy_smem_to_gmem from untiled memory is not clipped by row.\n  at {site}"
+        )
+
+
 def _copy_gmem_to_smem(eqn: Any, site: object) -> Effect:
     params = eqn.params
     if params["collective_axes"]:
@@ -202,6 +223,8 @@ def _copy_smem_to_gmem(eqn: Any, site: object) -> Effect:
         _check_tile_alignment(dst, src, args, site)
         group = thread.uncommitted_stores
         box, part = dst.clip(args, site)
+        if reduce is None and not args[src.position].tiling:
+            _check_store_is_clipped(dst, args, box, site)
         source = _touch(thread, args, src, _TMA_STORE_READ, site, group.read)[part]
         target = _touch(thread, args, dst, operation, site, group.ended, box)
         target[...] = source if reduce is None else reduce(target, source)
@@ -233,7 +256,9 @@ def _multiply_add(thread: Warpgroup, instruction: str, acc: Any, a: Any, b: Any)
     (m, k), n = a.shape, b.shape[1]
     thread.block.launch.products[instruction, m, n, k] += 1
     wide = np.promote_types(acc.dtype, np.float32) if acc.dtype.kind == "f" else acc.dtype
-    product = a.astype(wide) @ b.astype(wide)
+    rows = math.gcd(m, 1 << max((_MAX_SERIAL_PRODUCT // (n * k)).bit_length() - 1, 1))
+    strips = a.astype(wide, order="C").reshape(-1, rows, k)
+    product = (strips @ np.ascontiguousarray(b.astype(wide))).reshape(m, n)
     product += acc
     return product.astype(acc.dtype, copy=False)
 
@@ -309,6 +334,18 @@ def _multiple_of(eqn: Any, site: object) -> Effect:
     return multiple_of
 
 
+def _debug_print(eqn: Any, site: object) -> Effect:
+    fmt, constants = eqn.params["fmt"], eqn.params["static_args"]
+
+    def debug_print(thread: Warpgroup, args: Args) -> None:
+        values = list(args)
+        for position, value in constants:
+            values.insert(position, value)
+        print(fmt.format(*values))
+
+    return debug_print
+
+
 def _no_effect(eqn: Any, site: object) -> Effect:
     return lambda thread, args: None
 
@@ -335,6 +372,7 @@ RULES: dict[str, Callable[[Any, object], Effect]] = {
     "wgmma_accumulator_store": _accumulator_store,
     "axis_index": _axis_index,
     "multiple_of": _multiple_of,
+    "debug_print": _debug_print,
     "async_prefetch": _no_effect,
     "print_layout": _no_effect,
     "set_max_registers": _no_effect,

@@ -84,6 +84,7 @@ _ELEMENTWISE: dict[str, Function] = {
     "ne": operator.ne,
     "neg": operator.neg,
     "not": operator.invert,
+    "one_minus_square": lambda x: (1 + x) * (1 - x),
     "or": operator.or_,
     "population_count": lambda x: np.bitwise_count(_bitcast(x, "u")).astype(x.dtype),
     "pow": lambda x, y: np.power(x, y.astype(x.dtype)),

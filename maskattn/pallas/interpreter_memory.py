@@ -51,12 +51,14 @@ class Operation:
         wait: The call that awaits it, or None if it ends at once.
         async_proxy: Whether TMA or the tensor cores make it. They see plain accesses to shared
             memory only through a `commit_smem`.
+        in_order: Whether one warpgroup's accesses of this kind to one place end in order.
     """
 
     name: str
     mode: Mode
     wait: str | None = None
     async_proxy: bool = False
+    in_order: bool = True
 
 
 class Clock:
@@ -81,8 +83,11 @@ class Clock:
         """Whether any of `epochs` happens before now."""
         return any(self.seen[thread] >= time for thread, time in epochs)
 
+    def follows_with_fence(self, epochs: Sequence[Epoch]) -> bool:
+        return any(self.fenced[thread] >= time for thread, time in epochs)
 
-@dataclasses.dataclass(slots=True)
+
+@dataclasses.dataclass(slots=True, eq=False)
 class Access:
     """One execution of an operation.
 
@@ -107,6 +112,7 @@ def unwritten(shape: Sequence[int], dtype: Any) -> np.ndarray:
     return np.full(shape, np.frombuffer(bytes([_GARBAGE_BYTE] * 8), dtype)[0])
 
 
+@functools.lru_cache(maxsize=1 << 12)
 def slices(box: Box) -> tuple[Any, ...]:
     """Returns the NumPy index of `box`. It gives a view even of a 0-d array."""
     return (*[slice(start, stop) for start, stop in box], ...)
@@ -139,8 +145,8 @@ class _RacingBuffer(Buffer):
 
     def __init__(self, name: str, data: np.ndarray) -> None:
         super().__init__(name, data)
-        # A warpgroup's accesses of one kind to one box end in order, so the last stands for all.
-        self._latest: dict[Box, dict[tuple[int, Operation], Access]] = {}
+        # Of the accesses to a box that end in order, the last stands for all.
+        self._latest: dict[Box, dict[object, Access]] = {}
         self._overlapping: dict[Box, list[Box]] = {}
 
     def record(self, box: Box, access: Access, clock: Clock) -> None:
@@ -155,10 +161,10 @@ class _RacingBuffer(Buffer):
                     continue
                 if not clock.follows(earlier.ended):
                     raise self._race(box, access, earlier, _why_unordered(earlier))
-                if needs_fence and not earlier.operation.async_proxy:
-                    if all(clock.fenced[thread] < time for thread, time in earlier.ended):
-                        raise self._race(box, access, earlier, "no commit_smem lies between them")
-        self._latest[box][access.thread, operation] = access
+                crosses_proxies = needs_fence and not earlier.operation.async_proxy
+                if crosses_proxies and not clock.follows_with_fence(earlier.ended):
+                    raise self._race(box, access, earlier, "no commit_smem lies between them")
+        self._latest[box][(access.thread, operation) if operation.in_order else access] = access
 
     def accesses(self) -> Iterator[tuple[Box, Access]]:
         for box, latest in self._latest.items():

@@ -7,7 +7,7 @@ import dataclasses
 import enum
 import inspect
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,17 +20,34 @@ from maskattn.pallas.interpreter_gpu import Args, Effect
 from maskattn.pallas.interpreter_memory import Buffer, SharedBuffer, unwritten
 from maskattn.pallas.interpreter_views import logical_shape
 
-Locate = Callable[[core.JaxprEqn], object]
-"""Gives something that prints as an equation's place in the source."""
-
 # For each primitive that only calls a jaxpr, the parameter that holds it.
 _CALLS = {
-    "closed_call": "call_jaxpr",
     "custom_jvp_call": "call_jaxpr",
     "custom_vjp_call": "call_jaxpr",
+    "eval_jaxpr": "call_jaxpr",
     "jit": "jaxpr",
     "remat2": "jaxpr",
 }
+
+
+class Source(NamedTuple):
+    """What messages need to know about a kernel's source.
+
+    Attributes:
+        site: Gives something that prints as the lines of nested equations, innermost first.
+        names: What the body calls the variables that are scratch.
+        callers: The equations around the jaxpr at hand, innermost first.
+    """
+
+    site: Callable[[Sequence[core.JaxprEqn]], object]
+    names: Mapping[core.Var, str]
+    callers: tuple[core.JaxprEqn, ...] = ()
+
+    def inside(self, eqn: core.JaxprEqn) -> "Source":
+        return self._replace(callers=(eqn, *self.callers))
+
+    def here(self) -> object:
+        return self.site(self.callers)
 
 
 class _Kind(enum.Enum):
@@ -75,11 +92,11 @@ class Program:
         return [slots[slot] for slot in self.outputs]
 
 
-def translate(jaxpr: Any, locate: Locate, *, open_consts: bool = False) -> Program:
+def translate(jaxpr: Any, source: Source, *, open_consts: bool = False) -> Program:
     """Returns the program of `jaxpr`. With `open_consts`, its constants are arguments too."""
     count = len(jaxpr.invars) + (len(jaxpr.constvars) if open_consts else 0)
-    builder = _Builder(count, locate)
-    outputs = builder.inline(jaxpr, range(count))
+    builder = _Builder(count)
+    outputs = builder.inline(jaxpr, range(count), source)
     return Program(builder.slots[count:], builder.steps, outputs)
 
 
@@ -92,12 +109,11 @@ def _getter(slots: Sequence[int]) -> Callable[[list[Any]], Args]:
 class _Builder:
     """Collects the steps of one program. A slot holds None unless its value is a constant."""
 
-    def __init__(self, num_args: int, locate: Locate) -> None:
+    def __init__(self, num_args: int) -> None:
         self.slots: list[Any] = [None] * num_args
         self.steps: list[_Step] = []
-        self._locate = locate
 
-    def inline(self, jaxpr: Any, args: Sequence[int]) -> list[int]:
+    def inline(self, jaxpr: Any, args: Sequence[int], source: Source) -> list[int]:
         variables = [*jaxpr.constvars, *jaxpr.invars]
         if len(args) < len(variables):
             consts = map(self._constant, jaxpr.consts, jaxpr.constvars)
@@ -108,7 +124,7 @@ class _Builder:
             return self._constant(atom.val, atom) if isinstance(atom, core.Literal) else env[atom]
 
         for eqn in jaxpr.eqns:
-            results = self._add(eqn, [slot(atom) for atom in eqn.invars])
+            results = self._add(eqn, [slot(atom) for atom in eqn.invars], source.inside(eqn))
             env.update(zip(eqn.outvars, results, strict=True))
         return [slot(atom) for atom in jaxpr.outvars]
 
@@ -119,16 +135,16 @@ class _Builder:
     def _constant(self, value: Any, atom: Any) -> int:
         return self._new_slot(np.asarray(value).astype(atom.aval.dtype)[()])
 
-    def _add(self, eqn: Any, operands: list[int]) -> list[int]:
+    def _add(self, eqn: Any, operands: list[int], source: Source) -> list[int]:
         name = eqn.primitive.name.removesuffix("_p")  # JAX 0.11 has a few such names.
         if name in _CALLS:
-            return self.inline(eqn.params[_CALLS[name]], operands)
+            return self.inline(eqn.params[_CALLS[name]], operands, source)
         if name in interpreter_lax.IDENTITIES:
             return operands
         if name in _CONTROL_FLOW:
-            kind, function = _Kind.BLOCKING, _CONTROL_FLOW[name](eqn, self._locate)
+            kind, function = _Kind.BLOCKING, _CONTROL_FLOW[name](eqn, source)
         else:
-            kind, function = self._leaf(name, eqn)
+            kind, function = self._leaf(name, eqn, source.here())
         known = [self.slots[slot] for slot in operands]
         if kind is _Kind.VALUE and all(value is not None for value in known):
             with np.errstate(all="ignore"):
@@ -137,8 +153,7 @@ class _Builder:
         self.steps.append(_Step(kind, function, _getter(operands), results))
         return results
 
-    def _leaf(self, name: str, eqn: Any) -> tuple[_Kind, Callable[..., Any]]:
-        site = self._locate(eqn)
+    def _leaf(self, name: str, eqn: Any, site: object) -> tuple[_Kind, Callable[..., Any]]:
         try:
             if name in interpreter_gpu.RULES:
                 effect = interpreter_gpu.RULES[name](eqn, site)
@@ -154,13 +169,13 @@ def _unsupported(what: object, site: object) -> NotImplementedError:
     return NotImplementedError(f"The interpreter does not model {what}, used at {site}")
 
 
-def _cond(eqn: Any, locate: Locate) -> Effect:
-    branches = [translate(branch, locate) for branch in eqn.params["branches"]]
+def _cond(eqn: Any, source: Source) -> Effect:
+    branches = [translate(branch, source) for branch in eqn.params["branches"]]
     return lambda thread, args: branches[int(args[0])].run(thread, args[1:])
 
 
-def _while(eqn: Any, locate: Locate) -> Effect:
-    cond, body = (translate(eqn.params[name], locate) for name in ("cond_jaxpr", "body_jaxpr"))
+def _while(eqn: Any, source: Source) -> Effect:
+    cond, body = (translate(eqn.params[name], source) for name in ("cond_jaxpr", "body_jaxpr"))
     body_start = eqn.params["cond_nconsts"]
     carry_start = body_start + eqn.params["body_nconsts"]
 
@@ -174,8 +189,8 @@ def _while(eqn: Any, locate: Locate) -> Effect:
     return loop
 
 
-def _scan(eqn: Any, locate: Locate) -> Effect:
-    body = translate(eqn.params["jaxpr"], locate)
+def _scan(eqn: Any, source: Source) -> Effect:
+    body = translate(eqn.params["jaxpr"], source)
     num_consts, num_carry, _ = (len(list(part)) for part in eqn.params["ft_in"].unpack())
     order = range(eqn.params["length"])[:: -1 if eqn.params["reverse"] else 1]
     stacked = [var.aval for var in eqn.outvars[num_carry:]]
@@ -199,7 +214,7 @@ def _is_accumulator(aval: Any) -> bool:
 
 
 def _allocator(
-    index: int, aval: Any, transforms: Sequence[Any], site: object
+    name: str, aval: Any, transforms: Sequence[Any], site: object
 ) -> Callable[[int], Buffer]:
     """Returns a function from the number of warpgroups to a fresh allocation."""
     if _is_accumulator(aval):
@@ -209,8 +224,10 @@ def _allocator(
         def barriers(num_threads: int) -> Buffer:
             data = np.empty(aval.shape, object)
             for i in np.ndindex(*aval.shape):
-                data[i] = Barrier(f"barrier#{index}{list(i)}", aval.dtype.num_arrivals, num_threads)
-            return Buffer(f"barrier#{index}", data)
+                data[i] = Barrier(
+                    f"{name}{list(i) if i else ''}", aval.dtype.num_arrivals, num_threads
+                )
+            return Buffer(name, data)
 
         return barriers
     is_plain = type(aval).__name__ == "AbstractRef" and isinstance(aval.dtype, np.dtype)
@@ -219,16 +236,16 @@ def _allocator(
     shape = logical_shape(aval.shape, transforms)
     tiling = next((t.tiling for t in transforms if hasattr(t, "tiling")), ())
     fresh = unwritten(shape, aval.dtype)
-    return lambda _: SharedBuffer(f"smem#{index}", fresh.copy(), tiling)
+    return lambda _: SharedBuffer(name, fresh.copy(), tiling)
 
 
-def _run_scoped(eqn: Any, locate: Locate) -> Effect:
-    jaxpr, site = eqn.params["jaxpr"], locate(eqn)
-    body = translate(jaxpr, locate, open_consts=True)
+def _run_scoped(eqn: Any, source: Source) -> Effect:
+    jaxpr, site = eqn.params["jaxpr"], source.here()
+    body = translate(jaxpr, source, open_consts=True)
     allocated = [*jaxpr.constvars, *jaxpr.invars][len(eqn.invars) :]
     allocators = [
-        _allocator(i, var.aval, eqn.params["ref_transforms"][i], site)
-        for i, var in enumerate(allocated)
+        _allocator(source.names.get(var, f"scoped_{i}"), var.aval, transforms, site)
+        for i, (var, transforms) in enumerate(zip(allocated, eqn.params["ref_transforms"]))
     ]
 
     def enter(thread: Warpgroup) -> Scope:
@@ -251,11 +268,11 @@ def _run_scoped(eqn: Any, locate: Locate) -> Effect:
     return run_scoped
 
 
-def _run_state(eqn: Any, locate: Locate) -> Effect:
+def _run_state(eqn: Any, source: Source) -> Effect:
     jaxpr = eqn.params["jaxpr"]
-    body = translate(jaxpr, locate)
+    body = translate(jaxpr, source)
     if not any(_is_accumulator(var.aval) for var in jaxpr.invars):
-        raise _unsupported("run_state without an accumulator", locate(eqn))
+        raise _unsupported("run_state without an accumulator", source.here())
 
     def run_state(thread: Warpgroup, args: Args) -> Coroutine[Args]:
         # The values that the body closes over become refs too.
@@ -267,7 +284,7 @@ def _run_state(eqn: Any, locate: Locate) -> Effect:
     return run_state
 
 
-_CONTROL_FLOW: dict[str, Callable[[Any, Locate], Effect]] = {
+_CONTROL_FLOW: dict[str, Callable[[Any, Source], Effect]] = {
     "cond": _cond,
     "run_scoped": _run_scoped,
     "run_state": _run_state,

@@ -67,7 +67,7 @@ class View:
         self._extents = logical_shape(eqn.invars[position].aval.shape, transforms)
         self.dims = list(range(len(self._extents)))
         # For each dimension, the start and size of every index applied to it, outermost first.
-        chains: list[list[tuple[Operand | int, int]]] = [[] for _ in self.dims]
+        chains: list[list[tuple[Any, int]]] = [[] for _ in self.dims]
         for transform in transforms:
             self._apply(transform, chains)
         self._sizes = [c[-1][1] if c else n for c, n in zip(chains, self._extents, strict=True)]
@@ -78,11 +78,13 @@ class View:
             for level, (_, size) in enumerate(chain[:-1])
         ]
         self.shape = tuple(self._sizes[dim] for dim in self.dims)
+        self._dynamic = [position for start in self._starts for position in start.operands]
+        self._checked: dict[tuple[Any, ...], Box] = {}
         self._dropped = [dim for dim in range(len(chains)) if dim not in self.dims]
         self._order = (*self._dropped, *self.dims)
         self._squeeze: tuple[Any, ...] = (*[0] * len(self._dropped), ...)
 
-    def _apply(self, transform: Any, chains: list[list[tuple[Operand | int, int]]]) -> None:
+    def _apply(self, transform: Any, chains: list[list[tuple[Any, int]]]) -> None:
         kind = type(transform).__name__
         if kind == "TransposeTransform":
             self.dims = [self.dims[i] for i in transform.permutation]
@@ -107,6 +109,13 @@ class View:
 
     def box(self, args: Sequence[Any], site: object) -> Box:
         """Returns the box, which must lie inside the buffer and every view that it was cut from."""
+        key = tuple([args[position] for position in self._dynamic])
+        box = self._checked.get(key)
+        if box is None:
+            box = self._checked[key] = self._check(args, site)
+        return box
+
+    def _check(self, args: Sequence[Any], site: object) -> Box:
         box = self.unchecked_box(args)
         for (start, stop), extent in zip(box, self._extents, strict=True):
             if start < 0 or stop > extent:
