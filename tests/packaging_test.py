@@ -27,7 +27,7 @@ def definitions():
         if module_name.partition(".")[0] in ("jax", "flax"):
             for name, value in list(vars(module).items()):
                 found[module_name, name] = value
-                if type(value) is type:
+                if isinstance(value, type):
                     found |= {(module_name, name, k): v for k, v in vars(value).items()}
     return {name: value for name, value in found.items() if callable(value)}
 
