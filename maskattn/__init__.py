@@ -1,0 +1,22 @@
+"""Flash attention for JAX and Flax that is exact under every mask."""
+
+from maskattn import linen, masks
+from maskattn._attention import dot_product_attention
+from maskattn._cache import KVCache
+from maskattn._config import Pallas
+from maskattn._flash import RESIDUAL_NAME
+from maskattn._layers.attention_fn import flax_attention_fn
+from maskattn._layers.nnx import MultiHeadAttention
+from maskattn._merge import merge_attention
+
+__all__ = [
+    "RESIDUAL_NAME",
+    "KVCache",
+    "MultiHeadAttention",
+    "Pallas",
+    "dot_product_attention",
+    "flax_attention_fn",
+    "linen",
+    "masks",
+    "merge_attention",
+]

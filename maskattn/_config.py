@@ -1,0 +1,50 @@
+"""`Pallas`, the public configuration of the kernels."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from typing import Literal
+
+from maskattn import _checks
+
+
+@dataclasses.dataclass(frozen=True)
+class Pallas:
+    """Runs the Pallas kernels. Pass it as `implementation`.
+
+    Attributes:
+      arch: The GPU to build for: `"sm80"`, `"sm89"`, `"sm90"`, `"sm100"`, `"sm120"` and so on. By
+        default that of the default device, or `"sm90"` when interpreting without a GPU.
+      interpret: Runs the real kernels on the CPU, with race detection. It is slow.
+      reproducible: Makes the backward pass bit-identical from run to run. XLA's flags
+        `--xla_gpu_deterministic_ops` and `--xla_gpu_exclude_nondeterministic_ops` do so too.
+      family: `"mma"` makes sm90 run the kernels of newer cards in place of its own, `"wgmma"`.
+      forward_tiles: `(queries, keys, stages)`, in place of the forward pass's table entry.
+      backward_tiles: The same for the backward pass.
+    """
+
+    arch: str | None = None
+    interpret: bool = False
+    _: dataclasses.KW_ONLY
+    reproducible: bool = False
+    family: Literal["wgmma", "mma"] | None = None
+    forward_tiles: tuple[int, int, int] | None = None
+    backward_tiles: tuple[int, int, int] | None = None
+
+    def __post_init__(self) -> None:
+        arch = self.arch
+        if arch is not None and not (isinstance(arch, str) and re.fullmatch(r"sm\d{2,3}", arch)):
+            raise ValueError(f"Pallas' arch must be None or a name such as 'sm90', got {arch!r}")
+        if self.family not in (None, "wgmma", "mma"):
+            raise ValueError(f"Pallas' family must be None, 'wgmma' or 'mma', got {self.family!r}")
+        for name in "interpret", "reproducible":
+            object.__setattr__(self, name, _checks.switch(f"Pallas' {name}", getattr(self, name)))
+        for name in "forward_tiles", "backward_tiles":
+            tiles = getattr(self, name)
+            if tiles is None:
+                continue
+            if not isinstance(tiles, tuple | list) or len(tiles) != 3:
+                raise ValueError(f"Pallas' {name} must be (queries, keys, stages), got {tiles!r}")
+            tiles = tuple(_checks.count(f"Pallas' {name}", size, low=1) for size in tiles)
+            object.__setattr__(self, name, tiles)

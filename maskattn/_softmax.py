@@ -1,0 +1,82 @@
+"""The online softmax, for every backend. Rows are all axes but the last."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from maskattn import _guard
+from maskattn._tile import record, static
+
+
+def by_row(x: jax.Array, like: jax.Array) -> jax.Array:
+    """Spreads one value a row over the shape of `like`."""
+    return lax.broadcast_in_dim(x, like.shape, tuple(range(x.ndim)))
+
+
+class Base(NamedTuple):
+    """How scores turn into weights.
+
+    With `folded`, a logit is `folded * score`, and that factor rides in the one fused multiply-add
+    that feeds a base-2 exponential. Without it, a score is its logit, and the maximum is
+    subtracted exactly, which a bias of any size needs.
+    """
+
+    folded: float | None = None
+
+    def exponent(self, score: jax.Array) -> jax.Array:
+        return score if self.folded is None else score * (self.folded / math.log(2))
+
+    def exp(self, exponent: jax.Array) -> jax.Array:
+        return jnp.exp(exponent) if self.folded is None else jnp.exp2(exponent)
+
+    def from_logit(self, logit: jax.Array) -> jax.Array:
+        return logit if self.folded is None else logit * (1 / math.log(2))
+
+    def to_logit(self, exponent: jax.Array) -> jax.Array:
+        return exponent if self.folded is None else exponent * math.log(2)
+
+    def weights(self, scores: jax.Array, shift: jax.Array) -> jax.Array:
+        """The exponentials of `scores`, less a `shift` that is an exponent."""
+        return self.exp(self.exponent(scores) - shift)
+
+
+@record
+class Softmax:
+    """Each row's largest exponent so far, and its total weight relative to that."""
+
+    maximum: jax.Array
+    total: jax.Array
+    base: Base = static()
+
+    @staticmethod
+    def start(zeros: jax.Array, base: Base) -> Softmax:
+        """The state before any key. `zeros` has one entry a row."""
+        return Softmax(zeros + _guard.initial_maximum(zeros.dtype), zeros, base)
+
+    def update(self, scores: jax.Array) -> tuple[Softmax, jax.Array, jax.Array]:
+        """Takes in a tile. Returns the state, the tile's weights, and the factor for older sums."""
+        # The result does not depend on the maximum, so no gradient needs to flow through it.
+        largest = lax.stop_gradient(self.base.exponent(scores.max(axis=-1)))
+        maximum = jnp.maximum(self.maximum, largest)
+        rescale = self.base.exp(self.maximum - maximum)
+        weights = self.base.weights(scores, by_row(maximum, scores))
+        total = self.total * rescale + weights.sum(axis=-1)
+        return Softmax(maximum, total, self.base), weights, rescale
+
+    def log_sum_exp(self) -> jax.Array:
+        """Over the keys alone, without a sink. It is `-inf` for an empty row."""
+        return self.base.to_logit(self.maximum) + jnp.log(self.total)
+
+    def finish(self, weighted: jax.Array, sink: jax.Array | None, gain: Any = None) -> jax.Array:
+        """Normalises the weighted sum of values, and multiplies it by `gain`."""
+        total = self.total
+        if sink is not None:
+            total += self.base.exp(self.base.from_logit(sink) - self.maximum)
+        factor = 1 / total if gain is None else gain / total
+        output = weighted * by_row(factor, weighted)
+        return _guard.unless_empty(by_row(self.total, weighted), output)

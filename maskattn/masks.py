@@ -1,0 +1,131 @@
+"""Masks that say which keys each query sees, without a `T x S` array.
+
+Query `t` sits at position `i = t + query_offset`, and key `s` at `j = s`. Combine masks with `&`,
+`|` and `~`. Sizes and data may be traced. A per-batch array has all of the query's batch axes,
+each of full size or 1.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.typing import ArrayLike
+
+from maskattn import _checks, _masks, _tile
+from maskattn._masks import Mask
+
+__all__ = [
+    "Mask",
+    "causal",
+    "chunked",
+    "dense",
+    "from_function",
+    "lengths",
+    "padding",
+    "prefix",
+    "segments",
+    "window",
+]
+
+
+def causal() -> Mask:
+    """`j <= i`."""
+    return _masks.Causal()
+
+
+def window(*, left: ArrayLike | None, right: ArrayLike | None) -> Mask:
+    """`i - left <= j <= i + right`. One of the two may be None, for no bound on that side."""
+    _require_one("masks.window", left=left, right=right)
+    return _masks.Window(
+        _tile.maybe(lambda x: _checks.int32s("masks.window's left", x, low=0), left),
+        _tile.maybe(lambda x: _checks.int32s("masks.window's right", x, low=0), right),
+        "masks.window",
+    )
+
+
+def chunked(size: ArrayLike, *, positions: ArrayLike | None = None) -> Mask:
+    """`i // size == j // size`.
+
+    `positions [..., T]` stands for both `i` and `j` in self-attention over packed or left-padded
+    rows, where a token's position is not its slot.
+    """
+    size = _checks.int32s("masks.chunked's size", size, low=1)
+    return _masks.Chunked(size, _positions("masks.chunked", positions))
+
+
+def prefix(length: ArrayLike, *, positions: ArrayLike | None = None) -> Mask:
+    """`j < length`, an int or a per-batch array. `causal() | prefix(n)` is a prefix LM.
+
+    `positions [..., T]` stands for `j` in self-attention over packed or left-padded rows.
+    """
+    name = "masks.prefix's length"
+    length = _checks.int32s(name, length, low=0)
+    return _masks.Prefix(length, _positions("masks.prefix", positions), name)
+
+
+def lengths(query: ArrayLike | None = None, key: ArrayLike | None = None) -> Mask:
+    """`t < query[b]` and `s < key[b]`: right padding, by slot and not by position."""
+    _require_one("masks.lengths", query=query, key=key)
+    mask = _masks.lengths(("masks.lengths' query", query), ("masks.lengths' key", key))
+    return mask[0] if len(mask) == 1 else mask[0] & mask[1]
+
+
+def padding(query: ArrayLike | None = None, key: ArrayLike | None = None) -> Mask:
+    """`query[b, t]` and `key[b, s]`: booleans, or integer 0s and 1s, that mark real tokens."""
+    _require_one("masks.padding", query=query, key=key)
+    return _masks.Padding(
+        _tile.maybe(lambda x: _checks.flags("masks.padding's query", x), query),
+        _tile.maybe(lambda x: _checks.flags("masks.padding's key", x), key),
+    )
+
+
+def segments(query_ids: ArrayLike, key_ids: ArrayLike | None = None) -> Mask:
+    """The ids of query and key are equal and not negative. They may come in any order."""
+    query = _digits(_checks.integers("masks.segments' query_ids", query_ids))
+    key = query
+    if key_ids is not None:
+        key = _digits(_checks.integers("masks.segments' key_ids", key_ids))
+    count = max(len(query), len(key))
+    return _masks.Segments(*(x + (x[0] * 0,) * (count - len(x)) for x in (query, key)))
+
+
+def dense(array: ArrayLike) -> Mask:
+    """A boolean array that broadcasts to `[..., N, T, S]`. True attends."""
+    return _masks.Dense(_checks.booleans("masks.dense's array", array))
+
+
+def from_function(fn: Callable[..., ArrayLike], *arrays: Any) -> Mask:
+    """`fn(batch, head, i, j, *arrays)`: elementwise `jnp` code that returns booleans.
+
+    The four indices are int32 arrays that broadcast together, and `batch` counts through all batch
+    axes in row-major order. Pass data in `arrays`: `fn` is static, so a new function recompiles.
+    """
+    if not callable(fn):
+        raise TypeError(f"masks.from_function's fn must be callable, got {type(fn).__name__}")
+    arrays = jax.tree.map(lambda x: _checks.array("masks.from_function's arrays", x), arrays)
+    return _masks.Function(arrays, fn)
+
+
+def _require_one(name: str, **arguments: Any) -> None:
+    if all(x is None for x in arguments.values()):
+        raise ValueError(f"{name} needs {' or '.join(arguments)}, got None for both")
+
+
+def _positions(name: str, positions: ArrayLike | None) -> _checks.AnyArray | None:
+    return _tile.maybe(lambda x: _checks.int32s(f"{name}'s positions", x), positions)
+
+
+def _digits(ids: Any) -> tuple[Any, ...]:
+    """Splits ids into 31-bit digits, lowest first, so that none is truncated to int32."""
+    if isinstance(ids, np.ndarray):  # Host ids nearly always fit, whatever their dtype.
+        largest = int(ids.max(initial=0))
+    else:
+        largest = jax.numpy.iinfo(ids.dtype).max
+    if largest <= _checks.INT32.max:
+        return (_checks.int32s("ids", ids),)
+    shifts = range(0, largest.bit_length(), 31)
+    low, *high = (((ids >> shift) & _checks.INT32.max).astype(np.int32) for shift in shifts)
+    return (low | -(ids < 0).astype(np.int32), *high)
