@@ -25,7 +25,7 @@ _SCORING_FIELDS = "scale", "bias", "slopes"
 
 def attend(problem: Problem, backend: Backend) -> tuple[jax.Array, jax.Array]:
     """The output `[B, T, N, Dv]` and the log-sum-exp `[B, N, T]`."""
-    inexact = lambda x: jnp.issubdtype(x.dtype, jnp.floating)  # noqa: E731
+    inexact = lambda x: jnp.issubdtype(x.dtype, jnp.floating)
     problem = jax.tree.map(lambda x: no_forward_mode(x) if inexact(x) else x, problem)
     return _attend(backend, problem)
 

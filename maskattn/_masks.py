@@ -55,8 +55,8 @@ class Mask(abc.ABC):
 
     def to_array(
         self,
-        T: int,  # noqa: N803
-        S: int,  # noqa: N803
+        T: int,
+        S: int,
         *,
         query_offset: Any = None,
         batch_shape: Sequence[int] = (),

@@ -206,7 +206,7 @@ def _pad_leaf(leaf: Band | Ids | Bits, sizes: tuple[int, int], to: tuple[int, in
         return Bits(pad_operand(leaf.words, to[0], -(-to[1] // WORD)))
     if isinstance(leaf, Band):
         # A bound past the last query lies past its copies too.
-        stretch = lambda x: jnp.where(x >= sizes[0], jnp.int32(to[0]), x)  # noqa: E731
+        stretch = lambda x: jnp.where(x >= sizes[0], jnp.int32(to[0]), x)
         keys = Side(
             maybe(stretch, leaf.keys.start), maybe(stretch, leaf.keys.stop), leaf.keys.valid
         )

@@ -1,0 +1,171 @@
+"""Runs distilgpt2 on maskattn's layers, and checks its logits against `transformers`.
+
+    pip install ".[examples]"
+    python examples/gpt2.py
+
+The prompts are padded on the left, so under the causal mask every padding row is empty. The model
+runs twice: in float32 on "xla", and with half-precision attention through the GPU kernel. Without
+a GPU that is the H100's kernel, interpreted.
+"""
+
+import argparse
+import sys
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+import transformers
+from flax import nnx
+from huggingface_hub import hf_hub_download
+from safetensors.numpy import load_file
+
+import maskattn
+
+MODEL = "distilbert/distilgpt2"
+PROMPTS = (
+    "Hello",
+    "The Eiffel Tower is in the city of",
+    "It was the best of times, it was the worst of times, it was the age of wisdom, it was the age"
+    " of foolishness, it was the epoch of belief, it was the epoch of incredulity, it was the"
+    " season of Light, it was the season of Darkness, it was the spring of hope, it was the winter"
+    " of despair, we had everything before us, we had nothing before us, we were all going direct"
+    " to Heaven, we were all going direct the other way - in short, the period was so far like the"
+    " present period, that some of its noisiest authorities insisted on its being received, for"
+    " good or for evil, in the superlative degree of",
+)
+FLOAT32_TOLERANCE = 1e-3  # The logits are near -100, where one float32 step is 8e-6.
+
+
+class Block(nnx.Module):
+    def __init__(self, config: Any, rngs: nnx.Rngs, **attention: Any) -> None:
+        width, epsilon = config.n_embd, config.layer_norm_epsilon
+        self.ln_1 = nnx.LayerNorm(width, epsilon=epsilon, rngs=rngs)
+        self.attn = maskattn.MultiHeadAttention(
+            config.n_head, width, decode=False, rngs=rngs, **attention
+        )
+        self.ln_2 = nnx.LayerNorm(width, epsilon=epsilon, rngs=rngs)
+        self.c_fc = nnx.Linear(width, 4 * width, rngs=rngs)
+        self.c_proj = nnx.Linear(4 * width, width, rngs=rngs)
+
+    def __call__(self, x: jax.Array, valid: jax.Array) -> jax.Array:
+        x += self.attn(self.ln_1(x), is_causal=True, valid=valid)
+        return x + self.c_proj(jax.nn.gelu(self.c_fc(self.ln_2(x))))
+
+
+class GPT2(nnx.Module):
+    def __init__(self, config: Any, rngs: nnx.Rngs, **attention: Any) -> None:
+        self.wte = nnx.Embed(config.vocab_size, config.n_embd, rngs=rngs)
+        self.wpe = nnx.Embed(config.n_positions, config.n_embd, rngs=rngs)
+        self.h = nnx.List(Block(config, rngs, **attention) for _ in range(config.n_layer))
+        self.ln_f = nnx.LayerNorm(config.n_embd, epsilon=config.layer_norm_epsilon, rngs=rngs)
+
+    def __call__(self, tokens: jax.Array, valid: jax.Array) -> jax.Array:
+        x = self.wte(tokens) + self.wpe(jnp.cumsum(valid, -1) - valid)
+        for block in self.h:
+            x = block(x, valid)
+        return self.wte.attend(self.ln_f(x))
+
+
+def load_parameters(config: Any) -> dict[str, Any]:
+    """The Hugging Face checkpoint, in the shape of `GPT2`'s parameter tree."""
+    stored = load_file(hf_hub_download(MODEL, "model.safetensors"))
+    width, heads = config.n_embd, config.n_head
+
+    def module(name: str, weight: str) -> dict[str, np.ndarray]:
+        found = {weight: f"transformer.{name}.weight", "bias": f"transformer.{name}.bias"}
+        return {ours: stored[theirs] for ours, theirs in found.items() if theirs in stored}
+
+    def attention(name: str) -> dict[str, Any]:
+        fused, out = module(f"{name}.c_attn", "kernel"), module(f"{name}.c_proj", "kernel")
+        kernels = fused["kernel"].reshape(width, 3, heads, -1)
+        biases = fused["bias"].reshape(3, heads, -1)
+        projections = {
+            projection: dict(kernel=kernels[:, i], bias=biases[i])
+            for i, projection in enumerate(("query", "key", "value"))
+        }
+        return dict(projections, out=dict(out, kernel=out["kernel"].reshape(heads, -1, width)))
+
+    def block(name: str) -> dict[str, Any]:
+        return dict(
+            ln_1=module(f"{name}.ln_1", "scale"),
+            attn=attention(f"{name}.attn"),
+            ln_2=module(f"{name}.ln_2", "scale"),
+            c_fc=module(f"{name}.mlp.c_fc", "kernel"),
+            c_proj=module(f"{name}.mlp.c_proj", "kernel"),
+        )
+
+    parameters = dict(
+        wte=module("wte", "embedding"),
+        wpe=module("wpe", "embedding"),
+        h={i: block(f"h.{i}") for i in range(config.n_layer)},
+        ln_f=module("ln_f", "scale"),
+    )
+    return jax.tree.map(jnp.asarray, parameters)
+
+
+def our_logits(config: Any, parameters: Any, batch: Any, **attention: Any) -> np.ndarray:
+    graph, state = nnx.split(nnx.eval_shape(lambda: GPT2(config, nnx.Rngs(0), **attention)))
+    nnx.replace_by_pure_dict(state, parameters)
+    forward = jax.jit(lambda state, *inputs: nnx.merge(graph, state)(*inputs))
+    return np.asarray(forward(state, batch["input_ids"], batch["attention_mask"]))
+
+
+def their_logits(batch: Any, dtype: str) -> np.ndarray:
+    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=getattr(torch, dtype))
+    tokens, valid = torch.tensor(batch["input_ids"]), torch.tensor(batch["attention_mask"])
+    with torch.no_grad():
+        output = model(tokens, attention_mask=valid, position_ids=valid.cumsum(-1) - valid)
+    return output.logits.float().numpy()
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("prompts", nargs="*", default=PROMPTS)
+    parser.add_argument("--half", choices=("float16", "bfloat16"), default="float16")
+    args = parser.parse_args()
+    # A GPU would otherwise multiply float32 with 10 bits of mantissa.
+    jax.config.update("jax_default_matmul_precision", "highest")
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+
+    config = transformers.AutoConfig.from_pretrained(MODEL)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL, padding_side="left")
+    tokenizer.pad_token = tokenizer.eos_token
+    batch = tokenizer(list(args.prompts), padding=True, return_tensors="np")
+    real = batch["attention_mask"].astype(bool)
+    lengths = real.sum(-1).tolist()
+    if min(lengths) == 0 or max(lengths) > config.n_positions:
+        parser.error(f"each prompt needs 1 to {config.n_positions} tokens, but they have {lengths}")
+    print(f"{MODEL}: prompts of {lengths} tokens, padded on the left")
+
+    parameters = load_parameters(config)
+    expected = their_logits(batch, "float32")
+
+    def error(logits: np.ndarray) -> float:
+        return float(np.abs(logits - expected)[real].max())
+
+    on_gpu = jax.default_backend() == "gpu"
+    kernel = maskattn.Pallas() if on_gpu else maskattn.Pallas(arch="sm90", interpret=True)
+    kernel_name = "the GPU kernel" if on_gpu else "the sm90 kernel, interpreted"
+    runs = (
+        ("float32", "xla", '"xla"', FLOAT32_TOLERANCE),
+        # Half-precision error is what `transformers` itself has in that dtype.
+        (args.half, kernel, kernel_name, error(their_logits(batch, args.half))),
+    )
+    agreed = True
+    for dtype, implementation, name, allowed in runs:
+        attention = dict(dtype=jnp.dtype(dtype), implementation=implementation)
+        logits = our_logits(config, parameters, batch, **attention)
+        passed = error(logits) <= allowed and bool(np.isfinite(logits).all())
+        agreed &= passed
+        print(f"\n{dtype} on {name}: {'agrees' if passed else 'DISAGREES'} with transformers")
+        print(f"  largest logit error {error(logits):.2g}, allowed {allowed:.2g}")
+        for prompt, token in zip(args.prompts, logits[:, -1].argmax(-1)):
+            print(f"  {prompt[-40:]!r:>44} -> {tokenizer.decode(token)!r}")
+    return 0 if agreed else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

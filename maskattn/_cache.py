@@ -1,0 +1,257 @@
+"""The key/value cache: its state, and how a step changes it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import ArrayLike, DTypeLike
+
+from maskattn import _attention, _cache_checks, _cache_fp8, _cache_slots, _cache_view, masks
+
+
+@struct.dataclass
+class KVCache:
+    """The keys and values of a batch of sequences, each of its own length.
+
+    An immutable pytree: `append` and `truncate` return a new cache, which XLA updates in place
+    when the old one is donated. Make one with `create`. The field names are a checkpoint format.
+
+    Attributes:
+        key: `[..., slots, K, Dk]`, where `slots` is `capacity` rounded up to a multiple of 128.
+        value: `[..., slots, K, Dv]`.
+        valid: `[..., slots]`, True where a slot holds a real token.
+        lengths: `[...]`, the slots that each sequence has used, which includes left padding. In a
+            rolling cache it goes on counting past the capacity.
+        num_tokens: `[...]`, the real tokens of each sequence, and so the position of its next one.
+        evicted: `[...]`, how many slots a rolling cache has forgotten; 0 in any other.
+        overflowed: `[...]`, True where a step did not fit, or a rolling cache was truncated to
+            tokens that it had forgotten. Such a sequence takes no tokens, and attends to NaN.
+        key_scale: `[K]` for an FP8 cache, whose keys are `key * key_scale`; otherwise None.
+        value_scale: the same for the values.
+        capacity: the most slots that a sequence can use. Static.
+        window: for a rolling cache, how many tokens a query sees, its own included. Static.
+    """
+
+    key: jax.Array
+    value: jax.Array
+    valid: jax.Array
+    lengths: jax.Array
+    num_tokens: jax.Array
+    evicted: jax.Array
+    overflowed: jax.Array
+    key_scale: jax.Array | None
+    value_scale: jax.Array | None
+    capacity: int = struct.field(pytree_node=False)
+    window: int | None = struct.field(pytree_node=False)
+
+    @classmethod
+    def create(
+        cls,
+        batch_shape: int | Sequence[int],
+        capacity: int,
+        num_kv_heads: int,
+        head_dim: int,
+        *,
+        dtype: DTypeLike = jnp.float32,
+        value_head_dim: int | None = None,
+        window: int | None = None,
+        key_scale: ArrayLike | None = None,
+        value_scale: ArrayLike | None = None,
+        sharding: NamedSharding | PartitionSpec | None = None,
+    ) -> KVCache:
+        """Makes an empty cache.
+
+        Args:
+            batch_shape: the batch size, or any number of batch axes.
+            capacity: the most tokens that a sequence can hold, left padding included.
+            num_kv_heads: `K`.
+            head_dim: `Dk`.
+            dtype: that of the keys and values to come, or `jnp.float8_e4m3fn` to quantise them.
+            value_head_dim: `Dv`, if it is not `Dk`.
+            window: makes the cache roll. Each query sees itself and the `window - 1` tokens before
+                it, the last `capacity` tokens are kept, and a sequence can grow without limit.
+            key_scale: for FP8, a positive scalar or `[K]`, 1 by default. Keys are divided by it,
+                and saturate at 448 times it.
+            value_scale: the same for the values.
+            sharding: how to split `[..., slots, K, D]` over a mesh, by batch and head. The other
+                fields follow.
+        """
+        batch = _cache_checks.batch_shape(batch_shape)
+        capacity = _cache_checks.size("capacity", capacity)
+        heads = _cache_checks.size("num_kv_heads", num_kv_heads)
+        key_dim = value_dim = _cache_checks.size("head_dim", head_dim)
+        if value_head_dim is not None:
+            value_dim = _cache_checks.size("value_head_dim", value_head_dim)
+        window = _cache_checks.window(window, capacity)
+        dtype = _cache_checks.storage_dtype(dtype)
+        slots = _cache_slots.num_slots(capacity)
+        placement = _cache_checks.sharding(sharding, len(batch))
+
+        def zeros(tail: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
+            return _cache_slots.zeros(batch + tail, dtype, placement)
+
+        return cls(
+            key=zeros((slots, heads, key_dim), dtype),
+            value=zeros((slots, heads, value_dim), dtype),
+            valid=zeros((slots,), jnp.bool_),
+            lengths=zeros((), jnp.int32),
+            num_tokens=zeros((), jnp.int32),
+            evicted=zeros((), jnp.int32),
+            overflowed=zeros((), jnp.bool_),
+            key_scale=_cache_fp8.checked_scale("key_scale", key_scale, dtype, heads),
+            value_scale=_cache_fp8.checked_scale("value_scale", value_scale, dtype, heads),
+            capacity=capacity,
+            window=window,
+        )
+
+    def append(
+        self, key: ArrayLike, value: ArrayLike, *, valid: ArrayLike | None = None
+    ) -> KVCache:
+        """Adds a step of any number of tokens to each sequence.
+
+        A step's real tokens follow directly on those already held: padding at either end of the
+        step takes no slot. The exception is the left padding of an empty sequence, which keeps its
+        slots, so that those of a left-padded batch line up with its columns.
+
+        A step that does not fit writes nothing to that sequence, and sets its `overflowed`.
+
+        Args:
+            key: `[..., T, K, Dk]`, in the cache's dtype, or in any for an FP8 cache.
+            value: `[..., T, K, Dv]`.
+            valid: `[..., T]`, True or 1 for real tokens. By default all are.
+
+        Raises:
+            ValueError: the step does not fit, and that is known here rather than traced.
+        """
+        key = _cache_checks.step("key", key, self.key)
+        value = _cache_checks.step("value", value, self.value, length=key.shape[-3])
+        length = key.shape[-3]
+        if valid is None and self.window is None and length > self.capacity:
+            raise ValueError(
+                f"A step of {length} tokens cannot fit a cache whose capacity is {self.capacity}."
+                " Create the cache with a larger capacity."
+            )
+        if valid is None:
+            valid = jnp.ones(length, jnp.bool_)
+        appended = _append(self, key, value, _cache_checks.token_flags(valid, key.shape[:-2]))
+        _cache_checks.fits(appended.overflowed, self.lengths, self.capacity, length)
+        return appended
+
+    def attend(
+        self,
+        query: ArrayLike,
+        bias: ArrayLike | None = None,
+        mask: masks.Mask | ArrayLike | None = None,
+        *,
+        valid: ArrayLike | None = None,
+        **options: Any,
+    ) -> Any:
+        """Causal attention over the cache, for the queries of the step last appended.
+
+        Args:
+            query: `[..., T, N, Dk]`.
+            bias: broadcasts to `[..., N, T, capacity]`, and addresses slots.
+            mask: a `masks.Mask` or a boolean array, which hides more. Key `j` is slot `j`.
+            valid: what `append` was given. Padding's output is 0.
+            **options: for `dot_product_attention`: `scale`, `softcap`, `sinks`, `alibi_slopes`,
+                `implementation`, `precision`, `return_residual` and the dropout arguments.
+
+        Returns:
+            As `dot_product_attention`, but NaN for a sequence that has overflowed.
+        """
+        _cache_checks.attend_options(options)
+        query = _cache_checks.query(query, self.key)
+        if valid is not None:
+            valid = _cache_checks.token_flags(valid, query.shape[:-2])
+        in_order = options.get("alibi_slopes") is not None
+        view = _cache_view.view(self, query.shape[-3], bias, mask, valid, in_order=in_order)
+        result = _attention.attend(query, **view, **options)
+        return jax.tree.map(lambda x: _cache_view.mark_overflow(x, self.overflowed), result)
+
+    def truncate(self, lengths: ArrayLike) -> KVCache:
+        """Rolls each sequence back to at most `lengths` slots. A length of 0 resets it.
+
+        A sequence that is shortened or reset is no longer `overflowed`. A rolling cache can go
+        back `capacity - window + 1` tokens from the longest that it has been, or to 0; any
+        further, and the sequence is `overflowed`.
+
+        Args:
+            lengths: an int or a per-batch array. A traced negative length counts as 0.
+
+        Raises:
+            ValueError: a length is negative, or needs tokens that a rolling cache has forgotten,
+                and that is known here rather than traced.
+        """
+        truncated, lost = _truncate(self, _cache_checks.lengths(lengths, self.lengths.shape))
+        _cache_checks.remembered(lost, self.capacity, self.window)
+        return truncated
+
+
+@jax.jit
+def _append(cache: KVCache, key: jax.Array, value: jax.Array, valid: jax.Array) -> KVCache:
+    cache = _adopt_sharding(cache, key)
+    valid = _cache_slots.shard_like(valid, cache.valid)
+    first, end = _cache_slots.real_span(valid)
+    start = jnp.where(cache.lengths > 0, cache.lengths - first, 0)
+    overflowed = cache.overflowed
+    if cache.window is None:
+        overflowed |= start + end > cache.capacity
+    lengths = jnp.where(overflowed, cache.lengths, start + end)
+    evicted = jnp.maximum(cache.evicted, lengths - cache.capacity)
+
+    accepted = valid & ~overflowed[..., None]
+    index = start[..., None] + jnp.arange(valid.shape[-1], dtype=jnp.int32)
+    keep = accepted & (index >= evicted[..., None])
+    slots = index % cache.capacity
+    # When a rolling cache wraps, a slot that padding takes over must lose its old token.
+    held = _cache_slots.held_index(lengths, cache.capacity)
+    still_valid = cache.valid & (held < cache.lengths[..., None])
+    key = _cache_fp8.quantise(key, cache.key_scale)
+    value = _cache_fp8.quantise(value, cache.value_scale)
+    return dataclasses.replace(
+        cache,
+        key=_cache_slots.write(cache.key, slots, key, keep),
+        value=_cache_slots.write(cache.value, slots, value, keep),
+        valid=_cache_slots.write(still_valid, slots, keep, keep),
+        lengths=lengths,
+        num_tokens=cache.num_tokens + accepted.sum(-1, dtype=jnp.int32),
+        evicted=evicted,
+        overflowed=overflowed,
+    )
+
+
+@jax.jit
+def _truncate(cache: KVCache, limit: jax.Array) -> tuple[KVCache, jax.Array]:
+    """The truncated cache, and which sequences now need tokens that have been forgotten."""
+    lengths = jnp.clip(limit, 0, cache.lengths)
+    reset, shortened = lengths == 0, lengths < cache.lengths
+    oldest_needed = jnp.maximum(lengths - ((cache.window or cache.capacity + 1) - 1), 0)
+    lost = shortened & ~reset & (oldest_needed < cache.evicted)
+    dropped = _cache_slots.held_index(cache.lengths, cache.capacity) >= lengths[..., None]
+    num_tokens = cache.num_tokens - (cache.valid & dropped).sum(-1, dtype=jnp.int32)
+    truncated = dataclasses.replace(
+        cache,
+        valid=cache.valid & ~dropped,
+        lengths=lengths,
+        num_tokens=jnp.where(reset, 0, num_tokens),
+        evicted=jnp.where(reset, 0, cache.evicted),
+        overflowed=jnp.where(reset | shortened, lost, cache.overflowed),
+    )
+    return truncated, lost
+
+
+def _adopt_sharding(cache: KVCache, key: jax.Array) -> KVCache:
+    """Splits a replicated cache over the explicit mesh axes of the first keys that it is given."""
+    sharding = _cache_slots.storage_sharding(key)
+    if sharding is None or _cache_slots.storage_sharding(cache.key) is not None:
+        return cache
+    scales = dict(key_scale=cache.key_scale, value_scale=cache.value_scale)
+    unscaled = dataclasses.replace(cache, key_scale=None, value_scale=None)
+    split = jax.tree.map(lambda x: _cache_slots.reshard(x, sharding), unscaled)
+    return dataclasses.replace(split, **scales)  # type: ignore[arg-type]

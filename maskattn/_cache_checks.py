@@ -1,0 +1,176 @@
+"""Checks of the arguments of `KVCache`. Each returns its argument in normal form, or raises."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from maskattn import _checks
+from maskattn._call import FLOAT8
+
+_FLOATS = tuple(map(jnp.dtype, (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)))
+_ATTEND_OPTIONS = (
+    "scale",
+    "softcap",
+    "sinks",
+    "alibi_slopes",
+    "implementation",
+    "precision",
+    "return_residual",
+    "dropout_rate",
+    "dropout_rng",
+    "broadcast_dropout",
+)
+
+
+def broadcasts(shape: Sequence[int], target: Sequence[int]) -> bool:
+    return len(shape) <= len(target) and all(
+        n in (1, wanted) for n, wanted in zip(reversed(shape), reversed(target))
+    )
+
+
+def size(name: str, x: Any) -> int:
+    """A positive int, small enough that adding two cannot overflow an int32 index."""
+    if _checks.count(name, x, low=1) >= 2**30:
+        raise ValueError(f"{name} must be below 2**30, but got {x}.")
+    return int(x)
+
+
+def batch_shape(shape: Any, name: str = "batch_shape") -> tuple[int, ...]:
+    sizes = tuple(shape) if isinstance(shape, (tuple, list)) else (shape,)
+    return tuple(_checks.count(f"Each size in {name}", n) for n in sizes)
+
+
+def window(given: Any, capacity: int) -> int | None:
+    if given is None:
+        return None
+    if size("window", given) > capacity:
+        raise ValueError(f"window must be at most the capacity, {capacity}, but got {given}.")
+    return int(given)
+
+
+def storage_dtype(dtype: Any) -> np.dtype:
+    wanted = "dtype must be float16, bfloat16, float32, float64 or float8_e4m3fn"
+    try:
+        result = jnp.dtype(dtype)
+    except TypeError:
+        raise TypeError(f"{wanted}, but got {dtype!r}.") from None
+    if dtype is None or result not in (*_FLOATS, FLOAT8):
+        raise TypeError(f"{wanted}, but got {dtype and result}.")
+    return jax.dtypes.canonicalize_dtype(result)
+
+
+def sharding(given: Any, batch_rank: int) -> NamedSharding | None:
+    if given is None:
+        return None
+    if isinstance(given, PartitionSpec):
+        mesh = jax.sharding.get_abstract_mesh()
+        if mesh.empty:
+            raise ValueError(
+                f"sharding is {given}, but no mesh is set. Use jax.set_mesh, or a NamedSharding."
+            )
+        given = NamedSharding(mesh, given)
+    if not isinstance(given, NamedSharding):
+        raise TypeError(
+            f"sharding must be a NamedSharding or a PartitionSpec, but got {type(given).__name__}."
+        )
+    tail = tuple(given.spec)[batch_rank:]
+    if len(tail) > 3 or any(axis is not None for axis in tail[::2]):
+        raise ValueError(
+            f"sharding may split only the batch and the heads of [..., slots, K, D], here with"
+            f" {batch_rank} batch axes, but got {given.spec}."
+        )
+    return given
+
+
+def step(name: str, x: Any, stored: jax.Array, length: int | None = None) -> jax.Array:
+    """A step's keys or values, which must match their storage."""
+    x = jnp.asarray(_checks.array(name, x))
+    batch, tail = stored.shape[:-3], stored.shape[-2:]
+    right_rank = x.ndim == stored.ndim
+    if not right_rank or x.shape != (*batch, x.shape[-3] if length is None else length, *tail):
+        wanted = ", ".join(map(str, (*batch, "T" if length is None else length, *tail)))
+        raise ValueError(f"{name} must have shape ({wanted}) for this cache, but got {x.shape}.")
+    _check_dtype(name, x, stored)
+    return x
+
+
+def query(x: Any, stored: jax.Array) -> jax.Array:
+    x = jnp.asarray(_checks.array("query", x))
+    if x.ndim != stored.ndim or x.shape[:-3] != stored.shape[:-3]:
+        wanted = ", ".join(map(str, (*stored.shape[:-3], "T", "N", stored.shape[-1])))
+        raise ValueError(f"query must have shape ({wanted}) for this cache, but got {x.shape}.")
+    _check_dtype("query", x, stored)
+    return x
+
+
+def _check_dtype(name: str, x: jax.Array, stored: jax.Array) -> None:
+    if x.dtype not in (*_FLOATS, stored.dtype):
+        raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, but got {x.dtype}.")
+    if stored.dtype not in (x.dtype, FLOAT8):
+        raise TypeError(
+            f"{name} has dtype {x.dtype}, but the cache holds {stored.dtype}. Create the cache"
+            f" with dtype={x.dtype}, or compute in {stored.dtype}."
+        )
+
+
+def per_token(name: str, x: Any, shape: tuple[int, ...]) -> Any:
+    """An array `[..., T]` whose batch axes are all there, each full or 1, or all left out."""
+    x = _checks.array(name, x)
+    if x.ndim not in (1, len(shape)) or x.shape[-1] != shape[-1] or not broadcasts(x.shape, shape):
+        raise ValueError(f"{name} must have shape {shape}, one a token, but got {x.shape}.")
+    return x
+
+
+def token_flags(valid: Any, shape: tuple[int, ...]) -> jax.Array:
+    """`valid` as booleans of the full `shape`."""
+    valid = per_token("valid", valid, shape)
+    if valid.dtype != bool and (values := _checks.known(valid)) is not None:
+        odd = values[(values != 0) & (values != 1)]
+        if odd.size:
+            raise ValueError(f"valid must be boolean, or hold only 0 and 1, but holds {odd[0]}.")
+    return jnp.broadcast_to(valid != 0, shape)
+
+
+def lengths(given: Any, shape: tuple[int, ...]) -> jax.Array:
+    given = _checks.int32s("lengths", given, low=0)
+    if not broadcasts(given.shape, shape):
+        raise ValueError(f"lengths must be a scalar or have shape {shape}, but got {given.shape}.")
+    return jnp.asarray(given)
+
+
+def attend_options(options: Mapping[str, Any]) -> None:
+    for name in options:
+        if name not in _ATTEND_OPTIONS:
+            raise TypeError(
+                f"KVCache.attend takes no {name}. It is always causal and knows its own lengths;"
+                f" beside bias, mask and valid, it takes {', '.join(_ATTEND_OPTIONS)}."
+            )
+
+
+def fits(overflowed: jax.Array, held: jax.Array, capacity: int, step_length: int) -> None:
+    if (index := _first_known(overflowed)) is not None:
+        raise ValueError(
+            f"The cache is full: sequence {list(index)} has length {np.asarray(held)[index]}, the"
+            f" capacity is {capacity}, and a step of {step_length} does not fit or an earlier one"
+            " did not. Create the cache with a larger capacity, or truncate that sequence."
+        )
+
+
+def remembered(lost: jax.Array, capacity: int, window: int | None) -> None:
+    if window is not None and (index := _first_known(lost)) is not None:
+        raise ValueError(
+            f"lengths takes sequence {list(index)} back to tokens that this rolling cache has"
+            f" forgotten. With capacity {capacity} and window {window} it can go back"
+            f" {capacity - window + 1} from its longest, or to 0. Give it a larger capacity."
+        )
+
+
+def _first_known(flags: jax.Array) -> tuple[int, ...] | None:
+    values = _checks.known(flags)
+    if values is None or not values.any():
+        return None
+    return tuple(map(int, np.unravel_index(values.argmax(), values.shape)))

@@ -1,0 +1,48 @@
+"""FP8 (e4m3) storage for keys and values: a real value is the stored one times its head's scale."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from maskattn import _checks
+from maskattn._call import FLOAT8
+
+_LARGEST = float(jnp.finfo(FLOAT8).max)
+
+
+def checked_scale(
+    name: str, scale: ArrayLike | None, dtype: np.dtype, num_heads: int
+) -> jax.Array | None:
+    """The float32 `[K]` scale of storage in `dtype`, or None if that takes none."""
+    if dtype != FLOAT8:
+        if scale is not None:
+            raise ValueError(f"{name} is for a cache of dtype float8_e4m3fn, but got {dtype}.")
+        return None
+    array = _checks.array(name, 1.0 if scale is None else scale)
+    if array.shape not in ((), (num_heads,)):
+        raise ValueError(
+            f"{name} must be a scalar or have shape ({num_heads},), one a key/value head, but got"
+            f" shape {array.shape}."
+        )
+    values = _checks.known(array)
+    if values is not None and not np.all(np.isfinite(values) & (values > 0)):
+        raise ValueError(f"{name} must be positive and finite, but got {values}.")
+    # A copy, since donating the cache would otherwise delete the caller's array.
+    return jnp.array(jnp.broadcast_to(array, (num_heads,)), jnp.float32, copy=True)
+
+
+def quantise(x: jax.Array, scale: jax.Array | None) -> jax.Array:
+    """The form in which `[..., K, D]` is stored. FP8 input is taken to be in that form already."""
+    if scale is None or x.dtype == FLOAT8:
+        return x
+    scaled = x.astype(jnp.float32) / scale[:, None]
+    # e4m3 has no infinity, and a plain cast turns an outlier into NaN. So outliers saturate, but
+    # an infinite input, which is a fault, still becomes NaN.
+    return jnp.where(jnp.isinf(x), jnp.nan, jnp.clip(scaled, -_LARGEST, _LARGEST)).astype(FLOAT8)
+
+
+def dequantise(stored: jax.Array, scale: jax.Array | None, dtype: np.dtype) -> jax.Array:
+    if scale is None:
+        return stored
+    return (stored.astype(jnp.float32) * scale[:, None]).astype(dtype)

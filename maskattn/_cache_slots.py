@@ -1,0 +1,100 @@
+"""Reads and writes a cache's slots, sequence by sequence, without moving data between devices.
+
+Every function here takes arrays whose leading axes are the batch. The scatter and the gather are
+mapped over those axes rather than indexed by them, which is what lets XLA partition them.
+"""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
+
+SLOT_MULTIPLE = 128
+"""Storage is rounded up to this, so that no implementation has to pad, and so copy, a cache."""
+
+
+def num_slots(capacity: int) -> int:
+    return -(-capacity // SLOT_MULTIPLE) * SLOT_MULTIPLE
+
+
+def write(stored: jax.Array, slots: jax.Array, new: jax.Array, keep: jax.Array) -> jax.Array:
+    """Sets `stored[..., slots[..., t]] = new[..., t]` wherever `keep[..., t]`."""
+    axis = slots.ndim - 1
+    # Skipped tokens go past the end, each to a place of its own, so the indices stay unique.
+    nowhere = stored.shape[axis] + jnp.arange(slots.shape[-1], dtype=slots.dtype)
+
+    def scatter(stored: jax.Array, slots: jax.Array, new: jax.Array) -> jax.Array:
+        return stored.at[slots].set(new, mode="drop", unique_indices=True)
+
+    slots = shard_like(jnp.where(keep, slots, nowhere), stored, axis)
+    return _per_sequence(scatter, axis)(stored, slots, shard_like(new, stored))
+
+
+def read(stored: jax.Array, slots: jax.Array) -> jax.Array:
+    """Returns `stored[..., slots[..., i]]`."""
+    axis = slots.ndim - 1
+    return _per_sequence(lambda x, i: x[i], axis)(stored, shard_like(slots, stored, axis))
+
+
+def held_index(lengths: jax.Array, capacity: int) -> jax.Array:
+    """The index in its sequence of the token that each slot holds, or a negative number.
+
+    Token `i` goes to slot `i % capacity`. A cache that does not roll never gets as far as wrapping.
+    """
+    slot = jnp.arange(num_slots(capacity), dtype=jnp.int32)
+    last = lengths[..., None] - 1
+    return jnp.where(slot < capacity, last - (last - slot) % capacity, -1)
+
+
+def real_span(valid: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The index of a step's first real token, and one past its last: (0, 0) if it has none."""
+    length = valid.shape[-1]
+    token = jnp.arange(length, dtype=jnp.int32)
+    end = jnp.max(jnp.where(valid, token + 1, 0), axis=-1, initial=0)
+    first = jnp.min(jnp.where(valid, token, length), axis=-1, initial=length)
+    return jnp.minimum(first, end), end
+
+
+def zeros(shape: tuple[int, ...], dtype: DTypeLike, sharding: NamedSharding | None) -> jax.Array:
+    """Zeros, split along their axes as `sharding` splits the leading axes of the keys."""
+    if sharding is None:
+        return jnp.zeros(shape, dtype)
+    sharding = _leading(sharding, len(shape))
+    if sharding.mesh.are_all_axes_explicit:
+        return jnp.zeros(shape, dtype, out_sharding=sharding)
+    return jnp.zeros(shape, dtype, device=sharding)
+
+
+def storage_sharding(key: jax.Array) -> NamedSharding | None:
+    """How explicit mesh axes split the batch and heads of `[..., T, K, D]`, if they do."""
+    sharding = jax.typeof(key).sharding
+    *batch, _, heads, _ = sharding.spec
+    if all(axis is None for axis in (*batch, heads)):
+        return None
+    return NamedSharding(sharding.mesh, PartitionSpec(*batch, None, heads, None))
+
+
+def reshard(x: jax.Array, sharding: NamedSharding, rank: int | None = None) -> jax.Array:
+    """Splits the first `rank` axes of `x`, or all, as `sharding` splits its leading axes."""
+    return jax.sharding.reshard(x, _leading(sharding, x.ndim if rank is None else rank))
+
+
+def shard_like(x: jax.Array, like: jax.Array, rank: int | None = None) -> jax.Array:
+    """Splits the first `rank` axes of `x` as those of `like`. Only explicit mesh axes need it."""
+    wanted = jax.typeof(like).sharding
+    for sharding in (wanted, jax.typeof(x).sharding):
+        if any(axis is not None for axis in sharding.spec):
+            return reshard(x, NamedSharding(sharding.mesh, wanted.spec), rank)
+    return x
+
+
+def _leading(sharding: NamedSharding, rank: int) -> NamedSharding:
+    return NamedSharding(sharding.mesh, PartitionSpec(*tuple(sharding.spec)[:rank]))
+
+
+def _per_sequence(fn: Callable[..., jax.Array], batch_rank: int) -> Callable[..., jax.Array]:
+    for _ in range(batch_rank):
+        fn = jax.vmap(fn)
+    return fn

@@ -1,0 +1,1 @@
+"""The Flax layers. `core` holds what NNX and Linen share; the others adapt it to each."""

@@ -1,0 +1,107 @@
+"""The attention function for Flax's own layers."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import linen, nnx
+from jax.typing import ArrayLike, DTypeLike
+
+from maskattn import _checks, masks
+from maskattn._dispatch import Implementation
+from maskattn._layers import checks, core, heads
+
+
+def flax_attention_fn(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = None,
+    mask: masks.Mask | ArrayLike | None = None,
+    broadcast_dropout: bool = True,
+    dropout_rng: jax.Array | None = None,
+    dropout_rate: float = 0.0,
+    deterministic: bool = False,
+    dtype: DTypeLike | None = None,
+    precision: jax.lax.PrecisionLike = None,
+    module: nnx.Module | linen.Module | None = None,
+    *,
+    # Linen passes only the keywords that a signature names, so none may hide in a **kwargs.
+    is_causal: bool = False,
+    input_positions: ArrayLike | None = None,
+    promote_dtype: Callable[..., Any] | None = None,
+    force_fp32_for_softmax: bool = False,
+    einsum_dot_general: Callable[..., jax.Array] | None = None,
+    qk_attn_weights_einsum: Callable[..., jax.Array] | None = None,
+    attn_weights_value_einsum: Callable[..., jax.Array] | None = None,
+    implementation: Implementation = None,
+    scale: ArrayLike | None = None,
+    softcap: float | None = None,
+    sinks: ArrayLike | None = None,
+    alibi_slopes: ArrayLike | None = None,
+    query_offset: ArrayLike | None = None,
+) -> jax.Array:
+    """An `attention_fn=` for `nnx.MultiHeadAttention` and `linen.MultiHeadDotProductAttention`.
+
+    It takes the arguments of both of Flax's `dot_product_attention` functions. Set those from
+    `implementation` on, which are `maskattn.dot_product_attention`'s, with `functools.partial`.
+
+    `module` (which a layer passes for `sow_weights`) and the custom einsums need the dense weights,
+    and so select the reference. `force_fp32_for_softmax` changes nothing, since the softmax is
+    always at least float32. Nor does `input_positions`: rotary positions need maskattn's layers.
+    """
+    del input_positions, force_fp32_for_softmax
+    named = dict(query=query, key=key, value=value)
+    q, k, v = (jnp.asarray(_checks.array(name, x)) for name, x in named.items())
+    if promote_dtype is None:
+        q, k, v = (x.astype(core.compute_dtype(dtype, (q, k, v))) for x in (q, k, v))
+    else:
+        q, k, v = promote_dtype((q, k, v), dtype=dtype)
+    if einsum_dot_general is not None:
+        if qk_attn_weights_einsum is not None or attn_weights_value_einsum is not None:
+            raise ValueError("Got einsum_dot_general as well as an einsum. Pass one or the other.")
+        einsum = functools.partial(jnp.einsum, precision=precision, _dot_general=einsum_dot_general)
+        qk_attn_weights_einsum = attn_weights_value_einsum = einsum
+        precision = None
+    arguments = dict(
+        key=k,
+        value=v,
+        bias=bias,
+        mask=checks.mask(mask),
+        is_causal=is_causal,
+        query_offset=query_offset,
+        implementation=implementation,
+        precision=precision,
+        scale=scale,
+        softcap=softcap,
+        sinks=sinks,
+        alibi_slopes=alibi_slopes,
+    )
+    if not deterministic:
+        arguments |= heads.dropout_options(dropout_rate, dropout_rng, broadcast_dropout)
+    hooks = heads.WeightHooks(sower(module), qk_attn_weights_einsum, attn_weights_value_einsum)
+    return heads.attend(q, arguments, hooks)
+
+
+def sower(module: Any) -> Callable[[jax.Array], Any] | None:
+    """What stores attention weights in `module`, where Flax's layers would put them."""
+    if module is None:
+        return None
+    if isinstance(module, nnx.Module):
+        return functools.partial(module.sow, nnx.Intermediate, "attention_weights")
+    if isinstance(module, linen.Module):
+        return functools.partial(module.sow, "intermediates", "attention_weights")
+    raise TypeError(f"module must be an NNX or Linen module, but got {type(module).__name__}.")
+
+
+def refuse_foreign(attention_fn: Any) -> None:
+    """Raises unless `attention_fn` asks for plain attention, which is what our layers compute."""
+    plain = (flax_attention_fn, nnx.dot_product_attention, linen.dot_product_attention)
+    if not any(attention_fn is known for known in plain):
+        raise ValueError(
+            f"attention_fn must be left out, but got {attention_fn!r}, which would bypass the guard"
+            " on empty rows. For rotary positions pass rope=. Otherwise see the layer's"
+            " implementation, scale, softcap, alibi_slopes and use_sinks, and its call's bias."
+        )

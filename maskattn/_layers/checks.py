@@ -1,0 +1,99 @@
+"""Checks of the arguments that both layers take."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from maskattn import _cache_checks, _checks, masks
+
+
+def head_dim(qkv_features: Any, num_heads: Any, num_kv_heads: Any) -> int:
+    heads = _cache_checks.size("num_heads", num_heads)
+    features = _cache_checks.size("qkv_features", qkv_features)
+    if num_kv_heads is not None and heads % _cache_checks.size("num_kv_heads", num_kv_heads):
+        raise ValueError(f"num_kv_heads must divide num_heads, {heads}, but got {num_kv_heads}.")
+    if features % heads:
+        raise ValueError(
+            f"qkv_features must be divisible by num_heads, {heads}, but is {features}."
+        )
+    return features // heads
+
+
+def hooks(normalize_qk: bool, query_norm: Any, key_norm: Any, rope: Any) -> None:
+    for name, hook in dict(query_norm=query_norm, key_norm=key_norm, rope=rope).items():
+        if hook is not None and (not callable(hook) or isinstance(hook, type)):
+            raise TypeError(f"{name} must be a module instance or a function, but got {hook!r}.")
+    if normalize_qk and (query_norm is not None or key_norm is not None):
+        raise ValueError(
+            "Got normalize_qk=True as well as query_norm or key_norm, which would normalise twice."
+            " Pass one or the other."
+        )
+
+
+def dropout_rate(rate: Any) -> None:
+    if not 0 <= _checks.number("dropout_rate", rate) < 1:
+        raise ValueError(f"dropout_rate must be in [0, 1), but got {rate}.")
+
+
+def constant(name: str, value: Any, shape: tuple[int, ...]) -> Any:
+    """Known numbers as Python floats, which keeps them hashable and out of the checkpoint."""
+    if value is None:
+        return None
+    value = _checks.array(name, value)
+    if value.shape != shape or value.dtype == bool or jnp.iscomplexobj(value):
+        wanted = f"{shape[0]} real numbers, one a head" if shape else "a real number"
+        raise ValueError(f"{name} must be {wanted}, but got {value.dtype}{list(value.shape)}.")
+    if (values := _checks.known(value)) is None:
+        return value
+    return tuple(map(float, values)) if shape else float(values)
+
+
+def inputs(inputs_q: Any, inputs_k: Any, inputs_v: Any) -> tuple[Any, Any, Any]:
+    """The three inputs, with Flax's defaults filled in."""
+    if inputs_k is None and inputs_v is not None:
+        raise ValueError(
+            "Got inputs_v without inputs_k. To use one array for both, pass it as inputs_k."
+        )
+    query = _checks.array("inputs_q", inputs_q)
+    key = query if inputs_k is None else _checks.array("inputs_k", inputs_k)
+    value = key if inputs_v is None else _checks.array("inputs_v", inputs_v)
+    if query.ndim < 2:
+        raise ValueError(f"inputs_q must have shape [..., T, features], but got {query.shape}.")
+    if key.ndim != query.ndim or key.shape[:-2] != query.shape[:-2]:
+        raise ValueError(
+            f"inputs_k must have shape [..., S, features], with the batch axes of inputs_q"
+            f" {query.shape}, but got {key.shape}."
+        )
+    if value.shape[:-1] != key.shape[:-1]:
+        raise ValueError(
+            f"inputs_v must have the batch axes and length of inputs_k {key.shape}, but got"
+            f" {value.shape}. If it is a mask, pass it as mask=."
+        )
+    return query, key, value
+
+
+def positions(given: Any, shape: tuple[int, ...]) -> jax.Array:
+    given = _cache_checks.per_token("input_positions", given, shape)
+    if given.dtype == bool or jnp.iscomplexobj(given):
+        raise TypeError(f"input_positions must be real numbers, but got {given.dtype}.")
+    return jnp.broadcast_to(given, shape)
+
+
+def mask(given: Any) -> Any:
+    """Takes Flax's masks of numbers, in which 0 hides, as well as those that the function takes."""
+    if given is None or isinstance(given, masks.Mask):
+        return given
+    given = _checks.array("mask", given)
+    if given.dtype == bool:
+        return given
+    # Read as Flax reads it, an additive mask would show exactly the pairs that it means to hide.
+    with jax.ensure_compile_time_eval():
+        lowest = _checks.known(given.min(initial=0))
+    if lowest is not None and not np.all(lowest >= 0):
+        raise ValueError(
+            f"mask must be boolean, or 1 to attend and 0 to hide, but holds {lowest}. Pass an"
+            " additive mask as bias=, or as mask=(mask == 0)."
+        )
+    return given != 0

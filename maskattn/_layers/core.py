@@ -1,0 +1,207 @@
+"""Everything that a layer does between its inputs and its output projection, for NNX and Linen."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from maskattn import _cache_checks, _cache_view, _checks, masks
+from maskattn._cache import KVCache
+from maskattn._layers import checks, heads
+
+Heads = tuple[jax.Array, jax.Array, jax.Array]
+"""Query, key and value, each `[..., length, heads, head_dim]`."""
+
+Transform = Callable[[jax.Array], jax.Array]
+Rope = Callable[[jax.Array, jax.Array], jax.Array]
+
+_CACHE_OPTIONS = ("capacity", "dtype", "window", "key_scale", "value_scale", "sharding")
+
+
+class Settings(Protocol):
+    """The attributes that have one name and meaning in both layers."""
+
+    precision: Any
+    implementation: Any
+    scale: Any
+    softcap: float | None
+    alibi_slopes: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """The arguments of one call that say which tokens there are, and which see which."""
+
+    mask: Any
+    bias: Any
+    is_causal: bool
+    query_offset: Any
+    valid: Any
+    input_positions: Any
+
+    def checked(self, query_shape: tuple[int, ...], key_length: int, decode: bool) -> "Call":
+        """This call in normal form, for queries of `query_shape = [..., T]`."""
+        paired = dict(valid=self.valid, input_positions=self.input_positions, decode=decode or None)
+        for name, given in paired.items():
+            if given is not None and key_length != query_shape[-1]:
+                raise ValueError(
+                    f"{name} applies to queries and keys alike, so it needs as many of each, but"
+                    f" got {query_shape[-1]} and {key_length}. For cross-attention, leave it out,"
+                    " and hide padding with mask=masks.padding(query=..., key=...)."
+                )
+        if decode and self.query_offset is not None:
+            raise ValueError(
+                "query_offset must be None while decoding, where the cache sets it, but got"
+                f" {self.query_offset!r}."
+            )
+        valid, positions = self.valid, self.input_positions
+        return dataclasses.replace(
+            self,
+            mask=checks.mask(self.mask),
+            is_causal=_checks.switch("is_causal", self.is_causal),
+            valid=None if valid is None else _cache_checks.token_flags(valid, query_shape),
+            input_positions=None if positions is None else checks.positions(positions, query_shape),
+        )
+
+    def blank_padding(self, x: jax.Array) -> jax.Array:
+        """Zeroes an input's padding, where a NaN would reach the projections' gradients."""
+        return x if self.valid is None else jnp.where(self.valid[..., None], x, 0)
+
+
+def compute_dtype(dtype: DTypeLike | None, projected: Heads) -> jnp.dtype:
+    return jax.dtypes.canonicalize_dtype(jnp.result_type(*projected) if dtype is None else dtype)
+
+
+def prepare(
+    projected: Heads,
+    call: Call,
+    cache: KVCache | None,
+    *,
+    norms: tuple[Transform | None, Transform | None],
+    rope: Rope | None,
+    dtype: jnp.dtype,
+) -> Heads:
+    """Norm, then rope, then a cast to the compute dtype."""
+    query, key, value = projected
+    if cache is not None and key.shape[:-3] != cache.lengths.shape:
+        raise ValueError(
+            f"inputs_q has batch axes {key.shape[:-3]}, but the cache was made for"
+            f" {cache.lengths.shape}."
+        )
+    if norms[0] is not None:
+        query = _same_shape("query_norm", query, norms[0](query))
+    if norms[1] is not None:
+        key = _same_shape("key_norm", key, norms[1](key))
+    if rope is not None:
+        query_positions = _positions(query, call, cache, call.query_offset)
+        query = _same_shape("rope", query, rope(query, query_positions))
+        key = _same_shape("rope", key, rope(key, _positions(key, call, cache)))
+    return query.astype(dtype), key.astype(dtype), value.astype(dtype)
+
+
+def score_options(layer: Settings, sinks: jax.Array | None) -> dict[str, Any]:
+    """The keywords of `dot_product_attention` that a layer's constructor sets."""
+    slopes = layer.alibi_slopes
+    return dict(
+        implementation=layer.implementation,
+        precision=layer.precision,
+        scale=layer.scale,
+        softcap=layer.softcap,
+        sinks=sinks,
+        alibi_slopes=None if slopes is None else jnp.asarray(slopes, jnp.float32),
+    )
+
+
+def attend(
+    prepared: Heads,
+    call: Call,
+    cache: KVCache | None,
+    options: Mapping[str, Any],
+    hooks: heads.WeightHooks,
+) -> tuple[jax.Array, KVCache | None]:
+    """The output `[..., T, N, D]`, and the cache, if there is one, with this step added."""
+    if cache is not None:
+        return _decode(prepared, call, cache, options, hooks)
+    query, key, value = prepared
+    mask = call.mask
+    if call.valid is not None:
+        real = masks.padding(query=call.valid, key=call.valid)
+        mask = real if mask is None else real & mask
+    seen = dict(key=key, value=value, bias=call.bias, mask=mask, query_offset=call.query_offset)
+    return heads.attend(query, dict(seen, is_causal=call.is_causal, **options), hooks), None
+
+
+def create_cache(
+    key_shape: tuple[int, ...], defaults: Mapping[str, Any], options: Mapping[str, Any]
+) -> KVCache:
+    """A cache for keys `[..., max_length, K, D]`. By default a rolling one is just its window."""
+    for name in options:
+        if name not in _CACHE_OPTIONS:
+            raise TypeError(
+                f"A layer's cache takes the options {', '.join(_CACHE_OPTIONS)}, but got {name!r}."
+            )
+    *batch, length, num_kv_heads, head_dim = key_shape
+    if options.get("window") is not None:
+        length = _cache_checks.size("window", options["window"])
+    given = {name: x for name, x in options.items() if x is not None}
+    settings = {"capacity": length, **defaults, **given}
+    return KVCache.create(batch, num_kv_heads=num_kv_heads, head_dim=head_dim, **settings)
+
+
+def checked_cache(stored: Any) -> KVCache:
+    if not isinstance(stored, KVCache):
+        raise TypeError(
+            f"The layer's cache must be a maskattn.KVCache, but got {type(stored).__name__}. To"
+            " restore one from a checkpoint, give a fresh cache as the target."
+        )
+    return stored
+
+
+def _decode(
+    prepared: Heads,
+    call: Call,
+    cache: KVCache,
+    options: Mapping[str, Any],
+    hooks: heads.WeightHooks,
+) -> tuple[jax.Array, KVCache]:
+    query, key, value = prepared
+    length = query.shape[-3]
+    source = appended = cache.append(key, value, valid=call.valid)
+    if cache.window is not None and length > _cache_view.longest_step(cache):
+        # The step has pushed out keys that its own first queries see.
+        source = _cache_view.widened(cache, length).append(key, value, valid=call.valid)
+    if (sow := hooks.sow) is not None:
+        hooks = dataclasses.replace(hooks, sow=lambda weights: sow(weights[..., : source.capacity]))
+    in_order = hooks.any or options["alibi_slopes"] is not None
+    seen = _cache_view.view(source, length, call.bias, call.mask, call.valid, in_order=in_order)
+    output = heads.attend(query, {**seen, **options}, hooks)
+    return _cache_view.mark_overflow(output, appended.overflowed), appended
+
+
+def _positions(x: jax.Array, call: Call, cache: KVCache | None, offset: Any = None) -> jax.Array:
+    """The caller's positions, or else the number of real tokens before each."""
+    if call.input_positions is not None:
+        return call.input_positions
+    if call.valid is None:
+        positions = jnp.broadcast_to(jnp.arange(x.shape[-3], dtype=jnp.int32), x.shape[:-2])
+    else:
+        positions = jnp.cumsum(call.valid, -1, dtype=jnp.int32) - call.valid
+    if cache is not None:
+        offset = cache.num_tokens
+    if offset is None:
+        return positions
+    offset = _checks.int32s("query_offset", offset)
+    if not _cache_checks.broadcasts(offset.shape, x.shape[:-3]):
+        raise ValueError(
+            f"query_offset must be an int or have shape {x.shape[:-3]}, but got {offset.shape}."
+        )
+    return positions + jnp.asarray(offset)[..., None]
+
+
+def _same_shape(name: str, given: jax.Array, result: Any) -> jax.Array:
+    if (shape := getattr(result, "shape", type(result).__name__)) != given.shape:
+        raise ValueError(f"{name} must return its input's shape, {given.shape}, but gave {shape}.")
+    return result

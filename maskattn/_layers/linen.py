@@ -1,0 +1,227 @@
+"""The Linen layers."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+from flax import linen as nn
+from flax.core import FrozenDict
+from jax.typing import ArrayLike
+
+from maskattn import _cache_slots, masks
+from maskattn._cache import KVCache
+from maskattn._dispatch import Implementation
+from maskattn._layers import attention_fn, checks, core, heads
+
+_CACHE = ("cache", "kv")
+
+
+class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
+    """Linen's layer of this name, with its arguments and parameter tree, on maskattn's attention.
+
+    With `decode=True`, `init` makes the variable `kv` in the collection `cache`: a `KVCache` as
+    long as the input.
+
+    Attributes:
+        num_kv_heads: fewer than `num_heads` for grouped-query attention.
+        implementation: as in `dot_product_attention`.
+        scale: multiplies the scores; `head_dim ** -0.5` by default.
+        softcap: bounds the scores by `softcap * tanh(score / softcap)`.
+        alibi_slopes: `[num_heads]`. A constant, not a parameter.
+        use_sinks: adds the parameter `sinks`, one logit a head, initially 0.
+        query_norm: a module applied to the queries `[..., T, N, D]`, such as `nn.RMSNorm()`.
+        key_norm: the same for the keys.
+        rope: `rope(x, positions)`, applied to queries and keys `[..., T, heads, D]` after the
+            norms, with `positions [..., T]`.
+        cache_options: `capacity`, `dtype`, `window`, `key_scale`, `value_scale` and `sharding`,
+            as in `KVCache.create`. The capacity defaults to `window`, or else to the length of
+            the input to `init`; the dtype to the compute dtype.
+    """
+
+    num_kv_heads: int | None = None
+    implementation: Implementation = None
+    scale: Any = None
+    softcap: float | None = None
+    alibi_slopes: Any = None
+    use_sinks: bool = False
+    query_norm: core.Transform | None = None
+    key_norm: core.Transform | None = None
+    rope: core.Rope | None = None
+    cache_options: Mapping[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        attention_fn.refuse_foreign(self.attention_fn)
+        checks.hooks(self.normalize_qk, self.query_norm, self.key_norm, self.rope)
+        checks.dropout_rate(self.dropout_rate)
+        # A Linen module is often a static argument, and so has to hash.
+        self.scale = checks.constant("scale", self.scale, ())
+        self.alibi_slopes = checks.constant("alibi_slopes", self.alibi_slopes, (self.num_heads,))
+        if self.cache_options is not None:
+            if not isinstance(self.cache_options, Mapping):
+                raise TypeError(f"cache_options must be a dict, but got {self.cache_options!r}.")
+            self.cache_options = FrozenDict(self.cache_options)
+        super().__post_init__()
+
+    @nn.compact
+    def __call__(  # type: ignore[override]
+        self,
+        inputs_q: ArrayLike,
+        inputs_k: ArrayLike | None = None,
+        inputs_v: ArrayLike | None = None,
+        *,
+        inputs_kv: ArrayLike | None = None,
+        mask: masks.Mask | ArrayLike | None = None,
+        deterministic: bool | None = None,
+        dropout_rng: jax.Array | None = None,
+        sow_weights: bool = False,
+        is_causal: bool = False,
+        input_positions: ArrayLike | None = None,
+        bias: ArrayLike | None = None,
+        valid: ArrayLike | None = None,
+        query_offset: ArrayLike | None = None,
+    ) -> jax.Array:
+        """Attends from `inputs_q [..., T, features]`. The arguments are Flax's, and the following.
+
+        Args:
+            mask: a `masks.Mask`, or an array as in Flax. While decoding, key `j` is cache slot `j`.
+            sow_weights: stores the dense weights, and so uses the reference implementation.
+            is_causal: hides later tokens. Decoding always does.
+            input_positions: `[..., T]`, for `rope`. By default they count real tokens.
+            bias: added to the scores; broadcasts to `[..., N, T, S]`.
+            valid: `[..., T]`, True or 1 for real tokens. Padding neither sees nor is seen.
+            query_offset: as in `dot_product_attention`, for `T != S` without a cache.
+        """
+        if inputs_kv is not None:
+            if inputs_k is not None or inputs_v is not None:
+                raise ValueError("Got inputs_kv as well as inputs_k or inputs_v. Leave it out.")
+            inputs_k = inputs_kv
+        x_q, x_k, x_v = checks.inputs(inputs_q, inputs_k, inputs_v)
+        cache = self._read_cache() if self.decode else None
+        call = core.Call(mask, bias, is_causal, query_offset, valid, input_positions)
+        call = call.checked(x_q.shape[:-1], x_k.shape[-2], decode=cache is not None)
+        projected = self._project(*map(call.blank_padding, (x_q, x_k, x_v)))
+        dtype = core.compute_dtype(self.dtype, projected)
+        norms = self._norms()
+        prepared = core.prepare(projected, call, cache, norms=norms, rope=self.rope, dtype=dtype)
+
+        options = core.score_options(self, self._sinks()) | self._dropout(
+            deterministic, dropout_rng
+        )
+        output, cache = core.attend(prepared, call, cache, options, self._hooks(sow_weights))
+        if self.decode:
+            # As in Flax, the call that finds no cache makes an empty one, and attends without it.
+            self.put_variable(*_CACHE, self._new_cache(prepared[1]) if cache is None else cache)
+        return self._dense(
+            features=self.out_features or x_q.shape[-1],
+            axis=(-2, -1),
+            kernel_init=self.out_kernel_init or self.kernel_init,
+            bias_init=self.out_bias_init or self.bias_init,
+            dot_general=self.out_dot_general,
+            dot_general_cls=self.out_dot_general_cls,
+            name="out",
+        )(output)
+
+    # The helpers are `nowrap` so that they stay out of name stacks and `capture_intermediates`.
+
+    @nn.nowrap
+    def _dense(self, **arguments: Any) -> nn.DenseGeneral:
+        return nn.DenseGeneral(
+            use_bias=self.use_bias,
+            dtype=self.dtype,
+            param_dtype=self.param_dtype,
+            precision=self.precision,
+            **arguments,
+        )
+
+    @nn.nowrap
+    def _project(self, x_q: jax.Array, x_k: jax.Array, x_v: jax.Array) -> core.Heads:
+        features = self.qkv_features or x_q.shape[-1]
+        head_dim = checks.head_dim(features, self.num_heads, self.num_kv_heads)
+        kv_features = (self.num_kv_heads or self.num_heads, head_dim)
+        dense = functools.partial(
+            self._dense,
+            kernel_init=self.kernel_init,
+            bias_init=self.bias_init,
+            dot_general=self.qkv_dot_general,
+            dot_general_cls=self.qkv_dot_general_cls,
+        )
+        return (
+            dense(features=(self.num_heads, head_dim), name="query")(x_q),
+            dense(features=kv_features, name="key")(x_k),
+            dense(features=kv_features, name="value")(x_v),
+        )
+
+    @nn.nowrap
+    def _norms(self) -> tuple[core.Transform | None, core.Transform | None]:
+        if not self.normalize_qk:
+            return self.query_norm, self.key_norm
+        norm = functools.partial(
+            nn.LayerNorm, use_bias=False, dtype=self.dtype, param_dtype=self.param_dtype
+        )
+        return norm(name="query_ln"), norm(name="key_ln")
+
+    @nn.nowrap
+    def _sinks(self) -> jax.Array | None:
+        if not self.use_sinks:
+            return None
+        return self.param("sinks", nn.initializers.zeros, (self.num_heads,), self.param_dtype)
+
+    @nn.nowrap
+    def _dropout(self, deterministic: bool | None, rng: jax.Array | None) -> dict[str, Any]:
+        if self.dropout_rate == 0:
+            return {}
+        if nn.merge_param("deterministic", self.deterministic, deterministic):
+            return {}
+        rng = self.make_rng("dropout") if rng is None else rng
+        return heads.dropout_options(self.dropout_rate, rng, self.broadcast_dropout)
+
+    @nn.nowrap
+    def _hooks(self, sow_weights: bool) -> heads.WeightHooks:
+        factories = (self.qk_attn_weights_einsum_cls, self.attn_weights_value_einsum_cls)
+        einsums = (None if factory is None else factory() for factory in factories)
+        return heads.WeightHooks(attention_fn.sower(self if sow_weights else None), *einsums)
+
+    @nn.nowrap
+    def _read_cache(self) -> KVCache | None:
+        if self.has_variable("cache", "cached_key"):
+            raise ValueError(
+                "The collection 'cache' holds cached_key, so Flax's own layer made it. This layer"
+                " takes Flax's parameters, but its cache must come from its own init."
+            )
+        return (
+            core.checked_cache(self.get_variable(*_CACHE)) if self.has_variable(*_CACHE) else None
+        )
+
+    @nn.nowrap
+    def _new_cache(self, key: jax.Array) -> KVCache:
+        defaults = dict(dtype=key.dtype, sharding=_cache_slots.storage_sharding(key))
+        return core.create_cache(key.shape, defaults, self.cache_options or {})
+
+
+class MultiHeadAttention(MultiHeadDotProductAttention):
+    """`MultiHeadDotProductAttention`, for checkpoints whose scopes are `MultiHeadAttention_0`..."""
+
+
+class SelfAttention(MultiHeadDotProductAttention):
+    """`MultiHeadDotProductAttention` with one input, for scopes named `SelfAttention_0`..."""
+
+    @nn.compact
+    def __call__(  # type: ignore[override]
+        self,
+        inputs_q: ArrayLike,
+        mask: masks.Mask | ArrayLike | None = None,
+        deterministic: bool | None = None,
+        dropout_rng: jax.Array | None = None,
+        sow_weights: bool = False,
+        **extras: Any,
+    ) -> jax.Array:
+        """As in Flax. `extras` are the other keywords of `MultiHeadDotProductAttention`'s call."""
+        return super().__call__(
+            inputs_q,
+            mask=mask,
+            deterministic=deterministic,
+            dropout_rng=dropout_rng,
+            sow_weights=sow_weights,
+            **extras,
+        )

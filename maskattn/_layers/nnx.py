@@ -1,0 +1,229 @@
+"""The NNX layer."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import ArrayLike, DTypeLike
+
+from maskattn import _cache_checks, _cache_slots, masks
+from maskattn._cache import KVCache
+from maskattn._dispatch import Implementation
+from maskattn._layers import attention_fn, checks, core, heads
+
+
+class MultiHeadAttention(nnx.MultiHeadAttention):
+    """`nnx.MultiHeadAttention`, with its arguments and parameter tree, on maskattn's attention.
+
+    Args:
+        implementation: as in `dot_product_attention`.
+        scale: multiplies the scores; `head_dim ** -0.5` by default.
+        softcap: bounds the scores by `softcap * tanh(score / softcap)`.
+        alibi_slopes: `[num_heads]`. A constant, not a parameter.
+        use_sinks: adds the parameter `sinks`, one logit a head, initially 0.
+        query_norm: a module applied to the queries `[..., T, N, D]`, such as `nnx.RMSNorm(D)`.
+        key_norm: the same for the keys.
+        rope: `rope(x, positions)`, applied to queries and keys `[..., T, heads, D]` after the
+            norms, with `positions [..., T]`. An `nnx.RoPE` also works.
+        **flax_arguments: every keyword of `nnx.MultiHeadAttention`, but for a custom
+            `attention_fn`.
+
+    Attributes:
+        cache: after `init_cache`, an `nnx.Cache` whose value is a `KVCache`.
+    """
+
+    def __init__(
+        self,
+        num_heads: int,
+        in_features: int,
+        qkv_features: int | None = None,
+        out_features: int | None = None,
+        num_kv_heads: int | None = None,
+        in_kv_features: int | None = None,
+        *,
+        rngs: nnx.Rngs,
+        implementation: Implementation = None,
+        scale: ArrayLike | None = None,
+        softcap: float | None = None,
+        alibi_slopes: ArrayLike | Sequence[float] | None = None,
+        use_sinks: bool = False,
+        query_norm: core.Transform | None = None,
+        key_norm: core.Transform | None = None,
+        rope: core.Rope | None = None,
+        **flax_arguments: Any,
+    ) -> None:
+        features = in_features if qkv_features is None else qkv_features
+        checks.head_dim(features, num_heads, num_kv_heads)
+        checks.hooks(flax_arguments.get("normalize_qk", False), query_norm, key_norm, rope)
+        attention_fn.refuse_foreign(flax_arguments.get("attention_fn", nnx.dot_product_attention))
+        checks.dropout_rate(flax_arguments.get("dropout_rate", 0.0))
+        sizes = (num_heads, in_features, qkv_features, out_features, num_kv_heads, in_kv_features)
+        super().__init__(*sizes, rngs=rngs, **flax_arguments)
+        # Reading one of these should fail, not find a cache that never fills.
+        del self.cached_key, self.cached_value, self.cache_index
+
+        self.implementation = implementation
+        self.scale: Any = checks.constant("scale", scale, ())
+        self.softcap = softcap
+        self.alibi_slopes: Any = checks.constant("alibi_slopes", alibi_slopes, (num_heads,))
+        sinks = nnx.Param(jnp.zeros(num_heads, self.param_dtype)) if use_sinks else None
+        self.sinks = nnx.data(sinks)
+        self.query_norm = query_norm
+        self.key_norm = key_norm
+        self.rope = rope
+        self.cache: nnx.Cache[KVCache] | None = nnx.data(None)
+        self._cache_dtype_is_provisional = False
+
+    def __call__(  # type: ignore[override]
+        self,
+        inputs_q: ArrayLike,
+        inputs_k: ArrayLike | None = None,
+        inputs_v: ArrayLike | None = None,
+        *,
+        mask: masks.Mask | ArrayLike | None = None,
+        deterministic: bool | None = None,
+        rngs: nnx.Rngs | nnx.RngStream | None = None,
+        sow_weights: bool = False,
+        decode: bool | None = None,
+        is_causal: bool = False,
+        out_sharding: Any = None,
+        qkv_sharding: Any = None,
+        input_positions: ArrayLike | None = None,
+        bias: ArrayLike | None = None,
+        valid: ArrayLike | None = None,
+        query_offset: ArrayLike | None = None,
+    ) -> jax.Array:
+        """Attends from `inputs_q [..., T, features]`. The arguments are Flax's, and the following.
+
+        Args:
+            mask: a `masks.Mask`, or an array as in Flax. While decoding, key `j` is cache slot `j`.
+            decode: appends any number of tokens to the cache, and attends causally over it.
+            sow_weights: stores the dense weights, and so uses the reference implementation.
+            input_positions: `[..., T]`, for `rope`. By default they count real tokens.
+            bias: added to the scores; broadcasts to `[..., N, T, S]`.
+            valid: `[..., T]`, True or 1 for real tokens. Padding neither sees nor is seen.
+            query_offset: as in `dot_product_attention`, for `T != S` without a cache.
+        """
+        x_q, x_k, x_v = checks.inputs(inputs_q, inputs_k, inputs_v)
+        self._check_features(x_q, x_k, x_v)
+        decode = _flag("decode", decode, self.decode)
+        call = core.Call(mask, bias, is_causal, query_offset, valid, input_positions)
+        call = call.checked(x_q.shape[:-1], x_k.shape[-2], decode)
+        projected = (
+            self.query(call.blank_padding(x_q), out_sharding=qkv_sharding),
+            self.key(call.blank_padding(x_k), out_sharding=qkv_sharding),
+            self.value(call.blank_padding(x_v), out_sharding=qkv_sharding),
+        )
+        dtype = core.compute_dtype(self.dtype, projected)
+        cache = self._read_cache(dtype) if decode else None
+        norms = (
+            (self.query_ln, self.key_ln) if self.normalize_qk else (self.query_norm, self.key_norm)
+        )
+        rope = _adapt_flax_rope(self.rope) if isinstance(self.rope, nnx.RoPE) else self.rope
+        prepared = core.prepare(projected, call, cache, norms=norms, rope=rope, dtype=dtype)
+
+        options = core.score_options(self, None if self.sinks is None else self.sinks[...])
+        options |= self._dropout(deterministic, rngs)
+        hooks = heads.WeightHooks(attention_fn.sower(self if sow_weights else None))
+        output, cache = core.attend(prepared, call, cache, options, hooks)
+        if cache is not None and self.cache is not None:
+            self.cache.set_value(cache)
+        return self.out(output, out_sharding=out_sharding)
+
+    def init_cache(  # type: ignore[override]
+        self, input_shape: Sequence[int], dtype: DTypeLike | None = None, **options: Any
+    ) -> None:
+        """Makes an empty cache, which decoding needs first.
+
+        Args:
+            input_shape: `[..., max_length, features]`.
+            dtype: the layer's compute dtype by default; or `jnp.float8_e4m3fn`.
+            **options: `capacity`, `window`, `key_scale`, `value_scale` and `sharding`, as in
+                `KVCache.create`. The capacity defaults to `window`, or else to `max_length`.
+        """
+        shape = _cache_checks.batch_shape(input_shape, "input_shape")
+        if len(shape) < 2:
+            raise ValueError(f"input_shape must be [..., max_length, features], but got {shape}.")
+        key_shape = shape[:-1] + (self.num_kv_heads, self.head_dim)
+        defaults = dict(dtype=self.param_dtype if self.dtype is None else self.dtype)
+        self.cache = nnx.Cache(core.create_cache(key_shape, defaults, dict(options, dtype=dtype)))
+        self._cache_dtype_is_provisional = dtype is None and self.dtype is None
+
+    def set_view(
+        self,
+        deterministic: bool | None = None,
+        decode: bool | None = None,
+        batch_size: int | Sequence[int] | None = None,
+        max_length: int | None = None,
+    ) -> None:
+        """Called by `nnx.view`.
+
+        Args:
+            deterministic: if True, dropout is off.
+            decode: if True, the layer uses its cache.
+            batch_size: with `max_length`, makes a cache if the layer has none.
+            max_length: that cache's capacity.
+        """
+        if deterministic is not None:
+            self.deterministic = deterministic
+        if decode is not None:
+            self.decode = decode
+        if decode and self.cache is None and batch_size is not None and max_length is not None:
+            batch = _cache_checks.batch_shape(batch_size, "batch_size")
+            self.init_cache(batch + (max_length, self.in_features))
+
+    def _check_features(self, x_q: jax.Array, x_k: jax.Array, x_v: jax.Array) -> None:
+        for name, x, argument, wanted in (
+            ("inputs_q", x_q, "in_features", self.in_features),
+            ("inputs_k", x_k, "in_kv_features", self.in_kv_features),
+            ("inputs_v", x_v, "in_kv_features", self.in_kv_features),
+        ):
+            if x.shape[-1] != wanted:
+                raise ValueError(
+                    f"{name} must have {argument}={wanted} features, but got {x.shape}."
+                )
+
+    def _read_cache(self, dtype: jnp.dtype) -> KVCache:
+        if self.cache is None:
+            raise ValueError("decode=True needs a cache, but the layer has none: call init_cache.")
+        cache = core.checked_cache(self.cache.get_value())
+        # With no dtype anywhere, init_cache could see only the parameters'. Wider inputs widen the
+        # computation, and the cache follows.
+        if self._cache_dtype_is_provisional and cache.key_scale is None:
+            wider = jnp.promote_types(cache.key.dtype, dtype)
+            key, value = cache.key.astype(wider), cache.value.astype(wider)
+            return dataclasses.replace(cache, key=key, value=value)
+        return cache
+
+    def _dropout(
+        self, deterministic: bool | None, rngs: nnx.Rngs | nnx.RngStream | None
+    ) -> dict[str, Any]:
+        if self.dropout_rate == 0 or _flag("deterministic", deterministic, self.deterministic):
+            return {}
+        stream = rngs.dropout if isinstance(rngs, nnx.Rngs) else self.rngs if rngs is None else rngs
+        if stream is None:
+            raise ValueError(
+                "Dropout needs rngs= in the call, since the layer has keep_rngs=False."
+            )
+        return heads.dropout_options(self.dropout_rate, stream(), self.broadcast_dropout)
+
+
+def _flag(name: str, in_call: bool | None, in_layer: bool | None) -> bool:
+    if in_call is None and in_layer is None:
+        raise ValueError(f"{name} must be True or False, in the constructor or the call; got None.")
+    return bool(in_layer if in_call is None else in_call)
+
+
+def _adapt_flax_rope(rope: Callable[..., jax.Array]) -> core.Rope:
+    """`nnx.RoPE` takes the tokens on the second last axis, and one sequence's positions."""
+
+    def rotate(x: jax.Array, positions: jax.Array) -> jax.Array:
+        mapped = jax.vmap(lambda x, positions: rope(x, positions), in_axes=(1, None), out_axes=1)
+        for _ in range(positions.ndim - 1):
+            mapped = jax.vmap(mapped)
+        return mapped(x, _cache_slots.shard_like(positions, x))
+
+    return rotate
