@@ -1,0 +1,272 @@
+"""What attention should give, in NumPy's float64, and how near an implementation must come."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import maskattn
+from tests import mask_twins
+
+# A log-sum-exp is float32 whatever the inputs are. This leaves it 256 roundings of its scores.
+_LSE_TOLERANCE = 2.0**-15
+
+
+@dataclasses.dataclass(frozen=True)
+class Inputs:
+    """One call, forward and backward.
+
+    Attributes:
+      arrays: The arguments that get a gradient.
+      data: The other traced arguments.
+      options: The static arguments.
+      cotangents: Of the `output`, and of the `lse` if the call asks for that.
+      allowed: `[..., N, T, S]`: the dense form of all the masking arguments.
+    """
+
+    arrays: dict[str, Any]
+    data: dict[str, Any]
+    options: dict[str, Any]
+    cotangents: dict[str, Any]
+    allowed: np.ndarray
+
+    def replace(self, **values):
+        """Gives entries of `arrays` or `cotangents` new values, in the old shape and dtype."""
+
+        def updated(old):
+            new = {
+                n: np.broadcast_to(values.pop(n), x.shape) for n, x in old.items() if n in values
+            }
+            return old | {name: x.astype(old[name].dtype) for name, x in new.items()}
+
+        arrays, cotangents = updated(self.arrays), updated(self.cotangents)
+        return dataclasses.replace(self, arrays=arrays, cotangents=cotangents, **values)
+
+    def masked(self, twin):
+        allowed = twin.dense(self.allowed.shape, self.data.get("query_offset"))
+        return self.replace(data=self.data | {"mask": twin.mask}, allowed=allowed)
+
+    @property
+    def visible(self):
+        if (bias := self.arrays.get("bias")) is None:
+            return self.allowed
+        return self.allowed & ~(_wide(bias) <= float(jnp.finfo(bias.dtype).min) / 2)
+
+    def unreached(self, pairs):
+        """For each array, the entries that belong to none of `pairs`."""
+        rows = ~pairs.any(-1).swapaxes(-1, -2)[..., None]
+        keys = _by_key_head(pairs.any(-2).swapaxes(-1, -2)[..., None], self.arrays["key"]) == 0
+        found = dict(output=rows, query=rows, key=keys, value=keys)
+        if "bias" in self.arrays:
+            found["bias"] = _sum_to(pairs, self.arrays["bias"].shape) == 0
+        return found
+
+    def poisoned(self):
+        """The same call, with NaN and infinities wherever the contract says they change nothing."""
+        rows = self.unreached(self.visible)["query"]
+        harmless = self.unreached(self.allowed) | dict(query=rows, output=rows)
+        if "sinks" not in self.arrays:
+            harmless["lse"] = rows[..., 0]
+        given, rng = self.arrays | self.cotangents, np.random.default_rng(0)
+        poison = lambda x: rng.choice([np.nan, np.inf, -np.inf], x.shape)
+        return self.replace(
+            **{n: np.where(harmless[n], poison(x), x) for n, x in given.items() if n in harmless}
+        )
+
+
+def attend(implementation, options, arrays, data, *, residual=True):
+    """The call under test. Its results are named as `Inputs.cotangents` are."""
+    results = maskattn.dot_product_attention(
+        **arrays,
+        **data,
+        **dict(options),
+        implementation=implementation,
+        return_residual=residual,
+        precision="highest",  # A GPU's default would round float32 to 10 bits.
+    )
+    return dict(zip(("output", "lse"), results)) if residual else dict(output=results)
+
+
+def with_gradients(fn, arrays, cotangents):
+    """The results of `fn(arrays)`, and each array's gradient under that array's name."""
+    results, backward = jax.vjp(fn, arrays)
+    return results | backward(cotangents)[0]
+
+
+def both_passes(implementation, options, arrays, data, cotangents):
+    fn = functools.partial(attend, implementation, options, data=data, residual="lse" in cotangents)
+    return with_gradients(fn, arrays, cotangents)
+
+
+_compiled = jax.jit(both_passes, static_argnums=(0, 1))
+
+
+def run(implementation, inputs):
+    """Both passes under `jit`. Inputs that differ only in their values share one program."""
+    options = tuple(inputs.options.items())
+    results = _compiled(implementation, options, inputs.arrays, inputs.data, inputs.cotangents)
+    return jax.device_get(results)
+
+
+def dropout_pattern(implementation, shape, dtype, **dropout):
+    """Which of `[..., N, T, S]` survive, read off uniform attention over one-hot values."""
+    *batch_shape, heads, queries, keys = shape
+    query = np.zeros((*batch_shape, queries, heads, 16), dtype)
+    key = np.zeros((*batch_shape, keys, 1, 16), dtype)
+    value = np.broadcast_to(np.eye(keys, dtype=dtype)[:, None], (*key.shape[:-1], keys))
+    fn = functools.partial(maskattn.dot_product_attention, implementation=implementation, **dropout)
+    return np.asarray(jax.jit(fn)(query, key, value)).swapaxes(-2, -3) != 0
+
+
+class Expected(NamedTuple):
+    """Each field has an entry for each result of `both_passes`."""
+
+    values: dict[str, np.ndarray]
+    tolerances: dict[str, float]
+    types: dict[str, jax.ShapeDtypeStruct]
+    zeros: dict[str, np.ndarray]
+
+    def check(self, results, note=""):
+        np.testing.assert_equal(sorted(results), sorted(self.values))
+        for name, wanted in self.values.items():
+            got, message = np.asarray(results[name]), f"{name} is wrong. {note}"
+            np.testing.assert_equal(jax.ShapeDtypeStruct(got.shape, got.dtype), self.types[name])
+            # This demands infinities where `wanted` has them, and nowhere else.
+            np.testing.assert_allclose(
+                _wide(got), wanted, 0, self.tolerances[name], equal_nan=False, err_msg=message
+            )
+            must_be_zero = np.where(self.zeros.get(name, False), _wide(got), 0)
+            np.testing.assert_array_equal(must_be_zero, 0, err_msg=message)
+
+
+def expect(inputs):
+    """Allows twice the error of plain `jnp` attention in the input dtype, plus one rounding."""
+    dtype, softcap = inputs.arrays["query"].dtype, inputs.options.get("softcap")
+    constants = _constants(inputs)
+    arrays = {"scale": inputs.options.get("scale", inputs.arrays["query"].shape[-1] ** -0.5)}
+    arrays |= inputs.arrays
+    values, sizes = _exact(*jax.tree.map(_wide, (arrays, inputs.cotangents)), softcap, *constants)
+    with np.errstate(over="ignore"):  # In bias entries that hide their pairs.
+        narrow = jax.tree.map(lambda x: np.asarray(x).astype(dtype), (arrays, inputs.cotangents))
+    plain = _plain(*narrow, softcap, *constants)
+    given = inputs.cotangents | inputs.arrays
+    values = {name: values[name] for name in given}
+    tolerances = {}
+    for name, exact in values.items():
+        finite = np.isfinite(exact)
+        error = np.abs(_wide(plain[name])[finite] - exact[finite]).max(initial=0)
+        if not np.isfinite(error):
+            raise OverflowError(f"Plain attention overflows in {name}, so it bounds nothing.")
+        size = np.abs(sizes.get(name, exact)[finite]).max(initial=0)
+        tolerances[name] = float(2 * error + float(jnp.finfo(dtype).eps) * size)
+        if name == "lse" and softcap is None:  # A GPU's tanh is good to 11 bits only.
+            tolerances[name] = min(tolerances[name], _LSE_TOLERANCE * max(size, 1))
+    types = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in given.items()}
+    return Expected(values, tolerances, types, inputs.unreached(inputs.visible))
+
+
+def _wide(x):
+    return np.asarray(x).astype(np.float64)
+
+
+def _sum_to(x, shape):
+    x = x.sum(tuple(range(x.ndim - len(shape))))
+    return x.sum(tuple(axis for axis, size in enumerate(shape) if size == 1), keepdims=True)
+
+
+def _by_key_head(x, key):
+    """Sums `[..., S, N, D]` over the query heads that share each head of `key`."""
+    return x.reshape(*key.shape[:-1], -1, x.shape[-1]).sum(-2)
+
+
+def _constants(inputs):
+    """Which pairs are visible, how far apart they are, and what dropout multiplies them by."""
+    shape, gain = inputs.allowed.shape, np.float64(1)
+    at = mask_twins.indices(shape, inputs.data.get("query_offset"))
+    if rate := inputs.options.get("dropout_rate"):
+        dropout = {n: x for n, x in (inputs.options | inputs.data).items() if "dropout" in n}
+        gain = dropout_pattern("reference", shape, np.float32, **dropout) / (1 - rate)
+    return inputs.visible, np.abs(at.i - at.j).astype(np.float64), gain
+
+
+def _exact(arrays, cotangents, softcap, visible, distance, gain):
+    """Both passes by hand. Also returns, for gradients that are long sums, their terms' size.
+
+    Such a sum may cancel to nearly nothing, so its one rounding is that of the terms' 2-norm.
+    """
+    group = arrays["query"].shape[-2] // arrays["key"].shape[-2]
+    q, d_output = arrays["query"].swapaxes(-2, -3), cotangents["output"].swapaxes(-2, -3)
+    k, v = (np.repeat(arrays[name], group, -2).swapaxes(-2, -3) for name in ("key", "value"))
+    per_head = lambda name, default: np.reshape(arrays.get(name, default), (-1, 1, 1))
+
+    dots = q @ k.mT
+    scores, steepness = dots * arrays["scale"], 1
+    if softcap is not None:
+        scores = softcap * np.tanh(scores / softcap)
+        steepness = 1 - (scores / softcap) ** 2
+    scores = scores + np.where(visible, arrays.get("bias", 0), 0)
+    scores = np.where(visible, scores - per_head("alibi_slopes", 0) * distance, -np.inf)
+    sink = per_head("sinks", -np.inf)
+    top = np.maximum(scores.max(-1, keepdims=True), sink)
+    top = np.where(top == -np.inf, 0, top)
+    total = np.exp(scores - top).sum(-1, keepdims=True) + np.exp(sink - top)
+    lse = top + np.log(total, out=np.full_like(total, -np.inf), where=total > 0)
+    weights, sunk = (np.exp(x - top) / np.where(total > 0, total, 1) for x in (scores, sink))
+
+    d_weights = (d_output @ v.mT) * gain
+    delta = (weights * d_weights).sum(-1, keepdims=True)
+    if "lse" in cotangents:
+        delta -= cotangents["lse"].mT[..., None]
+    d_scores = weights * (d_weights - delta)
+    d_dots = d_scores * steepness * arrays["scale"]
+    values = dict(
+        output=((weights * gain) @ v).swapaxes(-2, -3),
+        lse=lse[..., 0].mT,
+        query=(d_dots @ k).swapaxes(-2, -3),
+        key=_by_key_head((d_dots.mT @ q).swapaxes(-2, -3), arrays["key"]),
+        value=_by_key_head(((weights * gain).mT @ d_output).swapaxes(-2, -3), arrays["value"]),
+    )
+    sums = dict(
+        scale=(d_scores * steepness * dots, ()),
+        bias=(d_scores, np.shape(arrays.get("bias"))),
+        alibi_slopes=(-d_scores * distance, (q.shape[-3], 1, 1)),
+        sinks=(-sunk * delta, (q.shape[-3], 1, 1)),
+    )
+    sizes = {}
+    for name in sums.keys() & arrays.keys():
+        terms, shape = sums[name]
+        total, squares = (_sum_to(x, shape).reshape(arrays[name].shape) for x in (terms, terms**2))
+        values[name], sizes[name] = total, np.maximum(np.abs(total), np.sqrt(squares))
+    return values, sizes
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _plain(arrays, cotangents, softcap, visible, distance, gain):
+    """Textbook attention, every step in the input dtype. Empty rows are blanked afterwards."""
+    dtype, sees = arrays["query"].dtype, visible.any(-1, keepdims=True)
+    einsum = functools.partial(jnp.einsum, precision="highest")
+
+    def forward(arrays):
+        q, k, v = arrays["query"], arrays["key"], arrays["value"]
+        k, v = (jnp.repeat(x, q.shape[-2] // x.shape[-2], -2) for x in (k, v))
+        x = einsum("...tnd,...snd->...nts", q, k) * arrays["scale"]
+        if softcap is not None:
+            x = softcap * jnp.tanh(x / softcap)
+        if "bias" in arrays:
+            x += jnp.where(visible, arrays["bias"], 0)
+        if "alibi_slopes" in arrays:
+            x -= arrays["alibi_slopes"][:, None, None] * distance.astype(dtype)
+        x, live = jnp.where(visible, x, -jnp.inf), sees
+        if "sinks" in arrays:
+            sinks = jnp.broadcast_to(arrays["sinks"][:, None, None], sees.shape)
+            x, live = jnp.concatenate([x, sinks], -1), True
+        x = jnp.where(live, x, 0)
+        weights = jnp.where(sees, jax.nn.softmax(x)[..., : k.shape[-3]], 0) * gain.astype(dtype)
+        lse = jnp.where(live, jax.nn.logsumexp(x, -1, keepdims=True), -jnp.inf)
+        results = dict(output=einsum("...nts,...snd->...tnd", weights, v), lse=lse[..., 0].mT)
+        return {name: results[name] for name in cotangents}
+
+    return with_gradients(forward, arrays, cotangents)
