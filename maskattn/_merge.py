@@ -38,7 +38,8 @@ def merge(outputs: jax.Array, lses: jax.Array, sink: Any = None) -> tuple[jax.Ar
     """A softmax over the parts. A `sink` joins the output's denominator but not the result's lse."""
     dtype = jnp.result_type(outputs.dtype, lses.dtype, jnp.float32)
     logits = jnp.moveaxis(lses.astype(dtype), 0, -1)
-    softmax, weights, _ = Softmax.start(jnp.zeros(lses.shape[1:], dtype), Base()).update(logits)
+    start = Softmax.start(jnp.zeros(lses.shape[1:], dtype), Base())
+    softmax, weights, _ = start.update(logits, autodiff=True)
     empty = _guard.is_empty(lses)
     parts = jnp.where(empty[..., None], 0, outputs).astype(dtype)
     weighted = (jnp.moveaxis(weights, -1, 0)[..., None] * parts).sum(0)

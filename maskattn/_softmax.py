@@ -58,10 +58,13 @@ class Softmax:
         """The state before any key. `zeros` has one entry a row."""
         return Softmax(zeros + _guard.initial_maximum(zeros.dtype), zeros, base)
 
-    def update(self, scores: jax.Array) -> tuple[Softmax, jax.Array, jax.Array]:
+    def update(
+        self, scores: jax.Array, *, autodiff: bool = False
+    ) -> tuple[Softmax, jax.Array, jax.Array]:
         """Takes in a tile. Returns the state, the tile's weights, and the factor for older sums."""
-        # The result does not depend on the maximum, so no gradient needs to flow through it.
-        largest = lax.stop_gradient(self.base.exponent(scores.max(axis=-1)))
+        largest = self.base.exponent(scores.max(axis=-1))
+        if autodiff:  # No result depends on the maximum. Kernels cannot lower this primitive.
+            largest = lax.stop_gradient(largest)
         maximum = jnp.maximum(self.maximum, largest)
         rescale = self.base.exp(self.maximum - maximum)
         weights = self.base.weights(scores, by_row(maximum, scores))
