@@ -6,13 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from maskattn import _cache_checks, _checks, masks
+from maskattn import _checks, masks
+from maskattn._cache import checks as cache_checks
 
 
 def head_dim(qkv_features: Any, num_heads: Any, num_kv_heads: Any) -> int:
-    heads = _cache_checks.size("num_heads", num_heads)
-    features = _cache_checks.size("qkv_features", qkv_features)
-    if num_kv_heads is not None and heads % _cache_checks.size("num_kv_heads", num_kv_heads):
+    heads = cache_checks.size("num_heads", num_heads)
+    features = cache_checks.size("qkv_features", qkv_features)
+    if num_kv_heads is not None and heads % cache_checks.size("num_kv_heads", num_kv_heads):
         raise ValueError(f"num_kv_heads must divide num_heads, {heads}, but got {num_kv_heads}.")
     if features % heads:
         raise ValueError(
@@ -75,7 +76,7 @@ def inputs(inputs_q: Any, inputs_k: Any, inputs_v: Any) -> tuple[Any, Any, Any]:
 
 
 def positions(given: Any, shape: tuple[int, ...]) -> jax.Array:
-    given = _cache_checks.per_token("input_positions", given, shape)
+    given = cache_checks.per_token("input_positions", given, shape)
     if given.dtype == bool or jnp.iscomplexobj(given):
         raise TypeError(f"input_positions must be real numbers, but got {given.dtype}.")
     return jnp.broadcast_to(given, shape)

@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from maskattn import _cache_checks, _cache_view, _checks, masks
-from maskattn._cache import KVCache
+from maskattn import _checks, masks
+from maskattn._cache import KVCache, view
+from maskattn._cache import checks as cache_checks
 from maskattn._layers import checks, heads
 
 Heads = tuple[jax.Array, jax.Array, jax.Array]
@@ -62,7 +63,7 @@ class Call:
             self,
             mask=checks.mask(self.mask),
             is_causal=_checks.switch("is_causal", self.is_causal),
-            valid=None if valid is None else _cache_checks.token_flags(valid, query_shape),
+            valid=None if valid is None else cache_checks.token_flags(valid, query_shape),
             input_positions=None if positions is None else checks.positions(positions, query_shape),
         )
 
@@ -145,7 +146,7 @@ def create_cache(
             )
     *batch, length, num_kv_heads, head_dim = key_shape
     if options.get("window") is not None:
-        length = _cache_checks.size("window", options["window"])
+        length = cache_checks.size("window", options["window"])
     given = {name: x for name, x in options.items() if x is not None}
     settings = {"capacity": length, **defaults, **given}
     return KVCache.create(batch, num_kv_heads=num_kv_heads, head_dim=head_dim, **settings)
@@ -170,15 +171,15 @@ def _decode(
     query, key, value = prepared
     length = query.shape[-3]
     source = appended = cache.append(key, value, valid=call.valid)
-    if cache.window is not None and length > _cache_view.longest_step(cache):
+    if cache.window is not None and length > view.longest_step(cache):
         # The step has pushed out keys that its own first queries see.
-        source = _cache_view.widened(cache, length).append(key, value, valid=call.valid)
+        source = view.widened(cache, length).append(key, value, valid=call.valid)
     if (sow := hooks.sow) is not None:
         hooks = dataclasses.replace(hooks, sow=lambda weights: sow(weights[..., : source.capacity]))
     in_order = hooks.any or options["alibi_slopes"] is not None
-    seen = _cache_view.view(source, length, call.bias, call.mask, call.valid, in_order=in_order)
+    seen = view.arguments(source, length, call.bias, call.mask, call.valid, in_order=in_order)
     output = heads.attend(query, {**seen, **options}, hooks)
-    return _cache_view.mark_overflow(output, appended.overflowed), appended
+    return view.mark_overflow(output, appended.overflowed), appended
 
 
 def _positions(x: jax.Array, call: Call, cache: KVCache | None, offset: Any = None) -> jax.Array:
@@ -194,7 +195,7 @@ def _positions(x: jax.Array, call: Call, cache: KVCache | None, offset: Any = No
     if offset is None:
         return positions
     offset = _checks.int32s("query_offset", offset)
-    if not _cache_checks.broadcasts(offset.shape, x.shape[:-3]):
+    if not cache_checks.broadcasts(offset.shape, x.shape[:-3]):
         raise ValueError(
             f"query_offset must be an int or have shape {x.shape[:-3]}, but got {offset.shape}."
         )

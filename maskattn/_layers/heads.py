@@ -7,7 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from maskattn import _attention, _cache_fp8
+from maskattn import _attention
+from maskattn._cache import fp8
 
 _DROPOUT = ("dropout_rate", "dropout_rng", "broadcast_dropout")
 _MASKING = ("mask", "is_causal", "query_offset")
@@ -53,9 +54,9 @@ def attend(query: jax.Array, arguments: Mapping[str, Any], hooks: WeightHooks) -
             " sets its own. Pass one or the other."
         )
     options = {name: x for name, x in arguments.items() if name != "implementation"}
-    key = _cache_fp8.dequantise(options.pop("key"), options.pop("key_scale", None), query.dtype)
+    key = fp8.dequantise(options.pop("key"), options.pop("key_scale", None), query.dtype)
     value = options.pop("value")
-    value = _cache_fp8.dequantise(value, options.pop("value_scale", None), query.dtype)
+    value = fp8.dequantise(value, options.pop("value_scale", None), query.dtype)
 
     def weights(options: Mapping[str, Any]) -> jax.Array:
         return _attention.attention_weights(query, key, einsum=hooks.qk_einsum, **options)

@@ -9,8 +9,8 @@ from flax import linen as nn
 from flax.core import FrozenDict
 from jax.typing import ArrayLike
 
-from maskattn import _cache_slots, masks
-from maskattn._cache import KVCache
+from maskattn import masks
+from maskattn._cache import KVCache, storage
 from maskattn._dispatch import Implementation
 from maskattn._layers import attention_fn, checks, core, heads
 
@@ -195,7 +195,7 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
 
     @nn.nowrap
     def _new_cache(self, key: jax.Array) -> KVCache:
-        defaults = dict(dtype=key.dtype, sharding=_cache_slots.storage_sharding(key))
+        defaults = dict(dtype=key.dtype, sharding=storage.storage_sharding(key))
         return core.create_cache(key.shape, defaults, self.cache_options or {})
 
 

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
-from maskattn import _cache_checks, _cache_slots, masks
-from maskattn._cache import KVCache
+from maskattn import masks
+from maskattn._cache import KVCache, storage
+from maskattn._cache import checks as cache_checks
 from maskattn._dispatch import Implementation
 from maskattn._layers import attention_fn, checks, core, heads
 
@@ -144,7 +145,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             **options: `capacity`, `window`, `key_scale`, `value_scale` and `sharding`, as in
                 `KVCache.create`. The capacity defaults to `window`, or else to `max_length`.
         """
-        shape = _cache_checks.batch_shape(input_shape, "input_shape")
+        shape = cache_checks.batch_shape(input_shape, "input_shape")
         if len(shape) < 2:
             raise ValueError(f"input_shape must be [..., max_length, features], but got {shape}.")
         key_shape = shape[:-1] + (self.num_kv_heads, self.head_dim)
@@ -172,7 +173,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         if decode is not None:
             self.decode = decode
         if decode and self.cache is None and batch_size is not None and max_length is not None:
-            batch = _cache_checks.batch_shape(batch_size, "batch_size")
+            batch = cache_checks.batch_shape(batch_size, "batch_size")
             self.init_cache(batch + (max_length, self.in_features))
 
     def _check_features(self, x_q: jax.Array, x_k: jax.Array, x_v: jax.Array) -> None:
@@ -224,6 +225,6 @@ def _adapt_flax_rope(rope: Callable[..., jax.Array]) -> core.Rope:
         mapped = jax.vmap(lambda x, positions: rope(x, positions), in_axes=(1, None), out_axes=1)
         for _ in range(positions.ndim - 1):
             mapped = jax.vmap(mapped)
-        return mapped(x, _cache_slots.shard_like(positions, x))
+        return mapped(x, storage.shard_like(positions, x))
 
     return rotate

@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from maskattn import _cache_slots, _checks, _masks
+from maskattn import _checks, _masks
+from maskattn._cache import storage
 
 
 def over_slots(name: str, x: Any, capacity: int) -> Any:
     """Pads an array's key axis with zeros. The cache's own mask hides what is added."""
-    x, slots = _checks.array(name, x), _cache_slots.num_slots(capacity)
+    x, slots = _checks.array(name, x), storage.num_slots(capacity)
     if x.ndim == 0 or x.shape[-1] in (1, slots):
         return x
     if x.shape[-1] != capacity:

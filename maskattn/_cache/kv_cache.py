@@ -12,7 +12,8 @@ from flax import struct
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
-from maskattn import _attention, _cache_checks, _cache_fp8, _cache_slots, _cache_view, masks
+from maskattn import _attention, masks
+from maskattn._cache import checks, fp8, storage, view
 
 
 @struct.dataclass
@@ -82,19 +83,19 @@ class KVCache:
             sharding: how to split `[..., slots, K, D]` over a mesh, by batch and head. The other
                 fields follow.
         """
-        batch = _cache_checks.batch_shape(batch_shape)
-        capacity = _cache_checks.size("capacity", capacity)
-        heads = _cache_checks.size("num_kv_heads", num_kv_heads)
-        key_dim = value_dim = _cache_checks.size("head_dim", head_dim)
+        batch = checks.batch_shape(batch_shape)
+        capacity = checks.size("capacity", capacity)
+        heads = checks.size("num_kv_heads", num_kv_heads)
+        key_dim = value_dim = checks.size("head_dim", head_dim)
         if value_head_dim is not None:
-            value_dim = _cache_checks.size("value_head_dim", value_head_dim)
-        window = _cache_checks.window(window, capacity)
-        dtype = _cache_checks.storage_dtype(dtype)
-        slots = _cache_slots.num_slots(capacity)
-        placement = _cache_checks.sharding(sharding, len(batch))
+            value_dim = checks.size("value_head_dim", value_head_dim)
+        window = checks.window(window, capacity)
+        dtype = checks.storage_dtype(dtype)
+        slots = storage.num_slots(capacity)
+        placement = checks.sharding(sharding, len(batch))
 
         def zeros(tail: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
-            return _cache_slots.zeros(batch + tail, dtype, placement)
+            return storage.zeros(batch + tail, dtype, placement)
 
         return cls(
             key=zeros((slots, heads, key_dim), dtype),
@@ -104,8 +105,8 @@ class KVCache:
             num_tokens=zeros((), jnp.int32),
             evicted=zeros((), jnp.int32),
             overflowed=zeros((), jnp.bool_),
-            key_scale=_cache_fp8.checked_scale("key_scale", key_scale, dtype, heads),
-            value_scale=_cache_fp8.checked_scale("value_scale", value_scale, dtype, heads),
+            key_scale=fp8.checked_scale("key_scale", key_scale, dtype, heads),
+            value_scale=fp8.checked_scale("value_scale", value_scale, dtype, heads),
             capacity=capacity,
             window=window,
         )
@@ -129,8 +130,8 @@ class KVCache:
         Raises:
             ValueError: the step does not fit, and that is known here rather than traced.
         """
-        key = _cache_checks.step("key", key, self.key)
-        value = _cache_checks.step("value", value, self.value, length=key.shape[-3])
+        key = checks.step("key", key, self.key)
+        value = checks.step("value", value, self.value, length=key.shape[-3])
         length = key.shape[-3]
         if valid is None and self.window is None and length > self.capacity:
             raise ValueError(
@@ -139,8 +140,8 @@ class KVCache:
             )
         if valid is None:
             valid = jnp.ones(length, jnp.bool_)
-        appended = _append(self, key, value, _cache_checks.token_flags(valid, key.shape[:-2]))
-        _cache_checks.fits(appended.overflowed, self.lengths, self.capacity, length)
+        appended = _append(self, key, value, checks.token_flags(valid, key.shape[:-2]))
+        checks.fits(appended.overflowed, self.lengths, self.capacity, length)
         return appended
 
     def attend(
@@ -165,14 +166,14 @@ class KVCache:
         Returns:
             As `dot_product_attention`, but NaN for a sequence that has overflowed.
         """
-        _cache_checks.attend_options(options)
-        query = _cache_checks.query(query, self.key)
+        checks.attend_options(options)
+        query = checks.query(query, self.key)
         if valid is not None:
-            valid = _cache_checks.token_flags(valid, query.shape[:-2])
+            valid = checks.token_flags(valid, query.shape[:-2])
         in_order = options.get("alibi_slopes") is not None
-        view = _cache_view.view(self, query.shape[-3], bias, mask, valid, in_order=in_order)
-        result = _attention.attend(query, **view, **options)
-        return jax.tree.map(lambda x: _cache_view.mark_overflow(x, self.overflowed), result)
+        seen = view.arguments(self, query.shape[-3], bias, mask, valid, in_order=in_order)
+        result = _attention.attend(query, **seen, **options)
+        return jax.tree.map(lambda x: view.mark_overflow(x, self.overflowed), result)
 
     def truncate(self, lengths: ArrayLike) -> KVCache:
         """Rolls each sequence back to at most `lengths` slots. A length of 0 resets it.
@@ -188,16 +189,16 @@ class KVCache:
             ValueError: a length is negative, or needs tokens that a rolling cache has forgotten,
                 and that is known here rather than traced.
         """
-        truncated, lost = _truncate(self, _cache_checks.lengths(lengths, self.lengths.shape))
-        _cache_checks.remembered(lost, self.capacity, self.window)
+        truncated, lost = _truncate(self, checks.lengths(lengths, self.lengths.shape))
+        checks.remembered(lost, self.capacity, self.window)
         return truncated
 
 
 @jax.jit
 def _append(cache: KVCache, key: jax.Array, value: jax.Array, valid: jax.Array) -> KVCache:
     cache = _adopt_sharding(cache, key)
-    valid = _cache_slots.shard_like(valid, cache.valid)
-    first, end = _cache_slots.real_span(valid)
+    valid = storage.shard_like(valid, cache.valid)
+    first, end = storage.real_span(valid)
     start = jnp.where(cache.lengths > 0, cache.lengths - first, 0)
     overflowed = cache.overflowed
     if cache.window is None:
@@ -210,15 +211,15 @@ def _append(cache: KVCache, key: jax.Array, value: jax.Array, valid: jax.Array) 
     keep = accepted & (index >= evicted[..., None])
     slots = index % cache.capacity
     # When a rolling cache wraps, a slot that padding takes over must lose its old token.
-    held = _cache_slots.held_index(lengths, cache.capacity)
+    held = storage.held_index(lengths, cache.capacity)
     still_valid = cache.valid & (held < cache.lengths[..., None])
-    key = _cache_fp8.quantise(key, cache.key_scale)
-    value = _cache_fp8.quantise(value, cache.value_scale)
+    key = fp8.quantise(key, cache.key_scale)
+    value = fp8.quantise(value, cache.value_scale)
     return dataclasses.replace(
         cache,
-        key=_cache_slots.write(cache.key, slots, key, keep),
-        value=_cache_slots.write(cache.value, slots, value, keep),
-        valid=_cache_slots.write(still_valid, slots, keep, keep),
+        key=storage.write(cache.key, slots, key, keep),
+        value=storage.write(cache.value, slots, value, keep),
+        valid=storage.write(still_valid, slots, keep, keep),
         lengths=lengths,
         num_tokens=cache.num_tokens + accepted.sum(-1, dtype=jnp.int32),
         evicted=evicted,
@@ -233,7 +234,7 @@ def _truncate(cache: KVCache, limit: jax.Array) -> tuple[KVCache, jax.Array]:
     reset, shortened = lengths == 0, lengths < cache.lengths
     oldest_needed = jnp.maximum(lengths - ((cache.window or cache.capacity + 1) - 1), 0)
     lost = shortened & ~reset & (oldest_needed < cache.evicted)
-    dropped = _cache_slots.held_index(cache.lengths, cache.capacity) >= lengths[..., None]
+    dropped = storage.held_index(cache.lengths, cache.capacity) >= lengths[..., None]
     num_tokens = cache.num_tokens - (cache.valid & dropped).sum(-1, dtype=jnp.int32)
     truncated = dataclasses.replace(
         cache,
@@ -248,10 +249,10 @@ def _truncate(cache: KVCache, limit: jax.Array) -> tuple[KVCache, jax.Array]:
 
 def _adopt_sharding(cache: KVCache, key: jax.Array) -> KVCache:
     """Splits a replicated cache over the explicit mesh axes of the first keys that it is given."""
-    sharding = _cache_slots.storage_sharding(key)
-    if sharding is None or _cache_slots.storage_sharding(cache.key) is not None:
+    sharding = storage.storage_sharding(key)
+    if sharding is None or storage.storage_sharding(cache.key) is not None:
         return cache
     scales = dict(key_scale=cache.key_scale, value_scale=cache.value_scale)
     unscaled = dataclasses.replace(cache, key_scale=None, value_scale=None)
-    split = jax.tree.map(lambda x: _cache_slots.reshard(x, sharding), unscaled)
+    split = jax.tree.map(lambda x: storage.reshard(x, sharding), unscaled)
     return dataclasses.replace(split, **scales)  # type: ignore[arg-type]

@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jax.numpy as jnp
 
-from maskattn import _cache_masks, _cache_slots, masks
+from maskattn import masks
+from maskattn._cache import addressing, storage
 
 if TYPE_CHECKING:
-    from maskattn._cache import KVCache
+    from maskattn._cache.kv_cache import KVCache
 
 
-def view(
+def arguments(
     cache: KVCache,
     step_length: int,
     bias: Any,
@@ -36,12 +37,12 @@ def view(
     if valid is None:
         end: jax.Array | int = step_length
     else:
-        valid = _cache_slots.shard_like(valid, cache.valid)
-        end = _cache_slots.real_span(valid)[1]
+        valid = storage.shard_like(valid, cache.valid)
+        end = storage.real_span(valid)[1]
     if cache.window is None:
         seen = _linear(cache, end, bias, mask)
     else:
-        _cache_masks.check_rolling(bias, mask)
+        addressing.check_rolling(bias, mask)
         if step_length > longest_step(cache):
             raise ValueError(
                 f"query has {step_length} tokens, but a rolling cache of capacity {cache.capacity}"
@@ -65,7 +66,7 @@ def longest_step(cache: KVCache) -> int:
 def widened(cache: KVCache, extra: int) -> KVCache:
     """A copy of a rolling cache with room for `extra` more tokens."""
     capacity = cache.capacity + extra
-    index = _cache_slots.held_index(cache.lengths, capacity)
+    index = storage.held_index(cache.lengths, capacity)
     key, value, valid = _read_tokens(cache, index)
     return dataclasses.replace(cache, key=key, value=value, valid=valid, capacity=capacity)
 
@@ -80,9 +81,9 @@ def _linear(cache: KVCache, end: jax.Array | int, bias: Any, mask: Any) -> dict[
     """The storage itself, never a slice of it: the mask keeps an implementation to live tiles."""
     live = masks.causal() & masks.lengths(key=cache.lengths) & masks.padding(key=cache.valid)
     if mask is not None:
-        live &= _cache_masks.mask_over_slots(mask, cache.capacity)
+        live &= addressing.mask_over_slots(mask, cache.capacity)
     if bias is not None:
-        bias = _cache_masks.over_slots("bias", bias, cache.capacity)
+        bias = addressing.over_slots("bias", bias, cache.capacity)
     offset = cache.lengths - end
     return dict(key=cache.key, value=cache.value, bias=bias, mask=live, query_offset=offset)
 
@@ -91,10 +92,10 @@ def _ring(cache: KVCache, mask: masks.Mask) -> dict[str, Any]:
     """One query does not mind the order of its keys, so the mask is rotated instead of them."""
     last = cache.capacity - 1
     oldest_first = mask.to_array(1, cache.capacity, query_offset=last).reshape(cache.capacity)
-    age = cache.lengths[..., None] - 1 - _cache_slots.held_index(cache.lengths, cache.capacity)
+    age = cache.lengths[..., None] - 1 - storage.held_index(cache.lengths, cache.capacity)
     per_sequence = jnp.broadcast_to(oldest_first, cache.lengths.shape + (cache.capacity,))
-    per_sequence = _cache_slots.shard_like(per_sequence, cache.valid)
-    in_reach = _cache_slots.read(per_sequence, jnp.maximum(last - age, 0))
+    per_sequence = storage.shard_like(per_sequence, cache.valid)
+    in_reach = storage.read(per_sequence, jnp.maximum(last - age, 0))
     live = masks.lengths(key=jnp.minimum(cache.lengths, cache.capacity))
     live &= masks.padding(key=cache.valid & in_reach)
     return dict(key=cache.key, value=cache.value, bias=None, mask=live, query_offset=None)
@@ -112,5 +113,5 @@ def _read_tokens(cache: KVCache, index: jax.Array) -> tuple[jax.Array, jax.Array
     """The keys, values and validity at the given indices of each sequence."""
     held = (index >= cache.evicted[..., None]) & (index < cache.lengths[..., None])
     slots = index % cache.capacity
-    key, value, valid = (_cache_slots.read(x, slots) for x in (cache.key, cache.value, cache.valid))
+    key, value, valid = (storage.read(x, slots) for x in (cache.key, cache.value, cache.valid))
     return key, value, valid & held
