@@ -91,6 +91,18 @@ def plan(pattern: Pattern | None, grid: Grid) -> Plan:
     return Plan(by_query, by_key, None if _pattern.leaves_nothing_out(pattern) else seen)
 
 
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def joined(pattern: Pattern, grid: Grid, box: tuple[int, int]) -> tuple[Schedule, jax.Array | None]:
+    """A plan's `by_query` and `seen_keys`, with a schedule for each `box` of batches and heads."""
+    with jax.named_scope("maskattn_schedule"):
+        coverage, seen = _coverage.survey(pattern, grid)
+        sizes = [min(pair) for pair in zip(box, coverage.some.shape[:2], strict=True)]
+        shape = len(coverage.some) // sizes[0], sizes[0], -1, sizes[1], *grid.shape
+        some, full = (x.reshape(shape) for x in coverage)
+        schedule = _as_lists(Coverage(some.any((1, 3)), full.all((1, 3))))
+    return schedule, None if _pattern.leaves_nothing_out(pattern) else seen
+
+
 def _as_ranges(hull: _coverage.Hull, tile: int, columns: int) -> Schedule:
     first = hull.any_start // tile
     total = jnp.maximum((hull.any_stop + tile - 1) // tile - first, 0)

@@ -15,31 +15,24 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from maskattn import _pattern, _schedule, _scores
+from maskattn import _pattern, _schedule, _scores, _xla_steps
 from maskattn._coverage import Grid
 from maskattn._pattern import Pattern
 from maskattn._problem import Cotangent, Gradients, Problem
 from maskattn._softmax import Base, Softmax, by_row
-from maskattn._tile import ArrayTile, Index, pad_to, round_up
-
-_TILE = 256
+from maskattn._tile import ArrayTile, Index, pad_to
 
 
 @dataclasses.dataclass(frozen=True)
 class Xla:
     precision: Any = None
+    steps: _xla_steps.Steps = dataclasses.field(default_factory=_xla_steps.for_default_device)
 
     def grid(self, problem: Problem) -> Grid:
-        """Tiles that divide the keys where that is possible, so that a cache is not copied."""
-        rows = -(-problem.queries // _TILE)
-        query_tile = problem.queries if rows == 1 else round_up(-(-problem.queries // rows), 32)
-        key_tile = _TILE if round_up(problem.keys, _TILE // 2) % _TILE == 0 else _TILE // 2
-        if problem.page_table is not None:
-            key_tile = _whole_pages(problem.key.shape[1])
-        return problem.grid(query_tile, problem.keys if problem.keys <= _TILE else key_tile)
+        return self.steps.grid(problem)
 
     def forward(self, problem: Problem) -> tuple[jax.Array, jax.Array]:
-        walk = _Walk.plan(problem, self.grid(problem), self.precision)
+        walk = _Walk.plan(problem, self)
         batch, _, heads, _ = problem.query.shape
         rows = batch, walk.grid.queries, heads
         start = (
@@ -50,7 +43,7 @@ class Xla:
         return output[:, : problem.queries], lse[..., : problem.queries]
 
     def backward(self, problem: Problem, cotangent: Cotangent, wanted: frozenset[str]) -> Gradients:
-        walk = _Walk.plan(problem, self.grid(problem), self.precision)
+        walk = _Walk.plan(problem, self)
         padded, queries = walk.problem, walk.grid.queries
         cotangent = Cotangent(
             pad_to(cotangent.d_output, 1, queries),
@@ -61,6 +54,8 @@ class Xla:
         def inputs(p: Problem) -> Gradients:
             return Gradients(p.query, p.key, p.value, {n: getattr(p.scoring, n) for n in wanted})
 
+        key, value = (pad_to(x, 1, walk.grid.keys) for x in (padded.key, padded.value))
+        padded = dataclasses.replace(padded, key=key, value=value)
         start = jax.tree.map(lambda x: jnp.zeros(x.shape, problem.score_dtype), inputs(padded))
         sums = walk.each_row(functools.partial(_backward_row, cotangent=cotangent), start)
         scale, gain = problem.scoring.fixed_scale, problem.scoring.dropout_gain
@@ -72,41 +67,41 @@ class Xla:
         )
 
 
-def _whole_pages(page_size: int) -> int:
-    return page_size * max(1, _TILE // page_size)
-
-
 @dataclasses.dataclass(frozen=True)
 class _Walk:
     """A problem padded to whole tiles, and its schedule."""
 
     problem: Problem
     grid: Grid
+    box: tuple[int, int]
     schedule: _schedule.Schedule
     seen_keys: jax.Array | None
     precision: Any
 
     @staticmethod
-    def plan(problem: Problem, grid: Grid, precision: Any) -> _Walk:
-        padded = problem.with_padded_operands(grid)
-        sizes = {"query": grid.queries, "key": grid.keys, "value": grid.keys}
+    def plan(problem: Problem, xla: Xla) -> _Walk:
+        grid = xla.grid(problem)
+        padded, box = problem.with_padded_operands(grid), xla.steps.box(problem, grid)
+        sizes = {"query": grid.queries}
         if problem.page_table is not None:
-            sizes = {"query": grid.queries, "page_table": grid.keys // problem.key.shape[1]}
+            sizes["page_table"] = grid.keys // problem.key.shape[1]
+        elif grid.shape[0] > 1:  # One row reads its live keys in less time than a copy takes.
+            sizes |= {"key": grid.keys, "value": grid.keys}
         arrays = {name: pad_to(getattr(problem, name), 1, size) for name, size in sizes.items()}
-        plan = _schedule.plan(padded.pattern, grid)
+        if any(min(pair) > 1 for pair in zip(box, _pattern.extent(padded.pattern), strict=True)):
+            schedule, seen_keys = _schedule.joined(padded.pattern, grid, box)
+        else:
+            schedule, _, seen_keys = _schedule.plan(padded.pattern, grid)
         padded = dataclasses.replace(padded, **arrays)
-        return _Walk(padded, grid, plan.by_query, plan.seen_keys, precision)
+        return _Walk(padded, grid, box, schedule, seen_keys, xla.precision)
 
     def each_row[T](self, body: Callable[[_Row, T], T], start: T) -> T:
-        """Batch entries and heads that share a schedule are done together."""
-        problem, rows = self.problem, self.grid.shape[0]
-        batches, heads = _pattern.extent(problem.pattern)
-        box = problem.batch if batches == 1 else 1, problem.heads if heads == 1 else 1
+        problem, box, rows = self.problem, self.box, self.grid.shape[0]
         counts = problem.batch // box[0], problem.heads // box[1], rows
 
         def step(n: jax.Array, carry: T) -> T:
             b, h, row = (x.astype(jnp.int32) for x in jnp.unravel_index(n, counts))
-            return body(_Row(self, b, h, row, box), carry)
+            return body(_Row(self, b * box[0], h * box[1], row, box), carry)
 
         return lax.fori_loop(0, counts[0] * counts[1] * rows, step, start)
 
@@ -167,9 +162,16 @@ class _Row:
 
     def keys(self, x: jax.Array, tile: ArrayTile) -> jax.Array:
         problem, count = self.walk.problem, tile.shape[3]
-        b, first, head, _ = start = self._key_start(tile)
-        if problem.page_table is None:
+        b, first, head, _ = self._key_start(tile)
+        if x.dtype != problem.query.dtype:
+            # Or XLA widens the whole of a float8 cache ahead of the loop.
+            x, first = lax.optimization_barrier((x, first))
+        start = b, first, head, jnp.int32(0)
+        if problem.page_table is None and x.shape[1] % count == 0:
             block = lax.dynamic_slice(x, start, (self.box[0], count, self.key_heads, x.shape[3]))
+        elif problem.page_table is None:  # The last tile reaches past the keys.
+            box = jnp.indices((self.box[0], count, self.key_heads), jnp.int32, sparse=True)
+            block = x.at[b + box[0], first + box[1], head + box[2]].get(mode="fill", fill_value=0)
         else:
             size = x.shape[1]
             pages = lax.dynamic_slice(
@@ -187,7 +189,9 @@ class _Row:
         """Zeroes keys that no query sees, since `0 * NaN` is NaN. Full tiles have none."""
         if pattern is None or self.walk.seen_keys is None:
             return block
-        return jnp.where(tile.read(self.walk.seen_keys[:, :, None]).swapaxes(2, 3), block, 0)
+        seen = tile.read(self.walk.seen_keys[:, :, None])
+        seen = seen.reshape(len(seen), min(seen.shape[1], self.key_heads), -1, seen.shape[3])
+        return jnp.where(seen.any(2)[..., None], block, 0)
 
     def multiply(self, spec: str, by_query: jax.Array, other: jax.Array) -> jax.Array:
         """An einsum in which `q` runs over the queries of all heads that share a key head."""

@@ -1,0 +1,110 @@
+"""The blockwise path is right for any step size, and its steps hold what they should."""
+
+import functools
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import absltest, parameterized
+
+import maskattn
+from maskattn import _call, _xla_steps
+from tests import conformance_cases as cases
+from tests import mask_twins as twins
+from tests import oracle
+
+_MIB = 2**20
+# Each batch entry and head has a mask of its own, and no axis is a whole number of tiles.
+_UNEVEN = cases.Case(
+    70,
+    150,
+    (4,),
+    N=4,
+    K=2,
+    Dk=8,
+    dtype=cases.F32,
+    mask=lambda rng: twins.dense(
+        (rng.random((4, 4, 3, 5)) < 0.7).repeat(32, 2).repeat(32, 3)[..., :70, :150]
+    ),
+    bias=(4, 1, 70, 150),
+    learned=("scale", "sinks"),
+)
+_SHARED = _UNEVEN.but(mask=lambda _: twins.causal(), data=dict(query_offset=-3))
+_ONE_ROW = _UNEVEN.but(
+    T=3, bias=None, learned=(), mask=lambda _: twins.lengths(key=[150, 0, 33, 64])
+)
+_HALF_SHARED_BIAS = _SHARED.but(batch=(2, 2), bias=(2, 1, 1, 70, 150))
+
+
+def _problem(query, key, **options):
+    """Only its shapes are used."""
+    query, key = (jax.ShapeDtypeStruct(shape, jnp.float32) for shape in (query, key))
+    return jax.eval_shape(lambda q, k: _call.check(q, k, k, **options).compile(), query, key)
+
+
+def _scratch(fn, *args):
+    return jax.jit(fn).lower(*args).compile().memory_analysis().temp_size_in_bytes
+
+
+class StepsTest(parameterized.TestCase):
+    @parameterized.named_parameters(
+        ("joined_heads", _UNEVEN, 2),
+        ("joined_batches", _UNEVEN, 8),
+        ("part_of_a_group", _SHARED.but(K=1), 2),
+        ("part_of_the_batch", _SHARED, 8),
+        ("one_row", _ONE_ROW, 8),
+        ("bias_that_neighbours_share", _HALF_SHARED_BIAS, 8),
+    )
+    def test_any_box_gives_the_oracles_result(self, case, tiles_a_step):
+        steps = _xla_steps.Steps((32, 32), 32, elements=tiles_a_step, joins_masks=True)
+        inputs = case.inputs()
+        poisoned = inputs.poisoned()
+        run = functools.partial(oracle.both_passes, "xla", tuple(inputs.options.items()))
+        with (
+            mock.patch.multiple(_xla_steps, CPU=steps, ACCELERATOR=steps),
+            mock.patch.object(_xla_steps.Steps, "_room", return_value=tiles_a_step) as room,
+        ):
+            results = jax.jit(run)(poisoned.arrays, poisoned.data, poisoned.cotangents)
+        room.assert_called()
+        oracle.expect(inputs).check(results)
+
+    def test_accelerator_steps_are_large_whatever_the_mask(self):
+        steps, lengths = _xla_steps.ACCELERATOR, np.arange(8)
+        for query, key, options in [
+            ((8, 4096, 16, 64), (8, 4096, 16, 64), dict(key_value_seq_lengths=lengths)),
+            ((8, 1, 32, 128), (8, 32768, 8, 128), dict(key_value_seq_lengths=lengths)),
+            ((1, 16384, 1, 64), (1, 16384, 1, 64), dict(is_causal=True)),
+        ]:
+            problem = _problem(query, key, **options)
+            grid = steps.grid(problem)
+            batch, heads = steps.box(problem, grid)
+            held = batch * heads * grid.key_tile * (grid.query_tile + 2 * key[3] // problem.group)
+            self.assertBetween(held, steps.elements // 4, steps.elements)
+
+    def test_cpu_steps_keep_different_masks_apart(self):
+        problem = _problem((4, 1, 2, 8), (4, 1024, 2, 8), key_value_seq_lengths=np.arange(4))
+        self.assertEqual(_xla_steps.CPU.box(problem, _xla_steps.CPU.grid(problem)), (1, 2))
+
+    def test_scratch_does_not_grow_with_the_batch(self):
+        attend = functools.partial(maskattn.dot_product_attention, implementation="xla")
+        small, large = (
+            _scratch(attend, *[jax.ShapeDtypeStruct((batch, 256, 16, 8), jnp.float32)] * 3)
+            for batch in (64, 256)
+        )
+        self.assertLess(large, 1.5 * small)
+
+    @parameterized.parameters((jnp.float32, 99_999), (jnp.float8_e4m3fn, 2**17))
+    def test_short_query_copies_no_cache(self, dtype, keys):
+        query = jax.ShapeDtypeStruct((1, 1, 8, 64), jnp.float32)
+        if dtype == jnp.float32:
+            cache = jax.ShapeDtypeStruct((1, keys, 8, 64), dtype)
+            step = lambda q, x: maskattn.dot_product_attention(q, x, x, implementation="xla")
+        else:
+            cache = jax.eval_shape(lambda: maskattn.KVCache.create(1, keys, 8, 64, dtype=dtype))
+            step = lambda q, x: x.attend(q, implementation="xla")
+        self.assertLess(_scratch(step, query, cache), 48 * _MIB)
+
+
+if __name__ == "__main__":
+    absltest.main()
