@@ -113,6 +113,21 @@ class AttendTest(chex.TestCase):
         np.testing.assert_array_equal(attend(dirty), attend(clean))
         assert_close(attend(dirty), attention(q[:, :1], k, v, used[:, None, None, :, 0, 0]))
 
+    @parameterized.parameters(None, 3)
+    def test_real_rows_are_right_without_valid(self, window):
+        q, k, v = qkv(0, (3,), 4)
+        valid = np.array([[0, 0, 1, 1], [1, 1, 0, 0], [0, 1, 1, 0]], bool)
+
+        @jax.jit
+        def run(cache):
+            cache = cache.append(k, v, valid=valid)
+            return cache.attend(q), cache.attend(q[:, 2:])
+
+        whole, tail = run(KVCache.create(3, 8, 2, 8, window=window))
+        expected = attention(q, k, v, np.tri(4, dtype=bool) & valid[:, None, None])
+        assert_close(whole[valid], expected[valid])
+        assert_close(tail[valid[:, 2:]], expected[:, 2:][valid[:, 2:]])
+
     def test_two_batch_axes_other_value_size_and_options(self):
         q, k, v = qkv(0, (2, 3), 5)
         cache = KVCache.create((2, 3), 5, 2, 8, value_head_dim=4).append(k, v[..., :4])
@@ -212,12 +227,12 @@ class OverflowTest(absltest.TestCase):
 
 
 class CompiledStepTest(parameterized.TestCase):
-    @parameterized.parameters((jnp.float32, None), (jnp.bfloat16, None), (jnp.float32, 8192))
+    @parameterized.parameters((jnp.float32, None), (jnp.bfloat16, None), (FP8, 8192))
     def test_updates_in_place_and_compiles_once(self, dtype, window):
         chex.clear_trace_counter()
         once = jax.jit(chex.assert_max_traces(step.__wrapped__, 1), donate_argnums=0)
         cache = KVCache.create(2, 8192, 2, 64, dtype=dtype, window=window)
-        token = [jnp.tile(x, 8) for x in qkv(0, (2,), 1, dtype)]
+        token = [jnp.tile(x, 8) for x in qkv(0, (2,), 1, jnp.float32 if dtype == FP8 else dtype)]
         memory = once.lower(cache, *token).compile().memory_analysis()
         self.assertLess(memory.temp_size_in_bytes, cache.key.nbytes / 2)
         address = cache.key.unsafe_buffer_pointer()
@@ -240,6 +255,21 @@ class Fp8Test(absltest.TestCase):
             self.assertEqual((cache.key.dtype, output.dtype), (FP8, jnp.float32))
             visible = np.tri(6, dtype=bool) & ~np.tri(6, k=-(window or 6), dtype=bool)
             assert_close(output, attention(q, k8, v8, visible))
+
+    def test_each_sequence_keeps_its_scales_when_beams_are_reordered(self):
+        q, k, v = qkv(0, (2,), 3)
+        scales = np.array([[2.0**-9, 0.5], [4.0, 2.0**-6]], np.float32)
+        output, cache = step(
+            KVCache.create(2, 4, 2, 8, dtype=FP8, key_scale=scales, value_scale=scales), q, k, v
+        )
+        each = scales[:, None, :, None]
+        k8, v8 = (
+            np.clip(x / each, -448, 448).astype(FP8).astype(float) * each
+            for x in (np.array(k), np.array(v))
+        )
+        assert_close(output, attention(q, k8, v8, np.tri(3, dtype=bool)))
+        swapped = jax.tree.map(lambda x: x[::-1], cache)
+        assert_close(jax.jit(KVCache.attend)(swapped, q[::-1]), output[::-1])
 
     def test_outliers_saturate_but_faults_stay_visible(self):
         x = jnp.array([[[1e6, -1e6, jnp.inf, jnp.nan, 3.0]]])
@@ -270,6 +300,8 @@ class BadInputTest(parameterized.TestCase):
         (dict(key_scale=2.0), ValueError, "key_scale is for .* but got float32"),
         (dict(dtype=FP8, value_scale=0.0), ValueError, "value_scale must be positive"),
         (dict(dtype=FP8, key_scale=np.ones(3)), ValueError, r"key_scale .* shape \(2,\)"),
+        (dict(dtype=FP8, key_scale=1e-60), ValueError, "key_scale must be positive .* float32"),
+        (dict(dtype=FP8, key_scale=1j), TypeError, "key_scale must hold real numbers"),
         (dict(sharding="data"), TypeError, "sharding must be a NamedSharding"),
         (dict(sharding=jax.P("data")), ValueError, "no mesh is set"),
     )

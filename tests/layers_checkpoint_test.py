@@ -13,7 +13,7 @@ from flax import nnx, serialization
 
 import maskattn
 import maskattn.linen
-from tests.layers_harness import normal
+from tests.layers_harness import attention, normal
 
 X = normal(0, 2, 5, 8)
 
@@ -95,13 +95,14 @@ class CheckpointTest(absltest.TestCase):
         cache = {
             "key": "float8_e4m3fn[2, 128, 1, 4]",
             "value": "float8_e4m3fn[2, 128, 1, 4]",
-            "valid": "bool[2, 128]",
+            "valid": "bool[2, 5]",
             "lengths": "int32[2]",
             "num_tokens": "int32[2]",
             "evicted": "int32[2]",
+            "trailing_padding": "int32[2]",
             "overflowed": "bool[2]",
-            "key_scale": "float32[1]",
-            "value_scale": "float32[1]",
+            "key_scale": "float32[2, 1]",
+            "value_scale": "float32[2, 1]",
         }
         under = lambda prefix, tree: {prefix + path: x for path, x in tree.items()}
         settings = dict(
@@ -130,6 +131,34 @@ class CheckpointTest(absltest.TestCase):
         self.assertEqual(cache.key[:4, 0, 0].tolist(), [5, 0, 7, 4])
         self.assertEqual(cache.valid[:4].tolist(), [True, False, True, True])
         self.assertEqual((cache.lengths, cache.num_tokens, cache.evicted), (7, 5, 3))
+
+    def test_a_cache_as_the_first_release_stored_it_goes_on_decoding(self):
+        """Tokens 0 to 5 have passed through four slots, and token 3 was padding."""
+        stored = np.zeros((128, 1, 1), jnp.float8_e4m3fn)
+        stored[:4, 0, 0] = [4, 5, 2, 3]
+        counts = dict(lengths=6, num_tokens=5, evicted=2, trailing_padding=0)
+        state = dict(
+            {name: np.int32(n) for name, n in counts.items()},
+            key=stored,
+            value=-stored,
+            valid=np.array([True, True, True, False]),
+            overflowed=np.False_,
+            key_scale=np.float32([0.25]),
+            value_scale=np.float32([2.0]),
+        )
+        target = maskattn.KVCache.create((), 4, 1, 1, dtype=stored.dtype, window=4)
+        cache = serialization.from_state_dict(target, state)
+        one, seen = np.ones((1, 1, 1), np.float32), np.float32([4, 5, 6]).reshape(3, 1, 1)
+        step = jax.jit(lambda cache: cache.append(1.5 * one, -12 * one).attend(one))
+        np.testing.assert_allclose(step(cache), attention(one, seen / 4, -2 * seen, True), 1e-6)
+
+    def test_a_cache_is_never_read_with_another_capacity(self):
+        """Both are stored in 128 slots, and where a rolling cache's tokens lie depends on it."""
+        saved, target = (maskattn.KVCache.create(1, n, 1, 1, window=3) for n in (4, 5))
+        with self.assertRaisesRegex(ValueError, r"\(1, 5\).*\(1, 4\)"):
+            self.through_orbax(saved, target)
+        restored = serialization.from_bytes(target, serialization.to_bytes(saved))
+        self.assertEqual(restored.capacity, 4)
 
 
 if __name__ == "__main__":

@@ -116,8 +116,13 @@ class ExtrasTest(chex.TestCase):
         make = lambda scale: maskattn.MultiHeadAttention(
             2, FEATURES, scale=scale, decode=False, rngs=nnx.Rngs(0)
         )
-        outputs = nnx.jit(nnx.vmap(lambda layer: layer(X)))(nnx.vmap(make)(jnp.array([0.1, 0.7])))
+        scales = jnp.array([0.1, 0.7])
+        stacked = nnx.vmap(lambda scale: make(nnx.Param(scale)))(scales)
+        outputs = nnx.jit(nnx.vmap(lambda layer: layer(X)))(stacked)
         assert_close(outputs[1], nnx.jit(lambda layer: layer(X))(make(0.7)))
+        np.testing.assert_array_equal(nnx.state(stacked, nnx.Param)["scale"][...], scales)
+        with self.assertRaisesRegex(TypeError, r"traced value.*nnx.Variable\(scale\)"):
+            nnx.vmap(make)(scales)
 
 
 class WeightsTest(parameterized.TestCase):
@@ -191,6 +196,7 @@ class BadInputTest(parameterized.TestCase):
             (make(dtype=jnp.int32), "int32"),
             (make(implementation="flash"), "implementation"),
             (make(dropout_rate=-0.1, deterministic=True), r"dropout_rate must be in \[0, 1\)"),
+            (make(use_sinks=np.zeros(4)), "use_sinks must be True or False"),
             (make(rope=True), "rope must be a module instance or a function"),
             (make(rope=lambda x, _: x[..., :4]), "rope must return its input's shape"),
             (make(query_norm=nn.RMSNorm), "query_norm must be a module instance"),

@@ -21,21 +21,23 @@ class KVCache:
     """The keys and values of a batch of sequences, each of its own length.
 
     An immutable pytree: `append` and `truncate` return a new cache, which XLA updates in place
-    when the old one is donated. Make one with `create`. The field names are a checkpoint format.
+    when the old one is donated. Make one with `create`. Every array starts with the batch axes, so
+    `jax.tree.map(lambda x: x[order], cache)` reorders beams. The arrays are a checkpoint format.
 
     Attributes:
         key: `[..., slots, K, Dk]`, where `slots` is `capacity` rounded up to a multiple of 128.
         value: `[..., slots, K, Dv]`.
-        valid: `[..., slots]`, True where a slot holds a real token.
+        valid: `[..., capacity]`, True where a slot holds a real token.
         lengths: `[...]`, the slots that each sequence has used, which includes left padding. In a
             rolling cache it goes on counting past the capacity.
         num_tokens: `[...]`, the real tokens of each sequence, and so the position of its next one.
         evicted: `[...]`, how many slots a rolling cache has forgotten; 0 in any other.
+        trailing_padding: `[...]`, how many tokens of the last step came after its last real one.
+            It lines that step's queries up with their slots.
         overflowed: `[...]`, True where a step did not fit, or a rolling cache was truncated to
             tokens that it had forgotten. Such a sequence takes no tokens, and attends to NaN.
-        key_scale: `[K]` for an FP8 cache, whose keys are `key * key_scale`; otherwise None.
+        key_scale: `[..., K]` for an FP8 cache, whose keys are `key * key_scale`; otherwise None.
         value_scale: the same for the values.
-        capacity: the most slots that a sequence can use. Static.
         window: for a rolling cache, how many tokens a query sees, its own included. Static.
     """
 
@@ -45,11 +47,16 @@ class KVCache:
     lengths: jax.Array
     num_tokens: jax.Array
     evicted: jax.Array
+    trailing_padding: jax.Array
     overflowed: jax.Array
     key_scale: jax.Array | None
     value_scale: jax.Array | None
-    capacity: int = struct.field(pytree_node=False)
     window: int | None = struct.field(pytree_node=False)
+
+    @property
+    def capacity(self) -> int:
+        """The most slots that a sequence can use. As a shape, it is stored with a checkpoint."""
+        return self.valid.shape[-1]
 
     @classmethod
     def create(
@@ -77,8 +84,8 @@ class KVCache:
             value_head_dim: `Dv`, if it is not `Dk`.
             window: makes the cache roll. Each query sees itself and the `window - 1` tokens before
                 it, the last `capacity` tokens are kept, and a sequence can grow without limit.
-            key_scale: for FP8, a positive scalar or `[K]`, 1 by default. Keys are divided by it,
-                and saturate at 448 times it.
+            key_scale: for FP8, a positive scalar, `[K]` or `[..., K]`; 1 by default. Keys are
+                divided by it, and saturate at 448 times it.
             value_scale: the same for the values.
             sharding: how to split `[..., slots, K, D]` over a mesh, by batch and head. The other
                 fields follow.
@@ -97,17 +104,22 @@ class KVCache:
         def zeros(tail: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
             return storage.zeros(batch + tail, dtype, placement)
 
+        def scale(name: str, given: ArrayLike | None) -> jax.Array | None:
+            full = fp8.checked_scale(name, given, dtype, heads, batch)
+            # Adding to zeros gives it the batch's sharding.
+            return None if full is None else zeros((1,), jnp.float32) + full
+
         return cls(
             key=zeros((slots, heads, key_dim), dtype),
             value=zeros((slots, heads, value_dim), dtype),
-            valid=zeros((slots,), jnp.bool_),
+            valid=zeros((capacity,), jnp.bool_),
             lengths=zeros((), jnp.int32),
             num_tokens=zeros((), jnp.int32),
             evicted=zeros((), jnp.int32),
+            trailing_padding=zeros((), jnp.int32),
             overflowed=zeros((), jnp.bool_),
-            key_scale=fp8.checked_scale("key_scale", key_scale, dtype, heads),
-            value_scale=fp8.checked_scale("value_scale", value_scale, dtype, heads),
-            capacity=capacity,
+            key_scale=scale("key_scale", key_scale),
+            value_scale=scale("value_scale", value_scale),
             window=window,
         )
 
@@ -156,10 +168,11 @@ class KVCache:
         """Causal attention over the cache, for the queries of the step last appended.
 
         Args:
-            query: `[..., T, N, Dk]`.
+            query: `[..., T, N, Dk]`, for that step's tokens, or for the last `T` of them.
             bias: broadcasts to `[..., N, T, capacity]`, and addresses slots.
             mask: a `masks.Mask` or a boolean array, which hides more. Key `j` is slot `j`.
-            valid: what `append` was given. Padding's output is 0.
+            valid: `[..., T]`, as given to `append`, to make the output 0 on padding. Real tokens'
+                outputs are the same without it.
             **options: for `dot_product_attention`: `scale`, `softcap`, `sinks`, `alibi_slopes`,
                 `implementation`, `precision`, `return_residual` and the dropout arguments.
 
@@ -210,9 +223,9 @@ def _append(cache: KVCache, key: jax.Array, value: jax.Array, valid: jax.Array) 
     index = start[..., None] + jnp.arange(valid.shape[-1], dtype=jnp.int32)
     keep = accepted & (index >= evicted[..., None])
     slots = index % cache.capacity
-    # When a rolling cache wraps, a slot that padding takes over must lose its old token.
-    held = storage.held_index(lengths, cache.capacity)
-    still_valid = cache.valid & (held < cache.lengths[..., None])
+    still_valid = cache.valid
+    if cache.window is not None:  # A slot that padding takes over must lose its old token.
+        still_valid &= storage.held_index(lengths, cache.capacity) < cache.lengths[..., None]
     key = fp8.quantise(key, cache.key_scale)
     value = fp8.quantise(value, cache.value_scale)
     return dataclasses.replace(
@@ -223,6 +236,7 @@ def _append(cache: KVCache, key: jax.Array, value: jax.Array, valid: jax.Array) 
         lengths=lengths,
         num_tokens=cache.num_tokens + accepted.sum(-1, dtype=jnp.int32),
         evicted=evicted,
+        trailing_padding=valid.shape[-1] - end,
         overflowed=overflowed,
     )
 
@@ -242,6 +256,7 @@ def _truncate(cache: KVCache, limit: jax.Array) -> tuple[KVCache, jax.Array]:
         lengths=lengths,
         num_tokens=jnp.where(reset, 0, num_tokens),
         evicted=jnp.where(reset, 0, cache.evicted),
+        trailing_padding=jnp.where(shortened, 0, cache.trailing_padding),
         overflowed=jnp.where(reset | shortened, lost, cache.overflowed),
     )
     return truncated, lost
@@ -252,7 +267,4 @@ def _adopt_sharding(cache: KVCache, key: jax.Array) -> KVCache:
     sharding = storage.storage_sharding(key)
     if sharding is None or storage.storage_sharding(cache.key) is not None:
         return cache
-    scales = dict(key_scale=cache.key_scale, value_scale=cache.value_scale)
-    unscaled = dataclasses.replace(cache, key_scale=None, value_scale=None)
-    split = jax.tree.map(lambda x: storage.reshard(x, sharding), unscaled)
-    return dataclasses.replace(split, **scales)  # type: ignore[arg-type]
+    return jax.tree.map(lambda x: storage.reshard(x, sharding), cache)

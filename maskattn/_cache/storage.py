@@ -43,9 +43,14 @@ def held_index(lengths: jax.Array, capacity: int) -> jax.Array:
 
     Token `i` goes to slot `i % capacity`. A cache that does not roll never gets as far as wrapping.
     """
-    slot = jnp.arange(num_slots(capacity), dtype=jnp.int32)
     last = lengths[..., None] - 1
-    return jnp.where(slot < capacity, last - (last - slot) % capacity, -1)
+    return last - (last - jnp.arange(capacity, dtype=jnp.int32)) % capacity
+
+
+def rounded_up(x: jax.Array, fill: int = 0) -> jax.Array:
+    """Extends `[..., capacity]` to the length of the storage."""
+    extra = num_slots(x.shape[-1]) - x.shape[-1]
+    return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, extra)], constant_values=fill)
 
 
 def real_span(valid: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -31,14 +31,10 @@ def arguments(
         step_length: `T`.
         bias: the caller's, over `capacity` slots.
         mask: likewise.
-        valid: boolean `[..., T]`, or None if every token is real.
+        valid: boolean `[..., T]`, or None to leave the rows of padding as they come.
         in_order: whether the keys must come oldest first, as ALiBi and sown weights need.
     """
-    if valid is None:
-        end: jax.Array | int = step_length
-    else:
-        valid = storage.shard_like(valid, cache.valid)
-        end = storage.real_span(valid)[1]
+    end = step_length - cache.trailing_padding  # One past the last real query.
     if cache.window is None:
         seen = _linear(cache, end, bias, mask)
     else:
@@ -54,7 +50,7 @@ def arguments(
         as_it_lies = step_length == 1 and not in_order
         seen = _ring(cache, mask) if as_it_lies else _unrolled(cache, end, mask)
     if valid is not None:
-        seen["mask"] &= masks.padding(query=valid)
+        seen["mask"] &= masks.padding(query=storage.shard_like(valid, cache.valid))
     return dict(seen, key_scale=cache.key_scale, value_scale=cache.value_scale)
 
 
@@ -67,8 +63,8 @@ def widened(cache: KVCache, extra: int) -> KVCache:
     """A copy of a rolling cache with room for `extra` more tokens."""
     capacity = cache.capacity + extra
     index = storage.held_index(cache.lengths, capacity)
-    key, value, valid = _read_tokens(cache, index)
-    return dataclasses.replace(cache, key=key, value=value, valid=valid, capacity=capacity)
+    key, value, valid = _read_tokens(cache, storage.rounded_up(index, fill=-1))
+    return dataclasses.replace(cache, key=key, value=value, valid=valid[..., :capacity])
 
 
 def mark_overflow(x: jax.Array, overflowed: jax.Array) -> jax.Array:
@@ -77,9 +73,10 @@ def mark_overflow(x: jax.Array, overflowed: jax.Array) -> jax.Array:
     return jnp.where(flags, jnp.nan, x)
 
 
-def _linear(cache: KVCache, end: jax.Array | int, bias: Any, mask: Any) -> dict[str, Any]:
+def _linear(cache: KVCache, end: jax.Array, bias: Any, mask: Any) -> dict[str, Any]:
     """The storage itself, never a slice of it: the mask keeps an implementation to live tiles."""
-    live = masks.causal() & masks.lengths(key=cache.lengths) & masks.padding(key=cache.valid)
+    live = masks.causal() & masks.lengths(key=cache.lengths)
+    live &= masks.padding(key=storage.rounded_up(cache.valid))
     if mask is not None:
         live &= addressing.mask_over_slots(mask, cache.capacity)
     if bias is not None:
@@ -95,15 +92,15 @@ def _ring(cache: KVCache, mask: masks.Mask) -> dict[str, Any]:
     age = cache.lengths[..., None] - 1 - storage.held_index(cache.lengths, cache.capacity)
     per_sequence = jnp.broadcast_to(oldest_first, cache.lengths.shape + (cache.capacity,))
     per_sequence = storage.shard_like(per_sequence, cache.valid)
-    in_reach = storage.read(per_sequence, jnp.maximum(last - age, 0))
+    in_reach = storage.read(per_sequence, last - age)
     live = masks.lengths(key=jnp.minimum(cache.lengths, cache.capacity))
-    live &= masks.padding(key=cache.valid & in_reach)
+    live &= masks.padding(key=storage.rounded_up(cache.valid & in_reach))
     return dict(key=cache.key, value=cache.value, bias=None, mask=live, query_offset=None)
 
 
-def _unrolled(cache: KVCache, end: jax.Array | int, mask: masks.Mask) -> dict[str, Any]:
+def _unrolled(cache: KVCache, end: jax.Array, mask: masks.Mask) -> dict[str, Any]:
     """A copy of the last `capacity` tokens, oldest first."""
-    back = jnp.arange(cache.valid.shape[-1], dtype=jnp.int32) - cache.capacity
+    back = jnp.arange(cache.key.shape[-3], dtype=jnp.int32) - cache.capacity
     key, value, valid = _read_tokens(cache, cache.lengths[..., None] + back)
     live = mask & masks.padding(key=valid)
     return dict(key=key, value=value, bias=None, mask=live, query_offset=cache.capacity - end)

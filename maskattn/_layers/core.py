@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 from jax.typing import DTypeLike
 
 from maskattn import _checks, masks
@@ -105,11 +106,13 @@ def prepare(
 
 def score_options(layer: Settings, sinks: jax.Array | None) -> dict[str, Any]:
     """The keywords of `dot_product_attention` that a layer's constructor sets."""
-    slopes = layer.alibi_slopes
+    scale, slopes = (
+        x[...] if isinstance(x, nnx.Variable) else x for x in (layer.scale, layer.alibi_slopes)
+    )
     return dict(
         implementation=layer.implementation,
         precision=layer.precision,
-        scale=layer.scale,
+        scale=scale,
         softcap=layer.softcap,
         sinks=sinks,
         alibi_slopes=None if slopes is None else jnp.asarray(slopes, jnp.float32),

@@ -9,7 +9,7 @@ from flax import linen as nn
 from flax.core import FrozenDict
 from jax.typing import ArrayLike
 
-from maskattn import masks
+from maskattn import _checks, masks
 from maskattn._cache import KVCache, storage
 from maskattn._dispatch import Implementation
 from maskattn._layers import attention_fn, checks, core, heads
@@ -54,6 +54,7 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
         attention_fn.refuse_foreign(self.attention_fn)
         checks.hooks(self.normalize_qk, self.query_norm, self.key_norm, self.rope)
         checks.dropout_rate(self.dropout_rate)
+        _checks.switch("use_sinks", self.use_sinks)
         # A Linen module is often a static argument, and so has to hash.
         self.scale = checks.constant("scale", self.scale, ())
         self.alibi_slopes = checks.constant("alibi_slopes", self.alibi_slopes, (self.num_heads,))
@@ -105,9 +106,8 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
         norms = self._norms()
         prepared = core.prepare(projected, call, cache, norms=norms, rope=self.rope, dtype=dtype)
 
-        options = core.score_options(self, self._sinks()) | self._dropout(
-            deterministic, dropout_rng
-        )
+        options = core.score_options(self, self._sinks())
+        options |= self._dropout(deterministic, dropout_rng)
         output, cache = core.attend(prepared, call, cache, options, self._hooks(sow_weights))
         if self.decode:
             # As in Flax, the call that finds no cache makes an empty one, and attends without it.

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
-from maskattn import masks
+from maskattn import _checks, masks
 from maskattn._cache import KVCache, storage
 from maskattn._cache import checks as cache_checks
 from maskattn._dispatch import Implementation
@@ -23,7 +23,8 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         implementation: as in `dot_product_attention`.
         scale: multiplies the scores; `head_dim ** -0.5` by default.
         softcap: bounds the scores by `softcap * tanh(score / softcap)`.
-        alibi_slopes: `[num_heads]`. A constant, not a parameter.
+        alibi_slopes: `[num_heads]`. This and `scale` are constants, outside the layer's state,
+            unless given as an `nnx.Variable`; an `nnx.Param` is trained.
         use_sinks: adds the parameter `sinks`, one logit a head, initially 0.
         query_norm: a module applied to the queries `[..., T, N, D]`, such as `nnx.RMSNorm(D)`.
         key_norm: the same for the keys.
@@ -47,9 +48,9 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         *,
         rngs: nnx.Rngs,
         implementation: Implementation = None,
-        scale: ArrayLike | None = None,
+        scale: ArrayLike | nnx.Variable | None = None,
         softcap: float | None = None,
-        alibi_slopes: ArrayLike | Sequence[float] | None = None,
+        alibi_slopes: ArrayLike | Sequence[float] | nnx.Variable | None = None,
         use_sinks: bool = False,
         query_norm: core.Transform | None = None,
         key_norm: core.Transform | None = None,
@@ -67,9 +68,10 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         del self.cached_key, self.cached_value, self.cache_index
 
         self.implementation = implementation
-        self.scale: Any = checks.constant("scale", scale, ())
+        self.scale: Any = _setting("scale", scale, ())
         self.softcap = softcap
-        self.alibi_slopes: Any = checks.constant("alibi_slopes", alibi_slopes, (num_heads,))
+        self.alibi_slopes: Any = _setting("alibi_slopes", alibi_slopes, (num_heads,))
+        use_sinks = _checks.switch("use_sinks", use_sinks)
         sinks = nnx.Param(jnp.zeros(num_heads, self.param_dtype)) if use_sinks else None
         self.sinks = nnx.data(sinks)
         self.query_norm = query_norm
@@ -212,10 +214,24 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         return heads.dropout_options(self.dropout_rate, stream(), self.broadcast_dropout)
 
 
+def _setting(name: str, value: Any, shape: tuple[int, ...]) -> Any:
+    """A constant, or the caller's variable: the stored tree never depends on what was traced."""
+    if isinstance(value, nnx.Variable):
+        checks.constant(name, value[...], shape)
+        return value
+    value = checks.constant(name, value, shape)
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(
+            f"{name} is a constant of the layer, but got a traced value. Compute it with NumPy, or"
+            f" pass nnx.Variable({name}) to keep it in the layer's state."
+        )
+    return value
+
+
 def _flag(name: str, in_call: bool | None, in_layer: bool | None) -> bool:
     if in_call is None and in_layer is None:
         raise ValueError(f"{name} must be True or False, in the constructor or the call; got None.")
-    return bool(in_layer if in_call is None else in_call)
+    return _checks.switch(name, in_layer if in_call is None else in_call)
 
 
 def _adapt_flax_rope(rope: Callable[..., jax.Array]) -> core.Rope:
