@@ -159,6 +159,14 @@ def _per_head(name: str, x: Any, heads: int, dtype: Any) -> jax.Array:
     return x.astype(dtype).reshape(1, heads, 1, 1)
 
 
+def _factor(name: str, x: Any, dtype: Any) -> float:
+    """A constant that multiplies or divides scores, which must not turn into 0 or infinity."""
+    x, limits = _checks.number(name, x), jnp.finfo(dtype)
+    if x != 0 and not float(limits.tiny) <= abs(x) <= 1 / float(limits.tiny):
+        raise ValueError(f"{name} must lie in the range of {dtype}, as must its inverse, got {x}")
+    return x
+
+
 def _with_score_options(
     problem: Problem,
     frame: Frame,
@@ -173,14 +181,15 @@ def _with_score_options(
 ) -> Problem:
     dtype, fields = problem.score_dtype, dict[str, Any]()
     if isinstance(scale, jax.Array):
-        if scale.shape != () or jnp.issubdtype(scale.dtype, jnp.complexfloating):
+        real = any(jnp.issubdtype(scale.dtype, kind) for kind in (jnp.floating, jnp.integer))
+        if scale.shape != () or not real:
             raise ValueError(f"scale must be a real scalar, got {scale.dtype}{list(scale.shape)}")
         fields["scale"] = scale.astype(dtype).reshape(1, 1, 1, 1)
     else:
         default = problem.query.shape[3] ** -0.5
-        fields["fixed_scale"] = default if scale is None else _checks.number("scale", scale)
+        fields["fixed_scale"] = default if scale is None else _factor("scale", scale, dtype)
     if softcap is not None:
-        fields["softcap"] = _checks.number("softcap", softcap)
+        fields["softcap"] = _factor("softcap", softcap, dtype)
         if fields["softcap"] <= 0:
             raise ValueError(f"softcap must be positive, or None for no cap, got {softcap}")
     if alibi_slopes is not None:
@@ -203,7 +212,8 @@ def _with_score_options(
 def _dropout_seeds(frame: Frame, rng: Any, shared: bool) -> jax.Array:
     is_array = isinstance(rng, jax.Array | np.ndarray)
     typed = is_array and jnp.issubdtype(rng.dtype, jax.dtypes.prng_key) and rng.ndim == 0
-    if not (typed or (is_array and rng.dtype == jnp.uint32 and rng.ndim == 1 and rng.size > 1)):
+    raw = jax.eval_shape(jax.random.PRNGKey, 0)
+    if not (typed or (is_array and (rng.dtype, rng.shape) == (raw.dtype, raw.shape))):
         came = f"{rng.dtype}{list(rng.shape)}" if is_array else repr(rng)
         raise TypeError(f"dropout_rng must be one PRNG key when dropout_rate > 0, got {came}")
     if shared:

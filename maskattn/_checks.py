@@ -26,11 +26,10 @@ def array(name: str, x: Any) -> AnyArray:
     """`x` as an array. Host data stays on the host, so that 64-bit integers arrive whole."""
     if isinstance(x, jax.Array):
         return x
+    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(x))
     try:
-        host = np.asarray(x)
-    except jax.errors.TracerArrayConversionError:  # A list of traced values.
-        return jnp.asarray(x)
-    except ValueError as error:
+        host = jnp.asarray(x) if traced and isinstance(x, list | tuple) else np.asarray(x)
+    except (TypeError, ValueError) as error:
         raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from None
     if not (host.dtype == bool or jnp.issubdtype(host.dtype, jnp.number)):
         raise TypeError(f"{name} must be an array of numbers, got {type(x).__name__}")

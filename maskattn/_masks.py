@@ -84,7 +84,14 @@ class Mask(abc.ABC):
 
 
 def as_mask(name: str, x: Any) -> Mask:
-    return x if isinstance(x, Mask) else Dense(_checks.booleans(name, x))
+    if isinstance(x, Mask):
+        return x
+    try:
+        x = _checks.array(name, x)
+    except TypeError:
+        came = type(x).__name__
+        raise TypeError(f"{name} must be a masks.Mask or a boolean array, got {came}") from None
+    return Dense(_checks.booleans(name, x))
 
 
 def _add(a: jax.Array, b: jax.Array) -> jax.Array:

@@ -25,6 +25,10 @@ def merge_attention(outputs: ArrayLike, lses: ArrayLike) -> tuple[jax.Array, jax
     Returns:
       The output and the log-sum-exp of attention over all the keys.
     """
+    if isinstance(outputs, list | tuple):
+        dtypes = [str(part.dtype) for part in outputs if hasattr(part, "dtype")]
+        if len(set(dtypes)) > 1:
+            raise TypeError(f"outputs must have one dtype, got {dtypes}; cast them yourself")
     stacked, logits = _checks.floats("outputs", outputs), _checks.floats("lses", lses)
     if stacked.ndim < 2 or stacked.shape[:-1] != logits.shape or len(stacked) == 0:
         raise ValueError(

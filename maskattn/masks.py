@@ -7,6 +7,8 @@ each of full size or 1.
 
 from __future__ import annotations
 
+import contextlib
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -106,6 +108,14 @@ def from_function(fn: Callable[..., ArrayLike], *arrays: Any) -> Mask:
     if not callable(fn):
         raise TypeError(f"masks.from_function's fn must be callable, got {type(fn).__name__}")
     arrays = jax.tree.map(lambda x: _checks.array("masks.from_function's arrays", x), arrays)
+    with contextlib.suppress(ValueError):  # Not every callable has a signature.
+        try:
+            inspect.signature(fn).bind(*range(4), *arrays)
+        except TypeError as error:
+            raise TypeError(
+                "masks.from_function calls fn(batch, head, i, j, *arrays), here with "
+                f"{len(arrays)} arrays, which this fn does not take: {error}"
+            ) from None
     return _masks.Function(arrays, fn)
 
 
