@@ -2,24 +2,123 @@
 
 from __future__ import annotations
 
+import os
+import re
 from typing import Any, NamedTuple
 
+import jax
+
+from maskattn import _checks
 from maskattn._call import Call
 from maskattn._config import Pallas
-from maskattn._problem import Backend
+from maskattn._platforms import CudaOr, Refusal
+from maskattn._problem import Backend, Problem
 from maskattn._xla import Xla
 
 type Implementation = str | Pallas | None
 
+DEFAULT_VARIABLE = "MASKATTN_IMPLEMENTATION"
+"""The environment variable that names what `implementation=None` stands for."""
+
+_NAMES = "pallas", "cudnn", "xla", "reference"
+_DETERMINISTIC_FLAG = re.compile(
+    r"--xla_gpu_(deterministic_ops|exclude_nondeterministic_ops)(=(true|True|1))?(\s|$)"
+)
+_NEEDS_GPU = (
+    "The Pallas kernels need an NVIDIA GPU, and this call runs on none. Pass "
+    "implementation=maskattn.Pallas(interpret=True) to run them slowly on a CPU, or leave "
+    "implementation out."
+)
+
+_warned: set[str] = set()
+
 
 class Choice(NamedTuple):
-    backend: Backend | None  # None stands for the reference.
+    name: str
     reason: str
+    backend: Backend | None = None  # None stands for the reference.
+    tiled: Any = None  # The `Xla` or `Kernels` inside `backend`, which knows the tiles.
+    is_fallback: bool = False
 
 
 def choose(call: Call, implementation: Any) -> Choice:
+    """`select`, with a warning the first time that a GPU has to do without the kernels."""
+    choice = select(call, implementation)
+    if choice.is_fallback and choice.reason not in _warned:
+        _checks.warn(
+            f'maskattn falls back to the slower "xla" implementation: {choice.reason}. Pass '
+            'implementation="xla" to accept that without this warning.'
+        )
+        _warned.add(choice.reason)
+    return choice
+
+
+def select(call: Call, implementation: Any) -> Choice:
+    reason = "it was asked for"
+    if implementation is None and os.environ.get(DEFAULT_VARIABLE):
+        implementation = _checked(DEFAULT_VARIABLE, os.environ[DEFAULT_VARIABLE])
+        reason = f"{DEFAULT_VARIABLE} names it"
+    implementation = _checked("implementation", implementation)
     if implementation == "reference" or call.is_empty:
-        return Choice(None, "")
-    if implementation in (None, "xla"):
-        return Choice(Xla(call.precision), "")
-    raise NotImplementedError("The kernels are not written yet.")
+        return Choice("reference", "the call has no pairs" if call.is_empty else reason)
+    xla = Xla(call.precision)
+    if implementation == "xla":
+        return Choice("xla", reason, xla, xla)
+    if implementation is None and device_arch() is None:
+        return Choice("xla", "the default device is not an NVIDIA GPU", xla, xla)
+
+    from maskattn.pallas.gpu import UnsupportedError
+
+    config = implementation if isinstance(implementation, Pallas) else Pallas()
+    try:
+        kernels = _kernels(config, call.unmasked)
+    except UnsupportedError as why:
+        if implementation is None:
+            return Choice("xla", str(why), xla, xla, is_fallback=True)
+        raise ValueError(
+            f"implementation={implementation!r} cannot serve this call: {why}."
+        ) from None
+    if config.interpret:
+        return Choice("pallas", reason, kernels, kernels)
+    if implementation is None:  # Arrays that are placed on a GPU's host take "xla".
+        return Choice("pallas", "it is the fastest that fits", CudaOr(kernels, xla), kernels)
+    return Choice("pallas", reason, CudaOr(kernels, Refusal(_NEEDS_GPU)), kernels)
+
+
+def device_arch() -> str | None:
+    """Such as "sm90", if the default device is an NVIDIA GPU, real or only described."""
+    device = jax.config.jax_default_device  # type: ignore[attr-defined]
+    if device is None or isinstance(device, str):
+        device = jax.local_devices(backend=device)[0]
+    if device.platform != "gpu" or "cuda" not in device.client.platform_version.lower():
+        return None
+    return "sm" + device.compute_capability.replace(".", "")
+
+
+def _checked(name: str, implementation: Any) -> Implementation:
+    if implementation is None or isinstance(implementation, Pallas):
+        return implementation
+    if not isinstance(implementation, str) or implementation not in _NAMES:
+        error = ValueError if isinstance(implementation, str) else TypeError
+        others = "" if name == DEFAULT_VARIABLE else "None, a maskattn.Pallas(...) or "
+        raise error(f"{name} must be {others}one of {_NAMES}, got {implementation!r}")
+    return implementation
+
+
+def _kernels(config: Pallas, problem: Problem) -> Any:
+    # Importing Pallas takes a while, which a program without a GPU is spared.
+    from maskattn.pallas.backend import Kernels
+    from maskattn.pallas.gpu import Gpu
+
+    present = device_arch()
+    if present is None and config.arch is None and not config.interpret:
+        raise ValueError(_NEEDS_GPU)
+    gpu = Gpu.named(config.arch or present or "sm90", config.family, config.interpret)
+    if present is not None and not config.interpret:
+        gpu.require_runs_on(present)
+    reproducible = config.reproducible or _DETERMINISTIC_FLAG.search(
+        os.environ.get("XLA_FLAGS", "")
+    )
+    kernels = Kernels(gpu, bool(reproducible), config.forward_tiles, config.backward_tiles)
+    kernels.check(problem)
+    return kernels

@@ -1,0 +1,148 @@
+"""The kernels as a `Backend`: which of them serve a problem, and with which tiles."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from maskattn._coverage import Grid
+from maskattn._problem import Cotangent, Gradients, Problem
+from maskattn._tile import round_up
+from maskattn.pallas import backward, decode, launch, tiles
+from maskattn.pallas.backward_keys import BackwardKeys
+from maskattn.pallas.backward_queries import BackwardQueries
+from maskattn.pallas.forward import Forward
+from maskattn.pallas.gpu import Gpu, UnsupportedError
+from maskattn.pallas.registers import ROWS
+from maskattn.pallas.walk import Shapes, Tiles
+
+MAX_HEAD_SIZE = 256
+PAGE_MULTIPLE = 16
+_MAX_INDEX = 2**31 - 1
+_MAX_STAGES = 8
+_BACKWARD_FEATURES = 64  # Halves of it are the narrowest that the backward kernels can cut.
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernels:
+    gpu: Gpu
+    reproducible: bool = False
+    forward_tiles: tuple[int, int, int] | None = None
+    backward_tiles: tuple[int, int, int] | None = None
+
+    def check(self, problem: Problem) -> None:
+        """Raises `UnsupportedError` unless the kernels can serve a problem of these shapes."""
+        dtype, sizes = problem.query.dtype, (problem.query.shape[3], problem.value.shape[3])
+        if dtype not in (jnp.bfloat16, jnp.float16):
+            raise UnsupportedError(
+                f"the kernels take bfloat16 and float16, got {dtype}; cast query, key and value, "
+                "or give the layer dtype=jnp.bfloat16"
+            )
+        if max(sizes) > MAX_HEAD_SIZE:
+            raise UnsupportedError(f"head sizes can be at most {MAX_HEAD_SIZE}, got {max(sizes)}")
+        if problem.key.dtype != dtype and not self.gpu.converts_float8:
+            raise UnsupportedError(
+                f"float8 keys and values need sm89 or later, got {self.gpu.arch}; keep the cache "
+                f"in {dtype}"
+            )
+        if problem.page_table is not None and problem.key.shape[1] % PAGE_MULTIPLE:
+            raise UnsupportedError(
+                f"the page size must be a multiple of {PAGE_MULTIPLE}, got {problem.key.shape[1]}"
+            )
+        for name, x in ("query", problem.query), ("key", problem.key):
+            if x.shape[0] * round_up(x.shape[1], 2 * ROWS) > _MAX_INDEX:
+                raise UnsupportedError(
+                    f"{name} can have at most {_MAX_INDEX} tokens in all, got shape {x.shape}; "
+                    "split the batch"
+                )
+        self._forward_kernel(problem)
+        if self.backward_tiles is not None:
+            self._key_kernel(problem)
+
+    def kernel_names(self, problem: Problem) -> str:
+        kind = "decode" if decode.suits(problem) else "forward"
+        return f"the {kind} kernel of the {self.gpu.family} family, for {self.gpu.arch}"
+
+    def grid(self, problem: Problem) -> Grid:
+        """The forward pass's tiles."""
+        return problem.grid(*self._forward_kernel(problem).tiles[:2])
+
+    def backward_grid(self, problem: Problem) -> Grid:
+        return problem.grid(*self._key_kernel(problem).tiles[:2])
+
+    def forward(self, problem: Problem) -> tuple[jax.Array, jax.Array]:
+        kernel = self._forward_kernel(problem)
+        output, lse = decode.run(kernel, problem) if decode.suits(problem) else kernel(problem)
+        return output, lse
+
+    def backward(self, problem: Problem, cotangent: Cotangent, wanted: frozenset[str]) -> Gradients:
+        keys, queries = self._key_kernel(problem), None
+        if not keys.fused:
+            queries = self._fitting(BackwardQueries, "backward_dq", keys.shapes, None)
+        return backward.run(keys, queries, problem, cotangent, wanted, self.reproducible)
+
+    def _forward_kernel(self, problem: Problem) -> Forward:
+        # A swizzled row has at least 32 bytes.
+        shapes = _shapes(problem, 32 // problem.key.dtype.itemsize)
+        # A warpgroup converts float8 tiles for itself, so it works alone then too.
+        alone = decode.suits(problem) or shapes.stored_dtype != shapes.dtype
+        given = self.forward_tiles
+        if given is not None:
+            paired = self.gpu.family == "wgmma" and given[0] > ROWS and not alone
+            _require("forward_tiles", given, (64, 128), (32, 64, 128, 256), 2 if paired else 1)
+            given = (ROWS, *given[1:]) if alone else given
+        return self._fitting(Forward, "decode" if alone else "forward", shapes, given)
+
+    def _key_kernel(self, problem: Problem) -> BackwardKeys:
+        is_wgmma = self.gpu.family == "wgmma"
+        if self.backward_tiles is not None:
+            queries = (64, 128) if is_wgmma else (32, 64, 128)
+            _require("backward_tiles", self.backward_tiles, queries, (64, 128), 1)
+        make = functools.partial(BackwardKeys, fused=is_wgmma and not self.reproducible)
+        shapes = _shapes(problem, _BACKWARD_FEATURES)
+        return self._fitting(make, "backward", shapes, self.backward_tiles)
+
+    def _fitting(
+        self,
+        make: Callable[[Gpu, Shapes, Tiles], Any],
+        name: tiles.Pass,
+        shapes: Shapes,
+        given: tuple[int, int, int] | None,
+    ) -> Any:
+        """The kernel with the first tiles whose real allocation fits the card."""
+        size = max(shapes.key_features, shapes.value_features)
+        for option in [Tiles(*given)] if given else tiles.candidates(self.gpu.family, name, size):
+            kernel = make(self.gpu, shapes, option)
+            needed = launch.shared_bytes(kernel.scratch())
+            if needed <= self.gpu.shared_bytes:
+                return kernel
+        raise UnsupportedError(
+            f"the {name} kernel with {option} needs {needed} bytes of shared memory at head size "
+            f"{size}, and {self.gpu.arch} has {self.gpu.shared_bytes}; take smaller tiles or "
+            "fewer stages"
+        )
+
+
+def _shapes(problem: Problem, multiple: int) -> Shapes:
+    sizes = (round_up(x.shape[3], multiple) for x in (problem.key, problem.value))
+    page_size = None if problem.page_table is None else problem.key.shape[1]
+    return Shapes(problem.query.dtype, problem.key.dtype, next(sizes), next(sizes), page_size)
+
+
+def _require(
+    name: str,
+    given: tuple[int, int, int],
+    queries: tuple[int, ...],
+    keys: tuple[int, ...],
+    stages: int,
+) -> None:
+    if given[0] not in queries or given[1] not in keys or not stages <= given[2] <= _MAX_STAGES:
+        raise UnsupportedError(
+            f"{name} must have queries in {queries}, keys in {keys} and {stages} to {_MAX_STAGES} "
+            f"stages, got {given}"
+        )

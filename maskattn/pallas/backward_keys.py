@@ -1,0 +1,376 @@
+"""The kernel for dK and dV. A block keeps one tile of keys, and streams the queries that see it.
+
+Its tiles have keys for rows. When it is `fused`, it also adds up dQ, by TMA and in float32, which
+makes five products a tile in place of seven. The order of that sum differs from run to run.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from maskattn._pattern import Pattern
+from maskattn._schedule import Visits
+from maskattn._tile import Index, record
+from maskattn.pallas import launch, pipeline, products, tokens
+from maskattn.pallas.gpu import Gpu
+from maskattn.pallas.gradients import Factors, TileGradients, tile_gradients
+from maskattn.pallas.pipeline import Feed, Stream
+from maskattn.pallas.products import Shared, Sum
+from maskattn.pallas.registers import (
+    ROWS,
+    Operand,
+    RegisterTile,
+    load_along,
+    span,
+    spread,
+    store_scattered,
+    zeros,
+)
+from maskattn.pallas.scrub import Live
+from maskattn.pallas.tokens import WIDEST, Buffer, Tokens
+from maskattn.pallas.walk import Guide, Shapes, Staged, Tiles, each_step
+
+_FEATURES_IN_REGISTERS = 256  # Of dK and dV together, for one warpgroup.
+_SMALLEST_COPY = 128  # Elements, for cp.async.
+_STAGED_FEATURES = 64  # Of dQ at a time.
+
+
+@record
+class Inputs:
+    query: Tokens
+    key: Tokens
+    value: Tokens
+    d_output: Tokens
+    statistics: Any  # `[batch, head, query tile, :]`: the normalisers, then the deltas.
+    live_queries: Live | None
+    guide: Guide
+    phase: Any  # `[1]`: see `Division`.
+
+
+@record
+class Results:
+    d_key: Tokens
+    d_value: Tokens
+    d_query: Tokens | None  # Added to, like the next.
+    d_bias: Operand | None
+    sums: dict[str, Any]  # Of the other shares, over queries: `[batch, head, part, key]`.
+
+
+class Division(NamedTuple):
+    """How the batch entries and query heads are divided among blocks.
+
+    A block takes `fold` query heads of one key head. Of each `spacing` neighbouring batch entries
+    and heads, a launch takes only the one that its `phase` names.
+    """
+
+    batch: int
+    heads: int
+    fold: int
+    spacing: tuple[int, int] = 1, 1
+
+
+@record
+class _Scratch:
+    key: Staged
+    value: Staged
+    query: Staged
+    d_output: Staged
+    statistics: Any
+    # Two warpgroups hand each other their parts of these tiles. Steps use two copies in turn.
+    weights: Buffer | None
+    d_dots: Buffer | None
+    exchanged: Any
+    d_query: Buffer | None
+
+
+@dataclasses.dataclass(frozen=True)
+class BackwardKeys:
+    gpu: Gpu
+    shapes: Shapes
+    tiles: Tiles
+    fused: bool = False
+
+    @property
+    def workers(self) -> int:
+        return 2 if self.gpu.family == "wgmma" else 1
+
+    @property
+    def shares_keys(self) -> bool:
+        """Whether two warpgroups have the same keys, and halve the queries and the features."""
+        return self.workers == 2 and self.tiles.keys == ROWS
+
+    @property
+    def slices(self) -> int:
+        """How many blocks share a tile's features. Each of them works out all of its scores."""
+        features = self.shapes.key_features + self.shapes.value_features
+        return 2 if self.workers == 1 and features > _FEATURES_IN_REGISTERS else 1
+
+    @property
+    def parts(self) -> int:
+        """Into how many parts the features of dK and dV fall."""
+        return 2 if self.shares_keys else self.slices
+
+    @property
+    def d_query_shape(self) -> tuple[int, int]:
+        """One warpgroup's half of a tile of dQ."""
+        queries, features = self.tiles.queries, self.shapes.key_features
+        return (queries // 2, features) if queries > ROWS else (queries, features // 2)
+
+    @property
+    def statistics_size(self) -> int:
+        return max(2 * self.tiles.queries, _SMALLEST_COPY)
+
+    def scratch(self) -> _Scratch:
+        gpu, shapes, workers, (queries, keys, stages) = (
+            self.gpu,
+            self.shapes,
+            self.workers,
+            self.tiles,
+        )
+        dk, dv = shapes.key_features, shapes.value_features
+        cuts = [WIDEST, dk // self.parts, dv // self.parts]
+        if workers == 2:  # The two operands of a `wgmma` must have one swizzle.
+            cuts += [queries // self.parts, self.d_query_shape[1] if self.fused else WIDEST]
+        width = math.gcd(*cuts)
+
+        def staged(*shape: int, copies: int = 1) -> Staged:
+            return Staged.of(gpu, workers, shape, shapes.dtype, width, copies)  # type: ignore[arg-type]
+
+        exchanged = Buffer.of((2, keys, queries), shapes.dtype, width)
+        d_query = Buffer.of(
+            (2, ROWS, math.gcd(self.d_query_shape[1], _STAGED_FEATURES)), jnp.float32, WIDEST
+        )
+        # dO is done with sooner than Q, so at the largest sizes it gives up a stage to dQ.
+        crowded = self.fused and dk + dv > 1.5 * _FEATURES_IN_REGISTERS
+        return _Scratch(
+            key=staged(1, keys, dk),
+            value=staged(1, keys, dv),
+            query=staged(stages, queries, dk, copies=2),
+            d_output=staged(max(stages - crowded, 1), queries, dv),
+            statistics=plgpu.SMEM((stages, self.statistics_size), jnp.float32),
+            weights=exchanged if self.shares_keys else None,
+            d_dots=exchanged if self.shares_keys or self.fused else None,
+            exchanged=plgpu.Barrier(num_arrivals=2) if self.shares_keys or self.fused else None,
+            d_query=d_query if self.fused else None,
+        )
+
+    def __call__(self, inputs: Inputs, results: Results, division: Division) -> Results:
+        shapes, rows = self.shapes, -(-inputs.key.shape[1] // self.tiles.keys)
+        streamed = 2 * (shapes.key_features + shapes.value_features)
+        streamed += 4 * shapes.key_features * self.fused
+        blocks = launch.Blocks(
+            division.batch // division.spacing[0],
+            division.heads // (division.fold * division.spacing[1]),
+            rows * self.slices,
+            inputs.query.shape[1] * division.fold * streamed,
+        )
+        body = functools.partial(_run_block, self, blocks, division)
+        name = "backward" if self.fused else "backward_dkv"
+        return launch.launch(
+            self.gpu, name, body, inputs, results, self.scratch(), blocks, self.workers
+        )
+
+
+def _run_block(
+    kernel: BackwardKeys,
+    blocks: launch.Blocks,
+    division: Division,
+    inputs: Inputs,
+    results: Results,
+    scratch: _Scratch,
+) -> None:
+    (queries, keys, _), guide, fold = kernel.tiles, inputs.guide, division.fold
+    b, unit, row = blocks.here()  # Early keys are seen the most.
+    row, slice_ = launch.divide(row, kernel.slices)
+    if inputs.phase is not None:
+        entry, member = launch.divide(inputs.phase[0], division.spacing[1])
+        b, unit = b * division.spacing[0] + entry, unit * division.spacing[1] + member
+    batch, heads = (b, division.batch), (unit * fold, division.heads)
+    block = RegisterTile(batch, heads, (row * keys, 0), (keys, queries), key_major=True)
+    tiles = guide.schedule.visits(batch, heads, row)
+
+    def place(step: Index) -> tuple[Index, Index]:
+        step, member = launch.divide(step, fold)
+        return tiles.tile(step), unit * fold + member
+
+    own = lambda _: (row, unit * fold)
+    # Only the product for dQ would spread what an unseen key holds.
+    key = scratch.key.stream(inputs.key, block, own, guide.live_keys if kernel.fused else None)
+    value = scratch.value.stream(inputs.value, block, own)
+    d_output = scratch.d_output.stream(inputs.d_output, block, place, inputs.live_queries)
+    bare = scratch.query.stream(inputs.query, block, place, inputs.live_queries)
+
+    def with_statistics(step: Index, slot: Index) -> list[tokens.Copy]:
+        index, head = place(step)
+        statistics = inputs.statistics.at[b, head, index], scratch.statistics.at[slot]
+        return [*bare.copies(step, slot), statistics]
+
+    query = dataclasses.replace(bare, copies=with_statistics)
+    visits = Visits(tiles.partial * fold, tiles.total * fold, place)  # type: ignore[arg-type]
+
+    def work(feed: Feed, worker: Index) -> None:
+        part = worker if kernel.shares_keys else slice_
+        rows = _Rows(kernel, scratch, results, feed, (d_output, query), block, worker, part)
+        rows.finish(rows.accumulate(guide, visits, one_head=fold == 1), guide, unit)
+
+    pipeline.run(kernel.gpu, kernel.workers, [key, value], [d_output, query], visits.total, work)
+
+
+class _Totals(NamedTuple):
+    d_key: jax.Array
+    d_value: jax.Array
+    sums: dict[str, jax.Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Rows:
+    """The keys of one warpgroup, and the `part` of their features that it sums."""
+
+    kernel: BackwardKeys
+    scratch: _Scratch
+    results: Results
+    feed: Feed
+    streams: tuple[Stream, Stream]
+    block: RegisterTile
+    worker: Index
+    part: Index
+
+    def accumulate(self, guide: Guide, visits: Visits, *, one_head: bool) -> _Totals:
+        kernel, scratch, results, feed = self.kernel, self.scratch, self.results, self.feed
+        mine, (d_output, query) = self._mine(self.block), self.streams
+        pattern, scoring = mine.hold((guide.pattern, guide.scoring), one_head=one_head)
+        wanted = frozenset([*results.sums, *(() if results.d_bias is None else ["bias"])])
+
+        def step(n: jax.Array, pattern: Pattern | None, totals: _Totals) -> _Totals:
+            index, head = visits.tile(n)  # type: ignore[misc]
+            whole = self.block.at_head(head).at_column(index * self.block.shape[1])
+            tile = self._mine(whole)
+            cotangents = scratch.d_output.buffer[feed.wait(d_output, n)]
+            slot = feed.wait(query, n)
+            queries = Factors(scratch.query.buffer[slot], cotangents)
+            factors = self._keys(), Factors(*(x.part(self._own(1)) for x in queries))
+            statistics: Any = [functools.partial(self._statistic, slot, i) for i in (0, 1)]
+            found = tile_gradients(
+                kernel.gpu.family, tile, pattern, scoring, factors, statistics, wanted
+            )
+            sums = self._add_shares(tile, found.shares, totals.sums)
+            return _Totals(*self._multiply(n, whole, found, queries, totals), sums)
+
+        features = kernel.shapes.key_features, kernel.shapes.value_features
+        d_key, d_value = (zeros((mine.shape[0], n // kernel.parts)) for n in features)
+        sums = {name: zeros(mine.shape[:1]) for name in results.sums}
+        return each_step(visits, pattern, step, _Totals(d_key, d_value, sums))
+
+    def finish(self, totals: _Totals, guide: Guide, unit: Index) -> None:
+        kernel, results, scoring = self.kernel, self.results, guide.scoring
+        mine = self._mine(self.block)
+        b, first = mine.batch[0], mine.start[0]
+        if kernel.fused and kernel.parts == 1:  # Both warpgroups read all of K, which dK replaces.
+            plgpu.barrier_arrive(self.scratch.exchanged)
+            plgpu.barrier_wait(self.scratch.exchanged)
+        gradients = totals.d_key * scoring.fixed_scale, totals.d_value * scoring.dropout_gain
+        for result, x, room in zip((results.d_key, results.d_value), gradients, self._keys()):
+            staged = kernel.parts == 1 and result.data.dtype == kernel.shapes.dtype
+            result.store((b, first, unit), x, room if staged else None, self.part * x.shape[1])
+        for name, x in totals.sums.items():
+            store_scattered(results.sums[name].at[b, unit, self.part, span(first, len(x))], x)
+        tokens.finish_stores(kernel.gpu)
+
+    def _multiply(
+        self, n: Index, whole: RegisterTile, found: TileGradients, queries: Factors, totals: _Totals
+    ) -> tuple[jax.Array, jax.Array]:
+        """The products that need a tile's weights or their cotangent. Ends the step."""
+        kernel, scratch, (d_output, query) = self.kernel, self.scratch, self.streams
+        weights: Any = found.weights
+        d_dots: Any = found.d_dots
+        copy = launch.divide(n, 2)[1]
+        for buffer, x in (scratch.weights, weights), (scratch.d_dots, d_dots):
+            if buffer is not None:
+                buffer[copy].part(self._own(0), self._own(1)).ref[...] = x
+        if kernel.workers == 2:  # It also orders the reads of the statistics before their refill.
+            plgpu.commit_smem()
+        if scratch.exchanged is not None:
+            plgpu.barrier_arrive(scratch.exchanged)
+        if scratch.weights is not None and scratch.d_dots is not None:
+            plgpu.barrier_wait(scratch.exchanged)
+            weights, d_dots = scratch.weights[copy], scratch.d_dots[copy]
+
+        def body(d_key: Sum, d_value: Sum) -> tuple[jax.Array, jax.Array]:
+            d_value.add(weights, self._own_features(queries.weighted))
+            d_key.add(d_dots, self._own_features(queries.scored))
+
+            def end(running: int) -> tuple[jax.Array, jax.Array]:
+                values = d_value.read(running + 1)
+                self.feed.release(d_output, n)
+                keys = d_key.read(running)
+                self.feed.release(query, n)
+                return keys, values
+
+            return self._add_d_query(whole, copy, end) if kernel.fused else end(0)
+
+        return products.with_sums(kernel.gpu.family, body, totals.d_key, totals.d_value)
+
+    def _add_d_query(self, whole: RegisterTile, copy: Index, meanwhile: Any) -> Any:
+        """Adds this warpgroup's half of a tile of dQ, and returns `meanwhile(1)`."""
+        scratch, result, (rows, features) = (
+            self.scratch,
+            self.results.d_query,
+            self.kernel.d_query_shape,
+        )
+        assert scratch.d_dots is not None and scratch.d_query is not None and result is not None
+        by_rows = rows < whole.shape[1]
+        row, feature = (self.worker * rows, 0) if by_rows else (0, self.worker * features)
+        d_dots, staging = scratch.d_dots[copy].T, scratch.d_query[self.worker]
+        if not self.kernel.shares_keys:
+            plgpu.barrier_wait(scratch.exchanged)
+
+        def body(d_query: Sum) -> Any:
+            keys = scratch.key.buffer[0].part(columns=span(feature, features))
+            d_query.add(d_dots.part(span(row, rows)), keys)
+            done = meanwhile(1)
+            total, at = d_query.read(), (whole.batch[0], whole.start[1] + row, whole.head[0])
+            for start in range(0, features, staging.shape[1]):
+                piece = total[:, start : start + staging.shape[1]]
+                result.add(at, piece, staging, feature + start)
+            return done
+
+        return products.with_sums("wgmma", body, (rows, features))
+
+    def _add_shares(
+        self, tile: RegisterTile, shares: dict[str, jax.Array], sums: dict[str, jax.Array]
+    ) -> dict[str, jax.Array]:
+        if (d_bias := self.results.d_bias) is not None:
+            target = d_bias.data.at[tile.window(d_bias)]
+            once = self.kernel.slices == 1 or self.part == 0
+            pl.when(once)(lambda: plgpu.atomic_add(target, shares["bias"]))
+        return {name: x + shares[name].sum(axis=1) for name, x in sums.items()}
+
+    def _statistic(self, slot: Index, which: int) -> jax.Array:
+        tile = self._mine(self.block)
+        first = which * self.block.shape[1] + tile.start[1]
+        ref = self.scratch.statistics.at[slot, span(first, tile.shape[1])]
+        return spread(1, load_along(1, ref), tile.shape)
+
+    def _mine(self, tile: RegisterTile) -> RegisterTile:
+        return tile.part(int(self.kernel.shares_keys), self.worker, self.kernel.workers)
+
+    def _own(self, axis: int) -> Any:
+        """This warpgroup's keys or queries, within a tile."""
+        tile = self._mine(dataclasses.replace(self.block, start=(0, 0)))
+        return span(tile.start[axis], tile.shape[axis])
+
+    def _own_features(self, block: Shared) -> Shared:
+        size = block.shape[1] // self.kernel.parts
+        return block.part(columns=span(self.part * size, size))
+
+    def _keys(self) -> Factors:
+        blocks = self.scratch.key.buffer[0], self.scratch.value.buffer[0]
+        return Factors(*(x.part(self._own(0)) for x in blocks))

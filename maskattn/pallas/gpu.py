@@ -1,0 +1,76 @@
+"""What the kernels need to know of the GPU that they are built for."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Literal, NamedTuple
+
+type Family = Literal["wgmma", "mma"]
+
+
+class _Card(NamedTuple):
+    shared_kib: int  # The most that one block may have.
+    multiprocessors: int  # Of the largest such card. It only decides how finely work is split.
+
+
+_CARDS = {
+    "sm80": _Card(163, 108),
+    "sm86": _Card(99, 84),
+    "sm87": _Card(163, 16),
+    "sm89": _Card(99, 142),
+    "sm90": _Card(227, 132),
+    "sm100": _Card(227, 148),
+    "sm103": _Card(227, 160),
+    "sm110": _Card(227, 20),
+    "sm120": _Card(99, 188),
+    "sm121": _Card(99, 48),
+}
+ARCHS = tuple(_CARDS)
+
+
+class UnsupportedError(ValueError):
+    """The kernels cannot serve a call. The message says why, and what to change."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Gpu:
+    arch: str
+    family: Family
+    interpret: bool
+
+    @staticmethod
+    def named(arch: str, family: Family | None = None, interpret: bool = False) -> Gpu:
+        if arch not in _CARDS:
+            raise UnsupportedError(f"there is no kernel for {arch}, only for {', '.join(ARCHS)}")
+        if family == "wgmma" and arch != "sm90":
+            raise UnsupportedError(f"family='wgmma' needs sm90, got {arch}; leave family out")
+        return Gpu(arch, family or ("wgmma" if arch == "sm90" else "mma"), interpret)
+
+    def require_runs_on(self, arch: str) -> None:
+        """The compiler builds for the card that is there, whatever a kernel was laid out for."""
+        card = Gpu.named(arch, self.family)
+        if (
+            card.has_tma != self.has_tma
+            or card.shared_bytes < self.shared_bytes
+            or card.converts_float8 < self.converts_float8
+        ):
+            raise UnsupportedError(
+                f"the kernels for {self.arch} do not run on this GPU, which is {arch}; leave arch out"
+            )
+
+    @property
+    def has_tma(self) -> bool:
+        """Whether copies are TMA, which clips at an array's edge, or cp.async, which does not."""
+        return int(self.arch[2:]) >= 90
+
+    @property
+    def converts_float8(self) -> bool:
+        return int(self.arch[2:]) >= 89
+
+    @property
+    def shared_bytes(self) -> int:
+        return _CARDS[self.arch].shared_kib * 1024
+
+    @property
+    def multiprocessors(self) -> int:
+        return _CARDS[self.arch].multiprocessors

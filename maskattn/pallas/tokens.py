@@ -1,0 +1,148 @@
+"""Arrays of `[batch, token, head, feature]` in global memory, and their tiles in shared memory."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from maskattn._tile import Index, pad_to, record, round_up, static
+from maskattn.pallas.gpu import Gpu
+from maskattn.pallas.products import Shared
+from maskattn.pallas.registers import span, store_scattered
+
+TILING_ROWS = 8  # Shared memory is tiled by so many rows, and a copy moves whole tiles.
+WIDEST = 128  # A swizzle's bytes at most, and so the features of a tile.
+
+type Copy = tuple[Any, Any]  # From global to shared memory.
+
+
+@record
+class Buffer:
+    """Shared memory for `[count, rows, features]`, swizzled against bank conflicts."""
+
+    ref: Any
+    swizzle: int = static()
+
+    @staticmethod
+    def of(shape: tuple[int, int, int], dtype: Any, width: int) -> Buffer:
+        """It can be cut at any multiple of `width` features."""
+        swizzle = math.gcd(math.gcd(shape[2], width) * jnp.dtype(dtype).itemsize, WIDEST)
+        tiling = plgpu.TilingTransform((TILING_ROWS, swizzle // jnp.dtype(dtype).itemsize))
+        transforms = tiling, plgpu.SwizzleTransform(swizzle)
+        return Buffer(plgpu.SMEM(shape, dtype, transforms=transforms), swizzle)
+
+    def __getitem__(self, slot: Index) -> Shared:
+        return Shared(self.ref.at[slot], self.swizzle // self.ref.dtype.itemsize)
+
+
+@record
+class Tokens:
+    """`data` has four axes for TMA, and is folded to two for cp.async, which takes no more.
+
+    With a `table [batch, page]`, the first two axes are a pool of pages and their tokens.
+    """
+
+    data: Any
+    shape: tuple[int, int, int, int] = static()
+    table: Any = None
+
+    @staticmethod
+    def of(gpu: Gpu, x: jax.Array, tile: int, features: int, table: Any = None) -> Tokens:
+        """Pads `x` with zeros, as far as the GPU's copies need for tiles of this many tokens."""
+        if table is None:
+            x = pad_to(x, 1, _stored_length(x.shape[1], tile, clipped=gpu.has_tma))
+        else:
+            table = pad_to(table, 1, -(-round_up(table.shape[1] * x.shape[1], tile) // x.shape[1]))
+        x = pad_to(x, 3, features)
+        return Tokens(x.reshape(_folded(gpu, x.shape)), x.shape, table)  # type: ignore[arg-type]
+
+    @staticmethod
+    def result(gpu: Gpu, shape: tuple[int, ...], dtype: Any, tile: int, *, staged: bool) -> Tokens:
+        """Room for a result. `staged` says whether `store` will be given shared memory."""
+        batch, length, heads, features = shape
+        full = batch, _stored_length(length, tile, clipped=gpu.has_tma and staged), heads, features
+        return Tokens(jax.ShapeDtypeStruct(_folded(gpu, full), dtype), full)
+
+    def unpadded(self, length: int, features: int) -> jax.Array:
+        return self.data.reshape(self.shape)[:, :length, :, :features]
+
+    def window(
+        self, b: Index, first: Index, head: Index, size: tuple[int, int], feature: Index = 0
+    ) -> Any:
+        """A block of tokens and features. Its start is a multiple of its size, on both axes."""
+        if len(self.data.shape) == 4:
+            return self.data.at[b, span(first, size[0]), head, span(feature, size[1])]
+        _, length, _, features = self.shape
+        return self.data.at[
+            span(b * length + first, size[0]), span(head * features + feature, size[1])
+        ]
+
+    def copies(self, b: Index, first: Index, head: Index, tile: Shared) -> list[Copy]:
+        """What fills `tile` with the tokens from `first` on."""
+        rows, features = tile.shape
+        if self.table is None:
+            return [(self.window(b, first, head, tile.shape), tile.ref)]
+        page_size = jnp.int32(self.shape[1])
+        piece = rows // pieces(rows, self.shape[1])
+
+        def copy(row: int) -> Copy:
+            token = jnp.int32(first + row)
+            page = self.table[b, lax.div(token, page_size)]
+            source = self.window(page, lax.rem(token, page_size), head, (piece, features))
+            return source, tile.ref.at[row : row + piece]
+
+        return [copy(row) for row in range(0, rows, piece)]
+
+    def store(
+        self, at: tuple[Index, ...], x: jax.Array, staging: Shared | None, feature: Index = 0
+    ) -> None:
+        """Writes a tile at `(batch, token, head)`, in whole lines if it can go by way of `staging`.
+
+        The caller ends with `finish_stores`.
+        """
+        b, first, head = at
+        target, x = self.window(b, first, head, x.shape, feature), x.astype(self.data.dtype)  # type: ignore[arg-type]
+        if staging is None:
+            store_scattered(target, x)
+            return
+        staging.ref[...] = x
+        if len(self.data.shape) == 4:
+            plgpu.commit_smem()
+            plgpu.copy_smem_to_gmem(staging.ref, target)
+        else:
+            swizzle = staging.width * x.dtype.itemsize
+            lines = plgpu.Layout.SMEM_GMEM_COPY(x.shape, x.dtype, swizzle=swizzle)
+            store_scattered(target, plgpu.load(staging.ref, layout=lines, optimized=False))
+
+    def add(self, at: tuple[Index, ...], x: jax.Array, staging: Shared, feature: Index) -> None:
+        """Adds a tile at `(batch, token, head)`, atomically and by TMA."""
+        b, first, head = at
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+        staging.ref[...] = x
+        plgpu.commit_smem()
+        target = self.window(b, first, head, staging.shape, feature)
+        plgpu.copy_smem_to_gmem(staging.ref, target, reduction_op="add")
+
+
+def finish_stores(gpu: Gpu) -> None:
+    """Keeps the block, and so its shared memory, until TMA has read what it stores."""
+    if gpu.has_tma:
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+
+def pieces(rows: int, page_size: int | None) -> int:
+    """How many copies fill a tile."""
+    return 1 if page_size is None else rows // math.gcd(rows, page_size)
+
+
+def _stored_length(length: int, tile: int, *, clipped: bool) -> int:
+    return round_up(length, TILING_ROWS if clipped else tile)
+
+
+def _folded(gpu: Gpu, shape: tuple[int, ...]) -> tuple[int, ...]:
+    return shape if gpu.has_tma else (shape[0] * shape[1], shape[2] * shape[3])
