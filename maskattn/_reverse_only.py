@@ -24,7 +24,7 @@ _tangent_p.def_abstract_eval(lambda x: x)
 _tangent_p.def_impl(_refuse)
 mlir.register_lowering(_tangent_p, _refuse)
 ad.deflinear2(_tangent_p, lambda cotangent, _: [cotangent])
-batching.defvectorized(_tangent_p)
+batching.fancy_primitive_batchers[_tangent_p] = _refuse  # As jacfwd would.
 
 
 @jax.custom_jvp
