@@ -8,6 +8,8 @@ from maskattn._flash import RESIDUAL_NAME
 from maskattn._layers.attention_fn import flax_attention_fn
 from maskattn._layers.nnx import MultiHeadAttention
 from maskattn._merge import merge_attention
+from maskattn._sharding.order import unzigzag, zigzag
+from maskattn._sharding.ring_attention import ring_attention
 
 __all__ = [
     "RESIDUAL_NAME",
@@ -19,4 +21,7 @@ __all__ = [
     "linen",
     "masks",
     "merge_attention",
+    "ring_attention",
+    "unzigzag",
+    "zigzag",
 ]

@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from maskattn import _call, _checks, _dispatch, _flash, _reference
+from maskattn import _call, _checks, _dispatch, _reference
 from maskattn._dispatch import Implementation
 from maskattn._masks import Mask
+from maskattn._sharding import explicit, placement
 
 
 @overload
@@ -123,20 +124,30 @@ def dot_product_attention(  # type: ignore[misc]
 
 
 def attend(
-    *arrays: Any,
+    query: Any,
+    key: Any,
+    value: Any,
+    bias: Any = None,
+    mask: Any = None,
+    *,
     implementation: Implementation = None,
     return_residual: bool = False,
     **options: Any,
 ) -> Any:
     """`dot_product_attention` with the further arguments of `_call.check`, for caches."""
     return_residual = _checks.switch("return_residual", return_residual)
-    call = _call.check(*arrays, **options)
-    backend = _dispatch.choose(call, implementation).backend
-    output, lse = (
-        _reference.attend(call) if backend is None else _flash.attend(call.compile(), backend)
-    )
-    output = call.frame.unflatten(output)
-    return (output, call.frame.unflatten(lse.swapaxes(1, 2))) if return_residual else output
+
+    def run(where: explicit.Placement, **arguments: Any) -> tuple[jax.Array, jax.Array]:
+        call = _call.check(make_frame=where.frame, **arguments)
+        backend = _dispatch.choose(call, implementation).backend
+        if backend is None:
+            return call.frame.results(*_reference.attend(call))
+        results = placement.attend(call.compile(), backend, implementation, where.layout)
+        return call.frame.results(*results)
+
+    arguments = dict(query=query, key=key, value=value, bias=bias, mask=mask, **options)
+    results = explicit.run(run, ("tn-", "tn"), arguments)
+    return results if return_residual else results[0]
 
 
 def attention_weights(
@@ -149,6 +160,11 @@ def attention_weights(
     **options: Any,
 ) -> jax.Array:
     """The reference's dense weights `[..., N, T, S]`, after dropout, in the query's dtype."""
-    call = _call.check(query, key, key, bias, mask, **options)
-    weights = _reference.weigh(call, einsum).weights
-    return call.frame.unflatten(jnp.asarray(weights, call.unmasked.query.dtype))
+
+    def run(where: explicit.Placement, **arguments: Any) -> jax.Array:
+        call = _call.check(make_frame=where.frame, **arguments)
+        weights = _reference.weigh(call, einsum).weights
+        return call.frame.unflatten(jnp.asarray(weights, call.unmasked.query.dtype))
+
+    arguments = dict(query=query, key=key, value=key, bias=bias, mask=mask, **options)
+    return explicit.run(run, "nt-", arguments)

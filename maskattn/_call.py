@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -58,6 +58,7 @@ def check(
     key_scale: Any = None,
     value_scale: Any = None,
     page_table: jax.Array | None = None,
+    make_frame: Callable[..., Frame] = Frame,
     **score_options: Any,
 ) -> Call:
     """Takes the arguments of `dot_product_attention`, and those of float8 and paged caches."""
@@ -65,7 +66,7 @@ def check(
     query, key, value = _check_arrays(query, key, value, quantised, paged=page_table is not None)
     *batch_shape, queries, heads, _ = query.shape
     keys = key.shape[-3] * (1 if page_table is None else page_table.shape[-1])
-    frame = Frame(tuple(batch_shape), heads, queries, keys, query_offset)
+    frame = make_frame(tuple(batch_shape), heads, queries, keys, query_offset)
     if bias is not None:
         bias = frame.align_pairs("bias", _check_bias(bias))
         full = tuple(axis for axis, size in enumerate(bias.shape[:-3]) if size != 1)
@@ -83,7 +84,7 @@ def check(
         key, value = frame.flatten(key), frame.flatten(value)
     problem = Problem(frame.flatten(query), key, value, None, Scoring(1.0, bias=bias))
     problem = _with_score_options(problem, frame, **score_options)
-    problem = _with_cache_scales(problem, key_scale, value_scale)
+    problem = _with_cache_scales(problem, frame, key_scale, value_scale)
     problem = dataclasses.replace(problem, page_table=maybe(frame.flatten, page_table))
     joined = functools.reduce(operator.and_, parts) if parts else None
     return Call(frame, joined, problem, _check_precision(precision))
@@ -222,14 +223,17 @@ def _dropout_seeds(frame: Frame, rng: Any, shared: bool) -> jax.Array:
     return frame.flatten(jax.random.bits(rng, shape, jnp.uint32))
 
 
-def _with_cache_scales(problem: Problem, key_scale: Any, value_scale: Any) -> Problem:
-    """A stored key or value stands for itself times its scale, a scalar or one a key head."""
+def _with_cache_scales(problem: Problem, frame: Frame, key_scale: Any, value_scale: Any) -> Problem:
+    """A stored key or value stands for itself times its scale: a scalar, `[K]` or `[..., K]`."""
 
     def per_query_head(name: str, x: Any) -> jax.Array:
         x = _checks.floats(name, x)
         if x.ndim == 0:
             return x.astype(problem.score_dtype).reshape(1, 1, 1, 1)
-        x = _per_head(name, x, problem.key_heads, problem.score_dtype)
+        if x.ndim > 1 and x.shape == (*frame.batch_shape, problem.key_heads):
+            x = frame.flatten(x.astype(problem.score_dtype))[:, :, None, None]
+        else:
+            x = _per_head(name, x, problem.key_heads, problem.score_dtype)
         return jnp.repeat(x, problem.group, axis=1)
 
     scoring = problem.scoring

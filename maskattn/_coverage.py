@@ -62,6 +62,11 @@ def survey(pattern: Pattern, grid: Grid) -> tuple[Coverage, jax.Array]:
     return _settle(pattern, grid, coverage)
 
 
+def may_show_a_pair(pattern: Pattern, queries: int, keys: int) -> jax.Array:
+    """False only if every pair is hidden. It is cheap, and the pattern need not be padded."""
+    return _estimate(pattern, Grid(queries, keys, queries, keys)).some.any()
+
+
 def hull(side: Side, rows: int, tile: int, columns: int) -> Hull:
     """Joins the ranges of each `tile` rows."""
     start, stop = (_tiled(x, tile) for x in _ranges(side, rows, columns))

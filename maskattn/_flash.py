@@ -12,7 +12,6 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero
 
 from maskattn import _guard
-from maskattn._batching import Batched
 from maskattn._problem import Backend, Cotangent, Problem
 from maskattn._reverse_only import no_derivative, no_forward_mode
 from maskattn._tile import maybe, record, static
@@ -24,7 +23,10 @@ _SCORING_FIELDS = "scale", "bias", "slopes"
 
 
 def attend(problem: Problem, backend: Backend) -> tuple[jax.Array, jax.Array]:
-    """The output `[B, T, N, Dv]` and the log-sum-exp `[B, N, T]`."""
+    """The output `[B, T, N, Dv]` and the log-sum-exp `[B, N, T]`.
+
+    `vmap` and sharding are left to `backend`, which `_sharding.placement` wraps for them.
+    """
     inexact = lambda x: jnp.issubdtype(x.dtype, jnp.floating)
     problem = jax.tree.map(lambda x: no_forward_mode(x) if inexact(x) else x, problem)
     return _attend(backend, problem)
@@ -32,7 +34,7 @@ def attend(problem: Problem, backend: Backend) -> tuple[jax.Array, jax.Array]:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _run_forward(backend: Backend, problem: Problem) -> tuple[jax.Array, jax.Array]:
-    return no_derivative(Batched(backend).forward)(problem)
+    return no_derivative(backend.forward)(problem)
 
 
 def _with_sinks(problem: Problem, key_lse: jax.Array) -> jax.Array:
@@ -94,7 +96,7 @@ def _run_backward(
         wanted -= {"bias"}
         fields["bias"] = _sum_like(along - share(saved.key_lse), problem.scoring.bias)
     cotangent = Cotangent(d_output, _guard.normaliser(lse, empty), jnp.where(empty, 0, delta))
-    run = functools.partial(Batched(backend).backward, wanted=wanted)
+    run = functools.partial(backend.backward, wanted=wanted)
     gradients = no_derivative(run)(problem, cotangent)
     return Problem(
         gradients.query,

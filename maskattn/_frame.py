@@ -50,6 +50,11 @@ class Frame:
         return math.prod(self.batch_shape)
 
     @property
+    def rows(self) -> int:
+        """How many of the queries the operands hold: fewer than all only in a ring."""
+        return self.queries
+
+    @property
     def is_aligned(self) -> bool:
         """Whether it is known now that query `t` sits on key `t`, for every query and key."""
         offset = self.query_offset
@@ -88,7 +93,7 @@ class Frame:
 
     def per_query(self, name: str, x: AnyArray) -> jax.Array:
         """`[..., T]` as an operand."""
-        return self._per_token(name, x, self.queries)[:, None, :, None]
+        return self._per_token(name, x, self.rows)[:, None, :, None]
 
     def per_key(self, name: str, x: AnyArray) -> jax.Array:
         """`[..., S]` as an operand."""
@@ -100,7 +105,7 @@ class Frame:
 
     def align_pairs(self, name: str, x: AnyArray) -> AnyArray:
         """Gives `x` every axis of `[..., N, T, S]`, each of full size or 1."""
-        full = (*self.batch_shape, self.heads, self.queries, self.keys)
+        full = (*self.batch_shape, self.heads, self.rows, self.keys)
         shape = _with_rank(x.shape, len(full))
         if not _broadcasts(shape, full):
             raise ValueError(
@@ -122,6 +127,10 @@ class Frame:
         axes = sorted(range(len(self.batch_shape)), key=lambda a: a not in self.leading_axes)
         x = x.reshape(tuple(self.batch_shape[a] for a in axes) + x.shape[1:])
         return jnp.moveaxis(x, tuple(range(len(axes))), axes)
+
+    def results(self, output: jax.Array, lse: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """A backend's results as the caller gets them: `[..., T, N, Dv]` and `[..., T, N]`."""
+        return self.unflatten(output), self.unflatten(lse.swapaxes(1, 2))
 
     def _per_token(self, name: str, x: AnyArray, length: int) -> jax.Array:
         if x.shape[-1:] != (length,):

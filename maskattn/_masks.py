@@ -302,7 +302,7 @@ class Function(Mask):
         result = _checks.array(name, self.fn(*indices, *jax.tree.map(jnp.asarray, self.arrays)))
         if result.dtype != bool:
             raise TypeError(f"{name} must be boolean, got {result.dtype}")
-        flat = Frame((frame.batch,), frame.heads, frame.queries, j.shape[3])
+        flat = Frame((frame.batch,), frame.heads, frame.rows, j.shape[3])
         return flat.per_pair(f"{name}, which must be elementwise,", result)
 
     def _define(self, frame: Frame) -> jax.Array:
@@ -311,7 +311,7 @@ class Function(Mask):
     def _compile(self, frame: Frame) -> Pattern:
         batch, heads, queries, keys = jax.eval_shape(lambda: self._define(frame)).shape
         if 1 in (queries, keys):
-            flat = Frame((frame.batch,), frame.heads, frame.queries, frame.keys)
+            flat = Frame((frame.batch,), frame.heads, frame.rows, frame.keys)
             return Dense(self._define(frame))._compile(flat)
 
         def word(first: jax.Array) -> jax.Array:
