@@ -164,6 +164,7 @@ def _bit_coverage(bits: Bits, grid: Grid) -> Coverage:
     words = words.reshape(*extent, rows, grid.query_tile, columns, count)
     # Only a tile that spans all keys can end inside a word.
     used = jnp.full(count, 2**WORD - 1, jnp.uint32).at[-1].set(jnp.uint32((2**WORD - 1) >> spare))
+    used = jnp.broadcast_to(used, words.shape)
     return Coverage((words & used != 0).any((3, 5)), (words & used == used).all((3, 5)))
 
 

@@ -136,7 +136,8 @@ def pack(visible: jax.Array) -> jax.Array:
     *shape, keys = visible.shape
     count = -(-keys // WORD)
     bits = pad_to(visible, -1, count * WORD).reshape(*shape, count, WORD).astype(jnp.uint32)
-    return (bits << jnp.arange(WORD, dtype=jnp.uint32)).sum(-1, dtype=jnp.uint32)
+    places = jnp.broadcast_to(jnp.arange(WORD, dtype=jnp.uint32), bits.shape)
+    return (bits << places).sum(-1, dtype=jnp.uint32)
 
 
 def intersect(a: Pattern | None, b: Pattern) -> Pattern:

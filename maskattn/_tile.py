@@ -114,7 +114,8 @@ class ArrayTile:
         count = -(-keys // WORD)
         box: Any = (*start, key // WORD), (*shape, count)
         part = ArrayTile(box[0], box[1], self.batch).read(words)
-        bits = (part[..., None] >> jnp.arange(WORD, dtype=words.dtype)) & 1 != 0
+        places = lax.broadcasted_iota(words.dtype, (1, 1, 1, 1, WORD), 4)
+        bits = (part[..., None] >> places) & 1 != 0
         bits = jnp.broadcast_to(bits, (*part.shape[:3], count, WORD))
         return bits.reshape(*part.shape[:3], count * WORD)[..., :keys]
 
