@@ -24,7 +24,10 @@ _tangent_p.def_abstract_eval(lambda x: x)
 _tangent_p.def_impl(_refuse)
 mlir.register_lowering(_tangent_p, _refuse)
 ad.deflinear2(_tangent_p, lambda cotangent, _: [cotangent])
-batching.fancy_primitive_batchers[_tangent_p] = _refuse  # As jacfwd would.
+# A `custom_vjp` refuses mapped tangents, such as `jacfwd`'s, before anything runs.
+batching.fancy_primitive_batchers[_tangent_p] = lambda _, tangents, axes: (
+    (_tangent_p.bind(*tangents), None) if axes[0] is None else _refuse()
+)
 
 
 @jax.custom_jvp
