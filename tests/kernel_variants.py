@@ -1,4 +1,4 @@
-"""The kernel variants under test: compiled where this machine's GPU can run them, else interpreted."""
+"""The kernels under test: compiled on a GPU that can run them, and interpreted on a CPU."""
 
 import dataclasses
 import unittest
@@ -37,3 +37,4 @@ SM90 = Variant(maskattn.Pallas("sm90"), "h100", {9: None})
 SM90_REPRODUCIBLE = Variant(maskattn.Pallas("sm90", reproducible=True), "h100", {9: None})
 MMA_TMA = Variant(maskattn.Pallas("sm120"), "rtx5090", {9: "mma", 10: None, 11: None, 12: None})
 MMA_CP_ASYNC = Variant(maskattn.Pallas("sm89"), "l4", {8: None})
+ALL = SM90, SM90_REPRODUCIBLE, MMA_TMA, MMA_CP_ASYNC

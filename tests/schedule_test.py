@@ -1,0 +1,253 @@
+"""A call pays for visible tiles only, and for no array with an entry a pair."""
+
+import collections
+import functools
+import math
+import re
+
+import jax
+import jax.extend
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from absl.testing import absltest, parameterized
+
+import maskattn
+from maskattn import _call, _pattern, _schedule, masks
+from tests import conformance_cases as cases
+from tests import mask_twins as twins
+from tests import random_masks
+from tests.mask_twins import runs
+
+# No sum of these is another of them, so a tile that is visited twice shows.
+_EMPTY, _PARTIAL, _FULL = 0, 2, 3
+
+
+def _scheduled_tiles(schedule, shape):
+    """What a walk over `schedule` takes each tile of `[batch, head, row, column]` for."""
+
+    def row(b, h, row):
+        visits = schedule.visits((b, shape[0]), (h, shape[1]), row)
+        steps = jnp.arange(shape[3], dtype=jnp.int32)
+        kinds = jnp.select(
+            [steps < visits.partial, steps < visits.total], [_PARTIAL, _FULL], _EMPTY
+        )
+        return jnp.zeros(shape[3], kinds.dtype).at[jax.vmap(visits.tile)(steps)].add(kinds)
+
+    return jnp.vectorize(row)(*jnp.indices(shape[:3], jnp.int32))
+
+
+class _ExactSchedule(parameterized.TestCase):
+    def check(self, case, tiles):
+        inputs, note = case.inputs(), case.mask(None).text
+        grid = _call.check(**inputs.arrays).unmasked.grid(*tiles)
+        allowed = inputs.allowed.reshape(-1, case.N, case.T, case.S)
+        shape = *allowed.shape[:2], *grid.shape
+
+        @jax.jit
+        def survey(arrays, data):
+            problem = _call.check(**arrays, **data).compile().with_padded_operands(grid)
+            by_query, by_key, seen = _schedule.plan(problem.pattern, grid)
+            by_key = _scheduled_tiles(by_key, (*shape[:2], shape[3], shape[2])).mT
+            offset = data.get("query_offset")
+            dense = data["mask"].to_array(
+                case.T, case.S, query_offset=offset, batch_shape=case.batch, num_heads=case.N
+            )
+            return dense, _scheduled_tiles(by_query, shape), by_key, True if seen is None else seen
+
+        dense, by_query, by_key, seen = jax.device_get(survey(inputs.arrays, inputs.data))
+        np.testing.assert_array_equal(dense, inputs.allowed, note)
+
+        # Queries added to fill a tile copy the last one, and added keys are hidden.
+        padded = np.pad(allowed, [(0, 0), (0, 0), (0, grid.queries - case.T), (0, 0)], "edge")
+        padded = np.pad(padded, [(0, 0), (0, 0), (0, 0), (0, grid.keys - case.S)])
+        tiled = padded.reshape(*shape[:3], tiles[0], shape[3], tiles[1])
+        wanted = np.select([tiled.all((3, 5)), tiled.any((3, 5))], [_FULL, _PARTIAL], _EMPTY)
+        np.testing.assert_array_equal(by_query, wanted, note)
+        np.testing.assert_array_equal(by_key, wanted, note)
+        seen = np.broadcast_to(seen, (*shape[:2], grid.keys))[..., : case.S]
+        np.testing.assert_array_equal(seen, allowed.any(2), note)
+
+    def check_random(self, seed):
+        self.check(random_masks.case(seed, Dk=1), [(16, 32), (32, 64), (64, 32)][seed % 3])
+
+
+def families(length):
+    """The masks in common use, for two rows of `length` tokens."""
+    rng, slots = np.random.default_rng(0), np.arange(length)
+    counts = [length // 3, 1, length // 4]
+    documents = runs([2, 0, 7, 1], [*counts, length - sum(counts)])
+    blocks = np.array([[1, 0, 0, 1], [0, 1, 0, 0], [1, 1, 0, 0], [0, 0, 1, 1]], bool)
+    return dict(
+        causal=twins.causal(),
+        window=twins.window(length // 5, 3),
+        chunked=twins.chunked(length // 3) & twins.causal(),
+        prefix_lm=twins.causal() | twins.prefix([length // 3, 0]),
+        documents=twins.causal() & twins.segments(np.stack([documents, documents[::-1]])),
+        interleaved_ids=twins.segments(np.where(slots * 4 // length % 2, 1, slots % 2 * 2)),
+        left_padding=twins.causal() & twins.padding(key=slots >= [[length // 2 + 1], [0]]),
+        block_sparse=twins.dense(
+            blocks[slots * 4 // length][:, slots * 4 // length] & (rng.random(length) < 0.99)
+        ),
+    )
+
+
+class ExactScheduleTest(_ExactSchedule):
+    """In both directions: visited tiles are those with a visible pair, and masked ones need it."""
+
+    @pytest.mark.lower_bound
+    @parameterized.named_parameters(*families(500).items())
+    def test_common_mask(self, mask):
+        self.check(cases.Case(500, 500, (2,), Dk=1, mask=lambda _: mask), (32, 64))
+
+    @parameterized.parameters(range(1000, 1024))
+    def test_random_composition(self, seed):
+        self.check_random(seed)
+
+    def test_the_largest_sizes_and_offsets_do_not_overflow(self):
+        top = cases.INT32_MAX
+        left, right, size = [top, top, 2**30, 0], [top, top, 0, 2**30], [top, top, 2**30 + 9, top]
+        offsets = dict(query_offset=np.array([2**30, -(2**30)] * 2))
+        for mask in twins.window(left, right), twins.chunked(size):
+            self.check(cases.Case(40, 70, (4,), mask=lambda _, m=mask: m, data=offsets), (16, 32))
+
+    def test_masks_that_leave_no_key_unseen_need_no_search_for_one(self):
+        x = np.zeros((100, 1, 1), np.float32)
+        for arguments in (
+            {},
+            dict(is_causal=True),
+            dict(mask=masks.causal(), query_offset=0),
+            dict(local_window_size=(3, 0)),
+            dict(mask=masks.causal() | masks.prefix(3)),
+        ):
+            pattern = _call.check(x, x, x, **arguments).compile().pattern
+            self.assertTrue(_pattern.leaves_nothing_out(pattern), arguments)
+
+
+@pytest.mark.slow
+class LongExactScheduleTest(_ExactSchedule):
+    @parameterized.parameters(range(1024, 1400))
+    def test_random_composition(self, seed):
+        self.check_random(seed)
+
+
+def _largest_array(jaxpr):
+    """In elements, among all that a program computes."""
+    sizes = [math.prod(v.aval.shape) for eqn in jaxpr.eqns for v in eqn.outvars]
+    return max([0, *sizes, *map(_largest_array, jax.extend.core.subjaxprs(jaxpr))])
+
+
+_LONG = 2**17
+_IMPLEMENTATIONS = "xla", maskattn.Pallas("sm90", interpret=True)
+
+
+def _gradient(implementation, x, bias=None, **arguments):
+    def loss(x, bias):
+        attend = functools.partial(maskattn.dot_product_attention, implementation=implementation)
+        return attend(x, x, x, bias, **arguments).astype(jnp.float32).sum()
+
+    return jax.grad(loss, (0, 1))(x, bias)
+
+
+def _structured(ids):
+    local = masks.window(left=ids[0], right=0) & masks.chunked(ids[1], positions=ids)
+    real = masks.padding(ids > 0, ids > 0) & masks.lengths(ids[2], ids[3])
+    return (masks.segments(ids) & ~masks.chunked(9) | local | masks.prefix(ids[4])) & real
+
+
+class MemoryTest(parameterized.TestCase):
+    def largest(self, implementation, make_arguments, length=_LONG):
+        x = jax.ShapeDtypeStruct((length, 1, 16), jnp.bfloat16)
+        ids = jax.ShapeDtypeStruct((length,), jnp.int32)
+        fn = lambda x, ids: _gradient(implementation, x, **make_arguments(ids))
+        return _largest_array(jax.make_jaxpr(fn)(x, ids).jaxpr)
+
+    def test_the_measure_sees_the_references_scores(self):
+        self.assertGreaterEqual(self.largest("reference", lambda _: {}), _LONG**2)
+
+    @parameterized.parameters(*_IMPLEMENTATIONS)
+    def test_structured_masks_and_score_steps_hold_no_entry_a_pair(self, implementation):
+        def arguments(ids):
+            learned = dict(sinks=jnp.ones(1), alibi_slopes=jnp.ones(1), bias=ids.astype(float))
+            dropout = dict(dropout_rate=0.1, dropout_rng=jax.random.key(0))
+            return dict(mask=_structured(ids), is_causal=True, softcap=9.0, **learned, **dropout)
+
+        self.assertLessEqual(self.largest(implementation, arguments), _LONG**2 // 256)
+
+    @parameterized.parameters(*_IMPLEMENTATIONS)
+    def test_a_function_holds_one_bit_a_pair(self, implementation):
+        fn = lambda b, h, i, j, ids: ids[i] > ids[j]
+        arguments = lambda ids: dict(mask=masks.from_function(fn, ids))
+        self.assertLessEqual(self.largest(implementation, arguments), _LONG**2 // 32)
+
+    def test_compiled_scratch_memory_grows_linearly(self):
+        def scratch(length):
+            x = jax.ShapeDtypeStruct((length, 2, 64), jnp.float32)
+            fn = jax.jit(functools.partial(_gradient, "xla", local_window_size=(4096, 0)))
+            return fn.lower(x).compile().memory_analysis().temp_size_in_bytes
+
+        self.assertLessEqual(scratch(_LONG), 8.5 * scratch(_LONG // 8))
+
+    @parameterized.product(
+        implementation=_IMPLEMENTATIONS,
+        shape=[(1, 8, 8192, 8192), (4, 1, 1, 8192, 8192), (1, 2, 1, 1, 8192), (4, 2, 8, 8192, 1)],
+    )
+    def test_a_broadcast_bias_gradient_is_no_larger_than_the_bias(self, implementation, shape):
+        x = jax.ShapeDtypeStruct((4, 2, 8192, 8, 16), jnp.bfloat16)
+        bias = jax.ShapeDtypeStruct(shape, jnp.bfloat16)
+        program = jax.make_jaxpr(functools.partial(_gradient, implementation))(x, bias)
+        # Kernels widen heads to 64 features, and an accelerator's step holds 2**25 scores.
+        self.assertLessEqual(_largest_array(program.jaxpr), max(bias.size, 4 * x.size, 2**25))
+
+
+def _stack_gradient(implementation, x, layer_masks):
+    def loss(x):
+        for mask in layer_masks:
+            x = maskattn.dot_product_attention(x, x, x, mask=mask(), implementation=implementation)
+        return x.astype(jnp.float32).sum()
+
+    return jax.grad(loss)(x)
+
+
+def layers_gradient(implementation, layers, shared, x, ids):
+    """Each layer builds its own mask, from one row of ids or from a row of its own."""
+    build = lambda n: masks.causal() & masks.segments(ids[0 if shared else n])
+    return _stack_gradient(implementation, x, [functools.partial(build, n) for n in range(layers)])
+
+
+def schedule_work(hlo):
+    """The loops and sorts that build schedules: the parts that no fusion copies."""
+    lines = [line for line in hlo.splitlines() if "maskattn_schedule" in line]
+    return collections.Counter(re.findall(r" (while|sort)\(", "\n".join(lines)))
+
+
+class SharingTest(absltest.TestCase):
+    def test_layers_that_share_a_mask_share_one_schedule(self):
+        def work(layers, shared):
+            fn = jax.jit(functools.partial(layers_gradient, "xla", layers, shared))
+            x, ids = np.zeros((2048, 1, 8), np.float32), np.zeros((layers, 2048), np.int32)
+            return schedule_work(fn.lower(x, ids).compile().as_text())
+
+        one = work(1, True)
+        self.assertEqual(one["while"], 1)
+        self.assertEqual(work(3, True), one)
+        self.assertEqual(work(2, False), one + one)
+
+
+class UnusedFeatureTest(parameterized.TestCase):
+    @parameterized.parameters(
+        (dict(softcap=5.0), "tanh"),
+        (dict(alibi_slopes=np.ones(1, np.float32)), "abs"),
+        (dict(dropout_rate=0.5, dropout_rng=np.zeros(2, np.uint32)), "xor"),
+    )
+    def test_adds_no_instruction(self, arguments, primitive):
+        x = jax.ShapeDtypeStruct((512, 1, 64), jnp.bfloat16)
+        uses = lambda **more: (
+            f" {primitive} "
+            in str(jax.make_jaxpr(functools.partial(_gradient, "xla", is_causal=True, **more))(x))
+        )
+        self.assertEqual((uses(**arguments), uses()), (True, False))
+
+
+if __name__ == "__main__":
+    absltest.main()
