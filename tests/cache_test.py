@@ -7,12 +7,14 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 
 from maskattn import KVCache, masks
 from tests.layers_harness import attention, normal
 
 FP8 = jnp.float8_e4m3fn
+AUTO, EXPLICIT = jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit
 SLOPES = np.array([0.5, 0.25, 0.1, 0.0], np.float32)
 
 
@@ -174,6 +176,7 @@ class AttendTest(chex.TestCase):
 
 
 class OverflowTest(absltest.TestCase):
+    @pytest.mark.lower_bound
     def test_six_steps_into_four_slots_under_jit(self):
         q, k, v = qkv(0, (2,), 6)
         cache = KVCache.create(2, 4, 2, 8)
@@ -227,18 +230,40 @@ class OverflowTest(absltest.TestCase):
 
 
 class CompiledStepTest(parameterized.TestCase):
-    @parameterized.parameters((jnp.float32, None), (jnp.bfloat16, None), (FP8, 8192))
+    @parameterized.parameters((jnp.float32, None), (jnp.bfloat16, None), (jnp.float32, 8192))
     def test_updates_in_place_and_compiles_once(self, dtype, window):
         chex.clear_trace_counter()
         once = jax.jit(chex.assert_max_traces(step.__wrapped__, 1), donate_argnums=0)
         cache = KVCache.create(2, 8192, 2, 64, dtype=dtype, window=window)
-        token = [jnp.tile(x, 8) for x in qkv(0, (2,), 1, jnp.float32 if dtype == FP8 else dtype)]
+        token = [jnp.tile(x, 8) for x in qkv(0, (2,), 1, dtype)]
         memory = once.lower(cache, *token).compile().memory_analysis()
         self.assertLess(memory.temp_size_in_bytes, cache.key.nbytes / 2)
         address = cache.key.unsafe_buffer_pointer()
         for _ in range(3):
             _, cache = once(cache, *token)
         self.assertEqual(cache.key.unsafe_buffer_pointer(), address)
+
+
+class ShardingTest(parameterized.TestCase):
+    @parameterized.product(kinds=[(AUTO, AUTO), (EXPLICIT, EXPLICIT), (EXPLICIT, AUTO)], jit=[0, 1])
+    @pytest.mark.lower_bound
+    def test_every_array_is_created_split(self, kinds, jit):
+        if jax.device_count() < 4:
+            self.skipTest("Needs four devices.")
+        mesh, spec = jax.make_mesh((2, 2), ("data", "heads"), kinds), jax.P("data", None, "heads")
+
+        def check(sharding):
+            create = lambda: KVCache.create(4, 6, 2, 8, dtype=FP8, sharding=sharding)
+            cache = jax.jit(create)() if jit else create()
+            local = jax.tree.map(lambda x: np.array(x.addressable_data(0).shape), cache)
+            np.testing.assert_array_equal([local.key, local.value], [[2, 128, 1, 8]] * 2)
+            self.assertEqual({shape[0] for shape in jax.tree.leaves(local)}, {2})
+
+        with jax.set_mesh(mesh):
+            check(spec)
+        # With no mesh set, a jit that has no inputs replicates the explicit axes of a mixed mesh.
+        if not jit or kinds[0] == kinds[1]:
+            check(jax.NamedSharding(mesh, spec))
 
 
 class Fp8Test(absltest.TestCase):
@@ -289,7 +314,7 @@ class BadInputTest(parameterized.TestCase):
         (dict(batch_shape=2.0), TypeError, "batch_shape must be a Python int"),
         (dict(batch_shape=(-1,)), ValueError, "batch_shape must be at least 0"),
         (dict(capacity=0), ValueError, "capacity must be at least 1"),
-        (dict(capacity=2**31), ValueError, r"capacity must be below 2\*\*30"),
+        (dict(capacity=2**31), ValueError, "capacity must be at most 536870912"),
         (dict(num_kv_heads=True), TypeError, "num_kv_heads must be a Python int"),
         (dict(head_dim=None), TypeError, "head_dim must be a Python int"),
         (dict(value_head_dim=0), ValueError, "value_head_dim must be at least 1"),

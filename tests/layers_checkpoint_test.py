@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
+import pytest
 from absl.testing import absltest
 from flax import linen as nn
 from flax import nnx, serialization
@@ -77,6 +78,7 @@ class CheckpointTest(absltest.TestCase):
         with self.assertRaisesRegex(TypeError, "got dict.*fresh cache as the target"):
             step(self.through_orbax(used))
 
+    @pytest.mark.lower_bound
     def test_the_stored_tree_is_fixed(self):
         """Changing an expectation here breaks users' checkpoints."""
         parameters = {
@@ -132,6 +134,7 @@ class CheckpointTest(absltest.TestCase):
         self.assertEqual(cache.valid[:4].tolist(), [True, False, True, True])
         self.assertEqual((cache.lengths, cache.num_tokens, cache.evicted), (7, 5, 3))
 
+    @pytest.mark.lower_bound
     def test_a_cache_as_the_first_release_stored_it_goes_on_decoding(self):
         """Tokens 0 to 5 have passed through four slots, and token 3 was padding."""
         stored = np.zeros((128, 1, 1), jnp.float8_e4m3fn)

@@ -17,8 +17,8 @@ import maskattn
 import maskattn.linen
 from tests.layers_harness import normal
 
-SEEDS = range(6)
-MORE_SEEDS = range(6, 60)
+SEEDS = range(3)
+MORE_SEEDS = range(3, 60)
 
 
 def doubled_dot(*args, out_sharding=None, **kwargs):
@@ -76,17 +76,19 @@ LINEN = SHARED | dict(
 CALL = dict(
     batch=((), (2,), (2, 3)),
     inputs=(1, 2, 3),
-    mask=(None, bool, np.float32, np.int32, "per head", "per key"),
+    mask=(None, "per pair", "per head"),
+    mask_dtype=(np.float32, bool, np.int32),
+    mask_rows=(5, 5, 1),
     is_causal=(False, True),
     sow_weights=(False, True),
 )
 
 
 def draw(space, seed):
-    """One value an argument. Any six seeds from a multiple of six cover every value of each."""
-    block, turn = divmod(seed, 6)
+    """One value an argument. Three seeds from a multiple of three cover every value of each."""
+    block, turn = divmod(seed, 3)
     rng = np.random.default_rng([block, len(space)])
-    return {name: values[rng.permutation(6)[turn] % len(values)] for name, values in space.items()}
+    return {name: values[rng.permutation(3)[turn] % len(values)] for name, values in space.items()}
 
 
 def draw_call(seed, settings, features, kv_features):
@@ -96,11 +98,12 @@ def draw_call(seed, settings, features, kv_features):
     key_length = 5 if count == 1 else 7
     inputs = [normal(seed, *batch, 5, features)]
     inputs += [normal(seed + i, *batch, key_length, kv_features) for i in range(1, count)]
-    if (kind := call["mask"]) is not None:
-        heads = settings["num_heads"] if kind == "per head" else 1
-        mask = normal(seed, *batch, heads, 1 if kind == "per key" else 5, key_length) > -0.3
+    dtype, rows = call.pop("mask_dtype"), call.pop("mask_rows")
+    if call["mask"] is not None:
+        heads = settings["num_heads"] if call["mask"] == "per head" else 1
+        mask = normal(seed, *batch, heads, rows, key_length) > -0.3
         mask[..., 0] = True  # On a row that sees nothing we differ on purpose.
-        call["mask"] = mask if isinstance(kind, str) else mask.astype(kind)
+        call["mask"] = mask.astype(dtype)
     if settings["deterministic"] is None:
         call["deterministic"] = True
     return inputs, call
@@ -194,6 +197,7 @@ class DifferentialTest(parameterized.TestCase):
     def test_linen(self, seed):
         self.check_linen(seed)
 
+    @pytest.mark.lower_bound
     def test_the_spaces_name_every_argument_that_flax_has(self):
         """A new argument in Flax fails here, until it is tested."""
         names = lambda fn: set(inspect.signature(fn).parameters)
@@ -263,6 +267,7 @@ class FlaxDecodingCodeTest(absltest.TestCase):
         view = nnx.view(layer, decode=True, deterministic=True, batch_size=2, max_length=5)
         self.assertEqual((view.decode, view.deterministic), (True, True))
         self.assertEqual((view.cache.get_value().capacity, layer.cache), (5, None))
+        self.assertIn("that cache's capacity", nnx.view_info(layer))
 
 
 class LinenNamesTest(absltest.TestCase):
@@ -285,6 +290,7 @@ class LinenNamesTest(absltest.TestCase):
 
 
 class AttentionFnTest(absltest.TestCase):
+    @pytest.mark.lower_bound
     def test_guards_empty_rows_in_flaxs_layers(self):
         x, valid = normal(0, 1, 5, 8), np.array([[0, 0, 0, 1, 1]])
         mask = nn.combine_masks(nn.make_causal_mask(valid), nn.make_attention_mask(valid, valid))

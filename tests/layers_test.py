@@ -108,7 +108,7 @@ class ExtrasTest(chex.TestCase):
 
     def test_linen_module_with_array_settings_hashes(self):
         make = lambda: maskattn.linen.MultiHeadAttention(
-            2, alibi_slopes=np.ones(2), scale=jnp.ones(()), cache_options=dict(window=4)
+            2, alibi_slopes=np.ones(2), scale=jnp.ones(()), cache_options=dict(key_scale=np.ones(2))
         )
         self.assertEqual(hash(make()), hash(make()))
 
@@ -193,7 +193,9 @@ class BadInputTest(parameterized.TestCase):
             (make(scale=np.ones(4)), "scale must be a real number"),
             (make(scale="big"), "scale must be"),
             (make(softcap=-1.0), "softcap"),
-            (make(dtype=jnp.int32), "int32"),
+            (make(dtype=jnp.int32), "dtype must be a floating-point dtype.*int32"),
+            (make(param_dtype="half float"), "param_dtype must be a floating-point dtype"),
+            (make(out_features=-1), "out_features must be at least 1"),
             (make(implementation="flash"), "implementation"),
             (make(dropout_rate=-0.1, deterministic=True), r"dropout_rate must be in \[0, 1\)"),
             (make(use_sinks=np.zeros(4)), "use_sinks must be True or False"),
@@ -231,8 +233,11 @@ class BadInputTest(parameterized.TestCase):
 
     def test_nnx_only(self):
         make = lambda **settings: maskattn.MultiHeadAttention(2, 12, rngs=nnx.Rngs(0), **settings)
-        dropping = dict(dropout_rate=0.1, decode=False)
+        dropping, key = dict(dropout_rate=0.1, decode=False), jax.random.key(0)
         self.check((
+            (lambda: make(in_kv_features=2.5), "in_kv_features must be a Python int"),
+            (lambda: maskattn.MultiHeadAttention(2, 12, rngs=key), "rngs must be an nnx.Rngs"),
+            (lambda: make(**dropping)(X, deterministic=False, rngs=key), "rngs must be an nnx"),
             (lambda: make()(X), "decode must be True or False"),
             (lambda: make(decode=True)(X), "call init_cache"),
             (lambda: make(decode=False)(X[..., :4]), "inputs_q must have in_features=12"),

@@ -10,6 +10,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from maskattn import _checks
 from maskattn._call import FLOAT8
+from maskattn._frame import MAX_LENGTH
 
 _FLOATS = tuple(map(jnp.dtype, (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)))
 _ATTEND_OPTIONS = (
@@ -34,8 +35,8 @@ def broadcasts(shape: Sequence[int], target: Sequence[int]) -> bool:
 
 def size(name: str, x: Any) -> int:
     """A positive int, small enough that adding two cannot overflow an int32 index."""
-    if _checks.count(name, x, low=1) >= 2**30:
-        raise ValueError(f"{name} must be below 2**30, but got {x}.")
+    if _checks.count(name, x, low=1) > MAX_LENGTH:
+        raise ValueError(f"{name} must be at most {MAX_LENGTH}, but got {x}.")
     return int(x)
 
 

@@ -4,7 +4,8 @@ Every function here takes arrays whose leading axes are the batch. The scatter a
 mapped over those axes rather than indexed by them, which is what lets XLA partition them.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -67,9 +68,24 @@ def zeros(shape: tuple[int, ...], dtype: DTypeLike, sharding: NamedSharding | No
     if sharding is None:
         return jnp.zeros(shape, dtype)
     sharding = _leading(sharding, len(shape))
-    if sharding.mesh.are_all_axes_explicit:
-        return jnp.zeros(shape, dtype, out_sharding=sharding)
-    return jnp.zeros(shape, dtype, device=sharding)
+    # Compiled, so that no device ever holds the whole array.
+    make = jax.jit(_split_zeros, static_argnums=(0, 1, 2), out_shardings=sharding)
+    return make(shape, dtype, sharding)
+
+
+def _split_zeros(shape: tuple[int, ...], dtype: DTypeLike, sharding: NamedSharding) -> jax.Array:
+    """Explicit axes go in the type, and automatic ones in a constraint, to last in an outer jit."""
+    mesh = sharding.mesh
+    typed = _over_axes(sharding, mesh.explicit_axes) if mesh.explicit_axes else None
+    x = jnp.zeros(shape, dtype, out_sharding=typed)
+    if mesh.auto_axes:
+        x = jax.lax.with_sharding_constraint(x, _over_axes(sharding, mesh.auto_axes))
+    return x
+
+
+def _over_axes(sharding: NamedSharding, axes: Sequence[Any]) -> NamedSharding:
+    kept = (tuple(a for a in jax.tree.leaves(entry) if a in axes) for entry in sharding.spec)
+    return NamedSharding(sharding.mesh, PartitionSpec(*(entry or None for entry in kept)))
 
 
 def storage_sharding(key: jax.Array) -> NamedSharding | None:

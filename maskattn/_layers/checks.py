@@ -1,10 +1,12 @@
 """Checks of the arguments that both layers take."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax.core import FrozenDict
 
 from maskattn import _checks, masks
 from maskattn._cache import checks as cache_checks
@@ -12,14 +14,28 @@ from maskattn._cache import checks as cache_checks
 
 def head_dim(qkv_features: Any, num_heads: Any, num_kv_heads: Any) -> int:
     heads = cache_checks.size("num_heads", num_heads)
-    features = cache_checks.size("qkv_features", qkv_features)
+    width = cache_checks.size("qkv_features", qkv_features)
     if num_kv_heads is not None and heads % cache_checks.size("num_kv_heads", num_kv_heads):
         raise ValueError(f"num_kv_heads must divide num_heads, {heads}, but got {num_kv_heads}.")
-    if features % heads:
-        raise ValueError(
-            f"qkv_features must be divisible by num_heads, {heads}, but is {features}."
-        )
-    return features // heads
+    if width % heads:
+        raise ValueError(f"qkv_features must be divisible by num_heads, {heads}, but is {width}.")
+    return width // heads
+
+
+def features(**sizes: Any) -> None:
+    for name, size in sizes.items():
+        if size is not None:
+            cache_checks.size(name, size)
+
+
+def dtypes(**given: Any) -> None:
+    for name, dtype in given.items():
+        try:
+            is_float = dtype is None or jnp.issubdtype(dtype, jnp.floating)
+        except TypeError:
+            is_float = False
+        if not is_float:
+            raise TypeError(f"{name} must be a floating-point dtype, but got {dtype!r}.")
 
 
 def hooks(normalize_qk: bool, query_norm: Any, key_norm: Any, rope: Any) -> None:
@@ -49,6 +65,19 @@ def constant(name: str, value: Any, shape: tuple[int, ...]) -> Any:
     if (values := _checks.known(value)) is None:
         return value
     return tuple(map(float, values)) if shape else float(values)
+
+
+def cache_options(given: Any) -> FrozenDict[str, Any]:
+    """The options in a form that hashes, if their values are known."""
+    if not isinstance(given, Mapping):
+        raise TypeError(f"cache_options must be a dict, but got {given!r}.")
+
+    def frozen(x: Any) -> Any:
+        if isinstance(x, np.ndarray | jax.Array) and (values := _checks.known(x)) is not None:
+            x = values.tolist()
+        return tuple(map(frozen, x)) if isinstance(x, list) else x
+
+    return FrozenDict({name: frozen(x) for name, x in given.items()})
 
 
 def inputs(inputs_q: Any, inputs_k: Any, inputs_v: Any) -> tuple[Any, Any, Any]:

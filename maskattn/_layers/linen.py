@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 from flax import linen as nn
-from flax.core import FrozenDict
 from jax.typing import ArrayLike
 
 from maskattn import _checks, masks
@@ -53,15 +52,15 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
     def __post_init__(self) -> None:
         attention_fn.refuse_foreign(self.attention_fn)
         checks.hooks(self.normalize_qk, self.query_norm, self.key_norm, self.rope)
+        checks.features(num_heads=self.num_heads, out_features=self.out_features)
+        checks.dtypes(dtype=self.dtype, param_dtype=self.param_dtype)
         checks.dropout_rate(self.dropout_rate)
         _checks.switch("use_sinks", self.use_sinks)
         # A Linen module is often a static argument, and so has to hash.
         self.scale = checks.constant("scale", self.scale, ())
         self.alibi_slopes = checks.constant("alibi_slopes", self.alibi_slopes, (self.num_heads,))
         if self.cache_options is not None:
-            if not isinstance(self.cache_options, Mapping):
-                raise TypeError(f"cache_options must be a dict, but got {self.cache_options!r}.")
-            self.cache_options = FrozenDict(self.cache_options)
+            self.cache_options = checks.cache_options(self.cache_options)
         super().__post_init__()
 
     @nn.compact

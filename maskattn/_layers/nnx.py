@@ -57,6 +57,12 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         rope: core.Rope | None = None,
         **flax_arguments: Any,
     ) -> None:
+        if not isinstance(rngs, nnx.Rngs):
+            raise TypeError(f"rngs must be an nnx.Rngs, but got {type(rngs).__name__}.")
+        checks.features(
+            in_features=in_features, out_features=out_features, in_kv_features=in_kv_features
+        )
+        checks.dtypes(**{name: flax_arguments.get(name) for name in ("dtype", "param_dtype")})
         features = in_features if qkv_features is None else qkv_features
         checks.head_dim(features, num_heads, num_kv_heads)
         checks.hooks(flax_arguments.get("normalize_qk", False), query_norm, key_norm, rope)
@@ -165,11 +171,12 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         """Called by `nnx.view`.
 
         Args:
-            deterministic: if True, dropout is off.
-            decode: if True, the layer uses its cache.
-            batch_size: with `max_length`, makes a cache if the layer has none.
-            max_length: that cache's capacity.
+          deterministic: if True, dropout is off.
+          decode: if True, the layer uses its cache.
+          batch_size: with `max_length`, makes a cache if the layer has none.
+          max_length: that cache's capacity.
         """
+        # `nnx.view_info` parses the list above, and needs it indented by two.
         if deterministic is not None:
             self.deterministic = deterministic
         if decode is not None:
@@ -210,6 +217,10 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         if stream is None:
             raise ValueError(
                 "Dropout needs rngs= in the call, since the layer has keep_rngs=False."
+            )
+        if not callable(stream):
+            raise TypeError(
+                f"rngs must be an nnx.Rngs or nnx.RngStream, but got {type(rngs).__name__}."
             )
         return heads.dropout_options(self.dropout_rate, stream(), self.broadcast_dropout)
 
