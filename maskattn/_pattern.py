@@ -14,7 +14,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from maskattn._tile import WORD, Tile, maybe, pad_operand, pad_to, record, static
+from maskattn._tile import WORD, Tile, maybe, negate, pad_operand, pad_to, record, static
 
 type Pattern = Band | Ids | Bits | All | AnyOf | Not
 
@@ -113,7 +113,7 @@ class Not:
     part: Pattern
 
     def visible(self, tile: Tile) -> jax.Array:
-        return jnp.logical_not(self.part.visible(tile))
+        return negate(self.part.visible(tile))
 
 
 def _join(fn: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:

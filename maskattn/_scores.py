@@ -13,7 +13,7 @@ import numpy as np
 
 from maskattn._pattern import Pattern
 from maskattn._softmax import Base
-from maskattn._tile import Tile, record, static
+from maskattn._tile import Tile, negate, record, static
 
 # Key `s` of a row draws `hash(seed + s * COUNTER_STEP)`. This is 2**32 over the golden ratio.
 COUNTER_STEP = np.uint32(0x9E3779B9)
@@ -63,7 +63,7 @@ class Scoring:
         if self.bias is not None:
             bias = tile.read(self.bias)
             wide = bias.astype(jnp.promote_types(bias.dtype, x.dtype))
-            shown = ~(wide <= float(jnp.finfo(bias.dtype).min) / 2)  # True for NaN.
+            shown = negate(wide <= float(jnp.finfo(bias.dtype).min) / 2)  # True for NaN.
             visible = shown if visible is None else visible & shown
             x = x + wide.astype(x.dtype)
         if self.slopes is not None:
@@ -113,7 +113,9 @@ class Scoring:
             shares["scale"] = d * scored.dots * self.fixed_scale
         if self.scale is not None:
             d = d * tile.read(self.scale)
-        return jax.tree.map(lambda x: _hide(scored.visible, x, 0), (d, shares))
+        # The weights tell which pairs are hidden, so a kernel need not keep the mask as well.
+        counted = None if scored.visible is None else weights != 0
+        return jax.tree.map(lambda x: _hide(counted, x, 0), (d, shares))
 
     def _distance(self, tile: Tile, dtype: Any) -> jax.Array:
         return jnp.abs((tile.read(self.positions) - tile.key_index()).astype(dtype))

@@ -33,6 +33,11 @@ def maybe[T](fn: Callable[[Any], T], x: Any) -> T | None:
     return None if x is None else fn(x)
 
 
+def negate(x: jax.Array) -> jax.Array:
+    """`~x`, which Mosaic GPU cannot lower for booleans."""
+    return x ^ True
+
+
 def round_up(n: int, multiple: int) -> int:
     return -(-n // multiple) * multiple
 

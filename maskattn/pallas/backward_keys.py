@@ -224,6 +224,14 @@ def _run_block(
     pipeline.run(kernel.gpu, kernel.workers, [key, value], [d_output, query], visits.total, work)
 
 
+def _opaque_zero(step: Index) -> Index:
+    """Keeps the compiler from working out, before the loop, the address of each piece of K and V.
+
+    They would overflow the uniform registers, and push accumulators out to local memory.
+    """
+    return step >> 30
+
+
 class _Totals(NamedTuple):
     d_key: jax.Array
     d_value: jax.Array
@@ -256,7 +264,7 @@ class _Rows:
             cotangents = scratch.d_output.buffer[feed.wait(d_output, n)]
             slot = feed.wait(query, n)
             queries = Factors(scratch.query.buffer[slot], cotangents)
-            factors = self._keys(), Factors(*(x.part(self._own(1)) for x in queries))
+            factors = self._keys(_opaque_zero(n)), Factors(*(x.part(self._own(1)) for x in queries))
             statistics: Any = [functools.partial(self._statistic, slot, i) for i in (0, 1)]
             found = tile_gradients(
                 kernel.gpu.family, tile, pattern, scoring, factors, statistics, wanted
@@ -277,7 +285,7 @@ class _Rows:
             plgpu.barrier_arrive(self.scratch.exchanged)
             plgpu.barrier_wait(self.scratch.exchanged)
         gradients = totals.d_key * scoring.fixed_scale, totals.d_value * scoring.dropout_gain
-        for result, x, room in zip((results.d_key, results.d_value), gradients, self._keys()):
+        for result, x, room in zip((results.d_key, results.d_value), gradients, self._keys(0)):
             staged = kernel.parts == 1 and result.data.dtype == kernel.shapes.dtype
             result.store((b, first, unit), x, room if staged else None, self.part * x.shape[1])
         for name, x in totals.sums.items():
@@ -291,7 +299,7 @@ class _Rows:
         kernel, scratch, (d_output, query) = self.kernel, self.scratch, self.streams
         weights: Any = found.weights
         d_dots: Any = found.d_dots
-        copy = launch.divide(n, 2)[1]
+        copy = n & 1
         for buffer, x in (scratch.weights, weights), (scratch.d_dots, d_dots):
             if buffer is not None:
                 buffer[copy].part(self._own(0), self._own(1)).ref[...] = x
@@ -314,11 +322,11 @@ class _Rows:
                 self.feed.release(query, n)
                 return keys, values
 
-            return self._add_d_query(whole, copy, end) if kernel.fused else end(0)
+            return self._add_d_query(n, whole, end) if kernel.fused else end(0)
 
         return products.with_sums(kernel.gpu.family, body, totals.d_key, totals.d_value)
 
-    def _add_d_query(self, whole: RegisterTile, copy: Index, meanwhile: Any) -> Any:
+    def _add_d_query(self, n: Index, whole: RegisterTile, meanwhile: Any) -> Any:
         """Adds this warpgroup's half of a tile of dQ, and returns `meanwhile(1)`."""
         scratch, result, (rows, features) = (
             self.scratch,
@@ -328,12 +336,12 @@ class _Rows:
         assert scratch.d_dots is not None and scratch.d_query is not None and result is not None
         by_rows = rows < whole.shape[1]
         row, feature = (self.worker * rows, 0) if by_rows else (0, self.worker * features)
-        d_dots, staging = scratch.d_dots[copy].T, scratch.d_query[self.worker]
+        d_dots, staging = scratch.d_dots[n & 1].T, scratch.d_query[self.worker]
         if not self.kernel.shares_keys:
             plgpu.barrier_wait(scratch.exchanged)
 
         def body(d_query: Sum) -> Any:
-            keys = scratch.key.buffer[0].part(columns=span(feature, features))
+            keys = scratch.key.buffer[_opaque_zero(n)].part(columns=span(feature, features))
             d_query.add(d_dots.part(span(row, rows)), keys)
             done = meanwhile(1)
             total, at = d_query.read(), (whole.batch[0], whole.start[1] + row, whole.head[0])
@@ -371,6 +379,6 @@ class _Rows:
         size = block.shape[1] // self.kernel.parts
         return block.part(columns=span(self.part * size, size))
 
-    def _keys(self) -> Factors:
-        blocks = self.scratch.key.buffer[0], self.scratch.value.buffer[0]
+    def _keys(self, zero: Index) -> Factors:
+        blocks = self.scratch.key.buffer[zero], self.scratch.value.buffer[zero]
         return Factors(*(x.part(self._own(0)) for x in blocks))
