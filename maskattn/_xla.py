@@ -14,6 +14,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import layout
 
 from maskattn import _pattern, _schedule, _scores, _xla_steps
 from maskattn._coverage import Grid
@@ -76,7 +77,7 @@ class _Walk:
     box: tuple[int, int]
     schedule: _schedule.Schedule
     seen_keys: jax.Array | None
-    precision: Any
+    xla: Xla
 
     @staticmethod
     def plan(problem: Problem, xla: Xla) -> _Walk:
@@ -93,7 +94,7 @@ class _Walk:
         else:
             schedule, _, seen_keys = _schedule.plan(padded.pattern, grid)
         padded = dataclasses.replace(padded, **arrays)
-        return _Walk(padded, grid, box, schedule, seen_keys, xla.precision)
+        return _Walk(padded, grid, box, schedule, seen_keys, xla)
 
     def each_row[T](self, body: Callable[[_Row, T], T], start: T) -> T:
         problem, box, rows = self.problem, self.box, self.grid.shape[0]
@@ -180,6 +181,8 @@ class _Row:
             block = x.at[pages].get(mode="promise_in_bounds")
             block = block.reshape(self.box[0], count, *x.shape[2:])
             block = lax.dynamic_slice_in_dim(block, head, self.key_heads, 2)
+        if self.walk.xla.steps.pins_layout and self.walk.grid.shape[0] == 1:
+            block = layout.with_layout_constraint(block, layout.Layout((0, 1, 2, 3)))
         return block.swapaxes(1, 2).astype(problem.query.dtype)
 
     def add_keys(self, x: jax.Array, tile: ArrayTile, block: jax.Array) -> jax.Array:
@@ -205,7 +208,7 @@ class _Row:
             f"bh{spec[:2]},bh{second}->bh{result}",
             grouped(by_query.astype(dtype)),
             grouped(other),
-            precision=self.walk.precision,
+            precision=self.walk.xla.precision,
             preferred_element_type=self.walk.problem.score_dtype,
         )
         return product.reshape(*by_query.shape[:3], -1) if result[0] == "q" else product

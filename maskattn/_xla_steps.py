@@ -26,12 +26,15 @@ class Steps:
       elements: How many scores, keys and values a step may hold, unless one tile has more.
       joins_masks: Whether entries with different masks share a step. Each then visits the tiles
         of all the others.
+      pins_layout: Whether a single row of tiles reads keys and values as they lie. Left to itself,
+        XLA on a GPU transposes the whole of a cache ahead of the loop.
     """
 
     tiles: tuple[int, int]
     multiple: int
     elements: int
     joins_masks: bool
+    pins_layout: bool
 
     def grid(self, problem: Problem) -> Grid:
         limit, greatest = self.tiles
@@ -78,7 +81,9 @@ def _divisors(n: int) -> list[int]:
 
 # Every step costs launches and, on a GPU, a wait for the loop's condition. So steps are large,
 # and skip less. These sizes are reasoned, not timed.
-ACCELERATOR = Steps(tiles=(1024, 4096), multiple=128, elements=2**25, joins_masks=True)
+ACCELERATOR = Steps(
+    tiles=(1024, 4096), multiple=128, elements=2**25, joins_masks=True, pins_layout=True
+)
 
 # Products run at full speed from a side of 256, and larger tiles waste more along a mask's edge.
 # A step stays in the cores' caches: on two cores, one over a whole large batch takes twice as long.
@@ -87,6 +92,7 @@ CPU = Steps(
     multiple=WORD,
     elements=min(2**19 * max(2, os.cpu_count() or 1), ACCELERATOR.elements),
     joins_masks=False,
+    pins_layout=False,
 )
 
 

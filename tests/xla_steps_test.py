@@ -9,6 +9,7 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 import maskattn
+from benchmarks import offline
 from maskattn import _call, _xla_steps
 from tests import conformance_cases as cases
 from tests import mask_twins as twins
@@ -47,6 +48,10 @@ def _scratch(fn, *args):
     return jax.jit(fn).lower(*args).compile().memory_analysis().temp_size_in_bytes
 
 
+def _step(query, cache):
+    return cache.attend(query, implementation="xla")
+
+
 class StepsTest(parameterized.TestCase):
     @parameterized.named_parameters(
         ("joined_heads", _UNEVEN, 2),
@@ -57,7 +62,9 @@ class StepsTest(parameterized.TestCase):
         ("bias_that_neighbours_share", _HALF_SHARED_BIAS, 8),
     )
     def test_any_box_gives_the_oracles_result(self, case, tiles_a_step):
-        steps = _xla_steps.Steps((32, 32), 32, elements=tiles_a_step, joins_masks=True)
+        steps = _xla_steps.Steps(
+            (32, 32), 32, elements=tiles_a_step, joins_masks=True, pins_layout=True
+        )
         inputs = case.inputs()
         poisoned = inputs.poisoned()
         run = functools.partial(oracle.both_passes, "xla", tuple(inputs.options.items()))
@@ -102,8 +109,15 @@ class StepsTest(parameterized.TestCase):
             step = lambda q, x: maskattn.dot_product_attention(q, x, x, implementation="xla")
         else:
             cache = jax.eval_shape(lambda: maskattn.KVCache.create(1, keys, 8, 64, dtype=dtype))
-            step = lambda q, x: x.attend(q, implementation="xla")
+            step = _step
         self.assertLess(_scratch(step, query, cache), 48 * _MIB)
+
+    def test_short_query_copies_no_cache_on_a_gpu(self):
+        offline.skip_unless_available()
+        query = jax.ShapeDtypeStruct((8, 1, 32, 128), jnp.float32)
+        cache = jax.eval_shape(lambda: maskattn.KVCache.create(8, 2**16, 8, 128))
+        memory = offline.compile_in_worker("a100", _step, query, cache).memory
+        self.assertLess(memory.temp_bytes, memory.argument_bytes / 16)
 
 
 if __name__ == "__main__":
