@@ -88,7 +88,9 @@ class _Walk:
             sizes["page_table"] = grid.keys // problem.key.shape[1]
         elif grid.shape[0] > 1:  # One row reads its live keys in less time than a copy takes.
             sizes |= {"key": grid.keys, "value": grid.keys}
-        arrays = {name: pad_to(getattr(problem, name), 1, size) for name, size in sizes.items()}
+        arrays: Any = {
+            name: pad_to(getattr(problem, name), 1, size) for name, size in sizes.items()
+        }
         if any(min(pair) > 1 for pair in zip(box, _pattern.extent(padded.pattern), strict=True)):
             schedule, seen_keys = _schedule.joined(padded.pattern, grid, box)
         else:
@@ -241,7 +243,7 @@ def _forward_row(row: _Row, results: tuple[jax.Array, jax.Array]) -> tuple[jax.A
     zeros = jnp.zeros((*query.shape[:3], problem.value.shape[3]), problem.score_dtype)
     softmax, weighted = row.each_tile(step, (Softmax.start(zeros[..., 0], Base()), zeros))
     sink = None if problem.sinks is None else row.per_query(problem.sinks)
-    gain = scoring.dropout_gain
+    gain: Any = scoring.dropout_gain
     if problem.value_scale is not None:
         gain = gain * row.per_query(problem.value_scale)
     output, lse = results
