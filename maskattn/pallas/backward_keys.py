@@ -307,9 +307,11 @@ class _Rows:
             plgpu.commit_smem()
         if scratch.exchanged is not None:
             plgpu.barrier_arrive(scratch.exchanged)
-        if scratch.weights is not None and scratch.d_dots is not None:
+        if scratch.weights is not None:
             plgpu.barrier_wait(scratch.exchanged)
-            weights, d_dots = scratch.weights[copy], scratch.d_dots[copy]
+            weights = scratch.weights[copy]
+        if scratch.d_dots is not None:  # Keeping it in registers as well would spill.
+            d_dots = scratch.d_dots[copy].part(self._own(0))
 
         def body(d_key: Sum, d_value: Sum) -> tuple[jax.Array, jax.Array]:
             d_value.add(weights, self._own_features(queries.weighted))
@@ -328,29 +330,27 @@ class _Rows:
 
     def _add_d_query(self, n: Index, whole: RegisterTile, meanwhile: Any) -> Any:
         """Adds this warpgroup's half of a tile of dQ, and returns `meanwhile(1)`."""
-        scratch, result, (rows, features) = (
-            self.scratch,
-            self.results.d_query,
-            self.kernel.d_query_shape,
-        )
+        scratch, result = self.scratch, self.results.d_query
         assert scratch.d_dots is not None and scratch.d_query is not None and result is not None
-        by_rows = rows < whole.shape[1]
-        row, feature = (self.worker * rows, 0) if by_rows else (0, self.worker * features)
-        d_dots, staging = scratch.d_dots[n & 1].T, scratch.d_query[self.worker]
+        (rows, features), staging = self.kernel.d_query_shape, scratch.d_query[self.worker]
+        row, first = (self.worker * rows, 0) if rows < whole.shape[1] else (0, self.worker * features)
+        at, width = (whole.batch[0], whole.start[1] + row, whole.head[0]), staging.shape[1]
+        d_dots = scratch.d_dots[n & 1].T.part(span(row, rows))
+        keys = lambda start: scratch.key.buffer[_opaque_zero(n)].part(columns=span(start, width))
         if not self.kernel.shares_keys:
             plgpu.barrier_wait(scratch.exchanged)
 
-        def body(d_query: Sum) -> Any:
-            keys = scratch.key.buffer[_opaque_zero(n)].part(columns=span(feature, features))
-            d_query.add(d_dots.part(span(row, rows)), keys)
+        def first_piece(d_query: Sum) -> Any:
+            d_query.add(d_dots, keys(first))
             done = meanwhile(1)
-            total, at = d_query.read(), (whole.batch[0], whole.start[1] + row, whole.head[0])
-            for start in range(0, features, staging.shape[1]):
-                piece = total[:, start : start + staging.shape[1]]
-                result.add(at, piece, staging, feature + start)
+            result.add(at, d_query.read(), staging, first)
             return done
 
-        return products.with_sums("wgmma", body, (rows, features))
+        done = products.with_sums("wgmma", first_piece, (rows, width))
+        for start in range(width, features, width):
+            piece = products.multiply("wgmma", d_dots, keys(first + start))
+            result.add(at, piece, staging, first + start)
+        return done
 
     def _add_shares(
         self, tile: RegisterTile, shares: dict[str, jax.Array], sums: dict[str, jax.Array]
