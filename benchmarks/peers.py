@@ -118,19 +118,24 @@ class JaxPeer:
             if gradient:
                 jax.eval_shape(self.both_passes, query, key, value, masking, out)
         except Exception as error:  # Of any kind: a missing cuDNN is a SystemError.
-            return f"{type(error).__name__}: {error}".splitlines()[0]
+            return one_line(error)
         return None
 
     def forward(self, query: Any, key: Any, value: Any, masking: Masking) -> Callable[[], Any]:
-        return _bind(self.attend, query, key, value, masking)
+        return bind(self.attend, query, key, value, masking)
 
     def gradient(
         self, query: Any, key: Any, value: Any, masking: Masking, cotangent: Any
     ) -> Callable[[], tuple[Any, ...]]:
-        return _bind(self.both_passes, query, key, value, masking, cotangent)
+        return bind(self.both_passes, query, key, value, masking, cotangent)
 
 
-def _bind(fn: Callable[..., Any], *args: Any) -> Callable[[], Any]:
+def one_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".splitlines()[0]
+
+
+def bind(fn: Callable[..., Any], *args: Any) -> Callable[[], Any]:
+    """Compiles `fn`, and returns a call of it that waits for the result."""
     args = jax.block_until_ready(jax.device_put(args))
     compiled = jax.jit(fn).lower(*args).compile()
     return lambda: jax.block_until_ready(compiled(*args))

@@ -1,0 +1,174 @@
+"""The shapes and masks that are measured, and the check that comes before any timing."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import maskattn
+from benchmarks import peers
+from maskattn import masks
+
+OURS = "maskattn"
+FEATURES = 2048  # Heads times head size.
+TOKENS = 16384  # Batch times length.
+HEAD_SIZES = 64, 128, 256
+_DOCUMENTS = 8
+_BLOCKS = 8  # Along each side of a block-sparse mask.
+
+
+class WrongResultError(Exception):
+    """An implementation disagrees with the reference."""
+
+
+def _documents(length: int) -> np.ndarray:
+    return np.arange(length, dtype=np.int32)[None] * _DOCUMENTS // length
+
+
+def _block_sparse(length: int) -> jax.Array:
+    """A quarter of the blocks: the diagonal, and one more in each row."""
+    block = jnp.arange(length) * _BLOCKS // length
+    return (block[:, None] == block) | ((3 * block[:, None] + 1) % _BLOCKS == block)
+
+
+def _left_padding(length: int) -> masks.Mask:
+    real = np.arange(length)[None] >= length * 3 // 10
+    return masks.causal() & masks.padding(query=real, key=real)
+
+
+MASKS: dict[str, Callable[[int], masks.Mask | None]] = {
+    "no mask": lambda _: None,
+    "causal": lambda _: masks.causal(),
+    "window": lambda length: masks.window(left=length // 8, right=0),
+    "documents": lambda length: masks.segments(_documents(length)),
+    "block-sparse": lambda length: masks.dense(_block_sparse(length)),
+    "dense documents": lambda length: masks.dense(_documents(length) == _documents(length).T),
+    "chunked": lambda length: masks.causal() & masks.chunked(length * 3 // 10),
+    "prefix-LM": lambda length: masks.causal() | masks.prefix(length * 3 // 10),
+    "left padding": _left_padding,
+}
+
+
+def ours(implementation: Any) -> peers.JaxPeer:
+    """This library as a peer. Where the others take a `Masking`, it takes `Case.mask()`."""
+    return peers.JaxPeer(OURS, functools.partial(_attend, implementation))
+
+
+def _attend(implementation: Any, query: Any, key: Any, value: Any, mask: Any) -> jax.Array:
+    return maskattn.dot_product_attention(
+        query, key, value, mask=mask, implementation=implementation
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """Self-attention over `[batch, length, heads, head_size]`, under one of `MASKS`."""
+
+    family: str
+    shape: tuple[int, int, int, int]
+    dtype: str = "bfloat16"
+
+    @staticmethod
+    def standard(family: str, length: int = 8192, head_size: int = 128) -> Case:
+        return Case(family, (TOKENS // length, length, FEATURES // head_size, head_size))
+
+    def __str__(self) -> str:
+        return f"{self.family}, {' x '.join(map(str, self.shape))}, {self.dtype}"
+
+    @property
+    def length(self) -> int:
+        return self.shape[1]
+
+    def abstract(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(self.shape, jnp.dtype(self.dtype))
+
+    def arrays(self) -> list[jax.Array]:
+        """Query, key, value, and a cotangent that is 0 in the rows that see nothing."""
+        *inputs, cotangent = normal(4, self.shape, self.dtype)
+        return [*inputs, jnp.where(self.visible().any(1)[:, None, None], cotangent, 0)]
+
+    def mask(self) -> Any:
+        return MASKS[self.family](self.length)
+
+    def masking(self) -> peers.Masking:
+        """The mask in the cheapest form that the peers take."""
+        match self.family:
+            case "no mask" | "causal":
+                return peers.Masking(causal=self.family == "causal")
+            case "window":
+                return peers.Masking(window=(self.length // 8, 0))
+        return peers.Masking(dense=self.visible()[None, None])
+
+    def visible(self) -> jax.Array:
+        """Boolean `[T, S]`, which every batch entry and head share."""
+        size = self.length, self.length
+        if (mask := self.mask()) is None:
+            return jnp.ones(size, bool)
+        return mask.to_array(*size, batch_shape=(1,)).reshape(size)
+
+    def forward_flops(self) -> float:
+        """Of the two products, over visible pairs only. The backward pass counts as five."""
+        batch, _, heads, head_size = self.shape
+        return 4.0 * batch * heads * head_size * int(self.visible().sum())
+
+
+def normal(count: int, shape: tuple[int, ...], dtype: str) -> list[jax.Array]:
+    return [
+        jax.random.normal(key, shape, dtype) for key in jax.random.split(jax.random.key(0), count)
+    ]
+
+
+@contextlib.contextmanager
+def traced_afresh() -> Iterator[None]:
+    """Keeps JAX's caches from carrying traces into or out of a block that patches the library."""
+    jax.clear_caches()
+    try:
+        yield
+    finally:
+        jax.clear_caches()
+
+
+def _last_head(x: Any) -> Any:
+    return x[-1:, :, -1:]
+
+
+class Expected:
+    """What the reference gives in float32, for the last head of the last batch entry."""
+
+    def __init__(self, arrays: Sequence[jax.Array], visible: jax.Array) -> None:
+        self._dtype = arrays[0].dtype
+        # The peers give anything in a row that sees nothing.
+        self._rows = np.asarray(visible.any(1))[:, None, None]
+        heads = [_last_head(x).astype(jnp.float32) for x in arrays]
+        self._output, self._gradients = jax.device_get(_reference(*heads, visible))
+
+    def check_output(self, output: Any) -> None:
+        output = np.where(self._rows, np.asarray(_last_head(output)).astype(np.float32), 0)
+        require_close("output", output, self._output, self._dtype)
+
+    def check_gradients(self, gradients: Sequence[Any]) -> None:
+        for name, got, wanted in zip(("dQ", "dK", "dV"), gradients, self._gradients, strict=True):
+            require_close(name, _last_head(got), wanted, self._dtype)
+
+
+@jax.jit
+def _reference(query: Any, key: Any, value: Any, cotangent: Any, visible: Any) -> Any:
+    with jax.default_matmul_precision("highest"):
+        attend = functools.partial(_attend, "reference", mask=visible)
+        output, pull_back = jax.vjp(attend, query, key, value)
+        return output, pull_back(cotangent)
+
+
+def require_close(name: str, got: Any, wanted: Any, dtype: Any) -> None:
+    """Rounding alone gives a relative error of under 0.5% in bfloat16."""
+    got, wanted = (np.asarray(x).astype(np.float64) for x in (got, wanted))
+    error = np.linalg.norm(got - wanted) / np.linalg.norm(wanted)
+    if not error <= (1e-4 if dtype == jnp.float32 else 2e-2):
+        raise WrongResultError(f"its {name} is off by {error:.2g} of the reference's norm")

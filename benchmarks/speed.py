@@ -1,0 +1,184 @@
+"""Times both passes beside the peers. A GPU and a CPU differ in their cases and clock alone."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from benchmarks import cases, peers
+from benchmarks.cases import OURS, Case
+from benchmarks.figures import THROUGHPUT, Figure, Target
+from benchmarks.timing import Clock, Time
+
+_LENGTHS = 1024, 2048, 4096, 8192, 16384
+_RIVALS = "cudnn", "tokamax"
+# Times the faster rival on an H100, forward and backward.
+_GPU_TARGETS = {
+    "no mask": (1.05, 1.2),
+    "causal": (1.05, 1.2),
+    "window": (2.0, 2.0),
+    "documents": (2.0, 2.0),
+    "block-sparse": (2.0, 2.0),
+    "dense documents": (2.0, 2.0),
+}
+CPU_CASE = Case("causal", (1, 4096, 8, 64), "float32")
+
+
+class Passes(NamedTuple):
+    forward: Time
+    gradient: Time  # Both passes.
+
+    def seconds(self, name: str) -> float:
+        if name == "backward":
+            return self.gradient.seconds - self.forward.seconds
+        return getattr(self, name).seconds
+
+
+class Trial:
+    """A case's data, and the implementations that have been entered for timing on it."""
+
+    def __init__(self, case: Case) -> None:
+        self.case, self._arrays = case, case.arrays()
+        self._expected = cases.Expected(self._arrays, case.visible())
+        self._calls: dict[str, Callable[[], Any]] = {}
+        self.absent: dict[str, str] = {}
+
+    def enter(self, name: str, peer: peers.Peer, mask: Any, *, checked: bool = True) -> None:
+        """Compiles both passes, and raises `WrongResultError` unless they are right."""
+        *inputs, cotangent = self._arrays
+        query, key, value = inputs
+        forward = peer.forward(query, key, value, mask)
+        gradient = peer.gradient(query, key, value, mask, cotangent)
+        if checked:
+            self._expected.check_output(forward())
+            self._expected.check_gradients(gradient())
+        self._calls |= {f"{name} forward": forward, f"{name} gradient": gradient}
+
+    def invite(self, peer: peers.Peer) -> None:
+        """Enters a peer, or notes why it cannot take part."""
+        masking, x = self.case.masking(), self.case.abstract()
+        try:
+            if reason := peer.why_not(x, x, x, masking, gradient=True):
+                self.absent[peer.name] = reason
+            else:
+                self.enter(peer.name, peer, masking)
+        except Exception as error:  # Running out of memory, above all.
+            self.absent[peer.name] = peers.one_line(error)
+
+    def run(self, clock: Clock) -> dict[str, Passes]:
+        times = clock.measure(str(self.case), self._calls)
+        names = dict.fromkeys(name.rpartition(" ")[0] for name in times)
+        return {n: Passes(times[f"{n} forward"], times[f"{n} gradient"]) for n in names}
+
+
+def gpu_cases(full: bool) -> list[Case]:
+    """Every combination, or one that varies each factor in turn, the most telling first."""
+    if full:
+        product = itertools.product(cases.MASKS, _LENGTHS, cases.HEAD_SIZES)
+        return list(itertools.starmap(Case.standard, product))
+    ordered = [
+        *(Case.standard(family) for family in list(cases.MASKS)[:5]),
+        *(Case.standard("causal", head_size=size) for size in cases.HEAD_SIZES),
+        *(Case.standard("causal", length) for length in (1024, 16384, *_LENGTHS)),
+        *(Case.standard("no mask", head_size=size) for size in cases.HEAD_SIZES),
+        *(Case.standard(family) for family in cases.MASKS if family != "dense documents"),
+    ]
+    return list(dict.fromkeys(ordered))
+
+
+def kernels(
+    clock: Clock, chosen: Iterable[Case], implementation: Any, *, is_h100: bool
+) -> Iterator[list[Figure]]:
+    """The kernels beside cuDNN, tokamax and XLA. The backward pass is both less the forward."""
+    for case in chosen:
+        trial, times = _race(clock, case, implementation, [peers.CUDNN, peers.TOKAMAX, peers.XLA])
+        figures = _absences(clock, trial)
+        bounds = _GPU_TARGETS.get(case.family) if is_h100 else None
+        for at, (name, work) in enumerate([("forward", 1.0), ("backward", 2.5)]):
+            figures += _throughputs(clock, case, times, name, work)
+            if bounds is not None:
+                figures.append(against_rivals(clock, case, times, name, bounds[at]))
+        yield figures
+
+
+def against_rivals(
+    clock: Clock, case: Case, times: dict[str, Passes], name: str, bound: float
+) -> Figure:
+    rivals = [rival for rival in _RIVALS if rival in times]
+    best = min((times[rival].seconds(name) for rival in rivals), default=None)
+    ratio = None if best is None else best / times[OURS].seconds(name)
+    label, note = f"{name} speed over the fastest rival", f"of {', '.join(rivals) or 'none'}"
+    return Figure(clock.basis, str(case), label, ratio, "x", Target(">=", bound), note)
+
+
+def blockwise(clock: Clock, case: Case = CPU_CASE) -> Iterator[list[Figure]]:
+    """The "xla" path beside `jax.nn` and PyTorch, and then what it saves on packed documents."""
+    trial, times = _race(clock, case, "xla", [peers.XLA, peers.TORCH])
+    yield [
+        *_absences(clock, trial),
+        *_throughputs(clock, case, times, "forward", 1.0, xla=4.0, torch=1.0),
+        *_throughputs(clock, case, times, "gradient", 3.5, xla=3.0, torch=1.0),
+    ]
+    calls, ours = {}, cases.ours("xla")
+    for family in "no mask", "documents", "dense documents":
+        variant = Case(family, case.shape, case.dtype)
+        query, key, value, cotangent = arrays = variant.arrays()
+        calls[family] = ours.gradient(query, key, value, variant.mask(), cotangent)
+        cases.Expected(arrays, variant.visible()).check_gradients(calls[family]())
+    label = str(Case("8 packed documents", case.shape, case.dtype))
+    figure = functools.partial(Figure, clock.basis, label)
+    gradients = clock.measure(label, calls)
+    plain = gradients.pop("no mask")
+    yield [
+        figure(
+            f"{name}: gradient speed over no mask",
+            plain.seconds / time.seconds,
+            "x",
+            Target(">=", 4.0),
+            f"{_describe(time)} against {_describe(plain)}",
+        )
+        for name, time in gradients.items()
+    ]
+
+
+def _race(
+    clock: Clock, case: Case, implementation: Any, others: Sequence[peers.Peer]
+) -> tuple[Trial, dict[str, Passes]]:
+    trial = Trial(case)
+    trial.enter(OURS, cases.ours(implementation), case.mask())
+    for peer in others:
+        trial.invite(peer)
+    return trial, trial.run(clock)
+
+
+def _absences(clock: Clock, trial: Trial) -> list[Figure]:
+    return [
+        Figure(clock.basis, str(trial.case), name, note=why) for name, why in trial.absent.items()
+    ]
+
+
+def _throughputs(
+    clock: Clock, case: Case, times: dict[str, Passes], name: str, work: float, **bounds: float
+) -> list[Figure]:
+    """`work` is in forward passes. `bounds` are targets for the speed over each peer."""
+    figure, flops = functools.partial(Figure, clock.basis, str(case)), work * case.forward_flops()
+    figures, ratios = [], []
+    for peer, passes in times.items():
+        seconds = passes.seconds(name)
+        time = Time(seconds) if name == "backward" else getattr(passes, name)
+        note = _describe(time)
+        figures.append(figure(f"{peer} {name}", flops / seconds / 1e12, THROUGHPUT, note=note))
+        if peer != OURS:
+            target = Target(">=", bounds[peer]) if peer in bounds else None
+            ratio = seconds / times[OURS].seconds(name)
+            ratios.append(figure(f"{name} speed over {peer}", ratio, "x", target))
+    return figures + ratios
+
+
+def _describe(time: Time) -> str:
+    text = f"{time.seconds * 1e3:.4g} ms"
+    if time.process_seconds is None:
+        return text
+    return f"{text} ({time.process_seconds * 1e3:.4g} ms of process time)"
