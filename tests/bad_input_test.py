@@ -1,4 +1,4 @@
-"""Bad input raises at trace time, and the error names the argument, what came and what is wanted."""
+"""Bad input raises while tracing, naming the argument, what came and what is wanted."""
 
 import functools
 

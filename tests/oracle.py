@@ -161,7 +161,8 @@ def expect(inputs):
         if not np.isfinite(error):
             raise OverflowError(f"Plain attention overflows in {name}, so it bounds nothing.")
         size = np.abs(sizes.get(name, exact)[finite]).max(initial=0)
-        tolerances[name] = float(2 * error + float(jnp.finfo(dtype).eps) * size)
+        rounding = max(float(jnp.finfo(x).eps) for x in (dtype, given[name].dtype))
+        tolerances[name] = float(2 * error + rounding * size)
         if name == "lse" and softcap is None:  # A GPU's tanh is good to 11 bits only.
             tolerances[name] = min(tolerances[name], _LSE_TOLERANCE * max(size, 1))
     types = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in given.items()}

@@ -1,0 +1,70 @@
+"""The conformance suite fails when the guard is patched out."""
+
+import contextlib
+import inspect
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import pytest
+from absl.testing import absltest, parameterized
+
+from maskattn import _guard
+from tests import conformance_cases as cases
+from tests import kernel_variants, oracle
+
+# What an implementation without a guard does in place of each part, and what then goes wrong first.
+_UNGUARDED = dict(
+    initial_maximum=(lambda dtype: -jnp.inf, "output"),
+    unless_empty=(lambda total, x: x, "output"),
+    is_empty=(lambda lse: jnp.zeros(lse.shape, bool), "query|key|value"),
+    normaliser=(lambda lse, empty: lse, "query|key|value"),
+)
+
+
+@contextlib.contextmanager
+def _without(*names):
+    jax.clear_caches()
+    try:
+        with mock.patch.multiple(_guard, **{name: _UNGUARDED[name][0] for name in names}):
+            yield
+    finally:
+        jax.clear_caches()
+
+
+class GuardTest(parameterized.TestCase):
+    def assert_fails_without(self, name, implementation, case="more_queries_than_keys"):
+        """The inputs are all finite here, so any NaN is the implementation's own."""
+        inputs, expected = cases.prepared(cases.CASES[case])
+        with _without(name):
+            results = oracle.run(implementation, inputs)
+        with self.assertRaisesRegex(AssertionError, f"({_UNGUARDED[name][1]}) is wrong"):
+            expected.check(results)
+
+    def test_every_part_of_the_guard_has_an_unguarded_twin(self):
+        parts = [name for name, _ in inspect.getmembers(_guard, inspect.isfunction)]
+        self.assertCountEqual(parts, _UNGUARDED)
+
+    @parameterized.parameters(*_UNGUARDED)
+    def test_xla_needs(self, name):
+        self.assert_fails_without(name, "xla")
+
+    @pytest.mark.gpu
+    @parameterized.parameters(
+        (kernel_variants.SM90, "initial_maximum", "more_queries_than_keys"),
+        (kernel_variants.SM90, "normaliser", "more_queries_than_keys"),
+        (kernel_variants.SM90, "unless_empty", "decode_drafts"),
+        (kernel_variants.MMA_TMA, "unless_empty", "more_queries_than_keys"),
+        (kernel_variants.MMA_CP_ASYNC, "initial_maximum", "more_queries_than_keys"),
+    )
+    def test_kernels_need(self, variant, name, case):
+        self.assert_fails_without(name, variant.implementation(), case)
+
+    def test_the_reference_does_not_share_it(self):
+        inputs, expected = cases.prepared(cases.CASES["more_queries_than_keys"])
+        with _without(*_UNGUARDED):
+            expected.check(oracle.run("reference", inputs))
+
+
+if __name__ == "__main__":
+    absltest.main()
