@@ -1,7 +1,7 @@
 """Streams SmolLM2's answers to a batch of prompts, and checks them against `transformers`.
 
     pip install ".[examples]"
-    python examples/generate.py "What is the capital of France?" "Write a haiku about rain."
+    python examples/generate.py "What is the capital of France?" "Write a short poem about the rain."
 
 The prompts are prefilled in one padded step, and each later token is one call of one compiled
 step, which updates the caches in place. In float32 the greedy tokens are those of `transformers`.
@@ -28,7 +28,7 @@ import maskattn
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = (
     "What is the capital of France?",
-    "Write a haiku about rain.",
+    "Write a short poem about the rain.",
     "My bread comes out dense and flat, though I follow the recipe. Give me one likely reason.",
 )
 

@@ -1,0 +1,40 @@
+"""The examples with real weights. They need the `examples` extra, and download two models."""
+
+import importlib.util
+import os
+import pathlib
+import subprocess
+import sys
+
+import pytest
+from absl.testing import absltest, parameterized
+
+ROOT = pathlib.Path(__file__).parents[1]
+
+
+@pytest.mark.slow
+class ExamplesTest(parameterized.TestCase):
+    def run_example(self, name, *arguments):
+        for package in ("torch", "transformers"):
+            if importlib.util.find_spec(package) is None:
+                self.skipTest(f'Needs {package}: pip install ".[examples]".')
+        command = [sys.executable, ROOT / "examples" / name, *arguments]
+        environment = os.environ | {"PYTHONPATH": str(ROOT)}
+        done = subprocess.run(command, env=environment, capture_output=True, text=True)
+        self.assertEqual(done.returncode, 0, done.stdout + done.stderr)
+        return done.stdout
+
+    @parameterized.parameters("float16", "bfloat16")
+    def test_gpt2_has_the_logits_of_transformers(self, half):
+        output = self.run_example("gpt2.py", "--half", half)
+        self.assertEqual(output.count(": agrees with transformers"), 2, output)
+
+    @parameterized.parameters("left", "right")
+    def test_generate_has_the_tokens_of_transformers(self, side):
+        output = self.run_example("generate.py", "--padding", side, "--new-tokens", "16")
+        self.assertIn("Paris", output)
+        self.assertIn("greedy tokens are those of transformers", output)
+
+
+if __name__ == "__main__":
+    absltest.main()
