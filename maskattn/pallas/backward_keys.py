@@ -136,7 +136,7 @@ class BackwardKeys:
             self.tiles,
         )
         dk, dv = shapes.key_features, shapes.value_features
-        cuts = [WIDEST, dk // self.parts, dv // self.parts]
+        cuts = [WIDEST if workers == 2 else products.NARROW, dk // self.parts, dv // self.parts]
         if workers == 2:  # The two operands of a `wgmma` must have one swizzle.
             cuts += [queries // self.parts, self.d_query_shape[1] if self.fused else WIDEST]
         width = math.gcd(*cuts)

@@ -23,7 +23,7 @@ from maskattn.pallas.gpu import Gpu
 from maskattn.pallas.pipeline import Feed, Stream
 from maskattn.pallas.products import Shared, Sum
 from maskattn.pallas.registers import ROWS, RegisterTile, span, store_scattered, zeros
-from maskattn.pallas.tokens import WIDEST, Buffer, Tokens
+from maskattn.pallas.tokens import Buffer, Tokens
 from maskattn.pallas.walk import Guide, Shapes, Staged, Tiles, each_step
 
 
@@ -78,7 +78,7 @@ class Forward:
         features = shapes.key_features, shapes.value_features
         copies, stored = tokens.pieces(keys, shapes.page_size), shapes.stored_dtype
         # `wgmma` sums over whole tiles of shared memory, and the keys of V are such an axis.
-        width = keys if gpu.family == "wgmma" else WIDEST
+        width = keys if gpu.family == "wgmma" else products.NARROW
         key, value = (
             Staged.of(gpu, self.workers, (stages, keys, n), stored, width, copies) for n in features
         )

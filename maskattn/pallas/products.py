@@ -16,6 +16,8 @@ from maskattn.pallas.gpu import Family
 from maskattn.pallas.registers import LAYOUT, zeros
 
 _MMA_DEPTH = 16  # Of one instruction, along the axis that is summed.
+# The features of a tile of shared memory, for `mma`. Each 16 take a register to address.
+NARROW = 32
 
 
 class Shared(NamedTuple):
@@ -106,7 +108,7 @@ class _MmaSum:
     def _multiply(self, a: Shared | jax.Array, b: Shared) -> None:
         """Goes through `b` in the smallest pieces that its tiling allows, to spare registers."""
         dtype, (depth, columns) = b.ref.dtype, b.shape
-        step, width = (b.width, _MMA_DEPTH) if b.transposed else (_MMA_DEPTH, b.width)
+        step, width = (b.width, NARROW) if b.transposed else (_MMA_DEPTH, b.width)
         if isinstance(a, Shared):
             step = math.lcm(step, a.width)
         sums = [self._value[:, n : n + width] for n in range(0, columns, width)]
