@@ -18,16 +18,22 @@ def _refuse(*_args: Any, **_kwargs: Any) -> NoReturn:
     )
 
 
-# The identity on tangents. Reverse mode only ever transposes it; forward mode would run it.
+def _map_tangent(_: Any, args: Any, axes: Any) -> Any:
+    """A `custom_vjp` refuses many tangents of one primal, as in `jacfwd`, before anything runs."""
+    if axes[0] is not None and axes[1] is None:
+        _refuse()
+    return _tangent_p.bind(*args), axes[0]
+
+
+# The identity on tangents. Reverse mode only ever transposes it; forward mode would run it. Its
+# second argument is an empty slice of the primal, which shows whether `vmap` maps that too.
 _tangent_p = Primitive("maskattn_reverse_only")
-_tangent_p.def_abstract_eval(lambda x: x)
+_tangent_p.def_abstract_eval(lambda x, _: x)
 _tangent_p.def_impl(_refuse)
 mlir.register_lowering(_tangent_p, _refuse)
-ad.deflinear2(_tangent_p, lambda cotangent, _: [cotangent])
-# A `custom_vjp` refuses mapped tangents, such as `jacfwd`'s, before anything runs.
-batching.fancy_primitive_batchers[_tangent_p] = lambda _, tangents, axes: (
-    (_tangent_p.bind(*tangents), None) if axes[0] is None else _refuse()
-)
+ad.primitive_jvps[_tangent_p] = _refuse
+ad.primitive_transposes[_tangent_p] = lambda cotangent, *_: [cotangent, None]
+batching.fancy_primitive_batchers[_tangent_p] = _map_tangent
 
 
 @jax.custom_jvp
@@ -36,7 +42,7 @@ def no_forward_mode(x: jax.Array) -> jax.Array:
     return x
 
 
-no_forward_mode.defjvp(lambda primals, tangents: (primals[0], _tangent_p.bind(tangents[0])))
+no_forward_mode.defjvp(lambda xs, tangents: (xs[0], _tangent_p.bind(tangents[0], xs[0][..., :0])))
 
 
 def no_derivative[F: Callable[..., Any]](fn: F) -> F:
