@@ -142,8 +142,7 @@ def attend(
         backend = _dispatch.choose(call, implementation).backend
         if backend is None:
             return call.frame.results(*_reference.attend(call))
-        results = placement.attend(call.compile(), backend, implementation, where.layout)
-        return call.frame.results(*results)
+        return placement.attend(call.compile(), call.frame, backend, implementation, where.layout)
 
     arguments = dict(query=query, key=key, value=value, bias=bias, mask=mask, **options)
     results = explicit.run(run, ("tn-", "tn"), arguments)

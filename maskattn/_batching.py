@@ -23,7 +23,7 @@ class Batched:
         @run.def_vmap
         def _(size: int, mapped: Any, problem: Problem) -> Any:
             if size == 0:
-                return _no_results(self.backend.forward, mapped, problem)
+                return no_results(self.backend.forward, mapped, problem)
             return _unfold(self.forward(_fold_problem(problem, mapped[0], size)), size)
 
         return run(problem)
@@ -34,7 +34,7 @@ class Batched:
         @run.def_vmap
         def _(size: int, mapped: Any, problem: Problem, cotangent: Cotangent) -> Any:
             if size == 0:
-                return _no_results(run.fun, mapped, problem, cotangent)
+                return no_results(run.fun, mapped, problem, cotangent)
             problem = _fold_problem(problem, mapped[0], size, wanted)
             cotangent = jax.tree.map(lambda x, m: _fold(x, m, size), cotangent, mapped[1])
             return _unfold(self.backward(problem, cotangent, wanted), size)
@@ -42,7 +42,7 @@ class Batched:
         return run(problem, cotangent)
 
 
-def _no_results(fn: Any, mapped: Any, *args: Any) -> tuple[Any, Any]:
+def no_results(fn: Any, mapped: Any, *args: Any) -> tuple[Any, Any]:
     """What `fn` gives when it is mapped over an axis of size 0."""
     member = lambda x, m: jax.ShapeDtypeStruct(x.shape[1:] if m else x.shape, x.dtype)
     shapes = jax.eval_shape(fn, *jax.tree.map(member, args, tuple(mapped)))

@@ -50,6 +50,15 @@ class Frame:
         return math.prod(self.batch_shape)
 
     @property
+    def flat_order(self) -> list[int]:
+        """The batch axes, in the order in which `flatten` joins them."""
+        return sorted(range(len(self.batch_shape)), key=lambda a: a not in self.leading_axes)
+
+    @property
+    def flat_shape(self) -> tuple[int, ...]:
+        return tuple(self.batch_shape[axis] for axis in self.flat_order)
+
+    @property
     def rows(self) -> int:
         """How many of the queries the operands hold: fewer than all only in a ring."""
         return self.queries
@@ -124,9 +133,8 @@ class Frame:
 
     def unflatten(self, x: jax.Array) -> jax.Array:
         """Undoes `flatten` on an array with a full batch axis."""
-        axes = sorted(range(len(self.batch_shape)), key=lambda a: a not in self.leading_axes)
-        x = x.reshape(tuple(self.batch_shape[a] for a in axes) + x.shape[1:])
-        return jnp.moveaxis(x, tuple(range(len(axes))), axes)
+        x = x.reshape(self.flat_shape + x.shape[1:])
+        return jnp.moveaxis(x, tuple(range(len(self.batch_shape))), self.flat_order)
 
     def results(self, output: jax.Array, lse: jax.Array) -> tuple[jax.Array, jax.Array]:
         """A backend's results as the caller gets them: `[..., T, N, Dv]` and `[..., T, N]`."""

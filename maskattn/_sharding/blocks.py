@@ -69,7 +69,7 @@ def block(spread: Problem, queries: Tokens, keys: Tokens, key: Any, value: Any) 
         positions=maybe(lambda x: x - first, scoring.positions),
         seeds=maybe(lambda x: x + first.astype(jnp.uint32) * COUNTER_STEP, scoring.seeds),
     )
-    pattern = _pattern.map_leaves(lambda leaf: _cut(leaf, queries, keys), spread.pattern)
+    pattern = cut(spread.pattern, queries, keys)
     return dataclasses.replace(spread, key=key, value=value, pattern=pattern, scoring=scoring)
 
 
@@ -78,7 +78,12 @@ def needs_single_runs(problem: Problem) -> bool:
     return problem.scoring.positions is not None or problem.scoring.seeds is not None
 
 
-def _cut(leaf: Band | Ids | Bits, queries: Tokens, keys: Tokens) -> Pattern:
+def cut(pattern: Pattern | None, queries: Tokens, keys: Tokens) -> Pattern | None:
+    """The part of a spread problem's pattern that lies on `keys`, in local slots."""
+    return _pattern.map_leaves(lambda leaf: _cut_leaf(leaf, queries, keys), pattern)
+
+
+def _cut_leaf(leaf: Band | Ids | Bits, queries: Tokens, keys: Tokens) -> Pattern:
     def counted_in(tokens: Tokens, side: Side) -> Side:
         return Side(maybe(tokens.before, side.start), maybe(tokens.before, side.stop), side.valid)
 

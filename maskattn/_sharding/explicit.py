@@ -45,9 +45,15 @@ class SplitFrame(Frame):
     def unflatten(self, x: jax.Array) -> jax.Array:
         if not self._interleaves:
             return super().unflatten(x)
-        halves, order, rest = self._halves(self.batch_shape), self._order(), x.shape[1:]
-        x = x.reshape(*(halves[axis] for axis in order), *rest)
+        order, rest = self._order(), x.shape[1:]
+        x = x.reshape(*self.flat_shape, *rest)
         return jnp.moveaxis(x, range(len(order)), order).reshape(*self.batch_shape, *rest)
+
+    @property
+    def flat_shape(self) -> tuple[int, ...]:
+        if not self._interleaves:
+            return super().flat_shape
+        return tuple(self._halves(self.batch_shape)[axis] for axis in self._order())
 
     @property
     def _interleaves(self) -> bool:
@@ -61,9 +67,8 @@ class SplitFrame(Frame):
         return [size for pair in pairs for size in pair]
 
     def _order(self) -> list[int]:
-        axes = range(len(self.batch_shape))
-        local = sorted(axes, key=lambda axis: axis not in self.leading_axes)
-        return [2 * axis for axis in axes] + [2 * axis + 1 for axis in local]
+        devices = range(0, 2 * len(self.batch_shape), 2)
+        return [*devices, *(2 * axis + 1 for axis in self.flat_order)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,9 +96,9 @@ class Placement:
 def run(fn: Callable[..., Any], roles: Any, arguments: dict[str, Any]) -> Any:
     """`fn(placement, **arguments)`, whose results have the batch axes and then these `roles`."""
     leaves, tree = jax.tree.flatten(arguments)
-    mesh = _explicit_mesh(leaves)
-    layout = None if mesh is None else _layout(mesh, arguments)
-    if mesh is None or layout is None:
+    mesh = mesh_of(leaves)
+    layout = _layout(mesh, arguments) if mesh.explicit_axes else None
+    if layout is None:
         return fn(Placement(), **arguments)
     leaves = [_on_host_if_scalar(x) for x in leaves]
     arrays = {i: x for i, x in enumerate(leaves) if isinstance(x, jax.Array)}
@@ -110,10 +115,11 @@ def run(fn: Callable[..., Any], roles: Any, arguments: dict[str, Any]) -> Any:
     return jax.sharding.auto_axes(inner, axes=mesh.explicit_axes, out_sharding=shardings)(arrays)
 
 
-def _explicit_mesh(leaves: Sequence[Any]) -> AbstractMesh | None:
+def mesh_of(leaves: Sequence[Any]) -> AbstractMesh:
+    """The current mesh, or else that of the first array that has one. It may be empty."""
+    current = jax.sharding.get_abstract_mesh()
     typed = (jax.typeof(x).sharding.mesh for x in leaves if isinstance(x, jax.Array))
-    mesh = next((m for m in (jax.sharding.get_abstract_mesh(), *typed) if not m.empty), None)
-    return mesh if mesh is not None and mesh.explicit_axes else None
+    return next((mesh for mesh in (current, *typed) if not mesh.empty), current)
 
 
 def _on_host_if_scalar(x: Any) -> Any:

@@ -5,63 +5,97 @@ from __future__ import annotations
 import abc
 import dataclasses
 import functools
+import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
 from jax.sharding import AbstractMesh
 
 from maskattn import _flash
-from maskattn._batching import Batched
+from maskattn._batching import Batched, no_results
 from maskattn._config import Pallas
+from maskattn._frame import Frame
 from maskattn._problem import Backend, Cotangent, Gradients, Problem
 from maskattn._sharding import automatic, manual
-from maskattn._sharding.layout import Axes, Layout
-from maskattn._sharding.ring import Ring
+from maskattn._sharding import layout as layouts
+from maskattn._sharding.explicit import mesh_of
+from maskattn._sharding.layout import Layout
 from maskattn._sharding.task import Task
 
 
 def attend(
     problem: Problem,
+    frame: Frame,
     backend: Backend,
     implementation: Any,
     layout: Layout | None,
-    ring: tuple[Axes, bool] | None = None,
+    ring: Callable[[Backend], Backend] | None = None,
 ) -> tuple[jax.Array, jax.Array]:
-    """`_flash.attend` on any mesh.
+    """`_flash.attend` on any mesh, with its results in the caller's shapes.
 
-    `layout` is given where explicit axes alone decide it. `ring` is a caller's own: its manual
-    axes, and whether its order is balanced.
+    `layout` is given where explicit axes alone decide it. `ring` makes a caller's own ring.
     """
+    # The interpreter is a host callback, which `custom_partitioning` cannot hold.
     interpreted = isinstance(implementation, Pallas) and implementation.interpret
-    mesh = jax.sharding.get_abstract_mesh()
-    if layout is not None or (not interpreted and _may_be_split(problem, mesh)):
+    mesh = mesh_of(jax.tree.leaves(problem))
+    # `jit`'s own `in_shardings` leave no trace in a type, so there may be a mesh that is not seen.
+    may_be_split = jax.device_count() > 1 if mesh.empty else _has_open_axes(mesh)
+    is_automatic = layout is None and may_be_split and not interpreted
+    if is_automatic or layout is not None:
         backend = _Partitioned(backend, layout, interpreted)
     else:
         backend = Batched(backend)
     if ring is not None:
-        backend = Batched(Ring(backend, ring[0], ring[0], balanced=ring[1]))
+        backend = Batched(ring(backend))
     if varying := manual.varying_axes(problem):
         problem, backend = manual.vary(problem, varying), manual.PerDevice(backend)
-    if layout is None or not mesh.manual_axes or not mesh.auto_axes:
+
+    if is_automatic and not mesh.empty:
+        return frame.results(*_attend_by_batch_axis(problem, frame, backend))
+    if layout is not None and mesh.manual_axes:
+        return frame.results(*_attend_explicitly(problem, layout, backend))
+    return frame.results(*_flash.attend(problem, backend))
+
+
+def _has_open_axes(mesh: AbstractMesh) -> bool:
+    return any(size > 1 and name not in mesh.manual_axes for name, size in mesh.shape.items())
+
+
+def _attend_by_batch_axis(problem: Problem, frame: Frame, backend: Backend) -> Any:
+    """Undoes the flattening of the batch, which would gather any axis but the first if sharded.
+
+    XLA cancels the two reshapes. A bias that several entries of an outer axis share rules this
+    out, since `vmap` would give each of them a gradient of the bias's whole size.
+    """
+    outer = frame.flat_shape[:-1]
+    count, bias = math.prod(outer), problem.scoring.bias
+    if count == 1 or (bias is not None and len(bias) % count):
         return _flash.attend(problem, backend)
-    # What the backward pass needs leaves the caller's `shard_map`, and JAX can bring it back only
-    # with the axis types that it has outside.
+    axes = jax.tree.map(
+        lambda x, roles: 0 if roles[0] == "b" and len(x) > 1 else None,
+        problem,
+        layouts.problem_roles(problem),
+    )
+    problem = jax.tree.map(
+        lambda x, axis: x if axis is None else x.reshape(*outer, -1, *x.shape[1:]), problem, axes
+    )
+    run: Any = functools.partial(_flash.attend, backend=backend)
+    for _ in outer:
+        run = jax.vmap(run, (axes,))
+    return jax.tree.map(lambda x: x.reshape(frame.batch, *x.shape[len(outer) + 1 :]), run(problem))
+
+
+def _attend_explicitly(problem: Problem, layout: Layout, backend: Backend) -> Any:
+    """For a `shard_map` over only some of a mesh's axes.
+
+    What the backward pass needs leaves that `shard_map`, and JAX can bring it back only with the
+    axis types that it has outside.
+    """
     specs, _ = Task(backend, None).specs(layout, (problem,))
     run = functools.partial(_flash.attend, backend=_WithAutoAxes(backend, layout))
-    return jax.sharding.explicit_axes(run, axes=mesh.auto_axes, in_sharding=specs)(problem)
-
-
-def _open_axes(mesh: AbstractMesh) -> tuple[Any, ...]:
-    """The axes that may still split an array."""
-    return tuple(n for n, size in mesh.shape.items() if size > 1 and n not in mesh.manual_axes)
-
-
-def _may_be_split(problem: Problem, context: AbstractMesh) -> bool:
-    meshes = context, *(jax.typeof(x).sharding.mesh for x in jax.tree.leaves(problem))
-    for mesh in meshes:
-        if not mesh.empty:
-            return bool(_open_axes(mesh))
-    return jax.device_count() > 1  # `jit`'s own `in_shardings` leave no trace in a type.
+    axes = jax.sharding.get_abstract_mesh().auto_axes
+    return jax.sharding.explicit_axes(run, axes=axes, in_sharding=specs)(problem)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,6 +130,8 @@ class _Partitioned(_Wrapper):
 
         @run.def_vmap
         def _(size: int, mapped: Any, args: tuple[Any, ...]) -> Any:
+            if size == 0:
+                return no_results(task.run_whole, mapped, args)
             args = jax.tree.map(lambda x, m: x if m else x[None], args, mapped[0])
             outer = dataclasses.replace(task, mapped_sizes=(size, *task.mapped_sizes))
             results = self._run(outer, args)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import inspect
 from collections.abc import Hashable
 from typing import Any, Literal
 
@@ -11,7 +12,7 @@ import jax
 from jax import lax
 from jax.typing import ArrayLike
 
-from maskattn import _call, _checks, _dispatch, _reference
+from maskattn import _attention, _call, _checks, _dispatch, _reference
 from maskattn._checks import AnyArray
 from maskattn._masks import Mask
 from maskattn._scores import Scoring
@@ -19,9 +20,10 @@ from maskattn._sharding import explicit, manual, placement
 from maskattn._sharding.blocks import Tokens
 from maskattn._sharding.layout import Axes
 from maskattn._sharding.order import unzigzag
+from maskattn._sharding.ring import Ring
 from maskattn._tile import maybe
 
-_CACHE_OPTIONS = "key_scale", "value_scale", "page_table", "make_frame"
+_OPTIONS = inspect.signature(_attention.dot_product_attention).parameters
 
 
 def ring_attention(
@@ -68,8 +70,8 @@ def ring_attention(
             'implementation must not be "reference", which has no ring. Pass "xla", or call '
             "dot_product_attention on the whole sequence."
         )
-    for name in _CACHE_OPTIONS:
-        if name in options:
+    for name in options:
+        if name not in _OPTIONS:
             raise TypeError(f"ring_attention() got an unexpected keyword argument {name!r}")
     return_residual = _checks.switch("return_residual", return_residual)
     run = functools.partial(_attend, axes, order == "zigzag", implementation)
@@ -119,8 +121,8 @@ def _attend(
     )
     if manual.varying_axes(lax.axis_index(axes)):  # Results vary even if no argument does.
         problem = manual.vary(problem, frozenset(axes))
-    ring = axes, balanced
-    return frame.results(*placement.attend(problem, backend, implementation, where.layout, ring))
+    ring = functools.partial(Ring, query_axes=axes, key_axes=axes, balanced=balanced)
+    return placement.attend(problem, frame, backend, implementation, where.layout, ring)
 
 
 @dataclasses.dataclass(frozen=True)
