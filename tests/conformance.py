@@ -3,6 +3,7 @@
 Most laws put new values into a case of the table, and so reuse that case's program.
 """
 
+import dataclasses
 import functools
 
 import chex
@@ -33,6 +34,8 @@ class Base(parameterized.TestCase):
     implementation: str | maskattn.Pallas
     # Whether dQ is bit-identical from run to run.
     reproducible = True
+    # A multiple of both sides of its tiles.
+    tile: int | None = None
 
     def passes(self, inputs):
         """Both passes, in float64."""
@@ -56,11 +59,36 @@ class Table(Base):
     def test_case(self, case):
         self.conform(*cases.prepared(case))
 
-
-class BiasShapes(Base):
     @each(cases.BIAS_CASES)
-    def test_gradient_of(self, case):
+    def test_bias_gradient(self, case):
         self.conform(*cases.prepared(case))
+
+
+class WideFloats(Base):
+    """For the implementations that take them."""
+
+    @each(CASES)
+    def test_in_float32(self, case):
+        # Twice plain attention's error in one number, such as the scale's gradient, is a matter of
+        # luck. So those numbers are taken from several draws, and held to the rule as one array.
+        draws = [case.but(dtype=cases.F32).inputs(seed) for seed in range(4 if case.learned else 1)]
+        expectations = [oracle.expect(inputs) for inputs in draws]
+        pooled = {name: max(x.tolerances[name] for x in expectations) for name in case.learned}
+        for inputs, expected in zip(draws, expectations):
+            self.conform(inputs, expected._replace(tolerances=expected.tolerances | pooled))
+
+    @each(CASES)
+    def test_in_float64(self, case):
+        """The oracle is no more exact than these results, so the bound is 4096 roundings."""
+        with jax.enable_x64():
+            inputs = case.but(dtype=cases.F64).inputs()
+            if "bias" in inputs.arrays:
+                bias = np.where(inputs.hidden_by_bias, -np.inf, floats(inputs.arrays["bias"]))
+                inputs.arrays["bias"] = bias
+            expected = oracle.expect(inputs)
+            size = lambda x: np.abs(x[np.isfinite(x)]).max(initial=1)
+            tolerances = {name: 2**-40 * size(x) for name, x in expected.values.items()}
+            self.conform(inputs, expected._replace(tolerances=tolerances))
 
 
 class CausalLaws(Base):
@@ -211,13 +239,31 @@ class Contract(Base):
             np.testing.assert_allclose(*features, 0, expected.tolerances[name], err_msg=name)
 
     def test_the_backward_pass_repeats_bit_for_bit(self):
-        if not self.reproducible:
-            self.skipTest("This backward pass adds up dQ in any order.")
-        inputs = CASES["padding"].inputs()
-        first = self.passes(inputs)
         # The interpreter runs its blocks in one fixed order, so more runs would show nothing new.
-        for _ in range(1 if getattr(self.implementation, "interpret", False) else 29):
+        repeats = 1 if getattr(self.implementation, "interpret", False) else 29
+        if isinstance(self.implementation, maskattn.Pallas):
+            self.implementation = dataclasses.replace(self.implementation, reproducible=True)
+        inputs, expected = cases.prepared(cases.LONG_SUMS)
+        first = self.conform(inputs, expected)
+        for _ in range(repeats):
             chex.assert_trees_all_equal(self.passes(inputs), first)
+
+    def test_both_passes_visit_exactly_the_tiles_with_a_visible_pair(self):
+        """Each tile has NaN in a feature of its own, and `0 * NaN` marks all tiles that meet it."""
+        if self.tile is None:
+            self.skipTest("This implementation has no tiles that are smaller than the case.")
+        inputs = CASES["packed_946"].inputs()
+        firsts = np.arange(0, 946, self.tile)
+        marks = np.where(np.arange(946)[:, None, None] // self.tile == np.arange(32), np.nan, 1)
+        by_tile = lambda x: np.logical_or.reduceat(x, firsts)
+        needed = by_tile(by_tile(inputs.allowed[0, 0]).T).T
+        forward = self.passes(inputs.replace(value=marks))["output"]
+        backward = self.passes(inputs.replace(output=marks))["value"]
+        forward, backward = (
+            by_tile(np.isnan(x[0, :, 0, : len(firsts)])) for x in (forward, backward)
+        )
+        equal(forward, needed)
+        equal(backward.T, needed)
 
 
 class KnownFaults(Base):

@@ -221,7 +221,7 @@ CASES = dict(
         options=dict(dropout_rate=0.25, broadcast_dropout=True, softcap=2.0),
     ),
     empty_at_first=Case(
-        24,
+        72,
         2048,
         (2,),
         Dk=32,
@@ -286,8 +286,11 @@ LAYER = Case(
     options=dict(dropout_rate=0.2),
 )
 
+# Every gradient is a sum over several tiles, which a kernel could add up in any order.
+LONG_SUMS = Case(264, 264, (2,), N=2, Dk=32, bias=(264,), learned=("scale", "alibi_slopes"))
+
 BIAS_CASES = {
-    "bias_" + "".join(axis if full else "1" for axis, full in zip("BNTS", fulls)): Case(
+    "".join(axis if full else "1" for axis, full in zip("BNTS", fulls)): Case(
         136,
         264,
         (2,),

@@ -6,7 +6,6 @@ from unittest import mock
 
 import jax
 import jax.numpy as jnp
-import pytest
 from absl.testing import absltest, parameterized
 
 from maskattn import _guard
@@ -49,7 +48,6 @@ class GuardTest(parameterized.TestCase):
     def test_xla_needs(self, name):
         self.assert_fails_without(name, "xla")
 
-    @pytest.mark.gpu
     @parameterized.parameters(
         (kernel_variants.SM90, "initial_maximum", "more_queries_than_keys"),
         (kernel_variants.SM90, "normaliser", "more_queries_than_keys"),

@@ -116,7 +116,6 @@ class RandomCompositionTest(_RandomCompositions):
     def test_xla(self, seed):
         self.check_xla(seed)
 
-    @pytest.mark.gpu
     @parameterized.parameters(range(100, 104))
     def test_kernels(self, seed):
         self.check_kernels(seed)

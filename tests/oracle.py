@@ -50,10 +50,13 @@ class Inputs:
         return self.replace(data=self.data | {"mask": twin.mask}, allowed=allowed)
 
     @property
+    def hidden_by_bias(self):
+        bias = self.arrays.get("bias", np.float32(0))
+        return _wide(bias) <= float(jnp.finfo(bias.dtype).min) / 2
+
+    @property
     def visible(self):
-        if (bias := self.arrays.get("bias")) is None:
-            return self.allowed
-        return self.allowed & ~(_wide(bias) <= float(jnp.finfo(bias.dtype).min) / 2)
+        return self.allowed & ~self.hidden_by_bias
 
     def unreached(self, pairs):
         """For each array, the entries that belong to none of `pairs`."""

@@ -13,6 +13,7 @@ import pytest
 from absl.testing import absltest, parameterized
 
 import maskattn
+from benchmarks import offline
 from maskattn import _call, _pattern, _schedule, masks
 from tests import conformance_cases as cases
 from tests import mask_twins as twins
@@ -200,38 +201,38 @@ class MemoryTest(parameterized.TestCase):
         self.assertLessEqual(_largest_array(program.jaxpr), max(bias.size, 4 * x.size, 2**25))
 
 
-def _stack_gradient(implementation, x, layer_masks):
+def _layers_gradient(implementation, rows, x, ids):
+    """Each layer builds its own mask, from its row of `ids`."""
+
     def loss(x):
-        for mask in layer_masks:
-            x = maskattn.dot_product_attention(x, x, x, mask=mask(), implementation=implementation)
+        for row in rows:
+            mask = masks.causal() & masks.segments(ids[row])
+            x = maskattn.dot_product_attention(x, x, x, mask=mask, implementation=implementation)
         return x.astype(jnp.float32).sum()
 
     return jax.grad(loss)(x)
 
 
-def layers_gradient(implementation, layers, shared, x, ids):
-    """Each layer builds its own mask, from one row of ids or from a row of its own."""
-    build = lambda n: masks.causal() & masks.segments(ids[0 if shared else n])
-    return _stack_gradient(implementation, x, [functools.partial(build, n) for n in range(layers)])
-
-
-def schedule_work(hlo):
-    """The loops and sorts that build schedules: the parts that no fusion copies."""
-    lines = [line for line in hlo.splitlines() if "maskattn_schedule" in line]
-    return collections.Counter(re.findall(r" (while|sort)\(", "\n".join(lines)))
-
-
 class SharingTest(absltest.TestCase):
-    def test_layers_that_share_a_mask_share_one_schedule(self):
-        def work(layers, shared):
-            fn = jax.jit(functools.partial(layers_gradient, "xla", layers, shared))
-            x, ids = np.zeros((2048, 1, 8), np.float32), np.zeros((layers, 2048), np.int32)
-            return schedule_work(fn.lower(x, ids).compile().as_text())
+    def work(self, rows, target=None):
+        """The loops and sorts that build schedules: the parts of that work which no fusion copies."""
+        fn = functools.partial(_layers_gradient, "pallas" if target else "xla", rows)
+        arguments = np.zeros((2048, 1, 64), jnp.bfloat16), np.zeros((2, 2048), np.int32)
+        if target:
+            hlo = offline.compile_in_worker(target, fn, *arguments).hlo
+        else:
+            hlo = jax.jit(fn).lower(*arguments).compile().as_text()
+        return collections.Counter(re.findall(r" (while|sort)\(.*maskattn_schedule", hlo))
 
-        one = work(1, True)
+    def test_layers_that_share_a_mask_share_one_schedule(self):
+        one = self.work([0])
         self.assertEqual(one["while"], 1)
-        self.assertEqual(work(3, True), one)
-        self.assertEqual(work(2, False), one + one)
+        self.assertEqual(self.work([0, 0, 0]), one)
+        self.assertEqual(self.work([0, 1]), one + one)
+
+    def test_on_a_gpu_they_share_one_for_each_pass(self):
+        offline.skip_unless_available()
+        self.assertIn(self.work([0, 0, 0], "h100")["while"], (1, 2))
 
 
 class UnusedFeatureTest(parameterized.TestCase):

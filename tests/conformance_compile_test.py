@@ -1,0 +1,92 @@
+"""The conformance cases compile for each GPU family. The interpreter cannot tell that."""
+
+import functools
+import itertools
+
+import jax
+import pytest
+from absl.testing import absltest, parameterized
+
+import maskattn
+from benchmarks import offline
+from tests import conformance, oracle
+from tests import conformance_cases as cases
+from tests.kernel_variants import MMA_CP_ASYNC, MMA_TMA, SM90, SM90_REPRODUCIBLE
+
+_CASES = cases.CASES | cases.BIAS_CASES | dict(long_sums=cases.LONG_SUMS, layer=cases.LAYER)
+_BUILDS = dict(
+    sm90=(SM90.target, SM90.config),
+    sm90_reproducible=(SM90_REPRODUCIBLE.target, SM90_REPRODUCIBLE.config),
+    sm90_mma=("h100", maskattn.Pallas("sm90", family="mma")),
+    sm120=(MMA_TMA.target, MMA_TMA.config),
+    sm89=(MMA_CP_ASYNC.target, MMA_CP_ASYNC.config),
+    sm80=("a100", maskattn.Pallas("sm80")),
+    sm100=("b200", maskattn.Pallas("sm100")),
+)
+# Every feature for the H100, and ragged lengths with a mask for the other families.
+_OLDEST_JAX_TOO = [("sm90", "padding"), ("sm120", "padding"), ("sm89", "dense_bias")]
+_ALWAYS = [
+    *(("sm90", name) for name in cases.CASES if name not in ("causal_192", "one_token", "padding")),
+    ("sm90_reproducible", "long_sums"),
+    ("sm89", "decode_unused_cache"),
+]
+_THE_REST = [x for x in itertools.product(_BUILDS, _CASES) if x not in _OLDEST_JAX_TOO + _ALWAYS]
+
+
+def _each(pairs):
+    return parameterized.named_parameters((f"{build}_{name}", build, name) for build, name in pairs)
+
+
+def _compile_case(target, config, name):
+    inputs = _CASES[name].inputs()
+    fn = functools.partial(oracle.both_passes, config, inputs.options.items())
+    return offline.compile_for(target, fn, inputs.arrays, inputs.data, inputs.cotangents)
+
+
+def _compile_vmap(target, config):
+    arguments, axes = conformance.stacked_arguments(("mask", "scale", "dropout_rng"))
+    fn = functools.partial(oracle.both_passes, config, cases.LAYER.options.items())
+    return offline.compile_for(target, jax.vmap(fn, axes), *arguments)
+
+
+class _Base(parameterized.TestCase):
+    def setUp(self):
+        super().setUp()
+        offline.skip_unless_available()
+
+    def check(self, build, name=None):
+        target, config = _BUILDS[build]
+        compile_it = functools.partial(_compile_case, name=name) if name else _compile_vmap
+        kernels = offline.run(target, compile_it, target, config).kernels
+        opcode = "HGMMA" if config.arch == "sm90" and config.family != "mma" else "HMMA"
+        self.assertGreaterEqual(len(kernels), 2)
+        for kernel in kernels:
+            self.assertIn(opcode, kernel.tensor_core_opcodes, kernel.name)
+
+
+@pytest.mark.lower_bound
+class FamilyTest(_Base):
+    @_each(_OLDEST_JAX_TOO)
+    def test_both_passes(self, build, name):
+        self.check(build, name)
+
+
+class FeatureTest(_Base):
+    @_each(_ALWAYS)
+    def test_both_passes(self, build, name):
+        self.check(build, name)
+
+
+@pytest.mark.slow
+class EverythingElseTest(_Base):
+    @_each(_THE_REST)
+    def test_both_passes(self, build, name):
+        self.check(build, name)
+
+    @parameterized.parameters(*_BUILDS)
+    def test_vmap(self, build):
+        self.check(build)
+
+
+if __name__ == "__main__":
+    absltest.main()
