@@ -144,13 +144,18 @@ def _positional_masks(is_causal: Any, window: Any) -> list[Mask]:
     if _checks.switch("is_causal", is_causal):
         parts.append(_masks.Window(None, np.int32(0), "is_causal", assumes_offset=True))
     if window is not None:
-        name = "local_window_size"
-        sizes = window if isinstance(window, Sequence) or np.ndim(window) else (window, window)
-        if len(sizes) != 2:
-            raise ValueError(f"{name} must be an int or a pair (left, right), got {window!r}")
-        left, right = (_checks.int32s(name, size, low=0) for size in sizes)
-        parts.append(_masks.Window(left, right, name, assumes_offset=True))
+        left, right = window_sizes(window)
+        parts.append(_masks.Window(left, right, "local_window_size", assumes_offset=True))
     return parts
+
+
+def window_sizes(window: Any) -> list[_checks.AnyArray]:
+    """`local_window_size` as `[left, right]`."""
+    name = "local_window_size"
+    sizes = window if isinstance(window, Sequence) or np.ndim(window) else (window, window)
+    if len(sizes) != 2:
+        raise ValueError(f"{name} must be an int or a pair (left, right), got {window!r}")
+    return [_checks.int32s(name, size, low=0) for size in sizes]
 
 
 def _per_head(name: str, x: Any, heads: int, dtype: Any) -> jax.Array:

@@ -116,7 +116,8 @@ class Kernels:
     ) -> Any:
         """The kernel with the first tiles whose real allocation fits the card."""
         size = max(shapes.key_features, shapes.value_features)
-        for option in [Tiles(*given)] if given else tiles.candidates(self.gpu, name, size):
+        options = tiles.candidates(tiles.group_of(self.gpu), name, size)
+        for option in [Tiles(*given)] if given else options:
             kernel = make(self.gpu, shapes, option)
             needed = launch.shared_bytes(kernel.scratch())
             if needed <= self.gpu.shared_bytes:

@@ -333,7 +333,9 @@ class _Rows:
         scratch, result = self.scratch, self.results.d_query
         assert scratch.d_dots is not None and scratch.d_query is not None and result is not None
         (rows, features), staging = self.kernel.d_query_shape, scratch.d_query[self.worker]
-        row, first = (self.worker * rows, 0) if rows < whole.shape[1] else (0, self.worker * features)
+        row, first = (
+            (self.worker * rows, 0) if rows < whole.shape[1] else (0, self.worker * features)
+        )
         at, width = (whole.batch[0], whole.start[1] + row, whole.head[0]), staging.shape[1]
         d_dots = scratch.d_dots[n & 1].T.part(span(row, rows))
         keys = lambda start: scratch.key.buffer[_opaque_zero(n)].part(columns=span(start, width))

@@ -64,8 +64,11 @@ TABLE: dict[tuple[Group, Pass], dict[int, list[tuple[int, int, int]]]] = {
 }
 
 
-def candidates(gpu: Gpu, name: Pass, head_size: int) -> list[Tiles]:
-    entries = TABLE[gpu.family, name]
-    if gpu.arch in ("sm80", "sm87"):
-        entries = entries | TABLE.get(("sm80", name), {})
+def group_of(gpu: Gpu) -> Group:
+    return "sm80" if gpu.arch in ("sm80", "sm87") else gpu.family
+
+
+def candidates(group: Group, name: Pass, head_size: int) -> list[Tiles]:
+    inherited = TABLE["mma", name] if group == "sm80" else {}
+    entries = inherited | TABLE.get((group, name), {})
     return [Tiles(*tiles) for tiles in entries[min(n for n in entries if n >= head_size)]]

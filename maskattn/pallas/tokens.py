@@ -76,7 +76,9 @@ class Tokens:
     ) -> Any:
         """A block of tokens and features. Its start is a multiple of its size, on both axes."""
         if len(self.data.shape) == 4:
-            first = jnp.int32(first)  # Pallas refuses a static slice that TMA would clip.
+            first = lax.add(
+                jnp.int32(first), jnp.int32(0)
+            )  # Pallas refuses a static slice that TMA would clip.
             return self.data.at[b, span(first, size[0]), head, span(feature, size[1])]
         _, length, _, features = self.shape
         return self.data.at[
