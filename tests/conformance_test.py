@@ -16,7 +16,7 @@ _ON_SM90 = getattr(jax.devices()[0], "compute_capability", None) == "9.0"
 
 
 def _marked(**patterns):
-    """Gives each mark to those tests of a class, inherited ones too, whose names match its pattern."""
+    """Gives each mark to the tests, inherited ones too, whose names match its pattern."""
 
     def own_copy(test):
         return functools.wraps(test)(lambda self: test(self))

@@ -215,7 +215,7 @@ def _layers_gradient(implementation, rows, x, ids):
 
 class SharingTest(absltest.TestCase):
     def work(self, rows, target=None):
-        """The loops and sorts that build schedules: the parts of that work which no fusion copies."""
+        """The loops and sorts that build schedules, which no fusion copies."""
         fn = functools.partial(_layers_gradient, "pallas" if target else "xla", rows)
         arguments = np.zeros((2048, 1, 64), jnp.bfloat16), np.zeros((2, 2048), np.int32)
         if target:
