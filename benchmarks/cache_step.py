@@ -66,10 +66,13 @@ def _as_function(layer: nnx.Module) -> tuple[Callable[..., Any], list[Any], list
     They are flat lists, so that the time is the step's rather than that of flattening NNX's state.
     """
     graph, *states = nnx.split(layer, nnx.Cache, ...)
-    (cache, cache_tree), (weights, weight_tree) = map(jax.tree.flatten, states)
+    cache, cache_tree = jax.tree.flatten(states[0])
+    weights, weight_tree = jax.tree.flatten(states[1])
 
     def step(cache: list[Any], weights: list[Any], x: jax.Array) -> tuple[jax.Array, list[Any]]:
-        layer: Any = nnx.merge(graph, cache_tree.unflatten(cache), weight_tree.unflatten(weights))
+        layer: Any = nnx.merge(
+            graph, *map(jax.tree.unflatten, (cache_tree, weight_tree), (cache, weights))
+        )
         return layer(x), jax.tree.leaves(nnx.state(layer, nnx.Cache))
 
     return step, cache, weights

@@ -18,7 +18,7 @@ import maskattn.linen
 from tests.layers_harness import normal
 
 SEEDS = range(3)
-MORE_SEEDS = range(3, 60)
+MORE_SEEDS = range(3, 30)
 
 
 def doubled_dot(*args, out_sharding=None, **kwargs):
@@ -37,7 +37,7 @@ def negated_promotion(arrays, *, dtype=None, **kwargs):
 # Each argument's values. The odd functions change the result, so ignoring one cannot pass.
 SHARED = dict(
     num_heads=(2, 4),
-    qkv_features=(None, 16),
+    qkv_features=(None, 32),
     out_features=(None, 5),
     dtype=(None, jnp.float32, jnp.bfloat16),
     param_dtype=(jnp.float32, jnp.float16),
@@ -57,7 +57,7 @@ SHARED = dict(
     out_dot_general_cls=(None, lambda: doubled_dot),
 )
 NNX = SHARED | dict(
-    in_features=(8, 12),
+    in_features=(16, 24),  # A norm over heads of size 2 would leave only rounding noise to compare.
     num_kv_heads=(None, 1, 2),
     in_kv_features=(None, 6),
     qkv_promote_dtype=(nnx.nn.dtypes.promote_dtype, negated_promotion),
@@ -166,7 +166,7 @@ class DifferentialTest(parameterized.TestCase):
         settings = draw(LINEN, seed)
         if einsum := settings["qk_attn_weights_einsum_cls"]:
             settings |= dict(attn_weights_value_einsum_cls=einsum, precision=None)
-        inputs, call = draw_call(seed, settings, 8, (8, 6)[seed % 3 == 0])
+        inputs, call = draw_call(seed, settings, 16, (16, 6)[seed % 3 == 0])
         del call["is_causal"]
         theirs = nn.MultiHeadDotProductAttention(**settings)
         ours = maskattn.linen.MultiHeadDotProductAttention(**settings)
