@@ -106,11 +106,18 @@ def _beside_tokamax(target: str, case: Case) -> list[Figure]:
         if theirs is None:
             figures.append(figure(label, target=limit, note="tokamax is not installed"))
             continue
-        count = per_score(theirs[name])
-        least = sum(full_tile_loop(kernel).shortest_path_per_exp for kernel in theirs[name])
-        spilled = sum(kernel.spill_bytes for kernel in theirs[name])
-        note = f"it has {count:.2f} ({least:.2f} past optional branches), and spills {spilled} B"
+        count, spilled = per_score(theirs[name]), sum(k.spill_bytes for k in theirs[name])
+        note = f"it has {count:.2f}, and spills {spilled} B"
         figures.append(figure(label, per_score(mine[name]) / count, "x", limit, note))
+        # tokamax's backward loop on an H100 holds the mask in a branch, which full tiles skip.
+        least, its_least = (
+            sum(full_tile_loop(kernel).shortest_path_per_exp for kernel in kernels[name])
+            for kernels in (mine, theirs)
+        )
+        note = f"{least:.2f} over {its_least:.2f}"
+        figures.append(
+            figure(f"{name}, optional branches skipped", least / its_least, "x", note=note)
+        )
     return figures
 
 
