@@ -99,6 +99,8 @@ def draw_call(seed, settings, features, kv_features):
     inputs = [normal(seed, *batch, 5, features)]
     inputs += [normal(seed + i, *batch, key_length, kv_features) for i in range(1, count)]
     dtype, rows = call.pop("mask_dtype"), call.pop("mask_rows")
+    if call["is_causal"]:  # NNX cannot always combine that with a mask of one row.
+        rows = 5
     if call["mask"] is not None:
         heads = settings["num_heads"] if call["mask"] == "per head" else 1
         mask = normal(seed, *batch, heads, rows, key_length) > -0.3
