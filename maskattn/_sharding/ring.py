@@ -3,6 +3,9 @@
 Where the same mesh axes split queries and keys, K and V go round a ring, and each step starts to
 pass them on before it works on them. Where other axes split the keys, they stay, and the partial
 results are summed.
+
+All that a step sends is joined into one *parcel*. XLA keeps one collective in flight, so of several
+transfers only one would overlap the kernel.
 """
 
 from __future__ import annotations
@@ -13,6 +16,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from maskattn import _coverage
@@ -22,7 +26,7 @@ from maskattn._sharding.blocks import Tokens
 from maskattn._sharding.layout import Axes, differentiated
 from maskattn._sharding.manual import untyped
 from maskattn._softmax import Base, Softmax, by_row
-from maskattn._tile import Index, maybe
+from maskattn._tile import Index, maybe, pad_to, round_up
 
 type _Pair = tuple[jax.Array, jax.Array]
 type _Merged = tuple[Softmax, jax.Array]
@@ -33,6 +37,7 @@ class Ring:
     """Gradients are this device's share: the caller sums those of arrays that devices share."""
 
     backend: Backend
+    mesh_axes: Axes  # All of them, in the mesh's order.
     query_axes: Axes
     key_axes: Axes
     balanced: bool = False
@@ -47,13 +52,16 @@ class Ring:
                 merged = _unless_hidden(block, self._merge_in, merged)
             return merged
 
-        def work_and_pass_on(step: jax.Array, carry: tuple[_Pair, _Merged]) -> Any:
-            return self._pass_on(carry[0]), work(step, *carry)
+        def work_and_pass_on(step: jax.Array, carry: tuple[jax.Array, _Merged]) -> Any:
+            parcel, merged = carry
+            return self._pass_on(parcel), work(step, _part(parcel, pair), merged)
 
         zeros = jnp.zeros((*problem.query.shape[:3], problem.value.shape[3]), problem.score_dtype)
-        carry = (problem.key, problem.value), (Softmax.start(zeros[..., 0], Base()), zeros)
-        last = self._steps() - 1
-        merged = work(last, *_loop(0, last, work_and_pass_on, carry))
+        pair, merged = (problem.key, problem.value), (Softmax.start(zeros[..., 0], Base()), zeros)
+        if last := self._steps() - 1:
+            parcel, merged = lax.fori_loop(0, last, work_and_pass_on, (_join(pair), merged))
+            pair = _part(parcel, pair)
+        merged = work(last, pair, merged)
         softmax, weighted = merged if self._turns else _sum_over(self.key_axes, merged)
         sink = maybe(lambda x: x[..., 0].swapaxes(1, 2), problem.sinks)
         output = softmax.finish(weighted, sink).astype(problem.query.dtype)
@@ -78,13 +86,6 @@ class Ring:
                 parts.append(d_pair)
             return jax.tree.map(lambda *xs: jnp.concatenate(xs, 1).astype(wide), *parts), sums
 
-        def work_and_pass_on(step: jax.Array, carry: Any) -> Any:
-            # The gradients of K and V follow one step behind, so that they too travel meanwhile.
-            pair, d_pair, sums = carry
-            pair_next, d_earlier = self._pass_on((pair, d_pair))
-            d_pair, sums = work(step, pair, sums)
-            return pair_next, jax.tree.map(jnp.add, d_earlier, d_pair), sums
-
         # Each entry of the bias's gradient comes from one block, so it needs no wider sum.
         scoring = {
             name: jnp.zeros(x.shape, x.dtype if name == "bias" else wide)
@@ -92,11 +93,32 @@ class Ring:
         }
         sums = Gradients(jnp.zeros(problem.query.shape, wide), None, None, scoring)
         pair = problem.key, problem.value
-        carry = self._pass_on(pair), *work(0, pair, sums)
-        _, d_pair, sums = _loop(1, self._steps(), work_and_pass_on, carry)
-        d_pair = self._pass_on(jax.tree.map(lambda x: x.astype(problem.key.dtype), d_pair))
+        d_pair, sums = (
+            self._circulate(work, pair, sums) if self._steps() > 1 else work(0, pair, sums)
+        )
         gradients = dataclasses.replace(sums, key=d_pair[0], value=d_pair[1])
         return jax.tree.map(lambda x, like: x.astype(like.dtype), gradients, inputs)
+
+    def _circulate(self, work: Any, pair: _Pair, sums: Gradients) -> tuple[_Pair, Gradients]:
+        """All the steps of a backward pass, after which each pair's gradients are back home.
+
+        They follow the pair one step behind, so that they too travel while the kernel works. The
+        parcel has their wide dtype, and holds the pair's bits, on which it does no arithmetic.
+        """
+        joined, wide = _join(pair), sums.query.dtype
+        features = round_up(joined.shape[3], wide.itemsize // joined.dtype.itemsize)
+        bits = pad_to(joined, 3, features).view(wide)
+        cut = bits.shape[3]
+
+        def work_and_pass_on(step: jax.Array, carry: tuple[jax.Array, Gradients]) -> Any:
+            parcel, sums = carry
+            arrived = self._pass_on(parcel)
+            d_pair, sums = work(step, _part(parcel[..., :cut].view(joined.dtype), pair), sums)
+            return _join((arrived[..., :cut], arrived[..., cut:] + _join(d_pair))), sums
+
+        start = _join((bits, jnp.zeros(joined.shape, wide))), sums
+        parcel, sums = lax.fori_loop(0, self._steps(), work_and_pass_on, start)
+        return _part(self._pass_on(parcel[..., cut:].astype(joined.dtype)), pair), sums
 
     @property
     def _turns(self) -> bool:
@@ -105,12 +127,12 @@ class Ring:
     def _steps(self) -> int:
         return lax.axis_size(self.key_axes) if self._turns else 1
 
-    def _pass_on[T](self, tree: T) -> T:
-        count = self._steps()
-        if count == 1:
-            return tree
-        neighbours = [(device, (device + 1) % count) for device in range(count)]
-        return untyped(lax.ppermute(tree, self.key_axes, neighbours))
+    def _pass_on(self, parcel: jax.Array) -> jax.Array:
+        # `ppermute` numbers devices in the order of the mesh's axes, whatever the ring's is.
+        axes = tuple(name for name in self.mesh_axes if name in self.key_axes)
+        numbers = np.arange(self._steps()).reshape([lax.axis_size(name) for name in axes])
+        ring = numbers.transpose([axes.index(name) for name in self.key_axes]).ravel().tolist()
+        return untyped(lax.ppermute(parcel, axes, list(zip(ring, ring[1:] + ring[:1]))))
 
     def _tokens(self, axes: Axes, length: int, step: Index = 0) -> Tokens:
         """The tokens that were `step` devices back at the start."""
@@ -142,8 +164,13 @@ class Ring:
         return softmax, merged[1] * by_row(rescale, output) + weight * output.astype(weight.dtype)
 
 
-def _loop[T](first: int, stop: int, body: Callable[[Any, T], T], carry: T) -> T:
-    return carry if first >= stop else lax.fori_loop(first, stop, body, carry)
+def _join(pair: _Pair) -> jax.Array:
+    return jnp.concatenate(pair, axis=3)
+
+
+def _part(joined: jax.Array, like: _Pair) -> _Pair:
+    key, value = (x.shape[3] for x in like)
+    return joined[..., :key], joined[..., key : key + value]
 
 
 def _unless_hidden[T](block: Problem, run: Callable[[Problem, T], T], carry: T) -> T:

@@ -121,7 +121,8 @@ def _attend(
     )
     if manual.varying_axes(lax.axis_index(axes)):  # Results vary even if no argument does.
         problem = manual.vary(problem, frozenset(axes))
-    ring = functools.partial(Ring, query_axes=axes, key_axes=axes, balanced=balanced)
+    mesh_axes = jax.sharding.get_abstract_mesh().axis_names
+    ring = lambda backend: Ring(backend, mesh_axes, axes, axes, balanced)
     return placement.attend(problem, frame, backend, implementation, where.layout, ring)
 
 

@@ -73,7 +73,7 @@ class Task:
         """One device's results, from its `args`. `whole` has the global shapes."""
         parts, backend = self._parts(layout, whole), self.backend
         if layout.queries or layout.keys:
-            backend = Ring(backend, layout.queries, layout.keys)
+            backend = Ring(backend, tuple(dict(layout.sizes)), layout.queries, layout.keys)
 
         def run(*xs: Any) -> Any:
             results = self.call(Batched(backend), jax.tree.map(_Part.select, parts, xs))
