@@ -13,6 +13,7 @@ from maskattn import _checks, masks
 from maskattn._cache import KVCache, view
 from maskattn._cache import checks as cache_checks
 from maskattn._layers import checks, heads
+from maskattn._sharding import explicit
 
 Heads = tuple[jax.Array, jax.Array, jax.Array]
 """Query, key and value, each `[..., length, heads, head_dim]`."""
@@ -192,7 +193,8 @@ def _positions(x: jax.Array, call: Call, cache: KVCache | None, offset: Any = No
     if call.valid is None:
         positions = jnp.broadcast_to(jnp.arange(x.shape[-3], dtype=jnp.int32), x.shape[:-2])
     else:
-        positions = jnp.cumsum(call.valid, -1, dtype=jnp.int32) - call.valid
+        valid = explicit.whole_along(call.valid, -1)
+        positions = jnp.cumsum(valid, -1, dtype=jnp.int32) - valid
     if cache is not None:
         offset = cache.num_tokens
     if offset is None:

@@ -115,6 +115,16 @@ def run(fn: Callable[..., Any], roles: Any, arguments: dict[str, Any]) -> Any:
     return jax.sharding.auto_axes(inner, axes=mesh.explicit_axes, out_sharding=shardings)(arrays)
 
 
+def whole_along(x: AnyArray, axis: int) -> AnyArray:
+    """`x` with one axis unsharded, as a running sum along an explicit axis needs."""
+    spec = list(_spec(x))
+    if not spec[axis]:
+        return x
+    spec[axis] = ()
+    mesh = jax.typeof(x).sharding.mesh
+    return jax.reshard(x, NamedSharding(mesh, layouts.as_partition_spec(tuple(spec))))
+
+
 def mesh_of(leaves: Sequence[Any]) -> AbstractMesh:
     """The current mesh, or else that of the first array that has one. It may be empty."""
     current = jax.sharding.get_abstract_mesh()
