@@ -87,12 +87,15 @@ def select(call: Call, implementation: Any) -> Choice:
 
 def device_arch() -> str | None:
     """Such as "sm90", if the default device is an NVIDIA GPU, real or only described."""
-    device = jax.config.jax_default_device  # type: ignore[attr-defined]
-    if device is None or isinstance(device, str):
-        device = jax.local_devices(backend=device)[0]
+    device = _default_device()
     if device.platform != "gpu" or "cuda" not in device.client.platform_version.lower():
         return None
     return "sm" + device.compute_capability.replace(".", "")
+
+
+def _default_device() -> Any:
+    device = jax.config.jax_default_device  # type: ignore[attr-defined]
+    return jax.local_devices(backend=device)[0] if isinstance(device, str | None) else device
 
 
 def _checked(name: str, implementation: Any) -> Implementation:

@@ -60,33 +60,27 @@ class Kernels:
                     f"{name} can have at most {_MAX_INDEX} tokens in all, got shape {x.shape}; "
                     "split the batch"
                 )
-        self._forward_kernel(problem)
+        self.forward_kernel(problem)
         if self.backward_tiles is not None:
-            self._key_kernel(problem)
-
-    def kernel_names(self, problem: Problem) -> str:
-        kind = "decode" if decode.suits(problem) else "forward"
-        return f"the {kind} kernel of the {self.gpu.family} family, for {self.gpu.arch}"
+            self.backward_kernels(problem)
 
     def grid(self, problem: Problem) -> Grid:
         """The forward pass's tiles."""
-        return problem.grid(*self._forward_kernel(problem).tiles[:2])
+        return problem.grid(*self.forward_kernel(problem).tiles[:2])
 
     def backward_grid(self, problem: Problem) -> Grid:
-        return problem.grid(*self._key_kernel(problem).tiles[:2])
+        return problem.grid(*self.backward_kernels(problem)[0].tiles[:2])
 
     def forward(self, problem: Problem) -> tuple[jax.Array, jax.Array]:
-        kernel = self._forward_kernel(problem)
+        kernel = self.forward_kernel(problem)
         output, lse = decode.run(kernel, problem) if decode.suits(problem) else kernel(problem)
         return output, lse
 
     def backward(self, problem: Problem, cotangent: Cotangent, wanted: frozenset[str]) -> Gradients:
-        keys, queries = self._key_kernel(problem), None
-        if not keys.fused:
-            queries = self._fitting(BackwardQueries, "backward_dq", keys.shapes, None)
+        keys, queries = self.backward_kernels(problem)
         return backward.run(keys, queries, problem, cotangent, wanted, self.reproducible)
 
-    def _forward_kernel(self, problem: Problem) -> Forward:
+    def forward_kernel(self, problem: Problem) -> Forward:
         # A swizzled row has at least 32 bytes.
         shapes = _shapes(problem, 32 // problem.key.dtype.itemsize)
         # A warpgroup converts float8 tiles for itself, so it works alone then too.
@@ -98,14 +92,17 @@ class Kernels:
             given = (ROWS, *given[1:]) if alone else given
         return self._fitting(Forward, "decode" if alone else "forward", shapes, given)
 
-    def _key_kernel(self, problem: Problem) -> BackwardKeys:
+    def backward_kernels(self, problem: Problem) -> tuple[BackwardKeys, BackwardQueries | None]:
         is_wgmma = self.gpu.family == "wgmma"
         if self.backward_tiles is not None:
             queries = (64, 128) if is_wgmma else (32, 64, 128)
             _require("backward_tiles", self.backward_tiles, queries, (64, 128), 1)
         make = functools.partial(BackwardKeys, fused=is_wgmma and not self.reproducible)
         shapes = _shapes(problem, _BACKWARD_FEATURES)
-        return self._fitting(make, "backward", shapes, self.backward_tiles)
+        keys = self._fitting(make, "backward", shapes, self.backward_tiles)
+        if keys.fused:
+            return keys, None
+        return keys, self._fitting(BackwardQueries, "backward_dq", shapes, None)
 
     def _fitting(
         self,

@@ -269,7 +269,9 @@ class _Rows:
     def _widened(self, tile: Shared, wide: Buffer | None) -> Shared:
         if wide is None:
             return tile
-        scrub.rewrite(tile, wide[0], lambda _, x, __: x.astype(wide.ref.dtype))
+        dtype = wide.ref.dtype  # The hardware converts float8 to float16 only.
+        by_way_of = dtype if dtype == jnp.float16 else jnp.float32
+        scrub.rewrite(tile, wide[0], lambda _, x, __: x.astype(by_way_of).astype(dtype))
         if self.kernel.gpu.family == "wgmma":
             plgpu.commit_smem()
         return wide[0]

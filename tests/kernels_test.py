@@ -1,0 +1,171 @@
+"""What is particular to the kernels: their tiles, memory, division of work and machine code."""
+
+import itertools
+import re
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from absl.testing import absltest, parameterized
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+import maskattn
+from benchmarks import offline
+from maskattn import Pallas, _call, _dispatch, masks
+from maskattn.pallas import backward, gpu, interpreter, launch, pipeline
+from tests import kernel_variants, oracle
+from tests import mask_twins as twins
+from tests.conformance_cases import Case
+
+_REAL = np.arange(200) >= 70
+PADDED = Case(200, 200, N=2, mask=lambda _: twins.causal() & twins.padding(_REAL, _REAL))
+
+
+def both_passes(implementation, query, key, value):
+    attend = lambda *x: maskattn.dot_product_attention(
+        *x, is_causal=True, query_offset=0, implementation=implementation
+    )
+    output, pull_back = jax.vjp(attend, query, key, value)
+    return pull_back(output)
+
+
+def shapes(key_size, value_size=None, *, batch=1, queries=512, keys=512, heads=2):
+    sizes = (queries, key_size), (keys, key_size), (keys, value_size or key_size)
+    return [jax.ShapeDtypeStruct((batch, n, heads, size), jnp.bfloat16) for n, size in sizes]
+
+
+def compile_both_passes(target, *arrays):
+    return offline.compile_for(target, lambda *x: both_passes("pallas", *x), *arrays)
+
+
+def check(implementation, case):
+    inputs = case.inputs()
+    oracle.expect(inputs).check(oracle.run(implementation, inputs))
+
+
+class TilesTest(parameterized.TestCase):
+    @parameterized.parameters(*gpu.ARCHS)
+    def test_every_head_size_has_tiles_that_fit(self, arch):
+        sizes, needed = (8, 64, 72, 128, 192, 256), []
+        for dk, dv, queries, reproducible in itertools.product(sizes, sizes, (1, 512), (0, 1)):
+            query, key, value = shapes(dk, dv, queries=queries)
+            problem = jax.eval_shape(lambda *x: _call.check(*x).unmasked, query, key, value)
+            kernels = _dispatch._kernels(Pallas(arch, True, reproducible=reproducible), problem)
+            chosen = kernels.forward_kernel(problem), *kernels.backward_kernels(problem)
+            needed += [launch.shared_bytes(kernel.scratch()) for kernel in chosen if kernel]
+        self.assertLessEqual(max(needed), gpu.Gpu.named(arch).shared_bytes)
+
+    @pytest.mark.gpu
+    @parameterized.parameters(
+        (kernel_variants.SM90, (64, 32, 1), (64, 64, 1)),
+        (kernel_variants.SM90, (128, 64, 3), (64, 128, 3)),
+        (kernel_variants.MMA_TMA, (64, 128, 2), (32, 128, 1)),
+        (kernel_variants.MMA_CP_ASYNC, (128, 32, 3), (128, 64, 1)),
+    )
+    def test_other_tiles_give_the_same(self, variant, forward, backward):
+        check(variant.implementation(forward_tiles=forward, backward_tiles=backward), PADDED)
+
+
+class DivisionTest(parameterized.TestCase):
+    def test_query_heads_spread_over_blocks_when_there_are_too_few(self):
+        with (
+            mock.patch.object(backward, "_QUERIES_A_BLOCK", 512),
+            interpreter.count_reads() as launches,
+        ):
+            check(Pallas("sm90", True), PADDED.but(N=4))
+        self.assertEqual(launches[-1].blocks, 2 * 2)  # Two tiles of keys, two pairs of heads.
+
+    def test_the_fused_backward_takes_five_products_and_the_reproducible_seven(self):
+        x = jnp.ones((1, 128, 1, 128), jnp.bfloat16)
+        for reproducible, wanted in (False, 5), (True, 7):
+            config = Pallas("sm90", True, reproducible=reproducible)
+            attend = lambda x, c=config: maskattn.dot_product_attention(x, x, x, implementation=c)
+            pull_back = jax.vjp(attend, x)[1]
+            with interpreter.count_reads() as launches:
+                pull_back(x)
+            work = [m * n * k * c for x in launches for (_, m, n, k), c in x.products.items()]
+            self.assertEqual(sum(work), wanted * 128**3)
+
+    @parameterized.parameters("sm90", "sm80")
+    def test_decoding_splits_the_live_keys_and_reads_them_once(self, arch):
+        query, cache = jnp.ones((1, 1, 8, 64), jnp.bfloat16), jnp.ones((1, 2048, 1, 64), "bfloat16")
+        with interpreter.count_reads() as launches:
+            maskattn.dot_product_attention(
+                query, cache, cache, mask=masks.lengths(key=640), implementation=Pallas(arch, True)
+            )
+        (decode,) = launches
+        self.assertRegex(decode.name, "^maskattn_decode_")
+        self.assertEqual(decode.blocks, 16)
+        for name in "key", "value":
+            self.assertEqual(decode.bytes_read[f"inputs.{name}.data"], 640 * 64 * 2)
+
+
+def _release_at_once(feed, stream, step, wait=pipeline._Loaded.wait):
+    slot = wait(feed, stream, step)
+    if stream.stages.count > 1:
+        plgpu.barrier_arrive(stream.stages.free.at[slot])
+    return slot
+
+
+class PlantedFaultTest(parameterized.TestCase):
+    """The interpreter's silence on the real kernels means something."""
+
+    @parameterized.named_parameters(
+        ("early_release", "sm90", pipeline._Loaded, dict(wait=_release_at_once, release=None)),
+        ("no_wait", "sm90", pipeline._Loaded, dict(wait=lambda _, x, n: x.stages.slot(n))),
+        ("no_commit", "sm90", plgpu, dict(commit_smem=None)),
+        ("no_wait_for_a_store", "sm90", plgpu, dict(wait_smem_to_gmem=None)),
+        ("no_wait_for_cp_async", "sm80", plgpu, dict(wait_gmem_to_smem=None)),
+    )
+    def test_is_caught(self, arch, owner, changes):
+        changes = {name: fn or (lambda *_, **__: None) for name, fn in changes.items()}
+        x = jnp.ones((1, 384, 1, 128), jnp.bfloat16)
+        problem = _call.check(x, x, x).compile()
+        kernels = _dispatch._kernels(Pallas(arch, True), problem)
+        with mock.patch.multiple(owner, **changes), self.assertRaises(interpreter.KernelFault):
+            kernels.forward(problem)
+
+
+class MachineCodeTest(parameterized.TestCase):
+    def setUp(self):
+        super().setUp()
+        offline.skip_unless_available()
+
+    @parameterized.parameters("h100", "a100")
+    def test_head_size_256_takes_the_shared_memory_that_was_counted(self, target):
+        arrays = shapes(256)
+        report = offline.run(target, compile_both_passes, target, *arrays)
+        problem = jax.eval_shape(lambda *x: _call.check(*x).unmasked, *arrays)
+        kernels = _dispatch._kernels(Pallas(offline.TARGETS[target].arch, True), problem)
+        chosen = kernels.forward_kernel(problem), *kernels.backward_kernels(problem)
+        counted = sorted(launch.shared_bytes(kernel.scratch()) for kernel in chosen if kernel)
+        taken = sorted(kernel.shared_memory_bytes for kernel in report.kernels)
+        for ours, compilers in zip(counted, taken, strict=True):
+            self.assertBetween(ours - compilers, 0, 1024)  # Buffers are counted in whole KiB.
+
+    def test_the_forward_softmax_runs_beside_the_product_with_v(self):
+        report = offline.run("h100", compile_both_passes, "h100", *shapes(128))
+        pattern = r"DEPBAR\.LE gsb0, 0x1(.*?)DEPBAR\.LE gsb0, 0x0"
+        overlaps = re.findall(pattern, report.kernel("forward").sass, re.DOTALL)
+        self.assertLen(overlaps, 2)  # One loop for partial tiles, one for full ones.
+        for code in overlaps:
+            self.assertGreaterEqual(code.count("MUFU.EX2"), 64)
+
+    @pytest.mark.slow
+    @parameterized.product(
+        target=list(offline.TARGETS),
+        sizes=[(16, 16), (64, 64), (80, 96), (128, 128), (192, 128), (64, 256), (256, 256)],
+        queries=[1, 512],
+    )
+    def test_every_card_and_head_size_compiles(self, target, sizes, queries):
+        arrays = shapes(*sizes, queries=queries)
+        report = offline.run(target, compile_both_passes, target, *arrays)
+        self.assertLen(report.kernels, 2 if target == "h100" else 3)
+        for kernel in report.kernels:
+            self.assertNotEmpty(kernel.tensor_core_opcodes)
+
+
+if __name__ == "__main__":
+    absltest.main()
