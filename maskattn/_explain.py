@@ -14,6 +14,7 @@ import numpy as np
 from maskattn import _attention, _call, _checks, _dispatch, _schedule
 from maskattn._coverage import Grid
 from maskattn._schedule import Schedule
+from maskattn._sharding import explicit
 
 _WIDEST_MAP = 128  # Characters.
 
@@ -127,6 +128,7 @@ def explain(
         raise TypeError("explain needs the values of mask and options; call it outside of jit")
     implementation = options.pop("implementation", None)
     options.pop("return_residual", None)
+    mask, options = explicit.on_host((mask, options))
     found: list[Any] = []
 
     def kinds() -> jax.Array:

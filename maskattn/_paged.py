@@ -14,6 +14,7 @@ from maskattn._cache import fp8, view
 from maskattn._checks import AnyArray
 from maskattn._dispatch import Implementation
 from maskattn._masks import Mask, as_mask
+from maskattn._sharding import explicit
 
 _FAILED = -1  # The length of a sequence whose tokens could not be written.
 
@@ -142,8 +143,8 @@ def append_to_pages(
     page = jnp.take_along_axis(table, token // page_size, axis=-1, mode="clip")
     at = jnp.where(real & ~failed[..., None], page, len(keys)), token % page_size
     return (
-        keys.at[at].set(key, mode="drop"),
-        values.at[at].set(value, mode="drop"),
+        keys.at[at].set(key, mode="drop", out_sharding=explicit.same_sharding(keys)),
+        values.at[at].set(value, mode="drop", out_sharding=explicit.same_sharding(values)),
         jnp.where(failed, _FAILED, after),
     )
 

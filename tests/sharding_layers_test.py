@@ -166,10 +166,10 @@ class CacheTest(parameterized.TestCase):
 class ExampleTest(absltest.TestCase):
     def test_training_on_a_mesh_matches_one_device_and_learns(self):
         make_mesh(2, 4)  # Skips without the devices.
-        losses = context_parallel.train(jax.devices(), data=2, context=4, length=32, steps=30)
+        losses = context_parallel.train(jax.devices(), data=2, context=4, length=32, steps=45)
         alone = context_parallel.train(jax.devices(), data=1, context=1, length=32, steps=3)
         np.testing.assert_allclose(losses[:3], alone, rtol=1e-3)
-        self.assertLess(losses[-1], 0.8 * losses[0])
+        self.assertLess(losses[-1], 0.5 * losses[0])
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from absl.testing import absltest, parameterized
 from jax import P
 
 import maskattn
-from maskattn import _attention, masks
+from maskattn import masks
 from tests import kernel_variants, oracle
 from tests import mask_twins as twins
 from tests import sharding_harness as harness
@@ -152,26 +152,39 @@ class BatchAndHeadTest(parameterized.TestCase):
         )
         self.assertEmpty(sent)
 
-    def test_pages_and_float8_scales_follow_the_heads(self):
-        rng, mesh = np.random.default_rng(0), make_mesh(2, 2)
-        query = rng.normal(size=(4, 1, 4, 8)).astype(F32)
-        pools = [rng.normal(size=(6, 16, 2, 8)).astype(jnp.float8_e4m3fn) for _ in range(2)]
-        table, lengths = rng.integers(0, 6, (4, 2)), np.array([32, 5, 0, 17])
+    @parameterized.parameters("explicit", "auto")
+    def test_pages_follow_the_heads(self, kind):
+        mesh, step = make_mesh(1, 2, kind), qkv()
+        pools = [np.zeros((8, 16, 2, 8), jnp.float8_e4m3fn)] * 2
+        scales = dict(key_scale=np.array([0.5, 2.0]), value_scale=np.array([3.0, 0.25]))
+        table = np.arange(8).reshape(4, 2)
 
-        def attend(query, pools, table, lengths, **options):
-            scales = dict(key_scale=np.array([0.5, 2.0]), value_scale=np.array([3.0, 0.25]))
-            mask = masks.lengths(key=lengths)
-            return _attention.attend(
-                query, *pools, mask=mask, page_table=table, **scales, **options
-            )
+        def attend(pools, lengths, query, *pair):
+            *pools, lengths = maskattn.append_to_pages(*pools, table, lengths, *pair, **scales)
+            return maskattn.paged_attention(query, *pools, table, lengths, **scales)
 
-        wanted = jax.jit(functools.partial(attend, implementation="reference"))
-        wanted = wanted(query, pools, table, lengths)
-        for mesh in make_mesh(2, 2), make_mesh(2, 2, "auto"):
-            placed = put(query, mesh, BY_BATCH_AND_HEAD), put(pools, mesh, P(None, None, "y"))
-            output, sent = harness.run(attend, mesh, *placed, *put((table, lengths), mesh, P("x")))
-            chex.assert_trees_all_close(output, wanted, atol=1e-5)
-            self.assertEmpty(sent)
+        lengths, by_head = np.array([16, 5, 0, 9]), P(None, None, "y")
+        placed = put(pools, mesh, by_head), lengths, *put(step, mesh, BY_BATCH_AND_HEAD)
+        output, sent = harness.run(attend, mesh, *placed)
+        chex.assert_trees_all_close(output, jax.jit(attend)(pools, lengths, *step), atol=1e-5)
+        self.assertEmpty(sent)
+
+    def test_explain_takes_a_sharded_mask(self):
+        mesh, ids = make_mesh(2, 2), np.arange(64).reshape(4, 16) % 3
+        wanted = maskattn.explain(*qkv(), mask=masks.segments(ids))
+        with jax.set_mesh(mesh):
+            got = maskattn.explain(*qkv(), mask=masks.segments(put(ids, mesh, P("x", "y"))))
+        np.testing.assert_array_equal(got.tiles, wanted.tiles)
+
+    @pytest.mark.slow
+    def test_six_devices_out_of_order_and_heads_cut_by_a_reshape(self):
+        make_mesh(1, 6)  # Skips without the devices.
+        mesh = jax.sharding.Mesh(jax.devices()[5::-1], "y", (jax.sharding.AxisType.Auto,))
+        flat = [x.reshape(4, 16, -1) for x in qkv(SMALL.but(N=6, K=3))]
+        fn = lambda *xs: causal(*(x.reshape(4, 16, -1, 8) for x in xs))
+        output, _ = harness.run(fn, mesh, *put(flat, mesh, P(None, None, "y")))
+        chex.assert_trees_all_close(np.asarray(output), jax.jit(fn)(*flat), atol=1e-5)
+        self.assertEqual(output.sharding.shard_shape(output.shape), (4, 16, 1, 8))
 
     def test_settings_reach_the_part_that_is_traced_while_compiling(self):
         mesh = make_mesh(2, 2, "auto")
@@ -229,9 +242,12 @@ class InsideShardMapTest(parameterized.TestCase):
         )
         self.assertEmpty(moved_floats(sent))
 
-    @parameterized.parameters(True, False)
-    def test_xla(self, check_vma):
-        self._check(make_mesh(2, 2), check_vma=check_vma)
+    def test_xla(self):
+        self._check(make_mesh(2, 2))
+
+    @pytest.mark.slow
+    def test_without_check_vma(self):
+        self._check(make_mesh(2, 2), check_vma=False)
 
     @pytest.mark.lower_bound
     def test_interpreted_kernel(self):
@@ -248,7 +264,9 @@ class InsideShardMapTest(parameterized.TestCase):
         mapped = jax.shard_map(attend, mesh=mesh, out_specs=BY_BATCH_AND_HEAD)
         arrays, cotangents = put((inputs.arrays, inputs.cotangents), mesh, BY_BATCH_AND_HEAD)
         with jax.set_mesh(mesh):
-            expected.check(jax.device_get(oracle.with_gradients(mapped, arrays, cotangents)))
+            results = jax.device_get(oracle.with_gradients(mapped, arrays, cotangents))
+            np.testing.assert_array_equal(mapped(arrays)["output"], results["output"])
+        expected.check(results)
 
     @parameterized.parameters("explicit", "auto")
     def test_over_some_axes_only(self, kind):
@@ -280,7 +298,14 @@ class RefusalTest(parameterized.TestCase):
     def test_pool_sharded_by_pages(self):
         arrays = put(qkv(), make_mesh(2, 2), P("x"))
         with self.assertRaisesRegex(ValueError, "key_pages is sharded along its pages.*shard_map"):
-            _attention.attend(*arrays, page_table=np.zeros((4, 1), np.int32))
+            maskattn.paged_attention(*arrays, np.zeros((4, 1), int), np.full(4, 16))
+
+    def test_mask_function_that_closes_over_an_array_on_the_mesh(self):
+        mesh = make_mesh(2, 2)
+        ids = put(np.zeros((4, 16), int), mesh, P("x"))
+        mask = masks.from_function(lambda b, h, i, j: ids[b, i] == ids[b, j])
+        with self.assertRaisesRegex(ValueError, "Pass them to masks.from_function"):
+            jax.eval_shape(functools.partial(causal, mask=mask), *put(qkv(), mesh, P("x")))
 
     def test_bad_shapes_keep_their_own_errors(self):
         query, key, value = put(qkv(), make_mesh(2, 2), P("x"))

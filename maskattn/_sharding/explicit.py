@@ -105,7 +105,15 @@ def run(fn: Callable[..., Any], roles: Any, arguments: dict[str, Any]) -> Any:
 
     def inner(arrays: dict[int, jax.Array]) -> Any:
         merged = [arrays.get(i, x) for i, x in enumerate(leaves)]
-        return fn(Placement(mesh, layout), **jax.tree.unflatten(tree, merged))
+        try:
+            return fn(Placement(mesh, layout), **jax.tree.unflatten(tree, merged))
+        except ValueError as error:
+            if "should match the aval mesh" not in str(error):
+                raise
+            raise ValueError(
+                "On explicit mesh axes, a function that attention calls must not close over JAX "
+                "arrays. Pass them to masks.from_function after fn, or make them NumPy arrays."
+            ) from error
 
     def sharding(roles: str) -> NamedSharding:
         spec = *layout.leading, *map(layout.axes, roles)
@@ -123,6 +131,18 @@ def whole_along(x: AnyArray, axis: int) -> AnyArray:
     spec[axis] = ()
     mesh = jax.typeof(x).sharding.mesh
     return jax.reshard(x, NamedSharding(mesh, layouts.as_partition_spec(tuple(spec))))
+
+
+def on_host(tree: Any) -> Any:
+    """Fetches the arrays that explicit axes split. They must not be traced."""
+    is_split = lambda x: isinstance(x, jax.Array) and any(_spec(x))
+    return jax.tree.map(lambda x: np.asarray(x) if is_split(x) else x, tree)
+
+
+def same_sharding(x: jax.Array) -> NamedSharding | None:
+    """The `out_sharding` that keeps an update of `x` as it is, on a mesh that needs one."""
+    sharding = jax.typeof(x).sharding
+    return sharding if sharding.mesh.explicit_axes else None
 
 
 def mesh_of(leaves: Sequence[Any]) -> AbstractMesh:

@@ -55,7 +55,13 @@ def attend(
         return frame.results(*_attend_by_batch_axis(problem, frame, backend))
     if layout is not None and mesh.manual_axes:
         return frame.results(*_attend_explicitly(problem, layout, backend))
-    return frame.results(*_flash.attend(problem, backend))
+    return frame.results(*_attend(problem, backend))
+
+
+def _attend(problem: Problem, backend: Backend) -> Any:
+    if jax.sharding.get_abstract_mesh().manual_axes:  # An eager `shard_map` lacks `custom_vjp`.
+        return jax.jit(_flash.attend, static_argnames="backend")(problem, backend)
+    return _flash.attend(problem, backend)
 
 
 def _has_open_axes(mesh: AbstractMesh) -> bool:
@@ -71,7 +77,7 @@ def _attend_by_batch_axis(problem: Problem, frame: Frame, backend: Backend) -> A
     outer = frame.flat_shape[:-1]
     count, bias = math.prod(outer), problem.scoring.bias
     if count == 1 or (bias is not None and len(bias) % count):
-        return _flash.attend(problem, backend)
+        return _attend(problem, backend)
     axes = jax.tree.map(
         lambda x, roles: 0 if roles[0] == "b" and len(x) > 1 else None,
         problem,
@@ -80,7 +86,7 @@ def _attend_by_batch_axis(problem: Problem, frame: Frame, backend: Backend) -> A
     problem = jax.tree.map(
         lambda x, axis: x if axis is None else x.reshape(*outer, -1, *x.shape[1:]), problem, axes
     )
-    run: Any = functools.partial(_flash.attend, backend=backend)
+    run: Any = functools.partial(_attend, backend=backend)
     for _ in outer:
         run = jax.vmap(run, (axes,))
     return jax.tree.map(lambda x: x.reshape(frame.batch, *x.shape[len(outer) + 1 :]), run(problem))
@@ -93,7 +99,7 @@ def _attend_explicitly(problem: Problem, layout: Layout, backend: Backend) -> An
     axis types that it has outside.
     """
     specs, _ = Task(backend, None).specs(layout, (problem,))
-    run = functools.partial(_flash.attend, backend=_WithAutoAxes(backend, layout))
+    run = functools.partial(_attend, backend=_WithAutoAxes(backend, layout))
     axes = jax.sharding.get_abstract_mesh().auto_axes
     return jax.sharding.explicit_axes(run, axes=axes, in_sharding=specs)(problem)
 
