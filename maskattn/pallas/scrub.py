@@ -42,7 +42,8 @@ class Live:
         def keep(rows: Index, x: jax.Array, layout: Any) -> jax.Array:
             flags = self.tokens.at[(*owner, span(index * tile.shape[0] + rows, x.shape[0]))]
             live = spread(0, load_along(0, flags, layout), x.shape, layout) != 0  # type: ignore[arg-type]
-            return jnp.where(live, x, jnp.zeros((), x.dtype))
+            wide = x.astype(jnp.float32) if x.dtype.itemsize == 1 else x  # No select on float8.
+            return jnp.where(live, wide, jnp.zeros((), wide.dtype)).astype(x.dtype)
 
         return Scrub(self.tiles[(*owner, index)] == 0, lambda: rewrite(tile, tile, keep))
 
