@@ -86,8 +86,8 @@ class CommandTest(parameterized.TestCase):
     def test_one_check(self):
         self.assertEqual(_rows(self.command("decode", "--head-sizes", "64")), {"decode": "ok"})
 
-    @pytest.mark.slow
     @parameterized.parameters("sm89", "sm90", "sm120")
+    @pytest.mark.slow
     def test_every_check(self, arch):
         output = self.command("--interpret", arch, "--head-sizes", "64", "256")
         self.assertEqual(_rows(output), dict.fromkeys(cases.CHECKS, "ok"))
@@ -168,8 +168,8 @@ class GpuTest(parameterized.TestCase):
             _, output = _run(_ANSWER_OK, "forward")
         self.assertRegex(output, r"(?s)Some card, 580.1.*interpreted.*JAX does not see")
 
-    @pytest.mark.slow
     @parameterized.product(target=("a100", "h100", "rtx5090"), name=tuple(cases.CHECKS))
+    @pytest.mark.slow
     def test_the_checks_compile(self, target, name):
         offline.skip_unless_available()
         arch = dict(a100="sm80", h100="sm90", rtx5090="sm120")[target]
