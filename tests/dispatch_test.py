@@ -109,7 +109,7 @@ class DispatchTest(parameterized.TestCase):
         ("12.0", Pallas("sm90"), {}, "needs sm90, got sm120"),
         ("9.0", Pallas(forward_tiles=(128, 128, 1)), {}, "2 to 8 stages"),
         ("9.0", Pallas(backward_tiles=(32, 128, 2)), {}, r"queries in \(64, 128\)"),
-        ("8.9", Pallas(forward_tiles=(128, 128, 4)), {}, "needs 147456 bytes.*sm89 has 101376"),
+        ("8.9", Pallas(forward_tiles=(128, 128, 4)), {}, "needs 147472 bytes.*sm89 has 101376"),
     )
     def test_a_named_implementation_says_why_it_cannot_serve(self, card, implementation, how, why):
         with on(card), self.assertRaisesRegex(ValueError, why):

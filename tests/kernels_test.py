@@ -57,13 +57,13 @@ class TilesTest(parameterized.TestCase):
             needed += [launch.shared_bytes(kernel.scratch()) for kernel in chosen if kernel]
         self.assertLessEqual(max(needed), gpu.Gpu.named(arch).shared_bytes)
 
-    @pytest.mark.gpu
     @parameterized.parameters(
         (kernel_variants.SM90, (64, 32, 1), (64, 64, 1)),
         (kernel_variants.SM90, (128, 64, 3), (64, 128, 3)),
         (kernel_variants.MMA_TMA, (64, 128, 2), (32, 128, 1)),
         (kernel_variants.MMA_CP_ASYNC, (128, 32, 3), (128, 64, 1)),
     )
+    @pytest.mark.gpu
     def test_other_tiles_give_the_same(self, variant, forward, backward):
         check(variant.implementation(forward_tiles=forward, backward_tiles=backward), PADDED)
 
@@ -143,7 +143,7 @@ class MachineCodeTest(parameterized.TestCase):
         counted = sorted(launch.shared_bytes(kernel.scratch()) for kernel in chosen if kernel)
         taken = sorted(kernel.shared_memory_bytes for kernel in report.kernels)
         for ours, compilers in zip(counted, taken, strict=True):
-            self.assertBetween(ours - compilers, 0, 1024)  # Buffers are counted in whole KiB.
+            self.assertBetween(ours - compilers, 16, 1024)  # Buffers are counted in whole KiB.
 
     def test_the_forward_softmax_runs_beside_the_product_with_v(self):
         report = offline.run("h100", compile_both_passes, "h100", *shapes(128))
@@ -153,12 +153,12 @@ class MachineCodeTest(parameterized.TestCase):
         for code in overlaps:
             self.assertGreaterEqual(code.count("MUFU.EX2"), 64)
 
-    @pytest.mark.slow
     @parameterized.product(
         target=list(offline.TARGETS),
         sizes=[(16, 16), (64, 64), (80, 96), (128, 128), (192, 128), (64, 256), (256, 256)],
         queries=[1, 512],
     )
+    @pytest.mark.slow
     def test_every_card_and_head_size_compiles(self, target, sizes, queries):
         arrays = shapes(*sizes, queries=queries)
         report = offline.run(target, compile_both_passes, target, *arrays)

@@ -105,8 +105,8 @@ class ValueTest(chex.TestCase):
         arguments, inputs = case.build()
         case.check(jax.jit(functools.partial(case.attend, implementation))(arguments), inputs)
 
-    @pytest.mark.gpu
     @parameterized.product(name=list(CASES), variant=list(VARIANTS))
+    @pytest.mark.gpu
     def test_kernels_equal_dense_attention(self, name, variant):
         case, implementation = CASES[name], VARIANTS[variant].implementation()
         if case.float8 and getattr(jax.devices()[0], "compute_capability", "") in ("8.0", "8.6"):

@@ -24,6 +24,7 @@ from maskattn.pallas.walk import Shapes, Tiles
 MAX_HEAD_SIZE = 256
 PAGE_MULTIPLE = 16
 _MAX_INDEX = 2**31 - 1
+_MAX_BIAS_LENGTH = 2**24  # Offsets within a tile have 32 bits.
 _MAX_STAGES = 8
 _BACKWARD_FEATURES = 64  # Halves of it are the narrowest that the backward kernels can cut.
 
@@ -60,6 +61,12 @@ class Kernels:
                     f"{name} can have at most {_MAX_INDEX} tokens in all, got shape {x.shape}; "
                     "split the batch"
                 )
+        pairs = (1, 1) if problem.scoring.bias is None else problem.scoring.bias.shape[2:]
+        if min(pairs) > 1 and max(pairs) > _MAX_BIAS_LENGTH:
+            raise UnsupportedError(
+                f"a bias over both queries and keys can have at most {_MAX_BIAS_LENGTH} of either, "
+                f"got {pairs}"
+            )
         self.forward_kernel(problem)
         if self.backward_tiles is not None:
             self.backward_kernels(problem)
@@ -67,9 +74,6 @@ class Kernels:
     def grid(self, problem: Problem) -> Grid:
         """The forward pass's tiles."""
         return problem.grid(*self.forward_kernel(problem).tiles[:2])
-
-    def backward_grid(self, problem: Problem) -> Grid:
-        return problem.grid(*self.backward_kernels(problem)[0].tiles[:2])
 
     def forward(self, problem: Problem) -> tuple[jax.Array, jax.Array]:
         kernel = self.forward_kernel(problem)

@@ -21,6 +21,7 @@ _BLOCK_AXIS = "block"
 _MAX_BLOCKS = 2**31 - 1
 _SHARED_ALIGNMENT = 1024
 _BARRIER_BYTES = 8
+_STATIC_BYTES = 16  # That every kernel has, and that count towards the card's limit.
 # What the blocks that run together may stream. It leaves room in an A100's 40 MiB of L2.
 _L2_BYTES = 24 * 2**20
 
@@ -63,7 +64,7 @@ class Blocks(NamedTuple):
 
 def shared_bytes(scratch: Any) -> int:
     """What the compiler allocates for a kernel's scratch."""
-    total, barriers = 0, 0
+    total, barriers = _STATIC_BYTES, 0
     for x in jax.tree.leaves(scratch):
         if isinstance(x, plgpu.Barrier):
             barriers += int(np.prod(x.num_barriers)) * _BARRIER_BYTES

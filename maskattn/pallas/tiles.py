@@ -49,8 +49,8 @@ TABLE: dict[tuple[Group, Pass], dict[int, list[tuple[int, int, int]]]] = {
         256: [(64, 64, 1)],  # 96 KiB. The output alone takes 128 registers.
     },
     ("mma", "backward"): {
-        64: [(64, 64, 2)],  # 49 KiB.
-        128: [(32, 64, 1)],  # 49 KiB. dK and dV take 128 registers.
+        64: [(32, 64, 2)],  # With 64 queries, two blocks would miss by a few bytes.
+        128: [(32, 64, 1)],  # 48.5 KiB. dK and dV take 128 registers.
         256: [(32, 64, 2), (32, 64, 1)],  # K and V take 64 KiB. Two blocks halve the features.
     },
     ("mma", "backward_dq"): {
@@ -59,7 +59,7 @@ TABLE: dict[tuple[Group, Pass], dict[int, list[tuple[int, int, int]]]] = {
         256: [(64, 32, 2), (64, 32, 1)],  # Q and dO take 64 KiB.
     },
     ("sm80", "forward"): {128: [(128, 64, 1)]},  # Two blocks of 64 KiB fit, here and below.
-    ("sm80", "backward"): {128: [(32, 64, 2)]},
+    ("sm80", "backward"): {64: [(64, 64, 2)], 128: [(32, 64, 2)]},
     ("sm80", "backward_dq"): {128: [(64, 64, 1)]},
 }
 

@@ -42,7 +42,10 @@ class Buffer:
 
 @record
 class Tokens:
-    """`data` has four axes for TMA, and is folded to two for cp.async, which takes no more.
+    """`data` joins heads and features, and for cp.async, which takes two axes, batch and tokens.
+
+    Given a head axis, the compiler would make a TMA descriptor whose axes overlap. Blackwell's
+    drivers are reported to mishandle those for small arrays.
 
     With a `table [batch, page]`, the first two axes are a pool of pages and their tokens.
     """
@@ -68,6 +71,10 @@ class Tokens:
         full = batch, _stored_length(length, tile, clipped=gpu.has_tma and staged), heads, features
         return Tokens(jax.ShapeDtypeStruct(_folded(gpu, full), dtype), full)
 
+    @property
+    def _is_for_tma(self) -> bool:
+        return len(self.data.shape) == 3
+
     def unpadded(self, length: int, features: int) -> jax.Array:
         return self.data.reshape(self.shape)[:, :length, :, :features]
 
@@ -75,15 +82,12 @@ class Tokens:
         self, b: Index, first: Index, head: Index, size: tuple[int, int], feature: Index = 0
     ) -> Any:
         """A block of tokens and features. Its start is a multiple of its size, on both axes."""
-        if len(self.data.shape) == 4:
-            first = lax.add(
-                jnp.int32(first), jnp.int32(0)
-            )  # Pallas refuses a static slice that TMA would clip.
-            return self.data.at[b, span(first, size[0]), head, span(feature, size[1])]
         _, length, _, features = self.shape
-        return self.data.at[
-            span(b * length + first, size[0]), span(head * features + feature, size[1])
-        ]
+        columns = span(head * features + feature, size[1])
+        if not self._is_for_tma:
+            return self.data.at[span(b * length + first, size[0]), columns]
+        first = lax.add(jnp.int32(first), jnp.int32(0))  # A static slice may not overhang.
+        return self.data.at[b, span(first, size[0]), columns]
 
     def copies(self, b: Index, first: Index, head: Index, tile: Shared) -> list[Copy]:
         """What fills `tile` with the tokens from `first` on."""
@@ -114,7 +118,7 @@ class Tokens:
             store_scattered(target, x)
             return
         staging.ref[...] = x
-        if len(self.data.shape) == 4:
+        if self._is_for_tma:
             plgpu.commit_smem()
             plgpu.copy_smem_to_gmem(staging.ref, target)
         else:
@@ -148,4 +152,5 @@ def _stored_length(length: int, tile: int, *, clipped: bool) -> int:
 
 
 def _folded(gpu: Gpu, shape: tuple[int, ...]) -> tuple[int, ...]:
-    return shape if gpu.has_tma else (shape[0] * shape[1], shape[2] * shape[3])
+    rows = shape[:2] if gpu.has_tma else (shape[0] * shape[1],)
+    return *rows, shape[2] * shape[3]
