@@ -14,6 +14,7 @@ DOCS = pathlib.Path(__file__).resolve().parents[1] / "docs"
 
 _COLOURS = "#e9ecef", "#f0b54a", "#2b6cb0"  # Hidden or empty, partial, visible or full.
 _SIDE, _WIDTH, _HEIGHT, _COLUMNS = 144, 210, 200, 4  # A map, and the panel round it, in pixels.
+_FONT = 'font-family="monospace" font-size="12" text-anchor="middle"'
 
 
 def pairs() -> dict[str, np.ndarray]:
@@ -53,14 +54,13 @@ def tiles() -> dict[str, np.ndarray]:
 def svg(maps: dict[str, np.ndarray]) -> str:
     width, height = _COLUMNS * _WIDTH, -(-len(maps) // _COLUMNS) * _HEIGHT
     lines = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
-        'font-family="monospace" font-size="12" text-anchor="middle">',
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}">',
         f'<rect width="{width}" height="{height}" fill="white"/>',
     ]
     for number, (title, cells) in enumerate(maps.items()):
         row, column = divmod(number, _COLUMNS)
         x, y = column * _WIDTH + _WIDTH // 2, row * _HEIGHT + 26
-        lines.append(f'<text x="{x}" y="{y}">{title.replace("&", "&amp;")}</text>')
+        lines.append(f'<text x="{x}" y="{y}" {_FONT}>{title.replace("&", "&amp;")}</text>')
         place = f"translate({x - _SIDE // 2} {y + 12}) scale({_SIDE // len(cells)})"
         lines += [f'<g transform="{place}">', *_cells(cells), "</g>"]
     return "\n".join([*lines, "</svg>", ""])
