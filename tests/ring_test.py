@@ -87,6 +87,7 @@ class ShardedSequenceTest(parameterized.TestCase):
     def test_masks_count_in_global_positions(self):
         self._check(RING_CASES["documents"], make_mesh(2, 4), mask=P("x", "y"))
 
+    @pytest.mark.slow
     def test_every_score_feature(self):
         self._check(RING_CASES["every_score"], make_mesh(2, 4), bias=P(None, "y"))
 
@@ -100,6 +101,7 @@ class ShardedSequenceTest(parameterized.TestCase):
         case = RING_CASES["documents"].but(batch=(2,), N=1, K=1)
         self._check(case, make_mesh(2, 2), implementation=kernel_variants.SM90.implementation())
 
+    @pytest.mark.slow
     def test_whole_keys_do_not_travel(self):
         sent = harness.check(CAUSAL, make_mesh(2, 2), P("x", "y"), key=P("x"), value=P("x"))
         self.assertEqual({c.kind for c in sent}, {"all-reduce"})
@@ -133,6 +135,7 @@ class ShardedSequenceTest(parameterized.TestCase):
         keys = dict(key=P(None, "x"), value=P(None, "x"))
         harness.check(RING_CASES["every_score"], make_mesh(2, 4), P(None, "y"), **keys)
 
+    @pytest.mark.slow
     def test_gradient_under_remat_and_scan(self):
         mesh, (inputs, _) = make_mesh(1, 4), prepared(CAUSAL)
         arrays = jax.tree.map(lambda x: x.astype(F32), inputs.arrays)

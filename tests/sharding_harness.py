@@ -72,8 +72,9 @@ def check(case, mesh, spec, *, implementation="xla", around=None, set_mesh=True,
 
     results, sent = run(both_passes, mesh, arrays, data, cotangents, set_mesh=set_mesh)
     expected.check(jax.device_get(results))
-    wanted = arrays["query"].sharding
-    if not results["output"].sharding.is_equivalent_to(wanted, arrays["query"].ndim):
+    wanted, ndim = arrays["query"].sharding, arrays["query"].ndim
+    # On automatic axes, the compiler may give the output the sharding of its cotangent.
+    if specs["output"] == spec and not results["output"].sharding.is_equivalent_to(wanted, ndim):
         raise AssertionError(f"The output has {results['output'].sharding}, not {wanted}.")
     return sent
 

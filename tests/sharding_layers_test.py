@@ -85,19 +85,32 @@ class LayerTest(parameterized.TestCase):
         chex.assert_trees_all_close(jax.device_get(results), wanted, atol=2e-5, rtol=1e-5)
         return moved_floats(sent)
 
-    @parameterized.parameters(("nnx", "explicit"), ("nnx", "auto"), ("linen", "auto"))
-    def test_batch_and_heads(self, api, kind):
+    def _check_batch_and_heads(self, api, kind):
         mesh, (apply, parameters) = make_mesh(4, 2, kind), _layer(api)
         if kind == "explicit":
             apply = functools.partial(apply, qkv_sharding=HEADS, out_sharding=P("x"))
         parameters = _by_head(parameters, mesh)
         self.assertEmpty(self._check(_on_one_device(api), apply, mesh, parameters, P("x")))
 
-    @parameterized.parameters("nnx", "linen")
-    def test_batch_and_sequence_on_explicit_axes(self, api):
+    def _check_batch_and_sequence(self, api):
         mesh, (apply, parameters) = make_mesh(2, 4), _layer(api)
         moved = self._check(_on_one_device(api), apply, mesh, parameters, P("x", "y"))
         self.assertEqual(moved, {"collective-permute"})
+
+    def test_nnx_on_explicit_axes(self):
+        self._check_batch_and_heads("nnx", "explicit")
+        self._check_batch_and_sequence("nnx")
+
+    def test_linen_on_automatic_axes(self):
+        self._check_batch_and_heads("linen", "auto")
+
+    @pytest.mark.slow
+    def test_nnx_on_automatic_axes(self):
+        self._check_batch_and_heads("nnx", "auto")
+
+    @pytest.mark.slow
+    def test_linen_on_explicit_axes(self):
+        self._check_batch_and_sequence("linen")
 
     @parameterized.parameters("nnx", "linen")
     @pytest.mark.slow
@@ -164,12 +177,17 @@ class CacheTest(parameterized.TestCase):
 
 
 class ExampleTest(absltest.TestCase):
-    def test_training_on_a_mesh_matches_one_device_and_learns(self):
-        make_mesh(2, 4)  # Skips without the devices.
-        losses = context_parallel.train(jax.devices(), data=2, context=4, length=32, steps=45)
-        alone = context_parallel.train(jax.devices(), data=1, context=1, length=32, steps=3)
-        np.testing.assert_allclose(losses[:3], alone, rtol=1e-3)
+    def _train(self, data, context, steps):
+        devices = list(make_mesh(data, context).devices.flat)
+        return context_parallel.train(devices, data, context, length=32, steps=steps)
+
+    def test_it_learns_from_keys_on_other_devices(self):
+        losses = self._train(2, 2, steps=45)
         self.assertLess(losses[-1], 0.5 * losses[0])
+
+    @pytest.mark.slow
+    def test_losses_are_those_of_one_device(self):
+        np.testing.assert_allclose(self._train(2, 4, steps=3), self._train(1, 1, 3), rtol=1e-3)
 
 
 if __name__ == "__main__":

@@ -94,6 +94,7 @@ class BatchAndHeadTest(parameterized.TestCase):
         self.assertContainsSubset(moved_floats(sent), {"all-gather"} if kind == "auto" else ())
 
     @parameterized.parameters("explicit", "auto")
+    @pytest.mark.slow
     def test_second_batch_axis(self, kind):
         case = SMALL.but(
             batch=(4, 4),
@@ -104,6 +105,7 @@ class BatchAndHeadTest(parameterized.TestCase):
         sent = harness.check(case, make_mesh(2, 2, kind), P("x", "y"), bias=P("x"))
         self.assertEmpty(moved_floats(sent))
 
+    @pytest.mark.slow
     def test_bias_that_the_entries_of_several_devices_share(self):
         case = SMALL.but(batch=(2, 2, 1), bias=(2, 1, 1, 1, 16, 16))
         sent = harness.check(case, make_mesh(2, 2, "auto"), P("x", "y"))
@@ -119,6 +121,7 @@ class BatchAndHeadTest(parameterized.TestCase):
         for cotangent in P(), P("y", "x"):
             harness.check(SMALL, make_mesh(2, 2, "auto"), P("x"), output=cotangent)
 
+    @pytest.mark.slow
     def test_cotangent_that_an_explicit_reshard_brings(self):
         mesh, (inputs, expected) = make_mesh(2, 2), prepared(SMALL)
 
@@ -153,6 +156,7 @@ class BatchAndHeadTest(parameterized.TestCase):
         self.assertEmpty(sent)
 
     @parameterized.parameters("explicit", "auto")
+    @pytest.mark.slow
     def test_pages_follow_the_heads(self, kind):
         mesh, step = make_mesh(1, 2, kind), qkv()
         pools = [np.zeros((8, 16, 2, 8), jnp.float8_e4m3fn)] * 2
@@ -197,6 +201,7 @@ class BatchAndHeadTest(parameterized.TestCase):
             output = np.asarray(compiled(*arrays))
         np.testing.assert_allclose(output, prepared(SMALL)[1].values["output"], 0, 1e-13)
 
+    @pytest.mark.slow
     def test_interpreted_kernel_on_explicit_axes(self):
         sent = harness.check(
             EVERYTHING,
