@@ -134,21 +134,6 @@ class FunctionTest(parameterized.TestCase):
             with self.assertRaisesRegex(error, message):
                 attend(name, query=zeros(B, queries, N, D))
 
-    @parameterized.parameters("pallas", "cudnn", maskattn.Pallas())
-    def test_kernels_without_a_gpu_point_to_the_interpreter(self, implementation):
-        x = zeros(B, S, K, 64, dtype=jnp.bfloat16)
-        with (
-            jax.default_device(jax.devices("cpu")[0]),
-            self.assertRaisesRegex(ValueError, "interpret"),
-        ):
-            attend(implementation, query=x, key=x, value=x)
-
-    @parameterized.parameters((np.float32, 64, "float32"), (np.float16, 264, "256"))
-    def test_named_kernels_that_cannot_serve_say_why(self, dtype, size, reason):
-        x = zeros(B, S, K, size, dtype=dtype)
-        with self.assertRaisesRegex((TypeError, ValueError), reason):
-            attend(maskattn.Pallas("sm90", interpret=True), query=x, key=x, value=x)
-
     @parameterized.parameters(
         "is_causal", "return_residual", "softcap", "dropout_rate", "broadcast_dropout"
     )

@@ -183,7 +183,8 @@ class Contract(Base):
             inputs = CASES[name].inputs()
             key = inputs.arrays["key"].copy()
             key[:, 7, :, 3] = np.nan
-            self.assertTrue(np.isnan(self.passes(inputs.replace(key=key))["output"]).all(), name)
+            output = self.passes(inputs.replace(key=key))["output"]
+            equal(np.isnan(output).all(-1), inputs.allowed[..., 7].mT, name)
 
     @parameterized.parameters(-np.inf, np.finfo(np.float32).min, np.finfo(np.float32).min / 2)
     def test_a_row_of_very_negative_bias_is_empty(self, entry):

@@ -242,7 +242,7 @@ CASES = dict(
     ),
     one_token=Case(1, 1, options=_CAUSAL),
     decode_unused_cache=Case(
-        1, 128, (4,), N=4, Dk=128, mask=lambda _: twins.lengths(key=[32, 64, 96, 48])
+        1, 128, (5,), N=4, Dk=128, mask=lambda _: twins.lengths(key=[32, 64, 96, 48, 0])
     ),
     decode_drafts=Case(
         4,

@@ -77,6 +77,30 @@ class FeatureTest(_Base):
         self.check(build, name)
 
 
+def _key_gradient(config, query, key):
+    attend = functools.partial(maskattn.dot_product_attention, implementation=config)
+    return jax.grad(lambda key: attend(query, key, key).astype(float).sum())(key)
+
+
+class LargeOffsetTest(_Base):
+    def arguments(self, batch):
+        query, key = ((batch, length, 8, 64) for length in (128, 2**21))
+        return [jax.ShapeDtypeStruct(shape, cases.BF16) for shape in (query, key)]
+
+    @parameterized.parameters("sm90", "sm89")
+    def test_keys_of_over_2_to_the_32_elements_compile(self, build):
+        target, config = _BUILDS[build]
+        fn = functools.partial(_key_gradient, config)
+        report = offline.compile_in_worker(target, fn, *self.arguments(batch=5))
+        self.assertGreaterEqual(len(report.kernels), 2)
+        self.assertEqual(report.memory.output_bytes, 5 * 2**31)
+
+    def test_more_tokens_than_int32_counts_are_refused(self):
+        fn = functools.partial(_key_gradient, SM90.config)
+        with self.assertRaisesRegex(ValueError, "key can have at most 2147483647 tokens"):
+            jax.eval_shape(fn, *self.arguments(batch=2**10))
+
+
 @pytest.mark.slow
 class EverythingElseTest(_Base):
     @_each(_THE_REST)

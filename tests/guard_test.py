@@ -51,7 +51,7 @@ class GuardTest(parameterized.TestCase):
     @parameterized.parameters(
         (kernel_variants.SM90, "initial_maximum", "more_queries_than_keys"),
         (kernel_variants.SM90, "normaliser", "more_queries_than_keys"),
-        (kernel_variants.SM90, "unless_empty", "decode_drafts"),
+        (kernel_variants.SM90, "unless_empty", "decode_unused_cache"),
         (kernel_variants.MMA_TMA, "unless_empty", "more_queries_than_keys"),
         (kernel_variants.MMA_CP_ASYNC, "initial_maximum", "more_queries_than_keys"),
     )
