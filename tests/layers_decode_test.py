@@ -41,8 +41,16 @@ class DecodeTest(parameterized.TestCase):
         output, _ = decode(step, layer.cache((3,), 6), X, [1] * 6)
         assert_close(output, jax.jit(functools.partial(layer, is_causal=True))(X[:, :6]))
 
-    @parameterized.parameters(("nnx", None), ("linen", None), ("nnx", 4), ("linen", 4))
+    @parameterized.parameters(("nnx", None), ("linen", 4))
     def test_padded_prompts_then_steps_equal_one_causal_pass(self, api, window):
+        self.check_padded_prompts_then_steps(api, window)
+
+    @parameterized.parameters(("nnx", 4), ("linen", None))
+    @pytest.mark.slow
+    def test_padded_prompts_then_steps_with_the_other_cache(self, api, window):
+        self.check_padded_prompts_then_steps(api, window)
+
+    def check_padded_prompts_then_steps(self, api, window):
         """Padding on the left, on the right and nowhere. The prompt is longer than the window."""
         slopes = SLOPES if api == "nnx" else None
         layer = Layer(api, rope=rope, normalize_qk=True, use_sinks=True, alibi_slopes=slopes)
@@ -100,6 +108,7 @@ class DecodeTest(parameterized.TestCase):
         self.assertLess(np.linalg.norm(output - expected), 2.0**-4 * np.linalg.norm(expected))
 
     @parameterized.parameters(None, 3)
+    @pytest.mark.slow
     def test_sown_weights_cover_the_capacity(self, window):
         layer = maskattn.MultiHeadAttention(2, FEATURES, decode=False, rngs=nnx.Rngs(0))
         mask = masks.window(left=2, right=0)
@@ -116,6 +125,7 @@ class DecodeTest(parameterized.TestCase):
         expected = whole.attention_weights.get_value()[0][:, :, 4:, -(window or 5) :]
         assert_close(layer.attention_weights.get_value()[0], expected)
 
+    @pytest.mark.slow
     def test_linen_layers_under_scan_roll_back_together(self):
         class Block(nn.Module):
             @nn.compact

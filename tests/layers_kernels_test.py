@@ -49,7 +49,7 @@ def check_decoding(variant, options):
 @pytest.mark.gpu
 class KernelTest(parameterized.TestCase):
     def test_padded_prefill_then_steps(self):
-        check_decoding(kernel_variants.SM90, CACHES["linear"])
+        check_decoding(kernel_variants.SM90, CACHES["fp8"])
 
     @parameterized.product(variant=("SM90", "MMA_TMA", "MMA_CP_ASYNC"), cache=tuple(CACHES))
     @pytest.mark.slow
@@ -79,12 +79,14 @@ class CompiledStepTest(parameterized.TestCase):
     def test_h100_step_is_in_place_and_copies_no_cache(self):
         self.check("h100", head_dim=128)
 
+    def test_fp8_step_with_heads_of_256_on_an_rtx_5090(self):
+        self.check("rtx5090", head_dim=256, cache_dtype="float8_e4m3fn")
+
     @parameterized.parameters(
         ("h100", dict(head_dim=128, capacity=8000)),
         ("h100", dict(head_dim=128, cache_dtype="float8_e4m3fn")),
         ("h100", dict(head_dim=128, window=8192)),
         ("a100", dict(head_dim=128)),
-        ("rtx5090", dict(head_dim=256, cache_dtype="float8_e4m3fn")),
     )
     @pytest.mark.slow
     def test_other_cards_and_caches(self, target, shape):

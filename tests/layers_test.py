@@ -6,6 +6,7 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 from flax import linen as nn
 from flax import nnx
@@ -162,6 +163,7 @@ class DropoutTest(parameterized.TestCase):
         self.assertFalse(np.allclose(first, second))
         self.assertEqual(np.allclose(first[0], first[1], atol=1e-6), broadcast)
 
+    @pytest.mark.slow
     def test_linen_takes_either_kind_of_key_and_matches_the_attention_fn(self):
         settings = dict(dropout_rate=0.5, deterministic=False)
         ours = maskattn.linen.MultiHeadAttention(2, **settings)
