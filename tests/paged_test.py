@@ -86,7 +86,9 @@ class Case:
 
 CASES = {
     "decode": Case(),
-    "drafts_window_softcap_sinks": Case(steps=3, page_size=48, window=70, softcap=4.0, sinks=True),
+    "drafts_window_softcap_sinks": Case(
+        steps=3, page_size=48, head_size=96, window=70, softcap=4.0, sinks=True
+    ),
     "prefill": Case(lengths=(290, 100), steps=140, page_size=32, heads=(1, 1)),
     "float8_head_256": Case(lengths=(150,), heads=(16, 2), head_size=256, float8=True),
     "float8_prefill": Case(lengths=(140, 9), steps=70, page_size=256, heads=(2, 2), float8=True),
@@ -139,6 +141,12 @@ class ValueTest(chex.TestCase):
         arguments, inputs = case.build()
         mapped = {name: arguments.pop(name) for name in ("query", "page_table", "lengths")}
         case.check(jax.vmap(lambda x: case.attend(implementation, arguments | x))(mapped), inputs)
+
+    def test_warns_where_the_kernels_have_to_copy_the_pool(self):
+        case = Case(lengths=(20,), head_size=48)
+        arguments, inputs = case.build()
+        with self.assertWarnsRegex(UserWarning, r"copy all pages.*\(48, 48\) to \(64, 64\)"):
+            case.check(case.attend(maskattn.Pallas("sm80", True), arguments), inputs)
 
     def test_has_no_gradient(self):
         arguments, _ = Case().build()

@@ -10,10 +10,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from maskattn import _checks
 from maskattn._coverage import Grid
 from maskattn._problem import Cotangent, Gradients, Problem
 from maskattn._tile import round_up
-from maskattn.pallas import backward, decode, launch, tiles
+from maskattn.pallas import backward, decode, launch, tiles, tokens
 from maskattn.pallas.backward_keys import BackwardKeys
 from maskattn.pallas.backward_queries import BackwardQueries
 from maskattn.pallas.forward import Forward
@@ -67,7 +68,13 @@ class Kernels:
                 f"a bias over both queries and keys can have at most {_MAX_BIAS_LENGTH} of either, "
                 f"got {pairs}"
             )
-        self.forward_kernel(problem)
+        shapes = self.forward_kernel(problem).shapes
+        padded = shapes.key_features, shapes.value_features
+        if problem.page_table is not None and padded != sizes:
+            _checks.warn(
+                f"The kernels copy all pages on each call, to pad head sizes {sizes} to {padded}. "
+                'Allocate the pages and the query padded with zeros, or take implementation="xla".'
+            )
         if self.backward_tiles is not None:
             self.backward_kernels(problem)
 
@@ -86,7 +93,11 @@ class Kernels:
 
     def forward_kernel(self, problem: Problem) -> Forward:
         # A swizzled row has at least 32 bytes.
-        shapes = _shapes(problem, 32 // problem.key.dtype.itemsize)
+        page_size = None if problem.page_table is None else problem.key.shape[1]
+        row_bytes = 32 * tokens.column_tiles(self.gpu, page_size)
+        shapes = _shapes(problem, row_bytes // problem.key.dtype.itemsize)._replace(
+            page_size=page_size
+        )
         # A warpgroup converts float8 tiles for itself, so it works alone then too.
         alone = decode.suits(problem) or shapes.stored_dtype != shapes.dtype
         given = self.forward_tiles
@@ -132,8 +143,7 @@ class Kernels:
 
 def _shapes(problem: Problem, multiple: int) -> Shapes:
     sizes = (round_up(x.shape[3], multiple) for x in (problem.key, problem.value))
-    page_size = None if problem.page_table is None else problem.key.shape[1]
-    return Shapes(problem.query.dtype, problem.key.dtype, next(sizes), next(sizes), page_size)
+    return Shapes(problem.query.dtype, problem.key.dtype, next(sizes), next(sizes))
 
 
 def _require(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from typing import Any
 
 import jax
@@ -79,8 +80,12 @@ class Forward:
         copies, stored = tokens.pieces(keys, shapes.page_size), shapes.stored_dtype
         # `wgmma` sums over whole tiles of shared memory, and the keys of V are such an axis.
         width = keys if gpu.family == "wgmma" else products.NARROW
+        cuts = tokens.column_tiles(gpu, shapes.page_size)
         key, value = (
-            Staged.of(gpu, self.workers, (stages, keys, n), stored, width, copies) for n in features
+            Staged.of(
+                gpu, self.workers, (stages, keys, n), stored, math.gcd(width, n // cuts), copies
+            )
+            for n in features
         )
         wide_key, wide_value = (
             None if stored == shapes.dtype else Buffer.of((1, keys, n), shapes.dtype, width)

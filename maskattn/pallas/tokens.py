@@ -147,6 +147,11 @@ def pieces(rows: int, page_size: int | None) -> int:
     return 1 if page_size is None else rows // math.gcd(rows, page_size)
 
 
+def column_tiles(gpu: Gpu, page_size: int | None) -> int:
+    """What the tiles across a row must be a multiple of: cp.async gives four warps one each."""
+    return 1 if gpu.has_tma or page_size is None or page_size % (4 * TILING_ROWS) == 0 else 2
+
+
 def _stored_length(length: int, tile: int, *, clipped: bool) -> int:
     return round_up(length, TILING_ROWS if clipped else tile)
 
