@@ -44,7 +44,7 @@ _LONG = "bias_gradient|vmap_of_the_gradient|other_tiles_64"
 
 
 @_marked(
-    slow="bias_gradient|in_float32|in_float64_(?!decode_drafts|nested|tiny)|over_only_queries",
+    slow="bias_gradient|in_float32|in_float64_(?!decode_drafts|nested|tiny)|over_only_mask",
     lower_bound="in_float64_tiny",
 )
 class ReferenceTest(conformance.Suite, conformance.WideFloats):
@@ -107,14 +107,15 @@ _MMA_LONG = f"{_LONG}|scan|other_tiles|test_grad_"
 
 @pytest.mark.gpu
 @_marked(
-    slow=_all_but(_CAUSAL_LAWS, _FEATURES) if _ON_SM90 else _MMA_LONG, lower_bound="case_padding"
+    slow=_all_but(_CAUSAL_LAWS, _FEATURES) if _ON_SM90 else f"{_MMA_LONG}|case_decode_dense",
+    lower_bound="case_padding",
 )
 class MmaTmaTest(_Kernels):
     kernels = kernel_variants.MMA_TMA
 
 
 @pytest.mark.gpu
-@_marked(slow=_MMA_LONG, lower_bound="case_padding")
+@_marked(slow=f"{_MMA_LONG}|case_nested", lower_bound="case_padding")
 class MmaCpAsyncTest(_Kernels):
     kernels = kernel_variants.MMA_CP_ASYNC
 

@@ -104,13 +104,18 @@ def both_passes(implementation, options, arrays, data, cotangents):
     return with_gradients(fn, arrays, cotangents)
 
 
-_compiled = jax.jit(both_passes, static_argnums=(0, 1))
+_optimised = jax.jit(both_passes, static_argnums=(0, 1))
+# Around an interpreted kernel, XLA's own code takes far longer to optimise than to run.
+_unoptimised = jax.jit(
+    both_passes, static_argnums=(0, 1), compiler_options={"xla_backend_optimization_level": 0}
+)
 
 
 def run(implementation, inputs):
     """Both passes under `jit`. Inputs that differ only in their values share one program."""
     options = tuple(inputs.options.items())
-    results = _compiled(implementation, options, inputs.arrays, inputs.data, inputs.cotangents)
+    fn = _unoptimised if getattr(implementation, "interpret", False) else _optimised
+    results = fn(implementation, options, inputs.arrays, inputs.data, inputs.cotangents)
     return jax.device_get(results)
 
 
