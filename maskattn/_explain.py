@@ -97,8 +97,8 @@ class Explanation:
         skipped = self.empty_tiles / max(self.tiles.size, 1)
         return (
             f"implementation: {self.implementation}, since {self.reason}\n"
-            f"tiles: {rows} x {columns} of {self.tile_shape[0]} queries x {self.tile_shape[1]} keys,"
-            f" for a batch of {batch} and {heads} heads\n"
+            f"tiles: {rows} x {columns} of {self.tile_shape[0]} queries x {self.tile_shape[1]} "
+            f"keys, for a batch of {batch} and {heads} heads\n"
             f"{self.full_tiles} full, {self.partial_tiles} partial, {self.empty_tiles} empty"
             f" ({skipped:.0%} skipped)"
         )
@@ -132,7 +132,8 @@ def explain(
     found: list[Any] = []
 
     def kinds() -> jax.Array:
-        call = _call.check(*map(_stand_in, (query, key, value, bias)), mask, **options)
+        q, k, v, added = map(_stand_in, (query, key, value, bias))
+        call = _call.check(q, k, v, added, mask, **options)
         choice, problem = _dispatch.select(call, implementation), call.compile()
         if choice.tiled is None:  # The reference works on every pair, as one tile.
             found.extend([choice, problem, (problem.queries, problem.keys)])

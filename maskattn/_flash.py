@@ -91,7 +91,7 @@ def _run_backward(
         """`delta` times the part of a row's weight that has this log-sum-exp."""
         return jnp.where(_guard.is_empty(logit), 0, jnp.exp(logit - lse) * delta)
 
-    fields = dict.fromkeys(("positions", "seeds", *_SCORING_FIELDS))
+    fields: dict[str, Any] = dict.fromkeys(("positions", "seeds", *_SCORING_FIELDS))
     if "bias" in wanted and problem.scoring.bias.shape[3] == 1:  # It moves whole rows.
         wanted -= {"bias"}
         fields["bias"] = _sum_like(along - share(saved.key_lse), problem.scoring.bias)

@@ -118,7 +118,8 @@ class Frame:
         shape = _with_rank(x.shape, len(full))
         if not _broadcasts(shape, full):
             raise ValueError(
-                f"{name} must broadcast to [..., heads, queries, keys] = {full}, got shape {x.shape}"
+                f"{name} must broadcast to [..., heads, queries, keys] = {full}, got shape "
+                f"{x.shape}"
             )
         return x.reshape(shape)
 

@@ -39,7 +39,7 @@ def merge_attention(outputs: ArrayLike, lses: ArrayLike) -> tuple[jax.Array, jax
 
 
 def merge(outputs: jax.Array, lses: jax.Array, sink: Any = None) -> tuple[jax.Array, jax.Array]:
-    """A softmax over the parts. A `sink` joins the output's denominator but not the result's lse."""
+    """A softmax over the parts. A `sink` joins the output's denominator, but not the lse."""
     dtype = jnp.result_type(outputs.dtype, lses.dtype, jnp.float32)
     logits = jnp.moveaxis(lses.astype(dtype), 0, -1)
     start = Softmax.start(jnp.zeros(lses.shape[1:], dtype), Base())

@@ -65,7 +65,8 @@ def paged_attention(
         raise ValueError(f"query must have shape [..., T, heads, head_size], got {query.shape}")
     keys, values = _pools(key_pages, value_pages)
     table, counts = _addresses(page_table, lengths, query.shape[:-3])
-    steps, first = query.shape[-3], np.int32(0)
+    steps = query.shape[-3]
+    first: Any = np.int32(0)
     if local_window_size is not None:
         left = _call.window_sizes(local_window_size)[0]
         first = jnp.maximum(jnp.maximum(counts - steps, 0) - left, 0)

@@ -122,7 +122,8 @@ def _join(fn: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
 
 def valid_tokens(queries: jax.Array | None = None, keys: jax.Array | None = None) -> Band:
     """Pairs of a valid query and a valid key, from boolean operands."""
-    return Band(*(Side(valid=maybe(lambda x: x.astype(jnp.int32), x)) for x in (queries, keys)))
+    side = lambda flags: Side(valid=maybe(lambda x: x.astype(jnp.int32), flags))
+    return Band(side(queries), side(keys))
 
 
 def first_keys(count: jax.Array | int, positions: jax.Array, queries: int) -> Band:

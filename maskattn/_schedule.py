@@ -117,5 +117,5 @@ def _as_lists(coverage: Coverage) -> Schedule:
     partial = some & ~full
     rank = jnp.where(partial, 0, jnp.where(full, 1, 2)).astype(jnp.int32)
     order = jnp.argsort(rank, axis=-1, stable=True).astype(jnp.int32)
-    counts = (x.sum(-1, dtype=jnp.int32) for x in (partial, some))
-    return Schedule(some.shape[-1], *counts, order=order)
+    count = functools.partial(jnp.sum, axis=-1, dtype=jnp.int32)
+    return Schedule(some.shape[-1], count(partial), count(some), order=order)

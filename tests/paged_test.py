@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 
 import chex
 import jax
@@ -93,6 +94,12 @@ CASES = {
     "float8_head_256": Case(lengths=(150,), heads=(16, 2), head_size=256, float8=True),
     "float8_prefill": Case(lengths=(140, 9), steps=70, page_size=256, heads=(2, 2), float8=True),
 }
+_QUICK = [
+    ("prefill", "sm90"),
+    ("float8_prefill", "sm90"),
+    ("float8_head_256", "mma_tma"),
+    ("drafts_window_softcap_sinks", "mma_cp_async"),
+]
 
 
 def compile_case(target, config, case):
@@ -116,8 +123,16 @@ class ValueTest(chex.TestCase):
         arguments, inputs = case.build()
         case.check(jax.jit(functools.partial(case.attend, implementation))(arguments), inputs)
 
-    @parameterized.product(name=list(CASES), variant=list(VARIANTS))
+    @parameterized.parameters(*_QUICK)
     def test_kernels_compile_with_no_gather_of_the_pages(self, name, variant):
+        self._compile(name, variant)
+
+    @parameterized.parameters(*(x for x in itertools.product(CASES, VARIANTS) if x not in _QUICK))
+    @pytest.mark.slow
+    def test_the_other_kernels_compile(self, name, variant):
+        self._compile(name, variant)
+
+    def _compile(self, name, variant):
         offline.skip_unless_available()
         target, config = VARIANTS[variant].target, VARIANTS[variant].config
         report = offline.run(target, compile_case, target, config, CASES[name])

@@ -15,7 +15,7 @@ from maskattn._coverage import Grid
 from maskattn._problem import Cotangent, Gradients, Problem
 from maskattn._tile import round_up
 from maskattn.pallas import backward, decode, launch, tiles, tokens
-from maskattn.pallas.backward_keys import BackwardKeys
+from maskattn.pallas.backward_layout import BackwardKeys
 from maskattn.pallas.backward_queries import BackwardQueries
 from maskattn.pallas.forward import Forward
 from maskattn.pallas.gpu import Gpu, UnsupportedError

@@ -14,8 +14,8 @@ from maskattn import _pattern
 from maskattn._coverage import Grid
 from maskattn._problem import Cotangent, Gradients, Problem
 from maskattn._tile import pad_to, sum_to
-from maskattn.pallas import launch
-from maskattn.pallas.backward_keys import BackwardKeys, Division, Inputs, Results
+from maskattn.pallas import backward_keys, launch
+from maskattn.pallas.backward_layout import BackwardKeys, Division, Inputs, Results
 from maskattn.pallas.backward_queries import BackwardQueries
 from maskattn.pallas.registers import Operand
 from maskattn.pallas.scrub import Live
@@ -46,7 +46,7 @@ def run(
     if reproducible and results.d_bias is not None:
         results = _in_phases(keys, inputs, results, division)
     else:
-        results = keys(inputs, results, division)
+        results = backward_keys.run(keys, inputs, results, division)
 
     def by_key_head(result: Tokens, like: jax.Array) -> jax.Array:
         x = result.unpadded(problem.keys, like.shape[3])
@@ -138,10 +138,12 @@ def _in_phases(
     division = division._replace(spacing=(division.batch // batch, division.heads // heads))
     phases = math.prod(division.spacing)
     if phases == 1:
-        return kernel(inputs, results, division)
+        return backward_keys.run(kernel, inputs, results, division)
 
     def phase(n: jax.Array, results: Results) -> Results:
-        return kernel(dataclasses.replace(inputs, phase=n.reshape(1)), results, division)
+        return backward_keys.run(
+            kernel, dataclasses.replace(inputs, phase=n.reshape(1)), results, division
+        )
 
     start = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), results)
     return lax.fori_loop(jnp.int32(0), jnp.int32(phases), phase, start)

@@ -8,25 +8,21 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import math
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from maskattn._pattern import Pattern
 from maskattn._schedule import Visits
-from maskattn._tile import Index, record
+from maskattn._tile import Index
 from maskattn.pallas import launch, pipeline, products, tokens
-from maskattn.pallas.gpu import Gpu
+from maskattn.pallas.backward_layout import BackwardKeys, Division, Inputs, Results, Scratch
 from maskattn.pallas.gradients import Factors, TileGradients, tile_gradients
 from maskattn.pallas.pipeline import Feed, Stream
 from maskattn.pallas.products import Shared, Sum
 from maskattn.pallas.registers import (
-    ROWS,
-    Operand,
     RegisterTile,
     load_along,
     span,
@@ -34,149 +30,24 @@ from maskattn.pallas.registers import (
     store_scattered,
     zeros,
 )
-from maskattn.pallas.scrub import Live
-from maskattn.pallas.tokens import WIDEST, Buffer, Tokens
-from maskattn.pallas.walk import Guide, Shapes, Staged, Tiles, each_step
-
-_FEATURES_IN_REGISTERS = 256  # Of dK and dV together, for one warpgroup.
-_SMALLEST_COPY = 128  # Elements, for cp.async.
-_STAGED_FEATURES = 64  # Of dQ at a time.
+from maskattn.pallas.walk import Guide, each_step
 
 
-@record
-class Inputs:
-    query: Tokens
-    key: Tokens
-    value: Tokens
-    d_output: Tokens
-    statistics: Any  # `[batch, head, query tile, :]`: the normalisers, then the deltas.
-    live_queries: Live | None
-    guide: Guide
-    phase: Any  # `[1]`: see `Division`.
-
-
-@record
-class Results:
-    d_key: Tokens
-    d_value: Tokens
-    d_query: Tokens | None  # Added to, like the next.
-    d_bias: Operand | None
-    sums: dict[str, Any]  # Of the other shares, over queries: `[batch, head, part, key]`.
-
-
-class Division(NamedTuple):
-    """How the batch entries and query heads are divided among blocks.
-
-    A block takes `fold` query heads of one key head. Of each `spacing` neighbouring batch entries
-    and heads, a launch takes only the one that its `phase` names.
-    """
-
-    batch: int
-    heads: int
-    fold: int
-    spacing: tuple[int, int] = 1, 1
-
-
-@record
-class _Scratch:
-    key: Staged
-    value: Staged
-    query: Staged
-    d_output: Staged
-    statistics: Any
-    # Two warpgroups hand each other their parts of these tiles. Steps use two copies in turn.
-    weights: Buffer | None
-    d_dots: Buffer | None
-    exchanged: Any
-    d_query: Buffer | None
-
-
-@dataclasses.dataclass(frozen=True)
-class BackwardKeys:
-    gpu: Gpu
-    shapes: Shapes
-    tiles: Tiles
-    fused: bool = False
-
-    @property
-    def workers(self) -> int:
-        return 2 if self.gpu.family == "wgmma" else 1
-
-    @property
-    def shares_keys(self) -> bool:
-        """Whether two warpgroups have the same keys, and halve the queries and the features."""
-        return self.workers == 2 and self.tiles.keys == ROWS
-
-    @property
-    def slices(self) -> int:
-        """How many blocks share a tile's features. Each of them works out all of its scores."""
-        features = self.shapes.key_features + self.shapes.value_features
-        return 2 if self.workers == 1 and features > _FEATURES_IN_REGISTERS else 1
-
-    @property
-    def parts(self) -> int:
-        """Into how many parts the features of dK and dV fall."""
-        return 2 if self.shares_keys else self.slices
-
-    @property
-    def d_query_shape(self) -> tuple[int, int]:
-        """One warpgroup's half of a tile of dQ."""
-        queries, features = self.tiles.queries, self.shapes.key_features
-        return (queries // 2, features) if queries > ROWS else (queries, features // 2)
-
-    @property
-    def statistics_size(self) -> int:
-        return max(2 * self.tiles.queries, _SMALLEST_COPY)
-
-    def scratch(self) -> _Scratch:
-        gpu, shapes, workers, (queries, keys, stages) = (
-            self.gpu,
-            self.shapes,
-            self.workers,
-            self.tiles,
-        )
-        dk, dv = shapes.key_features, shapes.value_features
-        cuts = [WIDEST if workers == 2 else products.NARROW, dk // self.parts, dv // self.parts]
-        if workers == 2:  # The two operands of a `wgmma` must have one swizzle.
-            cuts += [queries // self.parts, self.d_query_shape[1] if self.fused else WIDEST]
-        width = math.gcd(*cuts)
-
-        def staged(*shape: int, copies: int = 1) -> Staged:
-            return Staged.of(gpu, workers, shape, shapes.dtype, width, copies)  # type: ignore[arg-type]
-
-        exchanged = Buffer.of((2, keys, queries), shapes.dtype, width)
-        d_query = Buffer.of(
-            (2, ROWS, math.gcd(self.d_query_shape[1], _STAGED_FEATURES)), jnp.float32, WIDEST
-        )
-        # dO is done with sooner than Q, so at the largest sizes it gives up a stage to dQ.
-        crowded = self.fused and dk + dv > 1.5 * _FEATURES_IN_REGISTERS
-        return _Scratch(
-            key=staged(1, keys, dk),
-            value=staged(1, keys, dv),
-            query=staged(stages, queries, dk, copies=2),
-            d_output=staged(max(stages - crowded, 1), queries, dv),
-            statistics=plgpu.SMEM((stages, self.statistics_size), jnp.float32),
-            weights=exchanged if self.shares_keys else None,
-            d_dots=exchanged if self.shares_keys or self.fused else None,
-            exchanged=plgpu.Barrier(num_arrivals=2) if self.shares_keys or self.fused else None,
-            d_query=d_query if self.fused else None,
-        )
-
-    def __call__(self, inputs: Inputs, results: Results, division: Division) -> Results:
-        shapes, rows = self.shapes, -(-inputs.key.shape[1] // self.tiles.keys)
-        streamed = 2 * (shapes.key_features + shapes.value_features)
-        streamed += 4 * shapes.key_features * self.fused
-        blocks = launch.Blocks(
-            division.batch // division.spacing[0],
-            division.heads // (division.fold * division.spacing[1]),
-            rows * self.slices,
-            inputs.query.shape[1] * division.fold * streamed,
-        )
-        body = functools.partial(_run_block, self, blocks, division)
-        name = "backward" if self.fused else "backward_dkv"
-        return launch.launch(
-            self.gpu, name, body, inputs, results, self.scratch(), blocks, self.workers
-        )
+def run(kernel: BackwardKeys, inputs: Inputs, results: Results, division: Division) -> Results:
+    shapes, rows = kernel.shapes, -(-inputs.key.shape[1] // kernel.tiles.keys)
+    streamed = 2 * (shapes.key_features + shapes.value_features)
+    streamed += 4 * shapes.key_features * kernel.fused
+    blocks = launch.Blocks(
+        division.batch // division.spacing[0],
+        division.heads // (division.fold * division.spacing[1]),
+        rows * kernel.slices,
+        inputs.query.shape[1] * division.fold * streamed,
+    )
+    body = functools.partial(_run_block, kernel, blocks, division)
+    name = "backward" if kernel.fused else "backward_dkv"
+    return launch.launch(
+        kernel.gpu, name, body, inputs, results, kernel.scratch(), blocks, kernel.workers
+    )
 
 
 def _run_block(
@@ -185,7 +56,7 @@ def _run_block(
     division: Division,
     inputs: Inputs,
     results: Results,
-    scratch: _Scratch,
+    scratch: Scratch,
 ) -> None:
     (queries, keys, _), guide, fold = kernel.tiles, inputs.guide, division.fold
     b, unit, row = blocks.here()  # Early keys are seen the most.
@@ -243,7 +114,7 @@ class _Rows:
     """The keys of one warpgroup, and the `part` of their features that it sums."""
 
     kernel: BackwardKeys
-    scratch: _Scratch
+    scratch: Scratch
     results: Results
     feed: Feed
     streams: tuple[Stream, Stream]

@@ -55,7 +55,7 @@ class Gpu:
             or card.converts_float8 < self.converts_float8
         ):
             raise UnsupportedError(
-                f"the kernels for {self.arch} do not run on this GPU, which is {arch}; leave arch out"
+                f"{self.arch}'s kernels do not run on this GPU, which is {arch}; leave arch out"
             )
 
     @property

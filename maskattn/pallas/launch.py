@@ -51,7 +51,7 @@ class Blocks(NamedTuple):
     bytes_a_head: int
 
     @property
-    def count(self) -> int:
+    def total(self) -> int:
         return self.batch * self.heads * self.rows
 
     def here(self) -> tuple[Index, Index, Index]:
@@ -87,9 +87,9 @@ def launch[T](
 
     A leaf of `results` is either a `ShapeDtypeStruct`, or an array that the kernel updates.
     """
-    if blocks.count > _MAX_BLOCKS:
+    if blocks.total > _MAX_BLOCKS:
         raise UnsupportedError(
-            f"a kernel can have at most {_MAX_BLOCKS} blocks, and this call needs {blocks.count}; "
+            f"a kernel can have at most {_MAX_BLOCKS} blocks, and this call needs {blocks.total}; "
             "split the batch"
         )
     is_new = lambda x: isinstance(x, jax.ShapeDtypeStruct)
@@ -112,7 +112,7 @@ def launch[T](
         kernel,
         out_type=(new,),
         scratch_types=(scratch,),
-        grid=(blocks.count,),
+        grid=(blocks.total,),
         grid_names=(_BLOCK_AXIS,),
         # No reduction crosses warps, so none needs scratch.
         compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=0),

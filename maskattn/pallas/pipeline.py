@@ -7,6 +7,7 @@ loader warpgroup keeps the streams full, or a lone warpgroup refills each stage 
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -91,7 +92,7 @@ def run(
     if workers == 1:
         work(_SelfServed(gpu, resident, streams, steps), 0)
         return
-    # 3 warpgroups share 512 registers a thread. Only a loader that scrubs needs more than 24.
+    # 3 warpgroups share 504 registers a thread. Only a loader that scrubs needs more than 24.
     scrubs = any(stream.scrub for stream in (*resident, *streams))
     loader_registers, worker_registers = (40, 232) if scrubs else (24, 240)
     worker = lax.axis_index(THREAD_AXIS)
@@ -113,7 +114,7 @@ def run(
             for stream in streams:
                 stages = stream.stages
                 free = stages.free.at[stages.slot(step)]
-                pl.when(step >= stages.count)(lambda free=free: plgpu.barrier_wait(free))
+                pl.when(step >= stages.count)(functools.partial(plgpu.barrier_wait, free))
                 _load(stream, step)
 
     lax.cond(worker < workers, compute, load)

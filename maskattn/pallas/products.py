@@ -64,7 +64,7 @@ def with_sums[T](family: Family, body: Callable[..., T], *starts: jax.Array | tu
                 ref[...] = start
         return body(*map(_WgmmaSum, refs))
 
-    shapes = (x if isinstance(x, tuple) else x.shape for x in starts)
+    shapes: Any = (x if isinstance(x, tuple) else x.shape for x in starts)
     return pl.run_scoped(scoped, *(plgpu.ACC(shape, jnp.float32) for shape in shapes))
 
 

@@ -150,7 +150,7 @@ class RegisterTile:
         return first + distance
 
     def columns(self) -> tuple[jax.Array, jax.Array]:
-        """Split so that each distance is a constant of the machine code, the same in all threads."""
+        """Split so that each distance is the same in all threads, and so a constant."""
         column = self._iota(1)
         return self.start[1] + (column & _LANE_BITS), column & ~_LANE_BITS
 

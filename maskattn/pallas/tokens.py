@@ -32,8 +32,8 @@ class Buffer:
     def of(shape: tuple[int, int, int], dtype: Any, width: int) -> Buffer:
         """It can be cut at any multiple of `width` features."""
         swizzle = math.gcd(math.gcd(shape[2], width) * jnp.dtype(dtype).itemsize, WIDEST)
-        tiling = plgpu.TilingTransform((TILING_ROWS, swizzle // jnp.dtype(dtype).itemsize))
-        transforms = tiling, plgpu.SwizzleTransform(swizzle)
+        tile = TILING_ROWS, swizzle // jnp.dtype(dtype).itemsize
+        transforms = plgpu.TilingTransform(tile), plgpu.SwizzleTransform(swizzle)  # type: ignore[abstract]
         return Buffer(plgpu.SMEM(shape, dtype, transforms=transforms), swizzle)
 
     def __getitem__(self, slot: Index) -> Shared:
