@@ -14,7 +14,7 @@ from jax.custom_derivatives import SymbolicZero
 from maskattn import _guard
 from maskattn._problem import Backend, Cotangent, Problem
 from maskattn._reverse_only import no_derivative, no_forward_mode
-from maskattn._tile import maybe, record, static
+from maskattn._tile import maybe, record, static, sum_to
 
 RESIDUAL_NAME = "maskattn_residual"
 """The `checkpoint_name` of the output and log-sum-exp that the backward pass reads."""
@@ -94,7 +94,7 @@ def _run_backward(
     fields: dict[str, Any] = dict.fromkeys(("positions", "seeds", *_SCORING_FIELDS))
     if "bias" in wanted and problem.scoring.bias.shape[3] == 1:  # It moves whole rows.
         wanted -= {"bias"}
-        fields["bias"] = _sum_like(along - share(saved.key_lse), problem.scoring.bias)
+        fields["bias"] = sum_to((along - share(saved.key_lse))[..., None], problem.scoring.bias)
     cotangent = Cotangent(d_output, _guard.normaliser(lse, empty), jnp.where(empty, 0, delta))
     run = functools.partial(backend.backward, wanted=wanted)
     gradients = no_derivative(run)(problem, cotangent)
@@ -104,12 +104,5 @@ def _run_backward(
         gradients.value,
         pattern=None,
         scoring=dataclasses.replace(problem.scoring, **(fields | gradients.scoring)),
-        sinks=maybe(lambda sinks: _sum_like(-share(sinks[..., 0]), sinks), problem.sinks),
+        sinks=maybe(lambda x: sum_to(-share(x[..., 0])[..., None], x), problem.sinks),
     )
-
-
-def _sum_like(rows: jax.Array, operand: jax.Array) -> jax.Array:
-    """Sums `[B, N, T]` over the axes along which a per-query operand is shared."""
-    rows = rows.reshape(operand.shape[0], -1, *rows.shape[1:], 1).sum(1)
-    axes = [axis for axis in (1, 2) if operand.shape[axis] == 1]
-    return rows.sum(axes, keepdims=True).astype(operand.dtype)

@@ -57,8 +57,8 @@ def pad_operand(x: jax.Array, queries: int, keys: int) -> jax.Array:
     return pad_to(x, 3, keys) if x.shape[3] > 1 else x
 
 
-def sum_to(x: jax.Array, operand: jax.Array) -> jax.Array:
-    """Sums four axes down to an operand's shape, as its gradient is."""
+def sum_to(x: jax.Array, operand: Any) -> jax.Array:
+    """Sums four axes down to the shape and dtype of an operand, as its gradient is."""
     x = x.reshape(operand.shape[0], -1, *x.shape[1:]).sum(1)
     axes = [axis for axis in (1, 2, 3) if operand.shape[axis] == 1]
     return x.sum(axes, keepdims=True).astype(operand.dtype)

@@ -21,7 +21,7 @@ from maskattn._coverage import Grid
 from maskattn._pattern import Pattern
 from maskattn._problem import Cotangent, Gradients, Problem
 from maskattn._softmax import Base, Softmax, by_row
-from maskattn._tile import ArrayTile, Index, pad_to
+from maskattn._tile import ArrayTile, Index, pad_to, sum_to
 
 
 @dataclasses.dataclass(frozen=True)
@@ -285,5 +285,4 @@ def _backward_row(row: _Row, sums: Gradients, cotangent: Cotangent) -> Gradients
 def _add_share(total: jax.Array, tile: ArrayTile, share: jax.Array) -> jax.Array:
     """Adds a tile's share to an operand's gradient, summed over the axes that it broadcasts."""
     start, sizes = tile.window(total)
-    share = share.reshape(sizes[0], -1, *share.shape[1:]).sum(1)
-    return _add_at(total, start, share.sum([a for a in (1, 2, 3) if sizes[a] == 1], keepdims=True))
+    return _add_at(total, start, sum_to(share, jax.ShapeDtypeStruct(sizes, total.dtype)))
