@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -47,7 +48,11 @@ class Base(NamedTuple):
 
 @record
 class Softmax:
-    """Each row's largest exponent so far, and its total weight relative to that."""
+    """Each row's largest exponent so far, and its total weight relative to that.
+
+    Until it is `gathered`, `total` may have a last axis of partial sums. A kernel's threads then
+    need not add up their sums with each other at every tile.
+    """
 
     maximum: jax.Array
     total: jax.Array
@@ -68,8 +73,16 @@ class Softmax:
         maximum = jnp.maximum(self.maximum, largest)
         rescale = self.base.exp(self.maximum - maximum)
         weights = self.base.weights(scores, by_row(maximum, scores))
-        total = self.total * rescale + weights.sum(axis=-1)
+        if self.total.ndim < scores.ndim:
+            total = self.total * rescale + weights.sum(axis=-1)
+        else:
+            width = self.total.shape[-1]
+            parts = (weights[..., n : n + width] for n in range(0, scores.shape[-1], width))
+            total = self.total * by_row(rescale, self.total) + functools.reduce(jnp.add, parts)
         return Softmax(maximum, total, self.base), weights, rescale
+
+    def gathered(self) -> Softmax:
+        return Softmax(self.maximum, self.total.sum(axis=-1), self.base)
 
     def log_sum_exp(self) -> jax.Array:
         """Over the keys alone, without a sink. It is `-inf` for an empty row."""

@@ -23,7 +23,7 @@ from maskattn.pallas import launch, pipeline, products, scrub, tokens
 from maskattn.pallas.gpu import Gpu
 from maskattn.pallas.pipeline import Feed, Stream
 from maskattn.pallas.products import Shared, Sum
-from maskattn.pallas.registers import ROWS, RegisterTile, span, store_scattered, zeros
+from maskattn.pallas.registers import COLUMNS, ROWS, RegisterTile, span, store_scattered, zeros
 from maskattn.pallas.tokens import Buffer, Tokens
 from maskattn.pallas.walk import Guide, Shapes, Staged, Tiles, each_step
 
@@ -211,6 +211,7 @@ class _Rows:
 
     def _overlapped(self, softmax: Softmax, weighted: jax.Array) -> tuple[Softmax, jax.Array]:
         """`_step`, rotated so that a tile's softmax runs beside the last tile's product with V."""
+        softmax = dataclasses.replace(softmax, total=zeros((ROWS, COLUMNS)))
         pl.when(self.worker == 1)(self._pass_turn)
         dots = products.multiply("wgmma", self.query, self._keys(0).T)
         self.feed.release(self.key, 0)
@@ -223,7 +224,7 @@ class _Rows:
         state = softmax, self._narrow(weights), weighted
         softmax, weights, weighted = each_step(self.visits, self.pattern, self._rotated, state, 1)
         values = self._held_values(self.visits.total - 1)
-        return softmax, products.multiply("wgmma", weights, values, weighted)
+        return softmax.gathered(), products.multiply("wgmma", weights, values, weighted)
 
     def _rotated(self, step: Index, pattern: Pattern | None, state: Any) -> Any:
         softmax, weights, weighted = state

@@ -15,7 +15,7 @@ from maskattn._pattern import Bits
 from maskattn._tile import WORD, Index, record, shared_index, static
 
 LAYOUT = plgpu.Layout.WGMMA  # `mma` lays its results out in the same way.
-ROWS = 64  # The height of that layout.
+ROWS, COLUMNS = 64, 8  # The smallest tile of that layout.
 _LANE_BITS = 0b110  # The bits of a column's index that differ from thread to thread.
 
 
