@@ -1,7 +1,7 @@
 """Streams SmolLM2's answers to a batch of prompts, and checks them against `transformers`.
 
     pip install ".[examples]"
-    python examples/generate.py "What is the capital of France?" "Write a short poem about the rain."
+    python examples/generate.py "What is the capital of France?" "Write a short poem."
 
 The prompts are prefilled in one padded step, and each later token is one call of one compiled
 step, which updates the caches in place. In float32 the greedy tokens are those of `transformers`.
