@@ -87,7 +87,7 @@ PARTS = {
     ),
     "guard-time": Part("the guard's time", "gpu", 3, lambda m: guard.times(m.clock, m.config)),
     "speed": Part(
-        "the kernels beside cuDNN, tokamax and XLA",
+        "the kernels beside cuDNN, tokamax and jax.nn",
         "gpu",
         24,
         lambda m: speed.kernels(m.clock, m.cases, m.config, is_h100=m.is_h100),
@@ -126,7 +126,8 @@ def _why_not(part: Part) -> str | None:
 
 def _environment() -> dict[str, str]:
     device = jax.devices()[0]
-    found = {"device": device.device_kind, "cores": str(os.cpu_count())}
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
+    found = {"device": device.device_kind, "cores": str(cores)}
     for package in "jax", "nvidia-cuda-nvcc", "tokamax", "torch":
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             found[package] = importlib.metadata.version(package)

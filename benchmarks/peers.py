@@ -214,7 +214,7 @@ class TorchPeer:
         return functools.partial(torch.nn.functional.scaled_dot_product_attention, **options)
 
 
-XLA = JaxPeer("xla", functools.partial(_jax_nn, "xla"))
+XLA = JaxPeer("jax.nn", functools.partial(_jax_nn, "xla"))
 CUDNN = JaxPeer("cudnn", functools.partial(_jax_nn, "cudnn"), needs_gpu=True)
 TOKAMAX = JaxPeer("tokamax", _tokamax, package="tokamax", needs_gpu=True)
 TORCH = TorchPeer()

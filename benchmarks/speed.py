@@ -97,7 +97,7 @@ def kernels(
         figures = _absences(clock, trial)
         bounds = _GPU_TARGETS.get(case.family) if is_h100 else None
         for at, (name, work) in enumerate([("forward", 1.0), ("backward", 2.5)]):
-            figures += _throughputs(clock, case, times, name, work)
+            figures += _throughputs(clock, case, times, name, work, {})
             if bounds is not None:
                 figures.append(against_rivals(clock, case, times, name, bounds[at]))
         yield figures
@@ -118,8 +118,8 @@ def blockwise(clock: Clock, case: Case = CPU_CASE) -> Iterator[list[Figure]]:
     trial, times = _race(clock, case, "xla", [peers.XLA, peers.TORCH])
     yield [
         *_absences(clock, trial),
-        *_throughputs(clock, case, times, "forward", 1.0, xla=4.0, torch=1.0),
-        *_throughputs(clock, case, times, "gradient", 3.5, xla=3.0, torch=1.0),
+        *_throughputs(clock, case, times, "forward", 1.0, {"jax.nn": 4.0, "torch": 1.0}),
+        *_throughputs(clock, case, times, "gradient", 3.5, {"jax.nn": 3.0, "torch": 1.0}),
     ]
     calls, ours = {}, cases.ours("xla")
     for family in "no mask", "documents", "dense documents":
@@ -160,7 +160,12 @@ def _absences(clock: Clock, trial: Trial) -> list[Figure]:
 
 
 def _throughputs(
-    clock: Clock, case: Case, times: dict[str, Passes], name: str, work: float, **bounds: float
+    clock: Clock,
+    case: Case,
+    times: dict[str, Passes],
+    name: str,
+    work: float,
+    bounds: dict[str, float],
 ) -> list[Figure]:
     """`work` is in forward passes. `bounds` are targets for the speed over each peer."""
     figure, flops = functools.partial(Figure, clock.basis, str(case)), work * case.forward_flops()

@@ -117,7 +117,7 @@ class PeersTest(parameterized.TestCase):
         rng = np.random.default_rng(0)
         q, k, v, d_out = (rng.normal(size=(1, 64, n, 64)).astype(dtype) for n in (4, 2, 2, 4))
         reason = peer.why_not(q, k, v, masking, gradient=True)
-        if reason and name != "xla":
+        if reason and peer is not peers.XLA:
             self.skipTest(f"{name}: {reason}")
         self.assertIsNone(reason)
 
