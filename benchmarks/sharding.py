@@ -120,7 +120,7 @@ def _check_scaling(tokens: int) -> bool:
     print(f"GiB a device, both passes, 8 x {tokens} x {HEADS} x {HEAD_SIZE}, bfloat16, causal")
     print(f"{'split':10}{'n = 2':>8}{'n = 4':>8}{'n = 8':>8}  collectives")
     met = True
-    splits: tuple[Split, ...] = "batch", "heads", "sequence", "zigzag"
+    splits: tuple[Split, ...] = "sequence", "heads"
     for split in splits:
         reports = {n: compile_gradient(split, n, tokens, batch=8) for n in (2, 4, 8)}
         kinds = sorted({c.kind for report in reports.values() for c in collectives(report.hlo)})

@@ -105,20 +105,26 @@ class Ring:
         They follow the pair one step behind, so that they too travel while the kernel works. The
         parcel has their wide dtype, and holds the pair's bits, on which it does no arithmetic.
         """
-        joined, wide = _join(pair), sums.query.dtype
-        features = round_up(joined.shape[3], wide.itemsize // joined.dtype.itemsize)
-        bits = pad_to(joined, 3, features).view(wide)
-        cut = bits.shape[3]
+        dtype, wide = pair[0].dtype, sums.query.dtype
+        multiple = wide.itemsize // dtype.itemsize
+        key_bits, value_bits = (
+            pad_to(x, 3, round_up(x.shape[3], multiple)).view(wide) for x in pair
+        )
+        bits = key_bits, value_bits
+        cut = key_bits.shape[3] + value_bits.shape[3]
 
         def work_and_pass_on(step: jax.Array, carry: tuple[jax.Array, Gradients]) -> Any:
             parcel, sums = carry
             arrived = self._pass_on(parcel)
-            d_pair, sums = work(step, _part(parcel[..., :cut].view(joined.dtype), pair), sums)
+            held = jax.tree.map(
+                lambda x, y: x.view(dtype)[..., : y.shape[3]], _part(parcel, bits), pair
+            )
+            d_pair, sums = work(step, held, sums)
             return _join((arrived[..., :cut], arrived[..., cut:] + _join(d_pair))), sums
 
-        start = _join((bits, jnp.zeros(joined.shape, wide))), sums
+        start = _join((_join(bits), jnp.zeros_like(_join(pair), wide))), sums
         parcel, sums = lax.fori_loop(0, self._steps(), work_and_pass_on, start)
-        return _part(self._pass_on(parcel[..., cut:].astype(joined.dtype)), pair), sums
+        return _part(self._pass_on(parcel[..., cut:].astype(dtype)), pair), sums
 
     @property
     def _turns(self) -> bool:
