@@ -117,9 +117,11 @@ class Frame:
         full = (*self.batch_shape, self.heads, self.rows, self.keys)
         shape = _with_rank(x.shape, len(full))
         if not _broadcasts(shape, full):
+            is_padding = x.dtype == bool and x.shape == (*self.batch_shape, self.keys)
+            hint = "; for one flag a key, use masks.padding(key=...)" if is_padding else ""
             raise ValueError(
                 f"{name} must broadcast to [..., heads, queries, keys] = {full}, got shape "
-                f"{x.shape}"
+                f"{x.shape}{hint}"
             )
         return x.reshape(shape)
 
