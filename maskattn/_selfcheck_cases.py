@@ -35,7 +35,8 @@ class Case(NamedTuple):
     """A call whose inputs hold NaN wherever the contract says that it changes nothing.
 
     Attributes:
-      run: `run(implementation, *arrays)` gives results that each start with `[batch, token]`.
+      run: `run(implementation, data, *arrays)` gives results that each start with `[batch, token]`.
+      data: Masks and the like. As constants, they would let the compiler build the schedule.
       arrays: In bfloat16.
       empty: `[batch, token]`: where every result must be exactly 0.
       dense: Stands in for `run` on the reference, where that goes through a cache.
@@ -43,6 +44,7 @@ class Case(NamedTuple):
     """
 
     run: Callable[..., Results]
+    data: Any
     arrays: tuple[np.ndarray, ...]
     empty: np.ndarray
     dense: Callable[..., Results] | None = None
@@ -53,9 +55,9 @@ def error(case: Case, implementation: Any) -> float:
     """The largest relative error of any row. Raises `WrongResultError` if it is too large."""
     clean = [np.nan_to_num(x.astype(np.float32)) for x in case.arrays]
     with jax.default_matmul_precision("highest"):
-        wanted = jax.jit(functools.partial(case.dense or case.run, "reference"))(*clean)
+        wanted = jax.jit(functools.partial(case.dense or case.run, "reference"))(case.data, *clean)
     run = jax.jit(functools.partial(case.run, implementation))
-    got, *others = (jax.device_get(run(*case.arrays)) for _ in range(case.repeats))
+    got, *others = (jax.device_get(run(case.data, *case.arrays)) for _ in range(case.repeats))
     worst = max(_row_error(name, got, wanted, case.empty) for name in wanted)
     for name, x in got.items():
         if any(other[name].tobytes() != x.tobytes() for other in others):
@@ -96,30 +98,29 @@ def _named(output: jax.Array, lse: jax.Array) -> Results:
 def _training(head_size: int, *, gradients: bool = False, features: bool = False) -> Case:
     """Causal attention with grouped heads, over a left-padded sequence and a full one."""
     padded = np.arange(_TOKENS) < np.array([[_PADDING], [0]])
-    options: dict[str, Any] = dict(mask=masks.causal() & masks.padding(key=~padded))
+    data: dict[str, Any] = dict(mask=masks.causal() & masks.padding(key=~padded))
+    options: dict[str, Any] = dict(softcap=20.0, dropout_rate=0.1) if features else {}
     if features:
         rng = np.random.default_rng(0)
         holes = (rng.random((_TOKENS, _TOKENS)) < 0.8) | np.eye(_TOKENS, dtype=bool)
-        options["mask"] &= masks.segments(np.arange(_TOKENS)[None] // 400) & holes
-        options |= dict(
+        data["mask"] &= masks.segments(np.arange(_TOKENS)[None] // 400) & holes
+        data |= dict(
             bias=rng.standard_normal((2, _TOKENS, _TOKENS), np.float32) / 4,
-            softcap=20.0,
             sinks=np.float32([0.5, -1]),
             alibi_slopes=np.float32([2**-8, 2**-10]),
-            dropout_rate=0.1,
             dropout_rng=jax.random.key(0),
         )
 
-    def run(implementation: Any, q: Any, k: Any, v: Any, cotangent: Any) -> Results:
+    def run(implementation: Any, data: Any, q: Any, k: Any, v: Any, cotangent: Any) -> Results:
         attend = functools.partial(
-            maskattn.dot_product_attention, implementation=implementation, **options
+            maskattn.dot_product_attention, implementation=implementation, **data, **options
         )
         if not gradients:
             return _named(*attend(q, k, v, return_residual=True))
         output, backward = jax.vjp(attend, q, k, v)
         return dict(zip(("output", "dQ", "dK", "dV"), (output, *backward(cotangent))))
 
-    return Case(run, tuple(_arrays(1, padded, head_size, 2, 1, 1, 2)), padded)
+    return Case(run, data, tuple(_arrays(1, padded, head_size, 2, 1, 1, 2)), padded)
 
 
 def _decoding(head_size: int, *, paged: bool = False, float8: bool = False) -> Case:
@@ -132,25 +133,25 @@ def _decoding(head_size: int, *, paged: bool = False, float8: bool = False) -> C
     stored = [(x / scale).astype(dtype).astype(np.float32) * scale for x in stored]
     arrays = query, *(x.astype(jnp.bfloat16) for x in stored)
 
-    def dense(implementation: Any, q: Any, k: Any, v: Any) -> Results:
-        mask = masks.lengths(key=_LENGTHS)
+    def dense(implementation: Any, lengths: Any, q: Any, k: Any, v: Any) -> Results:
+        mask = masks.lengths(key=lengths)
         options = dict(implementation=implementation, return_residual=True)
         return _named(*maskattn.dot_product_attention(q, k, v, mask=mask, **options))
 
-    def from_cache(implementation: Any, q: Any, k: Any, v: Any) -> Results:
+    def from_cache(implementation: Any, lengths: Any, q: Any, k: Any, v: Any) -> Results:
         cache = maskattn.KVCache.create(len(q), *k.shape[1:], dtype=dtype, **scales)
-        cache = cache.append(k, v).truncate(_LENGTHS)
+        cache = cache.append(k, v).truncate(lengths)
         return _named(*cache.attend(q, implementation=implementation, return_residual=True))
 
-    def from_pages(implementation: Any, q: Any, k: Any, v: Any) -> Results:
+    def from_pages(implementation: Any, lengths: Any, q: Any, k: Any, v: Any) -> Results:
         order = np.random.default_rng(4).permutation(unused.size // _PAGE_SIZE)
         pages = [(x / scale).astype(dtype).reshape(-1, _PAGE_SIZE, *x.shape[2:]) for x in (k, v)]
         table = np.where(unused[:, ::_PAGE_SIZE], -1, np.argsort(order).reshape(len(q), -1))
         options = dict(scales, implementation=implementation, return_residual=True)
         keys, values = (x[order] for x in pages)
-        return _named(*maskattn.paged_attention(q, keys, values, table, _LENGTHS, **options))
+        return _named(*maskattn.paged_attention(q, keys, values, table, lengths, **options))
 
-    return Case(from_pages if paged else from_cache, arrays, empty, dense)
+    return Case(from_pages if paged else from_cache, _LENGTHS, arrays, empty, dense)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -184,7 +184,7 @@ def _compile(target, arch, name, size):
     check = cases.CHECKS[name]
     case = check.case(size)
     fn = functools.partial(case.run, check.implementation(arch, interpret=False))
-    return offline.compile_for(target, fn, *case.arrays)
+    return offline.compile_for(target, fn, case.data, *case.arrays)
 
 
 class CasesTest(parameterized.TestCase):
@@ -209,15 +209,15 @@ class CasesTest(parameterized.TestCase):
         empty = np.arange(5) < np.array([[2], [0]])
         right = np.where(empty[..., None, None], 0, np.ones((1, 8), np.float32))
         wrong = jnp.asarray(right).at[at].set(value)
-        run = lambda implementation: {"dK": wrong if implementation == "wrong" else right}
-        self.assertEqual(cases.error(cases.Case(run, (), empty), "right"), 0)
+        run = lambda implementation, _: {"dK": wrong if implementation == "wrong" else right}
+        self.assertEqual(cases.error(cases.Case(run, None, (), empty), "right"), 0)
         with self.assertRaisesRegex(cases.WrongResultError, f"dK is {message}"):
-            cases.error(cases.Case(run, (), empty), "wrong")
+            cases.error(cases.Case(run, None, (), empty), "wrong")
 
     def test_a_last_bit_that_differs_between_runs_is_found(self):
         ones = np.ones((1, 1, 1, 1), np.float32)
         runs = [{"dK": x} for x in (ones, ones, np.nextafter(ones, 2))]
-        case = cases.Case(lambda _: {"dK": ones}, (), np.zeros((1, 1), bool), repeats=3)
+        case = cases.Case(lambda *_: {"dK": ones}, None, (), np.zeros((1, 1), bool), repeats=3)
         with (
             mock.patch.object(cases.jax, "device_get", side_effect=runs),
             self.assertRaisesRegex(cases.WrongResultError, "dK differs from run to run"),
