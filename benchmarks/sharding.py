@@ -116,17 +116,20 @@ def _gib(report: offline.Report) -> float:
     return report.memory.total_bytes / 2**30
 
 
-def _check_scaling(tokens: int) -> bool:
+def _check_scaling(tokens: int) -> dict[str, bool]:
     print(f"GiB a device, both passes, 8 x {tokens} x {HEADS} x {HEAD_SIZE}, bfloat16, causal")
     print(f"{'split':10}{'n = 2':>8}{'n = 4':>8}{'n = 8':>8}  collectives")
-    met = True
+    met = {}
     splits: tuple[Split, ...] = "sequence", "heads"
     for split in splits:
         reports = {n: compile_gradient(split, n, tokens, batch=8) for n in (2, 4, 8)}
         kinds = sorted({c.kind for report in reports.values() for c in collectives(report.hlo)})
         sizes = "".join(f"{_gib(report):8.2f}" for report in reports.values())
         print(f"{split:10}{sizes}  {', '.join(kinds) or 'none'}", flush=True)
-        met &= all(n * _gib(r) <= SCALING_SLACK * 2 * _gib(reports[2]) for n, r in reports.items())
+        excess = max(n * _gib(report) for n, report in reports.items()) / (2 * _gib(reports[2]))
+        met[f"memory falls as 1/n by {split}, at worst {excess:.2f} times that"] = (
+            excess <= SCALING_SLACK
+        )
     return met
 
 
@@ -169,7 +172,7 @@ def main() -> int:
         parser.error(reason)
     print(f"Compiled for H100s with JAX {jax.__version__}, not run.\n")
     targets = {
-        "memory falls as 1/n": _check_scaling(tokens),
+        **_check_scaling(tokens),
         f"{LONGEST} tokens fit": _check_longest(),
         f"zigzag tiles differ by at most {IMBALANCE:.0%}": _check_balance(tokens),
     }
