@@ -106,8 +106,8 @@ def _training(head_size: int, *, gradients: bool = False, features: bool = False
         data["mask"] &= masks.segments(np.arange(_TOKENS)[None] // 400) & holes
         data |= dict(
             bias=rng.standard_normal((2, _TOKENS, _TOKENS), np.float32) / 4,
-            sinks=np.float32([0.5, -1]),
-            alibi_slopes=np.float32([2**-8, 2**-10]),
+            sinks=np.array([0.5, -1], np.float32),
+            alibi_slopes=np.array([2**-8, 2**-10], np.float32),
             dropout_rng=jax.random.key(0),
         )
 
@@ -147,7 +147,7 @@ def _decoding(head_size: int, *, paged: bool = False, float8: bool = False) -> C
         order = np.random.default_rng(4).permutation(unused.size // _PAGE_SIZE)
         pages = [(x / scale).astype(dtype).reshape(-1, _PAGE_SIZE, *x.shape[2:]) for x in (k, v)]
         table = np.where(unused[:, ::_PAGE_SIZE], -1, np.argsort(order).reshape(len(q), -1))
-        options = dict(scales, implementation=implementation, return_residual=True)
+        options: Any = dict(scales, implementation=implementation, return_residual=True)
         keys, values = (x[order] for x in pages)
         return _named(*maskattn.paged_attention(q, keys, values, table, lengths, **options))
 

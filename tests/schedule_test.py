@@ -96,8 +96,8 @@ def families(length):
 class ExactScheduleTest(_ExactSchedule):
     """In both directions: visited tiles are those with a visible pair, and masked ones need it."""
 
-    @pytest.mark.lower_bound
     @parameterized.named_parameters(*families(500).items())
+    @pytest.mark.lower_bound
     def test_common_mask(self, mask):
         self.check(cases.Case(500, 500, (2,), Dk=1, mask=lambda _: mask), (32, 64))
 
