@@ -17,7 +17,8 @@ from benchmarks import cases, decode, peers
 from benchmarks.cases import Case
 from benchmarks.figures import Figure
 from benchmarks.timing import Clock
-from maskattn.pallas import tiles
+from maskattn import _dispatch
+from maskattn.pallas import gpu, tiles
 
 type Tiles = tuple[int, int, int]
 
@@ -32,7 +33,7 @@ CHOICES: dict[tiles.Pass, list[Any]] = {
 
 @dataclasses.dataclass(frozen=True)
 class Sweep:
-    """`config` names its family. A case's head size is replaced by each one that is swept."""
+    """A case's head size is replaced by each one that is swept."""
 
     clock: Clock
     config: maskattn.Pallas
@@ -40,13 +41,19 @@ class Sweep:
     features: int = cases.FEATURES
     step: decode.Shape = decode.LONG[1]
 
+    @property
+    def group(self) -> tiles.Group:
+        """Whose entries of the table this GPU takes."""
+        arch = self.config.arch or _dispatch.device_arch() or "sm90"
+        return tiles.group_of(gpu.Gpu.named(arch, self.config.family))
+
     def run(self, passes: Iterable[tiles.Pass], sizes: Iterable[int]) -> Iterator[list[Figure]]:
         for name, size in itertools.product(passes, sizes):
             yield from self.entry(name, size, CHOICES[name])
 
     def entry(self, name: tiles.Pass, size: int, choices: list[Tiles]) -> Iterator[list[Figure]]:
         """A backward kernel's time includes the forward pass, which is the same for each."""
-        label = f"({self.config.family!r}, {name!r}), head size {size}"
+        label = f"({self.group!r}, {name!r}), head size {size}"
         figure = functools.partial(Figure, self.clock.basis, label)
         build, times = self._builder(name, size), {}
         for choice in choices:
@@ -63,9 +70,9 @@ class Sweep:
             yield [figure(str(choice), times[choice], "ms")]
         if times:
             # The table's own stay behind the winner, for cards with less shared memory.
-            family: Any = self.config.family
             best = min(times, key=times.__getitem__)
-            ranked = list(dict.fromkeys([best, *map(tuple, tiles.candidates(family, name, size))]))
+            listed = map(tuple, tiles.candidates(self.group, name, size))
+            ranked = list(dict.fromkeys([best, *listed]))
             reason = f"The fastest of {len(times)} on {jax.devices()[0].device_kind}."
             yield [figure("table entry", times[best], "ms", note=f"{size}: {ranked},  # {reason}")]
 
@@ -97,6 +104,6 @@ class Sweep:
     @contextlib.contextmanager
     def _dq_tiles(self, choice: Tiles) -> Iterator[None]:
         """`Pallas` has no argument for the separate dQ kernel, so this edits the table."""
-        entry = {(self.config.family, "backward_dq"): {max(cases.HEAD_SIZES): [choice]}}
+        entry = {(self.group, "backward_dq"): {size: [choice] for size in cases.HEAD_SIZES}}
         with mock.patch.dict(tiles.TABLE, entry), cases.traced_afresh():
             yield
