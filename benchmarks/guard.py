@@ -18,18 +18,19 @@ from maskattn import _guard
 
 CASES = tuple(map(Case.standard, ("causal", "left padding", "no mask")))
 
+# What an implementation without a guard does in place of each part.
+UNGUARDED: dict[str, Any] = dict(
+    initial_maximum=lambda dtype: -jnp.inf,
+    unless_empty=lambda total, x: x,
+    is_empty=lambda lse: jnp.zeros(lse.shape, bool),
+    normaliser=lambda lse, empty: lse,
+)
+
 
 @contextlib.contextmanager
 def patched_out() -> Iterator[None]:
     """Whatever is traced in this block has a plain online softmax, and NaN in its empty rows."""
-    patch = mock.patch.multiple(
-        _guard,
-        initial_maximum=lambda dtype: -jnp.inf,
-        unless_empty=lambda total, x: x,
-        is_empty=lambda lse: jnp.zeros(lse.shape, bool),
-        normaliser=lambda lse, empty: lse,
-    )
-    with patch, cases.traced_afresh():
+    with mock.patch.multiple(_guard, **UNGUARDED), cases.traced_afresh():
         yield
 
 

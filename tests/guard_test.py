@@ -5,19 +5,19 @@ import inspect
 from unittest import mock
 
 import jax
-import jax.numpy as jnp
 from absl.testing import absltest, parameterized
 
+from benchmarks.guard import UNGUARDED
 from maskattn import _guard
 from tests import conformance_cases as cases
 from tests import kernel_variants, oracle
 
-# What an implementation without a guard does in place of each part, and what then goes wrong first.
-_UNGUARDED = dict(
-    initial_maximum=(lambda dtype: -jnp.inf, "output"),
-    unless_empty=(lambda total, x: x, "output"),
-    is_empty=(lambda lse: jnp.zeros(lse.shape, bool), "query|key|value"),
-    normaliser=(lambda lse, empty: lse, "query|key|value"),
+# What goes wrong first without each part.
+_SPOILT = dict(
+    initial_maximum="output",
+    unless_empty="output",
+    is_empty="query|key|value",
+    normaliser="query|key|value",
 )
 
 
@@ -25,7 +25,7 @@ _UNGUARDED = dict(
 def _without(*names):
     jax.clear_caches()
     try:
-        with mock.patch.multiple(_guard, **{name: _UNGUARDED[name][0] for name in names}):
+        with mock.patch.multiple(_guard, **{name: UNGUARDED[name] for name in names}):
             yield
     finally:
         jax.clear_caches()
@@ -37,14 +37,14 @@ class GuardTest(parameterized.TestCase):
         inputs, expected = cases.prepared(cases.CASES[case])
         with _without(name):
             results = oracle.run(implementation, inputs)
-        with self.assertRaisesRegex(AssertionError, f"({_UNGUARDED[name][1]}) is wrong"):
+        with self.assertRaisesRegex(AssertionError, f"({_SPOILT[name]}) is wrong"):
             expected.check(results)
 
     def test_every_part_of_the_guard_has_an_unguarded_twin(self):
         parts = [name for name, _ in inspect.getmembers(_guard, inspect.isfunction)]
-        self.assertCountEqual(parts, _UNGUARDED)
+        self.assertCountEqual(parts, UNGUARDED)
 
-    @parameterized.parameters(*_UNGUARDED)
+    @parameterized.parameters(*UNGUARDED)
     def test_xla_needs(self, name):
         self.assert_fails_without(name, "xla")
 
@@ -60,7 +60,7 @@ class GuardTest(parameterized.TestCase):
 
     def test_the_reference_does_not_share_it(self):
         inputs, expected = cases.prepared(cases.CASES["more_queries_than_keys"])
-        with _without(*_UNGUARDED):
+        with _without(*UNGUARDED):
             expected.check(oracle.run("reference", inputs))
 
 
