@@ -137,11 +137,6 @@ def unavailable_reason() -> str | None:
     return None
 
 
-def available() -> bool:
-    """Whether this machine can compile offline."""
-    return unavailable_reason() is None
-
-
 def skip_unless_available() -> None:
     """Skips the calling test, with the reason, where offline compiling cannot work.
 

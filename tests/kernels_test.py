@@ -133,8 +133,14 @@ class MachineCodeTest(parameterized.TestCase):
         super().setUp()
         offline.skip_unless_available()
 
-    @parameterized.parameters("h100", "a100")
-    def test_head_size_256_takes_the_shared_memory_that_was_counted(self, target):
+    def test_head_size_256_takes_the_shared_memory_that_was_counted(self):
+        self._check_shared_memory("h100")
+
+    @pytest.mark.slow
+    def test_so_it_does_without_barriers(self):
+        self._check_shared_memory("a100")
+
+    def _check_shared_memory(self, target):
         arrays = shapes(256)
         report = offline.run(target, compile_both_passes, target, *arrays)
         problem = jax.eval_shape(lambda *x: _call.check(*x).unmasked, *arrays)

@@ -97,7 +97,7 @@ CASES = {
 _QUICK = [
     ("prefill", "sm90"),
     ("float8_prefill", "sm90"),
-    ("float8_head_256", "mma_tma"),
+    ("decode", "mma_tma"),
     ("drafts_window_softcap_sinks", "mma_cp_async"),
 ]
 
