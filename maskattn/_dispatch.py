@@ -88,7 +88,8 @@ def select(call: Call, implementation: Any) -> Choice:
 def device_arch() -> str | None:
     """Such as "sm90", if the default device is an NVIDIA GPU, real or only described."""
     device = _default_device()
-    if device.platform != "gpu" or "cuda" not in device.client.platform_version.lower():
+    # JAX 0.11 gives a described device's name in place of the CUDA version.
+    if device.platform != "gpu" or not re.search("(?i)cuda|nvidia", device.client.platform_version):
         return None
     return "sm" + device.compute_capability.replace(".", "")
 
