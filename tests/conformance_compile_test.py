@@ -25,10 +25,10 @@ _BUILDS = dict(
 )
 # Every feature for the H100, and ragged lengths with a mask for the other families.
 _OLDEST_JAX_TOO = [("sm90", "padding"), ("sm120", "padding"), ("sm89", "dense_bias")]
+_NOTHING_NEW = "causal_130 causal_192 decode_dense_dropout more_queries_than_keys one_token padding"
 _ALWAYS = [
-    *(("sm90", name) for name in cases.CASES if name not in ("causal_192", "one_token", "padding")),
+    *(("sm90", name) for name in cases.CASES if name not in _NOTHING_NEW.split()),
     ("sm90_reproducible", "long_sums"),
-    ("sm89", "decode_unused_cache"),
 ]
 _THE_REST = [x for x in itertools.product(_BUILDS, _CASES) if x not in _OLDEST_JAX_TOO + _ALWAYS]
 

@@ -44,7 +44,7 @@ _LONG = "bias_gradient|vmap_of_the_gradient|other_tiles_64"
 
 
 @_marked(
-    slow="bias_gradient|in_float32|in_float64_(?!decode_drafts|nested|tiny)|over_only_mask",
+    slow="bias_gradient|in_float32|in_float64_(?!decode_drafts|nested|tiny)|over_only|scan",
     lower_bound="in_float64_tiny",
 )
 class ReferenceTest(conformance.Suite, conformance.WideFloats):

@@ -95,7 +95,6 @@ CASES = {
     "float8_prefill": Case(lengths=(140, 9), steps=70, page_size=256, heads=(2, 2), float8=True),
 }
 _QUICK = [
-    ("prefill", "sm90"),
     ("float8_prefill", "sm90"),
     ("decode", "mma_tma"),
     ("drafts_window_softcap_sinks", "mma_cp_async"),

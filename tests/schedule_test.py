@@ -230,6 +230,7 @@ class SharingTest(absltest.TestCase):
         self.assertEqual(self.work([0, 0, 0]), one)
         self.assertEqual(self.work([0, 1]), one + one)
 
+    @pytest.mark.slow
     def test_on_a_gpu_they_share_one_for_each_pass(self):
         offline.skip_unless_available()
         self.assertIn(self.work([0, 0, 0], "h100")["while"], (1, 2))

@@ -50,6 +50,7 @@ class CompileTest(parameterized.TestCase):
         if split == "sequence":
             self._assert_transfers_overlap_the_kernels(report)
 
+    @pytest.mark.slow
     def test_a_million_tokens_fit_eight_devices(self):
         report = _compile("zigzag", 8, sharding.LONGEST)
         self._assert_has_both_kernels(report)

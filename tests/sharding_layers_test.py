@@ -181,6 +181,7 @@ class ExampleTest(absltest.TestCase):
         devices = list(make_mesh(data, context).devices.flat)
         return context_parallel.train(devices, data, context, length=32, steps=steps)
 
+    @pytest.mark.slow
     def test_it_learns_from_keys_on_other_devices(self):
         losses = self._train(2, 2, steps=45)
         self.assertLess(losses[-1], 0.5 * losses[0])
