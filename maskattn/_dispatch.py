@@ -6,7 +6,7 @@ import os
 import re
 from typing import Any, NamedTuple
 
-import jax
+from jax.extend.backend import get_default_device
 
 from maskattn import _checks
 from maskattn._call import Call
@@ -87,16 +87,11 @@ def select(call: Call, implementation: Any) -> Choice:
 
 def device_arch() -> str | None:
     """Such as "sm90", if the default device is an NVIDIA GPU, real or only described."""
-    device = _default_device()
+    device = get_default_device()
     # JAX 0.11 gives a described device's name in place of the CUDA version.
     if device.platform != "gpu" or not re.search("(?i)cuda|nvidia", device.client.platform_version):
         return None
     return "sm" + device.compute_capability.replace(".", "")
-
-
-def _default_device() -> Any:
-    device = jax.config.jax_default_device  # type: ignore[attr-defined]
-    return jax.local_devices(backend=device)[0] if isinstance(device, str | None) else device
 
 
 def _checked(name: str, implementation: Any) -> Implementation:

@@ -25,7 +25,7 @@ def on(capability, version="cuda 13000", platform="gpu"):
     """Makes dispatch take the default device for this one."""
     client = types.SimpleNamespace(platform_version=version)
     device = types.SimpleNamespace(platform=platform, client=client, compute_capability=capability)
-    return mock.patch.object(_dispatch, "_default_device", lambda: device)
+    return mock.patch.object(_dispatch, "get_default_device", lambda: device)
 
 
 def select(implementation=None, **how):

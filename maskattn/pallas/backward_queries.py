@@ -15,7 +15,7 @@ from maskattn.pallas import launch, pipeline, products, tokens
 from maskattn.pallas.gpu import Gpu
 from maskattn.pallas.gradients import Factors, tile_gradients
 from maskattn.pallas.pipeline import Feed
-from maskattn.pallas.registers import ROWS, Operand, RegisterTile, span, zeros
+from maskattn.pallas.registers import Operand, RegisterTile, span, zeros
 from maskattn.pallas.tokens import WIDEST, Tokens
 from maskattn.pallas.walk import Guide, Shapes, Staged, Tiles, each_step
 
@@ -46,7 +46,7 @@ class BackwardQueries:
 
     @property
     def workers(self) -> int:
-        return self.tiles.queries // ROWS if self.gpu.family == "wgmma" else 1
+        return self.tiles.query_workers(self.gpu)
 
     def scratch(self) -> _Scratch:
         shapes, (queries, keys, stages) = self.shapes, self.tiles

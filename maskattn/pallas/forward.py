@@ -67,7 +67,7 @@ class Forward:
 
     @property
     def workers(self) -> int:
-        return self.tiles.queries // ROWS if self.gpu.family == "wgmma" else 1
+        return self.tiles.query_workers(self.gpu)
 
     @property
     def stages_output(self) -> bool:

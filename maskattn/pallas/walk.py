@@ -18,7 +18,7 @@ from maskattn._scores import Scoring
 from maskattn._tile import Index, maybe, record, shared_index
 from maskattn.pallas.gpu import Gpu
 from maskattn.pallas.pipeline import Stages, Stream
-from maskattn.pallas.registers import RegisterTile, as_operands
+from maskattn.pallas.registers import ROWS, RegisterTile, as_operands
 from maskattn.pallas.scrub import Live
 from maskattn.pallas.tokens import Buffer, Tokens
 
@@ -27,6 +27,10 @@ class Tiles(NamedTuple):
     queries: int
     keys: int
     stages: int
+
+    def query_workers(self, gpu: Gpu) -> int:
+        """How many warpgroups compute in a block that keeps a tile of queries."""
+        return self.queries // ROWS if gpu.family == "wgmma" else 1
 
 
 class Shapes(NamedTuple):
