@@ -1,15 +1,15 @@
 """Flash attention for JAX and Flax that is exact under every mask."""
 
-from maskattn import linen, masks
+import importlib as _importlib
+import typing as _typing
+
+from maskattn import masks
 from maskattn._attention import dot_product_attention
-from maskattn._cache import KVCache
+from maskattn._cache.paged import append_to_pages, paged_attention
 from maskattn._config import Pallas
 from maskattn._explain import explain
 from maskattn._flash import RESIDUAL_NAME
-from maskattn._layers.attention_fn import flax_attention_fn
-from maskattn._layers.nnx import MultiHeadAttention
 from maskattn._merge import merge_attention
-from maskattn._paged import append_to_pages, paged_attention
 from maskattn._sharding.order import unzigzag, zigzag
 from maskattn._sharding.ring_attention import ring_attention
 
@@ -30,3 +30,29 @@ __all__ = [
     "unzigzag",
     "zigzag",
 ]
+
+# These names need Flax, any part of which imports `flax.linen`, so they load on first use.
+_NEEDS_FLAX = {
+    "KVCache": "maskattn._cache.kv_cache",
+    "MultiHeadAttention": "maskattn._layers.nnx",
+    "flax_attention_fn": "maskattn._layers.attention_fn",
+    "linen": "maskattn.linen",
+}
+
+if _typing.TYPE_CHECKING:  # A type checker that saw `__getattr__` would accept any misspelt name.
+    from maskattn import linen
+    from maskattn._cache.kv_cache import KVCache
+    from maskattn._layers.attention_fn import flax_attention_fn
+    from maskattn._layers.nnx import MultiHeadAttention
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _NEEDS_FLAX:
+            raise AttributeError(f"module 'maskattn' has no attribute {name!r}")
+        module = _importlib.import_module(_NEEDS_FLAX[name])
+        globals()[name] = module if name == "linen" else getattr(module, name)
+        return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

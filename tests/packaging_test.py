@@ -34,6 +34,7 @@ def definitions():
 
 before, settings = definitions(), dict(jax.config.values)
 import maskattn
+from maskattn import *
 after = definitions()
 
 patched = [name for name, value in before.items() if after.get(name) is not value]

@@ -1,5 +1,1 @@
-"""The dense key/value cache. `kv_cache` holds its state, and `view` says what a step sees of it."""
-
-from maskattn._cache.kv_cache import KVCache
-
-__all__ = ["KVCache"]
+"""Dense, rolling and paged caches. Only `kv_cache` imports Flax, for `flax.serialization`."""

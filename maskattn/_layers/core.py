@@ -10,8 +10,9 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from maskattn import _checks, masks
-from maskattn._cache import KVCache, view
 from maskattn._cache import checks as cache_checks
+from maskattn._cache import view
+from maskattn._cache.kv_cache import KVCache
 from maskattn._layers import checks, heads
 from maskattn._sharding import explicit
 

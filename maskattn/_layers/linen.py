@@ -9,7 +9,8 @@ from flax import linen as nn
 from jax.typing import ArrayLike
 
 from maskattn import _checks, masks
-from maskattn._cache import KVCache, storage
+from maskattn._cache import storage
+from maskattn._cache.kv_cache import KVCache
 from maskattn._dispatch import Implementation
 from maskattn._layers import attention_fn, checks, core, heads
 

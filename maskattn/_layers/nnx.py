@@ -10,8 +10,9 @@ from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
 from maskattn import _checks, masks
-from maskattn._cache import KVCache, storage
 from maskattn._cache import checks as cache_checks
+from maskattn._cache import storage
+from maskattn._cache.kv_cache import KVCache
 from maskattn._dispatch import Implementation
 from maskattn._layers import attention_fn, checks, core, heads
 
