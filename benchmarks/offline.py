@@ -207,6 +207,14 @@ def devices(target: str, count: int = 1) -> tuple[Any, ...]:
     return tuple(topology.devices)
 
 
+def lower_for(target: str, fn: Callable[..., Any], /, *args: Any) -> jax.stages.Lowered:
+    """The first step of `compile_for`, in which Mosaic refuses what it cannot lay out."""
+    (device,) = devices(target)
+    sharding = jax.sharding.make_single_device_sharding(device)
+    with jax.default_device(device):
+        return jax.jit(fn).lower(*jax.tree.map(lambda x: _abstract(x, sharding), args))
+
+
 _mosaic_target: str | None = None  # The target of this process' first Mosaic kernel.
 
 

@@ -93,8 +93,8 @@ def dot_product_attention(  # type: ignore[misc]
       dropout_rate: The share of weights that is dropped.
       dropout_rng: A PRNG key. One key gives the same pattern on every implementation.
       broadcast_dropout: Shares the pattern between all batch entries and heads.
-      precision: Of the matrix products on `"xla"` and `"reference"`. The kernels' products are
-        exact, and add up in float32.
+      precision: Of the matrix products. The kernels' are exact in half precision, and finer than
+        TF32 in float32. `"highest"` gets full float32, on `"xla"`.
 
     Returns:
       The output `[..., T, N, Dv]` in the query's dtype, and the log-sum-exp if it was asked for.

@@ -6,6 +6,9 @@ import os
 import re
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
+from jax import lax
 from jax.extend.backend import get_default_device
 
 from maskattn import _checks
@@ -24,6 +27,16 @@ _NAMES = "pallas", "cudnn", "xla", "reference"
 _DETERMINISTIC_FLAG = re.compile(
     r"--xla_gpu_(deterministic_ops|exclude_nondeterministic_ops)(=(true|True|1))?(\s|$)"
 )
+_COARSE_PRECISIONS = {
+    None,
+    lax.Precision.DEFAULT,
+    lax.Precision.HIGH,
+    lax.DotAlgorithmPreset.DEFAULT,
+    lax.DotAlgorithmPreset.F16_F16_F32,
+    lax.DotAlgorithmPreset.BF16_BF16_F32,
+    lax.DotAlgorithmPreset.BF16_BF16_F32_X3,
+    lax.DotAlgorithmPreset.TF32_TF32_F32,
+}
 _NEEDS_GPU = (
     "The Pallas kernels need an NVIDIA GPU, and this call runs on none. Pass "
     "implementation=maskattn.Pallas(interpret=True) to run them slowly on a CPU, or leave "
@@ -67,6 +80,15 @@ def select(call: Call, implementation: Any) -> Choice:
     if implementation is None and device_arch() is None:
         return Choice("xla", "the default device is not an NVIDIA GPU", xla, xla)
 
+    if call.unmasked.query.dtype == jnp.float32 and _wants_full_float32(call.precision):
+        if implementation is None:
+            return Choice("xla", "the precision asks for full float32 products", xla, xla)
+        raise ValueError(
+            f"implementation={implementation!r} cannot serve this call: the kernels' float32 "
+            "products have 14 bits, and precision or jax.default_matmul_precision asks for more. "
+            'Leave it at its default, or take implementation="xla".'
+        )
+
     from maskattn.pallas.gpu import UnsupportedError
 
     config = implementation if isinstance(implementation, Pallas) else Pallas()
@@ -92,6 +114,14 @@ def device_arch() -> str | None:
     if device.platform != "gpu" or not re.search("(?i)cuda|nvidia", device.client.platform_version):
         return None
     return "sm" + device.compute_capability.replace(".", "")
+
+
+def _wants_full_float32(precision: Any) -> bool:
+    """Whether `precision`, or else JAX's default, asks for more than three bfloat16 products."""
+    x = jax.ShapeDtypeStruct((1, 1), jnp.float32)
+    (product,) = jax.make_jaxpr(lambda x: lax.dot(x, x, precision=precision))(x).eqns
+    resolved = product.params["precision"]
+    return not _COARSE_PRECISIONS.issuperset(resolved if type(resolved) is tuple else [resolved])
 
 
 def _checked(name: str, implementation: Any) -> Implementation:

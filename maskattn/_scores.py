@@ -126,4 +126,7 @@ def drop(kept: jax.Array | None, weights: jax.Array) -> jax.Array:
 
 
 def _hide(visible: jax.Array | None, x: jax.Array, fill: float) -> jax.Array:
-    return x if visible is None else jnp.where(visible, x, jnp.asarray(fill, x.dtype))
+    if visible is None:
+        return x
+    # Mosaic does not broadcast a scalar condition, as that of a mask of shape [B, 1, 1, 1] is.
+    return jnp.where(jnp.broadcast_to(visible, x.shape), x, jnp.asarray(fill, x.dtype))

@@ -53,6 +53,20 @@ class Base(parameterized.TestCase):
             actual, np.broadcast_to(floats(desired), actual.shape), 0, tolerance
         )
 
+    def check_hidden(self, inputs, split, size):
+        """Under a causal mask, keys and values of this size from `split` on change no row before."""
+        key, value = inputs.arrays["key"], inputs.arrays["value"]
+        future = (np.arange(key.shape[1]) >= split)[:, None, None]
+        huge = lambda x: np.where(future, np.copysign(float(size), floats(x)), x)
+        before = self.passes(inputs)
+        after = self.passes(inputs.replace(key=huge(key), value=huge(value)))
+        before, after = ({n: x[:, :split] for n, x in r.items()} for r in (before, after))
+        equal(after["output"], before["output"])
+        equal(after["lse"], before["lse"])
+        if self.reproducible:
+            equal(after["query"], before["query"])
+        self.assert_within_a_rounding(after["query"], before["query"], key.dtype)
+
 
 class Table(Base):
     @each(CASES)
@@ -89,6 +103,31 @@ class WideFloats(Base):
             size = lambda x: np.abs(x[np.isfinite(x)]).max(initial=1)
             tolerances = {name: 2**-40 * size(x) for name, x in expected.values.items()}
             self.conform(inputs, expected._replace(tolerances=tolerances))
+
+
+class SplitFloat32(Base):
+    """For the kernels, whose float32 is held to plain attention with TF32 products."""
+
+    def conform_to_tf32(self, inputs):
+        return self.conform(inputs, oracle.expect(inputs, tf32=True))
+
+    @each(cases.FLOAT32_CASES)
+    def test_in_float32(self, case):
+        self.conform_to_tf32(case.inputs())
+
+    @parameterized.parameters("causal_192", "decode_unused_cache")
+    def test_float32_keeps_its_range(self, name):
+        inputs = cases.FLOAT32_CASES[name].inputs()
+        given = inputs.arrays | inputs.cotangents
+        for factors in (
+            dict(query=1e6, key=1e-6, value=1e-9, output=1e-9, lse=1e-18),
+            dict(query=1e-25, key=1e25, value=1e30, output=1e-30),
+        ):
+            self.conform_to_tf32(inputs.replace(**{n: given[n] * x for n, x in factors.items()}))
+
+    @parameterized.parameters(1e30, np.finfo(np.float32).max)
+    def test_a_hidden_float32_changes_no_bit(self, huge):
+        self.check_hidden(cases.FLOAT32_CASES["causal_192"].inputs(), 100, huge)
 
 
 class CausalLaws(Base):
@@ -142,18 +181,7 @@ class CausalLaws(Base):
 class Contract(Base):
     @parameterized.parameters(("causal_192", 100), ("causal_130", 129), ("dropout", 33))
     def test_hidden_keys_and_values_may_hold_any_finite_number(self, name, split):
-        inputs = CASES[name].inputs()
-        key, value = inputs.arrays["key"], inputs.arrays["value"]
-        future = (np.arange(key.shape[1]) >= split)[:, None, None]
-        huge = lambda x: np.where(future, np.copysign(float(jnp.finfo(x.dtype).max), floats(x)), x)
-        before = self.passes(inputs)
-        after = self.passes(inputs.replace(key=huge(key), value=huge(value)))
-        before, after = ({n: x[:, :split] for n, x in r.items()} for r in (before, after))
-        equal(after["output"], before["output"])
-        equal(after["lse"], before["lse"])
-        if self.reproducible:
-            equal(after["query"], before["query"])
-        self.assert_within_a_rounding(after["query"], before["query"], key.dtype)
+        self.check_hidden(CASES[name].inputs(), split, jnp.finfo(CASES[name].dtype).max)
 
     def test_an_empty_row_has_its_sinks_logit_as_log_sum_exp(self):
         inputs = CASES["prefix_lm_sinks_scale"].inputs()

@@ -240,6 +240,18 @@ CASES = dict(
         mask=lambda _: tiny_mask(array=np.outer(*[np.arange(8) < 4] * 2)),
         bias=lambda rng: rng.normal(size=(8, 8)).astype(F32),
     ),
+    # With no axis along queries or keys, these reach a kernel as scalars.
+    scalar_mask_and_bias=Case(
+        70,
+        70,
+        (2,),
+        Dk=16,
+        mask=lambda _: twins.dense(np.reshape([True, False], (2, 1, 1, 1))),
+        bias=(),
+    ),
+    decode_keys_by_head=Case(
+        1, 128, N=4, K=2, mask=lambda rng: twins.dense(rng.random((1, 4, 1, 128)) < 0.3)
+    ),
     one_token=Case(1, 1, options=_CAUSAL),
     decode_unused_cache=Case(
         1, 128, (5,), N=4, Dk=128, mask=lambda _: twins.lengths(key=[32, 64, 96, 48, 0])
@@ -269,6 +281,12 @@ CASES = dict(
         options=dict(dropout_rate=0.1),
     ),
 )
+
+# The kernels take float32 at head sizes up to 128.
+FLOAT32_CASES = {
+    name: case.but(dtype=F32, Dk=min(case.Dk, 128), Dv=min(case.Dv or case.Dk, 128))
+    for name, case in CASES.items()
+}
 
 # For `vmap` and `scan`: its mask and every learned array change with the seed.
 LAYER = Case(

@@ -14,6 +14,7 @@ from tests import conformance_cases as cases
 from tests.kernel_variants import MMA_CP_ASYNC, MMA_TMA, SM90, SM90_REPRODUCIBLE
 
 _CASES = cases.CASES | cases.BIAS_CASES | dict(long_sums=cases.LONG_SUMS, layer=cases.LAYER)
+_CASES |= {f"float32_{name}": case for name, case in cases.FLOAT32_CASES.items()}
 _BUILDS = dict(
     sm90=(SM90.target, SM90.config),
     sm90_reproducible=(SM90_REPRODUCIBLE.target, SM90_REPRODUCIBLE.config),
@@ -29,6 +30,8 @@ _NOTHING_NEW = "causal_130 causal_192 decode_dense_dropout more_queries_than_key
 _ALWAYS = [
     *(("sm90", name) for name in cases.CASES if name not in _NOTHING_NEW.split()),
     ("sm90_reproducible", "long_sums"),
+    *((build, "float32_causal_192") for build in ("sm90", "sm120", "sm89")),
+    ("sm90", "float32_decode_drafts"),
 ]
 _THE_REST = [x for x in itertools.product(_BUILDS, _CASES) if x not in _OLDEST_JAX_TOO + _ALWAYS]
 

@@ -40,7 +40,7 @@ def _all_but(*patterns):
 _CAUSAL_LAWS = "case_causal_130|diagonal|sum_to_one|first_row_is_the|from_the_future"
 _FEATURES = "case_(padding|dense_bias|decode_drafts)"
 _MORE_FEATURES = "case_(window|prefix_lm|more_queries|dropout|packed)|any_finite_number[12]|visit"
-_LONG = "bias_gradient|vmap_of_the_gradient|other_tiles_64"
+_LONG = "in_float32_(?!causal_192|decode_drafts|padding)|bias_gradient|vmap_of_the_gradient|other_tiles_64"
 
 
 @_marked(
@@ -60,7 +60,7 @@ class XlaTest(conformance.Suite, conformance.WideFloats):
     tile = 256 if _ON_CPU else None
 
 
-class _Kernels(conformance.Suite):
+class _Kernels(conformance.Suite, conformance.SplitFloat32):
     __test__ = False
     kernels: kernel_variants.Variant
     tile = 128

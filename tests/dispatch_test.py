@@ -73,11 +73,31 @@ class DispatchTest(parameterized.TestCase):
         report = offline.run("h100", compile_default, "h100")
         self.assertEqual([kernel.name for kernel in report.kernels], ["maskattn_forward_wgmma"])
 
-    def test_float32_warns_once_with_the_fix_at_the_callers_line(self):
+    @parameterized.parameters(
+        (None, None, "pallas"),
+        ("high", "highest", "pallas"),
+        (None, "tensorfloat32", "pallas"),
+        ("highest", None, "xla"),
+        (("default", "highest"), None, "xla"),
+        (None, "highest", "xla"),
+        (None, "BF16_BF16_F32_X6", "xla"),
+        (jax.lax.DotAlgorithmPreset.F32_F32_F32, None, "xla"),
+    )
+    def test_float32_takes_the_kernels_unless_it_must_be_full(self, given, default, name):
+        with on("9.0"), jax.default_matmul_precision(default):
+            wide, half = (_call.check(*arrays(x), precision=given) for x in ("f4", "f2"))
+            choice = _dispatch.select(wide, None)
+            self.assertEqual((choice.name, choice.is_fallback), (name, False))
+            self.assertEqual(_dispatch.select(half, None).name, "pallas")
+            if name == "xla":
+                with self.assertRaisesRegex(ValueError, "default_matmul_precision asks for more"):
+                    _dispatch.select(wide, "pallas")
+
+    def test_a_fallback_warns_once_with_the_fix_at_the_callers_line(self):
         with on("9.0"), warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             for _ in range(2):
-                output = maskattn.dot_product_attention(*arrays(np.float32))
+                output = maskattn.dot_product_attention(*arrays(np.float32, 136))
         (warning,) = caught
         self.assertContainsInOrder(['"xla"', "float32", "dtype=jnp.bfloat16"], str(warning.message))
         self.assertEqual(warning.filename, __file__)
@@ -101,7 +121,7 @@ class DispatchTest(parameterized.TestCase):
             maskattn.dot_product_attention(*arrays(), implementation=implementation)
 
     @parameterized.parameters(
-        ("9.0", "pallas", dict(dtype=np.float32), "got float32"),
+        ("9.0", "pallas", dict(dtype=np.float32, head_size=136), "up to 128, got 136"),
         ("9.0", "pallas", dict(head_size=264), "at most 256, got 264"),
         ("7.5", "pallas", {}, "no kernel for sm75"),
         ("9.0", Pallas("sm80"), {}, "this GPU, which is sm90"),

@@ -31,9 +31,9 @@ def both_passes(implementation, query, key, value):
     return pull_back(output)
 
 
-def shapes(key_size, value_size=None, *, batch=1, queries=512, keys=512, heads=2):
+def shapes(key_size, value_size=None, *, batch=1, queries=512, keys=512, heads=2, dtype="bfloat16"):
     sizes = (queries, key_size), (keys, key_size), (keys, value_size or key_size)
-    return [jax.ShapeDtypeStruct((batch, n, heads, size), jnp.bfloat16) for n, size in sizes]
+    return [jax.ShapeDtypeStruct((batch, n, heads, size), dtype) for n, size in sizes]
 
 
 def compile_both_passes(target, *arrays):
@@ -46,11 +46,11 @@ def check(implementation, case):
 
 
 class TilesTest(parameterized.TestCase):
-    @parameterized.parameters(*gpu.ARCHS)
-    def test_every_head_size_has_tiles_that_fit(self, arch):
-        sizes, needed = (8, 64, 72, 128, 192, 256), []
+    @parameterized.product(arch=gpu.ARCHS, dtype=("bfloat16", "float32"))
+    def test_every_head_size_has_tiles_that_fit(self, arch, dtype):
+        sizes, needed = (8, 64, 72, 128) + (192, 256) * (dtype == "bfloat16"), []
         for dk, dv, queries, reproducible in itertools.product(sizes, sizes, (1, 512), (0, 1)):
-            query, key, value = shapes(dk, dv, queries=queries)
+            query, key, value = shapes(dk, dv, queries=queries, dtype=dtype)
             problem = jax.eval_shape(lambda *x: _call.check(*x).unmasked, query, key, value)
             kernels = _dispatch._kernels(Pallas(arch, True, reproducible=reproducible), problem)
             chosen = kernels.forward_kernel(problem), *kernels.backward_kernels(problem)

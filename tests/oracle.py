@@ -88,7 +88,8 @@ def attend(implementation, options, arrays, data, *, residual=True):
         **dict(options),
         implementation=implementation,
         return_residual=residual,
-        precision="highest",  # A GPU's default would round float32 to 10 bits.
+        # A GPU's default would round float32 to TF32, as only the kernels may.
+        precision=None if isinstance(implementation, maskattn.Pallas) else "highest",
     )
     return dict(zip(("output", "lse"), results)) if residual else dict(output=results)
 
@@ -150,8 +151,11 @@ class Expected(NamedTuple):
             np.testing.assert_array_equal(must_be_zero, 0, err_msg=message)
 
 
-def expect(inputs):
-    """Allows twice the error of plain `jnp` attention in the input dtype, plus one rounding."""
+def expect(inputs, *, tf32=False):
+    """Allows twice the error of plain `jnp` attention in the input dtype, plus one rounding.
+
+    With `tf32`, plain attention's products are a GPU's at JAX's default precision.
+    """
     dtype, softcap = inputs.arrays["query"].dtype, inputs.options.get("softcap")
     constants = _constants(inputs)
     arrays = {"scale": inputs.options.get("scale", inputs.arrays["query"].shape[-1] ** -0.5)}
@@ -159,7 +163,7 @@ def expect(inputs):
     values, sizes = _exact(*jax.tree.map(_wide, (arrays, inputs.cotangents)), softcap, *constants)
     with np.errstate(over="ignore"):  # In bias entries that hide their pairs.
         narrow = jax.tree.map(lambda x: np.asarray(x).astype(dtype), (arrays, inputs.cotangents))
-    plain = _plain(*narrow, softcap, *constants)
+    plain = _plain(*narrow, softcap, tf32, *constants)
     given = inputs.cotangents | inputs.arrays
     values = {name: values[name] for name in given}
     tolerances = {}
@@ -252,11 +256,27 @@ def _exact(arrays, cotangents, softcap, visible, distance, gain):
     return values, sizes
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def _plain(arrays, cotangents, softcap, visible, distance, gain):
+_exact_einsum = functools.partial(jnp.einsum, precision="highest")
+_to_tf32 = functools.partial(jax.lax.reduce_precision, exponent_bits=8, mantissa_bits=10)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _tf32_einsum(spec, a, b):
+    """Rounds the factors of every product, those of the backward pass too."""
+    return _exact_einsum(spec, _to_tf32(a), _to_tf32(b))
+
+
+_tf32_einsum.defvjp(
+    lambda spec, a, b: jax.vjp(functools.partial(_exact_einsum, spec), _to_tf32(a), _to_tf32(b)),
+    lambda _, pull_back, cotangent: pull_back(_to_tf32(cotangent)),
+)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _plain(arrays, cotangents, softcap, tf32, visible, distance, gain):
     """Textbook attention, every step in the input dtype. Empty rows are blanked afterwards."""
     dtype, sees = arrays["query"].dtype, visible.any(-1, keepdims=True)
-    einsum = functools.partial(jnp.einsum, precision="highest")
+    einsum = _tf32_einsum if tf32 else _exact_einsum
 
     def forward(arrays):
         q, k, v = arrays["query"], arrays["key"], arrays["value"]

@@ -14,7 +14,7 @@ from maskattn import _checks
 from maskattn._coverage import Grid
 from maskattn._problem import Cotangent, Gradients, Problem
 from maskattn._tile import round_up
-from maskattn.pallas import backward, decode, launch, tiles, tokens
+from maskattn.pallas import backward, decode, launch, split, tiles, tokens
 from maskattn.pallas.backward_layout import BackwardKeys
 from maskattn.pallas.backward_queries import BackwardQueries
 from maskattn.pallas.forward import Forward
@@ -40,13 +40,18 @@ class Kernels:
     def check(self, problem: Problem) -> None:
         """Raises `UnsupportedError` unless the kernels can serve a problem of these shapes."""
         dtype, sizes = problem.query.dtype, (problem.query.shape[3], problem.value.shape[3])
-        if dtype not in (jnp.bfloat16, jnp.float16):
+        if dtype == jnp.float64:
             raise UnsupportedError(
-                f"the kernels take bfloat16 and float16, got {dtype}; cast query, key and value, "
-                "or give the layer dtype=jnp.bfloat16"
+                f"the kernels take bfloat16, float16 and float32, got {dtype}; cast query, key "
+                "and value"
             )
         if max(sizes) > MAX_HEAD_SIZE:
             raise UnsupportedError(f"head sizes can be at most {MAX_HEAD_SIZE}, got {max(sizes)}")
+        if max(sizes) * split.count(dtype) > MAX_HEAD_SIZE:
+            raise UnsupportedError(
+                f"shared memory holds float32 head sizes up to {MAX_HEAD_SIZE // 2}, got "
+                f"{max(sizes)}; cast query, key and value, or give the layer dtype=jnp.bfloat16"
+            )
         if problem.key.dtype != dtype and not self.gpu.converts_float8:
             raise UnsupportedError(
                 f"float8 keys and values need sm89 or later, got {self.gpu.arch}; keep the cache "
@@ -95,11 +100,13 @@ class Kernels:
         # A swizzled row has at least 32 bytes.
         page_size = None if problem.page_table is None else problem.key.shape[1]
         row_bytes = 32 * tokens.column_tiles(self.gpu, page_size)
-        shapes = _shapes(problem, row_bytes // problem.key.dtype.itemsize)._replace(
-            page_size=page_size
-        )
-        # A warpgroup converts float8 tiles for itself, so it works alone then too.
-        alone = decode.suits(problem) or shapes.stored_dtype != shapes.dtype
+        shapes = _shapes(problem, row_bytes // min(problem.key.dtype.itemsize, 2))
+        # XLA would split a whole float32 cache or pool, of which a step reads only a part.
+        reads_a_cache = decode.suits(problem) or page_size is not None
+        converts = shapes.stored_dtype != shapes.dtype or (shapes.parts == 2 and reads_a_cache)
+        shapes = shapes._replace(page_size=page_size, converts=converts)
+        # A warpgroup converts tiles for itself, so it works alone then too.
+        alone = decode.suits(problem) or converts
         given = self.forward_tiles
         if given is not None:
             paired = self.gpu.family == "wgmma" and given[0] > ROWS and not alone
@@ -128,7 +135,7 @@ class Kernels:
     ) -> Any:
         """The kernel with the first tiles whose real allocation fits the card."""
         size = max(shapes.key_features, shapes.value_features)
-        options = tiles.candidates(tiles.group_of(self.gpu), name, size)
+        options = tiles.candidates(tiles.group_of(self.gpu), name, size * shapes.parts)
         for option in [Tiles(*given)] if given else options:
             kernel = make(self.gpu, shapes, option)
             needed = launch.shared_bytes(kernel.scratch())

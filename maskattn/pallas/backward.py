@@ -78,10 +78,10 @@ def _inputs(kernel: BackwardKeys, problem: Problem, cotangent: Cotangent, grid: 
     if problem.may_have_empty_rows:
         live = Live.of(cotangent.normaliser != jnp.inf, problem.queries, queries)
     return Inputs(
-        Tokens.of(gpu, problem.query, queries, shapes.key_features),
-        Tokens.of(gpu, problem.key, keys, shapes.key_features),
-        Tokens.of(gpu, problem.value, keys, shapes.value_features),
-        Tokens.of(gpu, cotangent.d_output, queries, shapes.value_features),
+        Tokens.of_factor(gpu, problem.query, queries, shapes.key_features),
+        Tokens.of_factor(gpu, problem.key, keys, shapes.key_features),
+        Tokens.of_factor(gpu, problem.value, keys, shapes.value_features),
+        Tokens.of_factor(gpu, cotangent.d_output, queries, shapes.value_features),
         pad_to(jnp.concatenate(statistics, axis=3), 3, kernel.statistics_size),
         live,
         Guide.of(problem, grid, key_major=True),
@@ -108,7 +108,7 @@ def _results(
             (problem.batch, problem.keys, problem.heads // division.fold, features),
             shapes.dtype if whole else jnp.float32,
             grid.key_tile,
-            staged=whole and kernel.parts == 1,
+            staged=whole and kernel.parts == shapes.parts == 1,
         )
         for features in (shapes.key_features, shapes.value_features)
     )

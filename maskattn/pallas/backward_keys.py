@@ -35,7 +35,7 @@ from maskattn.pallas.walk import Guide, each_step
 
 def run(kernel: BackwardKeys, inputs: Inputs, results: Results, division: Division) -> Results:
     shapes, rows = kernel.shapes, -(-inputs.key.shape[1] // kernel.tiles.keys)
-    streamed = 2 * (shapes.key_features + shapes.value_features)
+    streamed = shapes.dtype.itemsize * (shapes.key_features + shapes.value_features)
     streamed += 4 * shapes.key_features * kernel.fused
     blocks = launch.Blocks(
         division.batch // division.spacing[0],
@@ -46,7 +46,15 @@ def run(kernel: BackwardKeys, inputs: Inputs, results: Results, division: Divisi
     body = functools.partial(_run_block, kernel, blocks, division)
     name = "backward" if kernel.fused else "backward_dkv"
     return launch.launch(
-        kernel.gpu, name, body, inputs, results, kernel.scratch(), blocks, kernel.workers
+        kernel.gpu,
+        name,
+        body,
+        inputs,
+        results,
+        kernel.scratch(),
+        blocks,
+        kernel.workers,
+        shapes.approximates(inputs.guide.scoring),
     )
 
 
@@ -157,7 +165,7 @@ class _Rows:
             plgpu.barrier_wait(self.scratch.exchanged)
         gradients = totals.d_key * scoring.fixed_scale, totals.d_value * scoring.dropout_gain
         for result, x, room in zip((results.d_key, results.d_value), gradients, self._keys(0)):
-            staged = kernel.parts == 1 and result.data.dtype == kernel.shapes.dtype
+            staged = kernel.parts == 1 and result.data.dtype == room.ref.dtype
             result.store((b, first, unit), x, room if staged else None, self.part * x.shape[1])
         for name, x in totals.sums.items():
             store_scattered(results.sums[name].at[b, unit, self.part, span(first, len(x))], x)
@@ -173,7 +181,7 @@ class _Rows:
         copy = n & 1
         for buffer, x in (scratch.weights, weights), (scratch.d_dots, d_dots):
             if buffer is not None:
-                buffer[copy].part(self._own(0), self._own(1)).ref[...] = x
+                buffer[copy].part(self._own(0), self._own(1)).store(x)
         if kernel.workers == 2:  # It also orders the reads of the statistics before their refill.
             plgpu.commit_smem()
         if scratch.exchanged is not None:

@@ -120,14 +120,19 @@ class BackwardKeys:
         width = math.gcd(*cuts)
 
         def staged(count: int, rows: int, features: int, copies: int = 1) -> Staged:
-            return Staged.of(gpu, workers, (count, rows, features), shapes.dtype, width, copies)
+            return Staged.of(
+                gpu,
+                workers,
+                Buffer.for_factor((count, rows, features), shapes.dtype, width),
+                copies,
+            )
 
-        exchanged = Buffer.of((2, keys, queries), shapes.dtype, width)
+        exchanged = Buffer.for_factor((2, keys, queries), shapes.dtype, width)
         d_query = Buffer.of(
             (2, ROWS, math.gcd(self.d_query_shape[1], _STAGED_FEATURES)), jnp.float32, WIDEST
         )
         # dO is done with sooner than Q, so at the largest sizes it gives up a stage to dQ.
-        crowded = self.fused and dk + dv > 1.5 * _FEATURES_IN_REGISTERS
+        crowded = self.fused and (dk + dv) * shapes.parts > 1.5 * _FEATURES_IN_REGISTERS
         return Scratch(
             key=staged(1, keys, dk),
             value=staged(1, keys, dv),

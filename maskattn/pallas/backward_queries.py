@@ -16,7 +16,7 @@ from maskattn.pallas.gpu import Gpu
 from maskattn.pallas.gradients import Factors, tile_gradients
 from maskattn.pallas.pipeline import Feed
 from maskattn.pallas.registers import Operand, RegisterTile, span, zeros
-from maskattn.pallas.tokens import WIDEST, Tokens
+from maskattn.pallas.tokens import WIDEST, Buffer, Tokens
 from maskattn.pallas.walk import Guide, Shapes, Staged, Tiles, each_step
 
 
@@ -53,7 +53,11 @@ class BackwardQueries:
         width = keys if self.gpu.family == "wgmma" else WIDEST
         return _Scratch(
             *(
-                Staged.of(self.gpu, self.workers, (*block, features), shapes.dtype, width)
+                Staged.of(
+                    self.gpu,
+                    self.workers,
+                    Buffer.for_factor((*block, features), shapes.dtype, width),
+                )
                 for block in ((1, queries), (stages, keys))
                 for features in (shapes.key_features, shapes.value_features)
             )
@@ -64,10 +68,10 @@ class BackwardQueries:
         gpu, shapes, (queries, keys, _) = self.gpu, self.shapes, self.tiles
         grid = problem.grid(queries, keys)
         inputs = _Inputs(
-            Tokens.of(gpu, problem.query, queries, shapes.key_features),
-            Tokens.of(gpu, problem.key, keys, shapes.key_features),
-            Tokens.of(gpu, problem.value, keys, shapes.value_features),
-            Tokens.of(gpu, cotangent.d_output, queries, shapes.value_features),
+            Tokens.of_factor(gpu, problem.query, queries, shapes.key_features),
+            Tokens.of_factor(gpu, problem.key, keys, shapes.key_features),
+            Tokens.of_factor(gpu, problem.value, keys, shapes.value_features),
+            Tokens.of_factor(gpu, cotangent.d_output, queries, shapes.value_features),
             tuple(
                 Operand(pad_to(x, 2, grid.queries), (0,))
                 for x in (cotangent.normaliser, cotangent.delta)
@@ -75,13 +79,21 @@ class BackwardQueries:
             Guide.of(problem, grid, key_major=False),
         )
         shape = *problem.query.shape[:3], shapes.key_features
-        result = Tokens.result(gpu, shape, shapes.dtype, queries, staged=True)
+        result = Tokens.result(gpu, shape, shapes.dtype, queries, staged=shapes.parts == 1)
         blocks = launch.Blocks(
             problem.batch, problem.heads, grid.shape[0], shapes.key_bytes(problem)
         )
         body = functools.partial(_run_block, self, blocks)
         result = launch.launch(
-            gpu, "backward_dq", body, inputs, result, self.scratch(), blocks, self.workers
+            gpu,
+            "backward_dq",
+            body,
+            inputs,
+            result,
+            self.scratch(),
+            blocks,
+            self.workers,
+            shapes.approximates(problem.scoring),
         )
         return result.unpadded(problem.queries, problem.query.shape[3])
 
@@ -125,7 +137,8 @@ def _run_block(
             return d_query
 
         d_query = each_step(visits, pattern, step, zeros((height, kernel.shapes.key_features)))
-        result.store((b, mine.start[0], head), d_query * scoring.fixed_scale, rows.scored)
+        staging = rows.scored if kernel.shapes.parts == 1 else None
+        result.store((b, mine.start[0], head), d_query * scoring.fixed_scale, staging)
         tokens.finish_stores(kernel.gpu)
 
     pipeline.run(kernel.gpu, kernel.workers, [query, d_output], [value, key], visits.total, work)

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from maskattn import _merge, _pattern
-from maskattn._pattern import Band, Side
+from maskattn._pattern import All, Band, Bits, Side
 from maskattn._problem import Problem
 from maskattn._softmax import Softmax
 from maskattn._tile import maybe
@@ -44,10 +44,21 @@ def pack(problem: Problem) -> Problem:
         return x.reshape(*x.shape[:2], queries * group, keys)
 
     def leaf(part: Any) -> Any:
-        if isinstance(part, Band):  # No band varies with the head, so a key's rows stay a range.
-            start, stop = (maybe(lambda x: x * group, x) for x in (part.keys.start, part.keys.stop))
-            part = dataclasses.replace(part, keys=Side(start, stop, part.keys.valid))
-        return jax.tree.map(operand, part)
+        if not isinstance(part, Band):
+            return jax.tree.map(operand, part)
+        # No range varies with the head, so a key's rows stay a range.
+        start, stop = (maybe(lambda x: x * group, x) for x in (part.keys.start, part.keys.stop))
+        flags = part.keys.valid
+        if flags is None or flags.shape[1] == 1:
+            return Band(
+                jax.tree.map(operand, part.queries), Side(start, stop, flags), part.has_diagonal
+            )
+        # Keys that are valid for some heads are now valid for some rows, which takes a bit a pair.
+        flags = jnp.broadcast_to(flags != 0, (*flags.shape[:3], problem.keys))
+        bits = Bits(operand(_pattern.pack(flags)))
+        if not jax.tree.leaves((part.queries, start, stop)):
+            return bits
+        return All((Band(jax.tree.map(operand, part.queries), Side(start, stop)), bits))
 
     scoring, sinks, value_scale = jax.tree.map(
         operand, (problem.scoring, problem.sinks, problem.value_scale)

@@ -19,10 +19,10 @@ from maskattn._problem import Problem
 from maskattn._schedule import Visits
 from maskattn._softmax import Softmax, by_row
 from maskattn._tile import Index, maybe, record
-from maskattn.pallas import launch, pipeline, products, scrub, tokens
+from maskattn.pallas import launch, pipeline, products, scrub, split, tokens
 from maskattn.pallas.gpu import Gpu
 from maskattn.pallas.pipeline import Feed, Stream
-from maskattn.pallas.products import Shared, Sum
+from maskattn.pallas.products import Factor, Shared, Sum
 from maskattn.pallas.registers import COLUMNS, ROWS, RegisterTile, span, store_scattered, zeros
 from maskattn.pallas.tokens import Buffer, Tokens
 from maskattn.pallas.walk import Guide, Shapes, Staged, Tiles, each_step
@@ -49,7 +49,7 @@ class _Scratch:
     query: Staged
     key: Staged
     value: Staged
-    # Float8 tiles are converted into these.
+    # Tiles that are not stored as factors are converted into these.
     wide_key: Buffer | None
     wide_value: Buffer | None
     turn: Any  # A barrier for each of two warpgroups, which take turns on the tensor cores.
@@ -72,7 +72,7 @@ class Forward:
     @property
     def stages_output(self) -> bool:
         """Whether the output fits the shared memory that the queries leave."""
-        return self.shapes.key_features == self.shapes.value_features
+        return self.shapes.key_features == self.shapes.value_features and self.shapes.parts == 1
 
     def scratch(self) -> _Scratch:
         gpu, shapes, (queries, keys, stages) = self.gpu, self.shapes, self.tiles
@@ -81,17 +81,25 @@ class Forward:
         # `wgmma` sums over whole tiles of shared memory, and the keys of V are such an axis.
         width = keys if gpu.family == "wgmma" else products.NARROW
         cuts = tokens.column_tiles(gpu, shapes.page_size)
+        landing = Buffer.of if shapes.converts else Buffer.for_factor
         key, value = (
             Staged.of(
-                gpu, self.workers, (stages, keys, n), stored, math.gcd(width, n // cuts), copies
+                gpu,
+                self.workers,
+                landing((stages, keys, n), stored, math.gcd(width, n // cuts)),
+                copies,
             )
             for n in features
         )
+        # One bfloat16 part holds a float8 exactly.
+        factor = split.PART if shapes.parts == 2 and stored != shapes.dtype else shapes.dtype
         wide_key, wide_value = (
-            None if stored == shapes.dtype else Buffer.of((1, keys, n), shapes.dtype, width)
+            Buffer.for_factor((1, keys, n), factor, width) if shapes.converts else None
             for n in features
         )
-        query = Staged.of(gpu, self.workers, (1, queries, features[0]), shapes.dtype, width)
+        query = Staged.of(
+            gpu, self.workers, Buffer.for_factor((1, queries, features[0]), shapes.dtype, width)
+        )
         turn = plgpu.Barrier(num_barriers=2) if self.workers == 2 else None
         return _Scratch(query, key, value, wide_key, wide_value, turn)
 
@@ -99,10 +107,12 @@ class Forward:
         """The output and the log-sum-exp; with splits, their outputs, maxima and totals."""
         gpu, shapes, (queries, keys, _) = self.gpu, self.shapes, self.tiles
         grid, table = problem.grid(queries, keys), problem.page_table
+        as_stored = shapes.converts or table is not None
+        read: Any = functools.partial(Tokens.of, table=table) if as_stored else Tokens.of_factor
         inputs = _Inputs(
-            Tokens.of(gpu, problem.query, queries, shapes.key_features),
-            Tokens.of(gpu, problem.key, keys, shapes.key_features, table),
-            Tokens.of(gpu, problem.value, keys, shapes.value_features, table),
+            Tokens.of_factor(gpu, problem.query, queries, shapes.key_features),
+            read(gpu, problem.key, keys, shapes.key_features),
+            read(gpu, problem.value, keys, shapes.value_features),
             Guide.of(problem, grid, key_major=False),
         )
         batch = self.splits * problem.batch
@@ -117,7 +127,15 @@ class Forward:
         )
         body = functools.partial(_run_block, self, blocks)
         results = launch.launch(
-            gpu, self.name, body, inputs, results, self.scratch(), blocks, self.workers
+            gpu,
+            self.name,
+            body,
+            inputs,
+            results,
+            self.scratch(),
+            blocks,
+            self.workers,
+            shapes.approximates(problem.scoring),
         )
         output = results.output.unpadded(problem.queries, problem.value.shape[3])
         return output, *(x[..., : problem.queries] for x in results.rows)
@@ -128,9 +146,9 @@ def _run_block(
 ) -> None:
     (queries, keys, _), guide = kernel.tiles, inputs.guide
     b, head, row = blocks.here()
-    row, split = launch.divide(blocks.rows - 1 - row, kernel.splits)  # Late queries see the most.
+    row, share = launch.divide(blocks.rows - 1 - row, kernel.splits)  # Late queries see the most.
     batch, heads = (b, blocks.batch), (head, blocks.heads)
-    visits = _share(guide.schedule.visits(batch, heads, row), split, kernel.splits)
+    visits = _share(guide.schedule.visits(batch, heads, row), share, kernel.splits)
     tile = RegisterTile(batch, heads, (row * queries, 0), (queries, keys))
     place = lambda step: (visits.tile(step), head)
     query = scratch.query.stream(inputs.query, tile, lambda _: (row, head))
@@ -140,16 +158,16 @@ def _run_block(
     def work(feed: Feed, worker: Index) -> None:
         rows = _Rows(kernel, guide, scratch, feed, (key, value), visits, tile, worker)
         softmax, weighted = rows.attend()
-        rows.finish(softmax, weighted, results, split * blocks.batch + b)
+        rows.finish(softmax, weighted, results, share * blocks.batch + b)
 
     pipeline.run(kernel.gpu, kernel.workers, [query], [key, value], visits.total, work)
 
 
-def _share(visits: Visits, split: Index, splits: int) -> Visits:
+def _share(visits: Visits, share: Index, splits: int) -> Visits:
     """An even share of the tiles that are visited, however many of the keys are live."""
     if splits == 1:
         return visits
-    start, stop = (launch.divide(n * visits.total, splits)[0] for n in (split, split + 1))
+    start, stop = (launch.divide(n * visits.total, splits)[0] for n in (share, share + 1))
     partial = jnp.clip(visits.partial - start, 0, stop - start)
     return Visits(partial, stop - start, lambda step: visits.tile(start + step))
 
@@ -258,8 +276,8 @@ class _Rows:
         softmax, weights, rescale = softmax.update(scores)
         return softmax, _scores.drop(self.scoring.kept(tile), weights), rescale
 
-    def _narrow(self, weights: jax.Array) -> jax.Array:
-        return weights.astype(self.kernel.shapes.dtype)
+    def _narrow(self, weights: jax.Array) -> Factor:
+        return split.parts(weights, self.kernel.shapes.dtype)
 
     def _held_values(self, step: Index) -> Shared:
         return self.scratch.value.buffer[self.value.stages.slot(step)]
@@ -277,7 +295,13 @@ class _Rows:
             return tile
         dtype = wide.ref.dtype  # The hardware converts float8 to float16 only.
         by_way_of = dtype if dtype == jnp.float16 else jnp.float32
-        scrub.rewrite(tile, wide[0], lambda _, x, __: x.astype(by_way_of).astype(dtype))
+
+        def convert(_: Index, x: jax.Array, __: Any) -> tuple[jax.Array, ...]:
+            return (
+                split.parts(x, x.dtype) if wide.is_split else (x.astype(by_way_of).astype(dtype),)
+            )
+
+        scrub.rewrite(tile, wide[0], convert)
         if self.kernel.gpu.family == "wgmma":
             plgpu.commit_smem()
         return wide[0]

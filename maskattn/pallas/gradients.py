@@ -6,11 +6,12 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from maskattn import _scores
 from maskattn._pattern import Pattern
 from maskattn._scores import Scoring
-from maskattn.pallas import products
+from maskattn.pallas import products, split
 from maskattn.pallas.gpu import Family
 from maskattn.pallas.products import Shared, Sum
 from maskattn.pallas.registers import RegisterTile
@@ -24,8 +25,8 @@ class Factors(NamedTuple):
 
 
 class TileGradients(NamedTuple):
-    weights: jax.Array  # After dropout. Like the next, they have the inputs' dtype.
-    d_dots: jax.Array
+    weights: tuple[jax.Array, ...]  # After dropout. Like the next, they are a factor's parts.
+    d_dots: tuple[jax.Array, ...]
     shares: dict[str, jax.Array]
 
 
@@ -43,7 +44,7 @@ def tile_gradients(
     `statistics` load each query's normaliser, as an exponent, and its delta, when they are due.
     """
     (rows, columns), (normaliser, delta), base = factors, statistics, scoring.fastest_base()
-    dtype = rows.scored.ref.dtype
+    dtype = rows.scored.ref.dtype if rows.scored.low is None else jnp.float32
 
     def body(dots: Sum, d_weights: Sum) -> TileGradients:
         dots.add(rows.scored, columns.scored.T)
@@ -52,6 +53,6 @@ def tile_gradients(
         weights = base.weights(scored.scores, normaliser())
         d_dots, shares = scoring.backward(tile, scored, weights, d_weights.read(), delta(), wanted)
         weights = _scores.drop(scoring.kept(tile), weights)
-        return TileGradients(weights.astype(dtype), d_dots.astype(dtype), shares)
+        return TileGradients(split.parts(weights, dtype), split.parts(d_dots, dtype), shares)
 
     return products.with_sums(family, body, tile.shape, tile.shape)

@@ -42,12 +42,15 @@ def _count_leading_zeros(x: Any) -> Any:
     return np.bitwise_count(~bits).astype(x.dtype)
 
 
-def _select_n(which: Any, *cases: Any) -> Any:
-    if not which.ndim:
-        return cases[min(max(int(which), 0), len(cases) - 1)]
+def _select_n(eqn: Any) -> Function:
+    which, *cases = (var.aval for var in eqn.invars)
+    if which.shape != cases[0].shape:
+        raise NotImplementedError("an implicit broadcast in select_n, which does not compile")
+    if not which.shape:
+        return lambda which, *cases: cases[min(max(int(which), 0), len(cases) - 1)]
     if which.dtype == np.bool_:
-        return np.where(which, cases[-1], cases[0])
-    return np.choose(which, cases, mode="clip")
+        return lambda which, *cases: np.where(which, cases[-1], cases[0])
+    return lambda which, *cases: np.choose(which, cases, mode="clip")
 
 
 _erf = np.vectorize(math.erf, otypes=[np.float64])
@@ -221,7 +224,7 @@ _RULES: dict[str, Callable[[Any], Function]] = {
     "reshape": _reshape,
     "rev": lambda eqn: lambda x: np.flip(x, eqn.params["dimensions"]),
     "round": _round,
-    "select_n": lambda eqn: _select_n,
+    "select_n": _select_n,
     "slice": _slice,
     "split": _split,
     "squeeze": _reshape,

@@ -82,6 +82,7 @@ def launch[T](
     scratch: Any,
     blocks: Blocks,
     workers: int,
+    approximate: bool,
 ) -> T:
     """Runs `body(inputs, results, scratch)` on references, and returns the results.
 
@@ -115,7 +116,7 @@ def launch[T](
         grid=(blocks.total,),
         grid_names=(_BLOCK_AXIS,),
         # No reduction crosses warps, so none needs scratch.
-        compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=0),
+        compiler_params=plgpu.CompilerParams(approx_math=approximate, reduction_scratch_bytes=0),
         kernel_name=f"maskattn_{name}_{gpu.family}",
         **threads,
     )

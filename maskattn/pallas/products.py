@@ -12,6 +12,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from maskattn._tile import maybe
 from maskattn.pallas.gpu import Family
 from maskattn.pallas.registers import LAYOUT, zeros
 
@@ -21,11 +22,15 @@ NARROW = 32
 
 
 class Shared(NamedTuple):
-    """A matrix in shared memory, whose tiles are `width` columns wide as it is stored."""
+    """A matrix in shared memory, whose tiles are `width` columns wide as it is stored.
+
+    A float32 factor has its high part in `ref`, and its `low` part beside it.
+    """
 
     ref: Any
     width: int
     transposed: bool = False
+    low: Any = None
 
     @property
     def T(self) -> Shared:
@@ -37,16 +42,32 @@ class Shared(NamedTuple):
 
     def part(self, rows: Any = slice(None), columns: Any = slice(None)) -> Shared:
         index = (columns, rows) if self.transposed else (rows, columns)
-        return self._replace(ref=self.ref.at[index])
+        return self._replace(ref=self.ref.at[index], low=maybe(lambda x: x.at[index], self.low))
+
+    def parts(self) -> list[Shared]:
+        return [self._replace(ref=x, low=None) for x in (self.ref, self.low) if x is not None]
+
+    def store(self, factor: tuple[jax.Array, ...]) -> None:
+        for target, x in zip(self.parts(), factor, strict=True):
+            target.ref[...] = x
 
     def view(self) -> Any:
         return self.ref.transpose((1, 0)) if self.transposed else self.ref
 
 
+type Factor = Shared | tuple[jax.Array, ...]  # In registers, it is a tuple of its parts.
+
+
+def _terms(a: Factor, b: Shared) -> list[tuple[Shared | jax.Array, Shared]]:
+    """The products of parts that make up `a @ b`. That of two low parts is too small to count."""
+    left = a.parts() if isinstance(a, Shared) else a
+    return [(x, y) for i, x in enumerate(left) for j, y in enumerate(b.parts()) if i + j < 2]
+
+
 class Sum(Protocol):
     """A float32 matrix in registers, to which products are added."""
 
-    def add(self, a: Shared | jax.Array, b: Shared) -> None:
+    def add(self, a: Factor, b: Shared) -> None:
         """Starts to add `a @ b`. Both stay in use until this sum has been `read`."""
 
     def read(self, running: int = 0) -> jax.Array:
@@ -68,26 +89,29 @@ def with_sums[T](family: Family, body: Callable[..., T], *starts: jax.Array | tu
     return pl.run_scoped(scoped, *(plgpu.ACC(shape, jnp.float32) for shape in shapes))
 
 
-def multiply(
-    family: Family, a: Shared | jax.Array, b: Shared, onto: jax.Array | None = None
-) -> jax.Array:
+def multiply(family: Family, a: Factor, b: Shared, onto: jax.Array | None = None) -> jax.Array:
     """`a @ b`, added to `onto`, and waited for."""
 
     def body(total: Sum) -> jax.Array:
         total.add(a, b)
         return total.read()
 
-    return with_sums(family, body, (a.shape[0], b.shape[1]) if onto is None else onto)
+    rows = (a if isinstance(a, Shared) else a[0]).shape[0]
+    return with_sums(family, body, (rows, b.shape[1]) if onto is None else onto)
 
 
-class _WgmmaSum(NamedTuple):
-    ref: Any
+class _WgmmaSum:
+    def __init__(self, ref: Any) -> None:
+        self._ref, self._groups = ref, 1
 
-    def add(self, a: Shared | jax.Array, b: Shared) -> None:
-        plgpu.wgmma(self.ref, a.view() if isinstance(a, Shared) else a, b.view())
+    def add(self, a: Factor, b: Shared) -> None:
+        terms = _terms(a, b)
+        self._groups = len(terms)  # Each is awaited as a group. All products have as many.
+        for x, y in terms:
+            plgpu.wgmma(self._ref, x.view() if isinstance(x, Shared) else x, y.view())
 
     def read(self, running: int = 0) -> jax.Array:
-        return plgpu.wgmma_accumulator_load(self.ref, wait_n=running)
+        return plgpu.wgmma_accumulator_load(self._ref, wait_n=running * self._groups)
 
 
 class _MmaSum:
@@ -95,9 +119,9 @@ class _MmaSum:
 
     def __init__(self, value: jax.Array) -> None:
         self._value = value
-        self._terms: list[tuple[Shared | jax.Array, Shared]] = []
+        self._terms: list[tuple[Factor, Shared]] = []
 
-    def add(self, a: Shared | jax.Array, b: Shared) -> None:
+    def add(self, a: Factor, b: Shared) -> None:
         self._terms.append((a, b))
 
     def read(self, running: int = 0) -> jax.Array:
@@ -105,7 +129,7 @@ class _MmaSum:
             self._multiply(*self._terms.pop())
         return self._value
 
-    def _multiply(self, a: Shared | jax.Array, b: Shared) -> None:
+    def _multiply(self, a: Factor, b: Shared) -> None:
         """Goes through `b` in the smallest pieces that its tiling allows, to spare registers."""
         dtype, (depth, columns) = b.ref.dtype, b.shape
         step, width = (b.width, NARROW) if b.transposed else (_MMA_DEPTH, b.width)
@@ -115,13 +139,15 @@ class _MmaSum:
         for start in range(0, depth, step):
             k = slice(start, start + step)
             if isinstance(a, Shared):
-                left = plgpu.load(a.part(columns=k).view(), layout=plgpu.Layout.MMA_LHS(dtype))
+                layout = plgpu.Layout.MMA_LHS(dtype)
+                left = [plgpu.load(x.view(), layout=layout) for x in a.part(columns=k).parts()]
             else:
-                left = _as_left_operand(a[:, k])
-            for i, total in enumerate(sums):
-                piece = b.part(k, slice(i * width, (i + 1) * width)).view()
-                right = plgpu.load(piece, layout=plgpu.Layout.MMA_RHS(dtype))
-                sums[i] = plgpu.mma(plgpu.layout_cast(total, LAYOUT), left, right)
+                left = [_as_left_operand(x[:, k]) for x in a]
+            for i in range(len(sums)):
+                for j, piece in enumerate(b.part(k, slice(i * width, (i + 1) * width)).parts()):
+                    right = plgpu.load(piece.view(), layout=plgpu.Layout.MMA_RHS(dtype))
+                    for x in left[: 2 - j]:
+                        sums[i] = plgpu.mma(plgpu.layout_cast(sums[i], LAYOUT), x, right)
         self._value = plgpu.layout_cast(jnp.concatenate(sums, axis=1), LAYOUT)
 
 

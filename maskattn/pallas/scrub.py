@@ -39,11 +39,11 @@ class Live:
         return Live(live.astype(jnp.int32), whole.astype(jnp.int32))
 
     def scrub(self, owner: tuple[Index, Index], index: Index, tile: Shared) -> Scrub:
-        def keep(rows: Index, x: jax.Array, layout: Any) -> jax.Array:
+        def keep(rows: Index, x: jax.Array, layout: Any) -> tuple[jax.Array]:
             flags = self.tokens.at[(*owner, span(index * tile.shape[0] + rows, x.shape[0]))]
             live = spread(0, load_along(0, flags, layout), x.shape, layout) != 0  # type: ignore[arg-type]
             wide = x.astype(jnp.float32) if x.dtype.itemsize == 1 else x  # No select on float8.
-            return jnp.where(live, wide, jnp.zeros((), wide.dtype)).astype(x.dtype)
+            return (jnp.where(live, wide, jnp.zeros((), wide.dtype)).astype(x.dtype),)
 
         return Scrub(self.tiles[(*owner, index)] == 0, lambda: rewrite(tile, tile, keep))
 
@@ -59,4 +59,4 @@ def rewrite(source: Shared, target: Shared, fn: Callable[[Index, jax.Array, Any]
         for column in range(0, features, width):
             at = span(n * height, height), slice(column, column + width)
             x = plgpu.load(source.ref.at[at], layout=layout)
-            target.ref[at] = fn(n * height, x, layout)
+            target.part(*at).store(fn(n * height, x, layout))

@@ -17,6 +17,7 @@ type Pass = Literal["forward", "decode", "backward", "backward_dq"]
 type Group = Literal["wgmma", "mma", "sm80"]
 
 # For head sizes up to the key: (queries, keys, stages), best first. The first that fits is taken.
+# Float32 takes the entries of twice its head size, whose tiles have as many bytes.
 TABLE: dict[tuple[Group, Pass], dict[int, list[tuple[int, int, int]]]] = {
     ("wgmma", "forward"): {
         64: [(128, 128, 4)],  # Steps are short, so the loader needs a longer lead.
@@ -26,7 +27,7 @@ TABLE: dict[tuple[Group, Pass], dict[int, list[tuple[int, int, int]]]] = {
     ("wgmma", "backward"): {
         64: [(128, 128, 2)],  # dK and dV leave registers for 128 queries.
         128: [(64, 128, 2)],  # dK, dV, the scores and their cotangent take 192 registers.
-        256: [(64, 64, 2)],  # The warpgroups share the keys, and halve the features.
+        256: [(64, 64, 2), (64, 64, 1)],  # The warpgroups share the keys, and halve the features.
     },
     ("wgmma", "backward_dq"): {
         128: [(128, 64, 3)],  # 128 keys would take 192 registers, and leave none for masks.
@@ -36,10 +37,10 @@ TABLE: dict[tuple[Group, Pass], dict[int, list[tuple[int, int, int]]]] = {
     ("wgmma", "decode"): {
         64: [(64, 64, 4)],
         128: [(64, 64, 3)],
-        256: [(64, 64, 3), (64, 64, 2)],
+        256: [(64, 64, 3), (64, 64, 2), (64, 32, 4)],
     },
     ("mma", "decode"): {
-        128: [(64, 64, 2)],
+        128: [(64, 64, 2), (64, 32, 2)],
         256: [(64, 64, 2), (64, 32, 2), (64, 32, 1)],
     },
     # A block is one warpgroup. Up to head size 128, two blocks fit a multiprocessor's 100 KiB.

@@ -11,6 +11,7 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from maskattn._tile import Index, pad_to, record, round_up, static
+from maskattn.pallas import split
 from maskattn.pallas.gpu import Gpu
 from maskattn.pallas.products import Shared
 from maskattn.pallas.registers import span, store_scattered
@@ -27,6 +28,15 @@ class Buffer:
 
     ref: Any
     swizzle: int = static()
+    is_split: bool = static(False)  # Whether each row holds a high part, and then a low one.
+
+    @staticmethod
+    def for_factor(shape: tuple[int, int, int], dtype: Any, width: int) -> Buffer:
+        """Room for a factor of a product in `dtype`."""
+        if split.count(dtype) == 1:
+            return Buffer.of(shape, dtype, width)
+        both = Buffer.of((*shape[:2], 2 * shape[2]), split.PART, math.gcd(shape[2], width))
+        return Buffer(both.ref, both.swizzle, is_split=True)
 
     @staticmethod
     def of(shape: tuple[int, int, int], dtype: Any, width: int) -> Buffer:
@@ -37,6 +47,14 @@ class Buffer:
         return Buffer(plgpu.SMEM(shape, dtype, transforms=transforms), swizzle)
 
     def __getitem__(self, slot: Index) -> Shared:
+        whole = self.whole(slot)
+        if not self.is_split:
+            return whole
+        features = whole.shape[1] // 2
+        return whole._replace(ref=whole.ref.at[:, :features], low=whole.ref.at[:, features:])
+
+    def whole(self, slot: Index) -> Shared:
+        """As copies see it, with a split factor's parts side by side."""
         return Shared(self.ref.at[slot], self.swizzle // self.ref.dtype.itemsize)
 
 
@@ -53,6 +71,14 @@ class Tokens:
     data: Any
     shape: tuple[int, int, int, int] = static()
     table: Any = None
+
+    @staticmethod
+    def of_factor(gpu: Gpu, x: jax.Array, tile: int, features: int) -> Tokens:
+        """`of`, for a buffer that `Buffer.for_factor` made."""
+        if split.count(x.dtype) == 2:
+            x = jnp.concatenate(split.parts(pad_to(x, 3, features), x.dtype), axis=3)
+            features *= 2
+        return Tokens.of(gpu, x, tile, features)
 
     @staticmethod
     def of(gpu: Gpu, x: jax.Array, tile: int, features: int, table: Any = None) -> Tokens:

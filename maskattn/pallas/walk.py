@@ -16,6 +16,7 @@ from maskattn._problem import Problem
 from maskattn._schedule import Schedule, Visits
 from maskattn._scores import Scoring
 from maskattn._tile import Index, maybe, record, shared_index
+from maskattn.pallas import split
 from maskattn.pallas.gpu import Gpu
 from maskattn.pallas.pipeline import Stages, Stream
 from maskattn.pallas.registers import ROWS, RegisterTile, as_operands
@@ -41,6 +42,15 @@ class Shapes(NamedTuple):
     key_features: int  # Padded, like the next.
     value_features: int
     page_size: int | None = None
+    converts: bool = False  # Whether the kernel turns K and V into factors, tile by tile.
+
+    @property
+    def parts(self) -> int:
+        return split.count(self.dtype)
+
+    def approximates(self, scoring: Scoring) -> bool:
+        """Whether the GPU's fast functions will do. Its `tanh` is too coarse for float32."""
+        return self.parts == 1 or scoring.softcap is None
 
     def key_bytes(self, problem: Problem) -> int:
         """A query head's share of K and V."""
@@ -81,10 +91,8 @@ class Staged:
     stages: Stages
 
     @staticmethod
-    def of(
-        gpu: Gpu, workers: int, shape: tuple[int, int, int], dtype: Any, width: int, copies: int = 1
-    ) -> Staged:
-        return Staged(Buffer.of(shape, dtype, width), Stages.of(gpu, workers, shape[0], copies))
+    def of(gpu: Gpu, workers: int, buffer: Buffer, copies: int = 1) -> Staged:
+        return Staged(buffer, Stages.of(gpu, workers, buffer.ref.shape[0], copies))
 
     def stream(
         self,
@@ -99,12 +107,12 @@ class Staged:
         def copies(step: Index, slot: Index) -> Any:
             index, head = place(step)
             head = shared_index(head, heads, source.shape[2])
-            return source.copies(b, index * rows, head, self.buffer[slot])
+            return source.copies(b, index * rows, head, self.buffer.whole(slot))
 
         def scrub(step: Index, slot: Index) -> Any:
             assert live is not None
             index, head = place(step)
-            return live.scrub(tile.at_head(head).owner(live.tiles), index, self.buffer[slot])
+            return live.scrub(tile.at_head(head).owner(live.tiles), index, self.buffer.whole(slot))
 
         return Stream(self.stages, copies, None if live is None else scrub)
 

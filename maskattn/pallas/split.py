@@ -1,0 +1,31 @@
+"""Float32 on tensor cores: each factor is the sum of a high and a low bfloat16 part.
+
+`a @ b` is then `high @ high + high @ low + low @ high`, which is good to 14 bits where TF32 has 10.
+bfloat16 has float32's exponents, so nothing is scaled, and no entry affects another's rounding.
+"""
+
+from __future__ import annotations
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import DTypeLike
+
+PART = jnp.dtype(jnp.bfloat16)
+_HIGH_BITS = np.uint32(0xFFFF0000)
+
+
+def count(dtype: DTypeLike) -> int:
+    """How many parts a factor of this dtype has."""
+    return 2 if dtype == jnp.float32 else 1
+
+
+def parts(x: jax.Array, dtype: DTypeLike) -> tuple[jax.Array, ...]:
+    """`x` as a factor of a product in `dtype`: its one part, or its high and low parts."""
+    if count(dtype) == 1:
+        return (x.astype(dtype),)
+    # A cast would round the largest numbers to infinity, and XLA may drop a cast and its inverse.
+    bits = lax.bitcast_convert_type(x, jnp.uint32) & _HIGH_BITS
+    high = lax.bitcast_convert_type(bits, jnp.float32)
+    return high.astype(PART), (x - high).astype(PART)
