@@ -28,10 +28,7 @@ def show_the_leak() -> None:
     print("1. A left-padded row, [pad, pad, a, b, c], under a causal mask.")
     print("   The padding may see nothing, and only c may see c. We change c.\n")
     theirs = nnx.MultiHeadAttention(HEADS, FEATURES, decode=False, rngs=nnx.Rngs(0))
-    # Float32 has no GPU kernel. Naming "xla" accepts that without a warning.
-    ours = maskattn.MultiHeadAttention(
-        HEADS, FEATURES, implementation="xla", decode=False, rngs=nnx.Rngs(1)
-    )
+    ours = maskattn.MultiHeadAttention(HEADS, FEATURES, decode=False, rngs=nnx.Rngs(1))
     nnx.update(ours, nnx.state(theirs))
 
     real = np.array([[False, False, True, True, True]])
@@ -52,6 +49,14 @@ def show_the_leak() -> None:
     require(not moved["maskattn"][:-1].any(), "a row moved with a token that it may not see")
 
 
+def choose_kernel() -> tuple[maskattn.Pallas, str]:
+    """This machine's kernels, or else the H100's in the interpreter, and words for them."""
+    x = jax.ShapeDtypeStruct((1, LENGTH, HEADS, 64), jnp.bfloat16)
+    if maskattn.explain(x, x, x).implementation == "pallas":
+        return maskattn.Pallas(), f"on the {jax.devices()[0].device_kind}"
+    return maskattn.Pallas("sm90", interpret=True), "the H100's, interpreted"
+
+
 def run_a_kernel() -> None:
     print(
         "\n2. The kernel, on 1024 causal tokens of which the first 300 are padding and hold NaN.\n"
@@ -61,10 +66,8 @@ def run_a_kernel() -> None:
     q, k, v = np.where(real[..., None, None], clean, np.nan).astype(jnp.bfloat16)
     mask = masks.causal() & masks.padding(key=real)
 
-    on_gpu = maskattn.explain(q, k, v, mask=mask).implementation == "pallas"
-    kernel = maskattn.Pallas() if on_gpu else maskattn.Pallas("sm90", interpret=True)
+    kernel, where = choose_kernel()
     plan = maskattn.explain(q, k, v, mask=mask, implementation=kernel)
-    where = f"on the {jax.devices()[0].device_kind}" if on_gpu else "the H100's, interpreted"
     print(f"   Implementation: {plan.implementation} ({where})")
     print(f"   Tiles: {plan.full_tiles} full (#), {plan.partial_tiles} partial (+),", end=" ")
     print(f"{plan.empty_tiles} skipped (.)\n")
@@ -83,11 +86,19 @@ def run_a_kernel() -> None:
 
 
 class TinyModel(nnx.Module):
-    def __init__(self, rngs: nnx.Rngs) -> None:
+    """All of it has Flax's default dtypes, which are float32."""
+
+    def __init__(self, implementation: maskattn.Pallas | None) -> None:
+        rngs = nnx.Rngs(0)
         self.embed = nnx.Embed(VOCABULARY, FEATURES, rngs=rngs)
         self.norm = nnx.RMSNorm(FEATURES, rngs=rngs)
         self.attention = maskattn.MultiHeadAttention(
-            HEADS, FEATURES, rope=nnx.RoPE(theta=100.0), dtype=jnp.bfloat16, decode=False, rngs=rngs
+            HEADS,
+            FEATURES,
+            rope=nnx.RoPE(theta=100.0),
+            implementation=implementation,
+            decode=False,
+            rngs=rngs,
         )
         self.unembed = nnx.Linear(FEATURES, VOCABULARY, rngs=rngs)
 
@@ -100,19 +111,22 @@ def train(steps: int) -> None:
     print(
         f"\n3. Training one layer on left-padded batches to repeat the token {DELAY} steps back.\n"
     )
-    shape = jax.ShapeDtypeStruct((BATCH, LENGTH, HEADS, FEATURES // HEADS), jnp.bfloat16)
+    kernel, where = choose_kernel()
+    shape = jax.ShapeDtypeStruct((BATCH, LENGTH, HEADS, FEATURES // HEADS), jnp.float32)
     plan = maskattn.explain(shape, shape, shape, is_causal=True)
-    print(f"   Implementation: {plan.implementation}, since {plan.reason}")
-    graph, parameters = nnx.split(TinyModel(nnx.Rngs(0)), nnx.Param)
+    print(f"   The layer is in float32. Step 0 takes both passes through the kernels ({where}).")
+    print(f"   Later steps take {plan.implementation}, since {plan.reason}.")
+    first, parameters = nnx.split(TinyModel(kernel), nnx.Param)
+    later = nnx.graphdef(TinyModel(None))
 
-    def loss(parameters, tokens, valid):
+    def loss(parameters, graph, tokens, valid):
         logits = nnx.merge(graph, parameters)(tokens, valid)[:, DELAY:]
         picked = jnp.take_along_axis(jax.nn.log_softmax(logits), tokens[:, :-DELAY, None], -1)
         return -jnp.mean(picked[..., 0], where=valid[:, :-DELAY])
 
     @functools.partial(jax.jit, donate_argnums=(0, 1))
-    def step(parameters, velocity, tokens, valid):
-        value, gradients = jax.value_and_grad(loss)(parameters, tokens, valid)
+    def step(parameters, velocity, graph, tokens, valid):
+        value, gradients = jax.value_and_grad(loss)(parameters, graph, tokens, valid)
         velocity = jax.tree.map(lambda v, g: 0.9 * v + g, velocity, gradients)
         return jax.tree.map(lambda p, v: p - 0.1 * v, parameters, velocity), velocity, value
 
@@ -120,7 +134,8 @@ def train(steps: int) -> None:
     for number in range(steps + 1):
         tokens = rng.integers(VOCABULARY, size=(BATCH, LENGTH))
         valid = np.arange(LENGTH) >= rng.integers(LENGTH // 2, size=(BATCH, 1))
-        parameters, velocity, value = step(parameters, velocity, tokens, valid)
+        graph = later if number else first
+        parameters, velocity, value = step(parameters, velocity, graph, tokens, valid)
         if number % 25 == 0 or number == steps:
             print(f"   Step {number:4}: loss {value:.3f}")
     print(f"   Guessing would give {np.log(VOCABULARY):.3f}.")

@@ -4,8 +4,9 @@
     python examples/gpt2.py
 
 The prompts are padded on the left, so under the causal mask every padding row is empty. The model
-runs twice: in float32 on "xla", and with half-precision attention through the GPU kernel. Without
-a GPU that is the H100's kernel, interpreted.
+runs on "xla" in full float32, and then twice through the GPU kernel: with Flax's default dtypes,
+which are float32, and with half-precision attention. Without a GPU that is the H100's kernel,
+interpreted.
 """
 
 import argparse
@@ -36,6 +37,7 @@ PROMPTS = (
     " good or for evil, in the superlative degree of",
 )
 FLOAT32_TOLERANCE = 1e-3  # The logits are near -100, where one float32 step is 8e-6.
+KERNEL_TOLERANCE = 0.05  # Its float32 products have 14 bits.
 
 
 class Block(nnx.Module):
@@ -125,7 +127,7 @@ def main() -> int:
     parser.add_argument("prompts", nargs="*", default=PROMPTS)
     parser.add_argument("--half", choices=("float16", "bfloat16"), default="float16")
     args = parser.parse_args()
-    # A GPU would otherwise multiply float32 with 10 bits of mantissa.
+    # A GPU would otherwise multiply float32 with 10 bits of mantissa in the dense layers.
     jax.config.update("jax_default_matmul_precision", "highest")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -149,18 +151,23 @@ def main() -> int:
     on_gpu = jax.default_backend() == "gpu"
     kernel = maskattn.Pallas() if on_gpu else maskattn.Pallas(arch="sm90", interpret=True)
     kernel_name = "the GPU kernel" if on_gpu else "the sm90 kernel, interpreted"
+    on_kernel = dict(implementation=kernel, precision="default")
     runs = (
-        ("float32", "xla", '"xla"', FLOAT32_TOLERANCE),
+        ('float32 on "xla"', dict(implementation="xla"), FLOAT32_TOLERANCE),
+        (f"Flax's default dtypes on {kernel_name}", on_kernel, KERNEL_TOLERANCE),
         # Half-precision error is what `transformers` itself has in that dtype.
-        (args.half, kernel, kernel_name, error(their_logits(batch, args.half))),
+        (
+            f"{args.half} on {kernel_name}",
+            dict(on_kernel, dtype=jnp.dtype(args.half)),
+            error(their_logits(batch, args.half)),
+        ),
     )
     agreed = True
-    for dtype, implementation, name, allowed in runs:
-        attention = dict(dtype=jnp.dtype(dtype), implementation=implementation)
+    for name, attention, allowed in runs:
         logits = our_logits(config, parameters, batch, **attention)
         passed = error(logits) <= allowed and bool(np.isfinite(logits).all())
         agreed &= passed
-        print(f"\n{dtype} on {name}: {'agrees' if passed else 'DISAGREES'} with transformers")
+        print(f"\n{name}: {'agrees' if passed else 'DISAGREES'} with transformers")
         print(f"  largest logit error {error(logits):.2g}, allowed {allowed:.2g}")
         for prompt, token in zip(args.prompts, logits[:, -1].argmax(-1)):
             print(f"  {prompt[-40:]!r:>44} -> {tokenizer.decode(token)!r}")

@@ -111,6 +111,11 @@ class LaxTest(parameterized.TestCase):
     def test_shapes_and_reductions(self):
         self.assert_matches_xla(ON_MATRICES, *np.float32(np.meshgrid(FLOATS, FLOATS)))
 
+    def test_a_scalar_condition_is_refused_as_the_compiler_refuses_it(self):
+        x = np.ones(4, np.float32)
+        with self.assertRaisesRegex(NotImplementedError, "implicit broadcast in select_n"):
+            interpret({"": lambda x, y: jnp.where(x.sum() > 0, x, y)}, x, x)
+
     def test_float32_is_not_widened(self):
         x = np.float32([2**24, 1])
         cancel = {"scalar": lambda x, y: (x + 1.0) - y, "sum": lambda x, y: x.sum() - y}

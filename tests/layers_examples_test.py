@@ -27,7 +27,7 @@ class ExamplesTest(parameterized.TestCase):
     @parameterized.parameters("float16", "bfloat16")
     def test_gpt2_has_the_logits_of_transformers(self, half):
         output = self.run_example("gpt2.py", "--half", half)
-        self.assertEqual(output.count(": agrees with transformers"), 2, output)
+        self.assertEqual(output.count(": agrees with transformers"), 3, output)
 
     @parameterized.parameters("left", "right")
     def test_generate_has_the_tokens_of_transformers(self, side):
