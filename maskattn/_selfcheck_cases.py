@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import maskattn
-from maskattn import masks
+from maskattn import _dispatch, _jobs, masks
+from maskattn.pallas.gpu import ARCHS, Gpu
 
 type Results = dict[str, Any]
 
@@ -25,6 +26,7 @@ _PADDING = 150  # Leaves a whole tile of queries empty, and a part of the next.
 _CAPACITY, _PAGE_SIZE = 1024, 16
 _LENGTHS = np.array([901, 37, 0], np.int32)
 _FLOAT8_SCALE = 0.25
+_UNTUNED = {"xla_gpu_autotune_level": 0}  # Tuning the reference would take longer than running it.
 
 
 class WrongResultError(Exception):
@@ -55,7 +57,8 @@ def error(case: Case, implementation: Any) -> float:
     """The largest relative error of any row. Raises `WrongResultError` if it is too large."""
     clean = [np.nan_to_num(x.astype(np.float32)) for x in case.arrays]
     with jax.default_matmul_precision("highest"):
-        wanted = jax.jit(functools.partial(case.dense or case.run, "reference"))(case.data, *clean)
+        reference = functools.partial(case.dense or case.run, "reference")
+        wanted = jax.jit(reference, compiler_options=_UNTUNED)(case.data, *clean)
     run = jax.jit(functools.partial(case.run, implementation))
     got, *others = (jax.device_get(run(case.data, *case.arrays)) for _ in range(case.repeats))
     worst = max(_row_error(name, got, wanted, case.empty) for name in wanted)
@@ -166,6 +169,13 @@ class Check:
     def case(self, head_size: int) -> Case:
         return self.make(head_size)._replace(repeats=3 if self.reproducible else 1)
 
+    def why_not(self, arch: str, head_size: int) -> str | None:
+        if self.on_kernels and arch not in ARCHS:
+            return f'{arch} has no kernels, and gets "xla"'
+        if self.needs_float8 and not Gpu.named(arch).converts_float8:
+            return f'{arch} gets "xla" for FP8'
+        return None
+
     def implementation(self, arch: str | None, interpret: bool) -> maskattn.Pallas | str:
         kernels = maskattn.Pallas(arch, interpret, reproducible=self.reproducible)
         return kernels if self.on_kernels else "xla"
@@ -184,3 +194,34 @@ CHECKS = {
     "paged-fp8": Check(functools.partial(_decoding, paged=True, float8=True), needs_float8=True),
     "xla": Check(_both_passes, on_kernels=False),  # It is the remedy for a fault in the others.
 }
+
+
+class Device(NamedTuple):
+    kind: str
+    arch: str | None  # Of an NVIDIA GPU.
+    memory_bytes: int | None
+
+
+def find_device() -> Device:
+    return Device(jax.local_devices()[0].device_kind, _dispatch.device_arch(), _jobs.device_bytes())
+
+
+class Outcome(NamedTuple):
+    verdict: str  # "ok" or "skipped", or else a fault: "WRONG", "ERROR", "CRASH" or "TIMEOUT".
+    detail: str
+    log: str = ""
+
+    @property
+    def is_fault(self) -> bool:
+        return self.verdict not in ("ok", "skipped")
+
+
+def judge(name: str, head_size: int, arch: str, interpret: bool) -> Iterator[Outcome]:
+    """The job that runs one check at one head size."""
+    check = CHECKS[name]
+    try:
+        worst = error(check.case(head_size), check.implementation(arch, interpret))
+    except WrongResultError as fault:
+        yield Outcome("WRONG", str(fault))
+    else:
+        yield Outcome("ok", f"largest error of a row {worst:.2%}, of {TOLERANCE:.2%} allowed")

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import io
-import os
 import pathlib
 import subprocess
 import sys
@@ -15,62 +14,42 @@ import pytest
 from absl.testing import absltest, parameterized
 
 from benchmarks import offline
+from maskattn import _jobs, selfcheck
 from maskattn import _selfcheck_cases as cases
-from maskattn import selfcheck
 from maskattn.pallas import interpreter
+from tests import planted
 
 _ROOT = pathlib.Path(__file__).resolve().parents[1]
 _REMEDY = "export MASKATTN_IMPLEMENTATION=xla"
 
-_WITHOUT_GUARD = """
-from maskattn import _guard, selfcheck
-_guard.unless_empty = lambda total, x: x
-selfcheck._main()
-"""
-
-_REFUSING_KERNEL = """
-from maskattn import selfcheck
-from maskattn.pallas.backend import Kernels
-def refuse(self, problem):
-    raise RuntimeError("ptxas gave up\\nat length")
-Kernels.forward = refuse
-selfcheck._main()
-"""
-
-# These stand in for a whole subprocess, which spares them the import of JAX.
-_ANSWER_OK = f'print({selfcheck._ANSWER!r} + \'["ok", "fine"]\', flush=True)'
-_CRASH_IN_DECODE = f"""
-import os, resource, sys
-resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-if '"decode"' in sys.argv[-1]:
-    print("illegal memory access", file=sys.stderr, flush=True)
-    os.abort()
-{_ANSWER_OK}
-"""
+_CPU = cases.Device("cpu", None, None)
 
 
 def _rows(output):
-    """The table's verdicts, by check."""
+    """The table's checks and verdicts, as printed."""
     cells = [line.split("|") for line in output.splitlines() if line.startswith("| ")][2:]
-    return {row[1].strip(): row[2].strip() for row in cells}
+    return [(row[1].strip(), row[2].strip()) for row in cells]
 
 
-def _run(child, *argv, device=("cpu", None)):
-    """The exit status and the output, with `child` as each check's program."""
-    real = selfcheck._in_subprocess
-
-    def in_subprocess(job, *args, **kwargs):
-        if device is not None and job["name"] == selfcheck._DEVICE:
-            return selfcheck._Outcome("ok", device)
-        return real(job, *args, **kwargs)
-
+def _run(*argv, judge=cases.judge, device=_CPU):
+    """The exit status and the output."""
     with (
-        mock.patch.object(selfcheck, "_CHILD", (sys.executable, "-c", child)),
-        mock.patch.object(selfcheck, "_in_subprocess", in_subprocess),
-        contextlib.chdir(_ROOT),
+        mock.patch.object(selfcheck, "judge", judge),
+        mock.patch.object(_jobs, "call", return_value=device),
         contextlib.redirect_stdout(io.StringIO()) as output,
     ):
         return selfcheck._main(argv), output.getvalue()
+
+
+def _pretend(*argv, end="done", device=_CPU):
+    """`_run` with no processes, in which every job ends alike. Also gives what was asked for."""
+
+    def run(jobs, *args, **kwargs):
+        for row in jobs:
+            yield from [(row, cases.Outcome("ok", "fine")), (row, _jobs.End(end))]
+
+    with mock.patch.object(_jobs, "run", side_effect=run) as runner:
+        return *_run(*argv, device=device), runner.call_args
 
 
 class CommandTest(parameterized.TestCase):
@@ -83,17 +62,26 @@ class CommandTest(parameterized.TestCase):
         return done.stdout
 
     @pytest.mark.gpu
+    @pytest.mark.timeout(300)  # It waits for a subprocess that compiles, which is no hang.
     def test_one_check(self):
-        self.assertEqual(_rows(self.command("decode", "--head-sizes", "64")), {"decode": "ok"})
+        self.assertEqual(_rows(self.command("decode", "--head-sizes", "64")), [("decode", "ok")])
 
     @parameterized.parameters("sm89", "sm90", "sm120")
     @pytest.mark.slow
     def test_every_check(self, arch):
         output = self.command("--interpret", arch, "--head-sizes", "64", "256")
-        self.assertEqual(_rows(output), dict.fromkeys(cases.CHECKS, "ok"))
+        wanted = [
+            (name, "skipped" if check.why_not(arch, size) else "ok")
+            for name, check in cases.CHECKS.items()
+            for size in (64, 256)
+        ]
+        self.assertCountEqual(_rows(output), wanted)
         self.assertIn(f"those for {arch}, interpreted", output)
 
-    @parameterized.parameters("sideways", "--head-sizes 257", "--timeout 0", "--interpret sm75")
+    @parameterized.parameters(
+        *("sideways", "--head-sizes 257", "--interpret sm75"),
+        *("--timeout 0", "--hang-timeout -1", "--workers 0"),
+    )
     def test_bad_arguments(self, arguments):
         with contextlib.redirect_stderr(io.StringIO()) as errors, self.assertRaises(SystemExit):
             selfcheck._main(arguments.split())
@@ -103,47 +91,36 @@ class CommandTest(parameterized.TestCase):
 class FaultTest(parameterized.TestCase):
     def assert_reports(self, verdicts, text, result):
         status, output = result
-        self.assertEqual((status, _rows(output)), (1, verdicts), output)
+        self.assertEqual((status, dict(_rows(output))), (1, verdicts), output)
         self.assertIn(text, output)
         self.assertEndsWith(output.strip(), _REMEDY)
 
     def test_a_kernel_without_the_guard(self):
-        result = _run(_WITHOUT_GUARD, "forward", "--head-sizes", "32")
-        self.assert_reports({"forward": "WRONG"}, "head size 32: output is not finite", result)
+        result = _run("forward", "--head-sizes", "32", judge=planted.judge_without_guard)
+        self.assert_reports({"forward": "WRONG"}, "output is not finite", result)
 
     def test_an_exception(self):
-        result = _run(_REFUSING_KERNEL, "decode", "--head-sizes", "32")
+        result = _run("decode", "--head-sizes", "32", judge=planted.judge_refusing_kernel)
         self.assert_reports({"decode": "ERROR"}, "RuntimeError: ptxas gave up\n", result)
         self.assertIn("in refuse", result[1])
 
-    def test_a_crash_is_shown_and_the_other_checks_go_on(self):
-        result = _run(_CRASH_IN_DECODE, "decode", "paged")
-        self.assert_reports({"decode": "CRASH", "paged": "ok"}, "illegal memory access", result)
+    def test_a_hang_and_a_crash_cost_one_check_each(self):
+        checks = dict(backward="TIMEOUT", decode="CRASH", paged="ok")
+        result = _run(*checks, "--hang-timeout=4", "--workers=2", judge=planted.judge_badly)
+        self.assert_reports(checks, "hung: no result for 4 s", result)
+        self.assertRegex(result[1], r"(?s)log of backward at head size 128.*in hang")
+        self.assertRegex(result[1], r"(?s)log of decode at head size 128.*illegal memory access")
 
-    @parameterized.parameters("pass", f"{_ANSWER_OK}; raise SystemExit(3)")
-    def test_a_pass_takes_both_an_answer_and_a_clean_exit(self, child):
-        self.assert_reports({"paged": "CRASH"}, "exit status", _run(child, "paged"))
-
-    def test_a_hang_is_ended(self):
-        started = []
-
-        def popen(*args, real=subprocess.Popen, **kwargs):
-            started.append(real(*args, **kwargs))
-            return started[-1]
-
-        with mock.patch.object(subprocess, "Popen", popen):
-            result = _run("import time; time.sleep(3600)", "backward", "--timeout", "0.5")
-        self.assert_reports({"backward": "TIMEOUT"}, "after 0.5 s", result)
-        with self.assertRaises(ProcessLookupError):
-            os.kill(started[-1].pid, 0)
+    def test_a_pass_takes_both_an_answer_and_a_clean_exit(self):
+        self.assert_reports({"paged": "CRASH"}, "1 failed", _pretend("paged", end="CRASH")[:2])
 
     def test_xla_is_not_advised_where_it_fails_too(self):
-        status, output = _run("pass", "xla")
+        status, output, _ = _pretend("xla", end="CRASH")
         self.assertEqual(status, 1)
         self.assertEndsWith(output.strip(), "MASKATTN_IMPLEMENTATION=reference")
 
     def test_a_jax_that_cannot_start(self):
-        status, output = _run("raise SystemExit('no such driver')", device=None)
+        status, output = _run(device=_jobs.End("ERROR", "RuntimeError", "no such driver"))
         self.assertEqual(status, 1)
         self.assertRegex(output, r"(?s)JAX cannot start.*no such driver")
 
@@ -155,17 +132,28 @@ class GpuTest(parameterized.TestCase):
         ("sm75", set(cases.CHECKS) - {"xla"}),
     )
     def test_a_card_runs_the_checks_that_it_has_kernels_for(self, arch, skipped):
-        job = f'"arch": "{arch}", "interpret": false, "head_sizes": [64, 128, 256]'
-        child = f"import sys; assert {job!r} in sys.argv[-1]; {_ANSWER_OK}"
-        status, output = _run(child, device=("Some card", arch))
+        card = cases.Device("Some card", arch, 2**36)
+        status, output, _ = _pretend("--head-sizes", "64", device=card)
         wanted = {name: "skipped" if name in skipped else "ok" for name in cases.CHECKS}
-        self.assertEqual((status, _rows(output)), (0, wanted), output)
+        self.assertEqual((status, dict(_rows(output))), (0, wanted), output)
         self.assertIn(f"Device: Some card, {arch}", output)
         self.assertNotIn("interpreted", output)
 
+    @parameterized.parameters((60, 16), (6, 6))
+    def test_a_card_gets_the_headline_first_side_by_side_with_a_short_limit(self, gib, workers):
+        with mock.patch.object(_jobs, "cores", return_value=16):
+            *_, asked = _pretend(device=cases.Device("Some card", "sm90", gib * 2**30))
+        jobs, limits = asked.args
+        self.assertEqual(
+            [job.args for job in jobs.values()][:2],
+            [("forward", 128, "sm90", False), ("backward", 128, "sm90", False)],
+        )
+        self.assertEqual({row.head_size for row in jobs}, {64, 128, 256})
+        self.assertEqual((limits, asked.kwargs), ((300, 20), dict(workers=workers, on_cpu=False)))
+
     def test_a_card_that_jax_does_not_see_is_pointed_out(self):
         with mock.patch.object(selfcheck, "_gpus", lambda: ["Some card, 580.1"]):
-            _, output = _run(_ANSWER_OK, "forward")
+            _, output, _ = _pretend("forward")
         self.assertRegex(output, r"(?s)Some card, 580.1.*interpreted.*JAX does not see")
 
     @parameterized.product(target=("a100", "h100", "rtx5090"), name=tuple(cases.CHECKS))
@@ -173,9 +161,10 @@ class GpuTest(parameterized.TestCase):
     def test_the_checks_compile(self, target, name):
         offline.skip_unless_available()
         arch = dict(a100="sm80", h100="sm90", rtx5090="sm120")[target]
-        if selfcheck._skipped(name, arch):
+        sizes = [x for x in selfcheck._HEAD_SIZES if not cases.CHECKS[name].why_not(arch, x)]
+        if not sizes:
             self.skipTest(f"{arch} has no such kernel.")
-        for size in selfcheck._HEAD_SIZES:
+        for size in sizes:
             kernels = offline.run(target, _compile, target, arch, name, size).kernels
             self.assertEqual(bool(kernels), cases.CHECKS[name].on_kernels)
 

@@ -1,0 +1,87 @@
+"""Faults for the tests of what survives them. Each is meant for a process of its own."""
+
+import atexit
+import os
+import resource
+import sys
+import time
+
+import jax
+import numpy as np
+
+from maskattn import _guard, _jobs, _selfcheck_cases
+
+
+def launch_endless_program():
+    """Returns as soon as it is dispatched, as a deadlocked kernel does."""
+    # Large enough that XLA's CPU client does not run it on the calling thread.
+    x = np.ones((256, 256), np.float32)
+    return jax.jit(lambda x: jax.lax.while_loop(lambda x: x[0, 0] > 0, abs, x @ x))(x)
+
+
+def hang():
+    launch_endless_program().block_until_ready()
+
+
+def hang_behind_a_compile():
+    """The compile waits for the device, as autotuning does."""
+    result = launch_endless_program()
+    jax.jit(lambda: (result.block_until_ready(), 0)[1])()
+
+
+def crash():
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    print("illegal memory access", file=sys.stderr, flush=True)
+    os.abort()
+
+
+def sticky_fault():
+    """Like a CUDA fault, it breaks the device for the rest of the process."""
+
+    def broken(*args, **kwargs):
+        raise jax.errors.JaxRuntimeError("INTERNAL: CUDA_ERROR_ILLEGAL_ADDRESS")
+
+    jax.device_put = broken
+    broken()
+
+
+def compile_slowly(seconds):
+    return int(jax.jit(lambda: (time.sleep(seconds), 7)[1])())
+
+
+def fail_at_exit():
+    atexit.register(os._exit, 3)
+
+
+def prepare_then_time(folder, name, seconds, company):
+    """Yields when each phase began and ended. `company` jobs must be preparing at once."""
+    start = time.time()
+    (folder / name).touch()
+    while len(list(folder.iterdir())) < company:
+        time.sleep(0.01)
+    time.sleep(seconds)
+    prepared = time.time()
+    _jobs.wait_for_turn()
+    turn = time.time()
+    time.sleep(0.2)
+    yield (start, prepared), (turn, time.time())
+
+
+def judge_without_guard(*args):
+    _guard.unless_empty = lambda total, x: x
+    return _selfcheck_cases.judge(*args)
+
+
+def judge_refusing_kernel(*args):
+    from maskattn.pallas.backend import Kernels
+
+    def refuse(self, problem):
+        raise RuntimeError("ptxas gave up\nat length")
+
+    Kernels.forward = refuse
+    return _selfcheck_cases.judge(*args)
+
+
+def judge_badly(name, *_):
+    dict(backward=hang, decode=crash).get(name, lambda: None)()
+    yield _selfcheck_cases.Outcome("ok", "fine")
