@@ -1,21 +1,25 @@
 # Every target sets up what it needs. `make help` lists them.
 
 VENV ?= .venv
-WORKERS ?= 2
 ARGS ?=
 
 ENVIRONMENT := bash scripts/environment.sh
+WORKERS ?= $(if $(filter test-gpu,$@),$(shell $(ENVIRONMENT) gpu-workers),2)
 LOWER_VENV := $(VENV)-lower-bound
-PYTEST := -m pytest -n $(WORKERS) --dist worksteal --durations 10
+PYTEST = -m pytest -n $(WORKERS) --dist worksteal --durations 10
 GPU := $(shell $(ENVIRONMENT) has-gpu && echo yes)
 
 ifndef GPU
 # The CUDA plugin is here for offline compiling only, and would print a traceback at start-up.
 export JAX_PLATFORMS ?= cpu
+else
+test-gpu: SHORT_LIMIT := --hang-timeout 30
+# Only the tests' own yardsticks would be tuned, which would take longer than running them.
+test-gpu: export XLA_FLAGS := --xla_gpu_autotune_level=0 $(XLA_FLAGS)
 endif
 
-# Sets $python to an ambient Python that has the run-time dependencies and the packages $(1), so
-# that no network is needed. Failing that, it sets up the virtual environment.
+# Sets $python to an ambient Python that has the run-time dependencies and the packages $(1), at
+# setup.cfg's versions, so that no network is needed. Failing that, it sets up the virtual one.
 choose_python = python=$$($(ENVIRONMENT) ambient $(1)) || \
 	{ $(MAKE) --no-print-directory $(VENV)/.test && python=$(VENV)/bin/python; }
 
@@ -36,7 +40,8 @@ test-slow: $(VENV)/.test ## Run the longer sweeps.
 
 test-gpu: ## Run the kernel suites on this machine's GPU.
 	@$(if $(GPU),,echo "No NVIDIA GPU here: the kernels will be interpreted, not run.")
-	@$(call choose_python,pytest) && set -x && "$$python" -m pytest -m "gpu and not slow" $(ARGS)
+	@$(call choose_python,pytest pytest-xdist) && set -x && "$$python" -u $(PYTEST) \
+		-m "gpu and not slow" -v --tb short --max-worker-restart 1000 $(SHORT_LIMIT) $(ARGS)
 
 test-lower-bound: $(LOWER_VENV)/.test ## Run a short subset on the oldest supported versions.
 	$(LOWER_VENV)/bin/python $(PYTEST) -m "lower_bound and not slow" $(ARGS)

@@ -3,7 +3,9 @@
 #
 #   environment.sh install DIR [EXTRA...]   Installs the checkout into DIR, making it if need be.
 #   environment.sh ambient [PACKAGE...]     Prints a Python on PATH that needs no install, if any.
+#                                           Says what each one that it refuses lacks.
 #   environment.sh has-gpu                  Succeeds on a machine with an NVIDIA GPU.
+#   environment.sh gpu-workers              Prints how many test processes can share the machine.
 #
 # PYTHON names the interpreter to try first. LOWER_BOUNDS=1 installs the oldest supported versions.
 set -euo pipefail
@@ -13,6 +15,17 @@ driver_version() {
 }
 
 has_gpu() { [[ -n $(driver_version) ]]; }
+
+# One for each core, up to 16, and with 2 GiB of the GPU's memory each.
+gpu_workers() {
+  local workers free_mib
+  workers=$(nproc 2>/dev/null || getconf _NPROCESSORS_ONLN)
+  # A card that shares the host's memory gives no number.
+  free_mib=$(nvidia-smi --query-gpu=memory.free --format=csv,noheader 2>/dev/null |
+    grep -m1 -oE '^[0-9]+') || free_mib=32768
+  ((workers <= free_mib / 2048)) || workers=$((free_mib / 2048))
+  echo $((workers > 16 ? 16 : workers < 1 ? 1 : workers))
+}
 
 is_recent() { "$1" -c 'import sys; sys.exit(sys.version_info < (3, 12))' 2>/dev/null; }
 
@@ -65,12 +78,14 @@ install() {
 }
 
 ambient() {
-  local python gpu=0
+  local python prefix gpu=0 refused=none
   if has_gpu; then gpu=1; fi
   for python in ${PYTHON:+"$PYTHON"} python3 python; do
     is_recent "$python" || continue
-    # shellcheck disable=SC2046  # Each pin is a word of its own.
-    if GPU=$gpu "$python" - "$@" $(lower_bounds "$python") <<'PYTHON' 2>/dev/null; then
+    prefix=$("$python" -c 'import sys; print(sys.prefix)')
+    [[ $prefix != "$refused" ]] || continue # The same one under another name.
+    if GPU=$gpu "$python" - "$@" <<'PYTHON'; then
+import configparser
 import importlib.metadata
 import importlib.util
 import os
@@ -78,28 +93,47 @@ import re
 import sys
 
 
-def release(version):
-    return [int(number) for number in re.findall(r"\d+", version)[:3]]
+def order(version):
+    """1.2 equals 1.2.0, and comes after 1.2.0rc1 and 1.2.0.dev1."""
+    release, rest = re.match(r"(\d+(?:\.\d+)*)?(.*)", version).groups("0")
+    numbers = [int(number) for number in release.split(".")]
+    return numbers + [0] * (8 - len(numbers)), not re.match(r"\.?(a|b|rc|dev)", rest)
 
 
-for requirement in sys.argv[1:]:
-    name, _, oldest = requirement.partition("==")
-    installed = importlib.metadata.version(name)
-    # The other bounds say what CI tests, and an older version of those may well do.
-    if name in ("jax", "jaxlib") and release(installed) < release(oldest):
-        sys.exit(1)
+def bounds(requirements):
+    return dict(line.partition(">=")[::2] for line in requirements.split())
+
+
+config = configparser.ConfigParser()
+config.read("setup.cfg")
+tools = bounds(config["options.extras_require"]["test"])
+wanted = bounds(config["options"]["install_requires"]) | {x: tools.get(x) for x in sys.argv[1:]}
+faults = []
+for name, oldest in wanted.items():
+    try:
+        installed = importlib.metadata.version(name)
+    except importlib.metadata.PackageNotFoundError:
+        faults.append(f"{name} is not installed")
+    else:
+        if oldest and order(installed) < order(oldest):
+            faults.append(f"{name} is {installed}, and setup.cfg asks for {oldest} or later")
 plugin = any(importlib.util.find_spec(f"jax_cuda{major}_plugin") for major in (12, 13))
-sys.exit(os.environ["GPU"] == "1" and not plugin)
+if os.environ["GPU"] == "1" and not plugin:
+    faults.append("JAX's CUDA plugin is not installed")
+if faults:
+    sys.exit("\n  ".join([f"Not using {sys.executable}:", *faults]))
 PYTHON
       echo "$python"
       return
     fi
+    refused=$prefix
   done
   return 1
 }
 
 command=${1:-}
 case $command in
-  install | ambient | has-gpu) shift && "${command/-/_}" "$@" ;;
-  *) echo "usage: $0 install DIR [EXTRA...] | ambient [PACKAGE...] | has-gpu" >&2 && exit 2 ;;
+  install | ambient | has-gpu | gpu-workers) shift && "${command/-/_}" "$@" ;;
+  *) echo "usage: $0 install DIR [EXTRA...] | ambient [PACKAGE...] | has-gpu | gpu-workers" >&2 &&
+    exit 2 ;;
 esac

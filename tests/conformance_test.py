@@ -60,6 +60,7 @@ class XlaTest(conformance.Suite, conformance.WideFloats):
     tile = 256 if _ON_CPU else None
 
 
+@_marked(headline="case_causal_130$")
 class _Kernels(conformance.Suite, conformance.SplitFloat32):
     __test__ = False
     kernels: kernel_variants.Variant

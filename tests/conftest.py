@@ -1,6 +1,5 @@
-"""Devices and time limits for every test. Nothing here may need a pytest plugin."""
+"""Devices and time limits for every test, and how `make test-gpu` outlives a bad kernel."""
 
-import faulthandler
 import os
 import shutil
 
@@ -15,12 +14,32 @@ if not shutil.which("nvidia-smi") and not os.path.exists("/dev/nvidiactl"):
     # The CUDA plugin is here for offline compiling only, and would print a traceback at start-up.
     os.environ.setdefault("JAX_PLATFORMS", "cpu")
 
+import jax
+import numpy as np
+
+from maskattn._watchdog import Limits, Watchdog
+
 _TIMEOUT_S = 300
 _SLOW_TIMEOUT_S = 1800
 _STDERR = pytest.StashKey[int]()
+_WATCHDOG = pytest.StashKey[Watchdog]()
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--hang-timeout",
+        type=float,
+        metavar="SECONDS",
+        help="Expect bad kernels: end a test that waits this long while not compiling, replace a "
+        "worker whose device breaks, run the headline first, and print each failure at once.",
+    )
 
 
 def pytest_configure(config):
+    if (seconds := config.getoption("hang_timeout")) is not None:
+        if not seconds > 0:
+            raise pytest.UsageError(f"--hang-timeout must be positive, got {seconds}")
+        config.pluginmanager.register(_BadKernels(config))
     flags.FLAGS.mark_as_parsed()  # absltest's temporary files read flags that only its main parses.
     config.stash[_STDERR] = os.dup(2)  # pytest captures descriptor 2 while a test runs.
 
@@ -31,17 +50,49 @@ def pytest_unconfigure(config):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item):
-    """Ends a test that outlasts its limit, and prints the stack of every thread.
+    """Ends a test that outlasts its limit, with its process, and prints every thread's stack.
 
-    A deadlocked kernel waits in native code, where no exception reaches it, so the whole process
-    has to go. Under xdist the test is reported as failed, and a new worker runs the rest.
+    Under xdist the test is reported as failed, and a new worker runs the rest.
     """
     if marker := item.get_closest_marker("timeout"):
-        seconds = marker.args[0]
+        limits = Limits(marker.args[0])
     else:
         seconds = _SLOW_TIMEOUT_S if item.get_closest_marker("slow") else _TIMEOUT_S
-    faulthandler.dump_traceback_later(seconds, exit=True, file=item.config.stash[_STDERR])
-    try:
+        limits = Limits(seconds, item.config.getoption("hang_timeout"))
+    with Watchdog(limits, item.config.stash[_STDERR]) as item.stash[_WATCHDOG]:
         return (yield)
-    finally:
-        faulthandler.cancel_dump_traceback_later()
+
+
+class _BadKernels:
+    def __init__(self, config):
+        self._config = config
+        self._is_worker = hasattr(config, "workerinput")
+
+    def pytest_collection_modifyitems(self, items):
+        jax.devices()  # Starting CUDA in many workers at once is slow, and is no hang.
+        items.sort(key=lambda item: not item.get_closest_marker("headline"))
+
+    def pytest_runtest_logreport(self, report):
+        if report.failed and not self._is_worker:  # The summary is lost if the run is cut short.
+            terminal = self._config.pluginmanager.get_plugin("terminalreporter")
+            terminal.write_line(f"\nFailure of {report.nodeid}:\n{report.longreprtext}")
+            terminal.flush()
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_teardown(self, item):
+        """A CUDA fault is sticky, and would fail every later test of this process."""
+        item.stash[_WATCHDOG].restart()  # pytest stops the timer when a test fails.
+        try:
+            return (yield)
+        finally:
+            self._require_working_device(item)
+
+    def _require_working_device(self, item):
+        try:
+            np.asarray(-jax.device_put(np.ones(1, np.float32)))
+        except RuntimeError as error:
+            message = f"{item.nodeid} has left the device broken: {error}"
+            if not self._is_worker:
+                pytest.exit(f"{message}\nWith -n, a new worker would run the other tests.", 1)
+            os.write(self._config.stash[_STDERR], f"\n{message}\n".encode())
+            os._exit(1)
