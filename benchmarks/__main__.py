@@ -1,7 +1,8 @@
 """Runs the benchmarks, and prints each figure beside its target.
 
 With no part named, it runs what suits this machine within a time limit. Named parts run in full.
-A missed target is printed. Only a wrong result or an error makes the exit status non-zero.
+Each case has a process of its own. Cases compile side by side, and are timed one at a time.
+A missed target is printed. A wrong result, an error, a crash or a hang makes the exit status 1.
 """
 
 from __future__ import annotations
@@ -9,19 +10,17 @@ from __future__ import annotations
 import argparse
 import contextlib
 import dataclasses
+import functools
 import importlib.metadata
 import itertools
 import json
 import math
-import os
 import pathlib
 import sys
+import textwrap
 import time
-import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, NamedTuple
-
-import jax
 
 import maskattn
 from benchmarks import (
@@ -31,17 +30,25 @@ from benchmarks import (
     guard,
     machine_code,
     offline,
-    peers,
     skipping,
     speed,
     sweep,
+    timing,
 )
 from benchmarks.figures import Figure
-from benchmarks.timing import Clock
+from maskattn import _jobs
+from maskattn._selfcheck_cases import Device, find_device
+from maskattn._watchdog import Limits
 
-_MINUTES = 6.5  # A case that starts just before the limit still ends within 8.
+type Job = _jobs.Job[list[Figure]]
+
+_MINUTES = 7.5
+_GPU_LIMITS = Limits(total=180, hang=30)
+_CPU_LIMITS = Limits(total=600)
+_JOB_BYTES = 4 * 2**30  # A waiting case holds a third of this. The rest is for the one being timed.
 _BASES = {
     "GPU time": "the device's busy time in a profile, schedule included",
+    "GPU wall time": "the least wall-clock time of a call, launch included, as profiling failed",
     "CPU time": "the least wall-clock time of rounds in which the calls take turns",
     "compiled": "read from the compiler's output for that GPU; not run, and not a time",
     "interpreted": "counted while the kernel ran in the interpreter; not a time",
@@ -52,82 +59,118 @@ _BASES = {
 class Machine:
     """What the timed parts take from this machine and from the command line."""
 
-    clock: Clock
+    device: Device
+    clock: timing.Clock
     flags: argparse.Namespace
 
     @property
-    def is_h100(self) -> bool:
-        return "H100" in jax.devices()[0].device_kind
+    def is_hopper(self) -> bool:
+        return self.device.arch == "sm90"
 
     @property
     def config(self) -> maskattn.Pallas:
-        is_sm90 = jax.devices()[0].compute_capability == "9.0"
-        return maskattn.Pallas(family=self.flags.family or ("wgmma" if is_sm90 else "mma"))
-
-    @property
-    def cases(self) -> list[cases.Case]:
-        return [c for c in speed.gpu_cases(self.flags.full) if c.shape[3] in self.flags.head_sizes]
+        return maskattn.Pallas(family=self.flags.family or ("wgmma" if self.is_hopper else "mma"))
 
 
 class Part(NamedTuple):
-    """`share` is its weight in a run with a time limit. A part with none runs only by name."""
+    """A group of cases that is named on the command line.
+
+    Attributes:
+      needs: "gpu" and "cpu" are for parts that time that device.
+      jobs: By the name of their case, the most telling first.
+      by_default: Whether it runs when no part is named.
+      conclude: Gives the figures that follow from those of all cases.
+    """
 
     help: str
     needs: Literal["gpu", "cpu", "compiler", None]
-    share: float
-    run: Callable[[Machine], Iterator[list[Figure]]]
+    jobs: Callable[[Machine], Mapping[str, Job]]
+    by_default: bool = True
+    conclude: Callable[[Machine, list[Figure]], list[Figure]] = lambda machine, figures: []
+
+
+def _speed(m: Machine) -> dict[str, Job]:
+    # Not every card can hold float32 tiles, so that case takes whatever an ordinary call gets.
+    config = lambda case: m.config if case.dtype != "float32" or m.flags.family else None
+    return {
+        str(c): functools.partial(speed.kernels, m.clock, c, config(c), is_hopper=m.is_hopper)
+        for c in speed.gpu_cases(m.flags.full)
+        if c.shape[3] in m.flags.head_sizes
+    }
+
+
+def _bandwidth(m: Machine) -> dict[str, Job]:
+    return {
+        str(x): functools.partial(decode.bandwidth, m.clock, x, m.config, is_hopper=m.is_hopper)
+        for x in decode.LONG
+    }
+
+
+def _guard_time(m: Machine) -> dict[str, Job]:
+    return {str(c): functools.partial(guard.times, m.clock, c, m.config) for c in guard.CASES}
+
+
+def _sweeps(m: Machine) -> list[sweep.Sweep]:
+    entries = itertools.product(m.flags.passes, m.flags.head_sizes)
+    return [sweep.Sweep(m.clock, m.config, str(m.device.arch), *entry) for entry in entries]
+
+
+def _tile_choices(m: Machine) -> dict[str, Job]:
+    return {
+        f"{one}, tiles {choice}": functools.partial(one.time, choice)
+        for one in _sweeps(m)
+        for choice in sweep.CHOICES[one.name]
+    }
 
 
 PARTS = {
-    "bandwidth": Part(
-        "decoding beside a copy and cuDNN",
-        "gpu",
-        2,
-        lambda m: decode.bandwidth(m.clock, m.config, is_h100=m.is_h100),
+    "speed": Part("the kernels beside cuDNN, tokamax and jax.nn", "gpu", _speed),
+    "bandwidth": Part("decoding beside a copy and cuDNN", "gpu", _bandwidth),
+    "guard-time": Part("the guard's time", "gpu", _guard_time),
+    "cpu": Part(
+        '"xla" beside jax.nn and PyTorch',
+        "cpu",
+        lambda m: {str(speed.CPU_CASE): functools.partial(speed.blockwise, m.clock)},
     ),
-    "guard-time": Part("the guard's time", "gpu", 3, lambda m: guard.times(m.clock, m.config)),
-    "speed": Part(
-        "the kernels beside cuDNN, tokamax and jax.nn",
-        "gpu",
-        24,
-        lambda m: speed.kernels(m.clock, m.cases, m.config, is_h100=m.is_h100),
-    ),
-    "cpu": Part('"xla" beside jax.nn and PyTorch', "cpu", 3, lambda m: speed.blockwise(m.clock)),
-    "reads": Part("the bytes that decoding reads", None, 0.5, lambda _: decode.reads()),
-    "tiles": Part("the tiles that each mask visits", None, 1.5, lambda _: skipping.tiles()),
+    "reads": Part("the bytes that decoding reads", None, lambda _: {"decoding": decode.reads}),
+    "tiles": Part("the tiles that each mask visits", None, lambda _: {"masks": skipping.tiles}),
     "code": Part(
-        "H100 and A100 code beside tokamax's", "compiler", 3, lambda _: machine_code.main_cards()
+        "H100 and A100 code beside tokamax's",
+        "compiler",
+        lambda _: {"H100 and A100": machine_code.main_cards},
     ),
-    "guard": Part("the guard's instructions", "compiler", 2, lambda _: guard.instructions()),
+    "guard": Part("the guard's instructions", "compiler", lambda _: {"H100": guard.instructions}),
     "memory": Part(
         "scratch at long context and in decoding",
         "compiler",
-        2,
-        lambda _: itertools.chain(machine_code.memory(), decode.scratch()),
+        lambda _: {"long context": machine_code.memory, "decoding": decode.scratch},
     ),
-    "cards": Part("code for the other cards", "compiler", 0, lambda _: machine_code.other_cards()),
+    "cards": Part(
+        "code for the other cards",
+        "compiler",
+        lambda _: {"other cards": machine_code.other_cards},
+        by_default=False,
+    ),
     "sweep": Part(
         "entries for the tile table",
         "gpu",
-        0,
-        lambda m: sweep.Sweep(m.clock, m.config).run(m.flags.passes, m.flags.head_sizes),
+        _tile_choices,
+        by_default=False,
+        conclude=lambda m, figures: [f for one in _sweeps(m) for f in one.entry(figures)],
     ),
 }
 
 
-def _why_not(part: Part) -> str | None:
-    device = jax.devices()[0]
-    if part.needs == "gpu" and "NVIDIA" not in device.device_kind:
+def _why_not(part: Part, device: Device) -> str | None:
+    if part.needs == "gpu" and device.arch is None:
         return "it needs an NVIDIA GPU"
-    if part.needs == "cpu" and device.platform != "cpu":
+    if part.needs == "cpu" and device.kind != "cpu":
         return "it needs JAX_PLATFORMS=cpu"
     return offline.unavailable_reason() if part.needs == "compiler" else None
 
 
-def _environment() -> dict[str, str]:
-    device = jax.devices()[0]
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
-    found = {"device": device.device_kind, "cores": str(cores)}
+def _environment(device: Device) -> dict[str, str]:
+    found = {"device": device.kind, "cores": str(_jobs.cores())}
     for package in "jax", "nvidia-cuda-nvcc", "tokamax", "torch":
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             found[package] = importlib.metadata.version(package)
@@ -137,23 +180,26 @@ def _environment() -> dict[str, str]:
 class Record:
     """Prints figures, and saves them as they come, so that an interrupted run keeps its own."""
 
-    def __init__(self, folder: pathlib.Path) -> None:
-        self.folder, self.environment = folder, _environment()
+    def __init__(self, folder: pathlib.Path, device: Device) -> None:
+        self.folder, self.environment = folder, _environment(device)
         self.figures: list[Figure] = []
         self.incomplete: dict[str, str] = {}
         self.title = ", ".join(f"{name} {value}" for name, value in self.environment.items())
+        self._heading: tuple[str, ...] = ()
 
-    def add(self, new: Sequence[Figure]) -> None:
+    def add(self, part: str, new: Sequence[Figure]) -> None:
         for figure in new:
-            if not self.figures or self.figures[-1].case != figure.case:
-                print(f"  {figure.case} [{figure.basis}]")
+            if self._heading != (heading := (part, figure.case, figure.basis)):
+                print("\n{}: {} [{}]".format(*heading))
+                self._heading = heading
             print(f"    {figure.describe()}", flush=True)
             self.figures.append(figure)
         self._save()
 
-    def stop(self, part: str, why: str) -> None:
-        print(f"  {why}", flush=True)
-        self.incomplete[part] = why
+    def stop(self, what: str, why: str, log: str = "") -> None:
+        """`what` is a part, or one of its cases."""
+        print(f"\n{what}: {why}\n{textwrap.indent(log, '    ')}".rstrip(), flush=True)
+        self.incomplete[what], self._heading = why, ()
         self._save()
 
     def summarise(self) -> None:
@@ -166,46 +212,72 @@ class Record:
         for figure in self.figures:
             if figure.met is False:
                 print(f"  {figure.case}: {' '.join(figure.describe().split())}")
-        print(f"Parts not run in full: {', '.join(self.incomplete) or 'none'}.")
+        for what, why in self.incomplete.items():
+            print(f"{what}: {why}")
         print(f"Results are in {self.folder}")
 
     def _save(self) -> None:
         rows = [figure.to_json() for figure in self.figures]
         results = dict(environment=self.environment, figures=rows, incomplete=self.incomplete)
-        (self.folder / "results.json").write_text(json.dumps(results, indent=1))
+        draft = self.folder / "results.json.new"  # So that being killed leaves a whole file.
+        draft.write_text(json.dumps(results, indent=1))
+        draft.replace(self.folder / "results.json")
         if picture := figures.plot(self.figures, self.title):
             (self.folder / "throughput.svg").write_text(picture)
 
 
-def run(parts: dict[str, Part], machine: Machine, record: Record, seconds: float) -> bool:
-    """Returns whether no part failed. Time that one part leaves goes to the later ones."""
-    reasons = {name: _why_not(part) for name, part in parts.items()}
-    shares = {name: part.share or 1 for name, part in parts.items() if reasons[name] is None}
-    end, passed = time.monotonic() + seconds, True
+def run(parts: dict[str, Part], machine: Machine, record: Record, stop: float) -> bool:
+    """Returns whether no case failed. `stop` is by `time.monotonic()`."""
+    timed, untimed = {}, {}
     for name, part in parts.items():
-        print(f"\n{name}: {part.help}", flush=True)
-        if reasons[name] is not None:
-            record.stop(name, f"Not run: {reasons[name]}.")
-            continue
-        now, left = time.monotonic(), sum(shares.values())
-        deadline = now + (end - now) * shares.pop(name) / left
-        try:
-            groups = part.run(machine)
-            while time.monotonic() < deadline:
-                if (group := next(groups, None)) is None:
-                    break
-                record.add(group)
-            else:
+        if reason := _why_not(part, machine.device):
+            record.stop(name, f"Not run: {reason}.")
+        elif part.needs in ("gpu", "cpu"):
+            timed[name] = part
+        else:
+            untimed[name] = part
+    # The others would disturb the timing, so they come after it.
+    passed = _run_together(timed, machine, record, stop, on_gpu=machine.clock.on_gpu)
+    return _run_together(untimed, machine, record, stop, on_gpu=False) and passed
+
+
+def _run_together(
+    parts: dict[str, Part], machine: Machine, record: Record, stop: float, *, on_gpu: bool
+) -> bool:
+    # The parts alternate, so that a run that is cut short has the first cases of each.
+    queues = [[((n, c), job) for c, job in p.jobs(machine).items()] for n, p in parts.items()]
+    jobs = dict(filter(None, itertools.chain.from_iterable(itertools.zip_longest(*queues))))
+    memory = machine.device.memory_bytes if on_gpu else None
+    events = _jobs.run(
+        jobs,
+        _GPU_LIMITS if on_gpu else _CPU_LIMITS,
+        workers=machine.flags.workers or _jobs.default_workers(memory, _JOB_BYTES),
+        on_cpu=not on_gpu,
+        seconds=stop - time.monotonic(),
+    )
+    passed = True
+    for (name, case), event in events:
+        if not isinstance(event, _jobs.End):
+            record.add(name, event)
+        elif event.verdict == "out of time":
+            if name not in record.incomplete:
                 record.stop(name, f"Out of time. `python -m benchmarks {name}` runs all of it.")
-        except Exception as error:  # The other parts are still worth having.
-            traceback.print_exc()
-            record.stop(name, f"FAILED: {peers.one_line(error)}")
+        elif event.verdict != "done":
+            record.stop(f"{name}: {case}", f"FAILED, {event.verdict}: {event.detail}", event.log)
             passed = False
+    for name, part in parts.items():
+        record.add(name, part.conclude(machine, record.figures))
     return passed
 
 
+def _profiler_fault() -> str | None:
+    """Tried in a process of its own, since a broken CUPTI can crash or hang one."""
+    found = _jobs.call(timing.try_profiler, _GPU_LIMITS)
+    return f"{found.verdict}: {found.detail}" if isinstance(found, _jobs.End) else found
+
+
 def _parser() -> argparse.ArgumentParser:
-    lines = [f"  {n:<12}{p.help}{' (only by name)' * (not p.share)}" for n, p in PARTS.items()]
+    lines = [f"  {n:<12}{p.help}{' (only by name)' * (not p.by_default)}" for n, p in PARTS.items()]
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks",
         description=__doc__,
@@ -214,7 +286,8 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("parts", nargs="*", metavar="part", help="see below")
-    add("--minutes", type=float, help=f"start no case after this long ({_MINUTES} with no part)")
+    add("--minutes", type=float, help=f"stop after this long ({_MINUTES} with no part)")
+    add("--workers", type=int, help="cases that compile at once (one for each core)")
     add("--out", type=pathlib.Path, default="benchmarks/results", help="for JSON, plot and traces")
     add("--traces", action=argparse.BooleanOptionalAction, help="keep profiles (default on a GPU)")
     add("--repeats", type=int, help="timed calls (20 on a GPU, 3 on a CPU)")
@@ -227,30 +300,36 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = _parser()
+    parser, start = _parser(), time.monotonic()
     flags = parser.parse_args(arguments)
     for name in flags.parts:
         if name not in PARTS:
             parser.error(f"part must be one of {', '.join(PARTS)}, got {name!r}")
-        if reason := _why_not(PARTS[name]):
-            parser.error(f"cannot run {name}: {reason}")
-    for name in "minutes", "repeats":
+    for name in "minutes", "repeats", "workers":
         if (value := getattr(flags, name)) is not None and not value > 0:
             parser.error(f"--{name} must be positive, got {value}")
+    device = _jobs.call(find_device, _GPU_LIMITS)  # This process never holds the device.
+    if isinstance(device, _jobs.End):
+        print(f"JAX cannot start here. {device.verdict}: {device.detail}\n\n{device.log}")
+        return 1
+    for name in flags.parts:
+        if reason := _why_not(PARTS[name], device):
+            parser.error(f"cannot run {name}: {reason}")
     try:
         flags.out.mkdir(parents=True, exist_ok=True)
         (flags.out / "throughput.svg").unlink(missing_ok=True)
     except OSError as error:
         parser.error(f"--out must be a folder that can be written: {error}")
 
-    on_gpu = jax.default_backend() == "gpu"
+    record = Record(flags.out, device)
+    print(record.title, flush=True)
+    on_gpu = device.arch is not None
     traces = flags.out / "traces" if (on_gpu if flags.traces is None else flags.traces) else None
-    clock = Clock(on_gpu, flags.repeats or (20 if on_gpu else 3), traces)
-    names = flags.parts or [name for name, part in PARTS.items() if part.share]
-    minutes = flags.minutes or (math.inf if flags.parts else _MINUTES)
-    record = Record(flags.out)
-    print(record.title)
-    passed = run({name: PARTS[name] for name in names}, Machine(clock, flags), record, 60 * minutes)
+    fault = _profiler_fault() if on_gpu else None
+    clock = timing.Clock(on_gpu, flags.repeats or (20 if on_gpu else 3), traces, fault)
+    names = flags.parts or [name for name, part in PARTS.items() if part.by_default]
+    stop = start + 60 * (flags.minutes or (math.inf if flags.parts else _MINUTES))
+    passed = run({name: PARTS[name] for name in names}, Machine(device, clock, flags), record, stop)
     record.summarise()
     return 0 if passed else 1
 

@@ -147,18 +147,24 @@ class Expected:
         # The peers give anything in a row that sees nothing.
         self._rows = np.asarray(visible.any(1))[:, None, None]
         heads = [_last_head(x).astype(jnp.float32) for x in arrays]
-        self._output, self._gradients = jax.device_get(_reference(*heads, visible))
+        self._call = functools.partial(_reference.lower(*heads, visible).compile(), *heads, visible)
+
+    @functools.cached_property
+    def _results(self) -> Any:
+        """Not computed until needed, since it takes gigabytes that a process never gives back."""
+        return jax.device_get(self._call())
 
     def check_output(self, output: Any) -> None:
         output = np.where(self._rows, np.asarray(_last_head(output)).astype(np.float32), 0)
-        require_close("output", output, self._output, self._dtype)
+        require_close("output", output, self._results[0], self._dtype)
 
     def check_gradients(self, gradients: Sequence[Any]) -> None:
-        for name, got, wanted in zip(("dQ", "dK", "dV"), gradients, self._gradients, strict=True):
+        for name, got, wanted in zip(("dQ", "dK", "dV"), gradients, self._results[1], strict=True):
             require_close(name, _last_head(got), wanted, self._dtype)
 
 
-@jax.jit
+# Untuned, since tuning would allocate the scores, and the reference is not timed.
+@functools.partial(jax.jit, compiler_options={"xla_gpu_autotune_level": 0})
 def _reference(query: Any, key: Any, value: Any, cotangent: Any, visible: Any) -> Any:
     with jax.default_matmul_precision("highest"):
         attend = functools.partial(_attend, "reference", mask=visible)
@@ -167,8 +173,14 @@ def _reference(query: Any, key: Any, value: Any, cotangent: Any, visible: Any) -
 
 
 def require_close(name: str, got: Any, wanted: Any, dtype: Any) -> None:
-    """Rounding alone gives a relative error of under 0.5% in bfloat16."""
+    """Rounding alone gives a relative error of under 0.5% in bfloat16.
+
+    A GPU multiplies float32 as TF32 by default, which has three bits more than bfloat16.
+    """
+    bound = 2e-2
+    if dtype == jnp.float32:
+        bound = bound / 8 if jax.default_backend() == "gpu" else 1e-4
     got, wanted = (np.asarray(x).astype(np.float64) for x in (got, wanted))
     error = np.linalg.norm(got - wanted) / np.linalg.norm(wanted)
-    if not error <= (1e-4 if dtype == jnp.float32 else 2e-2):
+    if not error <= bound:
         raise WrongResultError(f"its {name} is off by {error:.2g} of the reference's norm")

@@ -67,30 +67,31 @@ class Step:
 
 
 def bandwidth(
-    clock: Clock, implementation: Any, shapes: Iterable[Shape] = LONG, *, is_h100: bool
+    clock: Clock, shape: Shape, implementation: Any, *, is_hopper: bool
 ) -> Iterator[list[Figure]]:
-    for shape in shapes:
-        step, figure = Step(shape), functools.partial(Figure, clock.basis, str(shape))
-        inputs = step.query, step.key, step.value, peers.Masking()
-        # Negating moves what copying does, and cannot be optimised away.
-        copy = peers.bind(lambda key, value: (-key, -value), step.key, step.value)
-        calls = {OURS: step.ours(implementation), "copy": copy}
-        if not (reason := peers.CUDNN.why_not(*inputs)):
-            try:
-                calls["cudnn"] = step.checked(peers.CUDNN.forward(*inputs))
-            except Exception as error:
-                reason = peers.one_line(error)
-        rates = {
-            name: step.live_bytes * (2 if name == "copy" else 1) / time.seconds / 1e9
-            for name, time in clock.measure(str(shape), calls).items()
-        }
-        over_cudnn = None if reason else rates[OURS] / rates["cudnn"]
-        share, lead = (Target(">=", 85), Target(">", 1)) if is_h100 else (None, None)
-        yield [
-            *(figure(f"{name} bandwidth", rate, "GB/s") for name, rate in rates.items()),
-            figure("share of a copy's bandwidth", 100 * rates[OURS] / rates["copy"], "%", share),
-            figure("speed over cudnn", over_cudnn, "x", lead, reason or ""),
-        ]
+    step = Step(shape)
+    inputs = step.query, step.key, step.value, peers.Masking()
+    # Negating moves what copying does, and cannot be optimised away.
+    copy = peers.bind(lambda key, value: (-key, -value), step.key, step.value)
+    calls = {OURS: step.ours(implementation), "copy": copy}
+    if not (reason := peers.CUDNN.why_not(*inputs)):
+        try:
+            calls["cudnn"] = step.checked(peers.CUDNN.forward(*inputs))
+        except Exception as error:
+            reason = peers.one_line(error)
+    rates = {
+        name: step.live_bytes * (2 if name == "copy" else 1) / time.seconds / 1e9
+        for name, time in clock.measure(str(shape), calls).items()
+    }
+    over_cudnn = None if reason else rates[OURS] / rates["cudnn"]
+    share, lead = (Target(">=", 85), Target(">", 1)) if is_hopper else (None, None)
+    figure = functools.partial(Figure, clock.basis, str(shape))
+    yield [
+        *clock.notes(str(shape)),
+        *(figure(f"{name} bandwidth", rate, "GB/s") for name, rate in rates.items()),
+        figure("share of a copy's bandwidth", 100 * rates[OURS] / rates["copy"], "%", share),
+        figure("speed over cudnn", over_cudnn, "x", lead, reason or ""),
+    ]
 
 
 def reads(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
@@ -66,19 +66,16 @@ def _compare(
         yield Figure("compiled", case, f"guard's share, {name}, {what}", share, "%", target, note)
 
 
-def times(
-    clock: Clock, implementation: Any, chosen: Iterable[Case] = CASES
-) -> Iterator[list[Figure]]:
-    for case in chosen:
-        trial, peer = speed.Trial(case), cases.ours(implementation)
-        trial.enter("guarded", peer, case.mask())
-        with patched_out():
-            trial.enter("unguarded", cases.ours(implementation), case.mask(), checked=False)
-        guarded, plain = trial.run(clock).values()
-        figure, figures = functools.partial(Figure, clock.basis, str(case)), []
-        for name in "forward", "backward":
-            used, without = guarded.seconds(name), plain.seconds(name)
-            note = f"{used * 1e3:.4g} ms with it, {without * 1e3:.4g} without"
-            share = 100 * (used - without) / used
-            figures.append(figure(f"guard's share, {name}", share, "%", note=note))
-        yield figures
+def times(clock: Clock, case: Case, implementation: Any) -> Iterator[list[Figure]]:
+    trial = speed.Trial(case)
+    trial.enter("guarded", cases.ours(implementation), case.mask())
+    with patched_out():
+        trial.enter("unguarded", cases.ours(implementation), case.mask(), checked=False)
+    guarded, plain = trial.run(clock).values()
+    figure, figures = functools.partial(Figure, clock.basis, str(case)), clock.notes(str(case))
+    for name in "forward", "backward":
+        used, without = guarded.seconds(name), plain.seconds(name)
+        note = f"{used * 1e3:.4g} ms with it, {without * 1e3:.4g} without"
+        share = 100 * (used - without) / used
+        figures.append(figure(f"guard's share, {name}", share, "%", note=note))
+    yield figures

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import maskattn
 from benchmarks import cases, peers
 from benchmarks.cases import OURS, Case
 from benchmarks.figures import THROUGHPUT, Figure, Target
 from benchmarks.timing import Clock, Time
+from maskattn import _jobs
 
 _LENGTHS = 1024, 2048, 4096, 8192, 16384
 _RIVALS = "cudnn", "tokamax"
-# Times the faster rival on an H100, forward and backward.
+# Times the faster rival on an H100 or H200, forward and backward.
 _GPU_TARGETS = {
     "no mask": (1.05, 1.2),
     "causal": (1.05, 1.2),
@@ -23,6 +25,8 @@ _GPU_TARGETS = {
     "block-sparse": (2.0, 2.0),
     "dense documents": (2.0, 2.0),
 }
+FLOAT32_CASE = Case("causal", (4, 4096, 16, 128), "float32")
+_FLOAT32_TARGETS = {"jax.nn": 3.0}  # In both passes, on any GPU.
 CPU_CASE = Case("causal", (1, 4096, 8, 64), "float32")
 
 
@@ -42,19 +46,21 @@ class Trial:
     def __init__(self, case: Case) -> None:
         self.case, self._arrays = case, case.arrays()
         self._expected = cases.Expected(self._arrays, case.visible())
-        self._calls: dict[str, Callable[[], Any]] = {}
+        self._calls: dict[str, tuple[Callable[[], Any], Callable[[], Any]]] = {}
+        self._unchecked: set[str] = set()
         self.absent: dict[str, str] = {}
 
     def enter(self, name: str, peer: peers.Peer, mask: Any, *, checked: bool = True) -> None:
-        """Compiles both passes, and raises `WrongResultError` unless they are right."""
+        """Compiles both passes, and runs them once."""
         *inputs, cotangent = self._arrays
         query, key, value = inputs
         forward = peer.forward(query, key, value, mask)
         gradient = peer.gradient(query, key, value, mask, cotangent)
-        if checked:
-            self._expected.check_output(forward())
-            self._expected.check_gradients(gradient())
-        self._calls |= {f"{name} forward": forward, f"{name} gradient": gradient}
+        forward()
+        gradient()
+        self._calls[name] = forward, gradient
+        if not checked:
+            self._unchecked.add(name)
 
     def invite(self, peer: peers.Peer) -> None:
         """Enters a peer, or notes why it cannot take part."""
@@ -68,56 +74,83 @@ class Trial:
             self.absent[peer.name] = peers.one_line(error)
 
     def run(self, clock: Clock) -> dict[str, Passes]:
-        times = clock.measure(str(self.case), self._calls)
-        names = dict.fromkeys(name.rpartition(" ")[0] for name in times)
+        """Times those that are right. Raises `WrongResultError` if the first entry is not."""
+        _jobs.wait_for_turn()
+        calls: dict[str, Callable[[], Any]] = {}
+        for name, (forward, gradient) in self._calls.items():
+            try:
+                if name not in self._unchecked:
+                    self._expected.check_output(forward())
+                    self._expected.check_gradients(gradient())
+            except cases.WrongResultError as error:
+                if not calls:
+                    raise
+                self.absent[name] = peers.one_line(error)
+            else:
+                calls |= {f"{name} forward": forward, f"{name} gradient": gradient}
+        times = clock.measure(str(self.case), calls)
+        names = [name for name in self._calls if name not in self.absent]
         return {n: Passes(times[f"{n} forward"], times[f"{n} gradient"]) for n in names}
 
 
 def gpu_cases(full: bool) -> list[Case]:
-    """Every combination, or one that varies each factor in turn, the most telling first."""
-    if full:
-        product = itertools.product(cases.MASKS, _LENGTHS, cases.HEAD_SIZES)
-        return list(itertools.starmap(Case.standard, product))
+    """Every combination, or one that varies each factor in turn. The most telling come first."""
     ordered = [
+        Case.standard("causal"),
+        FLOAT32_CASE,
         *(Case.standard(family) for family in list(cases.MASKS)[:5]),
         *(Case.standard("causal", head_size=size) for size in cases.HEAD_SIZES),
         *(Case.standard("causal", length) for length in (1024, 16384, *_LENGTHS)),
         *(Case.standard("no mask", head_size=size) for size in cases.HEAD_SIZES),
         *(Case.standard(family) for family in cases.MASKS if family != "dense documents"),
     ]
+    if full:
+        product = itertools.product(cases.MASKS, _LENGTHS, cases.HEAD_SIZES)
+        ordered += itertools.starmap(Case.standard, product)
     return list(dict.fromkeys(ordered))
 
 
 def kernels(
-    clock: Clock, chosen: Iterable[Case], implementation: Any, *, is_h100: bool
+    clock: Clock, case: Case, implementation: Any, *, is_hopper: bool
 ) -> Iterator[list[Figure]]:
-    """The kernels beside cuDNN, tokamax and XLA. The backward pass is both less the forward."""
-    for case in chosen:
-        trial, times = _race(clock, case, implementation, [peers.CUDNN, peers.TOKAMAX, peers.XLA])
-        figures = _absences(clock, trial)
-        bounds = _GPU_TARGETS.get(case.family) if is_h100 else None
-        for at, (name, work) in enumerate([("forward", 1.0), ("backward", 2.5)]):
-            figures += _throughputs(clock, case, times, name, work, {})
-            if bounds is not None:
-                figures.append(against_rivals(clock, case, times, name, bounds[at]))
-        yield figures
+    """The kernels beside cuDNN, tokamax and XLA. The backward pass is both less the forward.
+
+    With no `implementation`, it times what an ordinary call gets, and says what that is.
+    """
+    chosen = None
+    if implementation is None:
+        x = case.abstract()
+        chosen = maskattn.explain(x, x, x, mask=case.mask())
+    trial, times = _race(clock, case, implementation, [peers.CUDNN, peers.TOKAMAX, peers.XLA])
+    figures = _remarks(clock, trial)
+    if chosen is not None:
+        note = f'"{chosen.implementation}", since {chosen.reason}'
+        figures.append(Figure(clock.basis, str(case), "implementation", note=note))
+    is_float32 = case.dtype == "float32"
+    bounds = _GPU_TARGETS.get(case.family) if is_hopper and not is_float32 else None
+    for at, (name, work) in enumerate([("forward", 1.0), ("backward", 2.5)]):
+        over_each = _FLOAT32_TARGETS if is_float32 else {}
+        figures += _throughputs(clock, case, times, name, work, over_each)
+        figures.append(against_rivals(clock, case, times, name, bounds and bounds[at]))
+    yield figures
 
 
 def against_rivals(
-    clock: Clock, case: Case, times: dict[str, Passes], name: str, bound: float
+    clock: Clock, case: Case, times: dict[str, Passes], name: str, bound: float | None
 ) -> Figure:
     rivals = [rival for rival in _RIVALS if rival in times]
     best = min((times[rival].seconds(name) for rival in rivals), default=None)
     ratio = None if best is None else best / times[OURS].seconds(name)
     label, note = f"{name} speed over the fastest rival", f"of {', '.join(rivals) or 'none'}"
-    return Figure(clock.basis, str(case), label, ratio, "x", Target(">=", bound), note)
+    target = None if bound is None else Target(">=", bound)
+    return Figure(clock.basis, str(case), label, ratio, "x", target, note)
 
 
 def blockwise(clock: Clock, case: Case = CPU_CASE) -> Iterator[list[Figure]]:
     """The "xla" path beside `jax.nn` and PyTorch, and then what it saves on packed documents."""
     trial, times = _race(clock, case, "xla", [peers.XLA, peers.TORCH])
     yield [
-        *_absences(clock, trial),
+        *_remarks(clock, trial),
         *_throughputs(clock, case, times, "forward", 1.0, {"jax.nn": 4.0, "torch": 1.0}),
         *_throughputs(clock, case, times, "gradient", 3.5, {"jax.nn": 3.0, "torch": 1.0}),
     ]
@@ -149,14 +182,17 @@ def _race(
     trial = Trial(case)
     trial.enter(OURS, cases.ours(implementation), case.mask())
     for peer in others:
+        if peer is peers.XLA:
+            # Compiling it times XLA's candidate kernels, and its scores fill much of a card.
+            _jobs.wait_for_turn()
         trial.invite(peer)
     return trial, trial.run(clock)
 
 
-def _absences(clock: Clock, trial: Trial) -> list[Figure]:
-    return [
-        Figure(clock.basis, str(trial.case), name, note=why) for name, why in trial.absent.items()
-    ]
+def _remarks(clock: Clock, trial: Trial) -> list[Figure]:
+    case = str(trial.case)
+    absences = [Figure(clock.basis, case, name, note=why) for name, why in trial.absent.items()]
+    return clock.notes(case) + absences
 
 
 def _throughputs(
@@ -179,6 +215,8 @@ def _throughputs(
             target = Target(">=", bounds[peer]) if peer in bounds else None
             ratio = seconds / times[OURS].seconds(name)
             ratios.append(figure(f"{name} speed over {peer}", ratio, "x", target))
+    for peer in bounds.keys() - times.keys():
+        ratios.append(figure(f"{name} speed over {peer}", None, "x", Target(">=", bounds[peer])))
     return figures + ratios
 
 

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
 
@@ -17,7 +17,6 @@ from benchmarks import cases, decode, peers
 from benchmarks.cases import Case
 from benchmarks.figures import Figure
 from benchmarks.timing import Clock
-from maskattn import _dispatch
 from maskattn.pallas import gpu, tiles
 
 type Tiles = tuple[int, int, int]
@@ -33,10 +32,13 @@ CHOICES: dict[tiles.Pass, list[Any]] = {
 
 @dataclasses.dataclass(frozen=True)
 class Sweep:
-    """A case's head size is replaced by each one that is swept."""
+    """The search for one entry of the table, on a GPU of architecture `arch`."""
 
     clock: Clock
     config: maskattn.Pallas
+    arch: str
+    name: tiles.Pass
+    size: int
     length: int = 8192
     features: int = cases.FEATURES
     step: decode.Shape = decode.LONG[1]
@@ -44,62 +46,58 @@ class Sweep:
     @property
     def group(self) -> tiles.Group:
         """Whose entries of the table this GPU takes."""
-        arch = self.config.arch or _dispatch.device_arch() or "sm90"
-        return tiles.group_of(gpu.Gpu.named(arch, self.config.family))
+        return tiles.group_of(gpu.Gpu.named(self.arch, self.config.family))
 
-    def run(self, passes: Iterable[tiles.Pass], sizes: Iterable[int]) -> Iterator[list[Figure]]:
-        for name, size in itertools.product(passes, sizes):
-            yield from self.entry(name, size, CHOICES[name])
+    def __str__(self) -> str:
+        return f"({self.group!r}, {self.name!r}), head size {self.size}"
 
-    def entry(self, name: tiles.Pass, size: int, choices: list[Tiles]) -> Iterator[list[Figure]]:
+    def time(self, choice: Tiles) -> Iterator[list[Figure]]:
         """A backward kernel's time includes the forward pass, which is the same for each."""
-        label = f"({self.group!r}, {name!r}), head size {size}"
-        figure = functools.partial(Figure, self.clock.basis, label)
-        build, times = self._builder(name, size), {}
-        for choice in choices:
-            try:
-                call = build(choice)
-            except cases.WrongResultError as error:
-                error.add_note(f"With {label} and tiles {choice}.")
-                raise
-            except Exception as error:  # The kernels' refusal, or the compiler's.
-                yield [figure(str(choice), note=peers.one_line(error))]
-                continue
-            (time,) = self.clock.measure(label, {str(choice): call}).values()
-            times[choice] = time.seconds * 1e3
-            yield [figure(str(choice), times[choice], "ms")]
-        if times:
-            # The table's own stay behind the winner, for cards with less shared memory.
-            best = min(times, key=times.__getitem__)
-            listed = map(tuple, tiles.candidates(self.group, name, size))
-            ranked = list(dict.fromkeys([best, *listed]))
-            reason = f"The fastest of {len(times)} on {jax.devices()[0].device_kind}."
-            yield [figure("table entry", times[best], "ms", note=f"{size}: {ranked},  # {reason}")]
+        label = str(self)
+        try:
+            call = self._build(choice)
+        except (cases.WrongResultError, jax.errors.JaxRuntimeError):
+            raise
+        except Exception as error:  # The kernels' refusal, or Mosaic's.
+            yield [Figure(self.clock.basis, label, str(choice), note=peers.one_line(error))]
+            return
+        (time,) = self.clock.measure(label, {str(choice): call}).values()
+        figure = Figure(self.clock.basis, label, str(choice), time.seconds * 1e3, "ms")
+        yield [*self.clock.notes(label), figure]
 
-    def _builder(self, name: tiles.Pass, size: int) -> Callable[[Tiles], Callable[[], Any]]:
-        """Returns what compiles a choice, and checks its values."""
+    def entry(self, figures: Sequence[Figure]) -> list[Figure]:
+        """Ranks the choices that `time` has given figures for."""
+        choices = {str(choice): choice for choice in CHOICES[self.name]}
+        timed = [f for f in figures if f.case == str(self) and f.name in choices and f.value]
+        if not timed:
+            return []
+        # The table's own stay behind the winner, for cards with less shared memory.
+        best = min(timed, key=lambda figure: figure.value or 0)
+        listed = map(tuple, tiles.candidates(self.group, self.name, self.size))
+        ranked = list(dict.fromkeys([choices[best.name], *listed]))
+        note = f"{self.size}: {ranked},  # The fastest of {len(timed)} on {self.arch}."
+        return [dataclasses.replace(best, name="table entry", note=note)]
+
+    def _build(self, choice: Tiles) -> Callable[[], Any]:
+        """Compiles a choice, and checks its values."""
         config = functools.partial(dataclasses.replace, self.config)
-        if name == "decode":
-            step = decode.Step(self.step._replace(head_size=size))
-            return lambda choice: step.ours(config(forward_tiles=choice))
-        case = Case("causal", (2, self.length, self.features // size, size))
+        if self.name == "decode":
+            step = decode.Step(self.step._replace(head_size=self.size))
+            return step.ours(config(forward_tiles=choice))
+        case = Case("causal", (2, self.length, self.features // self.size, self.size))
         query, key, value, cotangent = arrays = case.arrays()
         expected, inputs = cases.Expected(arrays, case.visible()), (query, key, value, case.mask())
-
-        def build(choice: Tiles) -> Callable[[], Any]:
-            if name == "forward":
-                call = cases.ours(config(forward_tiles=choice)).forward(*inputs)
-                expected.check_output(call())
-                return call
-            if name == "backward":
-                call = cases.ours(config(backward_tiles=choice)).gradient(*inputs, cotangent)
-            else:
-                with self._dq_tiles(choice):
-                    call = cases.ours(config(reproducible=True)).gradient(*inputs, cotangent)
-            expected.check_gradients(call())
+        if self.name == "forward":
+            call = cases.ours(config(forward_tiles=choice)).forward(*inputs)
+            expected.check_output(call())
             return call
-
-        return build
+        if self.name == "backward":
+            call = cases.ours(config(backward_tiles=choice)).gradient(*inputs, cotangent)
+        else:
+            with self._dq_tiles(choice):
+                call = cases.ours(config(reproducible=True)).gradient(*inputs, cotangent)
+        expected.check_gradients(call())
+        return call
 
     @contextlib.contextmanager
     def _dq_tiles(self, choice: Tiles) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""Times calls that wait for their results: on a GPU by its own clock, on a CPU by the wall's."""
+"""Times calls that wait for their results: by the GPU's own clock, or else by the wall's."""
 
 from __future__ import annotations
 
@@ -13,7 +13,9 @@ from typing import Any, NamedTuple
 
 import jax
 
-from benchmarks.figures import Basis
+from benchmarks import peers
+from benchmarks.figures import Basis, Figure
+from maskattn import _jobs
 
 
 class Time(NamedTuple):
@@ -23,7 +25,7 @@ class Time(NamedTuple):
     process_seconds: float | None = None
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Clock:
     """How calls are timed.
 
@@ -31,23 +33,43 @@ class Clock:
       on_gpu: Whether to read the device's time from a profile.
       repeats: How many timed calls follow the first.
       traces: A folder in which to keep a `jax.profiler` trace of each call.
+      profiler_fault: Why there are no profiles. Once it is set, a GPU is timed by the wall's clock.
     """
 
     on_gpu: bool
     repeats: int
     traces: pathlib.Path | None = None
+    profiler_fault: str | None = None
 
     @property
     def basis(self) -> Basis:
-        return "GPU time" if self.on_gpu else "CPU time"
+        """The clock that the latest `measure` used."""
+        if not self.on_gpu:
+            return "CPU time"
+        return "GPU wall time" if self.profiler_fault else "GPU time"
+
+    def notes(self, case: str) -> list[Figure]:
+        if not self.profiler_fault:
+            return []
+        return [Figure(self.basis, case, "no profile", note=self.profiler_fault)]
 
     def measure(self, label: str, calls: Mapping[str, Callable[[], Any]]) -> dict[str, Time]:
-        """On a GPU the mean, and on a CPU the least of rounds in which the calls take turns."""
+        """Times all calls by one clock, while every other job is idle.
+
+        A profile gives the mean. The wall gives the least of rounds in which the calls take turns.
+        """
+        _jobs.wait_for_turn()
         for call in calls.values():
+            _jobs.report_progress()
             call()
-        if self.on_gpu:
-            return {name: self._on_device(f"{label} {name}", call) for name, call in calls.items()}
+        if self.basis == "GPU time":
+            try:
+                return {name: self._on_device(f"{label} {name}", c) for name, c in calls.items()}
+            except Exception as error:  # If the fault is a call's own, it comes again below.
+                self.profiler_fault = peers.one_line(error)
         rounds = [{name: _on_host(c) for name, c in calls.items()} for _ in range(self.repeats)]
+        if self.on_gpu:
+            return {name: Time(min(r[name].seconds for r in rounds)) for name in calls}
         for name, call in calls.items() if self.traces else ():
             self._profile(f"{label} {name}", call, 1)
         return {name: Time(*map(min, zip(*(r[name] for r in rounds)))) for name in calls}
@@ -61,7 +83,7 @@ class Clock:
         with self._folder(label) as folder:
             with jax.profiler.trace(folder, profiler_options=options):
                 for _ in range(repeats):
-                    call()
+                    _on_host(call)
             newest = max(folder.rglob("*.xplane.pb"), key=lambda path: path.stat().st_mtime)
             return jax.profiler.ProfileData.from_file(str(newest))
 
@@ -72,6 +94,13 @@ class Clock:
         else:
             with tempfile.TemporaryDirectory() as folder:
                 yield pathlib.Path(folder)
+
+
+def try_profiler() -> str | None:
+    """Why this process cannot profile its GPU, or None if it can."""
+    clock = Clock(on_gpu=True, repeats=1)
+    clock.measure("trial", {"negation": peers.bind(jax.lax.neg, jax.numpy.ones(1024))})
+    return clock.profiler_fault
 
 
 def busy_seconds(profile: Any) -> float:
@@ -97,6 +126,7 @@ def busy_seconds(profile: Any) -> float:
 
 
 def _on_host(call: Callable[[], Any]) -> Time:
+    _jobs.report_progress()
     wall, process = time.perf_counter(), time.process_time()
     call()
     return Time(time.perf_counter() - wall, time.process_time() - process)

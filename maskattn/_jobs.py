@@ -102,7 +102,7 @@ def run[K, T](
             due = min(running, key=lambda process: process.deadline)
             try:
                 wait = min(due.deadline + _GRACE_S, stop) - time.time()
-                process, kind, value = inbox.get(timeout=max(wait, 0))
+                process, kind, value = inbox.get(timeout=min(max(wait, 0), 60))
             except queue.Empty:
                 if time.time() >= due.deadline + _GRACE_S:
                     yield running.pop(due), due.end(time.time())

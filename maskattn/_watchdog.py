@@ -68,7 +68,8 @@ class Watchdog:
         elif hang is not None and hang < seconds:
             seconds, overrun = hang, f"hung: no result for {hang:g} s, and not compiling"
         self._announce(time.time() + seconds, overrun)
-        faulthandler.dump_traceback_later(max(seconds, 1e-3), exit=True, file=self._descriptor)
+        seconds = min(max(seconds, 1e-3), threading.TIMEOUT_MAX)
+        faulthandler.dump_traceback_later(seconds, exit=True, file=self._descriptor)
 
     def _concerns(self, event: str) -> bool:
         return event.startswith(_COMPILING) and threading.current_thread() is self._thread

@@ -1,9 +1,11 @@
 """The benchmarks' own logic. The code that times a GPU runs here on small cases, for its values."""
 
 import contextlib
+import functools
 import io
 import json
 import pathlib
+import pickle
 from unittest import mock
 from xml.etree import ElementTree
 
@@ -16,6 +18,10 @@ from benchmarks import __main__ as command
 from benchmarks import cases, decode, guard, machine_code, peers, skipping, speed, sweep, timing
 from benchmarks.cases import Case
 from benchmarks.figures import THROUGHPUT, Figure, Target
+from maskattn import _jobs
+from maskattn._selfcheck_cases import Device
+from maskattn._watchdog import Limits
+from tests import planted
 
 _PROFILE = """
 planes {
@@ -53,12 +59,11 @@ ENTRY %main (q: bf16[8], k: bf16[8], v: bf16[8]) -> bf16[8] {
 _SMALL = Case("left padding", (1, 32, 2, 8), "float32")
 
 
-class _Ticks:
+class _Ticks(timing.Clock):
     """A clock that runs each call, and gives it the time of the first key that its name holds."""
 
-    basis = "GPU time"
-
     def __init__(self, seconds):
+        super().__init__(on_gpu=True, repeats=1)
         self._seconds = seconds
 
     def measure(self, label, calls):
@@ -84,9 +89,31 @@ class TimingTest(absltest.TestCase):
         self.assertEqual((times, call.call_count), ({"ours": timing.Time(2.0)}, 4))
         self.assertLen(list((folder / "a_case_ours").rglob("*.xplane.pb")), 1)
 
-    def test_profile_without_a_gpu_is_an_error(self):
-        with self.assertRaisesRegex(RuntimeError, "no GPU activity"):
-            timing.Clock(True, 1).measure("case", {"ours": lambda: None})
+    def test_if_one_profile_fails_all_calls_get_the_wall_clock_and_say_so(self):
+        clock, calls = timing.Clock(True, 2), dict(a=lambda: None, b=lambda: None)
+        with (
+            mock.patch.object(timing, "busy_seconds", side_effect=[6.0, RuntimeError("CUPTI")]),
+            mock.patch.object(timing, "_on_host", return_value=timing.Time(0.5, 0.4)),
+        ):
+            times = clock.measure("case", calls)
+        self.assertEqual(times, dict.fromkeys(calls, timing.Time(0.5)))
+        (note,) = clock.notes("case")
+        self.assertEqual((note.basis, note.note), ("GPU wall time", "RuntimeError: CUPTI"))
+
+    def test_a_fault_of_the_call_is_not_blamed_on_the_profiler_alone(self):
+        call = mock.Mock(side_effect=[None, RuntimeError("CUDA"), RuntimeError("CUDA")])
+        with self.assertRaisesRegex(RuntimeError, "CUDA"):
+            timing.Clock(True, 1).measure("case", {"ours": call})
+
+    def test_profile_without_a_gpu_is_noticed(self):
+        with jax.default_device(jax.devices("cpu")[0]):
+            self.assertIn("no GPU activity", timing.try_profiler())
+
+    def test_nothing_is_timed_before_the_turn(self):
+        order = mock.Mock()
+        with mock.patch.object(_jobs, "wait_for_turn", order.turn):
+            timing.Clock(False, 1).measure("case", {"ours": order.run})
+        self.assertEqual(order.mock_calls, [mock.call.turn(), mock.call.run(), mock.call.run()])
 
     def test_cpu_calls_take_turns_and_the_least_time_counts(self):
         order = []
@@ -98,18 +125,19 @@ class TimingTest(absltest.TestCase):
 
 
 class SpeedTest(parameterized.TestCase):
-    def test_rates_ratios_and_a_wrong_peer(self):
+    @parameterized.parameters(True, False)
+    def test_rates_ratios_and_a_wrong_peer(self, is_hopper):
         ignores_the_mask = peers.JaxPeer(
             "cudnn", lambda q, k, v, _: jax.nn.dot_product_attention(q, k, v)
         )
         clock = _Ticks({"maskattn f": 1, "maskattn g": 3, "forward": 4, "gradient": 6})
-        case = Case("causal", _SMALL.shape, "float32")
+        case = Case("causal", _SMALL.shape)
         tokamax = peers.JaxPeer("tokamax", peers.XLA.attend)
         with (
             mock.patch.multiple(peers, CUDNN=ignores_the_mask, TOKAMAX=tokamax),
             jax.default_matmul_precision("highest"),
         ):
-            found = _by_name(speed.kernels(clock, [case], "xla", is_h100=True))
+            found = _by_name(speed.kernels(clock, case, "xla", is_hopper=is_hopper))
         self.assertIn("WrongResultError", found["cudnn"].note)
         self.assertNotIn("cudnn forward", found)
         flops = 4 * 2 * 8 * (32 * 33 // 2)
@@ -118,8 +146,23 @@ class SpeedTest(parameterized.TestCase):
         forward, backward = (
             found[f"{name} speed over the fastest rival"] for name in ("forward", "backward")
         )
-        self.assertEqual((forward.value, forward.met), (4, True))
-        self.assertEqual((backward.value, backward.met), (1, False))
+        self.assertEqual((forward.value, backward.value), (4, 1))
+        self.assertEqual((forward.met, backward.met), (True, False) if is_hopper else (None, None))
+
+    def test_float32_is_held_to_three_times_jax_nn_and_names_its_implementation(self):
+        clock = _Ticks({"maskattn f": 1, "maskattn g": 3, "forward": 4, "gradient": 9})
+        case = Case("causal", _SMALL.shape, "float32")
+        with jax.default_device(jax.devices("cpu")[0]):
+            found = _by_name(speed.kernels(clock, case, None, is_hopper=False))
+        ratios = [found[f"{name} speed over jax.nn"] for name in ("forward", "backward")]
+        self.assertEqual([(f.value, f.met) for f in ratios], [(4, True), (2.5, False)])
+        self.assertStartsWith(found["implementation"].note, '"xla", since')
+
+    def test_a_wrong_result_of_ours_is_never_timed(self):
+        trial = speed.Trial(_SMALL)
+        trial.enter("ours", peers.JaxPeer("ours", lambda q, k, v, _: q + k + v), None)
+        with self.assertRaisesRegex(cases.WrongResultError, "output"):
+            trial.run(_Ticks({"": 1}))
 
     @parameterized.parameters(0.0, np.nan)
     def test_wrong_gradient_is_caught(self, fill):
@@ -140,7 +183,7 @@ class SpeedTest(parameterized.TestCase):
     def test_decode_bandwidth_counts_a_copy_twice(self):
         shape = decode.Shape(2, 40, 128, heads=4, kv_heads=2, head_size=64)
         clock = _Ticks({"maskattn": 5e-9, "": 8e-9})
-        found = _by_name(decode.bandwidth(clock, "xla", [shape], is_h100=True))
+        found = _by_name(decode.bandwidth(clock, shape, "xla", is_hopper=True))
         self.assertAlmostEqual(found["maskattn bandwidth"].value, 2 * 2 * 40 * 2 * 64 * 2 / 5)
         self.assertAlmostEqual(found["share of a copy's bandwidth"].value, 80)
 
@@ -156,7 +199,7 @@ class GuardTest(absltest.TestCase):
 
         clock = Watching({"unguarded f": 3, "unguarded g": 7, "forward": 4, "gradient": 8})
         with jax.default_matmul_precision("highest"):
-            found = _by_name(guard.times(clock, "xla", [_SMALL]))
+            found = _by_name(guard.times(clock, _SMALL, "xla"))
         self.assertEqual([figure.value for figure in found.values()], [25, 0])
         self.assertEqual(has_nan, {name: name.startswith("unguarded") for name in has_nan})
 
@@ -175,58 +218,91 @@ class CountsTest(absltest.TestCase):
     def test_sweep_skips_refused_tiles_and_ranks_the_fastest_first(self):
         config = maskattn.Pallas("sm120", interpret=True, family="mma")
         step = decode.Shape(1, 40, 128, heads=2, kv_heads=1)
-        run = sweep.Sweep(_Ticks({"(64, 32, 3)": 1, "": 2}), config, step=step)
-        found = _by_name(run.entry("decode", 64, [(64, 64, 1), (64, 48, 2), (64, 32, 3)]))
+        clock = _Ticks({"(64, 32, 3)": 1, "": 2})
+        run = sweep.Sweep(clock, config, "sm120", "decode", 64, step=step)
+        groups = [g for choice in [(64, 64, 1), (64, 48, 2), (64, 32, 3)] for g in run.time(choice)]
+        found = _by_name([*groups, run.entry(list(_by_name(groups).values()))])
         self.assertIn("forward_tiles", found["(64, 48, 2)"].note)
         self.assertStartsWith(found["table entry"].note, "64: [(64, 32, 3), ")
 
 
+def _part(needs=None, by_default=True, **jobs):
+    return command.Part("", needs, lambda _: jobs, by_default)
+
+
+def _in_this_process(jobs, *args, **kwargs):
+    for key, job in jobs.items():
+        yield from ((key, result) for result in job())
+        yield key, _jobs.End("done")
+
+
 class CommandTest(parameterized.TestCase):
-    def run_command(self, parts, *arguments):
+    def run_command(self, parts, *arguments, arch=None, profiler=None):
         self.folder = pathlib.Path(self.create_tempdir())
+        device = Device("NVIDIA" if arch else "cpu", arch, None)
         with (
             mock.patch.object(command, "PARTS", parts),
+            mock.patch.object(_jobs, "call", side_effect=[device, profiler]),
             contextlib.redirect_stdout(io.StringIO()) as printed,
             contextlib.redirect_stderr(printed),
         ):
             status = command.main(["--out", str(self.folder), *arguments])
         return status, printed.getvalue(), json.loads((self.folder / "results.json").read_text())
 
-    def test_prints_saves_and_plots_and_outlives_a_failure(self):
-        def failing(_):
-            raise cases.WrongResultError("off")
+    def test_prints_saves_and_plots_as_results_come(self):
+        def first():
+            yield [Figure("CPU time", "a < b", "maskattn forward", 2.0, THROUGHPUT, Target(">", 3))]
 
-        group = [
-            Figure("CPU time", "a < b", "maskattn forward", 2.0, THROUGHPUT, Target(">=", 3)),
-            Figure("CPU time", "a < b", "absent", target=Target(">=", 1)),
-        ]
-        parts = dict(
-            bad=command.Part("", None, 1, failing),
-            good=command.Part("", None, 1, lambda _: iter([group])),
-            by_name=command.Part("", None, 0, failing),
-        )
-        status, printed, results = self.run_command(parts)
-        self.assertEqual((status, list(results["incomplete"])), (1, ["bad"]))
+        def second():
+            self.assertIn("maskattn forward", (self.folder / "results.json").read_text())
+            yield [Figure("CPU time", "a < b", "absent", target=Target(">=", 1))]
+
+        parts = dict(good=_part(a=first, b=second), by_name=_part(by_default=False, a=self.fail))
+        with mock.patch.object(_jobs, "run", _in_this_process):
+            status, printed, results = self.run_command(parts)
+        self.assertEqual((status, results["incomplete"]), (0, {}))
         self.assertIn("0 met, 1 missed, 1 not measured", printed)
         self.assertEqual([row["met"] for row in results["figures"]], [False, None])
         self.assertIn(
             "maskattn forward",
             ElementTree.parse(self.folder / "throughput.svg").getroot().itertext(),
         )
-        self.assertEqual(self.run_command(parts, "good")[0], 0)
 
-    def test_time_limit_is_shared_and_reported(self):
-        clock = mock.Mock(**{"monotonic.return_value": 0})
+    def test_a_hang_a_crash_and_a_sticky_fault_cost_one_case_each(self):
+        def jobs(machine):
+            shape = decode.Shape(1, 8, 16, heads=1, kv_heads=1, head_size=8)
+            good = functools.partial(decode.bandwidth, machine.clock, shape, "xla", is_hopper=True)
+            return dict(a=planted.hang, b=planted.crash, c=planted.sticky_fault, d=good)
 
-        def endless(_):
-            while True:
-                clock.monotonic.return_value += 10
-                yield [Figure("compiled", "case", "figure", 1)]
+        parts = dict(speed=command.Part("", "gpu", jobs))
+        with mock.patch.object(command, "_GPU_LIMITS", Limits(200, hang=10)):
+            status, printed, results = self.run_command(
+                parts, "--workers=2", arch="sm90", profiler=_jobs.End("CRASH", "in CUPTI")
+            )
+        verdicts = {case: why.split(":")[0] for case, why in results["incomplete"].items()}
+        wanted = dict(a="TIMEOUT", b="CRASH", c="ERROR")
+        self.assertEqual(verdicts, {f"speed: {k}": f"FAILED, {v}" for k, v in wanted.items()})
+        self.assertEqual(status, 1)
+        self.assertIn("illegal memory access", printed)
+        found = {row["name"]: row for row in results["figures"]}
+        self.assertGreater(found["maskattn bandwidth"]["value"], 0)
+        self.assertEqual({row["basis"] for row in found.values()}, {"GPU wall time"})
+        self.assertEqual(found["no profile"]["note"], "CRASH: in CUPTI")
 
-        parts = dict(a=command.Part("", None, 1, endless), b=command.Part("", None, 2, endless))
-        with mock.patch.object(command, "time", clock):
-            status, _, results = self.run_command(parts, "--minutes", "1")
-        self.assertEqual((status, len(results["figures"])), (0, 6))
+    @parameterized.parameters("sm80", "sm90")
+    def test_a_card_gets_the_headline_first_and_every_job_can_travel(self, arch):
+        with mock.patch.object(_jobs, "run", return_value=[]) as run:
+            self.run_command(command.PARTS, "speed", "bandwidth", "sweep", "reads", arch=arch)
+        timed, untimed = run.call_args_list
+        jobs = pickle.loads(pickle.dumps(timed.args[0]))
+        self.assertEqual(next(iter(jobs)), ("speed", "causal, 2 x 8192 x 16 x 128, bfloat16"))
+        self.assertEqual(list(jobs)[3], ("speed", "causal, 4 x 4096 x 16 x 128, float32"))
+        self.assertEqual((timed.kwargs["on_cpu"], untimed.kwargs["on_cpu"]), (False, True))
+
+    def test_time_limit_is_kept_and_reported(self):
+        parts = dict(a=_part(a=planted.hang), b=_part(a=planted.hang))
+        status, _, results = self.run_command(parts, "--minutes", "0.01")
+        self.assertEqual((status, list(results["incomplete"])), (0, ["a", "b"]))
         self.assertIn("Out of time", results["incomplete"]["a"])
 
     @parameterized.parameters("nothing", "--repeats=0", "--minutes=nan", "--head-sizes=72")
