@@ -10,15 +10,18 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 import maskattn
 from maskattn import _dispatch, _jobs, masks
-from maskattn.pallas.gpu import ARCHS, Gpu
+from maskattn.pallas.gpu import ARCHS, Gpu, UnsupportedError
 
 type Results = dict[str, Any]
 
 # Rounding the weights and the result to bfloat16 costs about a quarter of this.
-TOLERANCE = 2.0**-6
+_TOLERANCE = 2.0**-6
+_FLOAT32_TOLERANCE = 2.0**-11  # One rounding to TF32. Plain bfloat16 is several times that.
+_MAX_FLOAT32_HEAD_SIZE = 128
 
 # More tiles than any pipeline has stages, and a last one that is not a multiple of 8 rows.
 _TOKENS = 651
@@ -39,7 +42,7 @@ class Case(NamedTuple):
     Attributes:
       run: `run(implementation, data, *arrays)` gives results that each start with `[batch, token]`.
       data: Masks and the like. As constants, they would let the compiler build the schedule.
-      arrays: In bfloat16.
+      arrays: In bfloat16 or float32.
       empty: `[batch, token]`: where every result must be exactly 0.
       dense: Stands in for `run` on the reference, where that goes through a cache.
       repeats: How many runs must give the same bits.
@@ -52,6 +55,11 @@ class Case(NamedTuple):
     dense: Callable[..., Results] | None = None
     repeats: int = 1
 
+    @property
+    def tolerance(self) -> float:
+        is_float32 = any(x.dtype == np.float32 for x in self.arrays)
+        return _FLOAT32_TOLERANCE if is_float32 else _TOLERANCE
+
 
 def error(case: Case, implementation: Any) -> float:
     """The largest relative error of any row. Raises `WrongResultError` if it is too large."""
@@ -61,36 +69,42 @@ def error(case: Case, implementation: Any) -> float:
         wanted = jax.jit(reference, compiler_options=_UNTUNED)(case.data, *clean)
     run = jax.jit(functools.partial(case.run, implementation))
     got, *others = (jax.device_get(run(case.data, *case.arrays)) for _ in range(case.repeats))
-    worst = max(_row_error(name, got, wanted, case.empty) for name in wanted)
+    worst = max(_row_error(name, got, wanted, case) for name in wanted)
     for name, x in got.items():
         if any(other[name].tobytes() != x.tobytes() for other in others):
             raise WrongResultError(f"{name} differs from run to run")
     return worst
 
 
-def _row_error(name: str, results: Results, reference: Results, empty: np.ndarray) -> float:
+def _row_error(name: str, results: Results, reference: Results, case: Case) -> float:
     got, wanted = (np.asarray(x[name], np.float64) for x in (results, reference))
     if not np.isfinite(got).all():
         raise WrongResultError(f"{name} is not finite")
-    if got[empty].any():
+    if got[case.empty].any():
         raise WrongResultError(f"{name} is not 0 in an empty row")
     # A row whose terms cancel still has their rounding errors, so none counts as smaller than the
     # mean. Those of dQ are as large as the row's output, and cancel fully if it sees one key.
     sizes = np.linalg.norm(wanted, axis=-1)
-    sizes = np.maximum(sizes, sizes[~empty].mean())
+    sizes = np.maximum(sizes, sizes[~case.empty].mean())
     if name == "dQ":
         sizes = np.maximum(sizes, np.linalg.norm(reference["output"], axis=-1))
     errors = np.linalg.norm(got - wanted, axis=-1) / sizes
-    if not errors.max() <= TOLERANCE:
+    if not errors.max() <= case.tolerance:
         where = [int(i) for i in np.unravel_index(errors.argmax(), errors.shape)]
-        raise WrongResultError(f"{name} is off by {errors.max():.1%} at {where}")
+        raise WrongResultError(f"{name} is off by {_percent(errors.max())} at {where}")
     return float(errors.max())
 
 
-def _arrays(seed: int, hidden: np.ndarray, head_size: int, *heads: int) -> list[np.ndarray]:
+def _percent(share: float) -> str:
+    return f"{100 * share:.3g}%"
+
+
+def _arrays(
+    seed: int, dtype: DTypeLike, hidden: np.ndarray, head_size: int, *heads: int
+) -> list[np.ndarray]:
     rng = np.random.default_rng(seed)
     normals = [rng.standard_normal((*hidden.shape, n, head_size)) for n in heads]
-    return [np.where(hidden[..., None, None], np.nan, x).astype(jnp.bfloat16) for x in normals]
+    return [np.where(hidden[..., None, None], np.nan, x).astype(dtype) for x in normals]
 
 
 def _named(output: jax.Array, lse: jax.Array) -> Results:
@@ -98,7 +112,9 @@ def _named(output: jax.Array, lse: jax.Array) -> Results:
     return {"output": output, "exp(lse)": jnp.exp(lse)[..., None]}
 
 
-def _training(head_size: int, *, gradients: bool = False, features: bool = False) -> Case:
+def _training(
+    head_size: int, dtype: DTypeLike, *, gradients: bool = False, features: bool = False
+) -> Case:
     """Causal attention with grouped heads, over a left-padded sequence and a full one."""
     padded = np.arange(_TOKENS) < np.array([[_PADDING], [0]])
     data: dict[str, Any] = dict(mask=masks.causal() & masks.padding(key=~padded))
@@ -123,18 +139,21 @@ def _training(head_size: int, *, gradients: bool = False, features: bool = False
         output, backward = jax.vjp(attend, q, k, v)
         return dict(zip(("output", "dQ", "dK", "dV"), (output, *backward(cotangent))))
 
-    return Case(run, data, tuple(_arrays(1, padded, head_size, 2, 1, 1, 2)), padded)
+    return Case(run, data, tuple(_arrays(1, dtype, padded, head_size, 2, 1, 1, 2)), padded)
 
 
-def _decoding(head_size: int, *, paged: bool = False, float8: bool = False) -> Case:
+def _decoding(
+    head_size: int, dtype: DTypeLike, *, paged: bool = False, float8: bool = False
+) -> Case:
     """One step over a long sequence, a short one and an empty one."""
     empty, unused = _LENGTHS[:, None] == 0, np.arange(_CAPACITY) >= _LENGTHS[:, None]
-    (query,), stored = _arrays(2, empty, head_size, 8), _arrays(3, unused, head_size, 2, 2)
-    dtype, scale = (jnp.float8_e4m3fn, _FLOAT8_SCALE) if float8 else (jnp.bfloat16, 1.0)
+    (query,) = _arrays(2, dtype, empty, head_size, 8)
+    stored = _arrays(3, dtype, unused, head_size, 2, 2)
+    cache_dtype, scale = (jnp.float8_e4m3fn, _FLOAT8_SCALE) if float8 else (dtype, 1.0)
     scales: dict[str, Any] = dict(key_scale=scale, value_scale=scale) if float8 else {}
     # Rounded beforehand, so that the reference sees the numbers that the cache holds.
-    stored = [(x / scale).astype(dtype).astype(np.float32) * scale for x in stored]
-    arrays = query, *(x.astype(jnp.bfloat16) for x in stored)
+    stored = [(x / scale).astype(cache_dtype).astype(np.float32) * scale for x in stored]
+    arrays = query, *(x.astype(dtype) for x in stored)
 
     def dense(implementation: Any, lengths: Any, q: Any, k: Any, v: Any) -> Results:
         mask = masks.lengths(key=lengths)
@@ -142,13 +161,15 @@ def _decoding(head_size: int, *, paged: bool = False, float8: bool = False) -> C
         return _named(*maskattn.dot_product_attention(q, k, v, mask=mask, **options))
 
     def from_cache(implementation: Any, lengths: Any, q: Any, k: Any, v: Any) -> Results:
-        cache = maskattn.KVCache.create(len(q), *k.shape[1:], dtype=dtype, **scales)
+        cache = maskattn.KVCache.create(len(q), *k.shape[1:], dtype=cache_dtype, **scales)
         cache = cache.append(k, v).truncate(lengths)
         return _named(*cache.attend(q, implementation=implementation, return_residual=True))
 
     def from_pages(implementation: Any, lengths: Any, q: Any, k: Any, v: Any) -> Results:
         order = np.random.default_rng(4).permutation(unused.size // _PAGE_SIZE)
-        pages = [(x / scale).astype(dtype).reshape(-1, _PAGE_SIZE, *x.shape[2:]) for x in (k, v)]
+        pages = [
+            (x / scale).astype(cache_dtype).reshape(-1, _PAGE_SIZE, *x.shape[2:]) for x in (k, v)
+        ]
         table = np.where(unused[:, ::_PAGE_SIZE], -1, np.argsort(order).reshape(len(q), -1))
         options: Any = dict(scales, implementation=implementation, return_residual=True)
         keys, values = (x[order] for x in pages)
@@ -159,21 +180,24 @@ def _decoding(head_size: int, *, paged: bool = False, float8: bool = False) -> C
 
 @dataclasses.dataclass(frozen=True)
 class Check:
-    """A line of the table. `make(head_size)` gives its case."""
+    """A line of the table. `make(head_size, dtype)` gives its case."""
 
-    make: Callable[[int], Case]
+    make: Callable[[int, DTypeLike], Case]
+    dtype: DTypeLike = jnp.bfloat16
     reproducible: bool = False
     needs_float8: bool = False
     on_kernels: bool = True
 
     def case(self, head_size: int) -> Case:
-        return self.make(head_size)._replace(repeats=3 if self.reproducible else 1)
+        return self.make(head_size, self.dtype)._replace(repeats=3 if self.reproducible else 1)
 
     def why_not(self, arch: str, head_size: int) -> str | None:
         if self.on_kernels and arch not in ARCHS:
             return f'{arch} has no kernels, and gets "xla"'
         if self.needs_float8 and not Gpu.named(arch).converts_float8:
             return f'{arch} gets "xla" for FP8'
+        if self.dtype == jnp.float32 and head_size > _MAX_FLOAT32_HEAD_SIZE:
+            return f'float32 gets "xla" above head size {_MAX_FLOAT32_HEAD_SIZE}'
         return None
 
     def implementation(self, arch: str | None, interpret: bool) -> maskattn.Pallas | str:
@@ -192,6 +216,8 @@ CHECKS = {
     "paged": Check(functools.partial(_decoding, paged=True)),
     "fp8": Check(functools.partial(_decoding, float8=True), needs_float8=True),
     "paged-fp8": Check(functools.partial(_decoding, paged=True, float8=True), needs_float8=True),
+    "float32": Check(_both_passes, jnp.float32),
+    "float32-decode": Check(_decoding, jnp.float32),
     "xla": Check(_both_passes, on_kernels=False),  # It is the remedy for a fault in the others.
 }
 
@@ -219,9 +245,19 @@ class Outcome(NamedTuple):
 def judge(name: str, head_size: int, arch: str, interpret: bool) -> Iterator[Outcome]:
     """The job that runs one check at one head size."""
     check = CHECKS[name]
+    case = check.case(head_size)
     try:
-        worst = error(check.case(head_size), check.implementation(arch, interpret))
+        with jax.default_matmul_precision("default"):  # A higher one keeps float32 off the kernels.
+            worst = error(case, check.implementation(arch, interpret))
     except WrongResultError as fault:
         yield Outcome("WRONG", str(fault))
+    except ValueError as fault:
+        # Only float32, whose tiles are twice as large, may be more than a card can hold.
+        refusal = fault if isinstance(fault, UnsupportedError) else fault.__context__
+        too_large = isinstance(refusal, UnsupportedError) and "shared memory" in str(refusal)
+        if not (too_large and check.dtype == jnp.float32):
+            raise
+        yield Outcome("skipped", str(refusal))
     else:
-        yield Outcome("ok", f"largest error of a row {worst:.2%}, of {TOLERANCE:.2%} allowed")
+        allowed = _percent(case.tolerance)
+        yield Outcome("ok", f"largest error of a row {_percent(worst)}, of {allowed} allowed")

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from unittest import mock
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -16,7 +17,7 @@ from absl.testing import absltest, parameterized
 from benchmarks import offline
 from maskattn import _jobs, selfcheck
 from maskattn import _selfcheck_cases as cases
-from maskattn.pallas import interpreter
+from maskattn.pallas import gpu, interpreter
 from tests import planted
 
 _ROOT = pathlib.Path(__file__).resolve().parents[1]
@@ -180,6 +181,8 @@ class CasesTest(parameterized.TestCase):
     @parameterized.parameters(
         ("reproducible", ["forward", "backward_dkv", "backward_dq"]),
         ("paged-fp8", ["decode"]),
+        ("float32", ["forward", "backward"]),
+        ("float32-decode", ["decode"]),
     )
     def test_a_check_runs_the_kernels_that_it_is_named_for(self, name, kernels):
         check = cases.CHECKS[name]
@@ -190,7 +193,7 @@ class CasesTest(parameterized.TestCase):
         )
 
     @parameterized.parameters(
-        (np.s_[1, 3], 1.03, r"off by 3.0% at \[1, 3, 0\]"),
+        (np.s_[1, 3], 1.03, r"off by 3% at \[1, 3, 0\]"),
         (np.s_[1, 3, 0, 0], np.nan, "not finite"),
         (np.s_[0, 0, 0, 0], 1e-30, "not 0 in an empty row"),
     )
@@ -202,6 +205,20 @@ class CasesTest(parameterized.TestCase):
         self.assertEqual(cases.error(cases.Case(run, None, (), empty), "right"), 0)
         with self.assertRaisesRegex(cases.WrongResultError, f"dK is {message}"):
             cases.error(cases.Case(run, None, (), empty), "wrong")
+
+    def test_float32_is_not_passed_with_the_error_of_bfloat16(self):
+        x = cases.CHECKS["float32"].case(8).arrays[0][1:]
+        run = lambda how, _, x: {"dK": jax.lax.reduce_precision(x, 8, 7) if how == "coarse" else x}
+        with self.assertRaisesRegex(cases.WrongResultError, "dK is off by 0.[1-3]"):
+            cases.error(cases.Case(run, None, (x,), np.zeros(x.shape[:2], bool)), "coarse")
+
+    def test_only_float32_is_skipped_where_shared_memory_is_too_small(self):
+        with mock.patch.object(gpu.Gpu, "shared_bytes", 1024):
+            (outcome,) = cases.judge("float32-decode", 16, "sm89", True)
+            with self.assertRaisesRegex(ValueError, "shared memory"):
+                list(cases.judge("decode", 16, "sm89", True))
+        self.assertEqual(outcome.verdict, "skipped")
+        self.assertRegex(outcome.detail, "shared memory .* sm89 has 1024")
 
     def test_a_last_bit_that_differs_between_runs_is_found(self):
         ones = np.ones((1, 1, 1, 1), np.float32)
