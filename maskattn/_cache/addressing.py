@@ -1,15 +1,45 @@
-"""Fits a caller's mask and bias, which cover a cache's capacity, to its rounded-up storage."""
+"""Fits a caller's mask and bias to a step through a cache, and warns of what does not fit."""
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from maskattn import _checks, _masks
+from maskattn import _checks, _masks, masks
 from maskattn._cache import storage
+from maskattn._masks import Mask
+
+
+def parts(mask: Mask | None) -> list[Mask]:
+    """The masks that `&`, `|` and `~` have joined."""
+    return jax.tree.leaves(mask, is_leaf=_is_part)
+
+
+def map_parts[M: Mask | None](fn: Callable[[Mask], Mask], mask: M) -> M:
+    return jax.tree.map(fn, mask, is_leaf=_is_part)
+
+
+def _is_part(x: object) -> bool:
+    joins = _masks.Intersection | _masks.Union | _masks.Complement
+    return isinstance(x, Mask) and not isinstance(x, joins)
+
+
+def step_mask(given: Any, causal_step: Any) -> Mask | None:
+    """The caller's mask and `causal()`, unless it names that itself or `causal_step` is False."""
+    mask = None if given is None else _masks.as_mask("mask", given)
+    names_causal = any(isinstance(part, _masks.Causal) for part in parts(mask))
+    if _checks.switch("causal_step", causal_step) and not names_causal:
+        return both(masks.causal(), mask)
+    return mask
+
+
+def both(first: Mask, second: Any) -> Mask:
+    """`first & second`, where `second` may be None."""
+    return first if second is None else first & _masks.as_mask("mask", second)
 
 
 def over_slots(name: str, x: Any, capacity: int) -> Any:
@@ -27,11 +57,12 @@ def over_slots(name: str, x: Any, capacity: int) -> Any:
     return pad(x, [(0, 0)] * (x.ndim - 1) + [(0, slots - capacity)])
 
 
-def mask_over_slots(mask: Any, capacity: int) -> _masks.Mask:
+def mask_over_slots(mask: Mask, capacity: int) -> Mask:
     """`over_slots` for every array in `mask` that has a key axis."""
     pad = functools.partial(over_slots, capacity=capacity)
 
-    def fit(part: _masks.Mask) -> _masks.Mask:
+    def fit(part: Mask) -> Mask:
+        refuse_positions(part)
         match part:
             case _masks.Dense():
                 return dataclasses.replace(part, array=pad("mask", part.array))
@@ -40,34 +71,91 @@ def mask_over_slots(mask: Any, capacity: int) -> _masks.Mask:
             case _masks.Segments():
                 digits = tuple(pad("masks.segments' key_ids", x) for x in part.key_digits)
                 return dataclasses.replace(part, key_digits=digits)
-            case _masks.Chunked() | _masks.Prefix() if part.positions is not None:
-                raise ValueError(
-                    "With a cache, mask must address slots, but got one with positions=, which is"
-                    " for self-attention without a cache. Leave positions out, and pad prompts on"
-                    " the right: a token's slot is then its position."
-                )
         return part
 
-    return jax.tree.map(fit, _masks.as_mask("mask", mask), is_leaf=_is_part)
+    return map_parts(fit, mask)
 
 
-def check_rolling(bias: Any, mask: Any) -> None:
+def refuse_positions(part: Mask) -> None:
+    if isinstance(part, _masks.Chunked | _masks.Prefix) and part.positions is not None:
+        raise ValueError(
+            "With a cache, mask must address slots, but got one with positions=, which is for"
+            " self-attention without a cache. Leave positions out, and pad prompts on the right: a"
+            " token's slot is then its position."
+        )
+
+
+def check_rolling(bias: Any, mask: Mask | None, window: int) -> None:
     """A rolling cache has no lasting slots to address, so only a key's distance can count."""
     if bias is not None:
         raise ValueError(
             "A rolling cache takes no bias, since its slots are reused. Use alibi_slopes, or a"
             " cache with no window."
         )
-    if mask is None:
-        return
-    for part in jax.tree.leaves(_masks.as_mask("mask", mask), is_leaf=_is_part):
+    for part in parts(mask):
         if not isinstance(part, _masks.Causal | _masks.Window):
             raise ValueError(
                 "With a rolling cache, whose slots are reused, mask must be made of masks.causal"
                 f" and masks.window, but got a {type(part).__name__} mask. Mark padding with"
                 " valid=, or use a cache with no window."
             )
+        if isinstance(part, _masks.Window) and part.left is not None:
+            left = _checks.known(part.left)
+            if left is not None and (left >= window).any():
+                _checks.warn(
+                    f"masks.window's left is {left.max()}, but a rolling cache with"
+                    f" window={window} shows a query only itself and the {window - 1} slots before"
+                    f" it. Create the cache with window={int(left.max()) + 1}, or narrow the mask."
+                )
 
 
-def _is_part(mask: Any) -> bool:
-    return not isinstance(mask, _masks.Intersection | _masks.Union | _masks.Complement)
+def warn_if_padding_counts(
+    mask: Mask | None, real: _checks.AnyArray | None, *, has_distances: bool
+) -> None:
+    """Warns where padding that takes slots makes a step differ from the run without padding.
+
+    Args:
+        mask: the caller's.
+        real: `[..., n]`, nonzero for the real tokens among some consecutive slots.
+        has_distances: whether ALiBi or a rolling cache's window measures distances between slots.
+    """
+    if real is None or real.shape[-1] < 2:
+        return
+    names = dict.fromkeys(filter(None, map(_counts_from_first_slot, parts(mask))))
+    has_distances |= any(isinstance(part, _masks.Window) for part in parts(mask))
+    if not names and not has_distances:
+        return
+    if (values := _checks.known(real)) is None:
+        # Traced padding may be on the right, so only the mask that it always shifts is reported.
+        if "masks.chunked" in names:
+            _checks.warn(
+                "masks.chunked counts a cache's slots, which include left padding, and valid is"
+                " traced, so that cannot be checked. Chunks are those of the run without padding"
+                " only if prompts are padded on the right."
+            )
+        return
+    values = values != 0
+    resumes = values[..., 1:] & ~values[..., :-1]
+    if names and resumes.any():
+        _checks.warn(
+            f"With a cache, {' and '.join(names)} will count slots, and padding before a real token"
+            " can take some, so the result may differ from the unpadded run. Pad on the right."
+        )
+    elif has_distances and (resumes & np.logical_or.accumulate(values, -1)[..., :-1]).any():
+        _checks.warn(
+            "With a cache, windows and ALiBi count slots, and padding between the real tokens of a"
+            " step takes some, so the result is not that of the run without padding. Pad a step"
+            " only at its ends."
+        )
+
+
+def _counts_from_first_slot(part: Mask) -> str | None:
+    """The name of a mask that left padding shifts. One that is given slots' data addresses them."""
+    match part:
+        case _masks.Chunked():
+            return "masks.chunked"
+        case _masks.Prefix() if part.name.startswith("masks.prefix"):  # Not `masks.lengths`.
+            return "masks.prefix"
+        case _masks.Function() if all(np.ndim(x) == 0 for x in jax.tree.leaves(part.arrays)):
+            return "masks.from_function"
+    return None

@@ -1,7 +1,7 @@
-"""Checks of the arguments of `KVCache`. Each returns its argument in normal form, or raises."""
+"""Checks that caches, pages and layers share. Each returns a normal form, or raises."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from maskattn import _checks
+from maskattn._cache import storage
 from maskattn._call import FLOAT8
 from maskattn._frame import MAX_LENGTH
 
@@ -35,14 +36,23 @@ def broadcasts(shape: Sequence[int], target: Sequence[int]) -> bool:
 
 def size(name: str, x: Any) -> int:
     """A positive int, small enough that adding two cannot overflow an int32 index."""
-    if _checks.count(name, x, low=1) > MAX_LENGTH:
-        raise ValueError(f"{name} must be at most {MAX_LENGTH}, but got {x}.")
-    return int(x)
+    return fixed(name, x if jax.export.is_symbolic_dim(x) else _checks.count(name, x, low=1))
 
 
-def batch_shape(shape: Any, name: str = "batch_shape") -> tuple[int, ...]:
+def batch_shape(shape: Any, name: str = "batch_shape") -> tuple[Any, ...]:
+    """Ints, or `jax.export`'s symbolic sizes."""
     sizes = tuple(shape) if isinstance(shape, (tuple, list)) else (shape,)
-    return tuple(_checks.count(f"Each size in {name}", n) for n in sizes)
+    is_symbolic = jax.export.is_symbolic_dim
+    return tuple(n if is_symbolic(n) else _checks.count(f"Each size in {name}", n) for n in sizes)
+
+
+def fixed(name: str, n: Any, limit: int = MAX_LENGTH) -> int:
+    """The size of an axis that indices run along. Unlike a batch axis, it cannot be symbolic."""
+    if jax.export.is_symbolic_dim(n):
+        raise ValueError(f"{name} must be a fixed size, but got the symbolic size {n}.")
+    if n > limit:
+        raise ValueError(f"{name} must be at most {limit}, but got {n}.")
+    return n
 
 
 def window(given: Any, capacity: int) -> int | None:
@@ -61,7 +71,10 @@ def storage_dtype(dtype: Any) -> np.dtype:
         raise TypeError(f"{wanted}, but got {dtype!r}.") from None
     if dtype is None or result not in (*_FLOATS, FLOAT8):
         raise TypeError(f"{wanted}, but got {dtype and result}.")
-    return jax.dtypes.canonicalize_dtype(result)
+    stored = jax.dtypes.canonicalize_dtype(result)
+    if stored != result and dtype is not float:
+        _checks.warn(f"dtype is {result}, but without jax_enable_x64 the cache holds {stored}.")
+    return stored
 
 
 def sharding(given: Any, batch_rank: int) -> NamedSharding | None:
@@ -89,26 +102,26 @@ def sharding(given: Any, batch_rank: int) -> NamedSharding | None:
 
 def step(name: str, x: Any, stored: jax.Array, length: int | None = None) -> jax.Array:
     """A step's keys or values, which must match their storage."""
-    x = jnp.asarray(_checks.array(name, x))
+    x = _checks.array(name, x)
     batch, tail = stored.shape[:-3], stored.shape[-2:]
     right_rank = x.ndim == stored.ndim
     if not right_rank or x.shape != (*batch, x.shape[-3] if length is None else length, *tail):
         wanted = ", ".join(map(str, (*batch, "T" if length is None else length, *tail)))
         raise ValueError(f"{name} must have shape ({wanted}) for this cache, but got {x.shape}.")
-    _check_dtype(name, x, stored)
-    return x
+    return _tokens(name, x, stored)
 
 
 def query(x: Any, stored: jax.Array) -> jax.Array:
-    x = jnp.asarray(_checks.array("query", x))
+    x = _checks.array("query", x)
     if x.ndim != stored.ndim or x.shape[:-3] != stored.shape[:-3]:
         wanted = ", ".join(map(str, (*stored.shape[:-3], "T", "N", stored.shape[-1])))
         raise ValueError(f"query must have shape ({wanted}) for this cache, but got {x.shape}.")
-    _check_dtype("query", x, stored)
-    return x
+    return _tokens("query", x, stored)
 
 
-def _check_dtype(name: str, x: jax.Array, stored: jax.Array) -> None:
+def _tokens(name: str, given: _checks.AnyArray, stored: jax.Array) -> jax.Array:
+    fixed(f"The number of tokens in {name}", given.shape[-3])
+    x = jnp.asarray(given)
     if x.dtype not in (*_FLOATS, stored.dtype):
         raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, but got {x.dtype}.")
     if stored.dtype not in (x.dtype, FLOAT8):
@@ -116,6 +129,7 @@ def _check_dtype(name: str, x: jax.Array, stored: jax.Array) -> None:
             f"{name} has dtype {x.dtype}, but the cache holds {stored.dtype}. Create the cache"
             f" with dtype={x.dtype}, or compute in {stored.dtype}."
         )
+    return x
 
 
 def per_token(name: str, x: Any, shape: tuple[int, ...]) -> Any:
@@ -126,34 +140,70 @@ def per_token(name: str, x: Any, shape: tuple[int, ...]) -> Any:
     return x
 
 
-def token_flags(valid: Any, shape: tuple[int, ...]) -> jax.Array:
-    """`valid` as booleans of the full `shape`."""
-    valid = per_token("valid", valid, shape)
-    if valid.dtype != bool and (values := _checks.known(valid)) is not None:
-        odd = values[(values != 0) & (values != 1)]
-        if odd.size:
-            raise ValueError(f"valid must be boolean, or hold only 0 and 1, but holds {odd[0]}.")
-    return jnp.broadcast_to(valid != 0, shape)
+class Valid(NamedTuple):
+    """A checked `valid`."""
+
+    given: _checks.AnyArray  # As it came, so that values that were known still are.
+    real: jax.Array  # bool[..., T]
+    failed: jax.Array | None  # bool[...]: a traced entry is negative or NaN. None if none can be.
+
+
+def valid(given: Any, shape: tuple[int, ...]) -> Valid | None:
+    """The one rule for `valid [..., T]`: booleans, or 0s and 1s of any real dtype."""
+    if given is None:
+        return None
+    given = per_token("valid", given, shape)
+    if given.dtype == bool:
+        return Valid(given, jnp.broadcast_to(given, shape), None)
+    if jnp.iscomplexobj(given):
+        raise TypeError(f"valid must be boolean, or hold only 0 and 1, but got {given.dtype}.")
+    real = jnp.broadcast_to(given != 0, shape)
+    if (values := _checks.known(given)) is None:
+        return Valid(given, real, jnp.broadcast_to(~(given >= 0).all(-1), shape[:-1]))
+    if (odd := values[(values != 0) & (values != 1)]).size:
+        raise ValueError(f"valid must be boolean, or hold only 0 and 1, but holds {odd[0]}.")
+    return Valid(given, real, None)
+
+
+def nan_where_failed(results: Any, *failures: jax.Array | None) -> Any:
+    """Puts NaN throughout each sequence that one of the `failures [...]` marks, in every result.
+
+    This is how a traced value is refused.
+    """
+
+    def mark(x: jax.Array) -> jax.Array:
+        for failed in failures:
+            if failed is not None:
+                failed = storage.shard_like(failed, x, failed.ndim)
+                x = jnp.where(jnp.expand_dims(failed, range(failed.ndim, x.ndim)), jnp.nan, x)
+        return x
+
+    return jax.tree.map(mark, results)
 
 
 def lengths(given: Any, shape: tuple[int, ...]) -> jax.Array:
     given = _checks.int32s("lengths", given, low=0)
     if not broadcasts(given.shape, shape):
         raise ValueError(f"lengths must be a scalar or have shape {shape}, but got {given.shape}.")
-    return jnp.asarray(given)
+    return jnp.asarray(given).reshape((1,) * (len(shape) - given.ndim) + given.shape)
 
 
 def attend_options(options: Mapping[str, Any]) -> None:
     for name in options:
         if name not in _ATTEND_OPTIONS:
             raise TypeError(
-                f"KVCache.attend takes no {name}. It is always causal and knows its own lengths;"
-                f" beside bias, mask and valid, it takes {', '.join(_ATTEND_OPTIONS)}."
+                f"KVCache.attend takes no {name}. It knows its own lengths and order; beside bias,"
+                f" mask, valid and causal_step, it takes {', '.join(_ATTEND_OPTIONS)}."
             )
 
 
 def fits(overflowed: jax.Array, held: jax.Array, capacity: int, step_length: int) -> None:
-    if (index := _first_known(overflowed)) is not None:
+    if (index := first_known(overflowed)) is not None:
+        if np.asarray(held)[index] > _checks.INT32.max - step_length:
+            raise ValueError(
+                f"Sequence {list(index)} would pass {_checks.INT32.max} slots, the most that a"
+                " rolling cache counts. Truncate it to 0."
+            )
         raise ValueError(
             f"The cache is full: sequence {list(index)} has length {np.asarray(held)[index]}, the"
             f" capacity is {capacity}, and a step of {step_length} does not fit or an earlier one"
@@ -162,7 +212,7 @@ def fits(overflowed: jax.Array, held: jax.Array, capacity: int, step_length: int
 
 
 def remembered(lost: jax.Array, capacity: int, window: int | None) -> None:
-    if window is not None and (index := _first_known(lost)) is not None:
+    if window is not None and (index := first_known(lost)) is not None:
         raise ValueError(
             f"lengths takes sequence {list(index)} back to tokens that this rolling cache has"
             f" forgotten. With capacity {capacity} and window {window} it can go back"
@@ -170,7 +220,8 @@ def remembered(lost: jax.Array, capacity: int, window: int | None) -> None:
         )
 
 
-def _first_known(flags: jax.Array) -> tuple[int, ...] | None:
+def first_known(flags: jax.Array) -> tuple[int, ...] | None:
+    """The index of the first True, or None if there is none or `flags` is traced."""
     values = _checks.known(flags)
     if values is None or not values.any():
         return None

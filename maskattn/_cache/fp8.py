@@ -37,11 +37,26 @@ def checked_scale(
     return jnp.array(jnp.broadcast_to(array, shape), jnp.float32, copy=True)
 
 
+def unusable(key_scale: jax.Array | None, value_scale: jax.Array | None) -> jax.Array | None:
+    """`[...]`: where scales `[..., K]` hold a value that would have been refused if known."""
+    scales = [scale for scale in (key_scale, value_scale) if scale is not None]
+    if not scales:
+        return None
+    both, limits = jnp.stack(scales, -1), np.finfo(np.float32)
+    return ~((both >= limits.tiny) & (both <= limits.max)).all((-2, -1))
+
+
+def _per_entry(scale: jax.Array, rank: int) -> jax.Array:
+    """A scale `[..., K]` or `[K]` with the `rank` axes of `[..., T, K, D]`."""
+    return jnp.expand_dims(scale[..., None, :, None], range(rank - scale.ndim - 2))
+
+
+@jax.jit  # As one step, so that `jax.debug_infs` does not see an outlier before it saturates.
 def quantise(x: jax.Array, scale: jax.Array | None) -> jax.Array:
     """The form in which `[..., T, K, D]` is stored. FP8 input is taken to be in it already."""
     if scale is None or x.dtype == FLOAT8:
         return x
-    scaled = x.astype(jnp.float32) / scale[..., None, :, None]
+    scaled = x.astype(jnp.float32) / _per_entry(scale, x.ndim)
     # e4m3 has no infinity, and a plain cast turns an outlier into NaN. So outliers saturate, but
     # an infinite input, which is a fault, still becomes NaN.
     return jnp.where(jnp.isinf(x), jnp.nan, jnp.clip(scaled, -_LARGEST, _LARGEST)).astype(FLOAT8)
@@ -50,4 +65,4 @@ def quantise(x: jax.Array, scale: jax.Array | None) -> jax.Array:
 def dequantise(stored: jax.Array, scale: jax.Array | None, dtype: np.dtype) -> jax.Array:
     if scale is None:
         return stored
-    return (stored.astype(jnp.float32) * scale[..., None, :, None]).astype(dtype)
+    return (stored.astype(jnp.float32) * _per_entry(scale, stored.ndim)).astype(dtype)

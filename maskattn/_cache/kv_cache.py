@@ -12,7 +12,7 @@ from flax import struct
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
-from maskattn import _attention, masks
+from maskattn import _checks, masks
 from maskattn._cache import checks, fp8, storage, view
 
 
@@ -83,7 +83,7 @@ class KVCache:
             dtype: that of the keys and values to come, or `jnp.float8_e4m3fn` to quantise them.
             value_head_dim: `Dv`, if it is not `Dk`.
             window: makes the cache roll. Each query sees itself and the `window - 1` tokens before
-                it, the last `capacity` tokens are kept, and a sequence can grow without limit.
+                it, the last `capacity` tokens are kept, and a sequence can grow to 2^31 - 1.
             key_scale: for FP8, a positive scalar, `[K]` or `[..., K]`; 1 by default. Keys are
                 divided by it, and saturate at 448 times it.
             value_scale: the same for the values.
@@ -150,9 +150,11 @@ class KVCache:
                 f"A step of {length} tokens cannot fit a cache whose capacity is {self.capacity}."
                 " Create the cache with a larger capacity."
             )
-        if valid is None:
-            valid = jnp.ones(length, jnp.bool_)
-        appended = _append(self, key, value, checks.token_flags(valid, key.shape[:-2]))
+        flags = checks.valid(valid, key.shape[:-2])
+        if flags is None:
+            appended = _append(self, key, value, jnp.ones(key.shape[:-2], jnp.bool_), None)
+        else:
+            appended = _append(self, key, value, flags.real, flags.failed)
         checks.fits(appended.overflowed, self.lengths, self.capacity, length)
         return appended
 
@@ -163,16 +165,22 @@ class KVCache:
         mask: masks.Mask | ArrayLike | None = None,
         *,
         valid: ArrayLike | None = None,
+        causal_step: bool = True,
         **options: Any,
     ) -> Any:
-        """Causal attention over the cache, for the queries of the step last appended.
+        """Attention over the cache, for the queries of the step last appended.
+
+        Slots that hold no real token are always hidden.
 
         Args:
             query: `[..., T, N, Dk]`, for that step's tokens, or for the last `T` of them.
             bias: broadcasts to `[..., N, T, capacity]`, and addresses slots.
-            mask: a `masks.Mask` or a boolean array, which hides more. Key `j` is slot `j`.
+            mask: a `masks.Mask` or a boolean array. Key `j` is slot `j`. `masks.causal()` is
+                added to it unless it names that itself, as `causal() | prefix(n)` does.
             valid: `[..., T]`, as given to `append`, to make the output 0 on padding. Real tokens'
                 outputs are the same without it.
+            causal_step: False leaves the order to `mask`, so the queries need not be the cache's
+                last tokens, as in cross-attention.
             **options: for `dot_product_attention`: `scale`, `softcap`, `sinks`, `alibi_slopes`,
                 `implementation`, `precision`, `return_residual` and the dropout arguments.
 
@@ -181,12 +189,8 @@ class KVCache:
         """
         checks.attend_options(options)
         query = checks.query(query, self.key)
-        if valid is not None:
-            valid = checks.token_flags(valid, query.shape[:-2])
-        in_order = options.get("alibi_slopes") is not None
-        seen = view.arguments(self, query.shape[-3], bias, mask, valid, in_order=in_order)
-        result = _attention.attend(query, **seen, **options)
-        return jax.tree.map(lambda x: view.mark_overflow(x, self.overflowed), result)
+        flags = checks.valid(valid, query.shape[:-2])
+        return view.attend(self, query, bias, mask, flags, causal_step, options)
 
     def truncate(self, lengths: ArrayLike) -> KVCache:
         """Rolls each sequence back to at most `lengths` slots. A length of 0 resets it.
@@ -208,19 +212,22 @@ class KVCache:
 
 
 @jax.jit
-def _append(cache: KVCache, key: jax.Array, value: jax.Array, valid: jax.Array) -> KVCache:
+def _append(
+    cache: KVCache, key: jax.Array, value: jax.Array, valid: jax.Array, failed: jax.Array | None
+) -> KVCache:
     cache = _adopt_sharding(cache, key)
     valid = storage.shard_like(valid, cache.valid)
     first, end = storage.real_span(valid)
     start = jnp.where(cache.lengths > 0, cache.lengths - first, 0)
-    overflowed = cache.overflowed
-    if cache.window is None:
-        overflowed |= start + end > cache.capacity
+    longest = cache.capacity if cache.window is None else _checks.INT32.max
+    overflowed = cache.overflowed | (start > longest - end)
+    if failed is not None:
+        overflowed |= storage.shard_like(failed, overflowed)
     lengths = jnp.where(overflowed, cache.lengths, start + end)
     evicted = jnp.maximum(cache.evicted, lengths - cache.capacity)
 
     accepted = valid & ~overflowed[..., None]
-    index = start[..., None] + jnp.arange(valid.shape[-1], dtype=jnp.int32)
+    index = start[..., None] + storage.arange(valid.shape[-1], valid.ndim)
     keep = accepted & (index >= evicted[..., None])
     slots = index % cache.capacity
     still_valid = cache.valid

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -9,11 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from maskattn import _attention, _call, _checks, masks
-from maskattn._cache import fp8, view
+from maskattn import _attention, _call, _checks, _masks, masks
+from maskattn._cache import addressing, checks, fp8, storage
 from maskattn._checks import AnyArray
 from maskattn._dispatch import Implementation
-from maskattn._masks import Mask, as_mask
+from maskattn._frame import Frame
+from maskattn._masks import Mask
 from maskattn._sharding import explicit
 
 _FAILED = -1  # The length of a sequence whose tokens could not be written.
@@ -27,6 +29,8 @@ def paged_attention(
     lengths: ArrayLike,
     *,
     mask: Mask | ArrayLike | None = None,
+    valid: ArrayLike | None = None,
+    causal_step: bool = True,
     scale: ArrayLike | None = None,
     local_window_size: int | tuple[int, int] | None = None,
     softcap: float | None = None,
@@ -37,7 +41,7 @@ def paged_attention(
     implementation: Implementation = None,
     return_residual: bool = False,
 ) -> Any:
-    """Causal attention of each sequence's last `T` tokens over its pages. It has no gradient.
+    """Attention of each sequence's last step over its pages. It has no gradient.
 
     A length, or a table entry in use, that is out of range raises `ValueError` where it is known.
     Where it is traced, that sequence's results are NaN, and the others' are untouched.
@@ -49,7 +53,11 @@ def paged_attention(
       page_table: `[..., pages]`: the page of each `page_size` tokens. Entries past a sequence's
         end, or wholly before `local_window_size`, may hold anything.
       lengths: `[...]`: the tokens of each sequence, those of `query` included.
-      mask: Hides more. Key `j` is a sequence's token `j`, of `pages * page_size`.
+      mask: Key `j` is a sequence's token `j`, of `pages * page_size`. `masks.causal()` is added to
+        it unless it names that itself, as `causal() | prefix(n)` does.
+      valid: `[..., T]`: the step's real tokens, as given to `append_to_pages`. They are the
+        sequence's last, wherever the padding lies, and other rows give 0. By default all are real.
+      causal_step: False leaves the order to `mask`, so the queries need not be the last tokens.
       scale: As in `dot_product_attention`, like all that follow but the two scales of the pages.
       local_window_size: How many tokens before itself a query sees.
       softcap: Caps the scaled scores.
@@ -60,24 +68,40 @@ def paged_attention(
       implementation: The kernels need a page size that is a multiple of 16.
       return_residual: Also returns the log-sum-exp.
     """
-    query = _checks.floats("query", query)
+    query = _tokens("query", query)
     if query.ndim < 3:
         raise ValueError(f"query must have shape [..., T, heads, head_size], got {query.shape}")
     keys, values = _pools(key_pages, value_pages)
-    table, counts = _addresses(page_table, lengths, query.shape[:-3])
-    steps = query.shape[-3]
-    first: Any = np.int32(0)
+    batch, steps = query.shape[:-3], query.shape[-3]
+    table, counts = _addresses(page_table, lengths, query, keys)
+    scales = _scale("key_scale", key_scale, keys), _scale("value_scale", value_scale, values)
+    flags = checks.valid(valid, query.shape[:-2])
+    visible = addressing.step_mask(mask, causal_step)
+    added: Any = steps
+    if flags is not None:
+        real = _by_sequence(flags.real, query)
+        added = real.sum(-1, dtype=jnp.int32)
+        rows = _real_rows_last(real)
+        if steps > 1:
+            frame = Frame(batch, query.shape[-2], steps, table.shape[-1] * keys.shape[1])
+            query = _move_rows(query, rows)
+            visible = addressing.map_parts(lambda x: _move_mask_rows(x, rows, frame), visible)
+        is_real = storage.arange(steps, real.ndim) >= (steps - added)[..., None]
+        visible = addressing.both(masks.padding(query=is_real), visible)
+
+    first = jnp.zeros_like(counts)
     if local_window_size is not None:
-        left = _call.window_sizes(local_window_size)[0]
-        first = jnp.maximum(jnp.maximum(counts - steps, 0) - left, 0)
+        left = jnp.maximum(_call.window_sizes(local_window_size)[0], 0)
+        first = jnp.maximum(jnp.maximum(counts, added) - added - left, 0)
     failed = _out_of_range(keys, table, first, counts, "lengths")
+    if flags is not None and causal_step:
+        failed |= _too_short(counts, added)
     counts = jnp.where(failed, 0, counts)
-    visible = masks.causal() if mask is None else masks.causal() & as_mask("mask", mask)
     results = _attention.attend(
         query,
         keys,
         values,
-        mask=visible,
+        mask=addressing.both(masks.lengths(key=counts), visible),
         page_table=jnp.clip(table, 0, len(keys) - 1),
         query_offset=counts - steps,
         scale=scale,
@@ -85,12 +109,14 @@ def paged_attention(
         softcap=softcap,
         sinks=sinks,
         alibi_slopes=alibi_slopes,
-        key_scale=_scale("key_scale", key_scale, keys),
-        value_scale=_scale("value_scale", value_scale, values),
+        key_scale=scales[0],
+        value_scale=scales[1],
         implementation=implementation,
         return_residual=return_residual,
     )
-    return jax.tree.map(lambda x: view.mark_overflow(x, failed), results)
+    if flags is not None and steps > 1:
+        results = jax.tree.map(lambda x: storage.read(x, rows), results)
+    return checks.nan_where_failed(results, _or_refused(failed, flags, scales))
 
 
 def append_to_pages(
@@ -118,8 +144,8 @@ def append_to_pages(
       lengths: `[...]`: the tokens of each sequence before this step.
       key: `[..., T, K, Dk]`, in the pages' dtype, or in any for float8 pages.
       value: `[..., T, K, Dv]`.
-      valid: `[..., T]`, True for real tokens. Only those are written, with no gaps. Pad on the
-        left, so that the step's queries line up for `paged_attention`.
+      valid: `[..., T]`, True or 1 for real tokens. Only those are written, with no gaps. Pass it
+        to `paged_attention` too, which needs it to line the step's queries up with them.
       key_scale: For float8 pages, a scalar or `[K]` that the keys are divided by; 1 by default.
       value_scale: The same for the values.
 
@@ -127,17 +153,18 @@ def append_to_pages(
       The key pages, the value pages and the lengths after the step.
     """
     keys, values = _pools(key_pages, value_pages)
-    key, value = _step("key", key, keys, key_scale), _step("value", value, values, value_scale)
+    scales = _scale("key_scale", key_scale, keys), _scale("value_scale", value_scale, values)
+    key, value = _step("key", key, keys, scales[0]), _step("value", value, values, scales[1])
     shape = key.shape[:-2]
     if value.shape[:-2] != shape:
         raise ValueError(f"key and value must have the same tokens, got {key.shape}, {value.shape}")
-    table, before = _addresses(page_table, lengths, shape[:-1])
-    real = np.ones(shape, bool) if valid is None else _checks.flags("valid", valid)
-    if real.shape != shape:
-        raise ValueError(f"valid must have shape {shape}, got {real.shape}")
-    added = real.sum(-1, dtype=np.int32)
+    table, before = _addresses(page_table, lengths, key, keys)
+    flags = checks.valid(valid, shape)
+    real = _by_sequence(jnp.ones(shape, jnp.bool_) if flags is None else flags.real, key)
+    added = real.sum(-1, dtype=jnp.int32)
     after = jnp.where(before < 0, before, before + jnp.minimum(added, _checks.INT32.max - before))
     failed = _out_of_range(keys, table, before, after, "lengths plus the step's tokens")
+    failed = _or_refused(failed, flags, scales)
 
     page_size = keys.shape[1]
     token = jnp.maximum(before[..., None] + jnp.cumsum(real, -1, dtype=jnp.int32) - 1, 0)
@@ -151,18 +178,23 @@ def append_to_pages(
 
 
 def _pools(key_pages: Any, value_pages: Any) -> tuple[jax.Array, jax.Array]:
-    keys = _checks.floats("key_pages", key_pages)
-    values = _checks.floats("value_pages", value_pages)
+    keys, values = _checks.array("key_pages", key_pages), _checks.array("value_pages", value_pages)
     if keys.ndim != 4 or keys.shape[:3] != values.shape[:-1] or 0 in keys.shape + values.shape:
         raise ValueError(
             "key_pages and value_pages must be [pages, page_size, heads, head_size], not empty, "
             f"and differ only in head size, got {keys.shape} and {values.shape}"
         )
-    return keys, values
+    slots = keys.shape[0] * keys.shape[1]
+    checks.fixed("key_pages' number of pages times their size", slots, _checks.INT32.max)
+    return _checks.floats("key_pages", keys), _checks.floats("value_pages", values)
 
 
-def _addresses(page_table: Any, lengths: Any, batch: tuple[int, ...]) -> tuple[AnyArray, AnyArray]:
-    table, counts = _checks.int32s("page_table", page_table), _checks.int32s("lengths", lengths)
+def _addresses(
+    page_table: Any, lengths: Any, step: jax.Array, pool: jax.Array
+) -> tuple[AnyArray, AnyArray]:
+    """The table and the lengths, split over a mesh as the batch of `step [..., T, heads, D]` is."""
+    batch = step.shape[:-3]
+    table, counts = _checks.integers("page_table", page_table), _checks.int32s("lengths", lengths)
     if table.ndim != len(batch) + 1 or table.shape[:-1] != batch or table.shape[-1] == 0:
         raise ValueError(
             f"page_table must have the batch axes {batch} and then at least one entry, got shape "
@@ -170,20 +202,35 @@ def _addresses(page_table: Any, lengths: Any, batch: tuple[int, ...]) -> tuple[A
         )
     if counts.shape != batch:
         raise ValueError(f"lengths must have the batch's shape {batch}, got {counts.shape}")
-    return table, counts
+    checks.fixed("page_table's entries times the page size", table.shape[-1] * pool.shape[1])
+    table = _checks.int32s("page_table", table)
+    return _by_sequence(table, step), _by_sequence(counts, step)
+
+
+def _by_sequence(x: Any, step: jax.Array) -> jax.Array:
+    if jax.sharding.get_abstract_mesh().empty and not isinstance(step, jax.core.Tracer):
+        return x  # Outside `jit`, only a mesh that is set can split host data.
+    return storage.shard_like(x, step, step.ndim - 3)
+
+
+def _tokens(name: str, x: Any) -> jax.Array:
+    x = _checks.array(name, x)
+    if x.ndim >= 3:
+        checks.fixed(f"The number of tokens in {name}", x.shape[-3])
+    return _checks.floats(name, x)
 
 
 def _scale(name: str, scale: Any, pages: jax.Array) -> jax.Array | None:
     return fp8.checked_scale(name, scale, pages.dtype, pages.shape[2])
 
 
-def _step(name: str, x: Any, pages: jax.Array, scale: Any) -> jax.Array:
+def _step(name: str, x: Any, pages: jax.Array, scale: jax.Array | None) -> jax.Array:
     """A step's keys or values, as they are stored."""
-    x = _checks.floats(name, x)
+    x = _tokens(name, x)
     if x.ndim < 3 or x.shape[-2:] != pages.shape[2:]:
         heads, size = pages.shape[2:]
         raise ValueError(f"{name} must have shape [..., T, {heads}, {size}], got {x.shape}")
-    stored = fp8.quantise(x, _scale(f"{name}_scale", scale, pages))
+    stored = fp8.quantise(x, scale)
     if stored.dtype != pages.dtype:
         raise TypeError(f"{name} must have the pages' dtype {pages.dtype}, got {x.dtype}; cast it")
     return stored
@@ -193,7 +240,7 @@ def _out_of_range(pool: jax.Array, table: AnyArray, start: Any, stop: Any, name:
     """Which sequences lack a page for a token in `[start, stop)`. Raises if that is known."""
     count, page_size = pool.shape[:2]
     capacity = table.shape[-1] * page_size
-    edges = jnp.arange(table.shape[-1], dtype=jnp.int32) * page_size
+    edges = storage.arange(table.shape[-1], table.ndim) * page_size
     used = jnp.maximum(edges, start[..., None]) < jnp.minimum(edges + page_size, stop[..., None])
     wrong = used & ((table < 0) | (table >= count))
     beyond = jnp.asarray((stop < 0) | (stop > capacity))
@@ -209,3 +256,62 @@ def _out_of_range(pool: jax.Array, table: AnyArray, start: Any, stop: Any, name:
             f"{np.asarray(table)[tuple(at)]}"
         )
     return beyond | wrong.any(-1)
+
+
+def _too_short(counts: AnyArray, added: jax.Array) -> jax.Array:
+    """Which sequences have fewer tokens than their own step. Raises if that is known."""
+    short = added > counts
+    if (index := checks.first_known(short)) is not None:
+        raise ValueError(
+            f"lengths must include the step's real tokens, but sequence {list(index)} has length "
+            f"{np.asarray(counts)[index]} and valid marks {np.asarray(added)[index]}. Pass the "
+            "lengths that append_to_pages returned, or causal_step=False for other queries"
+        )
+    return short
+
+
+def _or_refused(
+    failed: jax.Array, valid: checks.Valid | None, scales: tuple[jax.Array | None, jax.Array | None]
+) -> jax.Array:
+    """`failed`, and the sequences that a traced `valid` or scale fails."""
+    if (unusable := fp8.unusable(*scales)) is not None:
+        failed |= unusable
+    if valid is not None and valid.failed is not None:
+        failed |= storage.shard_like(valid.failed, failed)
+    return failed
+
+
+def _real_rows_last(real: jax.Array) -> jax.Array:
+    """`[..., T]`: where each row goes so that the real ones come last, in their order."""
+    padding = jnp.cumsum(~real, -1, dtype=jnp.int32)
+    later = padding[..., -1:] - padding
+    return jnp.where(real, storage.arange(real.shape[-1], real.ndim) + later, padding - 1)
+
+
+def _move_rows(x: jax.Array, rows: jax.Array) -> jax.Array:
+    """Moves row `t` of `[..., T, *rest]` to `rows[..., t]`."""
+    return storage.write(x, rows, x, jnp.ones_like(rows, jnp.bool_))
+
+
+def _move_mask_rows(part: Mask, rows: jax.Array, frame: Frame) -> Mask:
+    """`_move_rows` for what a mask holds for each query. Other masks go by its position."""
+
+    def per_query(name: str, x: AnyArray) -> jax.Array:
+        x = jnp.broadcast_to(checks.per_token(name, x, rows.shape), rows.shape)
+        return _move_rows(storage.shard_like(x, rows), rows)
+
+    addressing.refuse_positions(part)
+    match part:
+        case _masks.Padding() if part.query is not None:
+            return dataclasses.replace(part, query=per_query("masks.padding's query", part.query))
+        case _masks.Segments():
+            digits = tuple(per_query("masks.segments' query_ids", x) for x in part.query_digits)
+            return dataclasses.replace(part, query_digits=digits)
+        case _masks.FirstQueries():
+            shown = part.to_array(frame.queries, 1, batch_shape=frame.batch_shape)[..., 0, :, 0]
+            return masks.padding(query=per_query(part.name, shown))
+        case _masks.Dense() if (x := frame.align_pairs("mask", part.array)).shape[-2] > 1:
+            x = jnp.broadcast_to(x, frame.batch_shape + x.shape[-3:]).swapaxes(-3, -2)
+            x = _move_rows(storage.shard_like(x, rows, rows.ndim - 1), rows)
+            return masks.dense(x.swapaxes(-3, -2))
+    return part

@@ -20,11 +20,16 @@ def num_slots(capacity: int) -> int:
     return -(-capacity // SLOT_MULTIPLE) * SLOT_MULTIPLE
 
 
+def arange(length: int, rank: int) -> jax.Array:
+    """`[0, length)` along the last of `rank` axes."""
+    return jax.lax.broadcasted_iota(jnp.int32, (1,) * (rank - 1) + (length,), rank - 1)
+
+
 def write(stored: jax.Array, slots: jax.Array, new: jax.Array, keep: jax.Array) -> jax.Array:
     """Sets `stored[..., slots[..., t]] = new[..., t]` wherever `keep[..., t]`."""
     axis = slots.ndim - 1
     # Skipped tokens go past the end, each to a place of its own, so the indices stay unique.
-    nowhere = stored.shape[axis] + jnp.arange(slots.shape[-1], dtype=slots.dtype)
+    nowhere = stored.shape[axis] + arange(slots.shape[-1], slots.ndim)
 
     def scatter(stored: jax.Array, slots: jax.Array, new: jax.Array) -> jax.Array:
         return stored.at[slots].set(new, mode="drop", unique_indices=True)
@@ -45,7 +50,7 @@ def held_index(lengths: jax.Array, capacity: int) -> jax.Array:
     Token `i` goes to slot `i % capacity`. A cache that does not roll never gets as far as wrapping.
     """
     last = lengths[..., None] - 1
-    return last - (last - jnp.arange(capacity, dtype=jnp.int32)) % capacity
+    return last - (last - arange(capacity, last.ndim)) % capacity
 
 
 def rounded_up(x: jax.Array, fill: int = 0) -> jax.Array:
@@ -57,7 +62,7 @@ def rounded_up(x: jax.Array, fill: int = 0) -> jax.Array:
 def real_span(valid: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The index of a step's first real token, and one past its last: (0, 0) if it has none."""
     length = valid.shape[-1]
-    token = jnp.arange(length, dtype=jnp.int32)
+    token = arange(length, valid.ndim)
     end = jnp.max(jnp.where(valid, token + 1, 0), axis=-1, initial=0)
     first = jnp.min(jnp.where(valid, token, length), axis=-1, initial=length)
     return jnp.minimum(first, end), end

@@ -1,57 +1,69 @@
-"""What a step's queries see of a cache, as the arguments of one attention call."""
+"""Attention over a dense or rolling cache, for `KVCache.attend` and the layers."""
 
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 
-from maskattn import masks
-from maskattn._cache import addressing, storage
+from maskattn import _attention, masks
+from maskattn._cache import addressing, checks, fp8, storage
 
 if TYPE_CHECKING:
     from maskattn._cache.kv_cache import KVCache
 
 
-def arguments(
+def attend(
     cache: KVCache,
-    step_length: int,
+    query: jax.Array,
     bias: Any,
     mask: Any,
-    valid: jax.Array | None,
+    valid: checks.Valid | None,
+    causal_step: bool,
+    options: Mapping[str, Any],
     *,
-    in_order: bool,
-) -> dict[str, Any]:
-    """The keywords of `attend`, for the queries of the step last appended to `cache`.
+    attention: Callable[..., Any] = _attention.attend,
+    in_order: bool = False,
+) -> Any:
+    """`KVCache.attend`, whose arguments these are, once `query` and `valid` are checked.
 
-    Args:
-        cache: holds the step already.
-        step_length: `T`.
-        bias: the caller's, over `capacity` slots.
-        mask: likewise.
-        valid: boolean `[..., T]`, or None to leave the rows of padding as they come.
-        in_order: whether the keys must come oldest first, as ALiBi and sown weights need.
+    `attention` stands in for `_attention.attend`, and `in_order` gives it the keys oldest first.
     """
-    end = step_length - cache.trailing_padding  # One past the last real query.
+    mask = addressing.step_mask(mask, causal_step)
+    length, has_alibi = query.shape[-3], options.get("alibi_slopes") is not None
+    real = None if valid is None else storage.shard_like(valid.real, cache.valid)
+    end = length - cache.trailing_padding  # One past the last real query.
+    failures = [cache.overflowed, fp8.unusable(cache.key_scale, cache.value_scale)]
     if cache.window is None:
         seen = _linear(cache, end, bias, mask)
     else:
-        addressing.check_rolling(bias, mask)
-        if step_length > longest_step(cache):
+        addressing.check_rolling(bias, mask, cache.window)
+        if length > longest_step(cache):
             raise ValueError(
-                f"query has {step_length} tokens, but a rolling cache of capacity {cache.capacity}"
+                f"query has {length} tokens, but a rolling cache of capacity {cache.capacity}"
                 f" and window {cache.window} keeps the keys for at most {longest_step(cache)}."
                 " Take shorter steps, or create it with a capacity of window + T - 1."
             )
-        window = masks.window(left=cache.window - 1, right=0)
-        mask = window if mask is None else window & mask
-        as_it_lies = step_length == 1 and not in_order
-        seen = _ring(cache, mask) if as_it_lies else _unrolled(cache, end, mask)
+        windowed = addressing.both(masks.window(left=cache.window - 1, right=None), mask)
+        by_age = _visible_by_age(cache, windowed)
+        as_it_lies = length == 1 and not (in_order or has_alibi)
+        seen = _ring(cache, by_age) if as_it_lies else _unrolled(cache, end, windowed)
+        failures.append(_needs_evicted(cache, end, real, by_age))
     if valid is not None:
-        seen["mask"] &= masks.padding(query=storage.shard_like(valid, cache.valid))
-    return dict(seen, key_scale=cache.key_scale, value_scale=cache.value_scale)
+        seen["mask"] &= masks.padding(query=real)
+        failures.append(valid.failed)
+
+    # Under `jit` the cache is traced, and only this step's padding can still be known.
+    is_known = cache.window is None and not isinstance(cache.valid, jax.core.Tracer)
+    tokens = cache.valid if is_known else None if valid is None else valid.given
+    addressing.warn_if_padding_counts(
+        mask, tokens, has_distances=has_alibi or cache.window is not None
+    )
+    scales = dict(key_scale=cache.key_scale, value_scale=cache.value_scale)
+    return checks.nan_where_failed(attention(query, **seen, **scales, **options), *failures)
 
 
 def longest_step(cache: KVCache) -> int:
@@ -67,16 +79,9 @@ def widened(cache: KVCache, extra: int) -> KVCache:
     return dataclasses.replace(cache, key=key, value=value, valid=valid[..., :capacity])
 
 
-def mark_overflow(x: jax.Array, overflowed: jax.Array) -> jax.Array:
-    """NaN throughout each sequence of `x` that has overflowed."""
-    flags = overflowed.reshape(overflowed.shape + (1,) * (x.ndim - overflowed.ndim))
-    return jnp.where(flags, jnp.nan, x)
-
-
-def _linear(cache: KVCache, end: jax.Array, bias: Any, mask: Any) -> dict[str, Any]:
+def _linear(cache: KVCache, end: jax.Array, bias: Any, mask: masks.Mask | None) -> dict[str, Any]:
     """The storage itself, never a slice of it: the mask keeps an implementation to live tiles."""
-    live = masks.causal() & masks.lengths(key=cache.lengths)
-    live &= masks.padding(key=storage.rounded_up(cache.valid))
+    live = masks.lengths(key=cache.lengths) & masks.padding(key=storage.rounded_up(cache.valid))
     if mask is not None:
         live &= addressing.mask_over_slots(mask, cache.capacity)
     if bias is not None:
@@ -85,14 +90,39 @@ def _linear(cache: KVCache, end: jax.Array, bias: Any, mask: Any) -> dict[str, A
     return dict(key=cache.key, value=cache.value, bias=bias, mask=live, query_offset=offset)
 
 
-def _ring(cache: KVCache, mask: masks.Mask) -> dict[str, Any]:
-    """One query does not mind the order of its keys, so the mask is rotated instead of them."""
+def _visible_by_age(cache: KVCache, mask: masks.Mask) -> jax.Array:
+    """`[..., capacity]`: whether a rolling cache's mask shows the key so many slots back."""
+    batch = cache.lengths.shape
+    varies = any(jnp.ndim(size) for size in jax.tree.leaves(mask))
     last = cache.capacity - 1
-    oldest_first = mask.to_array(1, cache.capacity, query_offset=last).reshape(cache.capacity)
+    row = mask.to_array(1, cache.capacity, query_offset=last, batch_shape=batch if varies else ())
+    return storage.shard_like(
+        jnp.broadcast_to(row[..., 0, 0, ::-1], cache.valid.shape), cache.valid
+    )
+
+
+def _needs_evicted(
+    cache: KVCache, end: jax.Array, real: jax.Array | None, by_age: jax.Array
+) -> jax.Array:
+    """Where a query sees a key that is gone, as one can between a `truncate` and an `append`."""
+    first = end - 1 if real is None else storage.real_span(real)[0]
+    reach = jnp.where(by_age, storage.arange(cache.capacity, by_age.ndim), 0).max(-1)
+    oldest = jnp.maximum(cache.lengths - (end - first) - reach, 0)
+    lost = (end > 0) & (oldest < cache.evicted) & ~cache.overflowed
+    if real is not None:
+        lost &= real.any(-1)
+    if (index := checks.first_known(lost)) is not None:
+        raise ValueError(
+            f"query sees tokens of sequence {list(index)} that this rolling cache has forgotten."
+            " After truncate, append a step before attending, or give the cache a larger capacity."
+        )
+    return lost
+
+
+def _ring(cache: KVCache, by_age: jax.Array) -> dict[str, Any]:
+    """One query does not mind the order of its keys, so the mask is rotated instead of them."""
     age = cache.lengths[..., None] - 1 - storage.held_index(cache.lengths, cache.capacity)
-    per_sequence = jnp.broadcast_to(oldest_first, cache.lengths.shape + (cache.capacity,))
-    per_sequence = storage.shard_like(per_sequence, cache.valid)
-    in_reach = storage.read(per_sequence, last - age)
+    in_reach = storage.read(by_age, age)
     live = masks.lengths(key=jnp.minimum(cache.lengths, cache.capacity))
     live &= masks.padding(key=storage.rounded_up(cache.valid & in_reach))
     return dict(key=cache.key, value=cache.value, bias=None, mask=live, query_offset=None)
@@ -100,7 +130,7 @@ def _ring(cache: KVCache, mask: masks.Mask) -> dict[str, Any]:
 
 def _unrolled(cache: KVCache, end: jax.Array, mask: masks.Mask) -> dict[str, Any]:
     """A copy of the last `capacity` tokens, oldest first."""
-    back = jnp.arange(cache.key.shape[-3], dtype=jnp.int32) - cache.capacity
+    back = storage.arange(cache.key.shape[-3], cache.valid.ndim) - cache.capacity
     key, value, valid = _read_tokens(cache, cache.lengths[..., None] + back)
     live = mask & masks.padding(key=valid)
     return dict(key=key, value=value, bias=None, mask=live, query_offset=cache.capacity - end)

@@ -50,9 +50,10 @@ def flax_attention_fn(
 
     `module` (which a layer passes for `sow_weights`) and the custom einsums need the dense weights,
     and so select the reference. `force_fp32_for_softmax` changes nothing, since the softmax is
-    always at least float32. Nor does `input_positions`: rotary positions need maskattn's layers.
+    always at least float32. `input_positions` warns, since rotary positions need our layers.
     """
-    del input_positions, force_fp32_for_softmax
+    del force_fp32_for_softmax
+    checks.unused_positions(input_positions)
     named = dict(query=query, key=key, value=value)
     q, k, v = (jnp.asarray(_checks.array(name, x)) for name, x in named.items())
     if promote_dtype is None:
@@ -82,7 +83,7 @@ def flax_attention_fn(
     if not deterministic:
         arguments |= heads.dropout_options(dropout_rate, dropout_rng, broadcast_dropout)
     hooks = heads.WeightHooks(sower(module), qk_attn_weights_einsum, attn_weights_value_einsum)
-    return heads.attend(q, arguments, hooks)
+    return checks.nan_where_additive(heads.attend(q, arguments, hooks), mask)
 
 
 def sower(module: Any) -> Callable[[jax.Array], Any] | None:

@@ -127,3 +127,24 @@ def mask(given: Any) -> Any:
             " additive mask as bias=, or as mask=(mask == 0)."
         )
     return given != 0
+
+
+def nan_where_additive(output: jax.Array, given: Any) -> jax.Array:
+    """Refuses a traced mask that `mask` would refuse: its sequences of the output are NaN."""
+    if given is None or isinstance(given, masks.Mask):
+        return output
+    given = _checks.array("mask", given)
+    if given.dtype == bool or not isinstance(given, jax.core.Tracer):
+        return output
+    batch = output.shape[:-3]
+    additive = ~(given >= 0).all(tuple(range(given.ndim))[-3:])
+    additive = additive.reshape(additive.shape[max(additive.ndim - len(batch), 0) :])
+    return cache_checks.nan_where_failed(output, jnp.broadcast_to(additive, batch))
+
+
+def unused_positions(given: Any) -> None:
+    if given is not None:
+        _checks.warn(
+            "input_positions has no effect here: only the rope= of maskattn's layers reads it."
+            " Masks and ALiBi count slots; see positions= of masks.chunked and masks.prefix."
+        )

@@ -10,9 +10,10 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from maskattn import _checks, masks
+from maskattn._cache import addressing, view
 from maskattn._cache import checks as cache_checks
-from maskattn._cache import view
 from maskattn._cache.kv_cache import KVCache
+from maskattn._frame import MAX_OFFSET
 from maskattn._layers import checks, heads
 from maskattn._sharding import explicit
 
@@ -45,10 +46,13 @@ class Call:
     query_offset: Any
     valid: Any
     input_positions: Any
+    causal_step: bool
 
     def checked(self, query_shape: tuple[int, ...], key_length: int, decode: bool) -> "Call":
         """This call in normal form, for queries of `query_shape = [..., T]`."""
-        paired = dict(valid=self.valid, input_positions=self.input_positions, decode=decode or None)
+        causal_step = _checks.switch("causal_step", self.causal_step)
+        paired = dict(valid=self.valid, input_positions=self.input_positions)
+        paired["decode"] = (decode and causal_step) or None
         for name, given in paired.items():
             if given is not None and key_length != query_shape[-1]:
                 raise ValueError(
@@ -61,18 +65,17 @@ class Call:
                 "query_offset must be None while decoding, where the cache sets it, but got"
                 f" {self.query_offset!r}."
             )
-        valid, positions = self.valid, self.input_positions
+        positions = self.input_positions
         return dataclasses.replace(
             self,
-            mask=checks.mask(self.mask),
             is_causal=_checks.switch("is_causal", self.is_causal),
-            valid=None if valid is None else cache_checks.token_flags(valid, query_shape),
+            valid=cache_checks.valid(self.valid, query_shape),
             input_positions=None if positions is None else checks.positions(positions, query_shape),
         )
 
     def blank_padding(self, x: jax.Array) -> jax.Array:
         """Zeroes an input's padding, where a NaN would reach the projections' gradients."""
-        return x if self.valid is None else jnp.where(self.valid[..., None], x, 0)
+        return x if self.valid is None else jnp.where(self.valid.real[..., None], x, 0)
 
 
 def compute_dtype(dtype: DTypeLike | None, projected: Heads) -> jnp.dtype:
@@ -99,10 +102,17 @@ def prepare(
         query = _same_shape("query_norm", query, norms[0](query))
     if norms[1] is not None:
         key = _same_shape("key_norm", key, norms[1](key))
-    if rope is not None:
-        query_positions = _positions(query, call, cache, call.query_offset)
-        query = _same_shape("rope", query, rope(query, query_positions))
-        key = _same_shape("rope", key, rope(key, _positions(key, call, cache)))
+    if rope is None:
+        checks.unused_positions(call.input_positions)
+    else:
+        query_start, key_start = call.query_offset, None
+        if query_start is not None:
+            query_start = _checks.int32s("query_offset", query_start).clip(-MAX_OFFSET, MAX_OFFSET)
+        if cache is not None:  # As for masks, the last query sits on the last key.
+            key_start = cache.num_tokens
+            query_start = key_start + (key.shape[-3] - query.shape[-3])
+        query = _same_shape("rope", query, rope(query, _positions(query, call, query_start)))
+        key = _same_shape("rope", key, rope(key, _positions(key, call, key_start)))
     return query.astype(dtype), key.astype(dtype), value.astype(dtype)
 
 
@@ -129,15 +139,18 @@ def attend(
     hooks: heads.WeightHooks,
 ) -> tuple[jax.Array, KVCache | None]:
     """The output `[..., T, N, D]`, and the cache, if there is one, with this step added."""
+    mask = checks.mask(call.mask)
     if cache is not None:
-        return _decode(prepared, call, cache, options, hooks)
+        output, cache = _decode(prepared, call, mask, cache, options, hooks)
+        return checks.nan_where_additive(output, call.mask), cache
     query, key, value = prepared
-    mask = call.mask
     if call.valid is not None:
-        real = masks.padding(query=call.valid, key=call.valid)
-        mask = real if mask is None else real & mask
+        mask = addressing.both(masks.padding(query=call.valid.real, key=call.valid.real), mask)
     seen = dict(key=key, value=value, bias=call.bias, mask=mask, query_offset=call.query_offset)
-    return heads.attend(query, dict(seen, is_causal=call.is_causal, **options), hooks), None
+    output = heads.attend(query, dict(seen, is_causal=call.is_causal, **options), hooks)
+    if call.valid is not None:
+        output = cache_checks.nan_where_failed(output, call.valid.failed)
+    return checks.nan_where_additive(output, call.mask), None
 
 
 def create_cache(
@@ -169,43 +182,50 @@ def checked_cache(stored: Any) -> KVCache:
 def _decode(
     prepared: Heads,
     call: Call,
+    mask: Any,
     cache: KVCache,
     options: Mapping[str, Any],
     hooks: heads.WeightHooks,
 ) -> tuple[jax.Array, KVCache]:
     query, key, value = prepared
+    valid = None if call.valid is None else call.valid.given
+    source = appended = cache.append(key, value, valid=valid)
     length = query.shape[-3]
-    source = appended = cache.append(key, value, valid=call.valid)
     if cache.window is not None and length > view.longest_step(cache):
         # The step has pushed out keys that its own first queries see.
-        source = view.widened(cache, length).append(key, value, valid=call.valid)
+        source = view.widened(cache, length).append(key, value, valid=valid)
     if (sow := hooks.sow) is not None:
         hooks = dataclasses.replace(hooks, sow=lambda weights: sow(weights[..., : source.capacity]))
-    in_order = hooks.any or options["alibi_slopes"] is not None
-    seen = view.arguments(source, length, call.bias, call.mask, call.valid, in_order=in_order)
-    output = heads.attend(query, {**seen, **options}, hooks)
-    return view.mark_overflow(output, appended.overflowed), appended
+    output = view.attend(
+        source,
+        cache_checks.query(query, cache.key),
+        call.bias,
+        addressing.both(masks.causal(), mask) if call.is_causal else mask,
+        call.valid,
+        call.causal_step,
+        options,
+        attention=lambda query, **arguments: heads.attend(query, arguments, hooks),
+        in_order=hooks.any,
+    )
+    return output, appended
 
 
-def _positions(x: jax.Array, call: Call, cache: KVCache | None, offset: Any = None) -> jax.Array:
-    """The caller's positions, or else the number of real tokens before each."""
+def _positions(x: jax.Array, call: Call, start: _checks.AnyArray | None) -> jax.Array:
+    """The caller's positions, or else `start` plus the number of real tokens before each."""
     if call.input_positions is not None:
         return call.input_positions
     if call.valid is None:
         positions = jnp.broadcast_to(jnp.arange(x.shape[-3], dtype=jnp.int32), x.shape[:-2])
     else:
-        valid = explicit.whole_along(call.valid, -1)
-        positions = jnp.cumsum(valid, -1, dtype=jnp.int32) - valid
-    if cache is not None:
-        offset = cache.num_tokens
-    if offset is None:
+        real = explicit.whole_along(call.valid.real, -1).astype(jnp.int32)
+        positions = jnp.cumsum(real, -1, dtype=jnp.int32) - real
+    if start is None:
         return positions
-    offset = _checks.int32s("query_offset", offset)
-    if not cache_checks.broadcasts(offset.shape, x.shape[:-3]):
+    if not cache_checks.broadcasts(start.shape, x.shape[:-3]):
         raise ValueError(
-            f"query_offset must be an int or have shape {x.shape[:-3]}, but got {offset.shape}."
+            f"query_offset must be an int or have shape {x.shape[:-3]}, but got {start.shape}."
         )
-    return positions + jnp.asarray(offset)[..., None]
+    return positions + jnp.broadcast_to(start, x.shape[:-3])[..., None]
 
 
 def _same_shape(name: str, given: jax.Array, result: Any) -> jax.Array:

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from maskattn import _attention
+from maskattn import _attention, _checks
 from maskattn._cache import fp8
 
 _DROPOUT = ("dropout_rate", "dropout_rng", "broadcast_dropout")
@@ -52,6 +52,11 @@ def attend(query: jax.Array, arguments: Mapping[str, Any], hooks: WeightHooks) -
         raise ValueError(
             f"Got precision={arguments['precision']!r} as well as qk_attn_weights_einsum, which"
             " sets its own. Pass one or the other."
+        )
+    if (implementation := arguments.get("implementation")) not in (None, "reference"):
+        _checks.warn(
+            f"implementation={implementation!r} is not used: sow_weights and custom einsums need"
+            ' the T x S weights, so this call runs on "reference".'
         )
     options = {name: x for name, x in arguments.items() if name != "implementation"}
     key = fp8.dequantise(options.pop("key"), options.pop("key_scale", None), query.dtype)

@@ -81,17 +81,20 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
         bias: ArrayLike | None = None,
         valid: ArrayLike | None = None,
         query_offset: ArrayLike | None = None,
+        causal_step: bool = True,
     ) -> jax.Array:
         """Attends from `inputs_q [..., T, features]`. The arguments are Flax's, and the following.
 
         Args:
             mask: a `masks.Mask`, or an array as in Flax. While decoding, key `j` is cache slot `j`.
             sow_weights: stores the dense weights, and so uses the reference implementation.
-            is_causal: hides later tokens. Decoding always does.
+            is_causal: hides later tokens, whatever `mask` and `causal_step` say.
             input_positions: `[..., T]`, for `rope`. By default they count real tokens.
             bias: added to the scores; broadcasts to `[..., N, T, S]`.
             valid: `[..., T]`, True or 1 for real tokens. Padding neither sees nor is seen.
             query_offset: as in `dot_product_attention`, for `T != S` without a cache.
+            causal_step: while decoding, adds `masks.causal()` to a mask that does not name it.
+                False leaves the order to `mask` and `is_causal`, as it is without a cache.
         """
         if inputs_kv is not None:
             if inputs_k is not None or inputs_v is not None:
@@ -99,7 +102,7 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
             inputs_k = inputs_kv
         x_q, x_k, x_v = checks.inputs(inputs_q, inputs_k, inputs_v)
         cache = self._read_cache() if self.decode else None
-        call = core.Call(mask, bias, is_causal, query_offset, valid, input_positions)
+        call = core.Call(mask, bias, is_causal, query_offset, valid, input_positions, causal_step)
         call = call.checked(x_q.shape[:-1], x_k.shape[-2], decode=cache is not None)
         projected = self._project(*map(call.blank_padding, (x_q, x_k, x_v)))
         dtype = core.compute_dtype(self.dtype, projected)
@@ -189,9 +192,15 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
                 "The collection 'cache' holds cached_key, so Flax's own layer made it. This layer"
                 " takes Flax's parameters, but its cache must come from its own init."
             )
-        return (
-            core.checked_cache(self.get_variable(*_CACHE)) if self.has_variable(*_CACHE) else None
-        )
+        if not self.has_variable(*_CACHE):
+            return None
+        cache = core.checked_cache(self.get_variable(*_CACHE))
+        if (window := (self.cache_options or {}).get("window")) not in (None, cache.window):
+            _checks.warn(
+                f"cache_options has window={window}, but the cache that was passed has"
+                f" window={cache.window}, which is used. Make the cache with this layer's init."
+            )
+        return cache
 
     @nn.nowrap
     def _new_cache(self, key: jax.Array) -> KVCache:

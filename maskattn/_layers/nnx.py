@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.extend.core import primitives
 from jax.typing import ArrayLike, DTypeLike
 
 from maskattn import _checks, masks
@@ -105,22 +106,25 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         bias: ArrayLike | None = None,
         valid: ArrayLike | None = None,
         query_offset: ArrayLike | None = None,
+        causal_step: bool = True,
     ) -> jax.Array:
         """Attends from `inputs_q [..., T, features]`. The arguments are Flax's, and the following.
 
         Args:
             mask: a `masks.Mask`, or an array as in Flax. While decoding, key `j` is cache slot `j`.
-            decode: appends any number of tokens to the cache, and attends causally over it.
+            decode: appends any number of tokens to the cache, and attends over it.
             sow_weights: stores the dense weights, and so uses the reference implementation.
             input_positions: `[..., T]`, for `rope`. By default they count real tokens.
             bias: added to the scores; broadcasts to `[..., N, T, S]`.
             valid: `[..., T]`, True or 1 for real tokens. Padding neither sees nor is seen.
             query_offset: as in `dot_product_attention`, for `T != S` without a cache.
+            causal_step: while decoding, adds `masks.causal()` to a mask that does not name it.
+                False leaves the order to `mask` and `is_causal`, as it is without a cache.
         """
         x_q, x_k, x_v = checks.inputs(inputs_q, inputs_k, inputs_v)
         self._check_features(x_q, x_k, x_v)
         decode = _flag("decode", decode, self.decode)
-        call = core.Call(mask, bias, is_causal, query_offset, valid, input_positions)
+        call = core.Call(mask, bias, is_causal, query_offset, valid, input_positions, causal_step)
         call = call.checked(x_q.shape[:-1], x_k.shape[-2], decode)
         projected = (
             self.query(call.blank_padding(x_q), out_sharding=qkv_sharding),
@@ -140,7 +144,9 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         hooks = heads.WeightHooks(attention_fn.sower(self if sow_weights else None))
         output, cache = core.attend(prepared, call, cache, options, hooks)
         if cache is not None and self.cache is not None:
-            self.cache.set_value(cache)
+            before = self.cache.get_value().key
+            is_open = jax.typeof(before).weak_type and before.dtype == cache.key.dtype
+            self.cache.set_value(_weakly_typed(cache) if is_open else cache)
         return self.out(output, out_sharding=out_sharding)
 
     def init_cache(  # type: ignore[override]
@@ -159,8 +165,11 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             raise ValueError(f"input_shape must be [..., max_length, features], but got {shape}.")
         key_shape = shape[:-1] + (self.num_kv_heads, self.head_dim)
         defaults = dict(dtype=self.param_dtype if self.dtype is None else self.dtype)
-        self.cache = nnx.Cache(core.create_cache(key_shape, defaults, dict(options, dtype=dtype)))
+        cache = core.create_cache(key_shape, defaults, dict(options, dtype=dtype))
         self._cache_dtype_is_provisional = dtype is None and self.dtype is None
+        can_widen = cache.key.dtype != jax.dtypes.canonicalize_dtype(jnp.float64)
+        is_open = self._cache_dtype_is_provisional and can_widen
+        self.cache = nnx.Cache(_weakly_typed(cache) if is_open else cache)
 
     def set_view(
         self,
@@ -182,9 +191,19 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             self.deterministic = deterministic
         if decode is not None:
             self.decode = decode
-        if decode and self.cache is None and batch_size is not None and max_length is not None:
-            batch = cache_checks.batch_shape(batch_size, "batch_size")
+        if not decode or batch_size is None or max_length is None:
+            return
+        batch = cache_checks.batch_shape(batch_size, "batch_size")
+        if self.cache is None:
             self.init_cache(batch + (max_length, self.in_features))
+            return
+        cache = core.checked_cache(self.cache.get_value())
+        if batch != cache.lengths.shape or (cache.window is None and max_length != cache.capacity):
+            _checks.warn(
+                f"batch_size={batch_size} and max_length={max_length} are not used: the layer keeps"
+                f" its cache of batch shape {cache.lengths.shape} and capacity {cache.capacity}."
+                " Call init_cache for a new one."
+            )
 
     def _check_features(self, x_q: jax.Array, x_k: jax.Array, x_v: jax.Array) -> None:
         for name, x, argument, wanted in (
@@ -204,7 +223,8 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         # With no dtype anywhere, init_cache could see only the parameters'. Wider inputs widen the
         # computation, and the cache follows.
         if self._cache_dtype_is_provisional and cache.key_scale is None:
-            wider = jnp.promote_types(cache.key.dtype, dtype)
+            with jax.numpy_dtype_promotion("standard"):
+                wider = jnp.promote_types(cache.key.dtype, dtype)
             key, value = cache.key.astype(wider), cache.value.astype(wider)
             return dataclasses.replace(cache, key=key, value=value)
         return cache
@@ -224,6 +244,20 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
                 f"rngs must be an nnx.Rngs or nnx.RngStream, but got {type(rngs).__name__}."
             )
         return heads.dropout_options(self.dropout_rate, stream(), self.broadcast_dropout)
+
+
+def _weakly_typed(cache: KVCache) -> KVCache:
+    """Marks the cache's dtype as one that wider inputs may widen.
+
+    The carry of a `scan`, `fori_loop` or `while_loop` may change its dtype only if it is weakly
+    typed: JAX then converts it once, ahead of the loop.
+    """
+    convert = primitives.convert_element_type_p.bind
+    key, value = (
+        convert(x, new_dtype=x.dtype, weak_type=True, sharding=None)
+        for x in (cache.key, cache.value)
+    )
+    return dataclasses.replace(cache, key=key, value=value)
 
 
 def _setting(name: str, value: Any, shape: tuple[int, ...]) -> Any:
