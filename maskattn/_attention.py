@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from maskattn import _call, _checks, _dispatch, _reference
+from maskattn import _call, _checks, _dispatch, _guard, _reference, _settings
 from maskattn._dispatch import Implementation
 from maskattn._masks import Mask
 from maskattn._sharding import explicit, placement
@@ -123,6 +123,7 @@ def dot_product_attention(  # type: ignore[misc]
     )
 
 
+@_settings.standard()
 def attend(
     query: Any,
     key: Any,
@@ -145,10 +146,11 @@ def attend(
         return placement.attend(call.compile(), call.frame, backend, implementation, where.layout)
 
     arguments = dict(query=query, key=key, value=value, bias=bias, mask=mask, **options)
-    results = explicit.run(run, ("tn-", "tn"), arguments)
-    return results if return_residual else results[0]
+    output, lse = explicit.run(run, ("tn-", "tn"), arguments)
+    return (output, _guard.true_lse(lse)) if return_residual else output
 
 
+@_settings.standard()
 def attention_weights(
     query: Any,
     key: Any,

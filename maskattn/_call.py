@@ -103,6 +103,12 @@ def _check_arrays(
                 f"{name} must have shape [..., length, heads, head_size], with at least one head "
                 f"and one feature, got {x.shape}"
             )
+        fixed = x.shape[-3:] if paged and name != "query" else x.shape[-2:]
+        if _checks.is_symbolic(*fixed):
+            raise ValueError(
+                f"{name} cannot have a symbolic number of heads, head size or page size, got shape "
+                f"{x.shape}. Export with numbers for those; batch axes and lengths may be symbolic."
+            )
     if q.dtype not in _DTYPES:
         raise TypeError(f"query must be bfloat16, float16, float32 or float64, got {q.dtype}")
     if k.dtype != v.dtype or k.dtype != (FLOAT8 if quantised else q.dtype):
@@ -132,6 +138,10 @@ def _check_bias(bias: Any) -> jax.Array:
             f"bias must be a floating-point array to add to the scores, got {came}. "
             "Pass a mask by keyword, as mask=..."
         )
+    if bias.dtype.itemsize < 2:
+        raise TypeError(
+            f"bias must be bfloat16, float16, float32 or float64, got {bias.dtype}; cast it"
+        )
     if isinstance(bias, np.ndarray) and jax.dtypes.canonicalize_dtype(bias.dtype) != bias.dtype:
         # JAX narrows this float64 array. An entry that hides its pair must go on hiding it.
         bias = np.maximum(bias, jnp.finfo(jnp.float32).min)
@@ -152,7 +162,9 @@ def _positional_masks(is_causal: Any, window: Any) -> list[Mask]:
 def window_sizes(window: Any) -> list[_checks.AnyArray]:
     """`local_window_size` as `[left, right]`."""
     name = "local_window_size"
-    sizes = window if isinstance(window, Sequence) or np.ndim(window) else (window, window)
+    sizes = (
+        window if isinstance(window, Sequence) or getattr(window, "ndim", 0) else (window, window)
+    )
     if len(sizes) != 2:
         raise ValueError(f"{name} must be an int or a pair (left, right), got {window!r}")
     return [_checks.int32s(name, size, low=0) for size in sizes]
@@ -173,6 +185,13 @@ def _factor(name: str, x: Any, dtype: Any) -> float:
     return x
 
 
+@jax.jit
+def _nan_out_of_range(scale: jax.Array) -> jax.Array:
+    """An infinite scale would give plausible numbers under a soft cap, or empty a row."""
+    in_range = jnp.abs(scale) <= 1 / float(jnp.finfo(scale.dtype).tiny)
+    return scale * jnp.where(in_range, 1, jnp.nan).astype(scale.dtype)
+
+
 def _with_score_options(
     problem: Problem,
     frame: Frame,
@@ -190,7 +209,7 @@ def _with_score_options(
         real = any(jnp.issubdtype(scale.dtype, kind) for kind in (jnp.floating, jnp.integer))
         if scale.shape != () or not real:
             raise ValueError(f"scale must be a real scalar, got {scale.dtype}{list(scale.shape)}")
-        fields["scale"] = scale.astype(dtype).reshape(1, 1, 1, 1)
+        fields["scale"] = _nan_out_of_range(scale.astype(dtype)).reshape(1, 1, 1, 1)
     else:
         default = problem.query.shape[3] ** -0.5
         fields["fixed_scale"] = default if scale is None else _factor("scale", scale, dtype)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import numbers
 import os
@@ -13,20 +14,29 @@ import jax.numpy as jnp
 import numpy as np
 
 INT32 = np.iinfo(np.int32)
+# `contextlib` has the frames of this package's decorators.
+_OWN_FRAMES = os.path.dirname(__file__) + os.sep, os.path.splitext(contextlib.__file__)[0]
 
 type AnyArray = jax.Array | np.ndarray
 
 
 def warn(message: str) -> None:
     """Warns at the line that called into this package."""
-    warnings.warn(message, stacklevel=2, skip_file_prefixes=(os.path.dirname(__file__) + os.sep,))
+    warnings.warn(message, stacklevel=2, skip_file_prefixes=_OWN_FRAMES)
+
+
+def is_symbolic(*sizes: Any) -> bool:
+    """Whether any of `sizes` is one of `jax.export`'s symbolic dimensions."""
+    return any(map(jax.export.is_symbolic_dim, sizes))
 
 
 def array(name: str, x: Any) -> AnyArray:
     """`x` as an array. Host data stays on the host, so that 64-bit integers arrive whole."""
     if isinstance(x, jax.Array):
         return x
-    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(x))
+    if is_symbolic(x):
+        return jnp.asarray(x)
+    traced = any(isinstance(n, jax.core.Tracer) or is_symbolic(n) for n in jax.tree.leaves(x))
     try:
         host = jnp.asarray(x) if traced and isinstance(x, list | tuple) else np.asarray(x)
     except (TypeError, ValueError) as error:

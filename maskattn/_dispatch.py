@@ -11,10 +11,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.backend import get_default_device
 
-from maskattn import _checks
+from maskattn import _checks, _symbolic
 from maskattn._call import Call
 from maskattn._config import Pallas
-from maskattn._platforms import CudaOr, Refusal
+from maskattn._platforms import CudaOr, Refusal, WarnsOnCuda
 from maskattn._problem import Backend, Problem
 from maskattn._xla import Xla
 
@@ -41,6 +41,11 @@ _NEEDS_GPU = (
     "The Pallas kernels need an NVIDIA GPU, and this call runs on none. Pass "
     "implementation=maskattn.Pallas(interpret=True) to run them slowly on a CPU, or leave "
     "implementation out."
+)
+_LOWERED_FOR_GPU = (
+    'This program is lowered for CUDA, but maskattn chose the slower "xla" implementation, since '
+    "the default device was no NVIDIA GPU while tracing. Name the GPU, as in "
+    'implementation=maskattn.Pallas(arch="sm90"), or pass implementation="xla" to accept that.'
 )
 
 _warned: set[str] = set()
@@ -78,7 +83,8 @@ def select(call: Call, implementation: Any) -> Choice:
     if implementation == "xla":
         return Choice("xla", reason, xla, xla)
     if implementation is None and device_arch() is None:
-        return Choice("xla", "the default device is not an NVIDIA GPU", xla, xla)
+        backend = WarnsOnCuda(xla, _LOWERED_FOR_GPU)
+        return Choice("xla", "the default device is not an NVIDIA GPU", backend, xla)
 
     if call.unmasked.query.dtype == jnp.float32 and _wants_full_float32(call.precision):
         if implementation is None:
@@ -137,7 +143,7 @@ def _checked(name: str, implementation: Any) -> Implementation:
 def _kernels(config: Pallas, problem: Problem) -> Any:
     # Importing Pallas takes a while, which a program without a GPU is spared.
     from maskattn.pallas.backend import Kernels
-    from maskattn.pallas.gpu import Gpu
+    from maskattn.pallas.gpu import Gpu, UnsupportedError
 
     present = device_arch()
     if present is None and config.arch is None and not config.interpret:
@@ -149,5 +155,10 @@ def _kernels(config: Pallas, problem: Problem) -> Any:
         os.environ.get("XLA_FLAGS", "")
     )
     kernels = Kernels(gpu, bool(reproducible), config.forward_tiles, config.backward_tiles)
+    problem = _symbolic.piece(problem)
+    if _checks.is_symbolic(problem.key.shape[0]):
+        raise UnsupportedError(
+            f"the kernels need a fixed number of pages, got key_pages of shape {problem.key.shape}"
+        )
     kernels.check(problem)
     return kernels

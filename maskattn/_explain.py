@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from maskattn import _attention, _call, _checks, _dispatch, _schedule
+from maskattn import _attention, _call, _checks, _dispatch, _schedule, _settings
 from maskattn._coverage import Grid
 from maskattn._schedule import Schedule
 from maskattn._sharding import explicit
@@ -127,10 +127,14 @@ def explain(
     if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((mask, options))):
         raise TypeError("explain needs the values of mask and options; call it outside of jit")
     implementation = options.pop("implementation", None)
-    options.pop("return_residual", None)
+    _checks.switch("return_residual", options.pop("return_residual", False))
+    for name, x in dict(query=query, key=key, value=value, bias=bias).items():
+        if _checks.is_symbolic(*getattr(x, "shape", ())):
+            raise ValueError(f"explain counts tiles, so {name} needs fixed sizes, got {x.shape}")
     mask, options = explicit.on_host((mask, options))
     found: list[Any] = []
 
+    @_settings.standard()
     def kinds() -> jax.Array:
         q, k, v, added = map(_stand_in, (query, key, value, bias))
         call = _call.check(q, k, v, added, mask, **options)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero
 
-from maskattn import _guard
+from maskattn import _guard, _settings
 from maskattn._problem import Backend, Cotangent, Problem
 from maskattn._reverse_only import no_derivative, no_forward_mode
 from maskattn._tile import maybe, record, static, sum_to
@@ -23,7 +23,7 @@ _SCORING_FIELDS = "scale", "bias", "slopes"
 
 
 def attend(problem: Problem, backend: Backend) -> tuple[jax.Array, jax.Array]:
-    """The output `[B, T, N, Dv]` and the log-sum-exp `[B, N, T]`.
+    """The output `[B, T, N, Dv]` and the log-sum-exp `[B, N, T]`, as `_guard.finite_lse`.
 
     `vmap` and sharding are left to `backend`, which `_sharding.placement` wraps for them.
     """
@@ -34,7 +34,8 @@ def attend(problem: Problem, backend: Backend) -> tuple[jax.Array, jax.Array]:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _run_forward(backend: Backend, problem: Problem) -> tuple[jax.Array, jax.Array]:
-    return no_derivative(backend.forward)(problem)
+    output, key_lse = no_derivative(backend.forward)(problem)
+    return output, _guard.finite_lse(key_lse)
 
 
 def _with_sinks(problem: Problem, key_lse: jax.Array) -> jax.Array:
@@ -55,6 +56,7 @@ class _Saved:
     wanted: frozenset[str] = static()
 
 
+@_settings.standard()
 def _forward_rule(backend: Backend, primals: Problem) -> tuple[Any, _Saved]:
     fields = {name: getattr(primals.scoring, name) for name in _SCORING_FIELDS}
     wanted = frozenset(name for name, x in fields.items() if x is not None and x.perturbed)
@@ -68,6 +70,7 @@ def _forward_rule(backend: Backend, primals: Problem) -> tuple[Any, _Saved]:
     return (output, _with_sinks(problem, key_lse)), _Saved(problem, output, key_lse, wanted)
 
 
+@_settings.standard()
 def _backward_rule(backend: Backend, saved: _Saved, cotangents: Any) -> tuple[Problem]:
     d_output, d_lse = (None if isinstance(x, SymbolicZero) else x for x in cotangents)
     d_output = jnp.zeros_like(saved.output) if d_output is None else d_output
@@ -82,7 +85,8 @@ def _run_backward(
     backend: Backend, saved: _Saved, d_output: jax.Array, d_lse: jax.Array | None
 ) -> Problem:
     problem, wanted, dtype = saved.problem, saved.wanted, saved.key_lse.dtype
-    empty, lse = _guard.is_empty(saved.key_lse), _with_sinks(problem, saved.key_lse)
+    key_lse = _guard.true_lse(saved.key_lse)
+    empty, lse = _guard.is_empty(key_lse), _with_sinks(problem, key_lse)
     along = (saved.output.astype(dtype) * d_output.astype(dtype)).sum(-1).swapaxes(1, 2)
     along = jnp.where(empty, 0, along)
     delta = along if d_lse is None else along - d_lse
@@ -94,7 +98,7 @@ def _run_backward(
     fields: dict[str, Any] = dict.fromkeys(("positions", "seeds", *_SCORING_FIELDS))
     if "bias" in wanted and problem.scoring.bias.shape[3] == 1:  # It moves whole rows.
         wanted -= {"bias"}
-        fields["bias"] = sum_to((along - share(saved.key_lse))[..., None], problem.scoring.bias)
+        fields["bias"] = sum_to((along - share(key_lse))[..., None], problem.scoring.bias)
     cotangent = Cotangent(d_output, _guard.normaliser(lse, empty), jnp.where(empty, 0, delta))
     run = functools.partial(backend.backward, wanted=wanted)
     gradients = no_derivative(run)(problem, cotangent)

@@ -38,7 +38,7 @@ class Frame:
 
     def __post_init__(self) -> None:
         for name, length in ("query", self.queries), ("key", self.keys):
-            if length > MAX_LENGTH:
+            if not _checks.is_symbolic(length) and length > MAX_LENGTH:
                 raise ValueError(f"{name} length must be at most {MAX_LENGTH}, got {length}")
         if self.query_offset is not None:
             offset = _checks.int32s("query_offset", self.query_offset, -MAX_OFFSET, MAX_OFFSET)

@@ -65,11 +65,12 @@ class Mask(abc.ABC):
         """The dense form: booleans of shape `[*batch_shape, num_heads, T, S]`."""
         if not isinstance(batch_shape, Sequence):
             raise TypeError(f"batch_shape must be a tuple of ints, got {batch_shape!r}")
+        size = lambda name, x: x if _checks.is_symbolic(x) else _checks.count(name, x)
         frame = Frame(
-            tuple(_checks.count("batch_shape", size) for size in batch_shape),
+            tuple(size("batch_shape", x) for x in batch_shape),
             _checks.count("num_heads", num_heads),
-            _checks.count("T", T),
-            _checks.count("S", S),
+            size("T", T),
+            size("S", S),
             query_offset,
         )
         full = frame.batch, frame.heads, frame.queries, frame.keys
@@ -318,8 +319,10 @@ class Function(Mask):
             j = jnp.minimum(first + jnp.arange(WORD, dtype=jnp.int32), keys - 1)
             return _pattern.pack(self._evaluate(frame, j.reshape(1, 1, 1, WORD)))[..., 0]
 
-        firsts = jnp.arange(0, keys, WORD, dtype=jnp.int32)
-        at_once = max(1, _FUNCTION_PAIRS // (batch * heads * queries * WORD))
+        firsts = jnp.arange(_pattern.words_for(keys), dtype=jnp.int32) * WORD
+        at_once = None
+        if not _checks.is_symbolic(batch, queries, keys):
+            at_once = max(1, _FUNCTION_PAIRS // (batch * heads * queries * WORD))
         return Bits(jnp.moveaxis(lax.map(word, firsts, batch_size=at_once), 0, 3))
 
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from maskattn import _checks, _guard
+from maskattn import _checks, _guard, _settings
 from maskattn._softmax import Base, Softmax
 
 
@@ -30,12 +30,16 @@ def merge_attention(outputs: ArrayLike, lses: ArrayLike) -> tuple[jax.Array, jax
         if len(set(dtypes)) > 1:
             raise TypeError(f"outputs must have one dtype, got {dtypes}; cast them yourself")
     stacked, logits = _checks.floats("outputs", outputs), _checks.floats("lses", lses)
-    if stacked.ndim < 2 or stacked.shape[:-1] != logits.shape or len(stacked) == 0:
+    if stacked.ndim < 2 or stacked.shape[:-1] != logits.shape or stacked.shape[0] == 0:
         raise ValueError(
             "outputs must be [parts, ..., features] and lses [parts, ...], with at least one part, "
             f"got {stacked.shape} and {logits.shape}"
         )
-    return merge(stacked, logits)
+    for name, x in ("outputs", stacked), ("lses", logits):
+        if x.dtype.itemsize < 2:
+            raise TypeError(f"{name} must have at least 16 bits, got {x.dtype}; cast it yourself")
+    with _settings.standard():
+        return merge(stacked, logits)
 
 
 def merge(outputs: jax.Array, lses: jax.Array, sink: Any = None) -> tuple[jax.Array, jax.Array]:

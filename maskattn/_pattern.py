@@ -13,8 +13,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
-from maskattn._tile import WORD, Tile, maybe, negate, pad_operand, pad_to, record, static
+from maskattn._tile import WORD, Tile, maybe, negate, pad_operand, record, static
 
 type Pattern = Band | Ids | Bits | All | AnyOf | Not
 
@@ -132,11 +133,17 @@ def first_keys(count: jax.Array | int, positions: jax.Array, queries: int) -> Ba
     return Band(Side(stop=stop), Side(start=jnp.where(positions < stop, 0, jnp.int32(queries))))
 
 
+def words_for(keys: int) -> int:
+    """Written so that JAX can prove it positive for a symbolic number of keys."""
+    return (keys - 1) // WORD + 1
+
+
 def pack(visible: jax.Array) -> jax.Array:
     """Packs the last axis of a boolean array into the words of a `Bits`."""
     *shape, keys = visible.shape
-    count = -(-keys // WORD)
-    bits = pad_to(visible, -1, count * WORD).reshape(*shape, count, WORD).astype(jnp.uint32)
+    count = words_for(keys)
+    widths = [(0, 0, 0)] * len(shape) + [(0, count * WORD - keys, 0)]
+    bits = lax.pad(visible, False, widths).reshape(*shape, count, WORD).astype(jnp.uint32)
     places = jnp.broadcast_to(jnp.arange(WORD, dtype=jnp.uint32), bits.shape)
     return (bits << places).sum(-1, dtype=jnp.uint32)
 

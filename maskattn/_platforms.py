@@ -11,6 +11,7 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
+from maskattn import _checks
 from maskattn._problem import Backend, Cotangent, Gradients, Problem
 
 
@@ -44,6 +45,34 @@ class Refusal:
         query = _refuse_p.bind(problem.query, message=self.message)
         scoring = {name: getattr(problem.scoring, name) for name in wanted}
         return Gradients(query, problem.key, problem.value, scoring)
+
+
+@dataclasses.dataclass(frozen=True)
+class WarnsOnCuda:
+    """Runs `backend`, and warns with `message` if it is lowered for an NVIDIA GPU."""
+
+    backend: Backend
+    message: str
+
+    def forward(self, problem: Problem) -> tuple[jax.Array, jax.Array]:
+        query = _warn_p.bind(problem.query, message=self.message)
+        return self.backend.forward(dataclasses.replace(problem, query=query))
+
+    def backward(self, problem: Problem, cotangent: Cotangent, wanted: frozenset[str]) -> Gradients:
+        return self.backend.backward(problem, cotangent, wanted)
+
+
+def _warn(_: Any, x: Any, *, message: str) -> list[Any]:
+    _checks.warn(message)
+    return [x]
+
+
+# The identity, and no instruction.
+_warn_p = Primitive("maskattn_warn_on_cuda")
+_warn_p.def_abstract_eval(lambda x, message: x)
+_warn_p.def_impl(lambda x, message: x)
+mlir.register_lowering(_warn_p, lambda _, x, message: [x])
+mlir.register_lowering(_warn_p, _warn, platform="cuda")
 
 
 def _refuse(*_: Any, message: str) -> NoReturn:

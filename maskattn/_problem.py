@@ -59,7 +59,7 @@ class Problem:
 
     @property
     def score_dtype(self) -> jnp.dtype:
-        return jnp.promote_types(self.query.dtype, jnp.float32)
+        return jnp.dtype(jnp.float64 if self.query.dtype == jnp.float64 else jnp.float32)
 
     @property
     def may_have_empty_rows(self) -> bool:

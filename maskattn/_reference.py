@@ -17,9 +17,14 @@ from maskattn._tile import ArrayTile
 
 class Weights(NamedTuple):
     weights: jax.Array  # [B, N, T, S], after dropout.
-    lse: jax.Array  # [B, N, T]
+    lse: jax.Array  # [B, N, T]: the most negative finite number for an empty row.
     seen: jax.Array  # [B, S, N, 1]: whether any query may see a key.
     sees: jax.Array  # [B, T, N, 1]: whether a query sees any key.
+
+
+class _AllPairs(ArrayTile):
+    def read(self, operand: jax.Array) -> jax.Array:
+        return operand
 
 
 def weigh(call: Call, einsum: Callable[..., jax.Array] | None = None) -> Weights:
@@ -29,7 +34,9 @@ def weigh(call: Call, einsum: Callable[..., jax.Array] | None = None) -> Weights
     allowed = jnp.broadcast_to(True if call.mask is None else call.mask._define(call.frame), shape)
     visible, bias = allowed, scoring.bias
     if bias is not None:
-        bias = jnp.repeat(bias, problem.batch // max(len(bias), 1), axis=0)
+        if bias.shape[0] not in (1, problem.batch):
+            repeated = bias.shape[0], problem.batch // bias.shape[0], *bias.shape[1:]
+            bias = jnp.broadcast_to(bias[:, None], repeated).reshape(-1, *bias.shape[1:])
         visible &= ~(bias <= jnp.finfo(bias.dtype).min / 2)
     seen, sees = (x.swapaxes(1, 2)[..., None] for x in (allowed.any(2), visible.any(3)))
 
@@ -50,18 +57,21 @@ def weigh(call: Call, einsum: Callable[..., jax.Array] | None = None) -> Weights
     if scoring.slopes is not None:
         x -= scoring.slopes * jnp.abs(scoring.positions - call.frame.key_positions()).astype(dtype)
 
-    sink = -jnp.inf if problem.sinks is None else problem.sinks
-    x = jnp.where(visible, x, -jnp.inf)
-    x = jnp.concatenate([x, jnp.broadcast_to(jnp.asarray(sink, dtype), (*shape[:3], 1))], axis=3)
-    largest = jax.lax.stop_gradient(x.max(3, keepdims=True))
-    nothing = largest == -jnp.inf
-    weights = jnp.exp(x - jnp.where(nothing, 0, largest))
-    total = jnp.where(nothing, 1, weights.sum(3, keepdims=True))
-    lse = jnp.where(nothing, -jnp.inf, largest + jnp.log(total))[..., 0]
+    # No step makes an infinity, which `jax.debug_infs` would report.
+    lowest, column = jnp.finfo(dtype).min, (*shape[:3], 1)
+    sink = jnp.zeros((), dtype) if problem.sinks is None else problem.sinks
+    x = jnp.concatenate([jnp.where(visible, x, 0), jnp.broadcast_to(sink, column)], axis=3)
+    counts = jnp.concatenate([visible, jnp.full(column, problem.sinks is not None)], axis=3)
+    largest = jnp.maximum(jnp.where(counts, x, lowest).max(3, keepdims=True), lowest)
+    largest = jax.lax.stop_gradient(largest)
+    weights = jnp.where(counts, jnp.exp(jnp.where(counts, x - largest, 0)), 0)
+    total = weights.sum(3, keepdims=True)
+    total = jnp.where(total == 0, 1, total)
+    lse = (largest + jnp.log(total))[..., 0]
     weights = jnp.where(visible, (weights / total)[..., :-1], 0)
 
-    if scoring.seeds is not None and weights.size:
-        kept: Any = scoring.kept(ArrayTile((0, 0, 0, 0), shape, problem.batch))
+    if scoring.seeds is not None:
+        kept: Any = scoring.kept(_AllPairs((0, 0, 0, 0), shape, problem.batch))
         weights = jnp.where(kept, weights / (1 - scoring.dropout_rate), 0)
     return Weights(weights, lse, seen, sees)
 

@@ -7,17 +7,21 @@ the keys, and they count in global slots.
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from maskattn import _pattern
+from maskattn import _coverage, _pattern
 from maskattn._pattern import Band, Bits, Ids, Pattern, Side
-from maskattn._problem import Problem
+from maskattn._problem import Backend, Gradients, Problem
 from maskattn._scores import COUNTER_STEP
+from maskattn._softmax import Softmax, by_row
 from maskattn._tile import WORD, Index, maybe
+
+type Merged = tuple[Softmax, jax.Array]  # With the weighted sum of the blocks' outputs.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,6 +75,30 @@ def block(spread: Problem, queries: Tokens, keys: Tokens, key: Any, value: Any) 
     )
     pattern = cut(spread.pattern, queries, keys)
     return dataclasses.replace(spread, key=key, value=value, pattern=pattern, scoring=scoring)
+
+
+def unless_hidden[T](block: Problem, run: Callable[[Problem, T], T], carry: T) -> T:
+    """Launches nothing for a block in which no pair is visible."""
+    if block.pattern is None:
+        return run(block, carry)
+    shown = _coverage.may_show_a_pair(block.pattern, block.queries, block.keys)
+    return lax.cond(shown, lambda carry: run(block, carry), lambda carry: carry, carry)
+
+
+def merge_in(backend: Backend, block: Problem, merged: Merged) -> Merged:
+    """A step of the guarded softmax, in which a block is one key, and its lse the score."""
+    output, lse = backend.forward(block)
+    softmax, weight, rescale = merged[0].update(lse.swapaxes(1, 2)[..., None])
+    return softmax, merged[1] * by_row(rescale, output) + weight * output.astype(weight.dtype)
+
+
+def add_gradients(sums: Gradients, new: Gradients, keys: Tokens) -> Gradients:
+    """Adds a block's gradients to those of a spread problem, apart from dK and dV."""
+    scoring = {
+        name: keys.put(x, new.scoring[name]) if name == "bias" else x + new.scoring[name]
+        for name, x in sums.scoring.items()
+    }
+    return Gradients(sums.query + new.query.astype(sums.query.dtype), None, None, scoring)
 
 
 def needs_single_runs(problem: Problem) -> bool:

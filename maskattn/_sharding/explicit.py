@@ -152,6 +152,19 @@ def mesh_of(leaves: Sequence[Any]) -> AbstractMesh:
     return next((mesh for mesh in (current, *typed) if not mesh.empty), current)
 
 
+def has_open_axes(mesh: AbstractMesh) -> bool:
+    """Whether the mesh may split a call further than a `shard_map` has."""
+    return any(size > 1 and name not in mesh.manual_axes for name, size in mesh.shape.items())
+
+
+def refuse_symbolic_sizes(mesh: AbstractMesh) -> None:
+    if has_open_axes(mesh):
+        raise ValueError(
+            f"query and key cannot have symbolic sizes on the mesh {dict(mesh.shape)}, since their "
+            "sizes decide how attention is split. Export with fixed sizes, or for one device."
+        )
+
+
 def _on_host_if_scalar(x: Any) -> Any:
     """A known scalar may be a setting, such as `softcap`, and must not become a traced value."""
     if not isinstance(x, jax.Array) or x.ndim or jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
@@ -166,6 +179,9 @@ def _layout(mesh: AbstractMesh, arguments: dict[str, Any]) -> Layout | None:
     names = "query", "key_pages" if paged else "key", "value_pages" if paged else "value"
     arrays = [_checks.array(n, arguments[n.removesuffix("_pages")]) for n in names]
     shapes, specs = [x.shape for x in arrays], [_spec(x) for x in arrays]
+    if _checks.is_symbolic(*sum(shapes, ())):
+        refuse_symbolic_sizes(mesh)
+        return None
     rank = len(shapes[0])
     if rank < 3 or any(len(shape) != (4 if paged else rank) for shape in shapes[1:]):
         return None

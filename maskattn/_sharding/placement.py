@@ -10,16 +10,15 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.sharding import AbstractMesh
 
-from maskattn import _flash
+from maskattn import _checks, _flash, _symbolic
 from maskattn._batching import Batched, no_results
 from maskattn._config import Pallas
 from maskattn._frame import Frame
 from maskattn._problem import Backend, Cotangent, Gradients, Problem
 from maskattn._sharding import automatic, manual
 from maskattn._sharding import layout as layouts
-from maskattn._sharding.explicit import mesh_of
+from maskattn._sharding.explicit import has_open_axes, mesh_of, refuse_symbolic_sizes
 from maskattn._sharding.layout import Layout
 from maskattn._sharding.task import Task
 
@@ -38,9 +37,12 @@ def attend(
     """
     # The interpreter is a host callback, which `custom_partitioning` cannot hold.
     interpreted = isinstance(implementation, Pallas) and implementation.interpret
-    mesh = mesh_of(jax.tree.leaves(problem))
+    mesh, backend = mesh_of(jax.tree.leaves(problem)), _symbolic.AnySize(backend)
     # `jit`'s own `in_shardings` leave no trace in a type, so there may be a mesh that is not seen.
-    may_be_split = jax.device_count() > 1 if mesh.empty else _has_open_axes(mesh)
+    may_be_split = jax.device_count() > 1 if mesh.empty else has_open_axes(mesh)
+    if _checks.is_symbolic(*problem.query.shape, *problem.key.shape, problem.keys):
+        refuse_symbolic_sizes(mesh)
+        may_be_split = False
     is_automatic = layout is None and may_be_split and not interpreted
     if is_automatic or layout is not None:
         backend = _Partitioned(backend, layout, interpreted)
@@ -62,10 +64,6 @@ def _attend(problem: Problem, backend: Backend) -> Any:
     if jax.sharding.get_abstract_mesh().manual_axes:  # An eager `shard_map` lacks `custom_vjp`.
         return jax.jit(_flash.attend, static_argnames="backend")(problem, backend)
     return _flash.attend(problem, backend)
-
-
-def _has_open_axes(mesh: AbstractMesh) -> bool:
-    return any(size > 1 and name not in mesh.manual_axes for name, size in mesh.shape.items())
 
 
 def _attend_by_batch_axis(problem: Problem, frame: Frame, backend: Backend) -> Any:

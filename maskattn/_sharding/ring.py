@@ -11,7 +11,8 @@ transfers only one would overlap the kernel.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -19,17 +20,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from maskattn import _coverage
 from maskattn._problem import Backend, Cotangent, Gradients, Problem
 from maskattn._sharding import blocks
-from maskattn._sharding.blocks import Tokens
+from maskattn._sharding.blocks import Merged, Tokens
 from maskattn._sharding.layout import Axes, differentiated
 from maskattn._sharding.manual import untyped
 from maskattn._softmax import Base, Softmax, by_row
 from maskattn._tile import Index, maybe, pad_to, round_up
 
 type _Pair = tuple[jax.Array, jax.Array]
-type _Merged = tuple[Softmax, jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,13 +45,14 @@ class Ring:
         if not self.key_axes:
             return self.backend.forward(self._with_local_queries(problem))
         keys_only = dataclasses.replace(problem, sinks=None)  # A sink joins once, at the end.
+        merge_in = functools.partial(blocks.merge_in, self.backend)
 
-        def work(step: Index, pair: _Pair, merged: _Merged) -> _Merged:
+        def work(step: Index, pair: _Pair, merged: Merged) -> Merged:
             for _, block in self._blocks(keys_only, step, pair):
-                merged = _unless_hidden(block, self._merge_in, merged)
+                merged = blocks.unless_hidden(block, merge_in, merged)
             return merged
 
-        def work_and_pass_on(step: jax.Array, carry: tuple[jax.Array, _Merged]) -> Any:
+        def work_and_pass_on(step: jax.Array, carry: tuple[jax.Array, Merged]) -> Any:
             parcel, merged = carry
             return self._pass_on(parcel), work(step, _part(parcel, pair), merged)
 
@@ -79,10 +79,10 @@ class Ring:
 
                 def run(block: Problem, carry: Any, keys: Tokens = keys) -> Any:
                     new = self.backend.backward(block, cotangent, wanted)
-                    return (new.key, new.value), _add_block(carry[1], new, keys)
+                    return (new.key, new.value), blocks.add_gradients(carry[1], new, keys)
 
                 nothing = jnp.zeros_like(block.key), jnp.zeros_like(block.value)
-                d_pair, sums = _unless_hidden(block, run, (nothing, sums))
+                d_pair, sums = blocks.unless_hidden(block, run, (nothing, sums))
                 parts.append(d_pair)
             return jax.tree.map(lambda *xs: jnp.concatenate(xs, 1).astype(wide), *parts), sums
 
@@ -163,12 +163,6 @@ class Ring:
         for part, key, value in zip(parts, *(jnp.split(x, len(parts), 1) for x in pair)):
             yield part, blocks.block(problem, queries, part, key, value)
 
-    def _merge_in(self, block: Problem, merged: _Merged) -> _Merged:
-        """A step of the guarded softmax, in which a block is one key, and its lse the score."""
-        output, lse = self.backend.forward(block)
-        softmax, weight, rescale = merged[0].update(lse.swapaxes(1, 2)[..., None])
-        return softmax, merged[1] * by_row(rescale, output) + weight * output.astype(weight.dtype)
-
 
 def _join(pair: _Pair) -> jax.Array:
     return jnp.concatenate(pair, axis=3)
@@ -179,23 +173,7 @@ def _part(joined: jax.Array, like: _Pair) -> _Pair:
     return joined[..., :key], joined[..., key : key + value]
 
 
-def _unless_hidden[T](block: Problem, run: Callable[[Problem, T], T], carry: T) -> T:
-    """Launches nothing for a block in which no pair is visible."""
-    if block.pattern is None:
-        return run(block, carry)
-    shown = _coverage.may_show_a_pair(block.pattern, block.queries, block.keys)
-    return lax.cond(shown, lambda carry: run(block, carry), lambda carry: carry, carry)
-
-
-def _add_block(sums: Gradients, new: Gradients, keys: Tokens) -> Gradients:
-    scoring = {
-        name: keys.put(x, new.scoring[name]) if name == "bias" else x + new.scoring[name]
-        for name, x in sums.scoring.items()
-    }
-    return Gradients(sums.query + new.query.astype(sums.query.dtype), None, None, scoring)
-
-
-def _sum_over(axes: Axes, merged: _Merged) -> _Merged:
+def _sum_over(axes: Axes, merged: Merged) -> Merged:
     softmax, weighted = merged
     maximum = untyped(lax.pmax(softmax.maximum, axes))
     rescale = softmax.base.exp(softmax.maximum - maximum)

@@ -12,7 +12,7 @@ import jax
 from jax import lax
 from jax.typing import ArrayLike
 
-from maskattn import _attention, _call, _checks, _dispatch, _reference
+from maskattn import _attention, _call, _checks, _dispatch, _guard, _reference, _settings
 from maskattn._checks import AnyArray
 from maskattn._masks import Mask
 from maskattn._scores import Scoring
@@ -76,8 +76,9 @@ def ring_attention(
     return_residual = _checks.switch("return_residual", return_residual)
     run = functools.partial(_attend, axes, order == "zigzag", implementation)
     arguments = dict(query=query, key=key, value=value, bias=bias, mask=mask, **options)
-    results = explicit.run(run, ("tn-", "tn"), arguments)
-    return results if return_residual else results[0]
+    with _settings.standard():
+        output, lse = explicit.run(run, ("tn-", "tn"), arguments)
+        return (output, _guard.true_lse(lse)) if return_residual else output
 
 
 def _manual_axes(axis_name: Any) -> Axes:

@@ -99,8 +99,8 @@ class Task:
 def _under_vmaps(fn: Any, sizes: tuple[int, ...], args: tuple[Any, ...]) -> Any:
     if not sizes:
         return fn(*args)
-    in_axes = jax.tree.map(lambda x: 0 if len(x) == sizes[0] else None, args)
-    args = jax.tree.map(lambda x: x if len(x) == sizes[0] else x[0], args)
+    in_axes = jax.tree.map(lambda x: 0 if x.shape[0] == sizes[0] else None, args)
+    args = jax.tree.map(lambda x: x if x.shape[0] == sizes[0] else x[0], args)
     inner = lambda *xs: _under_vmaps(fn, sizes[1:], xs)
     return jax.vmap(inner, in_axes, axis_size=sizes[0])(*args)
 
@@ -143,7 +143,7 @@ class _Part:
         """The array's gradient, from each device's gradient of what it selected."""
         if not self.shared_over:
             return share
-        x = share.astype(jnp.promote_types(share.dtype, jnp.float32))
+        x = share if share.dtype == jnp.float64 else share.astype(jnp.float32)
         for axis, held, rest in self.short_axes:
             zeros = jnp.zeros((*x.shape[:axis], held, *x.shape[axis + 1 :]), x.dtype)
             x = zeros.at[(slice(None),) * axis + (self._used(axis, rest),)].add(x)
