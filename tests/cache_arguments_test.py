@@ -129,6 +129,16 @@ class OrderTest(parameterized.TestCase):
         self.assertTrue(np.isnan(jax.jit(attend)(np.array([1]))).all())
 
 
+class PrecisionTest(absltest.TestCase):
+    def test_a_float64_layer_keeps_its_slopes_whole(self):
+        slopes, age = np.array([0.1, 0.3, 0.7, 0.9]), abs(np.arange(3)[:, None] - np.arange(3))
+        with jax.enable_x64(True):
+            settings = dict(dtype=jnp.float64, implementation="reference")
+            given = jax.jit(Layer("nnx", alibi_slopes=slopes, **settings))(X)
+            as_bias = jax.jit(Layer("nnx", **settings))(X, bias=-slopes[:, None, None] * age)
+            np.testing.assert_allclose(given, as_bias, atol=1e-12, rtol=0)
+
+
 class WarningTest(parameterized.TestCase):
     @parameterized.named_parameters(*APIS)
     def test_padding_that_shifts_a_mask(self, api):
@@ -153,6 +163,15 @@ class WarningTest(parameterized.TestCase):
         cache = KVCache.create(1, 4, 1, 1).append(Z, V, valid=[0, 1, 1])
         with self.assertWarnsRegex(UserWarning, "masks.chunked will count slots"):
             jax.eval_shape(lambda: cache.attend(Z[:, :1], mask=masks.chunked(2)))
+
+    def test_valid_that_append_did_not_get(self):
+        cache = KVCache.create(1, 4, 1, 1)
+        attend = functools.partial(KVCache.attend, valid=[1, 1, 0], implementation="reference")
+        with self.assertWarnsRegex(UserWarning, "valid is not that of the step last appended"):
+            attend(cache.append(Z, V), Z)
+        with quiet():
+            assert_close(attend(cache.append(Z, V, valid=[1, 1, 0]), Z).ravel(), [1, 1.5, 0])
+            assert_close(attend(cache.append(Z, V), Z, causal_step=False).ravel(), [3, 3, 0])
 
     def test_a_mask_wider_than_a_rolling_cache(self):
         attend = lambda left: dense(

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from maskattn import _attention, masks
+from maskattn import _attention, _checks, masks
 from maskattn._cache import addressing, checks, fp8, storage
 
 if TYPE_CHECKING:
@@ -55,6 +56,8 @@ def attend(
     if valid is not None:
         seen["mask"] &= masks.padding(query=real)
         failures.append(valid.failed)
+        if causal_step:
+            _warn_if_not_appended(valid, end)
 
     # Under `jit` the cache is traced, and only this step's padding can still be known.
     is_known = cache.window is None and not isinstance(cache.valid, jax.core.Tracer)
@@ -77,6 +80,20 @@ def widened(cache: KVCache, extra: int) -> KVCache:
     index = storage.held_index(cache.lengths, capacity)
     key, value, valid = _read_tokens(cache, storage.rounded_up(index, fill=-1))
     return dataclasses.replace(cache, key=key, value=value, valid=valid[..., :capacity])
+
+
+def _warn_if_not_appended(valid: checks.Valid, end: jax.Array) -> None:
+    """A cache records where its last step's real tokens ended, and `valid` has to agree."""
+    ends, real = _checks.known(end), _checks.known(valid.real)
+    if ends is None or real is None:
+        return
+    given = np.where(real, np.arange(1, real.shape[-1] + 1), 0).max(-1, initial=0)
+    if (given != ends.clip(0)).any():
+        _checks.warn(
+            "valid is not that of the step last appended: their padding differs, so padding may be"
+            " seen. Pass the same valid to append and attend, or causal_step=False for other"
+            " queries."
+        )
 
 
 def _linear(cache: KVCache, end: jax.Array, bias: Any, mask: masks.Mask | None) -> dict[str, Any]:

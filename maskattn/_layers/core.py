@@ -127,7 +127,7 @@ def score_options(layer: Settings, sinks: jax.Array | None) -> dict[str, Any]:
         scale=scale,
         softcap=layer.softcap,
         sinks=sinks,
-        alibi_slopes=None if slopes is None else jnp.asarray(slopes, jnp.float32),
+        alibi_slopes=None if slopes is None else jnp.asarray(slopes, float),
     )
 
 
