@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -86,7 +84,7 @@ def check(
     problem = _with_score_options(problem, frame, **score_options)
     problem = _with_cache_scales(problem, frame, key_scale, value_scale)
     problem = dataclasses.replace(problem, page_table=maybe(frame.flatten, page_table))
-    joined = functools.reduce(operator.and_, parts) if parts else None
+    joined = _masks.intersect(parts) if parts else None
     return Call(frame, joined, problem, _check_precision(precision))
 
 

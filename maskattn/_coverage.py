@@ -6,6 +6,7 @@ Patterns here are padded to whole tiles. Nothing here holds an array with an ent
 from __future__ import annotations
 
 import functools
+import math
 from typing import NamedTuple
 
 import jax
@@ -18,6 +19,7 @@ from maskattn._tile import WORD, ArrayTile
 
 # Doubtful tiles are settled in rounds of at most this many pairs.
 _PAIRS_A_ROUND = 2**22
+MAX_TILES = 2**31 - 1  # Of a survey, which numbers them in int32.
 
 
 class Grid(NamedTuple):
@@ -52,6 +54,12 @@ class Hull(NamedTuple):
 def survey(pattern: Pattern, grid: Grid) -> tuple[Coverage, jax.Array]:
     """The coverage of every tile, and the keys that some query sees, `[batch, head, key]`."""
     shape = *_pattern.extent(pattern), *grid.shape
+    if math.prod(shape) > MAX_TILES:
+        raise ValueError(
+            f"A mask with |, ~, masks.dense or masks.from_function can have at most {MAX_TILES} "
+            f"tiles, got [batch, head, query tile, key tile] = {list(shape)}. Split the batch, or "
+            "join only the other masks, with &, which has no such limit."
+        )
     coverage = Coverage(*(jnp.broadcast_to(x, shape) for x in _estimate(pattern, grid)))
     if isinstance(pattern, Band):
         return coverage, seen_keys(pattern, grid)
@@ -86,6 +94,65 @@ def seen_keys(band: Band, grid: Grid) -> jax.Array:
         before = _valid_before(band.queries.valid, grid.queries)
         start, stop = _look_up(before, start), _look_up(before, stop)
     return start < stop
+
+
+def is_conjunction(pattern: Pattern) -> bool:
+    """Whether the pattern is bands and ids joined by `&`."""
+    parts = pattern.parts if isinstance(pattern, All) else [pattern]
+    return all(isinstance(part, Band | Ids) for part in parts)
+
+
+def conjunction_hull(pattern: Pattern, grid: Grid, *, key_major: bool) -> tuple[Hull, jax.Array]:
+    """The hull of a conjunction's rows of tiles, and which tokens have a partner, in linear memory.
+
+    Once the other axis is sorted by ids and then by slot, a token's partners are one run of it.
+    """
+    rows, columns = (grid.keys, grid.queries) if key_major else (grid.queries, grid.keys)
+    ranges, ids = Side(), []
+    for part in pattern.parts if isinstance(pattern, All) else [pattern]:
+        assert isinstance(part, Band | Ids)
+        own, other = (part.keys, part.queries) if key_major else (part.queries, part.keys)
+        if isinstance(part, Ids):
+            ids.append((own, other))
+            continue
+        ranges = ranges.intersect(own)
+        if other.valid is not None:
+            ids.append((jnp.ones((1, 1, 1, 1), jnp.int32), other.valid))
+    extent = _pattern.extent(pattern)
+    slots = lax.broadcasted_iota(jnp.int32, (*extent, columns), 2)
+    table = [jnp.broadcast_to(_tokens(x, columns), slots.shape) for _, x in ids]
+    table = list(lax.sort([*table, slots], num_keys=len(table) + 1))
+    low, high = (
+        _search(table, [*(_tokens(x, rows) for x, _ in ids), bound], (*extent, rows))
+        for bound in _ranges(ranges, rows, columns)
+    )
+    live = low < high
+    start, stop = _look_up(table[-1], low), _look_up(table[-1], jnp.maximum(high - 1, 0)) + 1
+    gapless = live & (stop - start == high - low)
+    tile = grid.key_tile if key_major else grid.query_tile
+    return Hull(
+        _tiled(jnp.where(live, start, columns), tile).min(-1),
+        _tiled(jnp.where(live, stop, 0), tile).max(-1),
+        _tiled(start, tile).max(-1),
+        _tiled(jnp.where(gapless, stop, 0), tile).min(-1),
+    ), live
+
+
+def _search(table: list[jax.Array], wanted: list[jax.Array], shape: tuple[int, ...]) -> jax.Array:
+    """How many entries of a sorted table come before each wanted one. Both have several fields."""
+    length = table[0].shape[-1]
+
+    def halve(_: jax.Array, bounds: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        low, high = bounds
+        middle, before = (low + high) // 2, jnp.zeros(shape, bool)
+        for field, x in zip(table[::-1], wanted[::-1], strict=True):
+            entry = _look_up(field, middle)
+            before = (entry < x) | ((entry == x) & before)
+        before &= low < high
+        return jnp.where(before, middle + 1, low), jnp.where(before, high, middle)
+
+    bounds = jnp.zeros(shape, jnp.int32), jnp.full(shape, length, jnp.int32)
+    return lax.fori_loop(0, length.bit_length(), halve, bounds)[0]
 
 
 def _tokens(operand: jax.Array, length: int) -> jax.Array:
@@ -182,7 +249,8 @@ def _settle(pattern: Pattern, grid: Grid, estimate: Coverage) -> tuple[Coverage,
 
     def settle_round(n: jax.Array, state: tuple[Coverage, jax.Array]) -> tuple[Coverage, jax.Array]:
         (some, full), seen = state
-        wanted = jnp.minimum(n * a_round + 1 + jnp.arange(a_round, dtype=jnp.int32), rank[-1])
+        first = n * a_round + 1
+        wanted = first + jnp.minimum(jnp.arange(a_round, dtype=jnp.int32), rank[-1] - first)
         at = jnp.unravel_index(jnp.searchsorted(rank, wanted, method="scan_unrolled"), shape)
         visible = jax.vmap(evaluate)(*(x.astype(jnp.int32) for x in at))
         keys = visible.any(1)
@@ -190,6 +258,6 @@ def _settle(pattern: Pattern, grid: Grid, estimate: Coverage) -> tuple[Coverage,
         return coverage, seen.at[at[0], at[1], at[3]].max(keys.astype(seen.dtype))
 
     seen = jnp.repeat(estimate.full.any(2)[..., None], grid.key_tile, axis=-1).astype(jnp.int32)
-    rounds = (rank[-1] + a_round - 1) // a_round
+    rounds = (rank[-1] - 1) // a_round + 1
     coverage, seen = lax.fori_loop(jnp.int32(0), rounds, settle_round, (estimate, seen))
     return coverage, seen.reshape(*shape[:2], grid.keys) != 0

@@ -17,6 +17,8 @@ from maskattn._schedule import Schedule
 from maskattn._sharding import explicit
 
 _WIDEST_MAP = 128  # Characters.
+_MAX_TILES = 2**30  # Of the map, which takes a byte for each.
+_TILES_AT_ONCE = 2**22
 
 
 class TileKind(enum.IntEnum):
@@ -158,6 +160,11 @@ def explain(
 def tile_kinds(schedule: Schedule, rows: int) -> jax.Array:
     """`[batch, head, row, column]`, as a walk along the schedule finds them."""
     batch, heads = schedule.total.shape[:2] if schedule.has_partial else (1, 1)
+    if (count := batch * heads * rows * schedule.columns) > _MAX_TILES:
+        raise ValueError(
+            f"explain can map at most {_MAX_TILES} tiles, and this call has {count}. Ask about "
+            "fewer or shorter sequences."
+        )
     steps = jnp.arange(schedule.columns, dtype=jnp.int32)
 
     def walk(b: jax.Array, head: jax.Array, row: jax.Array) -> jax.Array:
@@ -167,7 +174,9 @@ def tile_kinds(schedule: Schedule, rows: int) -> jax.Array:
         return jnp.zeros(schedule.columns, jnp.int8).at[at].set(kind.astype(jnp.int8), mode="drop")
 
     indices = jnp.indices((batch, heads, rows), jnp.int32).reshape(3, -1)
-    return jax.vmap(walk)(*indices).reshape(batch, heads, rows, schedule.columns)
+    at_once = max(1, _TILES_AT_ONCE // schedule.columns)
+    kinds = jax.lax.map(lambda at: walk(*at), indices.T, batch_size=at_once)
+    return kinds.reshape(batch, heads, rows, schedule.columns)
 
 
 def _stand_in(x: Any) -> Any:

@@ -21,6 +21,9 @@ from maskattn._checks import AnyArray
 # With these two limits, every position and every difference of positions fits int32.
 MAX_LENGTH = 2**29
 MAX_OFFSET = 2**30
+# With these two, so does the number of every sequence, head and row of tiles.
+MAX_HEADS = 2**30
+MAX_ROWS = 2**37
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +43,12 @@ class Frame:
         for name, length in ("query", self.queries), ("key", self.keys):
             if not _checks.is_symbolic(length) and length > MAX_LENGTH:
                 raise ValueError(f"{name} length must be at most {MAX_LENGTH}, got {length}")
+        for what, count, limit in (
+            ("batch x heads", self.batch * self.heads, MAX_HEADS),
+            ("batch x heads x length", self.batch * self.heads * self.queries, MAX_ROWS),
+        ):
+            if not _checks.is_symbolic(count) and count > limit:
+                raise ValueError(f"query's {what} must be at most {limit}, got {count}")
         if self.query_offset is not None:
             offset = _checks.int32s("query_offset", self.query_offset, -MAX_OFFSET, MAX_OFFSET)
             self._batch_axes("query_offset", offset, 0)
@@ -70,9 +79,14 @@ class Frame:
         at_zero = offset is None or (isinstance(offset, np.ndarray) and not offset.any())
         return at_zero and self.queries == self.keys
 
+    @property
+    def is_ambiguous(self) -> bool:
+        """Whether nothing says where the queries sit among the keys."""
+        return self.query_offset is None and self.queries != self.keys
+
     def require_alignment(self, feature: str, *, only_warn: bool = False) -> None:
         """Refuses to guess silently where the queries sit."""
-        if self.query_offset is not None or self.queries == self.keys:
+        if not self.is_ambiguous:
             return
         message = (
             f"{feature} is ambiguous with {self.queries} queries and {self.keys} keys. Pass "

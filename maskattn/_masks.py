@@ -25,6 +25,10 @@ from maskattn._tile import WORD, maybe, record, static
 # A mask function is evaluated on about this many pairs at a time, and on one word a row at least.
 _FUNCTION_PAIRS = 2**20
 
+# Each part adds code to the program, and each level a few frames to Python's stack.
+MAX_PARTS = 1024
+MAX_DEPTH = 200
+
 
 class Mask(abc.ABC):
     """Says which keys each query sees. Combine masks with `&`, `|` and `~`.
@@ -36,16 +40,16 @@ class Mask(abc.ABC):
     __array_ufunc__ = None  # Makes `numpy_array & mask` call `__rand__`.
 
     def __and__(self, other: Any) -> Mask:
-        return Intersection(self, as_mask("the other operand of &", other))
+        return _join(Intersection, self, as_mask("the other operand of &", other))
 
     def __or__(self, other: Any) -> Mask:
-        return Union(self, as_mask("the other operand of |", other))
+        return _join(Union, self, as_mask("the other operand of |", other))
 
     __rand__ = __and__
     __ror__ = __or__
 
     def __invert__(self) -> Mask:
-        return Complement(self)
+        return self.mask if isinstance(self, Complement) else _within_limits(Complement(self))
 
     def __bool__(self) -> NoReturn:
         raise TypeError(
@@ -76,12 +80,50 @@ class Mask(abc.ABC):
         full = frame.batch, frame.heads, frame.queries, frame.keys
         return frame.unflatten(jnp.broadcast_to(self._define(frame), full))
 
+    @functools.cached_property
+    def _parts(self) -> int:
+        return sum(child._parts for child in self._children()) or 1
+
+    @functools.cached_property
+    def _depth(self) -> int:
+        return max([child._depth + 1 for child in self._children()], default=0)
+
+    def _children(self) -> list[Mask]:
+        return [x for x in vars(self).values() if isinstance(x, Mask)]
+
     @abc.abstractmethod
     def _define(self, frame: Frame) -> jax.Array:
         """A boolean operand."""
 
     @abc.abstractmethod
     def _compile(self, frame: Frame) -> Pattern: ...
+
+
+def _join(kind: type[Intersection | Union], a: Mask, b: Mask) -> Mask:
+    """`kind(a, b)`, regrouped so that a chain of one operator has logarithmic depth."""
+    if isinstance(a, kind) and a.b._parts + b._parts <= a.a._parts:
+        a, b = a.a, _join(kind, a.b, b)
+    elif isinstance(b, kind) and a._parts + b.a._parts <= b.b._parts:
+        a, b = _join(kind, a, b.a), b.b
+    return _within_limits(kind(a, b))
+
+
+def _within_limits(mask: Mask) -> Mask:
+    for what, count, limit in (
+        ("parts", mask._parts, MAX_PARTS),
+        ("levels of &, | and ~", mask._depth, MAX_DEPTH),
+    ):
+        if count > limit:
+            raise ValueError(
+                f"A mask can have at most {limit} {what}, got {count}. Put the pattern in one "
+                "masks.from_function, masks.segments or masks.dense."
+            )
+    return mask
+
+
+def intersect(parts: Sequence[Mask]) -> Mask:
+    """Joins a call's masking arguments, which do not count towards the limits of its mask."""
+    return functools.reduce(Intersection, parts)
 
 
 def as_mask(name: str, x: Any) -> Mask:
@@ -191,7 +233,7 @@ class Prefix(Mask):
     name: str = static()
 
     def _define(self, frame: Frame) -> jax.Array:
-        length = frame.per_batch(self.name, self.length)
+        length = jnp.maximum(frame.per_batch(self.name, self.length), 0)
         if self.positions is None:
             return frame.key_positions() < length
         return _self_positions("masks.prefix", frame, self.positions)[1] < length
@@ -295,10 +337,10 @@ class Function(Mask):
     arrays: tuple[Any, ...]
     fn: Callable[..., Any] = static()
 
-    def _evaluate(self, frame: Frame, j: jax.Array) -> jax.Array:
+    def _evaluate(self, frame: Frame, i: jax.Array, j: jax.Array) -> jax.Array:
         batch = jnp.arange(frame.batch, dtype=jnp.int32).reshape(frame.batch_shape)
         head = jnp.arange(frame.heads, dtype=jnp.int32).reshape(1, frame.heads, 1, 1)
-        indices = frame.per_batch("batch", batch), head, frame.query_positions(), j
+        indices = frame.per_batch("batch", batch), head, i, j
         name = "the result of masks.from_function's fn"
         result = _checks.array(name, self.fn(*indices, *jax.tree.map(jnp.asarray, self.arrays)))
         if result.dtype != bool:
@@ -306,8 +348,15 @@ class Function(Mask):
         flat = Frame((frame.batch,), frame.heads, frame.rows, j.shape[3])
         return flat.per_pair(f"{name}, which must be elementwise,", result)
 
+    def _reads_i(self, frame: Frame) -> bool:
+        fn = lambda i: self._evaluate(frame, i, frame.key_positions())
+        jaxpr = jax.make_jaxpr(fn)(frame.query_positions()).jaxpr
+        return any(x is jaxpr.invars[0] for equation in jaxpr.eqns for x in equation.invars)
+
     def _define(self, frame: Frame) -> jax.Array:
-        return self._evaluate(frame, frame.key_positions())
+        if frame.is_ambiguous and self._reads_i(frame):
+            frame.require_alignment("masks.from_function's i", only_warn=True)
+        return self._evaluate(frame, frame.query_positions(), frame.key_positions())
 
     def _compile(self, frame: Frame) -> Pattern:
         batch, heads, queries, keys = jax.eval_shape(lambda: self._define(frame)).shape
@@ -317,7 +366,8 @@ class Function(Mask):
 
         def word(first: jax.Array) -> jax.Array:
             j = jnp.minimum(first + jnp.arange(WORD, dtype=jnp.int32), keys - 1)
-            return _pattern.pack(self._evaluate(frame, j.reshape(1, 1, 1, WORD)))[..., 0]
+            visible = self._evaluate(frame, frame.query_positions(), j.reshape(1, 1, 1, WORD))
+            return _pattern.pack(visible)[..., 0]
 
         firsts = jnp.arange(_pattern.words_for(keys), dtype=jnp.int32) * WORD
         at_once = None

@@ -164,12 +164,19 @@ def _intersect_bands(a: Band, b: Band) -> Band:
 
 
 def unite(a: Pattern, b: Pattern) -> Pattern:
-    """`a | b`. Two staircases, such as a causal mask and a prefix, make one band."""
-    if isinstance(a, Band) and isinstance(b, Band) and a.is_staircase and b.is_staircase:
-        stop = jnp.maximum(a.queries.stop, b.queries.stop)
-        start = jnp.minimum(a.keys.start, b.keys.start)
-        return Band(Side(stop=stop), Side(start=start), a.has_diagonal or b.has_diagonal)
-    return AnyOf((a, b))
+    """`a | b`. All of its staircases, such as a causal mask and a prefix, make one band."""
+    parts = [p for x in (a, b) for p in (x.parts if isinstance(x, AnyOf) else [x])]
+    stairs = [part for part in parts if isinstance(part, Band) and part.is_staircase]
+    parts = [part for part in parts if part not in stairs]
+    if stairs:
+        parts.insert(0, functools.reduce(_unite_staircases, stairs))
+    return parts[0] if len(parts) == 1 else AnyOf(tuple(parts))
+
+
+def _unite_staircases(a: Band, b: Band) -> Band:
+    stop = jnp.maximum(a.queries.stop, b.queries.stop)
+    start = jnp.minimum(a.keys.start, b.keys.start)
+    return Band(Side(stop=stop), Side(start=start), a.has_diagonal or b.has_diagonal)
 
 
 def leaves_nothing_out(pattern: Pattern | None) -> bool:

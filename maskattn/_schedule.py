@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,6 +15,10 @@ from maskattn import _coverage, _pattern
 from maskattn._coverage import Coverage, Grid
 from maskattn._pattern import Band, Pattern
 from maskattn._tile import Index, record, shared_index, static
+
+# A list takes four bytes a tile. Beyond this many, a conjunction gets a range for each row instead,
+# which visits the empty tiles between two runs of one id.
+_MOST_LISTED = 2**26
 
 
 class Visits(NamedTuple):
@@ -84,6 +89,11 @@ def plan(pattern: Pattern | None, grid: Grid) -> Plan:
             by_query = _as_ranges(queries, grid.key_tile, columns)
             by_key = _as_ranges(keys, grid.query_tile, rows)
             seen = _coverage.seen_keys(pattern, grid)
+        elif _prefers_ranges(pattern, grid):
+            queries, _ = _coverage.conjunction_hull(pattern, grid, key_major=False)
+            keys, seen = _coverage.conjunction_hull(pattern, grid, key_major=True)
+            by_query = _as_ranges(queries, grid.key_tile, columns)
+            by_key = _as_ranges(keys, grid.query_tile, rows)
         else:
             coverage, seen = _coverage.survey(pattern, grid)
             by_query = _as_lists(coverage)
@@ -95,12 +105,24 @@ def plan(pattern: Pattern | None, grid: Grid) -> Plan:
 def joined(pattern: Pattern, grid: Grid, box: tuple[int, int]) -> tuple[Schedule, jax.Array | None]:
     """A plan's `by_query` and `seen_keys`, with a schedule for each `box` of batches and heads."""
     with jax.named_scope("maskattn_schedule"):
-        coverage, seen = _coverage.survey(pattern, grid)
-        sizes = [min(pair) for pair in zip(box, coverage.some.shape[:2], strict=True)]
-        shape = len(coverage.some) // sizes[0], sizes[0], -1, sizes[1], *grid.shape
-        some, full = (x.reshape(shape) for x in coverage)
-        schedule = _as_lists(Coverage(some.any((1, 3)), full.all((1, 3))))
+        extent = _pattern.extent(pattern)
+        sizes = [min(pair) for pair in zip(box, extent, strict=True)]
+        boxed = lambda x: x.reshape(extent[0] // sizes[0], sizes[0], -1, sizes[1], *x.shape[2:])
+        if _prefers_ranges(pattern, grid):
+            hull, _ = _coverage.conjunction_hull(pattern, grid, key_major=False)
+            _, seen = _coverage.conjunction_hull(pattern, grid, key_major=True)
+            joins = jnp.min, jnp.max, jnp.max, jnp.min
+            hull = _coverage.Hull(*(join(boxed(x), (1, 3)) for join, x in zip(joins, hull)))
+            schedule = _as_ranges(hull, grid.key_tile, grid.shape[1])
+        else:
+            (some, full), seen = _coverage.survey(pattern, grid)
+            schedule = _as_lists(Coverage(boxed(some).any((1, 3)), boxed(full).all((1, 3))))
     return schedule, None if _pattern.leaves_nothing_out(pattern) else seen
+
+
+def _prefers_ranges(pattern: Pattern, grid: Grid) -> bool:
+    tiles = math.prod((*_pattern.extent(pattern), *grid.shape))
+    return tiles > _MOST_LISTED and _coverage.is_conjunction(pattern)
 
 
 def _as_ranges(hull: _coverage.Hull, tile: int, columns: int) -> Schedule:

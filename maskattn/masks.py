@@ -8,6 +8,7 @@ each of full size or 1.
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -31,6 +32,20 @@ __all__ = [
     "segments",
     "window",
 ]
+
+
+def _warn_if_side_is_unnamed[**P](make: Callable[P, Mask]) -> Callable[P, Mask]:
+    @functools.wraps(make)
+    def checked(*args: P.args, **kwargs: P.kwargs) -> Mask:
+        mask = make(*args, **kwargs)
+        if len(args) == 1 and not kwargs:
+            _checks.warn(
+                f"masks.{make.__name__}(x) applies x to the queries only, so padded keys are still "
+                "seen. Pass query=x and key=x for self-attention, or query=x alone to accept that."
+            )
+        return mask
+
+    return checked
 
 
 def causal() -> Mask:
@@ -68,6 +83,7 @@ def prefix(length: ArrayLike, *, positions: ArrayLike | None = None) -> Mask:
     return _masks.Prefix(length, _positions("masks.prefix", positions), name)
 
 
+@_warn_if_side_is_unnamed
 def lengths(query: ArrayLike | None = None, key: ArrayLike | None = None) -> Mask:
     """`t < query[b]` and `s < key[b]`: right padding, by slot and not by position."""
     _require_one("masks.lengths", query=query, key=key)
@@ -75,6 +91,7 @@ def lengths(query: ArrayLike | None = None, key: ArrayLike | None = None) -> Mas
     return mask[0] if len(mask) == 1 else mask[0] & mask[1]
 
 
+@_warn_if_side_is_unnamed
 def padding(query: ArrayLike | None = None, key: ArrayLike | None = None) -> Mask:
     """`query[b, t]` and `key[b, s]`: booleans, or integer 0s and 1s, that mark real tokens."""
     _require_one("masks.padding", query=query, key=key)
@@ -108,6 +125,8 @@ def from_function(fn: Callable[..., ArrayLike], *arrays: Any) -> Mask:
     if not callable(fn):
         raise TypeError(f"masks.from_function's fn must be callable, got {type(fn).__name__}")
     arrays = jax.tree.map(lambda x: _checks.array("masks.from_function's arrays", x), arrays)
+    for x in jax.tree.leaves(arrays):
+        _warn_if_narrowed("masks.from_function's arrays", x, jax.dtypes.canonicalize_dtype(x.dtype))
     with contextlib.suppress(ValueError):  # Not every callable has a signature.
         try:
             inspect.signature(fn).bind(*range(4), *arrays)
@@ -125,7 +144,22 @@ def _require_one(name: str, **arguments: Any) -> None:
 
 
 def _positions(name: str, positions: ArrayLike | None) -> _checks.AnyArray | None:
-    return _tile.maybe(lambda x: _checks.int32s(f"{name}'s positions", x), positions)
+    if positions is None:
+        return None
+    name = f"{name}'s positions"
+    positions = _checks.integers(name, positions)
+    _warn_if_narrowed(name, positions, np.dtype(np.int32))
+    return _checks.int32s(name, positions)
+
+
+def _warn_if_narrowed(name: str, x: _checks.AnyArray, dtype: np.dtype) -> None:
+    """Warns of known integers that do not fit the `dtype` in which they will be used."""
+    values = _checks.known(x) if x.dtype != dtype and dtype.kind in "iu" else None
+    if values is not None and (values.astype(dtype) != values).any():
+        _checks.warn(
+            f"{name} must fit {dtype}, got values from {values.min()} to {values.max()}, which "
+            "will change. Renumber them; masks.segments takes ids of any size."
+        )
 
 
 def _digits(ids: Any) -> tuple[Any, ...]:

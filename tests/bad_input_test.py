@@ -206,7 +206,11 @@ class MasksTest(parameterized.TestCase):
         padding_ids=(lambda: masks.padding(_IDS + 2), ValueError, "only 0 and 1.*masks.segments"),
         padding_length=(lambda: masks.padding(key=_IDS), ValueError, r"key.*\(2, 7\).*\(2, 5\)"),
         padding_scalar=(lambda: masks.padding(key=True), ValueError, r"key.*\(2, 7\), got \(\)"),
-        padding_rank=(lambda: masks.padding(_IDS[:, None]), ValueError, r"query.*\(2, 1, 5\)"),
+        padding_rank=(
+            lambda: masks.padding(query=_IDS[:, None]),
+            ValueError,
+            r"query.*\(2, 1, 5\)",
+        ),
         segments_floats=(lambda: masks.segments(zeros(B, T)), TypeError, "query_ids.*integer"),
         segments_bools=(lambda: masks.segments(_IDS, _IDS == 0), TypeError, "key_ids.*integer"),
         segments_cross=(lambda: masks.segments(_IDS), ValueError, r"key_ids.*\(2, 7\).*\(2, 5\)"),
