@@ -83,6 +83,39 @@ class FlagsTest(parameterized.TestCase):
             for valid in VALID, VALID.astype(np.int32), VALID.astype(np.float32):
                 self.assertEqual(jax.eval_shape(program, X, valid).dtype, jnp.float32)
 
+    @parameterized.named_parameters(*PROGRAMS)
+    @pytest.mark.slow  # Outside `jit`, each operation is compiled and checked.
+    def test_no_nan_or_infinity_on_the_way(self, program):
+        with jax.debug_nans(True), jax.debug_infs(True):
+            output = program(jnp.asarray(X), VALID)
+        np.testing.assert_allclose(output, jax.jit(program)(X, VALID), atol=1e-4)
+
+    @parameterized.named_parameters(*PROGRAMS)
+    def test_export_with_a_symbolic_batch(self, program):
+        shapes = jax.export.symbolic_args_specs((X, VALID), "b, ...")
+        exported = jax.export.export(jax.jit(program))(*shapes)
+        np.testing.assert_allclose(exported.call(X, VALID), jax.jit(program)(X, VALID), atol=1e-4)
+
+    @parameterized.parameters(jnp.float32, jnp.bfloat16)
+    def test_flaxs_ways_of_calling_under_all_of_those_at_once(self, dtype):
+        def program(x, mask):
+            settings = dict(num_heads=2, in_features=FEATURES, dtype=dtype, rngs=nnx.Rngs(0))
+            ours = maskattn.MultiHeadAttention(**settings, rope=_shift, use_sinks=True)
+            plugged = nnx.MultiHeadAttention(**settings, attention_fn=maskattn.flax_attention_fn)
+            ours.init_cache(x.shape, FP8)
+            return [
+                layer(x, mask=mask, decode=False, sow_weights=sow)
+                for layer in (ours, plugged)
+                for sow in (False, True)
+            ] + [ours(x, mask=mask, decode=True, sow_weights=True)]
+
+        shapes = jax.export.symbolic_args_specs((X, np.ones((2, 1, 3, 3), np.float32)), "b, ...")
+        with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+            outputs = jax.eval_shape(program, *shapes)
+        self.assertEqual(
+            {(x.shape, x.dtype) for x in outputs}, {(shapes[0].shape, jnp.dtype(dtype))}
+        )
+
     def test_other_symbolic_sizes_are_refused_by_name(self):
         (n,) = jax.export.symbolic_shape("n")
         with self.assertRaisesRegex(ValueError, "capacity must be a fixed size"):

@@ -36,19 +36,19 @@ def broadcasts(shape: Sequence[int], target: Sequence[int]) -> bool:
 
 def size(name: str, x: Any) -> int:
     """A positive int, small enough that adding two cannot overflow an int32 index."""
-    return fixed(name, x if jax.export.is_symbolic_dim(x) else _checks.count(name, x, low=1))
+    return fixed(name, x if _checks.is_symbolic(x) else _checks.count(name, x, low=1))
 
 
 def batch_shape(shape: Any, name: str = "batch_shape") -> tuple[Any, ...]:
     """Ints, or `jax.export`'s symbolic sizes."""
     sizes = tuple(shape) if isinstance(shape, (tuple, list)) else (shape,)
-    is_symbolic = jax.export.is_symbolic_dim
+    is_symbolic = _checks.is_symbolic
     return tuple(n if is_symbolic(n) else _checks.count(f"Each size in {name}", n) for n in sizes)
 
 
 def fixed(name: str, n: Any, limit: int = MAX_LENGTH) -> int:
     """The size of an axis that indices run along. Unlike a batch axis, it cannot be symbolic."""
-    if jax.export.is_symbolic_dim(n):
+    if _checks.is_symbolic(n):
         raise ValueError(f"{name} must be a fixed size, but got the symbolic size {n}.")
     if n > limit:
         raise ValueError(f"{name} must be at most {limit}, but got {n}.")
