@@ -202,10 +202,14 @@ class _Row:
         """An einsum in which `q` runs over the queries of all heads that share a key head."""
         (_, second), result = (spec[:5].split(","), spec[7:])
 
-        def grouped(x: jax.Array) -> jax.Array:
-            return x.reshape(self.box[0], self.key_heads, -1, x.shape[3])
-
         dtype = self.walk.problem.query.dtype
+        # One running sum over a whole group's queries would round more than plain attention does.
+        # That shows only if the inputs are as wide as the sum.
+        by_head = result == "kd" and dtype.itemsize >= 4 and self.box[1] > self.key_heads
+
+        def grouped(x: jax.Array) -> jax.Array:
+            return x if by_head else x.reshape(self.box[0], self.key_heads, -1, x.shape[3])
+
         product = jnp.einsum(
             f"bh{spec[:2]},bh{second}->bh{result}",
             grouped(by_query.astype(dtype)),
@@ -213,6 +217,9 @@ class _Row:
             precision=self.walk.xla.precision,
             preferred_element_type=self.walk.problem.score_dtype,
         )
+        if by_head:  # Without the barrier, XLA may fold this sum back into the product.
+            product = lax.optimization_barrier(product)
+            return product.reshape(self.box[0], self.key_heads, -1, *product.shape[2:]).sum(2)
         return product.reshape(*by_query.shape[:3], -1) if result[0] == "q" else product
 
     def _query_start(self) -> tuple[jax.Array, ...]:

@@ -94,6 +94,9 @@ class ShardedSequenceTest(parameterized.TestCase):
     def test_automatic_axis_with_sharded_heads(self):
         self._check(CAUSAL, make_mesh(4, 2, "auto"), P(None, "x", "y"))
 
+    def test_float32(self):
+        self._check(CAUSAL.but(dtype=F32), make_mesh(2, 4))
+
     def test_eight_devices_on_two_axes(self):
         self._check(RING_CASES["unmasked"], make_mesh(2, 4), P(None, ("y", "x")))
 

@@ -45,6 +45,13 @@ def run(fn, mesh, *args, set_mesh=True):
         return jax.block_until_ready(compiled(*args)), collectives(compiled.as_text())
 
 
+@functools.cache
+def prepared(case):
+    """`conformance_cases.prepared`, with the contract's bound for float32."""
+    inputs, expected = conformance_cases.prepared(case)
+    return inputs, oracle.with_lse_roundings(inputs, expected)
+
+
 def check(case, mesh, spec, *, implementation="xla", around=None, set_mesh=True, **specs):
     """Holds both passes to the oracle, with NaN in all that is hidden. Returns the collectives.
 
@@ -57,7 +64,7 @@ def check(case, mesh, spec, *, implementation="xla", around=None, set_mesh=True,
       set_mesh: Whether `mesh` is made the current one.
       **specs: For any argument by name. Those that are neither named nor take `spec` are whole.
     """
-    inputs, expected = conformance_cases.prepared(case)
+    inputs, expected = prepared(case)
     inputs = inputs.poisoned()
     specs = dict.fromkeys(("query", "key", "value", "output", "lse"), spec) | specs
     arrays, data, cotangents = (

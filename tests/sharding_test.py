@@ -15,8 +15,8 @@ from maskattn import masks
 from tests import kernel_variants, oracle
 from tests import mask_twins as twins
 from tests import sharding_harness as harness
-from tests.conformance_cases import BF16, F16, F32, Case, prepared
-from tests.sharding_harness import make_mesh, moved_floats, put
+from tests.conformance_cases import BF16, F32, Case
+from tests.sharding_harness import make_mesh, moved_floats, prepared, put
 
 BY_BATCH_AND_HEAD = P("x", None, "y")
 
@@ -32,7 +32,7 @@ def _varied(rng):
     return twins.causal() & twins.padding(key=real) & ids & twins.from_function(_stripes)
 
 
-SMALL = Case(16, 16, (4,), N=4, K=2, Dk=8, dtype=F16, lse=False, options=dict(is_causal=True))
+SMALL = Case(16, 16, (4,), N=4, K=2, Dk=8, dtype=F32, lse=False, options=dict(is_causal=True))
 EVERYTHING = Case(
     24,
     24,

@@ -83,6 +83,13 @@ class TracedTest(parameterized.TestCase):
         np.testing.assert_array_equal(np.float32(run(np.float32(0))).ravel(), [3, 3, 0])
 
     @parameterized.parameters("xla", "reference")
+    def test_positions_beyond_int32(self, implementation):
+        run = lambda x: _means(implementation, mask=masks.prefix(2, positions=x))
+        with jax.enable_x64():
+            got = jax.jit(run)(np.array([[0, 2**32, -(2**32) + 5]]))
+        np.testing.assert_allclose(got, [3.5] * 3)
+
+    @parameterized.parameters("xla", "reference")
     def test_prefix_and_padding(self, implementation):
         @jax.jit
         def run(length, flags):

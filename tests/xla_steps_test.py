@@ -33,7 +33,7 @@ _UNEVEN = cases.Case(
 )
 _SHARED = _UNEVEN.but(mask=lambda _: twins.causal(), data=dict(query_offset=-3))
 _ONE_ROW = _UNEVEN.but(
-    T=3, bias=None, learned=(), mask=lambda _: twins.lengths(key=[150, 0, 33, 64])
+    T=3, bias=None, learned=("scale",), mask=lambda _: twins.lengths(key=[150, 0, 33, 64])
 )
 _HALF_SHARED_BIAS = _SHARED.but(batch=(2, 2), bias=(2, 1, 1, 70, 150))
 
@@ -75,6 +75,15 @@ class StepsTest(parameterized.TestCase):
             results = jax.jit(run)(poisoned.arrays, poisoned.data, poisoned.cotangents)
         room.assert_called()
         oracle.expect(inputs).check(results)
+
+    def test_float32_gradients_of_a_shared_key_head_over_many_draws(self):
+        """dK and dV keep rule 7 here. dQ gets the roundings that the contract adds for float32."""
+        case = cases.Case(16, 16, (4,), N=4, Dk=8, dtype=cases.F32, lse=False)
+        case = case.but(options=dict(is_causal=True))
+        for seed in range(150):
+            inputs = case.inputs(seed)
+            expected = oracle.with_lse_roundings(inputs, oracle.expect(inputs))
+            expected.check(oracle.run("xla", inputs), f"Seed {seed}.")
 
     def test_accelerator_steps_are_large_whatever_the_mask(self):
         steps, lengths = _xla_steps.ACCELERATOR, np.arange(8)
