@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from maskattn import _call, _checks, _dispatch, _guard, _reference, _settings
+from maskattn import _call, _checks, _dispatch, _reference, _settings, _softmax
 from maskattn._dispatch import Implementation
 from maskattn._masks import Mask
 from maskattn._sharding import explicit, placement
@@ -147,7 +147,7 @@ def attend(
 
     arguments = dict(query=query, key=key, value=value, bias=bias, mask=mask, **options)
     output, lse = explicit.run(run, ("tn-", "tn"), arguments)
-    return (output, _guard.true_lse(lse)) if return_residual else output
+    return (output, _softmax.true_lse(lse)) if return_residual else output
 
 
 @_settings.standard()

@@ -160,9 +160,8 @@ def _positional_masks(is_causal: Any, window: Any) -> list[Mask]:
 def window_sizes(window: Any) -> list[_checks.AnyArray]:
     """`local_window_size` as `[left, right]`."""
     name = "local_window_size"
-    sizes = (
-        window if isinstance(window, Sequence) or getattr(window, "ndim", 0) else (window, window)
-    )
+    is_pair = isinstance(window, Sequence) or (not _checks.is_symbolic(window) and np.ndim(window))
+    sizes = window if is_pair else (window, window)
     if len(sizes) != 2:
         raise ValueError(f"{name} must be an int or a pair (left, right), got {window!r}")
     return [_checks.int32s(name, size, low=0) for size in sizes]

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -108,7 +108,7 @@ def conjunction_hull(pattern: Pattern, grid: Grid, *, key_major: bool) -> tuple[
     Once the other axis is sorted by ids and then by slot, a token's partners are one run of it.
     """
     rows, columns = (grid.keys, grid.queries) if key_major else (grid.queries, grid.keys)
-    ranges, ids = Side(), []
+    ranges, ids = Side(), list[tuple[Any, Any]]()
     for part in pattern.parts if isinstance(pattern, All) else [pattern]:
         assert isinstance(part, Band | Ids)
         own, other = (part.keys, part.queries) if key_major else (part.queries, part.keys)

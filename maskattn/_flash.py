@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero
 
-from maskattn import _guard, _settings
+from maskattn import _guard, _settings, _softmax
 from maskattn._problem import Backend, Cotangent, Problem
 from maskattn._reverse_only import no_derivative, no_forward_mode
 from maskattn._tile import maybe, record, static, sum_to
@@ -23,7 +23,7 @@ _SCORING_FIELDS = "scale", "bias", "slopes"
 
 
 def attend(problem: Problem, backend: Backend) -> tuple[jax.Array, jax.Array]:
-    """The output `[B, T, N, Dv]` and the log-sum-exp `[B, N, T]`, as `_guard.finite_lse`.
+    """The output `[B, T, N, Dv]` and the log-sum-exp `[B, N, T]`, as `_softmax.finite_lse`.
 
     `vmap` and sharding are left to `backend`, which `_sharding.placement` wraps for them.
     """
@@ -35,7 +35,7 @@ def attend(problem: Problem, backend: Backend) -> tuple[jax.Array, jax.Array]:
 @functools.partial(jax.jit, static_argnums=0)
 def _run_forward(backend: Backend, problem: Problem) -> tuple[jax.Array, jax.Array]:
     output, key_lse = no_derivative(backend.forward)(problem)
-    return output, _guard.finite_lse(key_lse)
+    return output, _softmax.finite_lse(key_lse)
 
 
 def _with_sinks(problem: Problem, key_lse: jax.Array) -> jax.Array:
@@ -85,7 +85,7 @@ def _run_backward(
     backend: Backend, saved: _Saved, d_output: jax.Array, d_lse: jax.Array | None
 ) -> Problem:
     problem, wanted, dtype = saved.problem, saved.wanted, saved.key_lse.dtype
-    key_lse = _guard.true_lse(saved.key_lse)
+    key_lse = _softmax.true_lse(saved.key_lse)
     empty, lse = _guard.is_empty(key_lse), _with_sinks(problem, key_lse)
     along = (saved.output.astype(dtype) * d_output.astype(dtype)).sum(-1).swapaxes(1, 2)
     along = jnp.where(empty, 0, along)

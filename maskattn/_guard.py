@@ -27,16 +27,6 @@ def is_empty(lse: jax.Array) -> jax.Array:
     return lse == -jnp.inf
 
 
-def finite_lse(lse: jax.Array) -> jax.Array:
-    """A log-sum-exp as it leaves a `jit`, where `jax.debug_infs` would report an empty row's."""
-    return jnp.where(lse == -jnp.inf, jnp.finfo(lse.dtype).min, lse)
-
-
-def true_lse(lse: jax.Array) -> jax.Array:
-    """Undoes `finite_lse`."""
-    return jnp.where(lse == jnp.finfo(lse.dtype).min, -jnp.inf, lse)
-
-
 def normaliser(lse: jax.Array, empty: jax.Array) -> jax.Array:
     """What a backward pass subtracts from scores: `+inf` in an empty row, for weights of 0."""
     return jnp.where(empty, jnp.inf, lse)

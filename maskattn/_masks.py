@@ -102,9 +102,9 @@ class Mask(abc.ABC):
 def _join(kind: type[Intersection | Union], a: Mask, b: Mask) -> Mask:
     """`kind(a, b)`, regrouped so that a chain of one operator has logarithmic depth."""
     if isinstance(a, kind) and a.b._parts + b._parts <= a.a._parts:
-        a, b = a.a, _join(kind, a.b, b)
-    elif isinstance(b, kind) and a._parts + b.a._parts <= b.b._parts:
-        a, b = _join(kind, a, b.a), b.b
+        return _within_limits(kind(a.a, _join(kind, a.b, b)))
+    if isinstance(b, kind) and a._parts + b.a._parts <= b.b._parts:
+        return _within_limits(kind(_join(kind, a, b.a), b.b))
     return _within_limits(kind(a, b))
 
 

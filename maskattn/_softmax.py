@@ -19,6 +19,16 @@ def by_row(x: jax.Array, like: jax.Array) -> jax.Array:
     return lax.broadcast_in_dim(x, like.shape, tuple(range(x.ndim)))
 
 
+def finite_lse(lse: jax.Array) -> jax.Array:
+    """A log-sum-exp as it leaves a `jit`, where `jax.debug_infs` would report an empty row's."""
+    return jnp.where(lse == -jnp.inf, jnp.finfo(lse.dtype).min, lse)
+
+
+def true_lse(lse: jax.Array) -> jax.Array:
+    """Undoes `finite_lse`."""
+    return jnp.where(lse == jnp.finfo(lse.dtype).min, -jnp.inf, lse)
+
+
 class Base(NamedTuple):
     """How scores turn into weights.
 

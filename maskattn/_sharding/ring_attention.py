@@ -12,7 +12,7 @@ import jax
 from jax import lax
 from jax.typing import ArrayLike
 
-from maskattn import _attention, _call, _checks, _dispatch, _guard, _reference, _settings
+from maskattn import _attention, _call, _checks, _dispatch, _reference, _settings, _softmax
 from maskattn._checks import AnyArray
 from maskattn._masks import Mask
 from maskattn._scores import Scoring
@@ -78,7 +78,7 @@ def ring_attention(
     arguments = dict(query=query, key=key, value=value, bias=bias, mask=mask, **options)
     with _settings.standard():
         output, lse = explicit.run(run, ("tn-", "tn"), arguments)
-        return (output, _guard.true_lse(lse)) if return_residual else output
+        return (output, _softmax.true_lse(lse)) if return_residual else output
 
 
 def _manual_axes(axis_name: Any) -> Axes:
