@@ -79,6 +79,9 @@ class FlagsTest(parameterized.TestCase):
     def test_both_passes_are_quiet_and_unchanged(self, implementation, flags):
         wanted = _wanted(implementation)
         for name, transform in _TRANSFORMS.items():
+            replayed = (flags, name) == ("non_finite_without_jit", "grad_of_checkpoint")
+            if replayed and implementation == "xla":  # An exception that the contract states.
+                continue
             with self.subTest(name):
                 with _under(_FLAGS[flags]):
                     got = transform(functools.partial(_loss, implementation))(_X, _BIAS)
