@@ -125,6 +125,12 @@ class SymbolicTest(parameterized.TestCase):
             exported = export.export(jax.jit(jax.grad(loss)), platforms=["cuda"])(_array(*shape))
         self.assertGreaterEqual(exported.mlir_module().count("@mosaic_gpu"), 2)
 
+    def test_interpreted_kernels_serve_the_pieces(self):
+        """A host callback cannot be exported, so here fixed sizes are taken for symbolic."""
+        inputs, expected = cases.prepared(_DECODE.but(T=41, bias=(41, 70)))
+        with mock.patch.object(_symbolic, "is_symbolic_dim", lambda n: n in (3, 41, 70)):
+            expected.check(oracle.run(maskattn.Pallas("sm90", interpret=True), inputs.poisoned()))
+
     @parameterized.parameters(((2, 8, S, 4),), ((2, 8, 1, S),))
     def test_symbolic_heads_are_refused(self, shape):
         with self.assertRaisesRegex(ValueError, "query cannot have a symbolic number of heads"):
