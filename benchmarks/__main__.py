@@ -36,9 +36,9 @@ from benchmarks import (
     timing,
 )
 from benchmarks.figures import Figure
-from maskattn import _jobs
-from maskattn._selfcheck_cases import Device, find_device
-from maskattn._watchdog import Limits
+from maskattn._selfcheck import jobs as _jobs
+from maskattn._selfcheck.cases import Device, find_device
+from maskattn._selfcheck.watchdog import Limits
 
 type Job = _jobs.Job[list[Figure]]
 

@@ -14,7 +14,7 @@ from benchmarks import cases, machine_code, offline, sass, speed
 from benchmarks.cases import Case
 from benchmarks.figures import Figure, Target
 from benchmarks.timing import Clock
-from maskattn import _guard
+from maskattn._math import guard
 
 CASES = tuple(map(Case.standard, ("causal", "left padding", "no mask")))
 
@@ -30,7 +30,7 @@ UNGUARDED: dict[str, Any] = dict(
 @contextlib.contextmanager
 def patched_out() -> Iterator[None]:
     """Whatever is traced in this block has a plain online softmax, and NaN in its empty rows."""
-    with mock.patch.multiple(_guard, **UNGUARDED), cases.traced_afresh():
+    with mock.patch.multiple(guard, **UNGUARDED), cases.traced_afresh():
         yield
 
 

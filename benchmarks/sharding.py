@@ -22,7 +22,10 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 
 import maskattn
 from benchmarks import offline
-from maskattn import _call, _dispatch, _pattern, _schedule
+from maskattn import _pattern
+from maskattn._api import call as _call
+from maskattn._api import dispatch
+from maskattn._problem import schedule
 from maskattn._sharding import blocks
 from maskattn._sharding.blocks import Tokens
 
@@ -94,7 +97,7 @@ def causal_tiles(devices: int, tokens: int, balanced: bool) -> np.ndarray:
 
     def find_grid(x: jax.Array) -> None:
         call = _call.check(x, x, x, is_causal=True)
-        kernels = _dispatch.select(call, maskattn.Pallas("sm90", interpret=True)).tiled
+        kernels = dispatch.select(call, maskattn.Pallas("sm90", interpret=True)).tiled
         grids.append(kernels.grid(call.compile()))
 
     jax.eval_shape(find_grid, jax.ShapeDtypeStruct((1, length, HEADS, HEAD_SIZE), jnp.bfloat16))
@@ -107,7 +110,7 @@ def causal_tiles(devices: int, tokens: int, balanced: bool) -> np.ndarray:
         whole = _call.check(x, x, x, is_causal=True).compile().pattern
         block = blocks.cut(jax.tree.map(lambda x: queries.take(x, 2), whole), queries, keys)
         padded = _pattern.pad(block, (length, length), (grid.queries, grid.keys))
-        return _schedule.plan(padded, grid).by_query.total.sum()
+        return schedule.plan(padded, grid).by_query.total.sum()
 
     return np.array([[count(i, (i - n) % devices) for n in range(devices)] for i in range(devices)])
 

@@ -12,7 +12,7 @@ from benchmarks import cases, peers
 from benchmarks.cases import OURS, Case
 from benchmarks.figures import THROUGHPUT, Figure, Target
 from benchmarks.timing import Clock, Time
-from maskattn import _jobs
+from maskattn._selfcheck import jobs
 
 _LENGTHS = 1024, 2048, 4096, 8192, 16384
 _RIVALS = "cudnn", "tokamax"
@@ -75,7 +75,7 @@ class Trial:
 
     def run(self, clock: Clock) -> dict[str, Passes]:
         """Times those that are right. Raises `WrongResultError` if the first entry is not."""
-        _jobs.wait_for_turn()
+        jobs.wait_for_turn()
         calls: dict[str, Callable[[], Any]] = {}
         for name, (forward, gradient) in self._calls.items():
             try:
@@ -184,7 +184,7 @@ def _race(
     for peer in others:
         if peer is peers.XLA:
             # Compiling it times XLA's candidate kernels, and its scores fill much of a card.
-            _jobs.wait_for_turn()
+            jobs.wait_for_turn()
         trial.invite(peer)
     return trial, trial.run(clock)
 

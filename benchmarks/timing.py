@@ -15,7 +15,7 @@ import jax
 
 from benchmarks import peers
 from benchmarks.figures import Basis, Figure
-from maskattn import _jobs
+from maskattn._selfcheck import jobs
 
 
 class Time(NamedTuple):
@@ -58,9 +58,9 @@ class Clock:
 
         A profile gives the mean. The wall gives the least of rounds in which the calls take turns.
         """
-        _jobs.wait_for_turn()
+        jobs.wait_for_turn()
         for call in calls.values():
-            _jobs.report_progress()
+            jobs.report_progress()
             call()
         if self.basis == "GPU time":
             try:
@@ -126,7 +126,7 @@ def busy_seconds(profile: Any) -> float:
 
 
 def _on_host(call: Callable[[], Any]) -> Time:
-    _jobs.report_progress()
+    jobs.report_progress()
     wall, process = time.perf_counter(), time.process_time()
     call()
     return Time(time.perf_counter() - wall, time.process_time() - process)

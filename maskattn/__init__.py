@@ -4,14 +4,14 @@ import importlib as _importlib
 import typing as _typing
 
 from maskattn import masks
-from maskattn._attention import dot_product_attention
+from maskattn._api.attention import dot_product_attention
+from maskattn._api.explain import explain
+from maskattn._api.merge import merge_attention
+from maskattn._api.ring import ring_attention
+from maskattn._api.zigzag import unzigzag, zigzag
 from maskattn._cache.paged import append_to_pages, paged_attention
 from maskattn._config import Pallas
-from maskattn._explain import explain
-from maskattn._flash import RESIDUAL_NAME
-from maskattn._merge import merge_attention
-from maskattn._sharding.order import unzigzag, zigzag
-from maskattn._sharding.ring_attention import ring_attention
+from maskattn._transforms.autodiff import RESIDUAL_NAME
 
 __all__ = [
     "RESIDUAL_NAME",

@@ -6,7 +6,7 @@ import dataclasses
 import re
 from typing import Literal
 
-from maskattn import _checks
+from maskattn._base import checks
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +22,8 @@ class Pallas:
       family: `"mma"` makes sm90 run the kernels of newer cards in place of its own, `"wgmma"`.
       forward_tiles: `(queries, keys, stages)`, in place of the forward pass's table entry.
       backward_tiles: The same for the backward pass.
+      persistent: On sm90, True launches one block a multiprocessor, which takes several work items,
+        and False one block an item. None chooses. The forward pass gives the same bits either way.
     """
 
     arch: str | None = None
@@ -31,6 +33,7 @@ class Pallas:
     family: Literal["wgmma", "mma"] | None = None
     forward_tiles: tuple[int, int, int] | None = None
     backward_tiles: tuple[int, int, int] | None = None
+    persistent: bool | None = None
 
     def __post_init__(self) -> None:
         arch = self.arch
@@ -38,13 +41,13 @@ class Pallas:
             raise ValueError(f"Pallas' arch must be None or a name such as 'sm90', got {arch!r}")
         if self.family not in (None, "wgmma", "mma"):
             raise ValueError(f"Pallas' family must be None, 'wgmma' or 'mma', got {self.family!r}")
-        for name in "interpret", "reproducible":
-            object.__setattr__(self, name, _checks.switch(f"Pallas' {name}", getattr(self, name)))
+        for name in ("interpret", "reproducible") + ("persistent",) * (self.persistent is not None):
+            object.__setattr__(self, name, checks.switch(f"Pallas' {name}", getattr(self, name)))
         for name in "forward_tiles", "backward_tiles":
             tiles = getattr(self, name)
             if tiles is None:
                 continue
             if not isinstance(tiles, tuple | list) or len(tiles) != 3:
                 raise ValueError(f"Pallas' {name} must be (queries, keys, stages), got {tiles!r}")
-            tiles = tuple(_checks.count(f"Pallas' {name}", size, low=1) for size in tiles)
+            tiles = tuple(checks.count(f"Pallas' {name}", size, low=1) for size in tiles)
             object.__setattr__(self, name, tiles)

@@ -17,8 +17,10 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from maskattn import _checks, _masks, _tile
-from maskattn._masks import Mask
+from maskattn._base import checks
+from maskattn._base.records import maybe
+from maskattn._problem import masks as _masks
+from maskattn._problem.masks import Mask
 
 __all__ = [
     "Mask",
@@ -39,7 +41,7 @@ def _warn_if_side_is_unnamed[**P](make: Callable[P, Mask]) -> Callable[P, Mask]:
     def checked(*args: P.args, **kwargs: P.kwargs) -> Mask:
         mask = make(*args, **kwargs)
         if len(args) == 1 and not kwargs:
-            _checks.warn(
+            checks.warn(
                 f"masks.{make.__name__}(x) applies x to the queries only, so padded keys are still "
                 "seen. Pass query=x and key=x for self-attention, or query=x alone to accept that."
             )
@@ -57,8 +59,8 @@ def window(*, left: ArrayLike | None, right: ArrayLike | None) -> Mask:
     """`i - left <= j <= i + right`. One of the two may be None, for no bound on that side."""
     _require_one("masks.window", left=left, right=right)
     return _masks.Window(
-        _tile.maybe(lambda x: _checks.int32s("masks.window's left", x, low=0), left),
-        _tile.maybe(lambda x: _checks.int32s("masks.window's right", x, low=0), right),
+        maybe(lambda x: checks.int32s("masks.window's left", x, low=0), left),
+        maybe(lambda x: checks.int32s("masks.window's right", x, low=0), right),
         "masks.window",
     )
 
@@ -69,7 +71,7 @@ def chunked(size: ArrayLike, *, positions: ArrayLike | None = None) -> Mask:
     `positions [..., T]` stands for both `i` and `j` in self-attention over packed or left-padded
     rows, where a token's position is not its slot.
     """
-    size = _checks.int32s("masks.chunked's size", size, low=1)
+    size = checks.int32s("masks.chunked's size", size, low=1)
     return _masks.Chunked(size, _positions("masks.chunked", positions))
 
 
@@ -79,7 +81,7 @@ def prefix(length: ArrayLike, *, positions: ArrayLike | None = None) -> Mask:
     `positions [..., T]` stands for `j` in self-attention over packed or left-padded rows.
     """
     name = "masks.prefix's length"
-    length = _checks.int32s(name, length, low=0)
+    length = checks.int32s(name, length, low=0)
     return _masks.Prefix(length, _positions("masks.prefix", positions), name)
 
 
@@ -96,24 +98,26 @@ def padding(query: ArrayLike | None = None, key: ArrayLike | None = None) -> Mas
     """`query[b, t]` and `key[b, s]`: booleans, or integer 0s and 1s, that mark real tokens."""
     _require_one("masks.padding", query=query, key=key)
     return _masks.Padding(
-        _tile.maybe(lambda x: _checks.flags("masks.padding's query", x), query),
-        _tile.maybe(lambda x: _checks.flags("masks.padding's key", x), key),
+        maybe(lambda x: checks.flags("masks.padding's query", x), query),
+        maybe(lambda x: checks.flags("masks.padding's key", x), key),
+        symmetric=query is key,
     )
 
 
 def segments(query_ids: ArrayLike, key_ids: ArrayLike | None = None) -> Mask:
     """The ids of query and key are equal and not negative. They may come in any order."""
-    query = _digits(_checks.integers("masks.segments' query_ids", query_ids))
+    query = _digits(checks.integers("masks.segments' query_ids", query_ids))
     key = query
     if key_ids is not None:
-        key = _digits(_checks.integers("masks.segments' key_ids", key_ids))
+        key = _digits(checks.integers("masks.segments' key_ids", key_ids))
     count = max(len(query), len(key))
-    return _masks.Segments(*(x + (x[0] * 0,) * (count - len(x)) for x in (query, key)))
+    query, key = (x + (x[0] * 0,) * (count - len(x)) for x in (query, key))
+    return _masks.Segments(query, key, symmetric=key_ids is None or key_ids is query_ids)
 
 
 def dense(array: ArrayLike) -> Mask:
     """A boolean array that broadcasts to `[..., N, T, S]`. True attends."""
-    return _masks.Dense(_checks.booleans("masks.dense's array", array))
+    return _masks.Dense(checks.booleans("masks.dense's array", array))
 
 
 def from_function(fn: Callable[..., ArrayLike], *arrays: Any) -> Mask:
@@ -124,7 +128,7 @@ def from_function(fn: Callable[..., ArrayLike], *arrays: Any) -> Mask:
     """
     if not callable(fn):
         raise TypeError(f"masks.from_function's fn must be callable, got {type(fn).__name__}")
-    arrays = jax.tree.map(lambda x: _checks.array("masks.from_function's arrays", x), arrays)
+    arrays = jax.tree.map(lambda x: checks.array("masks.from_function's arrays", x), arrays)
     for x in jax.tree.leaves(arrays):
         _warn_if_narrowed("masks.from_function's arrays", x, jax.dtypes.canonicalize_dtype(x.dtype))
     with contextlib.suppress(ValueError):  # Not every callable has a signature.
@@ -138,38 +142,38 @@ def from_function(fn: Callable[..., ArrayLike], *arrays: Any) -> Mask:
     return _masks.Function(arrays, fn)
 
 
-def _require_one(name: str, **arguments: Any) -> None:
+def _require_one(name: str, **arguments: object) -> None:
     if all(x is None for x in arguments.values()):
         raise ValueError(f"{name} needs {' or '.join(arguments)}, got None for both")
 
 
-def _positions(name: str, positions: ArrayLike | None) -> _checks.AnyArray | None:
+def _positions(name: str, positions: ArrayLike | None) -> checks.AnyArray | None:
     if positions is None:
         return None
     name = f"{name}'s positions"
-    positions = _checks.integers(name, positions)
+    positions = checks.integers(name, positions)
     _warn_if_narrowed(name, positions, np.dtype(np.int32))
-    return _checks.int32s(name, positions)
+    return checks.int32s(name, positions)
 
 
-def _warn_if_narrowed(name: str, x: _checks.AnyArray, dtype: np.dtype) -> None:
+def _warn_if_narrowed(name: str, x: checks.AnyArray, dtype: np.dtype) -> None:
     """Warns of known integers that do not fit the `dtype` in which they will be used."""
-    values = _checks.known(x) if x.dtype != dtype and dtype.kind in "iu" else None
+    values = checks.known(x) if x.dtype != dtype and dtype.kind in "iu" else None
     if values is not None and (values.astype(dtype) != values).any():
-        _checks.warn(
+        checks.warn(
             f"{name} must fit {dtype}, got values from {values.min()} to {values.max()}, which "
             "will change. Renumber them; masks.segments takes ids of any size."
         )
 
 
-def _digits(ids: Any) -> tuple[Any, ...]:
+def _digits(ids: checks.AnyArray) -> tuple[checks.AnyArray, ...]:
     """Splits ids into 31-bit digits, lowest first, so that none is truncated to int32."""
     if isinstance(ids, np.ndarray):  # Host ids nearly always fit, whatever their dtype.
         largest = int(ids.max(initial=0))
     else:
         largest = jax.numpy.iinfo(ids.dtype).max
-    if largest <= _checks.INT32.max:
-        return (_checks.int32s("ids", ids),)
+    if largest <= checks.INT32.max:
+        return (checks.int32s("ids", ids),)
     shifts = range(0, largest.bit_length(), 31)
-    low, *high = (((ids >> shift) & _checks.INT32.max).astype(np.int32) for shift in shifts)
+    low, *high = (((ids >> shift) & checks.INT32.max).astype(np.int32) for shift in shifts)
     return (low | -(ids < 0).astype(np.int32), *high)

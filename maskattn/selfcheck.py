@@ -18,9 +18,10 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from maskattn import _dispatch, _jobs
-from maskattn._selfcheck_cases import CHECKS, Outcome, find_device, judge
-from maskattn._watchdog import Limits
+from maskattn._api import dispatch
+from maskattn._selfcheck import jobs
+from maskattn._selfcheck.cases import CHECKS, Outcome, find_device, judge
+from maskattn._selfcheck.watchdog import Limits
 from maskattn.pallas.gpu import ARCHS
 
 __all__: list[str] = []  # It is a command, not a library.
@@ -30,7 +31,7 @@ _TIMEOUT_S = 300.0
 _HANG_S = 20.0
 _JOB_BYTES = 2**30  # Of the GPU's memory, most of it for the CUDA context.
 _PACKAGES = re.compile(r"maskattn|jax|jaxlib|flax|numpy|jax-cuda\d+-plugin|nvidia-cuda-nvcc.*")
-_VARIABLES = "JAX_PLATFORMS", "XLA_FLAGS", "CUDA_VISIBLE_DEVICES", _dispatch.DEFAULT_VARIABLE
+_VARIABLES = "JAX_PLATFORMS", "XLA_FLAGS", "CUDA_VISIBLE_DEVICES", dispatch.DEFAULT_VARIABLE
 _ROW = "| {:<16} | {:<7} | {:>9} | {:>7} | {}"
 
 
@@ -43,8 +44,8 @@ def _main(argv: Sequence[str] | None = None) -> int:
     args = _parse(argv)
     _describe_software()
     # In a process of its own, so that this one never holds the device.
-    device = _jobs.call(find_device, Limits(_TIMEOUT_S), on_cpu=args.interpret is not None)
-    if isinstance(device, _jobs.End):
+    device = jobs.call(find_device, Limits(_TIMEOUT_S), on_cpu=args.interpret is not None)
+    if isinstance(device, jobs.End):
         print(f"\nJAX cannot start here. {device.verdict}: {device.detail}\n\n{device.log}")
         return 1
     interpret, arch = device.arch is None, device.arch or args.interpret or "sm90"
@@ -58,7 +59,7 @@ def _main(argv: Sequence[str] | None = None) -> int:
     rows = [_Row(name, size) for size in dict.fromkeys(head_sizes) for name in args.checks]
     # The interpreter takes long over a sound kernel, and reports a deadlock by itself.
     limits = Limits(args.timeout, args.hang_timeout or (None if interpret else _HANG_S))
-    workers = args.workers or _jobs.default_workers(device.memory_bytes, _JOB_BYTES)
+    workers = args.workers or jobs.default_workers(device.memory_bytes, _JOB_BYTES)
     print(f"Running {len(rows)} checks, up to {workers} at a time.\n")
     print(_ROW.format("Check", "Result", "Head size", "Seconds", "Detail"))
     print(_ROW.format("-" * 16, "-" * 7, "-" * 9, "-" * 7, "-" * 6), flush=True)
@@ -79,8 +80,8 @@ def _run(
         row: functools.partial(judge, *row, arch, interpret) for row in rows if not reasons[row]
     }
     answers = {}
-    for row, event in _jobs.run(jobs, limits, workers=workers, on_cpu=interpret):
-        if not isinstance(event, _jobs.End):
+    for row, event in jobs.run(jobs, limits, workers=workers, on_cpu=interpret):
+        if not isinstance(event, jobs.End):
             answers[row] = event  # It counts only if the process then exits cleanly.
         elif event.verdict == "done":
             yield row, answers[row], event.seconds
@@ -154,7 +155,7 @@ def _conclude(outcomes: dict[_Row, Outcome]) -> int:
     print(
         "Please paste all of this into a bug report. Meanwhile, this keeps a whole program off\n"
         "the code that failed, in every call that does not name an implementation:\n\n"
-        f"    export {_dispatch.DEFAULT_VARIABLE}={remedy}"
+        f"    export {dispatch.DEFAULT_VARIABLE}={remedy}"
     )
     return 1
 

@@ -18,9 +18,9 @@ from benchmarks import __main__ as command
 from benchmarks import cases, decode, guard, machine_code, peers, skipping, speed, sweep, timing
 from benchmarks.cases import Case
 from benchmarks.figures import THROUGHPUT, Figure, Target
-from maskattn import _jobs
-from maskattn._selfcheck_cases import Device
-from maskattn._watchdog import Limits
+from maskattn._selfcheck import jobs as _jobs
+from maskattn._selfcheck.cases import Device
+from maskattn._selfcheck.watchdog import Limits
 from tests import planted
 
 _PROFILE = """

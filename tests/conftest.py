@@ -17,7 +17,7 @@ if not shutil.which("nvidia-smi") and not os.path.exists("/dev/nvidiactl"):
 import jax
 import numpy as np
 
-from maskattn._watchdog import Limits, Watchdog
+from maskattn._selfcheck.watchdog import Limits, Watchdog
 
 _TIMEOUT_S = 300
 _SLOW_TIMEOUT_S = 1800

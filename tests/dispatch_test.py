@@ -14,7 +14,9 @@ from absl.testing import absltest, parameterized
 
 import maskattn
 from benchmarks import offline
-from maskattn import Pallas, _call, _dispatch
+from maskattn import Pallas
+from maskattn._api import call as _call
+from maskattn._api import dispatch
 
 
 def arrays(dtype=jnp.bfloat16, head_size=64):
@@ -25,11 +27,11 @@ def on(capability, version="cuda 13000", platform="gpu"):
     """Makes dispatch take the default device for this one."""
     client = types.SimpleNamespace(platform_version=version)
     device = types.SimpleNamespace(platform=platform, client=client, compute_capability=capability)
-    return mock.patch.object(_dispatch, "get_default_device", lambda: device)
+    return mock.patch.object(dispatch, "get_default_device", lambda: device)
 
 
 def select(implementation=None, **how):
-    return _dispatch.select(_call.check(*arrays(**how)), implementation)
+    return dispatch.select(_call.check(*arrays(**how)), implementation)
 
 
 def compile_default(target):
@@ -39,8 +41,8 @@ def compile_default(target):
 class DispatchTest(parameterized.TestCase):
     def setUp(self):
         super().setUp()
-        self.enter_context(mock.patch.object(_dispatch, "_warned", set()))
-        self.enter_context(mock.patch.dict(os.environ, {_dispatch.DEFAULT_VARIABLE: ""}))
+        self.enter_context(mock.patch.object(dispatch, "_warned", set()))
+        self.enter_context(mock.patch.dict(os.environ, {dispatch.DEFAULT_VARIABLE: ""}))
 
     @parameterized.parameters(
         ("8.0", "mma", False),
@@ -86,12 +88,12 @@ class DispatchTest(parameterized.TestCase):
     def test_float32_takes_the_kernels_unless_it_must_be_full(self, given, default, name):
         with on("9.0"), jax.default_matmul_precision(default):
             wide, half = (_call.check(*arrays(x), precision=given) for x in ("f4", "f2"))
-            choice = _dispatch.select(wide, None)
+            choice = dispatch.select(wide, None)
             self.assertEqual((choice.name, choice.is_fallback), (name, False))
-            self.assertEqual(_dispatch.select(half, None).name, "pallas")
+            self.assertEqual(dispatch.select(half, None).name, "pallas")
             if name == "xla":
                 with self.assertRaisesRegex(ValueError, "default_matmul_precision asks for more"):
-                    _dispatch.select(wide, "pallas")
+                    dispatch.select(wide, "pallas")
 
     def test_a_fallback_warns_once_with_the_fix_at_the_callers_line(self):
         with on("9.0"), warnings.catch_warnings(record=True) as caught:
@@ -145,7 +147,7 @@ class DispatchTest(parameterized.TestCase):
         call = _call.check(query, *(x.astype(jnp.float8_e4m3fn) for x in stored), key_scale=1.0)
         for capability, name in ("8.6", "xla"), ("8.9", "pallas"):
             with on(capability):
-                self.assertEqual(_dispatch.select(call, None).name, name)
+                self.assertEqual(dispatch.select(call, None).name, name)
 
     @parameterized.parameters(
         ("", False),
@@ -157,7 +159,7 @@ class DispatchTest(parameterized.TestCase):
     def test_xla_flags_select_the_reproducible_kernels(self, flags, reproducible):
         call = _call.check(*arrays())
         with on("9.0"), mock.patch.dict(os.environ, XLA_FLAGS=flags):
-            self.assertEqual(_dispatch.select(call, None).tiled.reproducible, reproducible)
+            self.assertEqual(dispatch.select(call, None).tiled.reproducible, reproducible)
 
     def test_the_environment_sets_the_default_only(self):
         with on("9.0"), mock.patch.dict(os.environ, MASKATTN_IMPLEMENTATION="xla"):

@@ -12,7 +12,7 @@ import jax
 from absl.testing import absltest, parameterized
 
 import maskattn
-from maskattn._selfcheck_cases import CHECKS
+from maskattn._selfcheck.cases import CHECKS
 from scripts import draw_masks
 
 _ROOT = pathlib.Path(__file__).resolve().parents[1]

@@ -12,7 +12,8 @@ from absl.testing import absltest, parameterized
 from jax import export
 
 import maskattn
-from maskattn import _dispatch, _symbolic, masks
+from maskattn import _symbolic, masks
+from maskattn._api import dispatch
 from tests import conformance_cases as cases
 from tests import mask_twins as twins
 from tests import oracle
@@ -151,7 +152,7 @@ class SymbolicTest(parameterized.TestCase):
 class PlatformTest(parameterized.TestCase):
     def setUp(self):
         super().setUp()
-        self.enter_context(mock.patch.object(_dispatch, "device_arch", return_value=None))
+        self.enter_context(mock.patch.object(dispatch, "device_arch", return_value=None))
 
     def _export(self, platforms, **options):
         fn = jax.jit(lambda x: attend(x, x, x, **options))

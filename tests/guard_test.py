@@ -8,7 +8,7 @@ import jax
 from absl.testing import absltest, parameterized
 
 from benchmarks.guard import UNGUARDED
-from maskattn import _guard
+from maskattn._math import guard
 from tests import conformance_cases as cases
 from tests import kernel_variants, oracle
 
@@ -25,7 +25,7 @@ _SPOILT = dict(
 def _without(*names):
     jax.clear_caches()
     try:
-        with mock.patch.multiple(_guard, **{name: UNGUARDED[name] for name in names}):
+        with mock.patch.multiple(guard, **{name: UNGUARDED[name] for name in names}):
             yield
     finally:
         jax.clear_caches()
@@ -41,7 +41,7 @@ class GuardTest(parameterized.TestCase):
             expected.check(results)
 
     def test_every_part_of_the_guard_has_an_unguarded_twin(self):
-        parts = [name for name, _ in inspect.getmembers(_guard, inspect.isfunction)]
+        parts = [name for name, _ in inspect.getmembers(guard, inspect.isfunction)]
         self.assertCountEqual(parts, UNGUARDED)
 
     @parameterized.parameters(*UNGUARDED)

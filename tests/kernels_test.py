@@ -13,7 +13,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 import maskattn
 from benchmarks import offline
-from maskattn import Pallas, _call, _dispatch, masks
+from maskattn import Pallas, masks
+from maskattn._api import call as _call
+from maskattn._api import dispatch
 from maskattn.pallas import backward, gpu, interpreter, launch, pipeline
 from tests import kernel_variants, oracle
 from tests import mask_twins as twins
@@ -52,7 +54,7 @@ class TilesTest(parameterized.TestCase):
         for dk, dv, queries, reproducible in itertools.product(sizes, sizes, (1, 512), (0, 1)):
             query, key, value = shapes(dk, dv, queries=queries, dtype=dtype)
             problem = jax.eval_shape(lambda *x: _call.check(*x).unmasked, query, key, value)
-            kernels = _dispatch._kernels(Pallas(arch, True, reproducible=reproducible), problem)
+            kernels = dispatch._kernels(Pallas(arch, True, reproducible=reproducible), problem)
             chosen = kernels.forward_kernel(problem), *kernels.backward_kernels(problem)
             needed += [launch.shared_bytes(kernel.scratch()) for kernel in chosen if kernel]
         self.assertLessEqual(max(needed), gpu.Gpu.named(arch).shared_bytes)
@@ -123,7 +125,7 @@ class PlantedFaultTest(parameterized.TestCase):
         changes = {name: fn or (lambda *_, **__: None) for name, fn in changes.items()}
         x = jnp.ones((1, 384, 1, 128), jnp.bfloat16)
         problem = _call.check(x, x, x).compile()
-        kernels = _dispatch._kernels(Pallas(arch, True), problem)
+        kernels = dispatch._kernels(Pallas(arch, True), problem)
         with mock.patch.multiple(owner, **changes), self.assertRaises(interpreter.KernelFault):
             kernels.forward(problem)
 
@@ -144,7 +146,7 @@ class MachineCodeTest(parameterized.TestCase):
         arrays = shapes(256)
         report = offline.run(target, compile_both_passes, target, *arrays)
         problem = jax.eval_shape(lambda *x: _call.check(*x).unmasked, *arrays)
-        kernels = _dispatch._kernels(Pallas(offline.TARGETS[target].arch, True), problem)
+        kernels = dispatch._kernels(Pallas(offline.TARGETS[target].arch, True), problem)
         chosen = kernels.forward_kernel(problem), *kernels.backward_kernels(problem)
         counted = sorted(launch.shared_bytes(kernel.scratch()) for kernel in chosen if kernel)
         taken = sorted(kernel.shared_memory_bytes for kernel in report.kernels)

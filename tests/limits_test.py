@@ -10,8 +10,12 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 import maskattn
-from maskattn import _call, _explain, _masks, _schedule, masks
+from maskattn import masks
+from maskattn._api import call as _call
+from maskattn._api import explain
 from maskattn._coverage import Grid
+from maskattn._problem import masks as _masks
+from maskattn._problem import schedule
 
 attend = maskattn.dot_product_attention
 _VALUES = np.array([1, 2, 6], np.float32).reshape(1, 3, 1, 1)
@@ -92,19 +96,19 @@ class LongSequenceTest(parameterized.TestCase):
         @jax.jit
         def run(query, key):
             pattern = _call.check(query, key, key, mask=mask, query_offset=16).compile().pattern
-            by_query, by_key, seen = _schedule.plan.__wrapped__(pattern, grid)
-            joined, _ = _schedule.joined.__wrapped__(pattern, grid, (2, 1))
+            by_query, by_key, seen = schedule.plan.__wrapped__(pattern, grid)
+            joined, _ = schedule.joined.__wrapped__(pattern, grid, (2, 1))
             self.assertIsNone(by_query.order)
-            kinds = _explain.tile_kinds
+            kinds = explain.tile_kinds
             return kinds(by_query, 12), kinds(by_key, 8).mT, kinds(joined, 12), seen
 
-        with mock.patch.object(_schedule, "_MOST_LISTED", 0):
+        with mock.patch.object(schedule, "_MOST_LISTED", 0):
             *maps, joined, seen = run(np.zeros((2, 48, 1, 1)), np.zeros((2, 64, 1, 1)))
         np.testing.assert_array_equal(seen, visible.any(2))
         for got in maps if is_sorted else ():
             np.testing.assert_array_equal(got, wanted)
         for got in *maps, joined:  # Partial is always safe.
-            self.assertTrue(((got == wanted) | (got == _explain.TileKind.PARTIAL)).all())
+            self.assertTrue(((got == wanted) | (got == explain.TileKind.PARTIAL)).all())
 
     @parameterized.parameters(((2**31, 1, 1, 8), "x heads must"), ((2**9, 2**29, 1, 8), "x length"))
     def test_too_many_rows(self, shape, message):

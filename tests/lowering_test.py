@@ -11,7 +11,8 @@ from absl.testing import absltest, parameterized
 
 import maskattn
 from benchmarks import offline
-from maskattn import _dispatch, masks
+from maskattn import masks
+from maskattn._api import dispatch
 
 _TARGETS = "h100", "a100", "rtx5090"
 _BROADCASTS = list(itertools.product((False, True), repeat=4))  # Of [B, N, T, S].
@@ -87,7 +88,7 @@ def random_call(seed):
 def _lower(target, seed):
     """Whether the program holds a kernel, its fallback warnings, and the reasons that it may give."""
     fn, arguments, reasons = random_call(seed)
-    _dispatch._warned.clear()
+    dispatch._warned.clear()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         text = offline.lower_for(target, fn, *arguments).as_text()

@@ -12,7 +12,8 @@ import pytest
 from absl.testing import absltest, parameterized
 
 import maskattn
-from maskattn import _xla_steps, masks
+from maskattn import masks
+from maskattn._backends import xla_steps
 from tests import conformance_cases as cases
 from tests import kernel_variants, oracle, random_masks
 
@@ -92,14 +93,14 @@ class MeaningTest(parameterized.TestCase):
 class _RandomCompositions(parameterized.TestCase):
     def check_xla(self, seed):
         """With tiles of 32, in steps of one tile, or of several whose masks differ."""
-        base = (_xla_steps.CPU, _xla_steps.ACCELERATOR)[seed % 2]
+        base = (xla_steps.CPU, xla_steps.ACCELERATOR)[seed % 2]
         steps = dataclasses.replace(base, tiles=(32, 32), multiple=32, elements=2**13)
         case = random_masks.case(seed, Dk=8, dtype=cases.F16)
         # A new function, since the patch is no part of `oracle.run`'s cache key.
         run = jax.jit(functools.partial(oracle.both_passes, "xla", ()))
         inputs = case.inputs()
         poisoned = inputs.poisoned()
-        with mock.patch.object(_xla_steps, "CPU", steps):
+        with mock.patch.object(xla_steps, "CPU", steps):
             results = run(poisoned.arrays, poisoned.data, poisoned.cotangents)
         oracle.expect(inputs).check(results, case.mask(None).text)
 

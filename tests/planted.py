@@ -9,7 +9,8 @@ import time
 import jax
 import numpy as np
 
-from maskattn import _guard, _jobs, _selfcheck_cases
+from maskattn._math import guard
+from maskattn._selfcheck import cases, jobs
 
 
 def launch_endless_program():
@@ -61,15 +62,15 @@ def prepare_then_time(folder, name, seconds, company):
         time.sleep(0.01)
     time.sleep(seconds)
     prepared = time.time()
-    _jobs.wait_for_turn()
+    jobs.wait_for_turn()
     turn = time.time()
     time.sleep(0.2)
     yield (start, prepared), (turn, time.time())
 
 
 def judge_without_guard(*args):
-    _guard.unless_empty = lambda total, x: x
-    return _selfcheck_cases.judge(*args)
+    guard.unless_empty = lambda total, x: x
+    return cases.judge(*args)
 
 
 def judge_refusing_kernel(*args):
@@ -79,9 +80,9 @@ def judge_refusing_kernel(*args):
         raise RuntimeError("ptxas gave up\nat length")
 
     Kernels.forward = refuse
-    return _selfcheck_cases.judge(*args)
+    return cases.judge(*args)
 
 
 def judge_badly(name, *_):
     dict(backward=hang, decode=crash).get(name, lambda: None)()
-    yield _selfcheck_cases.Outcome("ok", "fine")
+    yield cases.Outcome("ok", "fine")

@@ -14,7 +14,9 @@ from absl.testing import absltest, parameterized
 
 import maskattn
 from benchmarks import offline
-from maskattn import _call, _pattern, _schedule, masks
+from maskattn import _pattern, masks
+from maskattn._api import call as _call
+from maskattn._problem import schedule as _schedule
 from tests import conformance_cases as cases
 from tests import mask_twins as twins
 from tests import random_masks

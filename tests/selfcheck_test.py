@@ -15,8 +15,9 @@ import pytest
 from absl.testing import absltest, parameterized
 
 from benchmarks import offline
-from maskattn import _jobs, selfcheck
-from maskattn import _selfcheck_cases as cases
+from maskattn import selfcheck
+from maskattn._selfcheck import cases
+from maskattn._selfcheck import jobs as _jobs
 from maskattn.pallas import gpu, interpreter
 from tests import planted
 

@@ -10,7 +10,8 @@ from absl.testing import absltest, parameterized
 
 import maskattn
 from benchmarks import offline
-from maskattn import _call, _xla_steps
+from maskattn._api import call as _call
+from maskattn._backends import xla_steps
 from tests import conformance_cases as cases
 from tests import mask_twins as twins
 from tests import oracle
@@ -62,15 +63,15 @@ class StepsTest(parameterized.TestCase):
         ("bias_that_neighbours_share", _HALF_SHARED_BIAS, 8),
     )
     def test_any_box_gives_the_oracles_result(self, case, tiles_a_step):
-        steps = _xla_steps.Steps(
+        steps = xla_steps.Steps(
             (32, 32), 32, elements=tiles_a_step, joins_masks=True, pins_layout=True
         )
         inputs = case.inputs()
         poisoned = inputs.poisoned()
         run = functools.partial(oracle.both_passes, "xla", tuple(inputs.options.items()))
         with (
-            mock.patch.multiple(_xla_steps, CPU=steps, ACCELERATOR=steps),
-            mock.patch.object(_xla_steps.Steps, "_room", return_value=tiles_a_step) as room,
+            mock.patch.multiple(xla_steps, CPU=steps, ACCELERATOR=steps),
+            mock.patch.object(xla_steps.Steps, "_room", return_value=tiles_a_step) as room,
         ):
             results = jax.jit(run)(poisoned.arrays, poisoned.data, poisoned.cotangents)
         room.assert_called()
@@ -86,7 +87,7 @@ class StepsTest(parameterized.TestCase):
             expected.check(oracle.run("xla", inputs), f"Seed {seed}.")
 
     def test_accelerator_steps_are_large_whatever_the_mask(self):
-        steps, lengths = _xla_steps.ACCELERATOR, np.arange(8)
+        steps, lengths = xla_steps.ACCELERATOR, np.arange(8)
         for query, key, options in [
             ((8, 4096, 16, 64), (8, 4096, 16, 64), dict(key_value_seq_lengths=lengths)),
             ((8, 1, 32, 128), (8, 32768, 8, 128), dict(key_value_seq_lengths=lengths)),
@@ -100,7 +101,7 @@ class StepsTest(parameterized.TestCase):
 
     def test_cpu_steps_keep_different_masks_apart(self):
         problem = _problem((4, 1, 2, 8), (4, 1024, 2, 8), key_value_seq_lengths=np.arange(4))
-        self.assertEqual(_xla_steps.CPU.box(problem, _xla_steps.CPU.grid(problem)), (1, 2))
+        self.assertEqual(xla_steps.CPU.box(problem, xla_steps.CPU.grid(problem)), (1, 2))
 
     def test_scratch_does_not_grow_with_the_batch(self):
         attend = functools.partial(maskattn.dot_product_attention, implementation="xla")

@@ -9,9 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from maskattn import _checks, _masks, masks
+from maskattn import masks
+from maskattn._base import checks as _checks
 from maskattn._cache import storage
-from maskattn._masks import Mask
+from maskattn._problem import masks as _masks
+from maskattn._problem.masks import Mask
 
 
 def parts(mask: Mask | None) -> list[Mask]:

@@ -1,6 +1,6 @@
 """Checks that caches, pages and layers share. Each returns a normal form, or raises."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -8,24 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from maskattn import _checks
+from maskattn._api.call import FLOAT8
+from maskattn._base import checks as _checks
 from maskattn._cache import storage
-from maskattn._call import FLOAT8
-from maskattn._frame import MAX_LENGTH
+from maskattn._problem.coordinates import MAX_LENGTH
 
 _FLOATS = tuple(map(jnp.dtype, (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)))
-_ATTEND_OPTIONS = (
-    "scale",
-    "softcap",
-    "sinks",
-    "alibi_slopes",
-    "implementation",
-    "precision",
-    "return_residual",
-    "dropout_rate",
-    "dropout_rng",
-    "broadcast_dropout",
-)
 
 
 def broadcasts(shape: Sequence[int], target: Sequence[int]) -> bool:
@@ -186,15 +174,6 @@ def lengths(given: Any, shape: tuple[int, ...]) -> jax.Array:
     if not broadcasts(given.shape, shape):
         raise ValueError(f"lengths must be a scalar or have shape {shape}, but got {given.shape}.")
     return jnp.asarray(given).reshape((1,) * (len(shape) - given.ndim) + given.shape)
-
-
-def attend_options(options: Mapping[str, Any]) -> None:
-    for name in options:
-        if name not in _ATTEND_OPTIONS:
-            raise TypeError(
-                f"KVCache.attend takes no {name}. It knows its own lengths and order; beside bias,"
-                f" mask, valid and causal_step, it takes {', '.join(_ATTEND_OPTIONS)}."
-            )
 
 
 def fits(overflowed: jax.Array, held: jax.Array, capacity: int, step_length: int) -> None:

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from maskattn import _checks
-from maskattn._call import FLOAT8
+from maskattn._api.call import FLOAT8
+from maskattn._base import checks as _checks
 
 _LARGEST = float(jnp.finfo(FLOAT8).max)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Unpack
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,9 @@ from flax import struct
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
-from maskattn import _checks, masks
+from maskattn import masks
+from maskattn._api.options import Attended, Options, ScoreKeywords, require_known
+from maskattn._base import checks as _checks
 from maskattn._cache import checks, fp8, storage, view
 
 
@@ -166,8 +168,9 @@ class KVCache:
         *,
         valid: ArrayLike | None = None,
         causal_step: bool = True,
-        **options: Any,
-    ) -> Any:
+        return_residual: bool = False,
+        **keywords: Unpack[ScoreKeywords],
+    ) -> Attended:
         """Attention over the cache, for the queries of the step last appended.
 
         Slots that hold no real token are always hidden.
@@ -181,16 +184,18 @@ class KVCache:
                 outputs are the same without it.
             causal_step: False leaves the order to `mask`, so the queries need not be the cache's
                 last tokens, as in cross-attention.
-            **options: for `dot_product_attention`: `scale`, `softcap`, `sinks`, `alibi_slopes`,
-                `implementation`, `precision`, `return_residual` and the dropout arguments.
+            return_residual: also returns the log-sum-exp.
+            **keywords: for `dot_product_attention`: `scale`, `softcap`, `sinks`, `alibi_slopes`,
+                `implementation`, `precision` and the dropout arguments.
 
         Returns:
             As `dot_product_attention`, but NaN for a sequence that has overflowed.
         """
-        checks.attend_options(options)
+        require_known("KVCache.attend", keywords, ScoreKeywords)
+        options = Options(bias, mask, return_residual=return_residual, **keywords)
         query = checks.query(query, self.key)
         flags = checks.valid(valid, query.shape[:-2])
-        return view.attend(self, query, bias, mask, flags, causal_step, options)
+        return view.attend(self, query, options, flags, causal_step)
 
     def truncate(self, lengths: ArrayLike) -> KVCache:
         """Rolls each sequence back to at most `lengths` slots. A length of 0 resets it.

@@ -10,12 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from maskattn import _attention, _call, _checks, _masks, masks
+from maskattn import masks
+from maskattn._api import attention
+from maskattn._api import call as _call
+from maskattn._api.options import Attended, Implementation, Options, Stored
+from maskattn._base import checks as _checks
+from maskattn._base.checks import AnyArray
 from maskattn._cache import addressing, checks, fp8, storage
-from maskattn._checks import AnyArray
-from maskattn._dispatch import Implementation
-from maskattn._frame import Frame
-from maskattn._masks import Mask
+from maskattn._problem import masks as _masks
+from maskattn._problem.frame import Frame
+from maskattn._problem.masks import Mask
 from maskattn._sharding import explicit
 
 _FAILED = -1  # The length of a sequence whose tokens could not be written.
@@ -40,7 +44,7 @@ def paged_attention(
     value_scale: ArrayLike | None = None,
     implementation: Implementation = None,
     return_residual: bool = False,
-) -> Any:
+) -> Attended:
     """Attention of each sequence's last step over its pages. It has no gradient.
 
     A length, or a table entry in use, that is out of range raises `ValueError` where it is known.
@@ -97,23 +101,19 @@ def paged_attention(
     if flags is not None and causal_step:
         failed |= _too_short(counts, added)
     counts = jnp.where(failed, 0, counts)
-    results = _attention.attend(
-        query,
-        keys,
-        values,
+    options = Options(
         mask=addressing.both(masks.lengths(key=counts), visible),
-        page_table=jnp.clip(table, 0, len(keys) - 1),
         query_offset=counts - steps,
         scale=scale,
         local_window_size=local_window_size,
         softcap=softcap,
         sinks=sinks,
         alibi_slopes=alibi_slopes,
-        key_scale=scales[0],
-        value_scale=scales[1],
         implementation=implementation,
         return_residual=return_residual,
     )
+    stored = Stored(keys, values, jnp.clip(table, 0, len(keys) - 1), *scales)
+    results = attention.attend(query, stored, options)
     if flags is not None and steps > 1:
         results = jax.tree.map(lambda x: storage.read(x, rows), results)
     return checks.nan_where_failed(results, _or_refused(failed, flags, scales))
@@ -310,7 +310,7 @@ def _move_mask_rows(part: Mask, rows: jax.Array, frame: Frame) -> Mask:
         case _masks.FirstQueries():
             shown = part.to_array(frame.queries, 1, batch_shape=frame.batch_shape)[..., 0, :, 0]
             return masks.padding(query=per_query(part.name, shown))
-        case _masks.Dense() if (x := frame.align_pairs("mask", part.array)).shape[-2] > 1:
+        case _masks.Dense() if (x := frame.per_pair("mask", part.array)).shape[-2] > 1:
             x = jnp.broadcast_to(x, frame.batch_shape + x.shape[-3:]).swapaxes(-3, -2)
             x = _move_rows(storage.shard_like(x, rows, rows.ndim - 1), rows)
             return masks.dense(x.swapaxes(-3, -2))

@@ -3,43 +3,54 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from maskattn import _attention, _checks, masks
+from maskattn import masks
+from maskattn._api import attention
+from maskattn._api.options import Attended, Options, Stored
+from maskattn._base import checks as _checks
 from maskattn._cache import addressing, checks, fp8, storage
 
 if TYPE_CHECKING:
     from maskattn._cache.kv_cache import KVCache
 
 
+class _View(NamedTuple):
+    """Keys and values as a step's queries meet them."""
+
+    key: jax.Array
+    value: jax.Array
+    mask: masks.Mask
+    query_offset: jax.Array | None
+
+
 def attend(
     cache: KVCache,
     query: jax.Array,
-    bias: Any,
-    mask: Any,
+    options: Options,
     valid: checks.Valid | None,
     causal_step: bool,
-    options: Mapping[str, Any],
     *,
-    attention: Callable[..., Any] = _attention.attend,
+    run: Callable[[jax.Array, Stored, Options], Attended] = attention.attend,
     in_order: bool = False,
-) -> Any:
+) -> Attended:
     """`KVCache.attend`, whose arguments these are, once `query` and `valid` are checked.
 
-    `attention` stands in for `_attention.attend`, and `in_order` gives it the keys oldest first.
+    `run` stands in for `attention.attend`, and `in_order` gives it the keys oldest first.
     """
-    mask = addressing.step_mask(mask, causal_step)
-    length, has_alibi = query.shape[-3], options.get("alibi_slopes") is not None
+    mask, bias = addressing.step_mask(options.mask, causal_step), options.bias
+    length, has_alibi = query.shape[-3], options.alibi_slopes is not None
     real = None if valid is None else storage.shard_like(valid.real, cache.valid)
     end = length - cache.trailing_padding  # One past the last real query.
     failures = [cache.overflowed, fp8.unusable(cache.key_scale, cache.value_scale)]
     if cache.window is None:
-        seen = _linear(cache, end, bias, mask)
+        seen = _linear(cache, end, mask)
+        bias = None if bias is None else addressing.over_slots("bias", bias, cache.capacity)
     else:
         addressing.check_rolling(bias, mask, cache.window)
         if length > longest_step(cache):
@@ -54,7 +65,7 @@ def attend(
         seen = _ring(cache, by_age) if as_it_lies else _unrolled(cache, end, windowed)
         failures.append(_needs_evicted(cache, end, real, by_age))
     if valid is not None:
-        seen["mask"] &= masks.padding(query=real)
+        seen = seen._replace(mask=seen.mask & masks.padding(query=real))
         failures.append(valid.failed)
         if causal_step:
             _warn_if_not_appended(valid, end)
@@ -65,8 +76,11 @@ def attend(
     addressing.warn_if_padding_counts(
         mask, tokens, has_distances=has_alibi or cache.window is not None
     )
-    scales = dict(key_scale=cache.key_scale, value_scale=cache.value_scale)
-    return checks.nan_where_failed(attention(query, **seen, **scales, **options), *failures)
+    stored = Stored(seen.key, seen.value, None, cache.key_scale, cache.value_scale)
+    options = dataclasses.replace(
+        options, bias=bias, mask=seen.mask, query_offset=seen.query_offset
+    )
+    return checks.nan_where_failed(run(query, stored, options), *failures)
 
 
 def longest_step(cache: KVCache) -> int:
@@ -96,15 +110,12 @@ def _warn_if_not_appended(valid: checks.Valid, end: jax.Array) -> None:
         )
 
 
-def _linear(cache: KVCache, end: jax.Array, bias: Any, mask: masks.Mask | None) -> dict[str, Any]:
+def _linear(cache: KVCache, end: jax.Array, mask: masks.Mask | None) -> _View:
     """The storage itself, never a slice of it: the mask keeps an implementation to live tiles."""
     live = masks.lengths(key=cache.lengths) & masks.padding(key=storage.rounded_up(cache.valid))
     if mask is not None:
         live &= addressing.mask_over_slots(mask, cache.capacity)
-    if bias is not None:
-        bias = addressing.over_slots("bias", bias, cache.capacity)
-    offset = cache.lengths - end
-    return dict(key=cache.key, value=cache.value, bias=bias, mask=live, query_offset=offset)
+    return _View(cache.key, cache.value, live, cache.lengths - end)
 
 
 def _visible_by_age(cache: KVCache, mask: masks.Mask) -> jax.Array:
@@ -136,21 +147,21 @@ def _needs_evicted(
     return lost
 
 
-def _ring(cache: KVCache, by_age: jax.Array) -> dict[str, Any]:
+def _ring(cache: KVCache, by_age: jax.Array) -> _View:
     """One query does not mind the order of its keys, so the mask is rotated instead of them."""
     age = cache.lengths[..., None] - 1 - storage.held_index(cache.lengths, cache.capacity)
     in_reach = storage.read(by_age, age)
     live = masks.lengths(key=jnp.minimum(cache.lengths, cache.capacity))
     live &= masks.padding(key=storage.rounded_up(cache.valid & in_reach))
-    return dict(key=cache.key, value=cache.value, bias=None, mask=live, query_offset=None)
+    return _View(cache.key, cache.value, live, None)
 
 
-def _unrolled(cache: KVCache, end: jax.Array, mask: masks.Mask) -> dict[str, Any]:
+def _unrolled(cache: KVCache, end: jax.Array, mask: masks.Mask) -> _View:
     """A copy of the last `capacity` tokens, oldest first."""
     back = storage.arange(cache.key.shape[-3], cache.valid.ndim) - cache.capacity
     key, value, valid = _read_tokens(cache, cache.lengths[..., None] + back)
     live = mask & masks.padding(key=valid)
-    return dict(key=key, value=value, bias=None, mask=live, query_offset=cache.capacity - end)
+    return _View(key, value, live, cache.capacity - end)
 
 
 def _read_tokens(cache: KVCache, index: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:

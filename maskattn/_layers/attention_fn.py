@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from flax import linen, nnx
 from jax.typing import ArrayLike, DTypeLike
 
-from maskattn import _checks, masks
-from maskattn._dispatch import Implementation
+from maskattn import masks
+from maskattn._api.options import Implementation, Options, Stored
+from maskattn._base import checks as _checks
 from maskattn._layers import checks, core, heads
 
 
@@ -66,9 +67,7 @@ def flax_attention_fn(
         einsum = functools.partial(jnp.einsum, precision=precision, _dot_general=einsum_dot_general)
         qk_attn_weights_einsum = attn_weights_value_einsum = einsum
         precision = None
-    arguments = dict(
-        key=k,
-        value=v,
+    options = Options(
         bias=bias,
         mask=checks.mask(mask),
         is_causal=is_causal,
@@ -81,9 +80,9 @@ def flax_attention_fn(
         alibi_slopes=alibi_slopes,
     )
     if not deterministic:
-        arguments |= heads.dropout_options(dropout_rate, dropout_rng, broadcast_dropout)
+        options = heads.with_dropout(options, dropout_rate, dropout_rng, broadcast_dropout)
     hooks = heads.WeightHooks(sower(module), qk_attn_weights_einsum, attn_weights_value_einsum)
-    return checks.nan_where_additive(heads.attend(q, arguments, hooks), mask)
+    return checks.nan_where_additive(heads.attend(q, Stored(k, v), options, hooks), mask)
 
 
 def sower(module: Any) -> Callable[[jax.Array], Any] | None:

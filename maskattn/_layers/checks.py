@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax.core import FrozenDict
 
-from maskattn import _checks, masks
+from maskattn import masks
+from maskattn._base import checks as _checks
 from maskattn._cache import checks as cache_checks
 
 

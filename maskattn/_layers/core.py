@@ -9,12 +9,14 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
-from maskattn import _checks, masks
+from maskattn import masks
+from maskattn._api.options import Options, Stored
+from maskattn._base import checks as _checks
 from maskattn._cache import addressing, view
 from maskattn._cache import checks as cache_checks
 from maskattn._cache.kv_cache import KVCache
-from maskattn._frame import MAX_OFFSET
 from maskattn._layers import checks, heads
+from maskattn._problem.coordinates import MAX_OFFSET
 from maskattn._sharding import explicit
 
 Heads = tuple[jax.Array, jax.Array, jax.Array]
@@ -116,12 +118,12 @@ def prepare(
     return query.astype(dtype), key.astype(dtype), value.astype(dtype)
 
 
-def score_options(layer: Settings, sinks: jax.Array | None) -> dict[str, Any]:
+def score_options(layer: Settings, sinks: jax.Array | None) -> Options:
     """The keywords of `dot_product_attention` that a layer's constructor sets."""
     scale, slopes = (
         x[...] if isinstance(x, nnx.Variable) else x for x in (layer.scale, layer.alibi_slopes)
     )
-    return dict(
+    return Options(
         implementation=layer.implementation,
         precision=layer.precision,
         scale=scale,
@@ -135,7 +137,7 @@ def attend(
     prepared: Heads,
     call: Call,
     cache: KVCache | None,
-    options: Mapping[str, Any],
+    options: Options,
     hooks: heads.WeightHooks,
 ) -> tuple[jax.Array, KVCache | None]:
     """The output `[..., T, N, D]`, and the cache, if there is one, with this step added."""
@@ -146,8 +148,10 @@ def attend(
     query, key, value = prepared
     if call.valid is not None:
         mask = addressing.both(masks.padding(query=call.valid.real, key=call.valid.real), mask)
-    seen = dict(key=key, value=value, bias=call.bias, mask=mask, query_offset=call.query_offset)
-    output = heads.attend(query, dict(seen, is_causal=call.is_causal, **options), hooks)
+    options = dataclasses.replace(
+        options, bias=call.bias, mask=mask, is_causal=call.is_causal, query_offset=call.query_offset
+    )
+    output = heads.attend(query, Stored(key, value), options, hooks)
     if call.valid is not None:
         output = cache_checks.nan_where_failed(output, call.valid.failed)
     return checks.nan_where_additive(output, call.mask), None
@@ -184,7 +188,7 @@ def _decode(
     call: Call,
     mask: Any,
     cache: KVCache,
-    options: Mapping[str, Any],
+    options: Options,
     hooks: heads.WeightHooks,
 ) -> tuple[jax.Array, KVCache]:
     query, key, value = prepared
@@ -196,15 +200,14 @@ def _decode(
         source = view.widened(cache, length).append(key, value, valid=valid)
     if (sow := hooks.sow) is not None:
         hooks = dataclasses.replace(hooks, sow=lambda weights: sow(weights[..., : source.capacity]))
+    mask = addressing.both(masks.causal(), mask) if call.is_causal else mask
     output = view.attend(
         source,
         cache_checks.query(query, cache.key),
-        call.bias,
-        addressing.both(masks.causal(), mask) if call.is_causal else mask,
+        dataclasses.replace(options, bias=call.bias, mask=mask),
         call.valid,
         call.causal_step,
-        options,
-        attention=lambda query, **arguments: heads.attend(query, arguments, hooks),
+        run=lambda *arguments: heads.attend(*arguments, hooks),
         in_order=hooks.any,
     )
     return output, appended

@@ -1,17 +1,15 @@
 """Attention over projected heads: by the chosen implementation, or through the dense weights."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 
-from maskattn import _attention, _checks
+from maskattn._api import attention
+from maskattn._api.options import Attended, Options, Stored
+from maskattn._base import checks as _checks
 from maskattn._cache import fp8
-
-_DROPOUT = ("dropout_rate", "dropout_rng", "broadcast_dropout")
-_MASKING = ("mask", "is_causal", "query_offset")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,7 +22,7 @@ class WeightHooks:
         value_einsum: replaces it for the product of the weights and the values.
     """
 
-    sow: Callable[[jax.Array], Any] | None = None
+    sow: Callable[[jax.Array], object] | None = None
     qk_einsum: Callable[..., jax.Array] | None = None
     value_einsum: Callable[..., jax.Array] | None = None
 
@@ -40,48 +38,47 @@ class WeightHooks:
         return self.sow is not None or self.qk_einsum is not None
 
 
-def dropout_options(rate: float, rng: jax.Array | None, broadcast: bool) -> dict[str, Any]:
-    return dict(dropout_rate=rate, dropout_rng=rng, broadcast_dropout=broadcast)
+def with_dropout(options: Options, rate: float, rng: jax.Array | None, broadcast: bool) -> Options:
+    return dataclasses.replace(
+        options, dropout_rate=rate, dropout_rng=rng, broadcast_dropout=broadcast
+    )
 
 
-def attend(query: jax.Array, arguments: Mapping[str, Any], hooks: WeightHooks) -> jax.Array:
-    """Calls `_attention.attend(query, **arguments)`, or its dense equivalent if `hooks` ask."""
+def attend(query: jax.Array, stored: Stored, options: Options, hooks: WeightHooks) -> Attended:
+    """`attention.attend`, or its dense equivalent if `hooks` ask."""
     if not hooks.any:
-        return _attention.attend(query, **arguments)
-    if hooks.qk_einsum is not None and arguments.get("precision") is not None:
+        return attention.attend(query, stored, options)
+    if hooks.qk_einsum is not None and options.precision is not None:
         raise ValueError(
-            f"Got precision={arguments['precision']!r} as well as qk_attn_weights_einsum, which"
+            f"Got precision={options.precision!r} as well as qk_attn_weights_einsum, which"
             " sets its own. Pass one or the other."
         )
-    if (implementation := arguments.get("implementation")) not in (None, "reference"):
+    if options.implementation not in (None, "reference"):
         _checks.warn(
-            f"implementation={implementation!r} is not used: sow_weights and custom einsums need"
-            ' the T x S weights, so this call runs on "reference".'
+            f"implementation={options.implementation!r} is not used: sow_weights and custom einsums"
+            ' need the T x S weights, so this call runs on "reference".'
         )
-    options = {name: x for name, x in arguments.items() if name != "implementation"}
-    key = fp8.dequantise(options.pop("key"), options.pop("key_scale", None), query.dtype)
-    value = options.pop("value")
-    value = fp8.dequantise(value, options.pop("value_scale", None), query.dtype)
-
-    def weights(options: Mapping[str, Any]) -> jax.Array:
-        return _attention.attention_weights(query, key, einsum=hooks.qk_einsum, **options)
+    options = dataclasses.replace(options, implementation="reference")
+    key = fp8.dequantise(jnp.asarray(stored.key), stored.key_scale, query.dtype)
+    value = fp8.dequantise(jnp.asarray(stored.value), stored.value_scale, query.dtype)
+    weights = lambda options: attention.attention_weights(query, key, options, hooks.qk_einsum)
 
     # A custom einsum may keep state, so it is called a second time only if there is no other way.
     dropped = None if hooks.value_einsum is None else weights(options)
     if hooks.sow is not None:
-        if dropped is not None and not options.get("dropout_rate"):
-            hooks.sow(dropped)
-        else:
-            hooks.sow(weights({name: x for name, x in options.items() if name not in _DROPOUT}))
+        is_reusable = dropped is not None and not options.dropout_rate
+        hooks.sow(dropped if is_reusable else weights(with_dropout(options, 0.0, None, False)))  # type: ignore[arg-type]
     if hooks.value_einsum is None:
-        return _attention.attend(query, key, value, implementation="reference", **options)
+        return attention.attend(query, Stored(key, value), options)
     return hooks.value_einsum("...hqk,...khd->...qhd", dropped, _seen(query, value, options))
 
 
-def _seen(query: jax.Array, value: jax.Array, options: Mapping[str, Any]) -> jax.Array:
+def _seen(query: jax.Array, value: jax.Array, options: Options) -> jax.Array:
     """The values for each query head, with 0 for those that no query sees, which may be NaN."""
     value = jnp.repeat(value, query.shape[-2] // value.shape[-2], axis=-2)
-    masking = {name: options[name] for name in _MASKING if name in options}
+    masking = Options(
+        mask=options.mask, is_causal=options.is_causal, query_offset=options.query_offset
+    )
     blank_query, blank_key = jnp.zeros_like(query[..., :1]), jnp.zeros_like(value[..., :1])
-    visible = _attention.attention_weights(blank_query, blank_key, **masking) > 0
+    visible = attention.attention_weights(blank_query, blank_key, masking) > 0
     return jnp.where(visible.any(-2).swapaxes(-1, -2)[..., None], value, 0)

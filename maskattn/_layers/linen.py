@@ -8,10 +8,11 @@ import jax
 from flax import linen as nn
 from jax.typing import ArrayLike
 
-from maskattn import _checks, masks
+from maskattn import masks
+from maskattn._api.options import Implementation, Options
+from maskattn._base import checks as _checks
 from maskattn._cache import storage
 from maskattn._cache.kv_cache import KVCache
-from maskattn._dispatch import Implementation
 from maskattn._layers import attention_fn, checks, core, heads
 
 _CACHE = ("cache", "kv")
@@ -110,7 +111,7 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
         prepared = core.prepare(projected, call, cache, norms=norms, rope=self.rope, dtype=dtype)
 
         options = core.score_options(self, self._sinks())
-        options |= self._dropout(deterministic, dropout_rng)
+        options = self._with_dropout(options, deterministic, dropout_rng)
         output, cache = core.attend(prepared, call, cache, options, self._hooks(sow_weights))
         if self.decode:
             # As in Flax, the call that finds no cache makes an empty one, and attends without it.
@@ -171,13 +172,15 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
         return self.param("sinks", nn.initializers.zeros, (self.num_heads,), self.param_dtype)
 
     @nn.nowrap
-    def _dropout(self, deterministic: bool | None, rng: jax.Array | None) -> dict[str, Any]:
+    def _with_dropout(
+        self, options: Options, deterministic: bool | None, rng: jax.Array | None
+    ) -> Options:
         if self.dropout_rate == 0:
-            return {}
+            return options
         if nn.merge_param("deterministic", self.deterministic, deterministic):
-            return {}
+            return options
         rng = self.make_rng("dropout") if rng is None else rng
-        return heads.dropout_options(self.dropout_rate, rng, self.broadcast_dropout)
+        return heads.with_dropout(options, self.dropout_rate, rng, self.broadcast_dropout)
 
     @nn.nowrap
     def _hooks(self, sow_weights: bool) -> heads.WeightHooks:

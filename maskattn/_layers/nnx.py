@@ -7,14 +7,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.extend.core import primitives
 from jax.typing import ArrayLike, DTypeLike
 
-from maskattn import _checks, masks
+from maskattn import masks
+from maskattn._api.options import Implementation, Options
+from maskattn._base import checks as _checks
+from maskattn._base import compat
 from maskattn._cache import checks as cache_checks
 from maskattn._cache import storage
 from maskattn._cache.kv_cache import KVCache
-from maskattn._dispatch import Implementation
 from maskattn._layers import attention_fn, checks, core, heads
 
 
@@ -140,7 +141,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         prepared = core.prepare(projected, call, cache, norms=norms, rope=rope, dtype=dtype)
 
         options = core.score_options(self, None if self.sinks is None else self.sinks[...])
-        options |= self._dropout(deterministic, rngs)
+        options = self._with_dropout(options, deterministic, rngs)
         hooks = heads.WeightHooks(attention_fn.sower(self if sow_weights else None))
         output, cache = core.attend(prepared, call, cache, options, hooks)
         if cache is not None and self.cache is not None:
@@ -229,11 +230,11 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             return dataclasses.replace(cache, key=key, value=value)
         return cache
 
-    def _dropout(
-        self, deterministic: bool | None, rngs: nnx.Rngs | nnx.RngStream | None
-    ) -> dict[str, Any]:
+    def _with_dropout(
+        self, options: Options, deterministic: bool | None, rngs: nnx.Rngs | nnx.RngStream | None
+    ) -> Options:
         if self.dropout_rate == 0 or _flag("deterministic", deterministic, self.deterministic):
-            return {}
+            return options
         stream = rngs.dropout if isinstance(rngs, nnx.Rngs) else self.rngs if rngs is None else rngs
         if stream is None:
             raise ValueError(
@@ -243,7 +244,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             raise TypeError(
                 f"rngs must be an nnx.Rngs or nnx.RngStream, but got {type(rngs).__name__}."
             )
-        return heads.dropout_options(self.dropout_rate, stream(), self.broadcast_dropout)
+        return heads.with_dropout(options, self.dropout_rate, stream(), self.broadcast_dropout)
 
 
 def _weakly_typed(cache: KVCache) -> KVCache:
@@ -252,11 +253,7 @@ def _weakly_typed(cache: KVCache) -> KVCache:
     The carry of a `scan`, `fori_loop` or `while_loop` may change its dtype only if it is weakly
     typed: JAX then converts it once, ahead of the loop.
     """
-    convert = primitives.convert_element_type_p.bind
-    key, value = (
-        convert(x, new_dtype=x.dtype, weak_type=True, sharding=None)
-        for x in (cache.key, cache.value)
-    )
+    key, value = compat.weakly_typed(cache.key), compat.weakly_typed(cache.value)
     return dataclasses.replace(cache, key=key, value=value)
 
 

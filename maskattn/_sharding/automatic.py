@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
@@ -18,14 +18,19 @@ from jax.experimental.custom_partitioning import (
 )
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 
+from maskattn._base import compat
+from maskattn._base.arrays import Shape
+from maskattn._base.records import axes_of
 from maskattn._sharding import layout as layouts
 from maskattn._sharding.layout import Layout, Spec
-from maskattn._sharding.task import Task
+from maskattn._sharding.task import Args, Task
 
 
-def run(task: Task, args: tuple[Any, ...]) -> Any:
+def run(task: Task, args: Args) -> Any:
     # `custom_partitioning` refuses a function with constants, and `jit` keeps them to itself.
-    partitioned = custom_partitioning(lambda args: jax.jit(task.run_whole)(args))
+    partitioned = custom_partitioning(
+        lambda args: jax.jit(lambda args: task.call(task.backend, args))(args)
+    )
     partitioned.def_partition(
         functools.partial(_partition, task, _current_settings()),
         decode_shardings=False,  # JAX cannot name a part of a mesh axis, which few key heads get.
@@ -34,33 +39,32 @@ def run(task: Task, args: tuple[Any, ...]) -> Any:
     return partitioned(args)
 
 
-def _rule(task: Task, args: tuple[Any, ...]) -> SdyShardingRule:
+def _rule(task: Task, args: Args) -> SdyShardingRule:
     """Tells the compiler which axes of the arguments and results go together."""
-    rank, problem = len(task.mapped_sizes), args[0]
-    batch, queries, heads, _ = problem.query.shape[rank:]
-    _, keys, key_heads, _ = problem.key.shape[rank:]
-    factors: dict[tuple[str, int], Any] = {("b", batch): "b", ("t", queries): "t", ("s", keys): "s"}
-    factors |= {(str(i), size): f"vmap{i}" for i, size in enumerate(task.mapped_sizes)}
+    problem, batch = args[0], task.batch(args)
+    heads, key_heads = problem.heads, problem.key_heads
+    factors: dict[tuple[str, int], Any] = {("t", problem.queries): "t", ("k", problem.keys): "s"}
+    factors |= {(str(i), size): f"batch{i}" for i, size in enumerate(batch)}
     factors["n", key_heads] = "k"
     grouped = 1 < key_heads < heads
     factors["n", heads] = CompoundFactor("k", "g") if grouped else "n"
     unrelated: list[str] = []
 
-    def mapping(roles: str, shape: Sequence[int]) -> ArrayMapping:
+    def mapping(axes: str, x: jax.Array) -> ArrayMapping:
         names = []
-        for key in zip((*map(str, range(rank)), *roles), shape, strict=True):
+        for key in zip((*map(str, range(len(batch))), *axes), x.shape, strict=True):
             if key not in factors:
                 unrelated.append(f"whole{len(unrelated)}")
             names.append(factors[key] if key in factors else unrelated[-1])
         return ArrayMapping(*names)
 
-    def mappings(roles: Any, shapes: Any) -> tuple[ArrayMapping, ...]:
-        nested = jax.tree.map(mapping, roles, shapes)
+    def mappings(axes: object, arrays: object) -> tuple[ArrayMapping, ...]:
+        nested = jax.tree.map(mapping, axes, arrays)
         return tuple(jax.tree.leaves(nested, is_leaf=lambda x: isinstance(x, ArrayMapping)))
 
     return SdyShardingRule(
-        mappings(task.arg_roles(problem), jax.tree.map(lambda x: x.shape, args)),
-        mappings(task.result_roles(problem), task.result_shapes(problem)),
+        mappings(axes_of(args), args),
+        mappings(*task.results(args)),
         need_replication_factors=tuple(unrelated),
         **({"g": heads // key_heads} if grouped else {}),
     )
@@ -79,7 +83,7 @@ def _current_settings() -> list[Callable[[], AbstractContextManager[Any]]]:
 
 def _partition(task: Task, settings: Any, _mesh: Any, operands: tuple[Any], _results: Any) -> Any:
     (whole,) = operands
-    mesh, layout = _find_layout(task, whole[0])
+    mesh, layout = _find_layout(whole[0], task.batch(whole))
     if mesh.size < whole[0].query.sharding.num_devices and task.communicates(layout, whole):
         # XLA shows this callback one instance of the `shard_map`, and cannot place its collectives.
         raise ValueError(
@@ -95,17 +99,20 @@ def _partition(task: Task, settings: Any, _mesh: Any, operands: tuple[Any], _res
         with ExitStack() as stack:
             for setting in settings:
                 stack.enter_context(setting())
+            stack.enter_context(compat.standard_settings())
             return task.run_part(layout, whole, args)
 
     return mesh, part, place(out_specs), (place(in_specs),)
 
 
-def _find_layout(task: Task, problem: Any) -> tuple[Mesh, Layout]:
+def _find_layout(problem: Any, batch: Shape) -> tuple[Mesh, Layout]:
     """A mesh of axes of prime size, on which any split of the query and the key has a name."""
-    query, key, rank = problem.query, problem.key, problem.query.ndim
-    query_parts, key_parts = map(np.array, np.broadcast_arrays(_parts(query), _parts(key)))
-    if problem.page_table is not None:
-        key_parts[:, -4:-2] = 0  # A pool has no batch or sequence axis.
+    query, key, rank = problem.query, problem.source.key, problem.query.ndim
+    by_key = compat.parts_by_device(key)
+    if key.ndim > rank:  # A pool's pages and their tokens stand for a sequence, and stay whole.
+        by_key = np.delete(by_key, -4, axis=1)
+        by_key[:, -3] = 0
+    query_parts, key_parts = np.broadcast_arrays(compat.parts_by_device(query), by_key)
     for parts in key_parts, 0 * key_parts:
         if (axes := _prime_axes(np.column_stack([query_parts, parts]))) is not None:
             break
@@ -125,20 +132,9 @@ def _find_layout(task: Task, problem: Any) -> tuple[Mesh, Layout]:
         tuple(sizes.values())
     )
     layout = layouts.choose(
-        sizes, (task.mapped_sizes + query.shape[-4:], key.shape), (spec[:rank], spec[rank:])
+        sizes, (batch + query.shape[-3:], key.shape), (spec[:rank], spec[rank:])
     )
     return Mesh(devices, tuple(sizes), (AxisType.Auto,) * len(sizes)), layout
-
-
-def _parts(x: Any) -> np.ndarray:
-    """`[device, axis]`: which part of each axis a device holds. One row if `x` is not split."""
-    # The public `devices_indices_map` fails inside a `shard_map` over some of a mesh's axes.
-    sharding = x.sharding._to_xla_hlo_sharding(x.ndim)
-    if not sharding.is_tiled():
-        return np.zeros((1, x.ndim), int)
-    order = np.argsort(sharding.tile_assignment_devices())
-    places = np.unravel_index(order, sharding.tile_assignment_dimensions())
-    return np.column_stack(places[: x.ndim])
 
 
 def _prime_axes(parts: np.ndarray) -> list[tuple[int, np.ndarray]] | None:

@@ -1,8 +1,7 @@
 """Which mesh axes split the batch, the queries, the keys and the heads of one call.
 
-Each axis of each array has a *role*, one letter: `b` for the batch, `t` for the queries, `s` for
-the keys, `n` for the heads, and `-` for an axis that every device holds whole. The key axis of an
-operand is whole, since each device meets every key in turn.
+An array is split by the axes that it declares. The key axis of an operand stays whole, since each
+device meets every key in turn.
 """
 
 from __future__ import annotations
@@ -12,35 +11,10 @@ import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
-import jax
 from jax.sharding import PartitionSpec
-
-from maskattn._problem import Cotangent, Gradients, Problem
 
 type Axes = tuple[Hashable, ...]
 type Spec = tuple[Axes, ...]
-
-_OPERAND = "bnt-"
-FORWARD_ROLES = "btn-", "bnt"
-COTANGENT_ROLES = Cotangent("btn-", "bnt", "bnt")
-
-
-def problem_roles(problem: Problem) -> Problem:
-    paged = problem.page_table is not None
-    keys = "--n-" if paged else "bsn-"
-    return dataclasses.replace(
-        jax.tree.map(lambda _: _OPERAND, problem),
-        query="btn-",
-        key=keys,
-        value=keys,
-        page_table="b-" if paged else None,
-    )
-
-
-def differentiated(problem: Problem, wanted: frozenset[str]) -> Gradients:
-    """The parts of `problem` that get a gradient, arranged as their gradients are."""
-    scoring = {name: getattr(problem.scoring, name) for name in wanted}
-    return Gradients(problem.query, problem.key, problem.value, scoring)
 
 
 def as_spec(spec: Iterable[Any]) -> Spec:
@@ -53,13 +27,13 @@ def as_partition_spec(spec: Spec) -> PartitionSpec:
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """The mesh axes of each role, major first.
+    """The mesh axes of each kind of array axis, major first.
 
     `keys` is either the same as `queries`, which makes a ring, or shares no axis with it.
     """
 
     sizes: tuple[tuple[Hashable, int], ...]  # Of the mesh's axes.
-    leading: Spec  # For each batch axis. In a problem only the last is left, after any of `vmap`.
+    leading: Spec  # For each batch axis.
     queries: Axes
     keys: Axes
     heads: Axes
@@ -68,23 +42,21 @@ class Layout:
         """How many parts `axes` make."""
         return math.prod(size for name, size in self.sizes if name in axes)
 
-    def axes(self, role: str) -> Axes:
-        batch = self.leading[-1] if self.leading else ()
-        return {"b": batch, "t": self.queries, "s": self.keys, "n": self.heads, "-": ()}[role]
-
     def dividing(self, axes: Axes, size: int) -> Axes:
         """The longest start of `axes` that divides `size`: key heads may be fewer than devices."""
         while size % self.count(axes):
             axes = axes[:-1]
         return axes
 
-    def spec(self, roles: str, shape: Sequence[int]) -> Spec:
-        """How to split an array. Axes before those with a role come from `vmap`."""
-        wanted = *self.leading[: len(shape) - len(roles)], *map(self.axes, roles)
-        return tuple(self.dividing(axes, size) for axes, size in zip(wanted, shape, strict=True))
+    def spec(self, axes: str, shape: Sequence[int]) -> Spec:
+        """How to split an array that has these axes after the batch axes."""
+        by_letter = {"t": self.queries, "k": self.keys, "n": self.heads}
+        wanted = *self.leading, *(by_letter.get(letter, ()) for letter in axes)
+        return tuple(self.dividing(names, size) for names, size in zip(wanted, shape, strict=True))
 
-    def with_one_batch_axis(self) -> Layout:
-        return dataclasses.replace(self, leading=(sum(self.leading, ()),))
+    def with_batch_axes(self, count: int) -> Layout:
+        """Leaves whole the axes that `vmap` has added."""
+        return dataclasses.replace(self, leading=((),) * (count - len(self.leading)) + self.leading)
 
 
 def choose(

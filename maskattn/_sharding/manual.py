@@ -8,23 +8,22 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Hashable
-from typing import Any
 
 import jax
 from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
-from maskattn._problem import Backend, Cotangent, Gradients, Problem
+from maskattn._problem.problem import Backend, Cotangent, Gradients, Problem, Results, Wanted
 
-# The identity, and no instruction. It has no derivative: it runs only inside a `custom_vjp`.
+# The identity, and no instruction. It has no derivative: it runs only inside a `custom_jvp`.
 _untyped_p = Primitive("maskattn_per_device")
 _untyped_p.def_abstract_eval(lambda x: x.update(manual_axis_type=jax.sharding.ManualAxisType()))
 mlir.register_lowering(_untyped_p, lambda _, x: [x])
 batching.defvectorized(_untyped_p)
 
 
-def varying_axes(tree: Any) -> frozenset[Hashable]:
+def varying_axes(tree: object) -> frozenset[Hashable]:
     """The mesh axes over which any array in `tree` varies."""
     types = (jax.typeof(x).manual_axis_type for x in jax.tree.leaves(tree))
     return frozenset().union(*(x.varying for x in types))
@@ -51,9 +50,9 @@ class PerDevice:
 
     backend: Backend
 
-    def forward(self, problem: Problem) -> tuple[jax.Array, jax.Array]:
+    def forward(self, problem: Problem) -> Results:
         return vary(self.backend.forward(untyped(problem)), varying_axes(problem))
 
-    def backward(self, problem: Problem, cotangent: Cotangent, wanted: frozenset[str]) -> Gradients:
+    def backward(self, problem: Problem, cotangent: Cotangent, wanted: Wanted) -> Gradients:
         gradients = self.backend.backward(untyped(problem), untyped(cotangent), wanted)
         return vary(gradients, varying_axes(problem))

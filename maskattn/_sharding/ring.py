@@ -1,7 +1,8 @@
-"""A backend for sequences that are split over devices. It takes a spread problem (see `blocks`).
+"""A backend for sequences that are split over devices.
 
-Where the same mesh axes split queries and keys, K and V go round a ring, and each step starts to
-pass them on before it works on them. Where other axes split the keys, they stay, and the partial
+It takes one device's Q, K and V, with operands that have that device's queries and all keys. Where
+the same mesh axes split queries and keys, K and V go round a ring, and each step starts to pass
+them on before it works on them. Where other axes split the keys, they stay, and the partial
 results are summed.
 
 All that a step sends is joined into one *parcel*. XLA keeps one collective in flight, so of several
@@ -11,24 +12,23 @@ transfers only one would overlap the kernel.
 from __future__ import annotations
 
 import dataclasses
-import functools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from maskattn._problem import Backend, Cotangent, Gradients, Problem
-from maskattn._sharding import blocks
-from maskattn._sharding.blocks import Merged, Tokens
-from maskattn._sharding.layout import Axes, differentiated
+from maskattn._base.arrays import Index, pad_to, round_up
+from maskattn._math.merge import Merge
+from maskattn._math.softmax import Softmax
+from maskattn._problem import pieces
+from maskattn._problem.coordinates import Runs
+from maskattn._problem.problem import Backend, Cotangent, Gradients, Problem, Results, Wanted
+from maskattn._sharding.layout import Axes
 from maskattn._sharding.manual import untyped
-from maskattn._softmax import Base, Softmax, by_row
-from maskattn._tile import Index, maybe, pad_to, round_up
 
-type _Pair = tuple[jax.Array, jax.Array]
+type _Pair = tuple[jax.Array, jax.Array]  # K and V, or their gradients.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,67 +39,68 @@ class Ring:
     mesh_axes: Axes  # All of them, in the mesh's order.
     query_axes: Axes
     key_axes: Axes
-    balanced: bool = False
+    zigzag: bool = False
 
-    def forward(self, problem: Problem) -> tuple[jax.Array, jax.Array]:
+    def forward(self, problem: Problem) -> Results:
+        pair = problem.source.key, problem.source.value
         if not self.key_axes:
-            return self.backend.forward(self._with_local_queries(problem))
-        keys_only = dataclasses.replace(problem, sinks=None)  # A sink joins once, at the end.
-        merge_in = functools.partial(blocks.merge_in, self.backend)
+            return self.backend.forward(self._block(problem, 0, pair))
 
-        def work(step: Index, pair: _Pair, merged: Merged) -> Merged:
-            for _, block in self._blocks(keys_only, step, pair):
-                merged = blocks.unless_hidden(block, merge_in, merged)
-            return merged
+        def work(step: Index, pair: _Pair, merged: Merge) -> Merge:
+            return pieces.merge_in(self.backend, self._block(problem, step, pair), merged)
 
-        def work_and_pass_on(step: jax.Array, carry: tuple[jax.Array, Merged]) -> Any:
+        def work_and_pass_on(step: jax.Array, carry: tuple[jax.Array, Merge]) -> tuple:
             parcel, merged = carry
             return self._pass_on(parcel), work(step, _part(parcel, pair), merged)
 
-        zeros = jnp.zeros((*problem.query.shape[:3], problem.value.shape[3]), problem.score_dtype)
-        pair, merged = (problem.key, problem.value), (Softmax.start(zeros[..., 0], Base()), zeros)
+        merged = pieces.start_merge(problem)
         if last := self._steps() - 1:
             parcel, merged = lax.fori_loop(0, last, work_and_pass_on, (_join(pair), merged))
             pair = _part(parcel, pair)
         merged = work(last, pair, merged)
-        softmax, weighted = merged if self._turns else _sum_over(self.key_axes, merged)
-        sink = maybe(lambda x: x[..., 0].swapaxes(1, 2), problem.sinks)
-        output = softmax.finish(weighted, sink).astype(problem.query.dtype)
-        return output, softmax.log_sum_exp().swapaxes(1, 2)
+        return pieces.finish_merge(problem, merged if self._turns else self._summed(merged))
 
-    def backward(self, problem: Problem, cotangent: Cotangent, wanted: frozenset[str]) -> Gradients:
+    def backward(self, problem: Problem, cotangent: Cotangent, wanted: Wanted) -> Gradients:
+        pair, wide = (problem.source.key, problem.source.value), problem.score_dtype
         if not self.key_axes:
-            return self.backend.backward(self._with_local_queries(problem), cotangent, wanted)
-        inputs, wide = differentiated(problem, wanted), problem.score_dtype
+            return self.backend.backward(self._block(problem, 0, pair), cotangent, wanted)
+        types, axes = wanted.types(problem, cotangent.batch), wanted.axes(problem)
+        but_the_pair = lambda x: dataclasses.replace(x, key=None, value=None)
+        no_pair = jnp.zeros_like(types.key), jnp.zeros_like(types.value)
 
         def work(step: Index, pair: _Pair, sums: Gradients) -> tuple[_Pair, Gradients]:
             """Returns the gradients of `pair`, and adds the others to `sums`."""
-            parts = []
-            for keys, block in self._blocks(problem, step, pair):
+            block, keys = (
+                self._block(problem, step, pair),
+                self._runs(self.key_axes, problem.keys, step),
+            )
 
-                def run(block: Problem, carry: Any, keys: Tokens = keys) -> Any:
-                    new = self.backend.backward(block, cotangent, wanted)
-                    return (new.key, new.value), blocks.add_gradients(carry[1], new, keys)
+            def run(carry: tuple[_Pair, Gradients]) -> tuple[_Pair, Gradients]:
+                new = self.backend.backward(block, cotangent, wanted)
+                added = pieces.add_along(carry[1], but_the_pair(new), but_the_pair(axes), "s", keys)
+                return (new.key, new.value), added
 
-                nothing = jnp.zeros_like(block.key), jnp.zeros_like(block.value)
-                d_pair, sums = blocks.unless_hidden(block, run, (nothing, sums))
-                parts.append(d_pair)
-            return jax.tree.map(lambda *xs: jnp.concatenate(xs, 1).astype(wide), *parts), sums
+            return pieces.unless_hidden(block, run, (no_pair, sums))
 
-        # Each entry of the bias's gradient comes from one block, so it needs no wider sum.
-        scoring = {
-            name: jnp.zeros(x.shape, x.dtype if name == "bias" else wide)
-            for name, x in inputs.scoring.items()
-        }
-        sums = Gradients(jnp.zeros(problem.query.shape, wide), None, None, scoring)
-        pair = problem.key, problem.value
-        d_pair, sums = (
-            self._circulate(work, pair, sums) if self._steps() > 1 else work(0, pair, sums)
-        )
+        def zeros(x: jax.Array, names: str) -> jax.Array:
+            """An entry for one key comes from one block, so it needs no wider sum."""
+            return jnp.zeros(x.shape, x.dtype if names[-1] == "s" and x.shape[-1] > 1 else wide)
+
+        sums = jax.tree.map(zeros, but_the_pair(types), but_the_pair(axes))
+        if self._steps() > 1:
+            d_pair, sums = self._circulate(work, pair, no_pair, sums)
+        else:
+            d_pair, sums = work(0, pair, sums)
         gradients = dataclasses.replace(sums, key=d_pair[0], value=d_pair[1])
-        return jax.tree.map(lambda x, like: x.astype(like.dtype), gradients, inputs)
+        return jax.tree.map(lambda x, like: x.astype(like.dtype), gradients, types)
 
-    def _circulate(self, work: Any, pair: _Pair, sums: Gradients) -> tuple[_Pair, Gradients]:
+    def _circulate(
+        self,
+        work: Callable[[Index, _Pair, Gradients], tuple[_Pair, Gradients]],
+        pair: _Pair,
+        no_pair: _Pair,
+        sums: Gradients,
+    ) -> tuple[_Pair, Gradients]:
         """All the steps of a backward pass, after which each pair's gradients are back home.
 
         They follow the pair one step behind, so that they too travel while the kernel works. The
@@ -107,24 +108,20 @@ class Ring:
         """
         dtype, wide = pair[0].dtype, sums.query.dtype
         multiple = wide.itemsize // dtype.itemsize
-        key_bits, value_bits = (
-            pad_to(x, 3, round_up(x.shape[3], multiple)).view(wide) for x in pair
-        )
-        bits = key_bits, value_bits
-        cut = key_bits.shape[3] + value_bits.shape[3]
+        key, value = (pad_to(x, -1, round_up(x.shape[-1], multiple)).view(wide) for x in pair)
+        cut = _join((key, value)).shape[-1]
 
-        def work_and_pass_on(step: jax.Array, carry: tuple[jax.Array, Gradients]) -> Any:
+        def work_and_pass_on(step: jax.Array, carry: tuple[jax.Array, Gradients]) -> tuple:
             parcel, sums = carry
-            arrived = self._pass_on(parcel)
-            held = jax.tree.map(
-                lambda x, y: x.view(dtype)[..., : y.shape[3]], _part(parcel, bits), pair
-            )
+            arrived, bits = self._pass_on(parcel), _part(parcel, (key, value))
+            held = jax.tree.map(lambda x, y: x.view(dtype)[..., : y.shape[-1]], bits, pair)
             d_pair, sums = work(step, held, sums)
-            return _join((arrived[..., :cut], arrived[..., cut:] + _join(d_pair))), sums
+            total = arrived[..., cut:] + _join(d_pair).astype(wide)
+            return jnp.concatenate([arrived[..., :cut], total], -1), sums
 
-        start = _join((_join(bits), jnp.zeros_like(_join(pair), wide))), sums
+        start = jnp.concatenate([_join((key, value)), _join(no_pair).astype(wide)], -1), sums
         parcel, sums = lax.fori_loop(0, self._steps(), work_and_pass_on, start)
-        return _part(self._pass_on(parcel[..., cut:].astype(dtype)), pair), sums
+        return _part(self._pass_on(parcel[..., cut:].astype(dtype)), no_pair), sums
 
     @property
     def _turns(self) -> bool:
@@ -140,43 +137,39 @@ class Ring:
         ring = numbers.transpose([axes.index(name) for name in self.key_axes]).ravel().tolist()
         return untyped(lax.ppermute(parcel, axes, list(zip(ring, ring[1:] + ring[:1]))))
 
-    def _tokens(self, axes: Axes, length: int, step: Index = 0) -> Tokens:
+    def _runs(self, axes: Axes, length: int, step: Index = 0) -> Runs:
         """The tokens that were `step` devices back at the start."""
-        if not axes:
-            return Tokens((0,), length)
         count = lax.axis_size(axes)
         device = (untyped(lax.axis_index(axes)) - jnp.int32(step)) % count
-        return Tokens.of(device, count, length, self.balanced)
+        return Runs.of(device, count, length, self.zigzag)
 
-    def _with_local_queries(self, problem: Problem) -> Problem:
-        queries = self._tokens(self.query_axes, problem.queries)
-        return blocks.block(
-            problem, queries, Tokens((0,), problem.keys), problem.key, problem.value
+    def _block(self, problem: Problem, step: Index, pair: _Pair) -> Problem:
+        queries = self._runs(self.query_axes, problem.queries) if self.query_axes else None
+        keys = self._runs(self.key_axes, problem.keys, step) if self.key_axes else None
+        problem = dataclasses.replace(problem, source=problem.source.with_storage(*pair))
+        return pieces.placed(problem, queries, keys)
+
+    def _summed(self, merged: Merge) -> Merge:
+        own = merged.relative_to(untyped(lax.pmax(merged.softmax.row_max, self.key_axes)))
+        row_sum, accumulator = untyped(
+            lax.psum((own.softmax.row_sum, own.accumulator), self.key_axes)
         )
-
-    def _blocks(
-        self, problem: Problem, step: Index, pair: _Pair
-    ) -> Iterator[tuple[Tokens, Problem]]:
-        queries = self._tokens(self.query_axes, problem.queries)
-        keys = self._tokens(self.key_axes, problem.keys, step)
-        parts = keys.runs() if blocks.needs_single_runs(problem) else [keys]
-        for part, key, value in zip(parts, *(jnp.split(x, len(parts), 1) for x in pair)):
-            yield part, blocks.block(problem, queries, part, key, value)
+        return Merge(Softmax(own.softmax.row_max, row_sum, own.softmax.base), accumulator)
 
 
 def _join(pair: _Pair) -> jax.Array:
-    return jnp.concatenate(pair, axis=3)
+    """Side by side, for each token and head. The batch axes of the two may differ."""
+    return jnp.concatenate(
+        [jnp.moveaxis(x, (-3, -2), (0, 1)).reshape(*x.shape[-3:-1], -1) for x in pair], -1
+    )
 
 
 def _part(joined: jax.Array, like: _Pair) -> _Pair:
-    key, value = (x.shape[3] for x in like)
-    return joined[..., :key], joined[..., key : key + value]
-
-
-def _sum_over(axes: Axes, merged: Merged) -> Merged:
-    softmax, weighted = merged
-    maximum = untyped(lax.pmax(softmax.maximum, axes))
-    rescale = softmax.base.exp(softmax.maximum - maximum)
-    shares = softmax.total * rescale, weighted * by_row(rescale, weighted)
-    total, weighted = untyped(lax.psum(shares, axes))
-    return Softmax(maximum, total, softmax.base), weighted
+    """Undoes `_join`."""
+    parts, start = [], 0
+    for x in like:
+        *batch, tokens, heads, features = x.shape
+        stop = start + x.size // (tokens * heads)
+        part = joined[..., start:stop].reshape(tokens, heads, *batch, features)
+        parts, start = [*parts, jnp.moveaxis(part, (0, 1), (-3, -2))], stop
+    return parts[0], parts[1]

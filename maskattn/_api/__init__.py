@@ -1,0 +1,1 @@
+"""The public functions: check once, into one typed record; choose; run."""

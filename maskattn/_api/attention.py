@@ -1,0 +1,195 @@
+"""`dot_product_attention`: check, choose, run."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Literal, Unpack, overload
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from maskattn._api import call as calls
+from maskattn._api import dispatch
+from maskattn._api.options import Attended, Implementation, Keywords, Options, Stored
+from maskattn._backends import reference
+from maskattn._base import checks, compat
+from maskattn._math import softmax
+from maskattn._problem.masks import Mask
+from maskattn._problem.problem import Results
+from maskattn._sharding import explicit, placement
+from maskattn._sharding.layout import Layout
+from maskattn._transforms import autodiff
+
+RESULT_AXES = Results("tn-", "nt")  # type: ignore[arg-type]
+
+
+@overload
+def dot_product_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = None,
+    mask: Mask | ArrayLike | None = None,
+    *,
+    return_residual: Literal[False] = False,
+    **options: Unpack[Keywords],
+) -> jax.Array: ...
+
+
+@overload
+def dot_product_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = None,
+    mask: Mask | ArrayLike | None = None,
+    *,
+    return_residual: Literal[True],
+    **options: Unpack[Keywords],
+) -> tuple[jax.Array, jax.Array]: ...
+
+
+@overload
+def dot_product_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = None,
+    mask: Mask | ArrayLike | None = None,
+    *,
+    return_residual: bool,
+    **options: Unpack[Keywords],
+) -> Attended: ...
+
+
+def dot_product_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = None,
+    mask: Mask | ArrayLike | None = None,
+    *,
+    scale: ArrayLike | None = None,
+    is_causal: bool = False,
+    query_seq_lengths: ArrayLike | None = None,
+    key_value_seq_lengths: ArrayLike | None = None,
+    local_window_size: int | tuple[int, int] | None = None,
+    implementation: Implementation = None,
+    return_residual: bool = False,
+    query_offset: ArrayLike | None = None,
+    softcap: float | None = None,
+    sinks: ArrayLike | None = None,
+    alibi_slopes: ArrayLike | None = None,
+    dropout_rate: float = 0.0,
+    dropout_rng: jax.Array | None = None,
+    broadcast_dropout: bool = False,
+    precision: jax.lax.PrecisionLike = None,
+) -> Attended:
+    """Attention that is exact under every mask. A row that sees no key gives exactly 0.
+
+    It takes the arguments of `jax.nn.dot_product_attention`, and more. All the masking arguments
+    of one call intersect. A per-batch array has all the batch axes, each of full size or 1.
+
+    Args:
+      query: `[..., T, N, Dk]`.
+      key: `[..., S, K, Dk]`, in the query's dtype. Query head `n` uses key head `n // (N // K)`.
+      value: `[..., S, K, Dv]`, in the query's dtype.
+      bias: Added to the scores; broadcasts to `[..., N, T, S]`. An entry at or below half of its
+        dtype's most negative finite value hides its pair.
+      mask: A `masks.Mask`, or a boolean array that broadcasts to `[..., N, T, S]`. True attends.
+      scale: Multiplies `q . k`; `Dk ** -0.5` by default. It may be traced, and is differentiable.
+      is_causal: Hides the keys after each query's position.
+      query_seq_lengths: Per batch. Queries from this slot on see nothing.
+      key_value_seq_lengths: Per batch. Keys from this slot on are hidden.
+      local_window_size: `(left, right)`, or one int for both, as in `masks.window`.
+      implementation: None (the best that fits), `"pallas"`, a `Pallas`, `"xla"` or `"reference"`.
+        `"cudnn"` is taken as `"pallas"`. One that is named and cannot serve the call raises.
+      return_residual: Also returns the natural log-sum-exp, `[..., T, N]`, in float32 (float64 for
+        float64 inputs). It is differentiable, and `-inf` for a row that sees nothing.
+      query_offset: An int or a per-batch array: query `t` sits at position `t + query_offset`.
+        With `T != S`, pass 0 to align the first query and key, or `S - T` to align the last.
+      softcap: Caps scaled scores as `softcap * tanh(x / softcap)`, before bias and ALiBi.
+      sinks: `[N]`: a logit for each head that joins the softmax's denominator.
+      alibi_slopes: `[N]`: adds `-slope * |i - j|`.
+      dropout_rate: The share of weights that is dropped.
+      dropout_rng: A PRNG key. One key gives the same pattern on every implementation.
+      broadcast_dropout: Shares the pattern between all batch entries and heads.
+      precision: Of the matrix products. The kernels' are exact in half precision, and finer than
+        TF32 in float32. `"highest"` gets full float32, on `"xla"`.
+
+    Returns:
+      The output `[..., T, N, Dv]` in the query's dtype, and the log-sum-exp if it was asked for.
+    """
+    options = Options(
+        bias,
+        mask,
+        scale=scale,
+        is_causal=is_causal,
+        query_seq_lengths=query_seq_lengths,
+        key_value_seq_lengths=key_value_seq_lengths,
+        local_window_size=local_window_size,
+        implementation=implementation,
+        return_residual=return_residual,
+        query_offset=query_offset,
+        softcap=softcap,
+        sinks=sinks,
+        alibi_slopes=alibi_slopes,
+        dropout_rate=dropout_rate,
+        dropout_rng=dropout_rng,
+        broadcast_dropout=broadcast_dropout,
+        precision=precision,
+    )
+    return attend(query, Stored(key, value), options)
+
+
+@compat.standard_settings()
+def attend(query: ArrayLike, stored: Stored, options: Options) -> Attended:
+    checks.switch("return_residual", options.return_residual)
+    # `jit`'s own `in_shardings` leave no trace in a type, so there may be a mesh that is not seen.
+    is_alone = jax.device_count() == 1 and compat.mesh_of((query, stored)).empty
+
+    def run(layout: Layout | None, query: ArrayLike, stored: Stored, options: Options) -> Results:
+        call = calls.check(query, stored, options)
+        choice = dispatch.choose(call, options.implementation)
+        if choice.backend is None:
+            return call.on_reference()
+        if is_alone:
+            return autodiff.attend(choice.backend, call.compile())
+        return placement.attend(
+            choice.backend, call.compile(), layout, interpreted=choice.is_interpreted
+        )
+
+    enter = functools.partial(run, None) if is_alone else on_mesh(run, RESULT_AXES)
+    return returned(enter(query, stored, options), options)
+
+
+def returned(results: Results, options: Options) -> Attended:
+    if not options.return_residual:
+        return results.output
+    return results.output, softmax.true_lse(results.lse).mT
+
+
+@compat.standard_settings()
+def attention_weights(
+    query: jax.Array, key: jax.Array, options: Options, einsum: reference.Einsum | None = None
+) -> jax.Array:
+    """The reference's dense weights `[..., N, T, S]`, after dropout, in the query's dtype."""
+
+    def run(_: Layout | None, query: jax.Array, stored: Stored, options: Options) -> jax.Array:
+        call = calls.check(query, stored, options)
+        found = reference.weigh(call.unmasked, call.allowed(), call.precision, einsum)
+        return jnp.asarray(found.weights, query.dtype)
+
+    return on_mesh(run, "nt-")(query, Stored(key, key), options)
+
+
+def on_mesh[T](fn: Callable[..., T], axes: object) -> Callable[[ArrayLike, Stored, Options], T]:
+    """Calls `fn(layout, query, stored, options)`, whose results have these `axes`, on any mesh."""
+
+    def run(query: ArrayLike, stored: Stored, options: Options) -> T:
+        arrays, is_paged = (query, stored.key, stored.value), stored.page_table is not None
+        return explicit.run(fn, axes, (query, stored, options), arrays, is_paged)
+
+    return run

@@ -1,0 +1,238 @@
+"""Checks the arguments of an attention call, and makes a problem of them."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.lax import PrecisionLike
+
+from maskattn._api.options import Options, Stored
+from maskattn._backends import reference
+from maskattn._base import checks
+from maskattn._base.records import maybe
+from maskattn._problem import masks, sources, terms
+from maskattn._problem.frame import Frame
+from maskattn._problem.masks import Mask
+from maskattn._problem.problem import Problem, Results
+from maskattn._problem.scoring import Dropout, Scoring
+
+_DTYPES = tuple(map(jnp.dtype, (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64)))
+FLOAT8 = jnp.dtype(jnp.float8_e4m3fn)
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """A problem whose mask is not yet compiled, since the reference takes its definition."""
+
+    frame: Frame
+    mask: Mask | None
+    unmasked: Problem
+    precision: PrecisionLike
+
+    @property
+    def is_empty(self) -> bool:
+        return 0 in (self.frame.batch, self.frame.queries, self.frame.keys)
+
+    def compile(self) -> Problem:
+        with jax.named_scope("maskattn_mask"):
+            pattern = maybe(lambda mask: mask._compile(self.frame), self.mask)
+        return dataclasses.replace(self.unmasked, pattern=pattern)
+
+    def allowed(self) -> jax.Array:
+        return jnp.array(True) if self.mask is None else self.mask._define(self.frame)
+
+    def on_reference(self) -> Results:
+        return reference.attend(self.unmasked, self.allowed(), self.precision)
+
+
+def check(
+    query: object, stored: Stored, options: Options, make_frame: Callable[..., Frame] = Frame
+) -> Call:
+    quantised, table = stored.key_scale is not None, stored.page_table
+    q, k, v = _check_arrays(query, stored.key, stored.value, quantised, paged=table is not None)
+    *batch_shape, queries, heads, _ = q.shape
+    shared = (None,) * len(batch_shape)  # All sequences read one pool.
+    source: sources.Source = (
+        sources.Dense(k, v) if table is None else sources.Paged(k[shared], v[shared], table)
+    )
+    frame = make_frame(tuple(batch_shape), heads, queries, source.length, options.query_offset)
+    dtype = jnp.dtype(jnp.float64 if q.dtype == jnp.float64 else jnp.float32)
+    if stored.key_scale is not None and stored.value_scale is not None:
+        scales = (
+            jnp.repeat(x, heads // k.shape[-2], -1) for x in (stored.key_scale, stored.value_scale)
+        )
+        source = sources.Quantised(source, *(frame.per_head(x.astype(dtype)) for x in scales))
+
+    bias = maybe(lambda x: frame.per_pair("bias", _check_bias(x)), options.bias)
+    mask = _joined_mask(options)
+    scoring = _scoring(options, frame, bias, q.shape[-1], dtype)
+    sinks = maybe(lambda x: _per_head("sinks", x, frame, dtype), options.sinks)
+    problem = Problem(q, source, frame.coordinates(), scoring, None, sinks)
+    return Call(frame, mask, problem, _check_precision(options.precision))
+
+
+def _check_arrays(
+    query: object, key: object, value: object, quantised: bool, paged: bool
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    names = ("query", "key_pages", "value_pages") if paged else ("query", "key", "value")
+    q, k, v = arrays = [
+        checks.floats(n, x) for n, x in zip(names, (query, key, value), strict=True)
+    ]
+    for name, x in zip(names, arrays, strict=True):
+        if x.ndim < 3 or 0 in x.shape[-2:]:
+            raise ValueError(
+                f"{name} must have shape [..., length, heads, head_size], with at least one head "
+                f"and one feature, got {x.shape}"
+            )
+        fixed = x.shape[-3:] if paged and name != "query" else x.shape[-2:]
+        if checks.is_symbolic(*fixed):
+            raise ValueError(
+                f"{name} cannot have a symbolic number of heads, head size or page size, got shape "
+                f"{x.shape}. Export with numbers for those; batch axes and lengths may be symbolic."
+            )
+    if q.dtype not in _DTYPES:
+        raise TypeError(f"query must be bfloat16, float16, float32 or float64, got {q.dtype}")
+    if k.dtype != v.dtype or k.dtype != (FLOAT8 if quantised else q.dtype):
+        wanted = "be float8_e4m3fn where scales are given" if quantised else "have query's dtype"
+        raise TypeError(
+            f"{names[1]} and {names[2]} must {wanted}, got query {q.dtype}, {names[1]} {k.dtype} "
+            f"and {names[2]} {v.dtype}; cast them yourself"
+        )
+    shapes = ", ".join(f"{name} {x.shape}" for name, x in zip(names, arrays, strict=True))
+    for holds, wanted in (
+        (paged or q.shape[:-3] == k.shape[:-3], "query and key must have the same batch axes"),
+        (k.shape[:-1] == v.shape[:-1], f"{names[1]} and {names[2]} may differ only in head size"),
+        (q.shape[-1] == k.shape[-1], f"query and {names[1]} must have the same head size"),
+        (q.shape[-2] % k.shape[-2] == 0, f"query's heads must be a multiple of {names[1]}'s"),
+    ):
+        if not holds:
+            raise ValueError(f"{wanted}, got {shapes}")
+    return q, k, v
+
+
+def _check_bias(bias: Any) -> jax.Array:
+    if not isinstance(bias, Mask):
+        bias = checks.array("bias", bias)
+    if isinstance(bias, Mask) or not jnp.issubdtype(bias.dtype, jnp.floating):
+        came = "a masks.Mask" if isinstance(bias, Mask) else bias.dtype
+        raise TypeError(
+            f"bias must be a floating-point array to add to the scores, got {came}. "
+            "Pass a mask by keyword, as mask=..."
+        )
+    if bias.dtype.itemsize < 2:
+        raise TypeError(
+            f"bias must be bfloat16, float16, float32 or float64, got {bias.dtype}; cast it"
+        )
+    if isinstance(bias, np.ndarray) and jax.dtypes.canonicalize_dtype(bias.dtype) != bias.dtype:
+        # JAX narrows this float64 array. An entry that hides its pair must go on hiding it.
+        bias = np.maximum(bias, jnp.finfo(jnp.float32).min)
+    return jnp.asarray(bias)
+
+
+def _joined_mask(options: Options) -> Mask | None:
+    """Like `jax.nn`, the arguments that it has default to an offset of 0."""
+    parts: list[Mask] = []
+    if checks.switch("is_causal", options.is_causal):
+        parts.append(masks.Causal("is_causal", assumes_offset=True))
+    if options.local_window_size is not None:
+        left, right = window_sizes(options.local_window_size)
+        parts.append(masks.Window(left, right, "local_window_size", assumes_offset=True))
+    parts += masks.lengths(
+        ("query_seq_lengths", options.query_seq_lengths),
+        ("key_value_seq_lengths", options.key_value_seq_lengths),
+    )
+    if options.mask is not None:
+        parts.append(masks.as_mask("mask", options.mask))
+    return masks.intersect(parts) if parts else None
+
+
+def window_sizes(window: Any) -> list[checks.AnyArray]:
+    """`local_window_size` as `[left, right]`."""
+    name = "local_window_size"
+    is_pair = isinstance(window, Sequence) or (not checks.is_symbolic(window) and np.ndim(window))
+    sizes = window if is_pair else (window, window)
+    if len(sizes) != 2:
+        raise ValueError(f"{name} must be an int or a pair (left, right), got {window!r}")
+    return [checks.int32s(name, size, low=0) for size in sizes]
+
+
+def _per_head(name: str, given: object, frame: Frame, dtype: jnp.dtype) -> jax.Array:
+    x, heads = checks.floats(name, given), frame.heads
+    if x.shape != (heads,):
+        raise ValueError(f"{name} must have one entry a head, shape ({heads},), got {x.shape}")
+    return frame.per_head(x.astype(dtype))
+
+
+def _factor(name: str, given: object, dtype: jnp.dtype) -> float:
+    """A constant that multiplies or divides scores, which must not turn into 0 or infinity."""
+    x, limits = checks.number(name, given), jnp.finfo(dtype)
+    if x != 0 and not float(limits.tiny) <= abs(x) <= 1 / float(limits.tiny):
+        raise ValueError(f"{name} must lie in the range of {dtype}, as must its inverse, got {x}")
+    return x
+
+
+@jax.jit
+def _nan_out_of_range(scale: jax.Array) -> jax.Array:
+    """An infinite scale would give plausible numbers under a soft cap, or empty a row."""
+    in_range = jnp.abs(scale) <= 1 / float(jnp.finfo(scale.dtype).tiny)
+    return scale * jnp.where(in_range, 1, jnp.nan).astype(scale.dtype)
+
+
+def _scoring(
+    options: Options, frame: Frame, bias: jax.Array | None, head_size: int, dtype: jnp.dtype
+) -> Scoring:
+    """The terms go in the order of the contract."""
+    scale, steps = options.scale, list[terms.Term]()
+    fixed_scale = head_size**-0.5
+    if isinstance(scale, jax.Array):
+        real = any(jnp.issubdtype(scale.dtype, kind) for kind in (jnp.floating, jnp.integer))
+        if scale.shape != () or not real:
+            raise ValueError(f"scale must be a real scalar, got {scale.dtype}{list(scale.shape)}")
+        fixed_scale = 1.0
+        steps.append(terms.Scale(frame.per_head(_nan_out_of_range(scale.astype(dtype)))))
+    elif scale is not None:
+        fixed_scale = _factor("scale", scale, dtype)
+    if options.softcap is not None:
+        if (cap := _factor("softcap", options.softcap, dtype)) <= 0:
+            raise ValueError(f"softcap must be positive, or None for no cap, got {options.softcap}")
+        steps.append(terms.SoftCap(cap))
+    if bias is not None:
+        steps.append(terms.Bias(bias))
+    if options.alibi_slopes is not None:
+        frame.require_alignment("alibi_slopes")
+        steps.append(terms.Alibi(_per_head("alibi_slopes", options.alibi_slopes, frame, dtype)))
+    rate = checks.number("dropout_rate", options.dropout_rate)
+    if not 0 <= rate < 1:
+        raise ValueError(f"dropout_rate must be at least 0 and below 1, got {rate}")
+    shared = checks.switch("broadcast_dropout", options.broadcast_dropout)
+    dropout = Dropout(_dropout_seeds(frame, options.dropout_rng, shared), rate) if rate else None
+    return Scoring(fixed_scale, tuple(steps), dropout)
+
+
+def _dropout_seeds(frame: Frame, rng: Any, shared: bool) -> jax.Array:
+    is_array = isinstance(rng, jax.Array | np.ndarray)
+    typed = is_array and jnp.issubdtype(rng.dtype, jax.dtypes.prng_key) and rng.ndim == 0
+    raw = jax.eval_shape(jax.random.PRNGKey, 0)
+    if not (typed or (is_array and (rng.dtype, rng.shape) == (raw.dtype, raw.shape))):
+        came = f"{rng.dtype}{list(rng.shape)}" if is_array else repr(rng)
+        raise TypeError(f"dropout_rng must be one PRNG key when dropout_rate > 0, got {came}")
+    owners = (1,) * (len(frame.batch_shape) + 1) if shared else (*frame.batch_shape, frame.heads)
+    return frame.own_queries(jax.random.bits(rng, (*owners, frame.queries, 1), jnp.uint32))
+
+
+def _check_precision(precision: PrecisionLike) -> PrecisionLike:
+    precision = tuple(precision) if isinstance(precision, list) else precision
+    if precision is not None:
+        matrix = jax.ShapeDtypeStruct((1, 1), jnp.float32)
+        try:
+            jax.eval_shape(lambda x: jnp.dot(x, x, precision=precision), matrix)
+        except (TypeError, ValueError) as error:
+            raise ValueError(
+                f"precision must be what jnp.dot takes, such as 'highest', got {precision!r}"
+            ) from error
+    return precision

@@ -1,0 +1,160 @@
+"""Chooses the implementation of a call."""
+
+from __future__ import annotations
+
+import os
+import re
+from typing import TYPE_CHECKING, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from maskattn._api.call import Call
+from maskattn._api.options import Implementation
+from maskattn._backends.platforms import CudaOr, Refusal, WarnsOnCuda
+from maskattn._backends.xla import Xla
+from maskattn._base import checks, compat
+from maskattn._config import Pallas
+from maskattn._problem.problem import Backend, Problem
+from maskattn._transforms import symbolic
+
+if TYPE_CHECKING:
+    from maskattn.pallas.backend import Kernels
+
+DEFAULT_VARIABLE = "MASKATTN_IMPLEMENTATION"
+"""The environment variable that names what `implementation=None` stands for."""
+
+_NAMES = "pallas", "cudnn", "xla", "reference"
+_DETERMINISTIC_FLAG = re.compile(
+    r"--xla_gpu_(deterministic_ops|exclude_nondeterministic_ops)(=(true|True|1))?(\s|$)"
+)
+_COARSE_PRECISIONS = {
+    None,
+    lax.Precision.DEFAULT,
+    lax.Precision.HIGH,
+    lax.DotAlgorithmPreset.DEFAULT,
+    lax.DotAlgorithmPreset.F16_F16_F32,
+    lax.DotAlgorithmPreset.BF16_BF16_F32,
+    lax.DotAlgorithmPreset.BF16_BF16_F32_X3,
+    lax.DotAlgorithmPreset.TF32_TF32_F32,
+}
+_NEEDS_GPU = (
+    "The Pallas kernels need an NVIDIA GPU, and this call runs on none. Pass "
+    "implementation=maskattn.Pallas(interpret=True) to run them slowly on a CPU, or leave "
+    "implementation out."
+)
+_LOWERED_FOR_GPU = (
+    'This program is lowered for CUDA, but maskattn chose the slower "xla" implementation, since '
+    "the default device was no NVIDIA GPU while tracing. Name the GPU, as in "
+    'implementation=maskattn.Pallas(arch="sm90"), or pass implementation="xla" to accept that.'
+)
+
+_warned: set[str] = set()
+
+
+class Choice(NamedTuple):
+    name: str
+    reason: str
+    backend: Backend | None = None  # None stands for the reference.
+    tiled: Xla | Kernels | None = None  # What is inside `backend`, and knows the tiles.
+    is_fallback: bool = False
+    is_interpreted: bool = False
+
+
+def choose(call: Call, implementation: object) -> Choice:
+    """`select`, with a warning the first time that a GPU has to do without the kernels."""
+    choice = select(call, implementation)
+    if choice.is_fallback and choice.reason not in _warned:
+        checks.warn(
+            f'maskattn falls back to the slower "xla" implementation: {choice.reason}. Pass '
+            'implementation="xla" to accept that without this warning.'
+        )
+        _warned.add(choice.reason)
+    return choice._replace(backend=choice.backend and symbolic.AnySize(choice.backend))
+
+
+def select(call: Call, implementation: object) -> Choice:
+    reason = "it was asked for"
+    if implementation is None and os.environ.get(DEFAULT_VARIABLE):
+        implementation = _checked(DEFAULT_VARIABLE, os.environ[DEFAULT_VARIABLE])
+        reason = f"{DEFAULT_VARIABLE} names it"
+    implementation = _checked("implementation", implementation)
+    if implementation == "reference" or call.is_empty:
+        return Choice("reference", "the call has no pairs" if call.is_empty else reason)
+    xla = Xla(call.precision)
+    if implementation == "xla":
+        return Choice("xla", reason, xla, xla)
+    if implementation is None and compat.device_arch() is None:
+        backend = WarnsOnCuda(xla, _LOWERED_FOR_GPU)
+        return Choice("xla", "the default device is not an NVIDIA GPU", backend, xla)
+
+    if call.unmasked.query.dtype == jnp.float32 and _wants_full_float32(call.precision):
+        if implementation is None:
+            return Choice("xla", "the precision asks for full float32 products", xla, xla)
+        raise ValueError(
+            f"implementation={implementation!r} cannot serve this call: the kernels' float32 "
+            "products have 14 bits, and precision or jax.default_matmul_precision asks for more. "
+            'Leave it at its default, or take implementation="xla".'
+        )
+
+    from maskattn.pallas.gpu import UnsupportedError
+
+    config = implementation if isinstance(implementation, Pallas) else Pallas()
+    try:
+        kernels = _kernels(config, call.unmasked)
+    except UnsupportedError as why:
+        if implementation is None:
+            return Choice("xla", str(why), xla, xla, is_fallback=True)
+        raise ValueError(
+            f"implementation={implementation!r} cannot serve this call: {why}."
+        ) from None
+    if config.interpret:
+        return Choice("pallas", reason, kernels, kernels, is_interpreted=True)
+    if implementation is None:  # Arrays that are placed on a GPU's host take "xla".
+        return Choice("pallas", "it is the fastest that fits", CudaOr(kernels, xla), kernels)
+    return Choice("pallas", reason, CudaOr(kernels, Refusal(_NEEDS_GPU)), kernels)
+
+
+def _wants_full_float32(precision: lax.PrecisionLike) -> bool:
+    """Whether `precision`, or else JAX's default, asks for more than three bfloat16 products."""
+    x = jax.ShapeDtypeStruct((1, 1), jnp.float32)
+    (product,) = jax.make_jaxpr(lambda x: lax.dot(x, x, precision=precision))(x).eqns
+    resolved = product.params["precision"]
+    return not _COARSE_PRECISIONS.issuperset(resolved if type(resolved) is tuple else [resolved])
+
+
+def _checked(name: str, implementation: object) -> Implementation:
+    if implementation is None or isinstance(implementation, Pallas):
+        return implementation
+    if not isinstance(implementation, str) or implementation not in _NAMES:
+        error = ValueError if isinstance(implementation, str) else TypeError
+        others = "" if name == DEFAULT_VARIABLE else "None, a maskattn.Pallas(...) or "
+        raise error(f"{name} must be {others}one of {_NAMES}, got {implementation!r}")
+    return implementation
+
+
+def _kernels(config: Pallas, problem: Problem) -> Kernels:
+    # Importing Pallas takes a while, which a program without a GPU is spared.
+    from maskattn.pallas.backend import Kernels
+    from maskattn.pallas.gpu import Gpu, UnsupportedError
+
+    present = compat.device_arch()
+    if present is None and config.arch is None and not config.interpret:
+        raise ValueError(_NEEDS_GPU)
+    gpu = Gpu.named(config.arch or present or "sm90", config.family, config.interpret)
+    if present is not None and not config.interpret:
+        gpu.require_runs_on(present)
+    reproducible = config.reproducible or _DETERMINISTIC_FLAG.search(
+        os.environ.get("XLA_FLAGS", "")
+    )
+    kernels = Kernels(
+        gpu, bool(reproducible), config.forward_tiles, config.backward_tiles, config.persistent
+    )
+    problem = symbolic.piece(problem)
+    if checks.is_symbolic(*problem.source.key.shape):
+        raise UnsupportedError(
+            f"the kernels need a fixed number of pages, got key_pages of shape {problem.source.key.shape[-4:]}"
+        )
+    kernels.check(problem)
+    return kernels

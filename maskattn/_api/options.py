@@ -1,0 +1,83 @@
+"""The arguments of a call as the caller gave them: made once, by the public function."""
+
+from __future__ import annotations
+
+from typing import TypedDict
+
+import jax
+from jax.lax import PrecisionLike
+from jax.typing import ArrayLike
+
+from maskattn._base.records import record
+from maskattn._config import Pallas
+from maskattn._problem.masks import Mask
+
+type Implementation = str | Pallas | None
+type Attended = jax.Array | tuple[jax.Array, jax.Array]  # With the log-sum-exp, if it is asked for.
+
+
+@record
+class Options:
+    """`dot_product_attention` describes each."""
+
+    bias: ArrayLike | None = None
+    mask: Mask | ArrayLike | None = None
+    scale: ArrayLike | None = None
+    is_causal: bool = False
+    query_seq_lengths: ArrayLike | None = None
+    key_value_seq_lengths: ArrayLike | None = None
+    local_window_size: int | tuple[int, int] | None = None
+    implementation: Implementation = None
+    return_residual: bool = False
+    query_offset: ArrayLike | None = None
+    softcap: float | None = None
+    sinks: ArrayLike | None = None
+    alibi_slopes: ArrayLike | None = None
+    dropout_rate: float = 0.0
+    dropout_rng: jax.Array | None = None
+    broadcast_dropout: bool = False
+    precision: PrecisionLike = None
+
+
+@record
+class Stored:
+    """Keys and values, and what a paged or quantised cache adds to them."""
+
+    key: ArrayLike
+    value: ArrayLike
+    page_table: jax.Array | None = None
+    key_scale: jax.Array | None = None
+    value_scale: jax.Array | None = None
+
+
+class ScoreKeywords(TypedDict, total=False):
+    """The keywords that do not say which keys a query sees, for a type checker."""
+
+    scale: ArrayLike | None
+    implementation: Implementation
+    softcap: float | None
+    sinks: ArrayLike | None
+    alibi_slopes: ArrayLike | None
+    dropout_rate: float
+    dropout_rng: jax.Array | None
+    broadcast_dropout: bool
+    precision: PrecisionLike
+
+
+class Keywords(ScoreKeywords, total=False):
+    """With those that do. Only `return_residual` is left, since it decides the result's type."""
+
+    is_causal: bool
+    query_seq_lengths: ArrayLike | None
+    key_value_seq_lengths: ArrayLike | None
+    local_window_size: int | tuple[int, int] | None
+    query_offset: ArrayLike | None
+
+
+def require_known(function: str, given: ScoreKeywords, known: type) -> None:
+    """What Python does for a function that spells its keywords out."""
+    for name in given.keys() - known.__annotations__.keys():
+        raise TypeError(
+            f"{function}() got an unexpected keyword argument {name!r}. It takes no {name}, but "
+            f"beside its own {', '.join(known.__annotations__)}."
+        )

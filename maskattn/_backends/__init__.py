@@ -1,0 +1,1 @@
+"""The implementations in plain JAX, and the choice by platform."""

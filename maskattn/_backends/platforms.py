@@ -1,0 +1,85 @@
+"""Backends that depend on where a program runs, which is known only when it is lowered."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+
+import jax
+from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+from maskattn._base import checks
+from maskattn._problem.problem import Backend, Cotangent, Gradients, Problem, Results, Wanted
+
+
+@dataclasses.dataclass(frozen=True)
+class CudaOr:
+    cuda: Backend
+    other: Backend
+
+    def forward(self, problem: Problem) -> Results:
+        return lax.platform_dependent(problem, cuda=self.cuda.forward, default=self.other.forward)
+
+    def backward(self, problem: Problem, cotangent: Cotangent, wanted: Wanted) -> Gradients:
+        cuda, other = (
+            functools.partial(x.backward, wanted=wanted) for x in (self.cuda, self.other)
+        )
+        return lax.platform_dependent(problem, cotangent, cuda=cuda, default=other)
+
+
+@dataclasses.dataclass(frozen=True)
+class Refusal:
+    """Traces like any backend, and raises `ValueError(message)` if it is lowered."""
+
+    message: str
+
+    def forward(self, problem: Problem) -> Results:
+        rows = *problem.batch, problem.queries, problem.heads
+        output = self._refused(problem, (*rows, problem.head_sizes[1]), problem.query.dtype)
+        return Results(output, self._refused(problem, rows, problem.score_dtype).mT)
+
+    def backward(self, problem: Problem, cotangent: Cotangent, wanted: Wanted) -> Gradients:
+        types = wanted.types(problem, cotangent.batch)
+        return jax.tree.map(lambda x: self._refused(problem, x.shape, x.dtype), types)
+
+    def _refused(
+        self, problem: Problem, shape: tuple[int, ...], dtype: jax.typing.DTypeLike
+    ) -> jax.Array:
+        return lax.full(shape, _refuse_p.bind(problem.query, message=self.message).sum(), dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class WarnsOnCuda:
+    """Runs `backend`, and warns with `message` if it is lowered for an NVIDIA GPU."""
+
+    backend: Backend
+    message: str
+
+    def forward(self, problem: Problem) -> Results:
+        query = _warn_p.bind(problem.query, message=self.message)
+        return self.backend.forward(dataclasses.replace(problem, query=query))
+
+    def backward(self, problem: Problem, cotangent: Cotangent, wanted: Wanted) -> Gradients:
+        return self.backend.backward(problem, cotangent, wanted)
+
+
+def _warn(_: object, x: object, *, message: str) -> list[object]:
+    checks.warn(message)
+    return [x]
+
+
+def _refuse(*_: object, message: str) -> list[object]:
+    raise ValueError(message)
+
+
+# Both are the identity, and no instruction.
+_warn_p, _refuse_p = Primitive("maskattn_warn_on_cuda"), Primitive("maskattn_refuse")
+_warn_p.def_abstract_eval(lambda x, message: x)
+_warn_p.def_impl(lambda x, message: x)
+mlir.register_lowering(_warn_p, lambda _, x, message: [x])
+mlir.register_lowering(_warn_p, _warn, platform="cuda")  # type: ignore[arg-type]
+_refuse_p.def_abstract_eval(lambda x, message: x)
+_refuse_p.def_impl(_refuse)
+mlir.register_lowering(_refuse_p, _refuse)  # type: ignore[arg-type]

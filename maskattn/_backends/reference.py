@@ -1,0 +1,83 @@
+"""Dense attention in plain `jnp`: short enough to check by eye, and differentiable to any order.
+
+It shares no arithmetic with the paths that it checks, apart from the dropout pattern.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.lax import PrecisionLike
+
+from maskattn._problem.problem import Problem, Results
+from maskattn._problem.tile import ArrayTile
+
+type Einsum = Callable[..., jax.Array]
+
+
+class Weights(NamedTuple):
+    weights: jax.Array  # [..., N, T, S], after dropout.
+    lse: jax.Array  # [..., N, T]: the most negative finite number for an empty row.
+    seen: jax.Array  # [..., S, N, 1]: whether any query may see a key.
+    sees: jax.Array  # [..., T, N, 1]: whether a query sees any key.
+
+
+def weigh(
+    problem: Problem, allowed: jax.Array, precision: PrecisionLike, einsum: Einsum | None = None
+) -> Weights:
+    """`allowed` is the dense mask. `einsum` stands in for `jnp.einsum` in the first product."""
+    scoring, dtype = problem.whole_scoring, problem.score_dtype
+    shape = *problem.batch, problem.heads, problem.queries, problem.keys
+    visible = allowed = jnp.broadcast_to(allowed, shape)
+    for shown in (term.shows() for term in scoring.terms):
+        visible = visible if shown is None else visible & shown
+    seen, sees = (x.mT[..., None] for x in (allowed.any(-2), visible.any(-1)))
+
+    query = jnp.where(sees, problem.query, 0).astype(dtype)
+    key = jnp.where(seen, _per_head(problem, problem.source.key), 0)
+    if einsum is None:
+        x = jnp.einsum("...tnd,...snd->...nts", query, key, precision=precision)
+    else:
+        narrow = problem.query.dtype
+        x = einsum("...qhd,...khd->...hqk", query.astype(narrow), key.astype(narrow)).astype(dtype)
+    pairs = ArrayTile(shape, problem.coordinates)
+    i, j = pairs.per_query(pairs.coordinates.query_position), pairs.per_key(lambda s: s)
+    x = jnp.where(visible, x, 0) * scoring.scale
+    for term in scoring.terms:
+        x = term.define(x, i, j)
+
+    # No step makes an infinity, which `jax.debug_infs` would report.
+    lowest, column = jnp.finfo(dtype).min, (*shape[:-1], 1)
+    sink = jnp.zeros((), dtype) if problem.sinks is None else problem.sinks
+    x = jnp.concatenate([jnp.where(visible, x, 0), jnp.broadcast_to(sink, column)], axis=-1)
+    counts = jnp.concatenate([visible, jnp.full(column, problem.sinks is not None)], axis=-1)
+    largest = jnp.maximum(jnp.where(counts, x, lowest).max(-1, keepdims=True), lowest)
+    largest = jax.lax.stop_gradient(largest)
+    weights = jnp.where(counts, jnp.exp(jnp.where(counts, x - largest, 0)), 0)
+    total = weights.sum(-1, keepdims=True)
+    total = jnp.where(total == 0, 1, total)
+    lse = (largest + jnp.log(total))[..., 0]
+    weights = jnp.where(visible, (weights / total)[..., :-1], 0)
+
+    if scoring.dropout is not None:
+        weights = jnp.where(scoring.dropout.kept(pairs), weights / (1 - scoring.dropout.rate), 0)
+    return Weights(weights, lse, seen, sees)
+
+
+def attend(problem: Problem, allowed: jax.Array, precision: PrecisionLike) -> Results:
+    """Its log-sum-exp has any sink in it."""
+    weights, lse, seen, sees = weigh(problem, allowed, precision)
+    if problem.source.gain is not None:
+        weights *= problem.source.gain
+    value = jnp.where(seen, _per_head(problem, problem.source.value), 0)
+    output = jnp.einsum("...nts,...snd->...tnd", weights, value, precision=precision)
+    return Results(jnp.where(sees, output, 0).astype(problem.query.dtype), lse)
+
+
+def _per_head(problem: Problem, storage: jax.Array) -> jax.Array:
+    """Keys or values as `[..., S, N, D]`."""
+    x = problem.source.define(storage).astype(problem.score_dtype)
+    return jnp.repeat(x, problem.group, axis=-2)

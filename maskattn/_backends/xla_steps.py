@@ -1,0 +1,95 @@
+"""How much work one step of the blockwise path does, on each kind of device."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import os
+
+import jax.numpy as jnp
+from jax.extend import backend
+
+from maskattn._base.arrays import WORD, Shape, cdiv, divisors, round_up
+from maskattn._problem import coverage
+from maskattn._problem.coordinates import Grid
+from maskattn._problem.problem import Problem
+
+
+@dataclasses.dataclass(frozen=True)
+class Steps:
+    """A step takes one tile of each batch entry and head in a box.
+
+    Attributes:
+      tiles: The least and the greatest limit on a tile's side. The limit grows while a step over
+        the whole batch would still fit.
+      multiple: What divides a tile's side, unless the tile spans its whole axis.
+      elements: How many scores, keys and values a step may hold, unless one tile has more.
+      joins_masks: Whether entries with different masks share a step. Each then visits the tiles
+        of all the others.
+      pins_layout: Whether a single row of tiles reads keys and values as they lie. Left to itself,
+        XLA on a GPU transposes the whole of a cache ahead of the loop.
+    """
+
+    tiles: tuple[int, int]
+    multiple: int
+    elements: int
+    joins_masks: bool
+    pins_layout: bool
+
+    def grid(self, problem: Problem) -> Grid:
+        limit, greatest = self.tiles
+        count = math.prod(problem.batch) * problem.heads
+        while limit < greatest and count <= self._room(problem, self._grid(problem, 2 * limit)):
+            limit *= 2
+        return self._grid(problem, limit)
+
+    def box(self, problem: Problem, batch: Shape, grid: Grid) -> Shape:
+        """How many entries of each batch axis, and how many heads, a step takes."""
+        room, group, owners = self._room(problem, grid), problem.group, (*batch, problem.heads)
+        masks: Shape = (1,) * len(owners)
+        if problem.pattern is not None and not (self.joins_masks or grid.shape[1] == 1):
+            masks = jnp.broadcast_shapes(
+                masks, coverage.owners((problem.pattern, problem.coordinates))
+            )
+        box: Shape = ()
+        for size, varying in zip(owners[::-1], masks[::-1], strict=True):
+            fitting = divisors(size, 1 if varying > 1 else room // math.prod(box))
+            box = next(n for n in fitting if box or 0 in (n % group, group % n)), *box
+        return box
+
+    def _grid(self, problem: Problem, limit: int) -> Grid:
+        key_tile = self._side(problem.keys, limit)
+        if problem.source.page_size is not None and key_tile < problem.keys:
+            key_tile = round_up(key_tile, math.lcm(problem.source.page_size, WORD))
+        return problem.grid(self._side(problem.queries, limit), key_tile)
+
+    def _side(self, length: int, limit: int) -> int:
+        """Splits an axis evenly, so that little of the last tile is padding."""
+        count = cdiv(length, limit)
+        return length if count == 1 else round_up(cdiv(length, count), self.multiple)
+
+    def _room(self, problem: Problem, grid: Grid) -> int:
+        """How many tiles fit a step."""
+        features = cdiv(sum(problem.head_sizes), problem.group)
+        return max(1, self.elements // (grid.key_tile * (grid.query_tile + features)))
+
+
+# Every step costs launches and, on a GPU, a wait for the loop's condition. So steps are large,
+# and skip less. These sizes are reasoned, not timed.
+ACCELERATOR = Steps(
+    tiles=(1024, 4096), multiple=128, elements=2**25, joins_masks=True, pins_layout=True
+)
+
+# Products run at full speed from a side of 256, and larger tiles waste more along a mask's edge.
+# A step stays in the cores' caches: on two cores, one over a whole large batch takes twice as long.
+CPU = Steps(
+    tiles=(256, 256),
+    multiple=WORD,
+    elements=min(2**19 * max(2, os.cpu_count() or 1), ACCELERATOR.elements),
+    joins_masks=False,
+    pins_layout=False,
+)
+
+
+def for_default_device() -> Steps:
+    return CPU if backend.get_default_device().platform == "cpu" else ACCELERATOR

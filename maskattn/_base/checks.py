@@ -1,0 +1,142 @@
+"""Checks of single arguments. Each error names the argument, what came and what is wanted."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import numbers
+import os
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+INT32 = np.iinfo(np.int32)
+# `contextlib` has the frames of this package's decorators.
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_OWN_FRAMES = _PACKAGE, os.path.splitext(contextlib.__file__)[0]
+
+type AnyArray = jax.Array | np.ndarray
+
+
+def warn(message: str) -> None:
+    """Warns at the line that called into this package."""
+    warnings.warn(message, stacklevel=2, skip_file_prefixes=_OWN_FRAMES)
+
+
+def is_symbolic(*sizes: object) -> bool:
+    """Whether any of `sizes` is one of `jax.export`'s symbolic dimensions."""
+    return any(map(jax.export.is_symbolic_dim, sizes))
+
+
+def array(name: str, x: object) -> AnyArray:
+    """`x` as an array. Host data stays on the host, so that 64-bit integers arrive whole."""
+    if isinstance(x, jax.Array):
+        return x
+    if is_symbolic(x):
+        return jnp.asarray(x)
+    traced = any(isinstance(n, jax.core.Tracer) or is_symbolic(n) for n in jax.tree.leaves(x))
+    try:
+        host = jnp.asarray(x) if traced and isinstance(x, list | tuple) else np.asarray(x)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from None
+    if not (host.dtype == bool or jnp.issubdtype(host.dtype, jnp.number)):
+        raise TypeError(f"{name} must be an array of numbers, got {type(x).__name__}")
+    return host
+
+
+def known(x: AnyArray) -> np.ndarray | None:
+    """The values of `x`, or None while they are traced or spread over other hosts."""
+    if isinstance(x, jax.core.Tracer) or not getattr(x, "is_fully_addressable", True):
+        return None
+    return np.asarray(x)
+
+
+def floats(name: str, x: object) -> jax.Array:
+    """`x` as a floating-point array."""
+    x = array(name, x)
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        raise TypeError(f"{name} must have a floating-point dtype, got {x.dtype}")
+    return jnp.asarray(x)
+
+
+def integers(name: str, x: object) -> AnyArray:
+    """`x` as an integer array of any width."""
+    x = array(name, x)
+    if isinstance(x, np.ndarray) and x.size == 0:  # NumPy makes floats of an empty list.
+        return x.astype(np.int32)
+    if not jnp.issubdtype(x.dtype, jnp.integer):
+        raise TypeError(f"{name} must have an integer dtype, got {x.dtype}")
+    return x
+
+
+def int32s(name: str, x: object, low: int | None = None, high: int | None = None) -> AnyArray:
+    """`x` as int32, saturating. Values that are known must lie in `[low, high]`."""
+    x = integers(name, x)
+    values = known(x) if (low, high) != (None, None) else None
+    if values is not None and values.size:
+        if low is not None and int(values.min()) < low:
+            raise ValueError(f"{name} must be at least {low}, got {values.min()}")
+        if high is not None and int(values.max()) > high:
+            raise ValueError(f"{name} must be at most {high}, got {values.max()}")
+    limits = jnp.iinfo(x.dtype)
+    if limits.max > INT32.max:
+        x = x.clip(max(limits.min, INT32.min), INT32.max)
+    return np.asarray(x, np.int32) if isinstance(x, np.ndarray | np.generic) else x.astype(np.int32)
+
+
+def flags(name: str, x: object) -> AnyArray:
+    """`x` as booleans. A tokenizer's integer zeros and ones are taken too."""
+    x = array(name, x)
+    if x.dtype != bool and not jnp.issubdtype(x.dtype, jnp.integer):
+        raise TypeError(f"{name} must be boolean or hold integer 0s and 1s, got {x.dtype}")
+    values = known(x) if x.dtype != bool else None
+    if values is not None and ((values != 0) & (values != 1)).any():
+        raise ValueError(
+            f"{name} must hold only 0 and 1, got values from {values.min()} to {values.max()}; "
+            "document ids go in masks.segments"
+        )
+    return x.astype(bool)
+
+
+def booleans(name: str, x: object) -> AnyArray:
+    """`x`, which must be boolean: nothing tells a 0/1 mask from an additive one."""
+    x = array(name, x)
+    if x.dtype != bool:
+        raise TypeError(
+            f"{name} must be boolean (True attends), got {x.dtype}. For a 0/1 array pass "
+            "`array != 0`; an additive 0/-inf array goes in `bias`"
+        )
+    return x
+
+
+def number(name: str, x: object) -> float:
+    """`x` as a finite Python float. It shapes the program, so it cannot be traced."""
+    if isinstance(x, jax.core.Tracer):
+        raise TypeError(f"{name} must be a Python number, got a traced value; make it static")
+    if isinstance(x, jax.Array | np.ndarray | np.generic) and x.shape == ():
+        x = x.item()
+    if isinstance(x, bool) or not isinstance(x, numbers.Real):
+        raise TypeError(f"{name} must be a number, got {x!r}")
+    if not math.isfinite(x):
+        raise ValueError(f"{name} must be finite, got {x}")
+    return float(x)
+
+
+def count(name: str, x: object, low: int = 0) -> int:
+    """`x` as a Python int of at least `low`."""
+    if isinstance(x, bool) or not isinstance(x, numbers.Integral):
+        raise TypeError(f"{name} must be a Python int, got {x!r}")
+    if int(x) < low:
+        raise ValueError(f"{name} must be at least {low}, got {x}")
+    return int(x)
+
+
+def switch(name: str, x: object) -> bool:
+    """`x` as a Python bool. It shapes the program, so it cannot be traced."""
+    if isinstance(x, jax.core.Tracer):
+        raise TypeError(f"{name} must be a Python bool, got a traced value; make it static")
+    if np.ndim(x) != 0 or x not in (False, True):
+        raise TypeError(f"{name} must be True or False, got {x!r}")
+    return bool(x)

@@ -1,0 +1,93 @@
+"""All that depends on JAX's version or its private names, apart from the interpreter."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.backend import get_default_device
+from jax.extend.core import primitives
+
+
+@contextlib.contextmanager
+def standard_settings() -> Iterator[None]:
+    """The settings that attention's own code runs under, wherever JAX may enter this package.
+
+    Half precision is widened on purpose, which strict promotion would refuse. And hidden scores are
+    `-inf`, which `debug_infs` would report if `disable_jit` showed it every step. Tracing a kernel
+    fails JAX's check for leaked tracers, which still covers the caller's own traces.
+    """
+    promotion, ranks = jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow")
+    with promotion, ranks, jax.disable_jit(False), jax.check_tracer_leaks(False):
+        yield
+
+
+def device_arch() -> str | None:
+    """Such as "sm90", if the default device is an NVIDIA GPU, real or only described."""
+    device = get_default_device()
+    # JAX 0.11 gives a described device's name in place of the CUDA version.
+    if device.platform != "gpu" or not re.search("(?i)cuda|nvidia", device.client.platform_version):
+        return None
+    return "sm" + device.compute_capability.replace(".", "")
+
+
+def mesh_of(tree: object) -> jax.sharding.AbstractMesh:
+    """The current mesh, or else that of the first array that has one. It may be empty."""
+    current = jax.sharding.get_abstract_mesh()
+    typed = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(tree) if isinstance(x, jax.Array))
+    return next((mesh for mesh in (current, *typed) if not mesh.empty), current)
+
+
+def weakly_typed(x: jax.Array) -> jax.Array:
+    return primitives.convert_element_type_p.bind(
+        x, new_dtype=x.dtype, weak_type=True, sharding=None
+    )
+
+
+def parts_by_device(x: jax.ShapeDtypeStruct) -> np.ndarray:
+    """`[device, axis]`: which part of each axis a device holds. One row if `x` is not split."""
+    # The public `devices_indices_map` fails inside a `shard_map` over some of a mesh's axes.
+    sharding = x.sharding._to_xla_hlo_sharding(x.ndim)
+    if not sharding.is_tiled():
+        return np.zeros((1, x.ndim), int)
+    order = np.argsort(sharding.tile_assignment_devices())
+    places = np.unravel_index(order, sharding.tile_assignment_dimensions())
+    return np.column_stack(places[: x.ndim])
+
+
+# Importing Pallas takes a while, which a program without a GPU is spared.
+
+
+def store_scattered(target: Any, x: jax.Array) -> None:
+    """Stores from a kernel's registers, whether or not that fills whole sectors."""
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    if hasattr(plgpu, "store"):  # From JAX 0.12 on, a plain store must fill them.
+        plgpu.store(target, x, optimized=False)
+    else:
+        target[...] = x
+
+
+def as_mma_lhs(x: jax.Array) -> jax.Array:
+    """Renames registers, and moves nothing: two 16 x 8 results lie as one 16 x 16 operand does.
+
+    Mosaic has no such cast, and the way through shared memory costs two barriers a tile.
+    """
+    from jax.experimental.mosaic import gpu as mgpu
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    layout = plgpu.Layout.MMA_LHS(x.dtype)
+
+    def relabel(_: object, array: Any) -> Any:
+        target: Any = layout.to_mgpu()
+        array = mgpu.optimization_barrier(array)  # Or MLIR folds the renaming away.
+        registers = array.registers.reshape(target.registers_shape(array.shape))
+        return mgpu.FragmentedArray(_registers=registers, _layout=target, _is_signed=None)
+
+    relabel.interpreted = lambda array: [array]  # type: ignore[attr-defined]
+    result = plgpu.ShapeDtypeStruct(x.shape, x.dtype, layout=layout)
+    return plgpu.inline_mgpu(arg_types=(plgpu.Layout.WGMMA,), return_type=result)(relabel)(x)

@@ -1,0 +1,63 @@
+"""Records: frozen dataclasses that are pytrees, and whose arrays declare their axes.
+
+Every array of a problem starts with all of the batch axes, each of full size or 1. A string names
+the axes that follow, one letter each:
+
+  n  heads             t  queries                  s  keys, of an array beside K and V
+  k  tokens of K or V  w  keys, packed into words  -  none of these
+
+An *operand* is an array with the axes "nts", each of full size or 1. That is the default.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, dataclass_transform
+
+import jax
+
+OPERAND = "nts"
+
+
+def static(*, default: Any = dataclasses.MISSING) -> Any:
+    """Marks a field as part of a record's structure."""
+    return dataclasses.field(default=default, metadata={"static": True})
+
+
+def array(axes: str, *, default: Any = dataclasses.MISSING) -> Any:
+    """Declares the axes of a field's arrays."""
+    return dataclasses.field(default=default, metadata={"axes": axes})
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(static, array))
+def record[T](cls: type[T]) -> type[T]:
+    return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
+
+
+def axes_of(tree: Any, declared: str = OPERAND) -> Any:
+    """`tree`, with the string of its axes in place of each array."""
+    if isinstance(tree, tuple):
+        return tuple(axes_of(x, declared) for x in tree)
+    if not dataclasses.is_dataclass(tree) or isinstance(tree, type):
+        return None if tree is None else declared
+    fields = (field for field in dataclasses.fields(tree) if not field.metadata.get("static"))
+    found = {
+        f.name: axes_of(getattr(tree, f.name), f.metadata.get("axes", declared)) for f in fields
+    }
+    return dataclasses.replace(tree, **found)
+
+
+def map_axis[T](fn: Callable[[jax.Array, int], jax.Array], letters: str, tree: T) -> T:
+    """Applies `fn(array, axis)` to each array of `tree` that has one of these axes."""
+
+    def apply(x: jax.Array, axes: str) -> jax.Array:
+        for axis, letter in enumerate(axes, -len(axes)):
+            x = fn(x, x.ndim + axis) if letter in letters else x
+        return x
+
+    return jax.tree.map(apply, tree, axes_of(tree))
+
+
+def maybe[X, Y](fn: Callable[[X], Y], x: X | None) -> Y | None:
+    return None if x is None else fn(x)

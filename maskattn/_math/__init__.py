@@ -1,0 +1,1 @@
+"""The softmax, its guard for empty rows, and the merge of partial results."""

@@ -1,0 +1,112 @@
+"""The online softmax, for every backend. Rows are all axes but the last."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from maskattn._base.records import record, static
+from maskattn._math import guard
+
+
+def by_row(x: jax.Array, like: jax.Array) -> jax.Array:
+    """Spreads one value a row over the shape of `like`."""
+    return lax.broadcast_in_dim(x, like.shape, tuple(range(x.ndim)))
+
+
+def finite_lse(lse: jax.Array) -> jax.Array:
+    """A log-sum-exp as it leaves a `jit`, where `jax.debug_infs` would report an empty row's."""
+    return jnp.where(lse == -jnp.inf, jnp.finfo(lse.dtype).min, lse)
+
+
+def true_lse(lse: jax.Array) -> jax.Array:
+    """Undoes `finite_lse`."""
+    return jnp.where(lse == jnp.finfo(lse.dtype).min, -jnp.inf, lse)
+
+
+class Base(NamedTuple):
+    """How scores turn into weights.
+
+    With `folded`, a logit is `folded * score`, and that factor rides in the one fused multiply-add
+    that feeds a base-2 exponential. Without it, a score is its logit, and the maximum is
+    subtracted exactly, which a bias of any size needs.
+    """
+
+    folded: float | None = None
+
+    def exponent(self, score: jax.Array) -> jax.Array:
+        return score if self.folded is None else score * (self.folded / math.log(2))
+
+    def exp(self, exponent: jax.Array) -> jax.Array:
+        return jnp.exp(exponent) if self.folded is None else jnp.exp2(exponent)
+
+    def from_logit(self, logit: jax.Array) -> jax.Array:
+        return logit if self.folded is None else logit * (1 / math.log(2))
+
+    def to_logit(self, exponent: jax.Array) -> jax.Array:
+        return exponent if self.folded is None else exponent * math.log(2)
+
+    def weights(self, scores: jax.Array, shift: jax.Array) -> jax.Array:
+        """The exponentials of `scores`, less a `shift` that is an exponent."""
+        return self.exp(self.exponent(scores) - shift)
+
+
+@record
+class Softmax:
+    """Each row's largest exponent so far, and its total weight relative to that.
+
+    Until it is `gathered`, `row_sum` may have a last axis of partial sums. A kernel's threads then
+    need not add up their sums with each other at every tile.
+    """
+
+    row_max: jax.Array
+    row_sum: jax.Array
+    base: Base = static()
+
+    @staticmethod
+    def start(zeros: jax.Array, base: Base) -> Softmax:
+        """The state before any key. `zeros` has one entry a row."""
+        return Softmax(zeros + guard.initial_maximum(zeros.dtype), zeros, base)
+
+    def update(
+        self, scores: jax.Array, *, autodiff: bool = False
+    ) -> tuple[Softmax, jax.Array, jax.Array]:
+        """Takes in a tile. Returns the state, the tile's weights, and the factor for older sums."""
+        largest = self.base.exponent(scores.max(axis=-1))
+        if autodiff:  # No result depends on the maximum. Kernels cannot lower this primitive.
+            largest = lax.stop_gradient(largest)
+        row_max = jnp.maximum(self.row_max, largest)
+        rescale = self.base.exp(self.row_max - row_max)
+        weights = self.base.weights(scores, by_row(row_max, scores))
+        if self.row_sum.ndim < scores.ndim:
+            row_sum = self.row_sum * rescale + weights.sum(axis=-1)
+        else:
+            width = self.row_sum.shape[-1]
+            parts = (weights[..., n : n + width] for n in range(0, scores.shape[-1], width))
+            row_sum = self.row_sum * by_row(rescale, self.row_sum) + functools.reduce(
+                jnp.add, parts
+            )
+        return Softmax(row_max, row_sum, self.base), weights, rescale
+
+    def gathered(self) -> Softmax:
+        return Softmax(self.row_max, self.row_sum.sum(axis=-1), self.base)
+
+    def lse(self) -> jax.Array:
+        """Over the keys alone, without a sink. It is `-inf` for an empty row."""
+        return self.base.to_logit(self.row_max) + jnp.log(self.row_sum)
+
+    def finish(
+        self, accumulator: jax.Array, sink: jax.Array | None, gain: jax.Array | float = 1.0
+    ) -> jax.Array:
+        """Normalises the weighted sum of values, and multiplies it by `gain`."""
+        row_sum = self.row_sum
+        if sink is not None:
+            row_sum += self.base.exp(self.base.from_logit(sink) - self.row_max)
+        factor = gain / row_sum
+        output = accumulator * by_row(factor, accumulator)
+        return guard.unless_empty(by_row(self.row_sum, accumulator), output)

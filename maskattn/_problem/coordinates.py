@@ -1,0 +1,170 @@
+"""Where a problem's queries and keys sit in their sequence.
+
+An *index* counts along a problem's own arrays, and a *slot* along the caller's sequence. They
+differ in a ring's block, and where heads are packed into rows. A query's *position* is its slot
+plus `query_offset`, and a key's is its slot. Masks and score terms speak of positions only, so
+cutting or packing a problem changes none of their values.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from maskattn._base.arrays import WORD, Index, cdiv, divide, round_up
+from maskattn._base.records import record, static
+
+# With these two limits, every position and every difference of positions fits int32.
+MAX_LENGTH = 2**29
+MAX_OFFSET = 2**30
+
+
+class Grid(NamedTuple):
+    """How many queries and keys there are, and how many of each a tile holds."""
+
+    queries: int
+    keys: int
+    query_tile: int
+    key_tile: int
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return cdiv(self.queries, self.query_tile), cdiv(self.keys, self.key_tile)
+
+    @property
+    def padded(self) -> tuple[int, int]:
+        """The queries and keys of all tiles."""
+        return round_up(self.queries, self.query_tile), round_up(self.keys, self.key_tile)
+
+
+@record
+class Runs:
+    """Some of an axis' tokens: runs of one `size`, from `starts`, which rise."""
+
+    starts: tuple[Index, ...]
+    size: int = static()
+
+    @staticmethod
+    def of(device: Index, devices: int, length: int, zigzag: bool = False) -> Runs:
+        """The share of one of `devices`, each of which holds `length` tokens."""
+        if not zigzag:
+            return Runs((device * length,), length)
+        size = length // 2
+        return Runs((device * size, (2 * devices - 1 - device) * size), size)
+
+    def outer(self, index: jax.Array) -> jax.Array:
+        """Where token `index` of these lies on the whole axis."""
+        found = index + self.starts[0]
+        for run, start in enumerate(self.starts[1:], 1):
+            found = jnp.where(index >= run * self.size, index + (start - run * self.size), found)
+        return found
+
+    def before(self, outer: jax.Array) -> jax.Array:
+        """How many of the tokens lie before one of the whole axis. So a range stays a range."""
+        first, *others = (jnp.clip(outer - start, 0, self.size) for start in self.starts)
+        return sum(others, first)
+
+    def indices(self) -> jax.Array:
+        return self.outer(jnp.arange(len(self.starts) * self.size, dtype=jnp.int32))
+
+    def take(self, x: jax.Array, axis: int) -> jax.Array:
+        """The tokens' entries of `x`, which may broadcast along `axis`."""
+        if x.shape[axis] == 1:
+            return x
+        runs = [lax.dynamic_slice_in_dim(x, start, self.size, axis) for start in self.starts]
+        return jnp.concatenate(runs, axis)
+
+    def add(self, x: jax.Array, entries: jax.Array, axis: int) -> jax.Array:
+        """Adds `entries` to what `take` reads."""
+        if x.shape[axis] == 1:
+            return x + entries
+        runs = jnp.split(self.take(x, axis) + entries, len(self.starts), axis)
+        for start, run in zip(self.starts, runs, strict=True):
+            x = lax.dynamic_update_slice_in_dim(x, run, start, axis)
+        return x
+
+    def take_bits(self, words: jax.Array, axis: int) -> jax.Array:
+        """`take` of packed keys, a word at a time. A run may start anywhere in a word."""
+        count = cdiv(len(self.starts) * self.size, WORD)
+        firsts = jnp.arange(count, dtype=jnp.int32) * WORD  # The first token of each new word.
+
+        def below(token: int) -> jax.Array:
+            """The bits of the result that stand for tokens before this one."""
+            bits = jnp.clip(token - firsts, 0, WORD).astype(jnp.uint32)
+            return ~(jnp.uint32(2**WORD - 1) << bits)  # XLA shifts a whole word out to 0.
+
+        result = jnp.zeros((*words.shape[:axis], count), jnp.uint32)
+        for run, start in enumerate(self.starts):
+            first = jnp.int32(start - run * self.size)
+            near = jnp.take(words, first // WORD + jnp.arange(count + 1), axis, mode="clip")
+            shift = (first % WORD).astype(jnp.uint32)
+            moved = (near[..., :-1] >> shift) | (near[..., 1:] << (WORD - shift))
+            result |= moved & below((run + 1) * self.size) & ~below(run * self.size)
+        return result
+
+
+@record
+class Repeats:
+    """Each token of an axis, `count` times over."""
+
+    count: int = static()
+
+    def outer(self, index: jax.Array) -> jax.Array:
+        return jnp.asarray(divide(index, self.count)[0])
+
+    def before(self, outer: jax.Array) -> jax.Array:
+        return jnp.minimum(outer, MAX_LENGTH // self.count) * self.count
+
+
+@record
+class Coordinates:
+    """The methods take arrays that broadcast with those of the record, as a `Tile` has them.
+
+    Attributes:
+      offset: `query_offset` as an operand, or None for 0.
+      is_aligned: Whether it is known while tracing that query `t` sits on key `t`, for all of both.
+      queries: The steps from an index to a slot. The starts of `Runs` are operands here.
+      keys: The same for keys.
+      grid: The tiles, once a backend has chosen them.
+    """
+
+    offset: jax.Array | None
+    is_aligned: bool = static()
+    queries: tuple[Runs | Repeats, ...] = ()
+    keys: tuple[Runs | Repeats, ...] = ()
+    grid: Grid = static(default=Grid(0, 0, 1, 1))
+
+    def query_position(self, index: jax.Array) -> jax.Array:
+        slot = self.slot(index, of_keys=False)
+        return slot if self.offset is None else slot + self._offset()
+
+    def key_position(self, index: jax.Array) -> jax.Array:
+        return self.slot(index, of_keys=True)
+
+    def slot(self, index: jax.Array, *, of_keys: bool) -> jax.Array:
+        for step in self.keys if of_keys else self.queries:
+            index = step.outer(index)
+        return index
+
+    def before(self, position: jax.Array, *, of_keys: bool) -> jax.Array:
+        """The index of the first key, or query, at or after a position. It may be past the end."""
+        first = 0 if of_keys or self.offset is None else self._offset()
+        index = jnp.clip(position, first, first + MAX_LENGTH) - first
+        for step in reversed(self.keys if of_keys else self.queries):
+            index = step.before(index)
+        return index
+
+    def within(self, queries: Runs | Repeats | None, keys: Runs | None, rank: int) -> Coordinates:
+        """Those of a problem that holds these of this one's tokens, and has `rank` batch axes."""
+        as_operand = lambda start: jnp.full((1,) * (rank + 3), start, jnp.int32)
+        first = lambda step: () if step is None else (jax.tree.map(as_operand, step),)
+        steps = first(queries) + self.queries, first(keys) + self.keys
+        return dataclasses.replace(self, is_aligned=False, queries=steps[0], keys=steps[1])
+
+    def _offset(self) -> jax.Array:
+        assert self.offset is not None
+        return jnp.clip(self.offset, -MAX_OFFSET, MAX_OFFSET)

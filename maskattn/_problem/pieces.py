@@ -1,0 +1,112 @@
+"""Cuts a problem into pieces that are problems too, and adds up their results."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from maskattn._base.arrays import Shape
+from maskattn._base.records import map_axis, maybe
+from maskattn._math.merge import Merge
+from maskattn._problem import coverage
+from maskattn._problem.coordinates import Runs
+from maskattn._problem.problem import Backend, Cotangent, Gradients, Problem, Results, Wanted
+from maskattn._problem.tile import ArrayTile
+
+
+def placed(problem: Problem, queries: Runs | None, keys: Runs | None) -> Problem:
+    """For a problem whose Q, K and V are these tokens already, and whose operands have all keys."""
+    parts = problem.scoring, problem.pattern
+    if keys is not None:
+        parts = map_axis(keys.take_bits, "w", map_axis(keys.take, "s", parts))
+    at = problem.coordinates.within(queries, keys, problem.query.ndim - 3)
+    return dataclasses.replace(problem, coordinates=at, scoring=parts[0], pattern=parts[1])
+
+
+def unless_hidden[T](block: Problem, run: Callable[[T], T], carry: T) -> T:
+    """Launches nothing for a block in which no pair is visible."""
+    if block.pattern is None:
+        return run(carry)
+    one_tile = block.tiled(block.grid(block.queries, block.keys))
+    assert one_tile.pattern is not None
+    whole = ArrayTile((*block.batch, block.heads, block.queries, block.keys), one_tile.coordinates)
+    return lax.cond(coverage.estimate(one_tile.pattern, whole).some.any(), run, lambda x: x, carry)
+
+
+def start_merge(problem: Problem) -> Merge:
+    shape = *problem.batch, problem.queries, problem.heads, problem.head_sizes[1]
+    return Merge.start(shape, problem.score_dtype)
+
+
+def merge_in(backend: Backend, block: Problem, merged: Merge) -> Merge:
+    """Adds a block of keys. A sink joins only once, in `finish_merge`."""
+
+    def run(merged: Merge) -> Merge:
+        results = backend.forward(dataclasses.replace(block, sinks=None))
+        return merged.add(results.output[None], results.lse.mT[None])
+
+    return unless_hidden(block, run, merged)
+
+
+def finish_merge(problem: Problem, merged: Merge) -> Results:
+    output, lse = merged.finish(maybe(lambda x: x[..., 0].mT, problem.sinks))
+    return Results(output.astype(problem.query.dtype), lse.mT)
+
+
+def add_along(
+    sums: Gradients, new: Gradients, axes: Gradients, letters: str, at: Runs
+) -> Gradients:
+    """Adds the gradients of a piece, which has the tokens `at` of an axis named by `letters`."""
+
+    def add(total: jax.Array, share: jax.Array, names: str) -> jax.Array:
+        share = share.astype(total.dtype)
+        axis = next((n for n, x in enumerate(names, total.ndim - len(names)) if x in letters), None)
+        return total + share if axis is None else at.add(total, share, axis)
+
+    return jax.tree.map(add, sums, new, axes)
+
+
+def sum_gradients(
+    problem: Problem,
+    batch: Shape,
+    wanted: Wanted,
+    count: int,
+    step: Callable[[jax.Array, Gradients], Gradients],
+) -> Gradients:
+    """Adds up `count` steps in the scores' dtype."""
+    types = wanted.types(problem, batch)
+    zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, problem.score_dtype), types)
+    sums = lax.fori_loop(jnp.int32(0), jnp.int32(count), step, zeros)
+    return jax.tree.map(lambda x, like: x.astype(like.dtype), sums, types)
+
+
+def entry[T](tree: T, axis: int, index: jax.Array) -> T:
+    """One entry of a batch axis, which stays as an axis of size 1."""
+    return jax.tree.map(lambda x: Runs((index,), 1).take(x, axis), tree)
+
+
+@dataclasses.dataclass(frozen=True)
+class ByEntry:
+    """Runs a backend on the entries of one batch axis, one after another."""
+
+    backend: Backend
+    axis: int
+
+    def forward(self, problem: Problem) -> Results:
+        entries = jnp.arange(problem.batch[self.axis], dtype=jnp.int32)
+        results = lax.map(lambda b: self.backend.forward(entry(problem, self.axis, b)), entries)
+        return jax.tree.map(lambda x: x.swapaxes(0, self.axis + 1)[0], results)
+
+    def backward(self, problem: Problem, cotangent: Cotangent, wanted: Wanted) -> Gradients:
+        def step(b: jax.Array, sums: Gradients) -> Gradients:
+            new = self.backend.backward(*entry((problem, cotangent), self.axis, b), wanted)
+            add = lambda total, share: Runs((b,), 1).add(
+                total, share.astype(total.dtype), self.axis
+            )
+            return jax.tree.map(add, sums, new)
+
+        return sum_gradients(problem, cotangent.batch, wanted, cotangent.batch[self.axis], step)

@@ -1,0 +1,161 @@
+"""What passes between the public functions and a backend."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+
+from maskattn._base.arrays import WORD, Shape, cdiv, pad_to
+from maskattn._base.records import array, axes_of, map_axis, record
+from maskattn._problem import ranges, schedule
+from maskattn._problem.coordinates import Coordinates, Grid
+from maskattn._problem.patterns import Pattern
+from maskattn._problem.scoring import Scoring
+from maskattn._problem.sources import Source
+
+
+@record
+class Problem:
+    """A checked call: a tree of parts, whose arrays declare their axes as `records` describes."""
+
+    query: jax.Array = array("tn-")
+    source: Source
+    coordinates: Coordinates
+    scoring: Scoring
+    pattern: Pattern | None = None
+    sinks: jax.Array | None = None
+
+    @property
+    def batch(self) -> Shape:
+        rank = self.query.ndim - 3
+        return jnp.broadcast_shapes(*(x.shape[:rank] for x in jax.tree.leaves(self)))
+
+    @property
+    def queries(self) -> int:
+        return self.query.shape[-3]
+
+    @property
+    def heads(self) -> int:
+        return self.query.shape[-2]
+
+    @property
+    def keys(self) -> int:
+        return self.source.length
+
+    @property
+    def key_heads(self) -> int:
+        return self.source.key.shape[-2]
+
+    @property
+    def group(self) -> int:
+        """How many query heads share a key head."""
+        return self.heads // self.key_heads
+
+    @property
+    def head_sizes(self) -> tuple[int, int]:
+        return self.query.shape[-1], self.source.value.shape[-1]
+
+    @property
+    def score_dtype(self) -> jnp.dtype:
+        return jnp.dtype(jnp.float64 if self.query.dtype == jnp.float64 else jnp.float32)
+
+    @property
+    def whole_scoring(self) -> Scoring:
+        """With the terms that the source needs, which come first."""
+        return dataclasses.replace(self.scoring, terms=self.source.terms + self.scoring.terms)
+
+    @property
+    def may_have_empty_rows(self) -> bool:
+        return self.scoring.may_hide or not schedule.leaves_nothing_out(
+            self.pattern, self.coordinates
+        )
+
+    def grid(self, query_tile: int, key_tile: int) -> Grid:
+        return Grid(self.queries, self.keys, query_tile, key_tile)
+
+    def tiled(self, grid: Grid) -> Problem:
+        """Extends all but Q, K and V to whole tiles, with copies, and hides the added keys."""
+        queries, keys = grid.padded
+        parts = self.scoring, self.pattern
+        for letter, size, fill in (
+            ("t", queries, None),
+            ("s", keys, None),
+            ("w", cdiv(keys, WORD), 0),
+        ):
+
+            def pad(
+                x: jax.Array, axis: int, size: int = size, fill: int | None = fill
+            ) -> jax.Array:
+                return x if x.shape[axis] == 1 and fill is None else pad_to(x, axis, size, fill)
+
+            parts = map_axis(pad, letter, parts)
+        scoring, pattern = parts
+        if keys > grid.keys:
+            pattern = ranges.intersect(pattern, ranges.Range(()))
+        at, source = dataclasses.replace(self.coordinates, grid=grid), self.source.addressable(keys)
+        return Problem(self.query, source, at, scoring, pattern, self.sinks)
+
+
+@record
+class Results:
+    output: jax.Array = array("tn-")
+    lse: jax.Array = array("nt")  # Over the keys alone, without a sink.
+
+
+@record
+class Cotangent:
+    """What a backward pass needs of the forward pass and its cotangents, for the whole batch."""
+
+    d_output: jax.Array = array("tn-")  # It may hold anything in an empty row.
+    normaliser: jax.Array = array("nt")  # The log-sum-exp, or +inf in an empty row.
+    delta: jax.Array = array("nt")  # The weighted mean of the weights' cotangents, or 0 there.
+
+    @property
+    def batch(self) -> Shape:
+        return self.delta.shape[:-2]
+
+
+@record
+class Gradients:
+    query: jax.Array
+    key: jax.Array
+    value: jax.Array
+    terms: dict[int, jax.Array]  # As `Wanted.terms` counts them.
+
+
+class Wanted(NamedTuple):
+    """Which gradients a backward pass gives, beside those of Q, K and V.
+
+    Attributes:
+      terms: Indices into the arrays of all score terms.
+      separate: How many batch axes, from the first, keep a gradient for each entry even where the
+        entries share an array. They are those of a `vmap` over the backward pass.
+    """
+
+    terms: tuple[int, ...] = ()
+    separate: int = 0
+
+    def of(self, problem: Problem) -> Gradients:
+        """The parts of `problem` that get a gradient, arranged as their gradients are."""
+        arrays = jax.tree.leaves(problem.scoring.terms)
+        terms = {n: arrays[n] for n in self.terms}
+        return Gradients(problem.query, problem.source.key, problem.source.value, terms)
+
+    def axes(self, problem: Problem) -> Gradients:
+        return self.of(axes_of(problem))
+
+    def types(self, problem: Problem, batch: Shape) -> Gradients:
+        """The shapes and dtypes of the gradients."""
+        shape = lambda x: batch[: self.separate] + x.shape[self.separate :]
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(shape(x), x.dtype), self.of(problem))
+
+
+class Backend(Protocol):
+    """A way to run a problem. It is hashable, and equal backends compile to the same program."""
+
+    def forward(self, problem: Problem) -> Results: ...
+
+    def backward(self, problem: Problem, cotangent: Cotangent, wanted: Wanted) -> Gradients: ...

@@ -1,0 +1,273 @@
+"""The mask leaf whose queries each see one range of keys, given in closed form.
+
+It has no array with an entry a token, so a kernel finds its own tiles from a few scalars.
+"""
+
+from __future__ import annotations
+
+import abc
+import functools
+from collections.abc import Callable, Sequence
+from typing import ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from maskattn._base.arrays import Index
+from maskattn._base.records import maybe, record
+from maskattn._problem.coordinates import MAX_LENGTH, MAX_OFFSET, Coordinates
+from maskattn._problem.patterns import All, AnyOf, Coverage, Extent, Pattern
+from maskattn._problem.tile import ArrayTile, Tile
+
+type Bounds = tuple[jax.Array | None, jax.Array | None]  # `[start, stop)`. None is no bound.
+
+_FIRST, _LAST = -MAX_OFFSET, MAX_OFFSET + MAX_LENGTH  # Every position lies between these.
+
+
+class Rule(abc.ABC):
+    """Bounds on positions that never fall from one token to the next, and skip no position."""
+
+    shows_diagonal: ClassVar[bool] = True
+    is_reflexive: ClassVar[bool] = True
+    is_staircase: ClassVar[bool] = False  # Whether every query sees the first so many keys.
+
+    @abc.abstractmethod
+    def keys_of(self, i: jax.Array) -> Bounds:
+        """The keys that the query at position `i` sees."""
+
+    @abc.abstractmethod
+    def queries_of(self, j: jax.Array) -> Bounds:
+        """The queries that see the key at position `j`."""
+
+
+@record
+class Causal(Rule):
+    is_staircase = True
+
+    def keys_of(self, i: jax.Array) -> Bounds:
+        return None, i + 1
+
+    def queries_of(self, j: jax.Array) -> Bounds:
+        return j, None
+
+
+@record
+class Window(Rule):
+    """A size below zero counts as zero."""
+
+    left: jax.Array | None
+    right: jax.Array | None
+
+    def keys_of(self, i: jax.Array) -> Bounds:
+        return _around(i, self.left, self.right)
+
+    def queries_of(self, j: jax.Array) -> Bounds:
+        return _around(j, self.right, self.left)
+
+
+def _around(x: jax.Array, before: jax.Array | None, after: jax.Array | None) -> Bounds:
+    """`x - before` and `x + after + 1`, which saturate."""
+    before, after = (maybe(lambda n: jnp.maximum(n, 0), size) for size in (before, after))
+    start = maybe(lambda n: jnp.maximum(x, _FIRST + n) - n, before)
+    return start, maybe(lambda n: jnp.minimum(x, _LAST - n) + n + 1, after)
+
+
+@record
+class Chunks(Rule):
+    """A size below 1 counts as 1."""
+
+    size: jax.Array
+
+    def keys_of(self, i: jax.Array) -> Bounds:
+        i, size = jnp.broadcast_arrays(i, jnp.maximum(self.size, 1))
+        rest = lax.rem(i, size)
+        start = i - jnp.where(rest < 0, rest + size, rest)
+        return start, jnp.minimum(start, _LAST - size) + size
+
+    def queries_of(self, j: jax.Array) -> Bounds:
+        return self.keys_of(j)
+
+
+def _all_if(condition: jax.Array) -> Bounds:
+    return jnp.where(condition, jnp.int32(_FIRST), jnp.int32(_LAST)), None
+
+
+@record
+class FirstKeys(Rule):
+    """The keys before position `stop`."""
+
+    stop: jax.Array
+    shows_diagonal = False
+    is_staircase = True
+
+    def keys_of(self, i: jax.Array) -> Bounds:
+        return None, self.stop
+
+    def queries_of(self, j: jax.Array) -> Bounds:
+        return _all_if(j < self.stop)
+
+
+@record
+class FirstQueries(Rule):
+    """The queries before position `stop`."""
+
+    stop: jax.Array
+    shows_diagonal = is_reflexive = False
+
+    def keys_of(self, i: jax.Array) -> Bounds:
+        return _all_if(i < self.stop)
+
+    def queries_of(self, j: jax.Array) -> Bounds:
+        return None, self.stop
+
+
+@record
+class Either(Rule):
+    """The union of staircases, such as a causal mask and a prefix."""
+
+    rules: tuple[Rule, ...]
+    is_staircase = True
+
+    @property
+    def shows_diagonal(self) -> bool:  # type: ignore[override]
+        return any(rule.shows_diagonal for rule in self.rules)
+
+    def keys_of(self, i: jax.Array) -> Bounds:
+        return None, _join(jnp.maximum, [rule.keys_of(i)[1] for rule in self.rules])
+
+    def queries_of(self, j: jax.Array) -> Bounds:
+        return _join(jnp.minimum, [rule.queries_of(j)[0] for rule in self.rules]), None
+
+
+def _join(fn: Callable[..., jax.Array], xs: Sequence[Index | None]) -> jax.Array | None:
+    given = [jnp.asarray(x, jnp.int32) for x in xs if x is not None]
+    return functools.reduce(fn, given) if given else None
+
+
+class Hull(NamedTuple):
+    """The columns that any of some rows reaches, and those that all of them do."""
+
+    any_start: jax.Array
+    any_stop: jax.Array
+    all_start: jax.Array
+    all_stop: jax.Array
+
+    def joined(self) -> Hull:
+        """One hull for all the batch entries that its arrays hold."""
+        if not any(x.ndim for x in self):
+            return self
+        live = self.any_start < self.any_stop
+        start, stop = jnp.where(live, self.any_start, _LAST), jnp.where(live, self.any_stop, 0)
+        return Hull(start.min(), stop.max(), self.all_start.max(), self.all_stop.min())
+
+
+@record
+class Range(Pattern):
+    """The pairs that all of `rules` show, less the keys that only fill the last tile.
+
+    Methods that take `Coordinates` need them, and this record, to have been read.
+    """
+
+    rules: tuple[Rule, ...]
+
+    def bounds(self, at: Coordinates, row: jax.Array, key_major: bool) -> Bounds:
+        """The indices of the columns that a row pairs with."""
+        grid = at.grid
+        if key_major:
+            found = [rule.queries_of(at.key_position(row)) for rule in self.rules]
+        else:  # The queries that only fill the last tile are copies of the last real one.
+            row = jnp.minimum(row, grid.queries - 1) if grid.queries % grid.query_tile else row
+            found = [rule.keys_of(at.query_position(row)) for rule in self.rules]
+        index = functools.partial(at.before, of_keys=not key_major)
+        start = maybe(index, _join(jnp.maximum, [x for x, _ in found]))
+        stop = maybe(index, _join(jnp.minimum, [x for _, x in found]))
+        if key_major and grid.queries % grid.query_tile:
+            past_the_copies = lambda x: jnp.where(x >= grid.queries, jnp.int32(grid.padded[0]), x)
+            start, stop = maybe(past_the_copies, start), maybe(past_the_copies, stop)
+        if grid.keys % grid.key_tile and key_major:
+            start = _join(jnp.maximum, [start, jnp.where(row < grid.keys, 0, grid.padded[0])])
+        elif grid.keys % grid.key_tile:
+            stop = _join(jnp.minimum, [stop, grid.keys])
+        return start, stop
+
+    def hull(self, at: Coordinates, first: Index, last: Index, key_major: bool) -> Hull:
+        """Of the rows from `first` to `last`. Bounds never fall, so those two decide it."""
+        rows, columns = at.grid[:2][:: -1 if key_major else 1]
+        end = at.grid.padded[0 if key_major else 1]
+
+        def bounds(row: Index) -> tuple[jax.Array, jax.Array]:
+            start, stop = self.bounds(at, jnp.int32(row), key_major)
+            return (
+                jnp.int32(0) if start is None else start,
+                jnp.int32(end) if stop is None else jnp.minimum(stop, end),
+            )
+
+        # A rule empties the last rows by raising their start, and leaves their stop as it is.
+        live = _join(jnp.minimum, [self.bounds(at, jnp.int32(columns - 1), not key_major)[1], rows])
+        assert live is not None
+        any_start, all_stop = bounds(first)
+        any_stop = bounds(jnp.maximum(jnp.minimum(last, live - 1), 0))[1]
+        any_stop = jnp.where(first < live, any_stop, 0)
+        return Hull(any_start, any_stop, bounds(last)[0], all_stop)
+
+    def seen_span(self, at: Coordinates) -> tuple[jax.Array, jax.Array]:
+        """The keys that some query sees. In a ring's block, that query may be another device's."""
+        return self.hull(at, 0, at.grid.queries - 1, key_major=False)[:2]
+
+    def visible(self, tile: Tile) -> jax.Array:
+        read, (first, distance) = tile.read(self), tile.columns()
+        per_row = tile.per_key if tile.key_major else tile.per_query
+        start, stop = per_row(lambda row: read.bounds(tile.coordinates, row, tile.key_major))
+        tests = [] if start is None else [distance >= start - first]
+        tests += [] if stop is None else [distance < stop - first]
+        return functools.reduce(jnp.logical_and, tests)
+
+    def coverage(self, region: ArrayTile, extent: Extent) -> Coverage:
+        hull = region.read(self).hull(region.coordinates, *extent.queries, key_major=False)
+        first, last = extent.keys
+        some = jnp.maximum(hull.any_start, first) < jnp.minimum(hull.any_stop, last + 1)
+        return Coverage(some, (hull.all_start <= first) & (last < hull.all_stop))
+
+    def seen_keys(self, whole: ArrayTile, real_queries: jax.Array | None = None) -> jax.Array:
+        """With `real_queries`, an operand of booleans, only those queries count."""
+        if real_queries is None:
+            start, stop = self.seen_span(whole.coordinates)
+            return whole.per_key(lambda s: (start <= s) & (s < stop))
+        start, stop = whole.per_key(lambda s: self.bounds(whole.coordinates, s, key_major=True))
+        real = jnp.broadcast_to(real_queries, (*real_queries.shape[:-2], whole.shape[-2], 1)).mT
+        counts = jnp.cumulative_sum(real, axis=-1, dtype=jnp.int32, include_initial=True)
+        before = lambda index: jnp.take_along_axis(counts, index, axis=-1, mode="clip")
+        return (0 if start is None else before(start)) < (
+            counts[..., -1:] if stop is None else before(stop)
+        )
+
+    @property
+    def is_reflexive(self) -> bool:
+        return all(rule.is_reflexive for rule in self.rules)
+
+    @property
+    def shows_diagonal(self) -> bool:
+        return all(rule.shows_diagonal for rule in self.rules)
+
+
+def intersect(*patterns: Pattern | None) -> Pattern:
+    """The intersection, with all of its ranges joined into one, which comes first."""
+    parts = [p for x in patterns if x for p in (x.parts if isinstance(x, All) else [x])]
+    ranges = [part for part in parts if isinstance(part, Range)]
+    parts = [part for part in parts if not isinstance(part, Range)]
+    if ranges:
+        parts.insert(0, Range(tuple(rule for part in ranges for rule in part.rules)))
+    return parts[0] if len(parts) == 1 else All(tuple(parts))
+
+
+def unite(*patterns: Pattern) -> Pattern:
+    """The union, with all of its staircases joined into one range."""
+    parts = [p for x in patterns for p in (x.parts if isinstance(x, AnyOf) else [x])]
+    stairs = [
+        x for x in parts if isinstance(x, Range) and [r.is_staircase for r in x.rules] == [True]
+    ]
+    parts = [part for part in parts if part not in stairs]
+    if stairs:
+        parts.insert(0, Range((Either(tuple(x.rules[0] for x in stairs)),)))
+    return parts[0] if len(parts) == 1 else AnyOf(tuple(parts))

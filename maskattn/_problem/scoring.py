@@ -1,0 +1,119 @@
+"""The way from a tile of `q . k` to its scores, dropout, and the way back, for every backend."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from maskattn._base.records import record, static
+from maskattn._math.softmax import Base
+from maskattn._problem.patterns import Pattern
+from maskattn._problem.terms import Step, Term, times
+from maskattn._problem.tile import Tile
+
+# Key `s` of a row draws `hash(seed + s * _COUNTER_STEP)`. This is 2**32 over the golden ratio.
+_COUNTER_STEP = np.uint32(0x9E3779B9)
+
+
+@record
+class Dropout:
+    seeds: jax.Array  # One a query.
+    rate: float = static()
+
+    def kept(self, tile: Tile) -> jax.Array:
+        """Which pairs survive: a function of the row's seed and the key's position alone."""
+        counter = lambda s: tile.coordinates.key_position(s).astype(jnp.uint32) * _COUNTER_STEP
+        x = tile.read(self.seeds) + tile.per_key(counter)
+        # MurmurHash3's finaliser. Its last shift only mixes low bits, which hardly decide here.
+        x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
+        x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
+        return x >= np.uint32(int(self.rate * 2**32))
+
+
+class Scored(NamedTuple):
+    """A tile's scores, and what their derivative needs."""
+
+    scores: jax.Array
+    has_hidden: bool
+    steps: Sequence[Step]
+
+
+@record
+class Scoring:
+    """`q . k` is multiplied by `scale`, and goes through the `terms` in order."""
+
+    scale: float = static()
+    terms: tuple[Term, ...] = ()
+    dropout: Dropout | None = None
+
+    @property
+    def dropout_gain(self) -> float:
+        """Makes up for dropped weights. It is applied to sums, not to each weight."""
+        return 1.0 if self.dropout is None else 1 / (1 - self.dropout.rate)
+
+    @property
+    def may_hide(self) -> bool:
+        return any(term.may_hide for term in self.terms)
+
+    def fastest_base(self) -> Base:
+        """Leaves the last multiplication to the softmax, unless something is added after it."""
+        factor = self._factors()[-1]
+        return Base(factor if factor is not None and factor > 0 else None)
+
+    def score(self, tile: Tile, dots: jax.Array, pattern: Pattern | None, base: Base) -> Scored:
+        """Applies the terms, and hides. `pattern` is None on a full tile."""
+        x, steps = dots, []
+        *factors, last = (1.0 if factor is None else factor for factor in self._factors())
+        visible = None if pattern is None else pattern.visible(tile)
+        for term, factor in zip(self.terms, factors, strict=True):
+            steps.append(term.apply(tile, x, factor))
+            x, _, shown = steps[-1]
+            visible = shown if visible is None else visible if shown is None else visible & shown
+        x = times(x, last) if base.folded is None else x
+        return Scored(_hide(visible, x, -jnp.inf), visible is not None, steps)
+
+    def drop(self, tile: Tile, weights: jax.Array) -> jax.Array:
+        return weights if self.dropout is None else _hide(self.dropout.kept(tile), weights, 0)
+
+    def backward(
+        self,
+        tile: Tile,
+        scored: Scored,
+        weights: jax.Array,
+        d_weights: jax.Array,
+        delta: jax.Array,
+        wanted: Sequence[int],
+    ) -> tuple[jax.Array, dict[int, jax.Array]]:
+        """The cotangent of the dots, and each pair's share in the gradients that are `wanted`.
+
+        The first lacks the factor `scale`, which the caller applies to dQ and dK. `wanted` counts
+        through the arrays of the terms. Hidden pairs are selected away, not multiplied away:
+        theirs may be infinite or NaN.
+        """
+        d = weights * (times(self.drop(tile, d_weights), self.dropout_gain) - delta)
+        shares: list = []
+        for step in reversed(scored.steps):
+            d, own = step.pullback(d)
+            shares[:0] = own
+        # The weights tell which pairs are hidden, so a kernel need not keep the mask as well.
+        counted = weights != 0 if scored.has_hidden else None
+        return jax.tree.map(lambda x: _hide(counted, x, 0), (d, {n: shares[n]() for n in wanted}))
+
+    def _factors(self) -> list[float | None]:
+        """What the scores lack before each term, and after the last."""
+        factors: list[float | None] = [self.scale]
+        for term in self.terms:
+            factors.append(term.factor_after(factors[-1]))
+        return factors
+
+
+def _hide(visible: jax.Array | None, x: jax.Array, fill: float) -> jax.Array:
+    if visible is None:
+        return x
+    # Mosaic does not broadcast a scalar condition, as that of a mask of shape [B, 1, 1, 1] is.
+    shape = jnp.broadcast_shapes(visible.shape, x.shape)
+    return jnp.where(jnp.broadcast_to(visible, shape), x, jnp.asarray(fill, x.dtype))

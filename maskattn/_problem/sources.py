@@ -1,0 +1,175 @@
+"""Sources of K and V: where a sequence's tokens are stored, and what a stored number stands for."""
+
+from __future__ import annotations
+
+import abc
+import dataclasses
+from typing import ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from maskattn._base.arrays import Index, broadcast_index, cdiv, divide, pad_to
+from maskattn._base.records import array, record
+from maskattn._problem.coordinates import Runs
+from maskattn._problem.terms import Scale, Term
+from maskattn._problem.tile import ArrayTile
+
+
+class Source(abc.ABC):
+    """`key` and `value` are the storage. Each ends with the axes `[rows, K, D]`."""
+
+    key: jax.Array
+    value: jax.Array
+    is_differentiable: ClassVar[bool] = False
+
+    @property
+    @abc.abstractmethod
+    def length(self) -> int:
+        """How many keys a sequence has."""
+
+    @property
+    def page_size(self) -> int | None:
+        """How many tokens lie side by side, or None if all of a sequence's do."""
+        return None
+
+    @property
+    def terms(self) -> tuple[Term, ...]:
+        """The score terms that turn a product with stored keys into one with real keys."""
+        return ()
+
+    @property
+    def gain(self) -> jax.Array | None:
+        """An operand that does the same for the output."""
+        return None
+
+    @abc.abstractmethod
+    def locate(self, batch: tuple[Index, ...], token: Index) -> tuple[Index, ...]:
+        """A token's index on all axes of the storage up to its rows. Batch axes may broadcast."""
+
+    @abc.abstractmethod
+    def read(self, storage: jax.Array, tile: ArrayTile) -> jax.Array:
+        """`[*batch, token, K, D]` for the keys of `tile`, whose head axis counts key heads."""
+
+    @abc.abstractmethod
+    def take(self, keys: Runs) -> Self:
+        """The source of these keys alone."""
+
+    def define(self, storage: jax.Array) -> jax.Array:
+        """All keys or values, `[*batch, S, K, D]`, for the reference."""
+        return storage
+
+    def addressable(self, length: int) -> Self:
+        """This source, with `locate` valid for so many tokens. The added ones hold anything."""
+        return self
+
+    def with_storage(self, key: jax.Array, value: jax.Array) -> Self:
+        return dataclasses.replace(self, key=key, value=value)  # type: ignore[type-var]
+
+
+@record
+class Dense(Source):
+    key: jax.Array = array("kn-")
+    value: jax.Array = array("kn-")
+    is_differentiable = True
+
+    @property
+    def length(self) -> int:
+        return self.key.shape[-3]
+
+    def locate(self, batch: tuple[Index, ...], token: Index) -> tuple[Index, ...]:
+        return *batch, token
+
+    def read(self, storage: jax.Array, tile: ArrayTile) -> jax.Array:
+        *batch, length, heads, features = storage.shape
+        (*first, head, _, token), (*sizes, count, _, _) = tile.window((*batch, heads, 1, length))
+        start, sizes = (*first, token, head), (*sizes, tile.shape[-1], count)
+        if length % tile.shape[-1] == 0:
+            return lax.dynamic_slice(storage, (*start, jnp.int32(0)), (*sizes, features))
+        box = jnp.indices(sizes, jnp.int32, sparse=True)  # The last tile reaches past the keys.
+        return storage.at[tuple(map(jnp.add, start, box))].get(mode="fill", fill_value=0)
+
+    def take(self, keys: Runs) -> Self:
+        return self.with_storage(*(keys.take(x, x.ndim - 3) for x in (self.key, self.value)))
+
+
+@record
+class Paged(Source):
+    """Pools `[P, page_size, K, D]`, and a `table` of each sequence's pages, all in range."""
+
+    key: jax.Array = array("--n-")
+    value: jax.Array = array("--n-")
+    table: jax.Array = array("-")
+
+    @property
+    def length(self) -> int:
+        return self.table.shape[-1] * self.page_size
+
+    @property
+    def page_size(self) -> int:
+        return self.key.shape[-3]
+
+    def locate(self, batch: tuple[Index, ...], token: Index) -> tuple[Index, ...]:
+        entry, row = divide(token, self.page_size)
+        return *batch, self.table[(*broadcast_index(batch, self.table.shape), entry)], row
+
+    def read(self, storage: jax.Array, tile: ArrayTile) -> jax.Array:
+        assert tile.start is not None
+        *first, head, _, token = tile.start
+        *sizes, heads, _, count = tile.shape
+        *batch, entry = jnp.indices((*sizes, count // self.page_size), jnp.int32, sparse=True)
+        entries = tuple(map(jnp.add, first, batch))
+        *_, pages, _ = self.locate(entries, token + entry * self.page_size)
+        at = *broadcast_index(entries, storage.shape), pages
+        block = storage.at[at].get(mode="promise_in_bounds")
+        block = block.reshape(*block.shape[:-4], count, *storage.shape[-2:])
+        return lax.dynamic_slice_in_dim(block, head, heads, -2)
+
+    def take(self, keys: Runs) -> Self:
+        entries = keys.indices()[:: self.page_size] // self.page_size
+        return dataclasses.replace(self, table=jnp.take(self.table, entries, -1, mode="clip"))
+
+    def define(self, storage: jax.Array) -> jax.Array:
+        pages = storage.reshape(storage.shape[-4:])[self.table]
+        return pages.reshape(*self.table.shape[:-1], self.length, *storage.shape[-2:])
+
+    def addressable(self, length: int) -> Self:
+        return dataclasses.replace(self, table=pad_to(self.table, -1, cdiv(length, self.page_size)))
+
+
+@record
+class Quantised(Source):
+    """A stored key or value stands for itself times a scale, an operand with an entry a head."""
+
+    stored: Source
+    key_scale: jax.Array
+    value_scale: jax.Array
+
+    key = property(lambda self: self.stored.key)  # type: ignore[assignment]
+    value = property(lambda self: self.stored.value)  # type: ignore[assignment]
+    length = property(lambda self: self.stored.length)
+    page_size = property(lambda self: self.stored.page_size)
+    terms = property(lambda self: (Scale(self.key_scale),))
+    gain = property(lambda self: self.value_scale)
+
+    def locate(self, batch: tuple[Index, ...], token: Index) -> tuple[Index, ...]:
+        return self.stored.locate(batch, token)
+
+    def read(self, storage: jax.Array, tile: ArrayTile) -> jax.Array:
+        assert tile.start is not None
+        # Or XLA widens the whole of the storage ahead of the loop over tiles.
+        storage, token = lax.optimization_barrier((storage, jnp.int32(tile.start[-1])))
+        return self.stored.read(storage, dataclasses.replace(tile, start=(*tile.start[:-1], token)))
+
+    def take(self, keys: Runs) -> Self:
+        return dataclasses.replace(self, stored=self.stored.take(keys))
+
+    def define(self, storage: jax.Array) -> jax.Array:
+        return self.stored.define(storage)
+
+    def addressable(self, length: int) -> Self:
+        return dataclasses.replace(self, stored=self.stored.addressable(length))
+
+    def with_storage(self, key: jax.Array, value: jax.Array) -> Self:
+        return dataclasses.replace(self, stored=self.stored.with_storage(key, value))

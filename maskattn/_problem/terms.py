@@ -1,0 +1,131 @@
+"""Score terms: each is one step from `q . k` towards a score, with that step's derivative."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Sequence
+from typing import ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from maskattn._base.arrays import negate
+from maskattn._base.records import record, static
+from maskattn._problem.tile import Tile
+
+type Shares = Sequence[Callable[[], jax.Array] | None]
+
+
+class Step(NamedTuple):
+    """What a term makes of a tile.
+
+    Attributes:
+      scores: Its result, which still lacks the term's `factor_after`.
+      pullback: Takes the cotangent of the whole result. Gives that of the term's whole input, and
+        for each array of the term a function that gives each pair's share in its gradient.
+      visible: The pairs that the term leaves visible, if it hides any.
+    """
+
+    scores: jax.Array
+    pullback: Callable[[jax.Array], tuple[jax.Array, Shares]]
+    visible: jax.Array | None = None
+
+
+class Term(abc.ABC):
+    """A record whose arrays are operands, unless they declare other axes.
+
+    A tile's scores travel as `x * factor`, for a constant `factor` that nobody has multiplied by
+    yet. One that is left at the end costs nothing, since the softmax folds it into its exponent.
+    """
+
+    may_hide: ClassVar[bool] = False  # Whether it can leave a row empty.
+    is_nonlinear: ClassVar[bool] = False  # Whether it calls a function that a GPU approximates.
+
+    def factor_after(self, factor: float | None) -> float | None:
+        """The factor that the result lacks. None makes the softmax subtract maxima exactly."""
+        return None
+
+    @abc.abstractmethod
+    def apply(self, tile: Tile, x: jax.Array, factor: float) -> Step: ...
+
+    @abc.abstractmethod
+    def define(self, scores: jax.Array, i: jax.Array, j: jax.Array) -> jax.Array:
+        """The plain definition over all pairs, for the reference. `i` and `j` are positions."""
+
+    def shows(self) -> jax.Array | None:
+        """The plain definition of `Step.visible`."""
+        return None
+
+
+def times(x: jax.Array, factor: float) -> jax.Array:
+    return x if factor == 1 else x * factor
+
+
+@record
+class Scale(Term):
+    """A scale that is traced, or that differs from head to head."""
+
+    scale: jax.Array
+
+    def factor_after(self, factor: float | None) -> float | None:
+        return factor
+
+    def apply(self, tile: Tile, x: jax.Array, factor: float) -> Step:
+        scale = tile.read(self.scale)
+        return Step(x * scale, lambda d: (d * scale, [lambda: d * x * factor]))
+
+    def define(self, scores: jax.Array, i: jax.Array, j: jax.Array) -> jax.Array:
+        return scores * self.scale
+
+
+@record
+class SoftCap(Term):
+    cap: float = static()
+    is_nonlinear = True
+
+    def factor_after(self, factor: float | None) -> float:
+        return self.cap
+
+    def apply(self, tile: Tile, x: jax.Array, factor: float) -> Step:
+        tanh = jnp.tanh(x * (factor / self.cap))
+        return Step(tanh, lambda d: (d * (1 - tanh * tanh), []))
+
+    def define(self, scores: jax.Array, i: jax.Array, j: jax.Array) -> jax.Array:
+        return self.cap * jnp.tanh(scores / self.cap)
+
+
+@record
+class Bias(Term):
+    """An entry at or below half of its dtype's most negative finite value hides its pair."""
+
+    bias: jax.Array
+    may_hide = True
+
+    def apply(self, tile: Tile, x: jax.Array, factor: float) -> Step:
+        bias = tile.read(self.bias)
+        wide = bias.astype(jnp.promote_types(bias.dtype, x.dtype))
+        shown = negate(wide <= float(jnp.finfo(bias.dtype).min) / 2)  # True for NaN.
+        return Step(times(x, factor) + wide.astype(x.dtype), lambda d: (d, [lambda: d]), shown)
+
+    def define(self, scores: jax.Array, i: jax.Array, j: jax.Array) -> jax.Array:
+        return scores + jnp.where(self.shows(), self.bias, 0).astype(scores.dtype)
+
+    def shows(self) -> jax.Array:
+        return ~(self.bias <= jnp.finfo(self.bias.dtype).min / 2)
+
+
+@record
+class Alibi(Term):
+    slopes: jax.Array
+
+    def apply(self, tile: Tile, x: jax.Array, factor: float) -> Step:
+        def distance() -> jax.Array:
+            at = tile.coordinates
+            i, j = tile.per_query(at.query_position), tile.per_key(at.key_position)
+            return jnp.abs((i - j).astype(x.dtype))
+
+        scores = times(x, factor) - tile.read(self.slopes) * distance()
+        return Step(scores, lambda d: (d, [lambda: -d * distance()]))
+
+    def define(self, scores: jax.Array, i: jax.Array, j: jax.Array) -> jax.Array:
+        return scores - self.slopes * jnp.abs(i - j).astype(scores.dtype)

@@ -1,0 +1,1 @@
+"""The cases of the self-check, and the processes that they and the benchmarks run in."""

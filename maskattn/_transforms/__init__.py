@@ -1,0 +1,1 @@
+"""Fits a backend to gradients, `vmap` and symbolic sizes."""

@@ -1,0 +1,171 @@
+"""Makes a backend differentiable, and does the parts of the backward pass that need no tiles.
+
+The derivative is one linear primitive, whose transpose is the backend's backward pass. Unlike a
+`custom_vjp`, it has a `vmap` rule of its own, so an array that the members of a `vmap` share gets
+one gradient, and not one for each member that is summed afterwards.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from maskattn._base import compat
+from maskattn._base.arrays import sum_to
+from maskattn._base.records import record
+from maskattn._math import guard, softmax
+from maskattn._problem.problem import Backend, Cotangent, Problem, Results, Wanted
+from maskattn._transforms.vmap import over_batch_axes
+
+RESIDUAL_NAME = "maskattn_residual"
+"""The `checkpoint_name` of the output and log-sum-exp that the backward pass reads."""
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def attend(backend: Backend, problem: Problem) -> Results:
+    """The output, and the log-sum-exp with any sink in it, as `softmax.finite_lse` has it."""
+    return _with_sinks(problem, _forward(backend, problem))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _forward(backend: Backend, problem: Problem) -> Results:
+    results = _first_order(over_batch_axes(lambda _, problem: backend.forward(problem)))(problem)
+    return Results(results.output, softmax.finite_lse(results.lse))
+
+
+def _with_sinks(problem: Problem, results: Results) -> Results:
+    if problem.sinks is None:
+        return results
+    return Results(results.output, jnp.logaddexp(results.lse, problem.sinks[..., 0]))
+
+
+@record
+class _Saved:
+    problem: Problem
+    results: Results
+
+
+class _Linear(NamedTuple):
+    """The primitive's operands are the leaves of a `_Saved`, and then the tangents."""
+
+    backend: Backend
+    saved: jax.tree_util.PyTreeDef
+    perturbed: tuple[int, ...]  # The leaves of the problem that have a tangent.
+
+
+@functools.partial(attend.defjvp, symbolic_zeros=True)
+@compat.standard_settings()
+def _(backend: Backend, primals: tuple[Problem], tangents: tuple[Problem]) -> tuple[Results, ...]:
+    (problem,) = primals
+    if not problem.source.is_differentiable:
+        raise TypeError(
+            "Attention over paged or float8 keys and values is for inference, and has no gradient. "
+            "To differentiate, pass dense keys and values in the query's dtype."
+        )
+    results = jax.tree.map(lambda x: checkpoint_name(x, RESIDUAL_NAME), _forward(backend, problem))
+    is_given = lambda x: not isinstance(x, SymbolicZero) and x.dtype != jax.dtypes.float0
+    given = {n: x for n, x in enumerate(jax.tree.leaves(tangents)) if is_given(x)}
+    leaves, tree = jax.tree.flatten(_Saved(problem, results))
+    found = _tangent_p.bind(*leaves, *given.values(), linear=_Linear(backend, tree, tuple(given)))
+    return _with_sinks(problem, results), Results(*found)
+
+
+def _tangent_types(*operands: Any, linear: _Linear) -> Sequence[Any]:
+    return operands[linear.saved.num_leaves - 2 : linear.saved.num_leaves]
+
+
+def _map_tangent(
+    axis: Any, operands: Sequence[jax.Array], axes: Sequence[int | None], *, linear: _Linear
+) -> tuple[Sequence[jax.Array], list[int | None]]:
+    """The mapped axis becomes the first batch axis, as in `over_batch_axes`."""
+    if all(at is None for at in axes):
+        return _tangent_p.bind(*operands, linear=linear), [None, None]
+    count = linear.saved.num_leaves
+    mapped = {n for n, at in enumerate(axes) if at is not None} | {count - 2, count - 1}
+    for pair in enumerate(linear.perturbed, count):  # An array and its tangent have one shape.
+        mapped |= set(pair) if mapped & set(pair) else set()
+    moved = (
+        batching.bdim_at_front(x, at, axis.size if n in mapped else 1)
+        for n, (x, at) in enumerate(zip(operands, axes, strict=True))
+    )
+    return _tangent_p.bind(*moved, linear=linear), [0, 0]
+
+
+@compat.standard_settings()
+def _transpose(cotangents: Sequence[Any], *operands: Any, linear: _Linear) -> list[Any]:
+    leaves = operands[: linear.saved.num_leaves]
+    d_output, d_lse = cotangents
+    d_results = Results(ad.instantiate_zeros(d_output), None if type(d_lse) is ad.Zero else d_lse)  # type: ignore[arg-type]
+    found = _backward(linear, jax.tree.unflatten(linear.saved, leaves), d_results)
+    return [None] * len(leaves) + found
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _backward(linear: _Linear, saved: _Saved, d_results: Results) -> list[jax.Array]:
+    """The gradients of the perturbed leaves."""
+    numbers = jax.tree.unflatten(linear.saved, range(linear.saved.num_leaves)).problem
+    terms = enumerate(jax.tree.leaves(numbers.scoring.terms))
+    wanted = Wanted(tuple(n for n, leaf in terms if leaf in linear.perturbed))
+
+    def run(vmaps: int, saved: _Saved, d_results: Results) -> list[jax.Array]:
+        problem, (cotangent, lse) = saved.problem, _cotangent(saved, d_results)
+        gradients = linear.backend.backward(problem, cotangent, wanted._replace(separate=vmaps))
+        found = dict(zip(*map(jax.tree.leaves, (wanted.of(numbers), gradients)), strict=True))
+        if numbers.sinks in linear.perturbed:
+            sink = problem.sinks[..., 0]  # type: ignore[index]
+            shares = jnp.where(guard.is_empty(sink), 0, jnp.exp(sink - lse.total) * lse.delta)
+            shape = cotangent.batch[:vmaps] + sink.shape[vmaps:]
+            found[numbers.sinks] = sum_to(-shares, shape)[..., None]
+        return [found[leaf] for leaf in linear.perturbed]
+
+    return _first_order(over_batch_axes(run))(saved, d_results)
+
+
+class _Rows(NamedTuple):
+    total: jax.Array  # The log-sum-exp with the sink.
+    delta: jax.Array  # As in `Cotangent`, but also where a row holds only a sink.
+
+
+def _cotangent(saved: _Saved, d_results: Results) -> tuple[Cotangent, _Rows]:
+    output, key_lse = saved.results.output, softmax.true_lse(saved.results.lse)
+    lse = _with_sinks(saved.problem, dataclasses.replace(saved.results, lse=key_lse)).lse
+    empty, wide = guard.is_empty(key_lse), key_lse.dtype
+    delta = jnp.where(empty, 0, (output.astype(wide) * d_results.output.astype(wide)).sum(-1).mT)
+    delta = delta if d_results.lse is None else delta - d_results.lse
+    d_output = jnp.broadcast_to(d_results.output, (*delta.shape[:-2], *output.shape[-3:]))
+    normaliser = jnp.broadcast_to(guard.normaliser(lse, empty), delta.shape)
+    return Cotangent(d_output, normaliser, jnp.where(empty, 0, delta)), _Rows(lse, delta)
+
+
+def _refuse(*_args: object, **_kwargs: object) -> NoReturn:
+    raise TypeError(
+        "maskattn's blockwise implementations have first derivatives in reverse mode only, and "
+        "came under forward-mode or higher-order differentiation. Pass "
+        'implementation="reference", which is differentiable to any order.'
+    )
+
+
+def _first_order[**P, T](fn: Callable[P, T]) -> Callable[P, T]:
+    """`fn`, which refuses to be differentiated."""
+    guarded: Any = jax.custom_jvp(lambda *args: fn(*args))  # type: ignore[call-arg]
+    guarded.defjvp(_refuse)
+    return guarded
+
+
+_tangent_p = Primitive("maskattn_tangent")
+_tangent_p.multiple_results = True
+_tangent_p.def_abstract_eval(_tangent_types)
+_tangent_p.def_impl(_refuse)
+mlir.register_lowering(_tangent_p, _refuse)
+ad.primitive_jvps[_tangent_p] = _refuse
+ad.primitive_transposes[_tangent_p] = _transpose
+batching.fancy_primitive_batchers[_tangent_p] = _map_tangent

@@ -1,0 +1,152 @@
+"""Symbolic sizes, as `jax.export` has them: a loop hands the backend pieces of a fixed size.
+
+Tiles, schedules and kernel grids need numbers. So a symbolic batch is run one entry at a time, and
+a symbolic length one block at a time, whose results are merged as a ring's are.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.export import is_symbolic_dim
+
+from maskattn._base.arrays import Index, Shape, cdiv, round_up
+from maskattn._base.records import map_axis, record
+from maskattn._math.merge import Merge
+from maskattn._problem import pieces, ranges
+from maskattn._problem.coordinates import Runs
+from maskattn._problem.problem import Backend, Cotangent, Gradients, Problem, Results, Wanted
+
+BLOCK = 2048  # Tokens. The backend skips the tiles of a block that lie past the end.
+
+
+@dataclasses.dataclass(frozen=True)
+class AnySize:
+    """Runs a backend on a problem whose batch sizes and lengths may be symbolic."""
+
+    backend: Backend
+
+    def forward(self, problem: Problem) -> Results:
+        return self._looped(problem, problem.batch).forward(problem)
+
+    def backward(self, problem: Problem, cotangent: Cotangent, wanted: Wanted) -> Gradients:
+        return self._looped(problem, cotangent.batch).backward(problem, cotangent, wanted)
+
+    def _looped(self, problem: Problem, batch: Shape) -> Backend:
+        backend = _ByBlock(self.backend) if _has_symbolic_length(problem) else self.backend
+        for axis, size in enumerate(batch):
+            backend = pieces.ByEntry(backend, axis) if is_symbolic_dim(size) else backend
+        return backend
+
+
+def piece(problem: Problem) -> Problem:
+    """The shapes of what `AnySize` hands its backend."""
+
+    def first(problem: Problem) -> Problem:
+        for axis in (n for n, size in enumerate(problem.batch) if is_symbolic_dim(size)):
+            problem = pieces.entry(problem, axis, jnp.int32(0))
+        if _has_symbolic_length(problem):
+            problem = _block(problem, _queries(problem, 0), _keys(problem, 0))
+        return problem
+
+    is_fixed = not any(map(is_symbolic_dim, (*problem.batch, problem.queries, problem.keys)))
+    return problem if is_fixed else jax.eval_shape(first, problem)
+
+
+def _has_symbolic_length(problem: Problem) -> bool:
+    return is_symbolic_dim(problem.queries) or is_symbolic_dim(problem.keys)
+
+
+@record
+class _Overhanging(Runs):
+    """One run, which may reach past the end of its axis. It reads zeros there."""
+
+    def take(self, x: jax.Array, axis: int) -> jax.Array:
+        if x.shape[axis] == 1:
+            return x
+        return jnp.take(x, self.indices(), axis, mode="fill", fill_value=0)
+
+    def add(self, x: jax.Array, entries: jax.Array, axis: int) -> jax.Array:
+        if x.shape[axis] == 1:
+            return x + entries
+        at = (slice(None),) * axis + (self.indices(),)
+        return x.at[at].add(entries, mode="drop", unique_indices=True)
+
+
+def _nth(length: int, n: Index, size: int) -> _Overhanging:
+    size = size if is_symbolic_dim(length) else length
+    return _Overhanging((jnp.int32(n) * size,), size)
+
+
+def _queries(problem: Problem, n: Index) -> _Overhanging:
+    return _nth(problem.queries, n, BLOCK)
+
+
+def _keys(problem: Problem, n: Index) -> _Overhanging:
+    return _nth(problem.keys, n, round_up(BLOCK, problem.source.page_size or 1))
+
+
+def _block(problem: Problem, queries: Runs, keys: Runs) -> Problem:
+    """An ordinary problem, in which the tokens past either end are hidden."""
+    end = lambda length: jnp.full((1,) * problem.query.ndim, length, jnp.int32)
+    last_query = problem.coordinates.query_position(end(problem.queries))
+    real = ranges.Range((ranges.FirstQueries(last_query), ranges.FirstKeys(end(problem.keys))))
+    pattern = ranges.intersect(problem.pattern, real)
+    problem = dataclasses.replace(problem, source=problem.source.take(keys), pattern=pattern)
+    return pieces.placed(map_axis(queries.take, "t", problem), queries, keys)
+
+
+@dataclasses.dataclass(frozen=True)
+class _ByBlock:
+    backend: Backend
+
+    def forward(self, problem: Problem) -> Results:
+        def each_query_block(m: jax.Array, results: Results) -> Results:
+            queries = _queries(problem, m)
+            rows = map_axis(queries.take, "t", problem)
+
+            def each_key_block(n: jax.Array, merged: Merge) -> Merge:
+                block = _block(problem, queries, _keys(problem, n))
+                return pieces.merge_in(self.backend, block, merged)
+
+            count = jnp.int32(cdiv(problem.keys, _keys(problem, 0).size))
+            merged = lax.fori_loop(jnp.int32(0), count, each_key_block, pieces.start_merge(rows))
+            new, rank = pieces.finish_merge(rows, merged), len(batch)
+            output = queries.add(results.output, new.output, rank)
+            return Results(output, queries.add(results.lse, new.lse, rank + 1))
+
+        batch, length, heads = problem.batch, problem.queries, problem.heads
+        start = Results(
+            jnp.zeros((*batch, length, heads, problem.head_sizes[1]), problem.query.dtype),
+            jnp.zeros((*batch, heads, length), problem.score_dtype),
+        )
+        count = jnp.int32(cdiv(length, _queries(problem, 0).size))
+        return lax.fori_loop(jnp.int32(0), count, each_query_block, start)
+
+    def backward(self, problem: Problem, cotangent: Cotangent, wanted: Wanted) -> Gradients:
+        columns, axes = cdiv(problem.keys, _keys(problem, 0).size), wanted.axes(problem)
+
+        def each_query_block(m: jax.Array, sums: Gradients) -> Gradients:
+            queries = _queries(problem, m)
+            own = map_axis(queries.take, "t", cotangent)
+            real = queries.indices() < problem.queries
+            own = dataclasses.replace(own, normaliser=jnp.where(real, own.normaliser, jnp.inf))
+
+            def each_key_block(n: jax.Array, sums: Gradients) -> Gradients:
+                keys = _keys(problem, n)
+                block = _block(problem, queries, keys)
+                add = lambda x: pieces.add_along(
+                    x, self.backend.backward(block, own, wanted), axes, "sk", keys
+                )
+                return pieces.unless_hidden(block, add, sums)
+
+            types = wanted.types(map_axis(queries.take, "t", problem), cotangent.batch)
+            zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, problem.score_dtype), types)
+            new = lax.fori_loop(jnp.int32(0), jnp.int32(columns), each_key_block, zeros)
+            return pieces.add_along(sums, new, axes, "t", queries)
+
+        rows = cdiv(problem.queries, _queries(problem, 0).size)
+        return pieces.sum_gradients(problem, cotangent.batch, wanted, rows, each_query_block)

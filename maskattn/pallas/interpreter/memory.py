@@ -1,0 +1,240 @@
+"""The interpreter's memory: buffers that remember their accesses and refuse unordered ones.
+
+Two accesses race when they overlap, one writes, and no chain of waits orders the end of one before
+the start of the other. That is a property of the program, whichever access happened to run first.
+"""
+
+import dataclasses
+import enum
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+Box = tuple[tuple[int, int], ...]
+"""A `[start, stop)` for each dimension of a buffer."""
+
+Epoch = tuple[int, int]
+"""A warpgroup, and a time on its clock."""
+
+_GARBAGE_BYTE = 0xA5
+
+
+class KernelFault(RuntimeError):
+    """The kernel did something whose result on a GPU is undefined."""
+
+
+class Mode(enum.IntFlag):
+    """What an access does to memory. Reads commute with reads, and atomics with atomics."""
+
+    READ = 1
+    WRITE = 2
+    ATOMIC = 4
+
+
+_CONFLICTS = {
+    Mode.READ: int(Mode.WRITE | Mode.ATOMIC),
+    Mode.WRITE: int(Mode.READ | Mode.WRITE | Mode.ATOMIC),
+    Mode.ATOMIC: int(Mode.READ | Mode.WRITE),
+}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Operation:
+    """A kind of access.
+
+    Attributes:
+        name: What a message calls it.
+        mode: What it does to memory.
+        wait: The call that awaits it, or None if it ends at once.
+        async_proxy: Whether TMA or the tensor cores make it. They see plain accesses to shared
+            memory only through a `commit_smem`.
+        in_order: Whether one warpgroup's accesses of this kind to one place end in order.
+    """
+
+    name: str
+    mode: Mode
+    wait: str | None = None
+    async_proxy: bool = False
+    in_order: bool = True
+
+
+class Clock:
+    """A vector clock: how far each warpgroup is known to have come.
+
+    Attributes:
+        seen: For each warpgroup, its latest time that happens before now.
+        fenced: The same, over those chains only that pass through a `commit_smem`.
+    """
+
+    __slots__ = ("fenced", "seen")
+
+    def __init__(self, size: int) -> None:
+        self.seen = [0] * size
+        self.fenced = [0] * size
+
+    def join(self, other: "Clock") -> None:
+        self.seen = list(map(max, self.seen, other.seen))
+        self.fenced = list(map(max, self.fenced, other.fenced))
+
+    def follows(self, epochs: Sequence[Epoch]) -> bool:
+        """Whether any of `epochs` happens before now."""
+        return any(self.seen[thread] >= time for thread, time in epochs)
+
+    def follows_with_fence(self, epochs: Sequence[Epoch]) -> bool:
+        return any(self.fenced[thread] >= time for thread, time in epochs)
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class Access:
+    """One execution of an operation.
+
+    Attributes:
+        ended: The moments at which a warpgroup knew it to be over. Empty while it is in flight;
+            the wait that covers it appends to this list.
+    """
+
+    operation: Operation
+    thread: int
+    site: object
+    ended: list[Epoch]
+
+    def __str__(self) -> str:
+        return f"{self.operation.name} by warpgroup {self.thread} at {self.site}"
+
+
+def unwritten(shape: Sequence[int], dtype: Any) -> np.ndarray:
+    """Returns memory as a kernel finds it: NaN, or for integers a large garbage value."""
+    if jnp.issubdtype(dtype, jnp.floating):
+        return np.full(shape, np.array(np.nan, dtype))
+    return np.full(shape, np.frombuffer(bytes([_GARBAGE_BYTE] * 8), dtype)[0])
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def slices(box: Box) -> tuple[Any, ...]:
+    """Returns the NumPy index of `box`. It gives a view even of a 0-d array."""
+    return (*[slice(start, stop) for start, stop in box], ...)
+
+
+def show(box: Box) -> str:
+    return "[" + ", ".join(f"{start}:{stop}" for start, stop in box) + "]"
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _overlap(a: Box, b: Box) -> bool:
+    return all(max(x[0], y[0]) < min(x[1], y[1]) for x, y in zip(a, b, strict=True))
+
+
+class Buffer:
+    """Memory private to a warpgroup, where nothing can race."""
+
+    def __init__(self, name: str, data: np.ndarray) -> None:
+        self.name = name
+        self.data = data
+
+    def record(self, box: Box, access: Access, clock: Clock) -> None:
+        """Notes that `access` starts at `clock`, and faults if it races with an earlier one."""
+
+
+class _RacingBuffer(Buffer):
+    """Memory that the warpgroups and copy engines of a block share."""
+
+    _needs_fences = False
+
+    def __init__(self, name: str, data: np.ndarray) -> None:
+        super().__init__(name, data)
+        # Of the accesses to a box that end in order, the last stands for all.
+        self._latest: dict[Box, dict[object, Access]] = {}
+        self._overlapping: dict[Box, list[Box]] = {}
+
+    def record(self, box: Box, access: Access, clock: Clock) -> None:
+        if box not in self._latest:
+            self._add_box(box)
+        operation = access.operation
+        conflicts = _CONFLICTS[operation.mode]
+        needs_fence = self._needs_fences and operation.async_proxy
+        for other in self._overlapping[box]:
+            for earlier in self._latest[other].values():
+                if not conflicts & int(earlier.operation.mode):
+                    continue
+                if not clock.follows(earlier.ended):
+                    raise self._race(box, access, earlier, _why_unordered(earlier))
+                crosses_proxies = needs_fence and not earlier.operation.async_proxy
+                if crosses_proxies and not clock.follows_with_fence(earlier.ended):
+                    raise self._race(box, access, earlier, "no commit_smem lies between them")
+        self._latest[box][(access.thread, operation) if operation.in_order else access] = access
+
+    def accesses(self) -> Iterator[tuple[Box, Access]]:
+        for box, latest in self._latest.items():
+            for access in latest.values():
+                yield box, access
+
+    def _add_box(self, box: Box) -> None:
+        self._latest[box], self._overlapping[box] = {}, []
+        for other in self._latest:  # A box that TMA has clipped to nothing overlaps none.
+            if _overlap(box, other):
+                self._overlapping[other].append(box)
+                self._overlapping[box] += [other] * (other != box)
+
+    def _race(self, box: Box, access: Access, earlier: object, why: str) -> KernelFault:
+        return KernelFault(f"race on {self.name}{show(box)}: {why}.\n  {access}\n  {earlier}")
+
+
+def _why_unordered(earlier: Access) -> str:
+    if earlier.operation.wait is None:
+        return "no barrier orders these accesses"
+    return f"no {earlier.operation.wait} orders the end of the {earlier.operation.name} first"
+
+
+class SharedBuffer(_RacingBuffer):
+    """Shared memory, which TMA and the tensor cores see only through fences."""
+
+    _needs_fences = True
+
+    def free(self) -> None:
+        """Faults if anything still uses this memory."""
+        for box, access in self.accesses():
+            if not access.ended:
+                raise KernelFault(
+                    f"a {access.operation.name} is still in flight when {self.name}{show(box)} is "
+                    f"freed: it needs a {access.operation.wait}.\n  {access}"
+                )
+
+
+class GlobalBuffer(_RacingBuffer):
+    """An operand or output. Nothing orders two blocks, so any conflict between them is a race."""
+
+    def __init__(self, name: str, data: np.ndarray, *, writable: bool) -> None:
+        super().__init__(name, data)
+        self.bytes_read = 0
+        self._writable = writable
+        self._earlier_modes = np.zeros(data.shape if writable else (), np.uint8)
+        self._earlier_accesses: list[tuple[dict[str, int], Box, Access]] = []
+
+    def record(self, box: Box, access: Access, clock: Clock) -> None:
+        mode = access.operation.mode
+        if mode is Mode.READ:
+            self.bytes_read += self.data[slices(box)].nbytes
+            if not self._writable:
+                return
+        elif not self._writable:
+            raise KernelFault(
+                f"write to the input {self.name}: pass it as a jax.new_ref.\n  {access}"
+            )
+        if (self._earlier_modes[slices(box)] & _CONFLICTS[mode]).any():
+            earlier = next(
+                f"in block {block}, {earlier}"
+                for block, other, earlier in self._earlier_accesses
+                if _CONFLICTS[mode] & earlier.operation.mode and _overlap(box, other)
+            )
+            raise self._race(box, access, earlier, "two blocks access it, and one writes")
+        super().record(box, access, clock)
+
+    def end_block(self, block: dict[str, int]) -> None:
+        for box, access in self.accesses():
+            self._earlier_modes[slices(box)] |= int(access.operation.mode)
+            self._earlier_accesses.append((block, box, access))
+        self._latest.clear()
+        self._overlapping.clear()

@@ -1,0 +1,300 @@
+"""Translates a kernel's jaxpr, once, into steps that a warpgroup can run quickly.
+
+This module owns control flow and allocation. Calls are inlined and constants folded.
+"""
+
+import dataclasses
+import enum
+import inspect
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend import core
+
+from maskattn.pallas.interpreter import gpu_rules, lax_rules
+from maskattn.pallas.interpreter.block import Accumulator, Barrier, Coroutine, Scope, Warpgroup
+from maskattn.pallas.interpreter.gpu_rules import Args, Effect
+from maskattn.pallas.interpreter.memory import Buffer, SharedBuffer, unwritten
+from maskattn.pallas.interpreter.views import logical_shape
+
+# For each primitive that only calls a jaxpr, the parameter that holds it.
+_CALLS = {
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+    "eval_jaxpr": "call_jaxpr",
+    "jit": "jaxpr",
+    "remat2": "jaxpr",
+}
+
+
+class Source(NamedTuple):
+    """What messages need to know about a kernel's source.
+
+    Attributes:
+        site: Gives something that prints as the lines of nested equations, innermost first.
+        names: What the body calls the variables that are scratch.
+        callers: The equations around the jaxpr at hand, innermost first.
+    """
+
+    site: Callable[[Sequence[core.JaxprEqn]], object]
+    names: Mapping[core.Var, str]
+    callers: tuple[core.JaxprEqn, ...] = ()
+
+    def inside(self, eqn: core.JaxprEqn) -> "Source":
+        return self._replace(callers=(eqn, *self.callers))
+
+    def here(self) -> object:
+        return self.site(self.callers)
+
+
+class _Kind(enum.Enum):
+    VALUE = enum.auto()  # function(*args) is the result.
+    VALUES = enum.auto()  # function(*args) is a sequence of results.
+    EFFECT = enum.auto()  # function(thread, args) is the result, if there is one.
+    BLOCKING = enum.auto()  # function(thread, args) is a coroutine that returns the results.
+
+
+class _Step(NamedTuple):
+    kind: _Kind
+    function: Callable[..., Any]
+    operands: Callable[[list[Any]], Args]
+    results: Sequence[int]
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """Steps over a list of slots, which starts as the arguments followed by `constants`."""
+
+    constants: Sequence[Any]
+    steps: Sequence[_Step]
+    outputs: Sequence[int]
+
+    def run(self, thread: Warpgroup, args: Args) -> Coroutine[list[Any]]:
+        slots = [*args, *self.constants]
+        value, effect, blocking = _Kind.VALUE, _Kind.EFFECT, _Kind.BLOCKING
+        for kind, function, operands, results in self.steps:
+            if kind is value:
+                slots[results[0]] = function(*operands(slots))
+            elif kind is effect:
+                result = function(thread, operands(slots))
+                if results:
+                    slots[results[0]] = result
+            else:
+                if kind is blocking:
+                    values = yield from function(thread, operands(slots))
+                else:
+                    values = function(*operands(slots))
+                for slot, result in zip(results, values, strict=True):
+                    slots[slot] = result
+        return [slots[slot] for slot in self.outputs]
+
+
+def translate(jaxpr: Any, source: Source, *, open_consts: bool = False) -> Program:
+    """Returns the program of `jaxpr`. With `open_consts`, its constants are arguments too."""
+    count = len(jaxpr.invars) + (len(jaxpr.constvars) if open_consts else 0)
+    builder = _Builder(count)
+    outputs = builder.inline(jaxpr, range(count), source)
+    return Program(builder.slots[count:], builder.steps, outputs)
+
+
+def _getter(slots: Sequence[int]) -> Callable[[list[Any]], Args]:
+    if len(slots) > 1:
+        return operator.itemgetter(*slots)
+    return operator.itemgetter(slice(slots[0], slots[0] + 1) if slots else slice(0))
+
+
+class _Builder:
+    """Collects the steps of one program. A slot holds None unless its value is a constant."""
+
+    def __init__(self, num_args: int) -> None:
+        self.slots: list[Any] = [None] * num_args
+        self.steps: list[_Step] = []
+
+    def inline(self, jaxpr: Any, args: Sequence[int], source: Source) -> list[int]:
+        variables = [*jaxpr.constvars, *jaxpr.invars]
+        if len(args) < len(variables):
+            consts = map(self._constant, jaxpr.consts, jaxpr.constvars)
+            args = [*consts, *args]
+        env = dict(zip(variables, args, strict=True))
+
+        def slot(atom: Any) -> int:
+            return self._constant(atom.val, atom) if isinstance(atom, core.Literal) else env[atom]
+
+        for eqn in jaxpr.eqns:
+            results = self._add(eqn, [slot(atom) for atom in eqn.invars], source.inside(eqn))
+            env.update(zip(eqn.outvars, results, strict=True))
+        return [slot(atom) for atom in jaxpr.outvars]
+
+    def _new_slot(self, value: Any = None) -> int:
+        self.slots.append(value)
+        return len(self.slots) - 1
+
+    def _constant(self, value: Any, atom: Any) -> int:
+        return self._new_slot(np.asarray(value).astype(atom.aval.dtype)[()])
+
+    def _add(self, eqn: Any, operands: list[int], source: Source) -> list[int]:
+        name = eqn.primitive.name.removesuffix("_p")  # JAX 0.11 has a few such names.
+        if name in _CALLS:
+            return self.inline(eqn.params[_CALLS[name]], operands, source)
+        if name in lax_rules.IDENTITIES:
+            return operands
+        if name in _CONTROL_FLOW:
+            kind, function = _Kind.BLOCKING, _CONTROL_FLOW[name](eqn, source)
+        else:
+            kind, function = self._leaf(name, eqn, source.here())
+        known = [self.slots[slot] for slot in operands]
+        if kind is _Kind.VALUE and all(value is not None for value in known):
+            with np.errstate(all="ignore"):
+                return [self._new_slot(function(*known))]
+        results = [self._new_slot() for _ in eqn.outvars]
+        self.steps.append(_Step(kind, function, _getter(operands), results))
+        return results
+
+    def _leaf(self, name: str, eqn: Any, site: object) -> tuple[_Kind, Callable[..., Any]]:
+        try:
+            if name in gpu_rules.RULES:
+                effect = gpu_rules.RULES[name](eqn, site)
+                blocks = inspect.isgeneratorfunction(effect)
+                return _Kind.BLOCKING if blocks else _Kind.EFFECT, effect
+            kind = _Kind.VALUES if eqn.primitive.multiple_results else _Kind.VALUE
+            return kind, lax_rules.function(eqn)
+        except NotImplementedError as what:
+            raise _unsupported(what, site) from None
+
+
+def _unsupported(what: object, site: object) -> NotImplementedError:
+    return NotImplementedError(f"The interpreter does not model {what}, used at {site}")
+
+
+def _cond(eqn: Any, source: Source) -> Effect:
+    branches = [translate(branch, source) for branch in eqn.params["branches"]]
+    return lambda thread, args: branches[int(args[0])].run(thread, args[1:])
+
+
+def _while(eqn: Any, source: Source) -> Effect:
+    cond, body = (translate(eqn.params[name], source) for name in ("cond_jaxpr", "body_jaxpr"))
+    body_start = eqn.params["cond_nconsts"]
+    carry_start = body_start + eqn.params["body_nconsts"]
+
+    def loop(thread: Warpgroup, args: Args) -> Coroutine[Args]:
+        cond_consts, body_consts = args[:body_start], args[body_start:carry_start]
+        carry = args[carry_start:]
+        while (yield from cond.run(thread, (*cond_consts, *carry)))[0]:
+            carry = yield from body.run(thread, (*body_consts, *carry))
+        return carry
+
+    return loop
+
+
+def _scan(eqn: Any, source: Source) -> Effect:
+    body = translate(eqn.params["jaxpr"], source)
+    num_consts, num_carry, _ = (len(list(part)) for part in eqn.params["ft_in"].unpack())
+    order = range(eqn.params["length"])[:: -1 if eqn.params["reverse"] else 1]
+    stacked = [var.aval for var in eqn.outvars[num_carry:]]
+
+    def scan(thread: Warpgroup, args: Args) -> Coroutine[Args]:
+        consts, rest = args[:num_consts], args[num_consts:]
+        carry, xs = rest[:num_carry], rest[num_carry:]
+        ys = [np.empty(aval.shape, aval.dtype) for aval in stacked]
+        for i in order:
+            results = yield from body.run(thread, (*consts, *carry, *[x[i] for x in xs]))
+            carry = results[:num_carry]
+            for y, result in zip(ys, results[num_carry:], strict=True):
+                y[i] = result
+        return [*carry, *ys]
+
+    return scan
+
+
+def _is_accumulator(aval: Any) -> bool:
+    return type(aval).__name__ == "WGMMAAbstractAccumulatorRef"
+
+
+def _allocator(
+    name: str, aval: Any, transforms: Sequence[Any], site: object
+) -> Callable[[int], Buffer]:
+    """Returns a function from the number of warpgroups to a fresh allocation."""
+    if _is_accumulator(aval):
+        return lambda _: Accumulator("accumulator", np.zeros(aval.shape, aval.dtype))
+    if type(aval.dtype).__name__ == "BarrierType":
+
+        def barriers(num_threads: int) -> Buffer:
+            data = np.empty(aval.shape, object)
+            for i in np.ndindex(*aval.shape):
+                data[i] = Barrier(
+                    f"{name}{list(i) if i else ''}", aval.dtype.num_arrivals, num_threads
+                )
+            return Buffer(name, data)
+
+        return barriers
+    if type(aval).__name__ == "AbstractRefUnion":
+        # Members with the same rows of bytes overlap row by row. Bytes of 0xFF are NaN in any float.
+        members = zip(jax.tree.leaves(aval.refs), transforms, strict=True)
+        shapes = [(logical_shape(x.shape, own), x.dtype.itemsize) for x, own in members]
+        rows = {(*shape[:-1], shape[-1] * itemsize) for shape, itemsize in shapes}
+        if len(rows) > 1 or len(shapes) > len(aval.refs) or aval.memory_space != plgpu.SMEM:
+            raise _unsupported("a RefUnion whose members differ in their rows of bytes", site)
+        return lambda _: SharedBuffer(name, np.full(*rows, 0xFF, np.uint8))
+    is_plain = type(aval).__name__ == "AbstractRef" and isinstance(aval.dtype, np.dtype)
+    if not is_plain or aval.memory_space != plgpu.SMEM:
+        raise _unsupported(f"an allocation of {aval}", site)
+    fresh = unwritten(logical_shape(aval.shape, transforms), aval.dtype)
+    return lambda _: SharedBuffer(name, fresh.copy())
+
+
+def _run_scoped(eqn: Any, source: Source) -> Effect:
+    jaxpr, site = eqn.params["jaxpr"], source.here()
+    body = translate(jaxpr, source, open_consts=True)
+    allocated = [*jaxpr.constvars, *jaxpr.invars][len(eqn.invars) :]
+    allocators = [
+        _allocator(source.names.get(var, f"scoped_{i}"), var.aval, transforms, site)
+        for i, (var, transforms) in enumerate(zip(allocated, eqn.params["ref_transforms"]))
+    ]
+
+    def enter(thread: Warpgroup) -> Scope:
+        block = thread.block
+        if not eqn.params["collective_axes"]:
+            return Scope([allocate(block.num_threads) for allocate in allocators], users=1)
+        thread.scopes_entered[site] += 1
+        key = site, thread.scopes_entered[site]
+        if key not in block.collective_scopes:
+            buffers = [allocate(block.num_threads) for allocate in allocators]
+            block.collective_scopes[key] = Scope(buffers, users=block.num_threads)
+        return block.collective_scopes[key]
+
+    def run_scoped(thread: Warpgroup, args: Args) -> Coroutine[Args]:
+        scope = enter(thread)
+        results = yield from body.run(thread, (*args, *scope.buffers))
+        scope.leave()
+        return results
+
+    return run_scoped
+
+
+def _run_state(eqn: Any, source: Source) -> Effect:
+    jaxpr = eqn.params["jaxpr"]
+    body = translate(jaxpr, source)
+    if not any(_is_accumulator(var.aval) for var in jaxpr.invars):
+        raise _unsupported("run_state without an accumulator", source.here())
+
+    def run_state(thread: Warpgroup, args: Args) -> Coroutine[Args]:
+        # The values that the body closes over become refs too.
+        refs = [x if isinstance(x, Buffer) else Accumulator("value", np.array(x)) for x in args]
+        yield from body.run(thread, refs)
+        thread.wait(thread.products, 0)
+        return [x if x is ref else ref.data[()] for x, ref in zip(args, refs, strict=True)]
+
+    return run_state
+
+
+_CONTROL_FLOW: dict[str, Callable[[Any, Source], Effect]] = {
+    "cond": _cond,
+    "run_scoped": _run_scoped,
+    "run_state": _run_state,
+    "scan": _scan,
+    "while": _while,
+}

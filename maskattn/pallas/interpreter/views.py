@@ -1,0 +1,185 @@
+"""Turns a ref's chain of `.at[...]` and transposes into a box of its buffer, and checks bounds."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from jax.experimental import pallas as pl
+
+from maskattn.pallas.interpreter.memory import Box, Buffer, KernelFault, show, slices
+
+# Buffers hold their logical shape, so the transforms that only place elements change nothing.
+_PLACEMENTS = ("UnswizzleRef", "UntilingTransform")
+
+
+@dataclasses.dataclass(frozen=True)
+class Operand:
+    """Stands for the operand of an equation at `position` while its pytree is taken apart."""
+
+    position: int
+    shape: tuple[int, ...] = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class _Offset:
+    """A constant plus some of an equation's operands."""
+
+    constant: int
+    operands: tuple[int, ...]
+
+    @classmethod
+    def sum(cls, terms: Sequence[Operand | int]) -> "_Offset":
+        return cls(
+            sum(int(term) for term in terms if not isinstance(term, Operand)),
+            tuple(term.position for term in terms if isinstance(term, Operand)),
+        )
+
+    def __call__(self, args: Sequence[Any]) -> int:
+        total = self.constant
+        for position in self.operands:
+            total += int(args[position])
+        return total
+
+
+def logical_shape(shape: tuple[int, ...], transforms: Sequence[Any]) -> tuple[int, ...]:
+    """Returns the shape that a kernel sees of an allocation. JAX 0.11 types it as tiled."""
+    for transform in transforms:
+        if type(transform).__name__ == "UntilingTransform":
+            rank = len(transform.tiling)
+            counts = shape[-2 * rank : -rank]
+            sizes = (n * size for n, size in zip(counts, transform.tiling, strict=True))
+            shape = (*shape[: -2 * rank], *sizes)
+    return shape
+
+
+class View:
+    """The part of a ref that an equation addresses, as a function of the equation's operands.
+
+    Attributes:
+        position: Which operand the ref is.
+        dims: The dimensions of the buffer that the view keeps, in the view's order.
+        shape: The shape of the view.
+        tiling: The tile shape of the last dimensions, if the allocation names one.
+    """
+
+    def __init__(self, eqn: Any, position: int, transforms: Sequence[Any]) -> None:
+        self.position = position
+        self._alias, stored = None, eqn.invars[position].aval
+        if transforms and type(transforms[0]).__name__ == "ExtractAliasedRef":
+            stored, *transforms = transforms
+            self._alias = np.dtype(stored.dtype)
+        self._extents = logical_shape(stored.shape, transforms)
+        self.is_swizzled = any(type(x).__name__ == "UnswizzleRef" for x in transforms)
+        self.tiling = next((x.tiling for x in transforms if hasattr(x, "tiling")), ())
+        self.dims = list(range(len(self._extents)))
+        # For each dimension, the start and size of every index applied to it, outermost first.
+        chains: list[list[tuple[Any, int]]] = [[] for _ in self.dims]
+        for transform in transforms:
+            self._apply(transform, chains)
+        self._sizes = [c[-1][1] if c else n for c, n in zip(chains, self._extents, strict=True)]
+        self._starts = [_Offset.sum([start for start, _ in chain]) for chain in chains]
+        self._parents = [
+            (dim, _Offset.sum([start for start, _ in chain[level + 1 :]]), size)
+            for dim, chain in enumerate(chains)
+            for level, (_, size) in enumerate(chain[:-1])
+        ]
+        self.shape = tuple(self._sizes[dim] for dim in self.dims)
+        self._dynamic = [position for start in self._starts for position in start.operands]
+        self._checked: dict[tuple[Any, ...], Box] = {}
+        self._dropped = [dim for dim in range(len(chains)) if dim not in self.dims]
+        self._order = (*self._dropped, *self.dims)
+        self._squeeze: tuple[Any, ...] = (*[0] * len(self._dropped), ...)
+
+    def _apply(self, transform: Any, chains: list[list[tuple[Any, int]]]) -> None:
+        kind = type(transform).__name__
+        if kind == "TransposeTransform":
+            self.dims = [self.dims[i] for i in transform.permutation]
+        elif kind == "NDIndexer":
+            for dim, index in zip(tuple(self.dims), transform.indices, strict=True):
+                if isinstance(index, pl.Slice) and index.stride == 1:
+                    chains[dim].append((index.start, int(index.size)))
+                elif not isinstance(index, pl.Slice) and not getattr(index, "shape", ()):
+                    chains[dim].append((index, 1))
+                    self.dims.remove(dim)
+                else:
+                    raise NotImplementedError("a strided or array index")
+        elif kind not in _PLACEMENTS:
+            raise NotImplementedError(f"the ref transform {kind}")
+
+    def unchecked_box(self, args: Sequence[Any]) -> Box:
+        box = []
+        for offset, size in zip(self._starts, self._sizes, strict=True):
+            start = offset(args)
+            box.append((start, start + size))
+        return tuple(box)
+
+    def box(self, args: Sequence[Any], site: object) -> Box:
+        """Returns the box, which must lie inside the buffer and every view that it was cut from."""
+        key = tuple([args[position] for position in self._dynamic])
+        box = self._checked.get(key)
+        if box is None:
+            box = self._checked[key] = self._check(args, site)
+        return box
+
+    def _check(self, args: Sequence[Any], site: object) -> Box:
+        box = self.unchecked_box(args)
+        for (start, stop), extent in zip(box, self._extents, strict=True):
+            if start < 0 or stop > extent:
+                raise self._out_of_bounds(args, box, f"its shape is {self._extents}", site)
+        for dim, offset, size in self._parents:
+            if not 0 <= offset(args) <= size - self._sizes[dim]:
+                why = f"it leaves an enclosing view of size {size} in dimension {dim}"
+                raise self._out_of_bounds(args, box, why, site)
+        return box
+
+    def clip(self, args: Sequence[Any], site: object) -> tuple[Box, tuple[slice, ...]]:
+        """Returns what TMA leaves of the box, and where that part lies in the view.
+
+        Only slices are clipped. The compiler may fold integer indices into one, and then one that
+        is out of range addresses some other row.
+        """
+        box = self.unchecked_box(args)
+        if any(not 0 <= box[dim][0] < self._extents[dim] for dim in self._dropped):
+            why = f"its shape is {self._extents}, and TMA does not clip an integer index"
+            raise self._out_of_bounds(args, box, why, site)
+        clipped, part = [], []
+        for (start, stop), extent in zip(box, self._extents, strict=True):
+            low, high = min(max(start, 0), extent), min(max(stop, 0), extent)
+            clipped.append((low, high))
+            part.append(slice(low - start, high - start) if low < high else slice(0, 0))
+        return tuple(clipped), tuple(part[dim] for dim in self.dims)
+
+    def window(self, buffer: Buffer, box: Box) -> np.ndarray:
+        """Returns the elements of `box` in the view's order, sharing the buffer's memory."""
+        data = buffer.data if self._alias is None else buffer.data.view(self._alias)
+        return data[slices(box)].transpose(self._order)[self._squeeze]
+
+    def stored(self, box: Box) -> Box:
+        """`box` in the buffer's own elements, which for a union are bytes."""
+        if self._alias is None:
+            return box
+        return *box[:-1], (box[-1][0] * self._alias.itemsize, box[-1][1] * self._alias.itemsize)
+
+    def _out_of_bounds(self, args: Sequence[Any], box: Box, why: str, site: object) -> KernelFault:
+        name = args[self.position].name
+        return KernelFault(f"{name}{show(box)} is out of bounds: {why}.\n  at {site}")
+
+
+def views(eqn: Any, *trees: Any) -> list[View]:
+    """Returns a view for each tree of transforms. The equation lists its refs, then the leaves."""
+    return views_from(eqn, len(trees), trees)
+
+
+def views_from(eqn: Any, first_leaf: int, trees: Sequence[Any]) -> list[View]:
+    """Like `views`, for an equation whose transforms' leaves start at operand `first_leaf`."""
+    leaves = iter(placeholders(eqn)[first_leaf:])
+    result = []
+    for position, tree in enumerate(trees):
+        taken = [] if tree is None else [next(leaves) for _ in range(tree.num_leaves)]
+        result.append(View(eqn, position, () if tree is None else tree.unflatten(taken)))
+    return result
+
+
+def placeholders(eqn: Any) -> list[Operand]:
+    return [Operand(i, var.aval.shape) for i, var in enumerate(eqn.invars)]

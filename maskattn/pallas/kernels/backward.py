@@ -1,0 +1,168 @@
+"""Prepares the inputs of the backward kernels, launches them, and finishes their results."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from maskattn._base.arrays import Shape, divisors, pad_to, sum_to
+from maskattn._problem.coordinates import Grid
+from maskattn._problem.problem import Cotangent, Gradients, Problem, Wanted
+from maskattn._problem.ranges import Range
+from maskattn.pallas.kernels.dkv import Inputs, KeyGradients, Results
+from maskattn.pallas.kernels.dq import QueryGradients
+from maskattn.pallas.parts.global_memory import Tensor
+from maskattn.pallas.parts.operands import Operands
+from maskattn.pallas.parts.registers import Operand
+from maskattn.pallas.parts.scheduler import Scheduler
+from maskattn.pallas.parts.zeroing import LiveFlags
+
+# A key head's query heads are spread over items until there are this many a multiprocessor, ...
+_WAVES = 3
+# ... but an item keeps this many queries, since spreading costs float32 copies of dK and dV.
+_QUERIES_AN_ITEM = 2048
+
+
+def by_query(problem: Problem, wanted: Wanted) -> list[int]:
+    """The wanted arrays that vary along queries alone. The kernel for dQ sums their gradients."""
+    return [n for n, x in wanted.of(problem).terms.items() if x.shape[-1] == 1 < x.shape[-2]]
+
+
+def run(
+    keys: KeyGradients,
+    queries: QueryGradients | None,
+    problem: Problem,
+    cotangent: Cotangent,
+    wanted: Wanted,
+    reproducible: bool,
+) -> Gradients:
+    """`queries` is None if `keys` is fused. No two batch entries share a gradient of Q, K or V."""
+    exponents = problem.scoring.fastest_base().from_logit(cotangent.normaliser)
+    cotangent = dataclasses.replace(cotangent, normaliser=exponents)
+    grid, types = problem.grid(*keys.tiles[:2]), wanted.types(problem, cotangent.batch)
+    owners, elsewhere = (*cotangent.batch, problem.heads), by_query(problem, wanted)
+    terms = {n: x.shape for n, x in types.terms.items() if n not in elsewhere}
+    inputs = _inputs(keys, problem, cotangent, grid, _fold(keys, problem, owners, terms, grid))
+    results = _results(keys, problem, owners, terms, grid, inputs.fold)
+    results = (_in_phases if reproducible and results.pairs else _launch)(
+        keys, inputs, results, owners
+    )
+
+    def by_key_head(result: Tensor, like: jax.Array) -> jax.Array:
+        x = result.unpadded(problem.keys, like.shape[-1])
+        return (
+            x if x.shape == like.shape else x.reshape(*like.shape[:-1], -1, like.shape[-1]).sum(-2)
+        )
+
+    # Items that slice the features find the same sums. Consumers that share keys find parts.
+    sums = {n: x[..., : keys.parts // keys.slices, : problem.keys] for n, x in results.sums.items()}
+    sums |= {n: x.data[..., : problem.keys, : problem.queries].mT for n, x in results.pairs.items()}
+    if results.d_query is not None:
+        d_query = keys.d_query_total(results.d_query, types.query.shape) * problem.scoring.scale
+    else:
+        assert queries is not None
+        d_query, more = queries(problem, cotangent, elsewhere)
+        sums |= more
+    found = Gradients(
+        d_query,
+        by_key_head(results.d_key, types.key),
+        by_key_head(results.d_value, types.value),
+        {n: sum_to(x, types.terms[n].shape) for n, x in sums.items()},
+    )
+    return jax.tree.map(lambda x, like: x.astype(like.dtype), found, types)
+
+
+def _inputs(
+    kernel: KeyGradients, problem: Problem, cotangent: Cotangent, grid: Grid, fold: int
+) -> Inputs:
+    gpu, scratch = kernel.gpu, kernel.scratch()
+    statistics = [
+        pad_to(x, -1, grid.padded[0], fill).reshape(*x.shape[:-1], -1, grid.query_tile)
+        for x, fill in ((cotangent.normaliser, jnp.inf), (cotangent.delta, 0))
+    ]
+    live = None
+    is_range = isinstance(problem.pattern, Range) and not problem.scoring.may_hide
+    if problem.may_have_empty_rows and not is_range:  # A range says itself which rows are empty.
+        live = LiveFlags.of(cotangent.normaliser != jnp.inf, problem.queries, grid.query_tile)
+    return Inputs(
+        Tensor.of(gpu, problem.query, scratch.query.buffer),
+        Tensor.of(gpu, cotangent.d_output, scratch.d_output.buffer),
+        Tensor.of(gpu, problem.source.key, scratch.key.buffer),
+        Tensor.of(gpu, problem.source.value, scratch.value.buffer),
+        pad_to(jnp.concatenate(statistics, axis=-1), -1, kernel.statistics_size),
+        live,
+        Operands.of(problem, grid, key_major=True),
+        fold,
+    )
+
+
+def _fold(
+    kernel: KeyGradients, problem: Problem, owners: Shape, terms: dict[int, Shape], grid: Grid
+) -> int:
+    """How many query heads an item takes. They must share a schedule, and need no sums apart."""
+    if terms or any(x.shape[-3] > 1 for x in jax.tree.leaves(problem.pattern)):
+        return 1
+    unfolded = math.prod(owners) * grid.shape[1] * kernel.slices
+    limit = max(
+        unfolded // (_WAVES * kernel.gpu.multiprocessors), _QUERIES_AN_ITEM // grid.padded[0]
+    )
+    return divisors(problem.group, limit)[0]
+
+
+def _results(
+    kernel: KeyGradients,
+    problem: Problem,
+    owners: Shape,
+    terms: dict[int, Shape],
+    grid: Grid,
+    fold: int,
+) -> Results:
+    gpu, shapes, (*batch, heads) = kernel.gpu, kernel.shapes, owners
+    dtype = shapes.dtype if fold == problem.group else jnp.dtype(jnp.float32)
+    staging: Sequence = kernel.staging(kernel.scratch(), dtype) or (None, None)
+    d_key, d_value = (
+        Tensor.result(
+            gpu, (*batch, problem.keys, heads // fold, real), dtype, grid.key_tile, padded, buffer
+        )
+        for real, padded, buffer in zip(problem.head_sizes, shapes.features, staging, strict=True)
+    )
+    pairs = {
+        n: Operand(jnp.zeros((*shape[:-2], *grid.padded[::-1]), jnp.float32), (0, 1))
+        for n, shape in terms.items()
+        if shape[-2] > 1
+    }
+    sums = jax.ShapeDtypeStruct((*owners, kernel.parts, grid.padded[1]), jnp.float32)
+    d_query = kernel.d_query_zeros((*batch, *problem.query.shape[-3:])) if kernel.fused else None
+    return Results(d_key, d_value, d_query, pairs, {n: sums for n in terms if n not in pairs})
+
+
+def _launch(kernel: KeyGradients, inputs: Inputs, results: Results, owners: Shape) -> Results:
+    shapes, grid = kernel.shapes, inputs.operands.coordinates.grid
+    streamed = shapes.dtype.itemsize * sum(shapes.features) + 4 * shapes.key_features * kernel.fused
+    units = *owners[:-1], owners[-1] // inputs.fold
+    scheduler = Scheduler(
+        units, grid.shape[1] * kernel.slices, grid.queries * inputs.fold * streamed
+    )
+    name = "backward" if kernel.fused else "backward_dkv"
+    zeroes = inputs.live_queries is not None or inputs.operands.hides_tokens
+    return kernel.launch(name, inputs, results, inputs.operands, scheduler, zeroes=zeroes)
+
+
+def _in_phases(kernel: KeyGradients, inputs: Inputs, results: Results, owners: Shape) -> Results:
+    """Launches the items that add to one entry of a term's gradient one after another."""
+    apart = tuple(map(min, owners, *(x.data.shape for x in results.pairs.values())))
+    phases = tuple(n // together for n, together in zip(owners, apart, strict=True))
+    if math.prod(phases) == 1:
+        return _launch(kernel, inputs, results, owners)
+
+    def phase(n: jax.Array, results: Results) -> Results:
+        own = dataclasses.replace(inputs, phases=phases, phase=n.reshape(1))
+        return _launch(kernel, own, results, apart)
+
+    start = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), results)
+    return lax.fori_loop(jnp.int32(0), jnp.int32(math.prod(phases)), phase, start)

@@ -1,0 +1,172 @@
+"""What all kernels have."""
+
+from __future__ import annotations
+
+import abc
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Literal, NamedTuple
+
+import jax.numpy as jnp
+
+from maskattn._base.arrays import Index, Shape, cdiv, divide
+from maskattn._problem.problem import Problem
+from maskattn._problem.sources import Source
+from maskattn.pallas.gpu import Gpu, UnsupportedError
+from maskattn.pallas.parts import launch, pipeline, split
+from maskattn.pallas.parts.global_memory import Copy, Tensor
+from maskattn.pallas.parts.matmul import Matmul
+from maskattn.pallas.parts.operands import Operands
+from maskattn.pallas.parts.pipeline import Stages, Stream, Work
+from maskattn.pallas.parts.scheduler import Scheduler, WorkItem
+from maskattn.pallas.parts.zeroing import Live, Zeroing
+
+_MAX_STAGES = 8
+# A persistent grid is chosen if its last round idles for less than this share of the time, plus
+# the share that it saves: the start and end of a block, which take about as long as so many steps.
+_IDLE_SHARE, _STEPS_SAVED = 0.05, 2
+
+type Pass = Literal["forward", "decode", "backward", "backward_dq"]
+# For head sizes up to the key: (queries, keys, stages), best first. The first that fits is taken.
+# Float32 takes the entries of twice its head size, whose tiles have as many bytes.
+type TileTable = Mapping[Pass, Mapping[int, Sequence[tuple[int, int, int]]]]
+
+
+class Tiles(NamedTuple):
+    queries: int
+    keys: int
+    stages: int
+
+    def require(self, name: str, queries: Shape, keys: Shape, stages: int) -> None:
+        """Refuses a caller's tiles unless they are among these, with at least so many stages."""
+        if (
+            self.queries not in queries
+            or self.keys not in keys
+            or not stages <= self.stages <= _MAX_STAGES
+        ):
+            raise UnsupportedError(
+                f"{name} must have queries in {queries}, keys in {keys} and {stages} to "
+                f"{_MAX_STAGES} stages, got {tuple(self)}"
+            )
+
+
+class Shapes(NamedTuple):
+    """What the size of a kernel's shared memory depends on, beside its tiles."""
+
+    dtype: jnp.dtype
+    stored_dtype: jnp.dtype  # Of K and V.
+    key_features: int  # Padded, like the next.
+    value_features: int
+    clips_queries: bool  # Whether copies must stop at a ragged edge of Q and the output.
+    clips_keys: bool  # The same for K and V.
+    page_size: int | None = None
+    converts: bool = False  # Whether the kernel turns K and V into factors, tile by tile.
+
+    @property
+    def parts(self) -> int:
+        return split.count(self.dtype)
+
+    @property
+    def features(self) -> tuple[int, int]:
+        return self.key_features, self.value_features
+
+    def key_bytes(self, problem: Problem) -> int:
+        """A query head's share of K and V."""
+        return cdiv(problem.keys * sum(self.features) * self.stored_dtype.itemsize, problem.group)
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel[Inputs, Results, Scratch](abc.ABC):
+    """`consumers` warpgroups compute. If there are several, one more loads for them."""
+
+    gpu: Gpu
+    matmul: Matmul
+    shapes: Shapes
+    tiles: Tiles
+    consumers: int = 1
+    persistent: bool | None = None
+
+    @abc.abstractmethod
+    def scratch(self) -> Scratch: ...
+
+    @abc.abstractmethod
+    def work(self, inputs: Inputs, results: Results, scratch: Scratch, item: WorkItem) -> Work: ...
+
+    def begin(self, scratch: Scratch) -> None:  # noqa: B027
+        """Runs once in each warpgroup, before its first item."""
+
+    def launch(
+        self,
+        name: str,
+        inputs: Inputs,
+        results: Results,
+        operands: Operands,
+        scheduler: Scheduler,
+        *,
+        zeroes: bool,
+    ) -> Results:
+        if self._is_persistent(scheduler, operands):
+            scheduler = scheduler._replace(resident=self.gpu.multiprocessors)
+
+        def body(inputs: Inputs, results: Results, scratch: Scratch) -> None:
+            plan = lambda item: self.work(inputs, results, scratch, item)
+            self.begin(scratch)
+            if self.consumers == 1:
+                pipeline.run_alone(self.gpu, self.matmul, scheduler, plan)
+            else:
+                pipeline.run_specialised(self.consumers, zeroes, scheduler, plan)
+
+        # The GPU's fast `tanh` has 11 good bits, which is too few for float32.
+        is_nonlinear = any(term.is_nonlinear for term in operands.scoring.terms)
+        return launch.launch(
+            self.gpu,
+            name,
+            body,
+            (inputs, results, self.scratch()),
+            scheduler,
+            warpgroups=self.consumers + (self.consumers > 1),
+            approximate=self.shapes.parts == 1 or not is_nonlinear,
+        )
+
+    def _is_persistent(self, scheduler: Scheduler, operands: Operands) -> bool:
+        """Blocks of one warpgroup overlap each other, and gain nothing."""
+        if self.consumers == 1 or self.persistent is not None:
+            return self.consumers > 1 and bool(self.persistent)
+        resident, steps = (
+            self.gpu.multiprocessors,
+            operands.coordinates.grid.shape[not operands.key_major],
+        )
+        idle = 0 if operands.pattern is None else scheduler.idle_share(resident)
+        return scheduler.items > resident and idle < _IDLE_SHARE + _STEPS_SAVED / steps
+
+
+def stream(
+    stages: Stages,
+    tensor: Tensor,
+    batch: tuple[Index, ...],
+    place: Callable[[Index], tuple[Index, Index]],
+    *,
+    group: int = 1,
+    source: Source | None = None,
+    live: Live | None = None,
+) -> Stream:
+    """Brings a tile of `tensor` a step. `place(step)` is its index and its query head.
+
+    `group` query heads share one of the tensor's. `source` says where its tokens lie.
+    """
+    rows = stages.buffer.shape[1]
+
+    def copies(step: Index, slot: Index) -> list[Copy]:
+        index, head = place(step)
+        head, tile = divide(head, group)[0], stages.buffer.whole(slot)
+        if source is None:
+            return tensor.copies(lambda row: (*batch, index * rows + row), head, tile)
+        locate = lambda row: source.locate(batch, index * rows + row)
+        return tensor.copies(locate, head, tile, source.page_size)
+
+    def zeroing(step: Index, slot: Index) -> Zeroing:
+        assert live is not None
+        index, head = place(step)
+        return live.zeroing((*batch, head), index, stages.buffer.whole(slot))
+
+    return Stream(stages, copies, None if live is None else zeroing)

@@ -1,0 +1,283 @@
+"""The kernel for dK and dV. A work item keeps one tile of keys, and streams the queries that see it.
+
+Its tiles have keys for rows. When it is `fused`, it also adds up dQ, atomically and in float32,
+which makes five products a tile in place of seven. The order of that sum differs from run to run.
+A family brings the products that follow the scores, and the way out for the results.
+"""
+
+from __future__ import annotations
+
+import abc
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from maskattn._base import compat
+from maskattn._base.arrays import Index, Shape, divide, unravel
+from maskattn._base.records import record, static
+from maskattn._problem.patterns import Pattern
+from maskattn._problem.ranges import Range
+from maskattn._problem.schedule import RowSchedule
+from maskattn.pallas.kernels.base import Kernel, stream
+from maskattn.pallas.kernels.gradients import Factors, TileGradients, tile_gradients
+from maskattn.pallas.parts.global_memory import Copy, Tensor
+from maskattn.pallas.parts.operands import Operands, each_step
+from maskattn.pallas.parts.pipeline import Pipe, Stages, Stream, Work
+from maskattn.pallas.parts.registers import (
+    Operand,
+    Ref,
+    RegisterTile,
+    load_along,
+    span,
+    spread,
+    zeros,
+)
+from maskattn.pallas.parts.scheduler import WorkItem
+from maskattn.pallas.parts.shared_memory import Buffer, Shared
+from maskattn.pallas.parts.zeroing import Live, LiveFlags, LiveSpan
+
+_SMALLEST_COPY = 128  # Elements, for cp.async.
+
+
+@record
+class Inputs:
+    """An item takes `fold` query heads of one key head.
+
+    With a `phase [1]`, a launch takes one entry of each batch or head axis whose `phases` is not 1.
+    """
+
+    query: Tensor
+    d_output: Tensor
+    key: Tensor
+    value: Tensor
+    statistics: Ref  # `[*batch, head, query tile, :]`: the normalisers, then the deltas.
+    live_queries: LiveFlags | None
+    operands: Operands
+    fold: int = static()
+    phases: Shape = static(default=())
+    phase: Ref = None
+
+
+@record
+class Results:
+    d_key: Tensor
+    d_value: Tensor
+    d_query: Tensor | None  # Added to, like the next.
+    pairs: dict[int, Operand]  # The gradients of the terms' arrays that vary along both axes.
+    sums: dict[int, Ref]  # Of the other shares, over queries: `[*batch, head, part, key]`.
+
+
+@record
+class Scratch:
+    key: Stages
+    value: Stages
+    query: Stages
+    d_output: Stages
+    statistics: Ref
+    # Tiles that go from registers to a product that reads them in another layout.
+    weights: Buffer | None = None
+    d_dots: Buffer | None = None
+    exchanged: Ref = None
+    staging: Buffer | None = None
+
+
+class Consumer(NamedTuple):
+    """What one consumer has of a work item. It sums one `part` of the features of dK and dV."""
+
+    index: Index
+    part: Index
+    own: RegisterTile  # Its keys and queries, counted within a tile.
+    scratch: Scratch
+    results: Results
+    pipe: Pipe
+    d_output: Stream
+    query: Stream
+
+    def keys(self, step: Index = 0) -> Factors:
+        """Its rows of K and V.
+
+        The compiler cannot tell that their slot is 0. Otherwise it would work out the address of
+        each of their pieces before the loop, and spill accumulators to keep them all.
+        """
+        blocks = Factors(self.scratch.key.buffer[step >> 30], self.scratch.value.buffer[step >> 30])
+        return blocks.cut(self.own.start[0], self.own.shape[0])
+
+
+class Sums(NamedTuple):
+    d_key: jax.Array
+    d_value: jax.Array
+    terms: dict[int, jax.Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class KeyGradients(Kernel[Inputs, Results, Scratch]):
+    _: dataclasses.KW_ONLY
+    fused: bool
+
+    @property
+    def slices(self) -> int:
+        """How many items share a tile's features. Each of them works out all of its scores."""
+        return 1
+
+    @property
+    def shares_keys(self) -> bool:
+        """Whether the consumers have the same keys, and divide the queries and the features."""
+        return False
+
+    @property
+    def parts(self) -> int:
+        """Into how many parts the features of dK and dV fall."""
+        return self.consumers if self.shares_keys else self.slices
+
+    @property
+    def statistics_size(self) -> int:
+        return max(2 * self.tiles.queries, _SMALLEST_COPY)
+
+    @abc.abstractmethod
+    def d_query_zeros(self, shape: Shape) -> Tensor:
+        """What a fused kernel adds dQ to, for queries of this shape."""
+
+    def d_query_total(self, total: Tensor, shape: Shape) -> jax.Array:
+        return total.unpadded(shape[-3], shape[-1])
+
+    @abc.abstractmethod
+    def staging(self, scratch: Scratch, dtype: jnp.dtype) -> tuple[Buffer, Buffer] | None:
+        """What dK and dV of this dtype leave through."""
+
+    @abc.abstractmethod
+    def products(
+        self,
+        me: Consumer,
+        n: Index,
+        tile: RegisterTile,
+        found: TileGradients,
+        queries: Factors,
+        sums: Sums,
+    ) -> tuple[jax.Array, jax.Array]:
+        """Adds a step to dK, dV and any dQ, and releases it. `tile` is that of all consumers."""
+
+    def inputs_scratch(self, width: int, d_output_stages: int) -> Scratch:
+        gpu, shapes, (queries, keys, stages) = self.gpu, self.shapes, self.tiles
+
+        def staged(count: int, rows: int, features: int, clips: bool, extra: int = 0) -> Stages:
+            buffer = Buffer.for_factor((count, rows, features), shapes.dtype, width, panels=clips)
+            return Stages.of(gpu, self.consumers, buffer, extra=extra)
+
+        return Scratch(
+            key=staged(1, keys, shapes.key_features, shapes.clips_keys),
+            value=staged(1, keys, shapes.value_features, shapes.clips_keys),
+            query=staged(stages, queries, shapes.key_features, shapes.clips_queries, extra=1),
+            d_output=staged(d_output_stages, queries, shapes.value_features, shapes.clips_queries),
+            statistics=plgpu.SMEM((stages, self.statistics_size), jnp.float32),
+        )
+
+    def own_features(self, me: Consumer, block: Shared) -> Shared:
+        size = block.shape[1] // self.parts
+        return block.cut(1, me.part * size, size)
+
+    def work(self, inputs: Inputs, results: Results, scratch: Scratch, item: WorkItem) -> Work:
+        operands, fold, owner = inputs.operands, inputs.fold, item.owner
+        row, slice_ = divide(item.row, self.slices)  # Early keys are seen the most.
+        if inputs.phase is not None:
+            owner = tuple(a + b for a, b in zip(owner, unravel(inputs.phase[0], inputs.phases)))
+        batch, unit = owner[:-1], owner[-1]
+        block = operands.first_tile((*batch, unit * fold), row)
+        tiles = operands.row_schedule(block, row)
+        steps = RowSchedule(tiles.partial * fold, tiles.total * fold, tiles.column)
+
+        def place(step: Index) -> tuple[Index, Index]:
+            step, member = divide(step, fold)
+            return tiles.column(step), unit * fold + member
+
+        own, group = lambda _: (row, unit * fold), inputs.query.shape[-2] // inputs.key.shape[-2]
+        # Only the product for dQ would spread what an unseen key holds.
+        seen, live = operands.live_keys(block) if self.fused else None, _live_queries(inputs, block)
+        key = stream(scratch.key, inputs.key, batch, own, group=group, live=seen)
+        value = stream(scratch.value, inputs.value, batch, own, group=group)
+        d_output = stream(scratch.d_output, inputs.d_output, batch, place, live=live)
+        bare = stream(scratch.query, inputs.query, batch, place, live=live)
+
+        def with_statistics(step: Index, slot: Index) -> list[Copy]:
+            index, head = place(step)
+            statistics = inputs.statistics.at[(*batch, head, index)], scratch.statistics.at[slot]
+            return [*bare.copies(step, slot), statistics]
+
+        query = dataclasses.replace(bare, copies=with_statistics)
+
+        def consume(pipe: Pipe, index: Index) -> None:
+            divided = lambda tile: tile.part(int(self.shares_keys), index, self.consumers)
+            part, own = (
+                index if self.shares_keys else slice_,
+                divided(dataclasses.replace(block, start=(0, 0))),
+            )
+            me, mine = (
+                Consumer(index, part, own, scratch, results, pipe, d_output, query),
+                divided(block),
+            )
+            pattern, scoring = mine.hold((operands.pattern, operands.scoring), one_head=fold == 1)
+
+            def step(n: jax.Array, pattern: Pattern | None, sums: Sums) -> Sums:
+                column, head = place(n)
+                whole = block.at_head(head).at_column(column * block.shape[1])
+                cotangents = scratch.d_output.buffer[pipe.wait(d_output, n)]
+                slot = pipe.wait(query, n)
+                queries, tile = Factors(scratch.query.buffer[slot], cotangents), divided(whole)
+                factors = me.keys(n), queries.cut(own.start[1], own.shape[1])
+                statistic = lambda which: self._statistic(me, slot, which)
+                wanted = [*results.pairs, *results.sums]
+                found = tile_gradients(self, tile, pattern, scoring, factors, statistic, wanted)
+                terms = self._add_shares(me, tile, found.shares, sums.terms)
+                return Sums(*self.products(me, n, whole, found, queries, sums), terms)
+
+            d_key, d_value = (zeros((own.shape[0], n // self.parts)) for n in self.shapes.features)
+            start = Sums(d_key, d_value, {k: zeros(own.shape[:1]) for k in results.sums})
+            sums = each_step(steps, pattern, step, start)
+            pipe.release_resident()
+            gradients = sums.d_key * scoring.scale, sums.d_value * scoring.dropout_gain
+            self._epilogue(me, Sums(*gradients, sums.terms), (*batch, mine.start[0]), unit)
+
+        return Work([key, value], [d_output, query], steps.total, consume)
+
+    def _epilogue(self, me: Consumer, sums: Sums, at: tuple[Index, ...], unit: Index) -> None:
+        results = me.results
+        buffers = self.staging(me.scratch, results.d_key.data.dtype) or (None, None)
+        for result, x, buffer in zip((results.d_key, results.d_value), sums, buffers):
+            result.store(
+                at, unit, x, None if buffer is None else buffer[me.index], me.part * x.shape[1]
+            )
+        for k, x in sums.terms.items():
+            compat.store_scattered(
+                results.sums[k].at[(*at[:-1], unit, me.part, span(at[-1], len(x)))], x
+            )
+
+    def _add_shares(
+        self,
+        me: Consumer,
+        tile: RegisterTile,
+        shares: dict[int, jax.Array],
+        sums: dict[int, jax.Array],
+    ) -> dict[int, jax.Array]:
+        @pl.when(self.slices == 1 or me.part == 0)
+        def _() -> None:
+            for k, gradient in me.results.pairs.items():
+                plgpu.atomic_add(gradient.data.at[tile.window(gradient)], shares[k])
+
+        return {k: x + shares[k].sum(axis=1) for k, x in sums.items()}
+
+    def _statistic(self, me: Consumer, slot: Index, which: int) -> jax.Array:
+        first = which * self.tiles.queries + me.own.start[1]
+        ref = me.scratch.statistics.at[slot, span(first, me.own.shape[1])]
+        return spread(1, load_along(1, ref), me.own.shape)
+
+
+def _live_queries(inputs: Inputs, tile: RegisterTile) -> Live | None:
+    pattern, grid = inputs.operands.pattern, tile.coordinates.grid
+    if inputs.live_queries is not None or not inputs.operands.hides_tokens:
+        return inputs.live_queries
+    assert isinstance(pattern, Range)
+    hull = tile.read(pattern).hull(tile.coordinates, 0, grid.keys - 1, key_major=True)
+    return LiveSpan(hull.any_start, hull.any_stop, grid.queries)

@@ -1,0 +1,273 @@
+"""The forward kernel. A work item keeps one tile of queries, and streams the keys that it sees.
+
+The main loop here is the plain one, for a block of one warpgroup. A family may bring its own.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from maskattn._base import compat
+from maskattn._base.arrays import Index, divide
+from maskattn._base.records import maybe, record, static
+from maskattn._math.softmax import Softmax, by_row
+from maskattn._problem.patterns import Pattern
+from maskattn._problem.problem import Problem
+from maskattn._problem.schedule import RowSchedule
+from maskattn._problem.scoring import Scoring
+from maskattn._problem.sources import Source
+from maskattn.pallas.gpu import Gpu
+from maskattn.pallas.kernels.base import Kernel, stream
+from maskattn.pallas.parts import split, zeroing
+from maskattn.pallas.parts.global_memory import Tensor
+from maskattn.pallas.parts.matmul import Factor
+from maskattn.pallas.parts.operands import Operands, each_step
+from maskattn.pallas.parts.pipeline import Pipe, Stages, Stream, Work
+from maskattn.pallas.parts.registers import Ref, RegisterTile, span, zeros
+from maskattn.pallas.parts.scheduler import Scheduler, WorkItem
+from maskattn.pallas.parts.shared_memory import TILING_ROWS, Buffer, Shared
+
+
+@record
+class Inputs:
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    addresses: Source  # With the shapes of its storage in place of that.
+    operands: Operands
+
+
+@record
+class Results:
+    """Split-KV results are stacked on a first batch axis. `rows` are `[*batch, head, query]`."""
+
+    output: Tensor
+    rows: tuple[Ref, ...]
+
+
+@record
+class Scratch:
+    query: Stages
+    key: Stages
+    value: Stages
+    converted: tuple[Buffer, Buffer] | None  # K and V as factors, if they are not stored so.
+    staging: Buffer | None = None  # For each consumer's output.
+    turn: Ref = None
+
+
+@record
+class _ShapeOnly:
+    shape: tuple[int, ...] = static()
+
+
+class Rows(NamedTuple):
+    """What one consumer has of a work item. `tile` is the first of its row."""
+
+    tile: RegisterTile
+    steps: RowSchedule
+    pattern: Pattern | None
+    scoring: Scoring
+    query: Shared
+    key: Stream
+    value: Stream
+    pipe: Pipe
+    scratch: Scratch
+    consumer: Index
+
+
+@dataclasses.dataclass(frozen=True)
+class Forward(Kernel[Inputs, Results, Scratch]):
+    """With `splits`, that many items share each row of tiles, and the caller merges them.
+
+    `width` is a multiple of the features at which the family's products cut a factor.
+    """
+
+    _: dataclasses.KW_ONLY
+    width: int
+    splits: int = 1
+    name: str = "forward"
+
+    def __call__(self, problem: Problem) -> tuple[jax.Array, ...]:
+        """The output and the log-sum-exp; with splits, their outputs, maxima and sums.
+
+        Each has a first axis for the splits.
+        """
+        gpu, shapes, scratch = self.gpu, self.shapes, self.scratch()
+        grid, owners = problem.grid(*self.tiles[:2]), (*problem.batch, problem.heads)
+        source, is_paged = problem.source.addressable(grid.padded[1]), shapes.page_size is not None
+        inputs = Inputs(
+            Tensor.of(gpu, problem.query, scratch.query.buffer),
+            Tensor.of(gpu, source.key, scratch.key.buffer, is_paged=is_paged),
+            Tensor.of(gpu, source.value, scratch.value.buffer, is_paged=is_paged),
+            source.with_storage(*(_ShapeOnly(x.shape) for x in (source.key, source.value))),  # type: ignore[arg-type]
+            Operands.of(problem, grid, key_major=False),
+        )
+        shape = self.splits, *problem.batch, problem.queries, problem.heads, problem.head_sizes[1]
+        row = jax.ShapeDtypeStruct((self.splits, *owners, grid.padded[0]), jnp.float32)
+        staging = self._staging(scratch)
+        results = Results(
+            Tensor.result(
+                gpu, shape, shapes.dtype, grid.query_tile, shapes.value_features, staging
+            ),
+            (row,) if self.splits == 1 else (row, row),
+        )
+        scheduler = Scheduler(owners, grid.shape[0] * self.splits, shapes.key_bytes(problem))
+        zeroes = inputs.operands.hides_tokens
+        results = self.launch(self.name, inputs, results, inputs.operands, scheduler, zeroes=zeroes)
+        output = results.output.unpadded(problem.queries, problem.head_sizes[1])
+        return output, *(x[..., : problem.queries] for x in results.rows)
+
+    def scratch(self) -> Scratch:
+        gpu, shapes, (queries, keys, stages) = self.gpu, self.shapes, self.tiles
+        runs, cuts = (
+            keys // math.gcd(keys, shapes.page_size or 0),
+            column_tiles(gpu, shapes.page_size),
+        )
+        landing = Buffer.of if shapes.converts else Buffer.for_factor
+        key, value = (
+            landing(
+                (stages, keys, n),
+                shapes.stored_dtype,
+                math.gcd(self.width, n // cuts),
+                panels=shapes.clips_keys,
+            )
+            for n in shapes.features
+        )
+        # One bfloat16 part holds a float8 exactly.
+        is_narrow = shapes.parts == 2 and shapes.stored_dtype != shapes.dtype
+        factor = lambda n: Buffer.for_factor(
+            (1, keys, n), split.PART if is_narrow else shapes.dtype, self.width
+        )
+        query = Buffer.for_factor(
+            (1, queries, shapes.key_features), shapes.dtype, self.width, panels=shapes.clips_queries
+        )
+        return Scratch(
+            Stages.of(gpu, self.consumers, query),
+            Stages.of(gpu, self.consumers, key, runs),
+            Stages.of(gpu, self.consumers, value, runs),
+            (factor(shapes.key_features), factor(shapes.value_features))
+            if shapes.converts
+            else None,
+        )
+
+    def work(self, inputs: Inputs, results: Results, scratch: Scratch, item: WorkItem) -> Work:
+        operands, (*batch, head) = inputs.operands, item.owner
+        last = operands.coordinates.grid.shape[0] * self.splits - 1
+        row, share = divide(last - item.row, self.splits)  # Late queries see the most.
+        block = operands.first_tile(item.owner, row)
+        steps = _share(operands.row_schedule(block, row), share, self.splits)
+        place, source = lambda step: (steps.column(step), head), inputs.addresses
+        group, live = inputs.query.shape[-2] // inputs.key.shape[-2], operands.live_keys(block)
+        query = stream(scratch.query, inputs.query, (*batch,), lambda _: (row, head))
+        key = stream(scratch.key, inputs.key, (*batch,), place, group=group, source=source)
+        value = stream(
+            scratch.value, inputs.value, (*batch,), place, group=group, source=source, live=live
+        )
+        value = dataclasses.replace(value, lag=self.value_lag)
+
+        def consume(pipe: Pipe, consumer: Index) -> None:
+            tile = block.part(0, consumer, self.consumers)
+            own = scratch.query.buffer[0].cut(0, consumer * tile.shape[0], tile.shape[0])
+            pattern, scoring = tile.hold((operands.pattern, operands.scoring))
+            rows = Rows(tile, steps, pattern, scoring, own, key, value, pipe, scratch, consumer)
+            softmax = Softmax.start(zeros(tile.shape[:1]), scoring.fastest_base())
+            done = self.main_loop(rows, softmax, zeros((tile.shape[0], self.shapes.value_features)))
+            self._epilogue(rows, *done, operands, results, (share, *batch))
+
+        return Work([query], [key, value], steps.total, consume)
+
+    @property
+    def value_lag(self) -> int:
+        """How many steps after a tile's keys `main_loop` needs its values."""
+        return 0
+
+    def main_loop(
+        self, rows: Rows, softmax: Softmax, accumulator: jax.Array
+    ) -> tuple[Softmax, jax.Array]:
+        """The softmax state and the weighted sum of values, after all of the row's tiles."""
+
+        def step(
+            n: Index, pattern: Pattern | None, state: tuple[Softmax, jax.Array]
+        ) -> tuple[Softmax, jax.Array]:
+            softmax, accumulator = state
+            dots = self.matmul(rows.query, self._factor(rows, rows.key, n, 0).T)
+            rows.pipe.release(rows.key, n)
+            softmax, weights, rescale = self.softmax_step(rows, n, pattern, dots, softmax)
+            accumulator *= by_row(rescale, accumulator)
+            values = self._factor(rows, rows.value, n, 1)
+            accumulator = self.matmul(self.as_factor(weights), values, accumulator)
+            rows.pipe.release(rows.value, n)
+            return softmax, accumulator
+
+        return each_step(rows.steps, rows.pattern, step, (softmax, accumulator))
+
+    def softmax_step(
+        self, rows: Rows, n: Index, pattern: Pattern | None, dots: jax.Array, softmax: Softmax
+    ) -> tuple[Softmax, jax.Array, jax.Array]:
+        """The new state, the tile's weights after dropout, and the factor for older sums."""
+        tile = rows.tile.at_column(rows.steps.column(n) * rows.tile.shape[1])
+        scores = rows.scoring.score(tile, dots, pattern, softmax.base).scores
+        softmax, weights, rescale = softmax.update(scores)
+        return softmax, rows.scoring.drop(tile, weights), rescale
+
+    def as_factor(self, weights: jax.Array) -> Factor:
+        return split.parts(weights, self.shapes.dtype)
+
+    def _epilogue(
+        self,
+        rows: Rows,
+        softmax: Softmax,
+        accumulator: jax.Array,
+        operands: Operands,
+        results: Results,
+        batch: tuple[Index, ...],
+    ) -> None:
+        tile, head, first = rows.tile, rows.tile.owner[-1], rows.tile.start[0]
+        gain = rows.scoring.dropout_gain * (
+            1 if operands.gain is None else tile.per_row(operands.gain)
+        )
+        output = softmax.finish(accumulator, maybe(tile.per_row, operands.sinks), gain)
+        staging = maybe(lambda x: x[rows.consumer], self._staging(rows.scratch))
+        results.output.store((*batch, first), head, output, staging)
+        found = (softmax.lse(),) if self.splits == 1 else (softmax.row_max, softmax.row_sum)
+        for ref, x in zip(results.rows, found, strict=True):
+            compat.store_scattered(ref.at[(*batch, head, span(first, tile.shape[0]))], x)
+
+    def _staging(self, scratch: Scratch) -> Buffer | None:
+        """What the output leaves through. Where it fits, a lone warpgroup reuses the queries'."""
+        if scratch.staging is not None:
+            return scratch.staging.as_dtype(self.shapes.dtype)
+        fits = self.shapes.key_features == self.shapes.value_features and self.shapes.parts == 1
+        return scratch.query.buffer if fits else None
+
+    def _factor(self, rows: Rows, source: Stream, step: Index, which: int) -> Shared:
+        """Waits for a tile of K or V, and converts it if it is not stored as a factor."""
+        tile = source.stages.buffer[rows.pipe.wait(source, step)]
+        if rows.scratch.converted is None:
+            return tile
+        target = rows.scratch.converted[which]
+        # The hardware converts float8 to float16 only.
+        by_way_of = target.dtype if target.dtype == jnp.float16 else jnp.float32
+        dtype = jnp.float32 if target.parts > 1 else target.dtype
+        zeroing.rewrite(tile, target[0], lambda _, x, __: split.parts(x.astype(by_way_of), dtype))
+        self.matmul.publish()
+        return target[0]
+
+
+def column_tiles(gpu: Gpu, page_size: int | None) -> int:
+    """What the strips across a row must be a multiple of: cp.async gives four warps one each."""
+    return 1 if gpu.has_tma or page_size is None or page_size % (4 * TILING_ROWS) == 0 else 2
+
+
+def _share(steps: RowSchedule, share: Index, splits: int) -> RowSchedule:
+    """An even share of the tiles that are visited, however many of the keys are live."""
+    if splits == 1:
+        return steps
+    start, stop = (divide(n * steps.total, splits)[0] for n in (share, share + 1))
+    partial = jnp.clip(steps.partial - start, 0, stop - start)
+    return RowSchedule(partial, stop - start, lambda step: steps.column(start + step))

@@ -1,0 +1,63 @@
+"""The `mma` family, for every card since sm80. A block is one warpgroup, and loads for itself."""
+
+from __future__ import annotations
+
+from maskattn.pallas.gpu import Gpu
+from maskattn.pallas.kernels.base import Shapes, Tiles, TileTable
+from maskattn.pallas.kernels.dq import QueryGradients
+from maskattn.pallas.kernels.forward import Forward
+from maskattn.pallas.kernels.mma.backward import MmaKeyGradients
+from maskattn.pallas.kernels.mma.matmul import NARROW, Mma
+from maskattn.pallas.parts.registers import ROWS
+from maskattn.pallas.parts.shared_memory import WIDEST
+
+# The reasons come from the compiler's report: no entry has been timed on hardware.
+# Up to head size 128, two blocks fit a multiprocessor's 100 KiB.
+TILES: TileTable = {
+    "forward": {
+        64: [(128, 64, 2)],  # Each fragment of K and V that is loaded serves two products.
+        128: [(64, 64, 1)],  # 128 queries would take 64 KiB, and spill from sm100 on.
+        256: [(64, 64, 1)],  # 96 KiB. The output alone takes 128 registers.
+    },
+    "decode": {
+        128: [(64, 64, 2), (64, 32, 2)],
+        256: [(64, 64, 2), (64, 32, 2), (64, 32, 1)],
+    },
+    "backward": {
+        64: [(32, 64, 2)],  # With 64 queries, two blocks would miss by a few bytes.
+        128: [(32, 64, 1)],  # dK and dV take 128 registers.
+        256: [(32, 64, 2), (32, 64, 1)],  # K and V take 64 KiB. Two blocks halve the features.
+    },
+    "backward_dq": {
+        64: [(64, 64, 2)],  # 48 KiB.
+        128: [(64, 32, 1)],  # 48 KiB.
+        256: [(64, 32, 2), (64, 32, 1)],  # Q and dO take 64 KiB.
+    },
+}
+# Where a multiprocessor has 164 KiB, two blocks of 64 KiB fit.
+SM80_TILES: TileTable = {
+    "forward": {128: [(128, 64, 1)]},
+    "backward": {64: [(64, 64, 2)], 128: [(32, 64, 2)]},
+    "backward_dq": {128: [(64, 64, 1)]},
+}
+
+
+def tile_table(gpu: Gpu) -> TileTable:
+    own = SM80_TILES if gpu.arch in ("sm80", "sm87") else {}
+    return {name: {**entries, **own.get(name, {})} for name, entries in TILES.items()}
+
+
+def forward(gpu: Gpu, shapes: Shapes, tiles: Tiles, *, alone: bool) -> Forward:
+    tiles.require("forward_tiles", (64, 128), (32, 64, 128, 256), 1)
+    return Forward(
+        gpu, Mma(), shapes, tiles._replace(queries=ROWS) if alone else tiles, width=NARROW
+    )
+
+
+def key_gradients(gpu: Gpu, shapes: Shapes, tiles: Tiles, *, fused: bool) -> MmaKeyGradients:
+    tiles.require("backward_tiles", (32, 64, 128), (64, 128), 1)
+    return MmaKeyGradients(gpu, Mma(), shapes, tiles, fused=False)
+
+
+def query_gradients(gpu: Gpu, shapes: Shapes, tiles: Tiles) -> QueryGradients:
+    return QueryGradients(gpu, Mma(), shapes, tiles, width=WIDEST)

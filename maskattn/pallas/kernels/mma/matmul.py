@@ -1,0 +1,70 @@
+"""Products by `mma`, which takes both factors from registers and is synchronous."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from maskattn._base import compat
+from maskattn.pallas.parts.matmul import Factor, Matmul, partners
+from maskattn.pallas.parts.registers import LAYOUT, zeros
+from maskattn.pallas.parts.shared_memory import Shared
+
+_DEPTH = 16  # Of one instruction, along the axis that is summed.
+NARROW = 32  # The features of a strip of shared memory. Each 16 take a register to address.
+
+
+class Mma(Matmul):
+    def scope[T](self, body: Callable[..., T], *starts: jax.Array | tuple[int, int]) -> T:
+        return body(*(_Accumulator(zeros(x) if isinstance(x, tuple) else x) for x in starts))
+
+    def publish(self) -> None:
+        """Its loads are ordinary ones."""
+
+
+class _Accumulator:
+    """Multiplies only when it is read, so that a result takes up registers no sooner."""
+
+    def __init__(self, value: jax.Array) -> None:
+        self._value = value
+        self._pending: list[tuple[Factor, Shared]] = []
+
+    def add(self, a: Factor, b: Shared) -> None:
+        self._pending.append((a, b))
+
+    def read(self) -> jax.Array:
+        while self._pending:
+            self._multiply(*self._pending.pop())
+        return self._value
+
+    def _multiply(self, a: Factor, b: Shared) -> None:
+        """Goes through `b` in the smallest pieces that its tiling allows, to spare registers."""
+        dtype, (depth, columns) = b.buffer.dtype, b.shape
+        step, width = (b.buffer.width, NARROW) if b.transposed else (_DEPTH, b.buffer.width)
+        if isinstance(a, Shared) and not a.transposed:
+            step = math.lcm(step, a.buffer.width)
+        sums = [self._value[:, n : n + width] for n in range(0, columns, width)]
+        for start in range(0, depth, step):
+            if isinstance(a, Shared):
+                layout = plgpu.Layout.MMA_LHS(dtype)
+                left = [_load(x, layout) for x in a.cut(1, start, step).parts()]
+            else:
+                left = [compat.as_mma_lhs(x[:, start : start + step]) for x in a]
+            for i in range(len(sums)):
+                for j, part in enumerate(b.cut(0, start, step).cut(1, i * width, width).parts()):
+                    right = _load(part, plgpu.Layout.MMA_RHS(dtype))
+                    for x in partners(left, j):
+                        sums[i] = plgpu.mma(plgpu.layout_cast(sums[i], LAYOUT), x, right)
+        self._value = plgpu.layout_cast(jnp.concatenate(sums, axis=1), LAYOUT)
+
+
+def _load(x: Shared, layout: Any) -> jax.Array:
+    axis = int(not x.transposed)
+    size = x.contiguous(axis)
+    strips = (x.cut(axis, n, size).ref() for n in range(0, x.shape[axis], size))
+    return jnp.concatenate([plgpu.load(ref, layout=layout) for ref in strips], axis)

@@ -1,0 +1,63 @@
+"""The `wgmma` family, for sm90. One warpgroup loads, and two or three compute."""
+
+from __future__ import annotations
+
+from maskattn.pallas.gpu import Gpu
+from maskattn.pallas.kernels.base import Shapes, Tiles, TileTable
+from maskattn.pallas.kernels.dq import QueryGradients
+from maskattn.pallas.kernels.forward import Forward
+from maskattn.pallas.kernels.wgmma.backward import WgmmaKeyGradients
+from maskattn.pallas.kernels.wgmma.forward import PingPong
+from maskattn.pallas.kernels.wgmma.matmul import Wgmma
+from maskattn.pallas.parts.registers import ROWS
+
+# The reasons come from the compiler's report: no entry has been timed on hardware.
+TILES: TileTable = {
+    "forward": {
+        64: [(128, 128, 4)],  # Steps are short, so the producer needs a longer lead.
+        128: [(128, 128, 2)],  # Scores, weights and output take 160 registers.
+        256: [(128, 64, 2)],  # The output alone takes 128 registers.
+    },
+    # Decoding waits for memory, so these keep some 100 KiB a multiprocessor on their way.
+    "decode": {
+        64: [(64, 64, 4)],
+        128: [(64, 64, 3)],
+        256: [(64, 64, 3), (64, 64, 2), (64, 32, 4)],
+    },
+    "backward": {
+        64: [(128, 128, 2)],  # dK and dV leave registers for 128 queries.
+        128: [(64, 128, 2)],  # dK, dV, the scores and their cotangent take 192 registers.
+        256: [(64, 64, 2), (64, 64, 1)],  # The consumers share the keys, and halve the features.
+    },
+    "backward_dq": {
+        128: [(128, 64, 3)],  # 128 keys would take 192 registers, and leave none for masks.
+        256: [(128, 32, 2)],  # Q and dO take 128 KiB.
+    },
+}
+
+
+def tile_table(gpu: Gpu) -> TileTable:
+    return TILES
+
+
+# In the next two, P @ V or dS @ K contracts over keys, and wgmma needs that axis to be a multiple
+# of the swizzle's width.
+
+
+def forward(gpu: Gpu, shapes: Shapes, tiles: Tiles, *, alone: bool) -> Forward:
+    alone = alone or tiles.queries == ROWS
+    tiles.require("forward_tiles", (64, 128, 192), (32, 64, 128, 256), 1 if alone else 2)
+    if alone:
+        return Forward(gpu, Wgmma(), shapes, tiles._replace(queries=ROWS), width=tiles.keys)
+    return PingPong(gpu, Wgmma(), shapes, tiles, tiles.queries // ROWS, width=tiles.keys)
+
+
+def query_gradients(gpu: Gpu, shapes: Shapes, tiles: Tiles) -> QueryGradients:
+    return QueryGradients(
+        gpu, Wgmma(), shapes, tiles, tiles.queries // ROWS, False, width=tiles.keys
+    )
+
+
+def key_gradients(gpu: Gpu, shapes: Shapes, tiles: Tiles, *, fused: bool) -> WgmmaKeyGradients:
+    tiles.require("backward_tiles", (64, 128), (64, 128), 1)
+    return WgmmaKeyGradients(gpu, Wgmma(), shapes, tiles, 2, fused=fused)

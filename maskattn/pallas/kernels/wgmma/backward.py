@@ -1,0 +1,143 @@
+"""The products of sm90's backward pass that follow a tile's scores.
+
+Each of two consumers has half of the keys. dQ contracts over all of them, so the consumers exchange
+their parts of dS through shared memory, and each then works out half of dQ. At large head sizes
+they have the same keys instead, exchange P as well, and each sums half of the features.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from maskattn._base.arrays import Index, Shape
+from maskattn.pallas.kernels.dkv import Consumer, KeyGradients, Scratch, Sums
+from maskattn.pallas.kernels.gradients import Factors, TileGradients
+from maskattn.pallas.parts.global_memory import Tensor
+from maskattn.pallas.parts.matmul import Accumulator, Factor
+from maskattn.pallas.parts.registers import ROWS, RegisterTile
+from maskattn.pallas.parts.shared_memory import WIDEST, Buffer
+
+_STAGED_FEATURES = 64  # Of dQ at a time.
+_CROWDED_FEATURES = 384  # Of K and V together.
+
+type _Pair = tuple[jax.Array, jax.Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class WgmmaKeyGradients(KeyGradients):
+    @property
+    def shares_keys(self) -> bool:
+        return self.tiles.keys == ROWS
+
+    @property
+    def _d_query_shape(self) -> tuple[int, int]:
+        """One consumer's half of a tile of dQ."""
+        queries, features = self.tiles.queries, self.shapes.key_features
+        return (queries // 2, features) if queries > ROWS else (queries, features // 2)
+
+    def scratch(self) -> Scratch:
+        shapes, (queries, keys, stages) = self.shapes, self.tiles
+        cuts = [n // self.parts for n in shapes.features] + [self._d_query_shape[1]] * self.fused
+        width = math.gcd(WIDEST, queries // self.parts, *cuts)  # A `wgmma` takes one swizzle.
+        # dO is done with sooner than Q, so at the largest sizes it gives up a stage.
+        is_crowded = sum(shapes.features) * shapes.parts > _CROWDED_FEATURES
+        exchanged = Buffer.for_factor((2, keys, queries), shapes.dtype, width)
+        exchanges = self.shares_keys or self.fused
+        swizzle = math.gcd(WIDEST, *(n * shapes.dtype.itemsize for n in cuts))
+        return dataclasses.replace(
+            self.inputs_scratch(width, max(stages - is_crowded, 1)),
+            weights=exchanged if self.shares_keys else None,
+            d_dots=exchanged if exchanges else None,
+            exchanged=plgpu.Barrier(num_arrivals=2) if exchanges else None,
+            staging=Buffer.for_stores(
+                2, ROWS, 4 * min(_STAGED_FEATURES, max(cuts)), swizzle, shapes.dtype
+            ),
+        )
+
+    def d_query_zeros(self, shape: Shape) -> Tensor:
+        dtype, features = jnp.dtype(jnp.float32), self.shapes.key_features
+        room = Tensor.result(self.gpu, shape, dtype, ROWS, features, self.scratch().staging)
+        return Tensor(jnp.zeros_like(room.data), room.shape)
+
+    def staging(self, scratch: Scratch, dtype: jnp.dtype) -> tuple[Buffer, Buffer]:
+        assert scratch.staging is not None
+        return (scratch.staging.as_dtype(dtype),) * 2
+
+    def products(
+        self,
+        me: Consumer,
+        n: Index,
+        tile: RegisterTile,
+        found: TileGradients,
+        queries: Factors,
+        sums: Sums,
+    ) -> _Pair:
+        # Steps use two copies in turn, so one consumer can be a step ahead of the other.
+        scratch, own, copy = me.scratch, me.own, me.pipe.parity(n)
+        for buffer, x in (scratch.weights, found.weights), (scratch.d_dots, found.d_dots):
+            if buffer is not None:
+                buffer[copy].cut(0, own.start[0], own.shape[0]).cut(
+                    1, own.start[1], own.shape[1]
+                ).store(*x)
+        plgpu.commit_smem()  # It also orders the reads of the statistics before their refill.
+        if scratch.exchanged is not None:
+            plgpu.barrier_arrive(scratch.exchanged)
+        weights: Factor = found.weights
+        d_dots: Factor = found.d_dots
+        if scratch.weights is not None:
+            plgpu.barrier_wait(scratch.exchanged)
+            weights = scratch.weights[copy]
+        if scratch.d_dots is not None:  # Keeping it in registers as well would spill.
+            d_dots = scratch.d_dots[copy].cut(0, own.start[0], own.shape[0])
+
+        def body(d_key: Accumulator, d_value: Accumulator) -> _Pair:
+            d_value.add(weights, self.own_features(me, queries.weighted))
+            d_key.add(d_dots, self.own_features(me, queries.scored))
+
+            def end() -> _Pair:
+                values = d_value.read()
+                me.pipe.release(me.d_output, n)
+                keys = d_key.read()
+                me.pipe.release(me.query, n)
+                return keys, values
+
+            return self._add_d_query(me, n, tile, end) if self.fused else end()
+
+        return self.matmul.scope(body, sums.d_key, sums.d_value)
+
+    def _add_d_query(
+        self, me: Consumer, n: Index, tile: RegisterTile, meanwhile: Callable[[], _Pair]
+    ) -> _Pair:
+        """Adds this consumer's half of a tile of dQ, and returns `meanwhile()`."""
+        scratch, result, (rows, features) = me.scratch, me.results.d_query, self._d_query_shape
+        assert scratch.d_dots is not None and scratch.staging is not None and result is not None
+        row, first = (me.index * rows, 0) if rows < tile.shape[1] else (0, me.index * features)
+        at, head, staging = (
+            (*tile.owner[:-1], tile.start[1] + row),
+            tile.owner[-1],
+            scratch.staging[me.index],
+        )
+        d_dots = scratch.d_dots[me.pipe.parity(n)].T.cut(0, row, rows)
+        all_keys, width = scratch.key.buffer[n >> 30], staging.shape[1]  # See `Consumer.keys`.
+        keys = lambda start: all_keys.cut(1, first + start, min(width, features - start))
+        if not self.shares_keys:
+            plgpu.barrier_wait(scratch.exchanged)
+
+        def first_piece(d_query: Accumulator) -> _Pair:
+            d_query.add(d_dots, keys(0))
+            done = meanwhile()
+            result.store(at, head, d_query.read(), staging, first, add=True)
+            return done
+
+        done = self.matmul.scope(first_piece, (rows, keys(0).shape[1]))
+        for start in range(width, features, width):
+            result.store(
+                at, head, self.matmul(d_dots, keys(start)), staging, first + start, add=True
+            )
+        return done

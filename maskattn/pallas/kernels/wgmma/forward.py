@@ -1,0 +1,111 @@
+"""The forward loop of sm90, in which the consumers take turns on the tensor cores."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from maskattn._base.arrays import Index
+from maskattn._math.softmax import Softmax, by_row
+from maskattn._problem.patterns import Pattern
+from maskattn.pallas.kernels.forward import Forward, Rows, Scratch
+from maskattn.pallas.parts.matmul import Accumulator, Factor
+from maskattn.pallas.parts.operands import each_step
+from maskattn.pallas.parts.pipeline import THREAD_AXIS
+from maskattn.pallas.parts.registers import COLUMNS, ROWS, zeros
+from maskattn.pallas.parts.shared_memory import WIDEST, Buffer
+
+_STAGED_BYTES = 256  # Of a row of the output at a time.
+
+type _State = tuple[Softmax, Factor, jax.Array]  # With the last tile's weights, not yet summed.
+
+
+@dataclasses.dataclass(frozen=True)
+class PingPong(Forward):
+    """A step starts its own product with K and the last tile's with V, and passes the turn on.
+
+    Its softmax then runs beside the second product, and beside those of the other consumers.
+    """
+
+    @property
+    def value_lag(self) -> int:
+        return 1
+
+    def scratch(self) -> Scratch:
+        row_bytes = self.shapes.value_features * self.shapes.dtype.itemsize
+        staged, swizzle = min(row_bytes, _STAGED_BYTES), math.gcd(row_bytes, WIDEST)
+        staging = Buffer.for_stores(self.consumers, ROWS, staged, swizzle, self.shapes.dtype)
+        turn = plgpu.Barrier(num_barriers=self.consumers)
+        return dataclasses.replace(super().scratch(), staging=staging, turn=turn)
+
+    def begin(self, scratch: Scratch) -> None:
+        is_last = lax.axis_index(THREAD_AXIS) == self.consumers - 1
+        pl.when(is_last)(lambda: plgpu.barrier_arrive(scratch.turn.at[0]))
+
+    def main_loop(
+        self, rows: Rows, softmax: Softmax, accumulator: jax.Array
+    ) -> tuple[Softmax, jax.Array]:
+        def visit() -> tuple[Softmax, jax.Array]:
+            state = *self._first_step(rows, softmax), accumulator
+            step = lambda n, pattern, state: self._step(rows, n, pattern, state)
+            done, weights, total = each_step(rows.steps, rows.pattern, step, state, first=1)
+            rows.pipe.release_resident()
+            last = rows.steps.total - 1
+            values = rows.scratch.value.buffer[rows.pipe.wait(rows.value, last)]
+            total = self.matmul(weights, values, total)
+            rows.pipe.release(rows.value, last)
+            return done.gathered(), total
+
+        def skip() -> tuple[Softmax, jax.Array]:
+            rows.pipe.release_resident()
+            return softmax, accumulator
+
+        return lax.cond(rows.steps.total > 0, visit, skip)
+
+    def _first_step(self, rows: Rows, softmax: Softmax) -> tuple[Softmax, Factor]:
+        softmax = dataclasses.replace(softmax, row_sum=zeros((ROWS, COLUMNS)))
+        dots = self.matmul(rows.query, rows.scratch.key.buffer[rows.pipe.wait(rows.key, 0)].T)
+        rows.pipe.release(rows.key, 0)
+        weigh = lambda pattern: lambda: self.softmax_step(rows, 0, pattern, dots, softmax)[:2]
+        if rows.pattern is None:
+            softmax, weights = weigh(None)()
+        else:
+            softmax, weights = lax.cond(rows.steps.partial > 0, weigh(rows.pattern), weigh(None))
+        _await_keys(rows, 1)
+        return softmax, self.as_factor(weights)
+
+    def _step(self, rows: Rows, n: Index, pattern: Pattern | None, state: _State) -> _State:
+        (softmax, weights, accumulator), pipe, turn = state, rows.pipe, rows.scratch.turn
+        keys = rows.scratch.key.buffer[pipe.slot(rows.key, n)]
+        values = rows.scratch.value.buffer[pipe.wait(rows.value, n - 1)]
+        plgpu.barrier_wait(turn.at[rows.consumer])
+
+        def body(dots: Accumulator, sums: Accumulator) -> _State:
+            dots.add(rows.query, keys.T)
+            sums.add(weights, values)
+            is_last = rows.consumer == self.consumers - 1
+            plgpu.barrier_arrive(turn.at[jnp.where(is_last, 0, rows.consumer + 1)])
+            done = dots.read()
+            pipe.release(rows.key, n)
+            new_softmax, new_weights, rescale = self.softmax_step(rows, n, pattern, done, softmax)
+            # ptxas would move the wait for `sums` above the softmax. It cannot move it past the
+            # loop of a barrier's wait, so the wait for the next keys stands here.
+            new_weights = lax.optimization_barrier(new_weights)
+            _await_keys(rows, n + 1)
+            total = sums.read()
+            pipe.release(rows.value, n - 1)
+            return new_softmax, self.as_factor(new_weights), total * by_row(rescale, total)
+
+        return self.matmul.scope(body, rows.tile.shape, accumulator)
+
+
+def _await_keys(rows: Rows, step: Index) -> None:
+    @pl.when(step < rows.steps.total)
+    def _() -> None:
+        rows.pipe.wait(rows.key, step)

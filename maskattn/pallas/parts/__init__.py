@@ -1,0 +1,1 @@
+"""What every kernel is made of: tiles in registers and memory, their pipeline, and the launch."""

@@ -1,0 +1,94 @@
+"""The one place where kernels are launched, and the size of their shared memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from maskattn._base.arrays import round_up
+from maskattn.pallas.gpu import Gpu, UnsupportedError
+from maskattn.pallas.parts.pipeline import THREAD_AXIS
+from maskattn.pallas.parts.scheduler import BLOCK_AXIS, Scheduler
+
+_MAX_ITEMS = 2**31 - 1
+_SHARED_ALIGNMENT = 1024
+_BARRIER_BYTES = 8
+_STATIC_BYTES = 16  # That every kernel has, and that count towards the card's limit.
+
+
+def shared_bytes(scratch: object) -> int:
+    """What the compiler allocates for a kernel's scratch."""
+    total, barriers = _STATIC_BYTES, 0
+    for x in jax.tree.leaves(scratch):
+        if isinstance(x, plgpu.Barrier):
+            barriers += int(np.prod(x.num_barriers)) * _BARRIER_BYTES
+        else:
+            total += round_up(math.prod(x.shape) * jnp.dtype(x.dtype).itemsize, _SHARED_ALIGNMENT)
+    return total + barriers
+
+
+def launch[I, R, S](
+    gpu: Gpu,
+    name: str,
+    body: Callable[[I, R, S], None],
+    arguments: tuple[I, R, S],
+    scheduler: Scheduler,
+    *,
+    warpgroups: int,
+    approximate: bool,
+) -> R:
+    """Runs `body(inputs, results, scratch)` on references, and returns the results.
+
+    A leaf of `results` is either a `ShapeDtypeStruct`, or an array that the kernel updates.
+    """
+    if scheduler.items > _MAX_ITEMS:
+        raise UnsupportedError(
+            f"a kernel can have at most {_MAX_ITEMS} blocks, and this call needs {scheduler.items}; "
+            "split the batch"
+        )
+    inputs, results, scratch = arguments
+    is_new = lambda x: isinstance(x, jax.ShapeDtypeStruct)
+    new = jax.tree.map(lambda x: x if is_new(x) else None, results)
+    updated = jax.tree.map(lambda x: None if is_new(x) else x, results)
+
+    def join(a: R, b: R) -> R:
+        return jax.tree.map(lambda x, y: y if x is None else x, a, b, is_leaf=lambda x: x is None)
+
+    def kernel(inputs: I, updated: R, results: R, scratch: S) -> None:
+        body(inputs, join(results, updated), scratch)
+
+    make: Callable[..., Any] = plgpu.kernel
+    if gpu.interpret:
+        from maskattn.pallas import interpreter  # It imports JAX's internals, so only on request.
+
+        make = interpreter.kernel
+    threads = {"num_threads": warpgroups, "thread_name": THREAD_AXIS} if warpgroups > 1 else {}
+    call = make(
+        kernel,
+        out_type=(new,),
+        scratch_types=(scratch,),
+        grid=(scheduler.blocks,),
+        grid_names=(BLOCK_AXIS,),
+        # No reduction crosses warps, so none needs scratch.
+        compiler_params=plgpu.CompilerParams(approx_math=approximate, reduction_scratch_bytes=0),
+        kernel_name=f"maskattn_{name}_{gpu.family}",
+        **threads,
+    )
+    if not jax.tree.leaves(updated):
+        return call(inputs, updated)[0]
+
+    # Not `jax.new_ref`, which JAX cannot discharge from under a custom derivative rule.
+    def with_references(references: tuple[R, R]) -> None:
+        (made,) = call(inputs, references[1])
+        jax.tree.map(lambda ref, x: ref.set(x), references[0], made)
+
+    room = jax.tree.map(lambda x: lax.empty(x.shape, x.dtype), new)
+    return join(*pl.run_state(with_references)((room, updated)))

@@ -1,0 +1,88 @@
+"""A problem's mask and score terms as a kernel has them, and the schedule of a row of tiles."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from maskattn._base.arrays import Index
+from maskattn._base.records import maybe, record, static
+from maskattn._problem import schedule
+from maskattn._problem.coordinates import Coordinates, Grid
+from maskattn._problem.patterns import Pattern
+from maskattn._problem.problem import Problem
+from maskattn._problem.ranges import Range
+from maskattn._problem.schedule import RowSchedule, Table
+from maskattn._problem.scoring import Scoring
+from maskattn.pallas.parts.registers import Operand, RegisterTile, as_operands
+from maskattn.pallas.parts.zeroing import Live, LiveFlags, LiveSpan
+
+
+@record
+class Operands:
+    coordinates: Coordinates
+    pattern: Pattern | None
+    scoring: Scoring
+    sinks: Operand | None
+    gain: Operand | None
+    table: Table | None
+    seen_keys: LiveFlags | None
+    key_major: bool = static()
+    zero_from: int = static()  # The first key that copies fill with zeros.
+
+    @staticmethod
+    def of(problem: Problem, grid: Grid, *, key_major: bool) -> Operands:
+        tiled = problem.tiled(grid)
+        plan = schedule.plan(tiled.pattern, tiled.coordinates, key_major=key_major)
+        parts = (
+            tiled.coordinates,
+            tiled.pattern,
+            tiled.whole_scoring,
+            tiled.sinks,
+            tiled.source.gain,
+        )
+        # The pages that pad a table are real ones, so their keys are not zeros.
+        length = grid.keys if problem.source.page_size is None else grid.padded[1]
+        seen = maybe(lambda x: LiveFlags.of(x[..., 0, :], length, grid.key_tile), plan.seen_keys)
+        return Operands(
+            *as_operands(parts, key_major=key_major), plan.table, seen, key_major, length
+        )
+
+    @property
+    def hides_tokens(self) -> bool:
+        """Whether the mask may leave a query without keys, or a key without queries."""
+        return not schedule.leaves_nothing_out(self.pattern, self.coordinates)
+
+    def first_tile(self, owner: tuple[Index, ...], row: Index) -> RegisterTile:
+        """Of a row of tiles."""
+        queries, keys = self.coordinates.grid[2:]
+        shape = (keys, queries) if self.key_major else (queries, keys)
+        tile = RegisterTile(owner, (row * shape[0], 0), shape, self.coordinates, self.key_major)
+        return dataclasses.replace(tile, coordinates=tile.read(self.coordinates))
+
+    def row_schedule(self, tile: RegisterTile, row: Index) -> RowSchedule:
+        return schedule.of_row(self.pattern, self.table, tile, tile.owner, row)
+
+    def live_keys(self, tile: RegisterTile) -> Live | None:
+        if not (isinstance(self.pattern, Range) and self.hides_tokens):
+            return self.seen_keys
+        return LiveSpan(*tile.read(self.pattern).seen_span(tile.coordinates), self.zero_from)
+
+
+def each_step[T](
+    steps: RowSchedule,
+    pattern: Pattern | None,
+    body: Callable[[jax.Array, Pattern | None, T], T],
+    carry: T,
+    first: int = 0,
+) -> T:
+    """One loop over the partial tiles, which get the pattern, and one over the full tiles."""
+    start = jnp.int32(first)
+    if pattern is not None:
+        carry = lax.fori_loop(start, steps.partial, lambda n, x: body(n, pattern, x), carry)
+        start = jnp.maximum(start, steps.partial)
+    return lax.fori_loop(start, jnp.int32(steps.total), lambda n, x: body(n, None, x), carry)

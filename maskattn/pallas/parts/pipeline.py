@@ -1,0 +1,274 @@
+"""How tiles travel from global to shared memory, ahead of the warpgroups that use them.
+
+A kernel declares `Stream`s, and its consumer warpgroups call `wait` and `release`. Either a
+producer warpgroup keeps the streams full, or a lone warpgroup refills each stage as it releases it.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from maskattn._base.arrays import Index, divide
+from maskattn._base.records import record, static
+from maskattn.pallas.gpu import Gpu
+from maskattn.pallas.parts.global_memory import Copy, await_stores
+from maskattn.pallas.parts.matmul import Matmul
+from maskattn.pallas.parts.registers import Ref
+from maskattn.pallas.parts.scheduler import Scheduler, WorkItem
+from maskattn.pallas.parts.shared_memory import Buffer
+from maskattn.pallas.parts.zeroing import Zeroing
+
+THREAD_AXIS = "warpgroup"
+
+
+@record
+class Stages:
+    """A buffer and the barriers of its slots. cp.async has none, and a lone warpgroup only `full`."""
+
+    buffer: Buffer
+    copies: int = static()  # That fill one slot.
+    full: Ref = None
+    empty: Ref = None
+    landed: Ref = None  # Stands in for `full` while the producer has yet to zero rows of a tile.
+
+    @staticmethod
+    def of(gpu: Gpu, consumers: int, buffer: Buffer, runs: int = 1, extra: int = 0) -> Stages:
+        """A tile comes in `runs` of tokens, and with `extra` copies into other buffers."""
+        barriers, count, copies = {}, buffer.shape[0], buffer.copies * runs + extra
+        if gpu.has_tma:
+            barriers["full"] = plgpu.Barrier(num_arrivals=copies, num_barriers=count)
+        if consumers > 1:
+            barriers["empty"] = plgpu.Barrier(num_arrivals=consumers, num_barriers=count)
+            barriers["landed"] = plgpu.Barrier(num_arrivals=copies)
+        return Stages(buffer, copies, **barriers)
+
+    @property
+    def count(self) -> int:
+        return self.buffer.shape[0]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Stream:
+    """Both functions take a step, and the slot that holds it.
+
+    A producer loads a stream `lag` steps behind the others, if that is when consumers need it.
+    """
+
+    stages: Stages
+    copies: Callable[[Index, Index], list[Copy]]
+    zeroing: Callable[[Index, Index], Zeroing] | None = None
+    lag: int = 0
+
+    def start(self, step: Index, slot: Index, barrier: Ref = None) -> None:
+        for source, target in self.copies(step, slot):
+            if self.stages.full is None:
+                in_bounds = plgpu.OOBFillMode.PROMISE_IN_BOUNDS
+                plgpu.copy_gmem_to_smem(source, target, None, oob_mode=in_bounds)
+            else:
+                done = self.stages.full.at[slot] if barrier is None else barrier
+                plgpu.copy_gmem_to_smem(source, target, done)
+
+
+class Pipe(Protocol):
+    """A consumer's end of the streams. It waits for and releases every step of each."""
+
+    def slot(self, stream: Stream, step: Index) -> Index: ...
+
+    def parity(self, step: Index) -> Index:
+        """0 and 1 in turn, from step to step and on into the next item."""
+
+    def wait(self, stream: Stream, step: Index) -> Index:
+        """Returns the slot that holds `step`."""
+
+    def release(self, stream: Stream, step: Index) -> None:
+        """Within a step, streams are released in the order in which they were declared."""
+
+    def release_resident(self) -> None:
+        """Lets the next work item's resident tiles come in."""
+
+
+class Work(NamedTuple):
+    """One item: the tiles that stay, those that come at each step, and what each consumer does."""
+
+    resident: Sequence[Stream]
+    streams: Sequence[Stream]
+    steps: Index
+    consume: Callable[[Pipe, Index], None]
+
+
+def run_alone(
+    gpu: Gpu, matmul: Matmul, scheduler: Scheduler, plan: Callable[[WorkItem], Work]
+) -> None:
+    """Runs a block of one warpgroup."""
+
+    def run(item: WorkItem, *_: object) -> None:
+        work = plan(item)
+        work.consume(_SelfServed(gpu, matmul, work), 0)
+
+    scheduler.for_each(run, None)
+    if gpu.has_tma:  # The block, and so its shared memory, must outlive its stores.
+        await_stores()
+
+
+def run_specialised(
+    consumers: int, zeroes: bool, scheduler: Scheduler, plan: Callable[[WorkItem], Work]
+) -> None:
+    """Runs a block of `consumers` warpgroups and one producer, which `zeroes` rows or does not."""
+    # The warpgroups share 512 registers a thread, and 504 if they are three.
+    registers = (32, 160) if consumers == 3 else (40, 232) if zeroes else (24, 240)
+    warpgroup = lax.axis_index(THREAD_AXIS)
+
+    def each_item(fn: Callable[[_Ring, Index], None]) -> None:
+        def run(item: WorkItem, number: Index, done: Index) -> Index:
+            work = plan(item)
+            fn(_Ring(work, done, scheduler.resident is not None), number)
+            return done + work.steps
+
+        scheduler.for_each(run, 0 if scheduler.resident is None else jnp.int32(0))
+
+    def consume() -> None:
+        plgpu.set_max_registers(registers[1], action="increase")
+        each_item(lambda ring, _: ring.consume(warpgroup))
+        await_stores()
+
+    def produce() -> None:
+        plgpu.set_max_registers(registers[0], action="decrease")
+        each_item(_Ring.produce)
+
+    lax.cond(warpgroup < consumers, consume, produce)
+
+
+class _Ring(NamedTuple):
+    """Both ends of an item's streams. Their slots go on from the `done` steps of earlier items."""
+
+    work: Work
+    done: Index
+    is_persistent: bool
+
+    def slot(self, stream: Stream, step: Index) -> Index:
+        return divide(self.done + step, stream.stages.count)[1]
+
+    def parity(self, step: Index) -> Index:
+        return (self.done + step) & 1
+
+    def wait(self, stream: Stream, step: Index) -> Index:
+        slot = self.slot(stream, step)
+        plgpu.barrier_wait(stream.stages.full.at[slot])
+        return slot
+
+    def release(self, stream: Stream, step: Index) -> None:
+        plgpu.barrier_arrive(stream.stages.empty.at[self.slot(stream, step)])
+
+    def release_resident(self) -> None:
+        for stream in self.work.resident if self.is_persistent else ():
+            self.release(stream, 0)
+
+    def consume(self, consumer: Index) -> None:
+        for stream in self.work.resident:
+            self.wait(stream, 0)
+        self.work.consume(self, consumer)
+
+    def produce(self, number: Index) -> None:
+        for stream in self.work.resident:
+            self._load(stream, 0, number > 0)
+        steps, lag = jnp.int32(self.work.steps), max(stream.lag for stream in self.work.streams)
+
+        @pl.loop(jnp.int32(0), steps + lag)
+        def _(n: jax.Array) -> None:
+            for stream in self.work.streams:
+                step = n - stream.lag
+                was_used = self.done + step >= stream.stages.count
+                load = functools.partial(self._load, stream, step, was_used)
+                pl.when(not lag or (step >= 0) & (step < steps))(load)
+
+    def _load(self, stream: Stream, step: Index, was_used: bool | jax.Array) -> None:
+        stages, slot = stream.stages, self.slot(stream, step)
+        pl.when(was_used)(lambda: plgpu.barrier_wait(stages.empty.at[slot]))
+        if stream.zeroing is None:
+            stream.start(step, slot)
+            return
+        zeroing = stream.zeroing(step, slot)
+
+        def load_and_zero() -> None:
+            stream.start(step, slot, stages.landed)
+            plgpu.barrier_wait(stages.landed)
+            zeroing.apply()
+            plgpu.commit_smem()
+            for _ in range(stages.copies):
+                plgpu.barrier_arrive(stages.full.at[slot])
+
+        lax.cond(zeroing.needed, load_and_zero, lambda: stream.start(step, slot))
+
+
+class _SelfServed:
+    """The `Pipe` of a lone warpgroup. All of its streams have the same number of stages."""
+
+    def __init__(self, gpu: Gpu, matmul: Matmul, work: Work) -> None:
+        self._gpu, self._matmul = gpu, matmul
+        self._streams, self._steps = list(work.streams), jnp.int32(work.steps)
+        self._stages = work.streams[0].stages.count
+        self._released = 0  # How many streams the step that is being traced has released.
+        for stream in work.resident:
+            stream.start(0, 0)
+        for step in range(self._stages):
+            for stream in work.streams:
+                self._refill(stream, step)
+        for stream in work.resident:
+            self._await(stream, 0, self._copies(self._streams) * self._stages)
+
+    def slot(self, stream: Stream, step: Index) -> Index:
+        return divide(step, stream.stages.count)[1]
+
+    def parity(self, step: Index) -> Index:
+        return step & 1
+
+    def wait(self, stream: Stream, step: Index) -> Index:
+        older = self._streams[self._released : self._streams.index(stream) + 1]
+        newer = self._copies(self._streams) * self._stages - self._copies(older)
+        return self._await(stream, step, newer)
+
+    def release(self, stream: Stream, step: Index) -> None:
+        self._released = (self._streams.index(stream) + 1) % len(self._streams)
+        if self._gpu.has_tma:
+            plgpu.commit_smem()  # Orders this warpgroup's loads before TMA's writes.
+        self._refill(stream, step + self._stages)
+
+    def release_resident(self) -> None:
+        """A lone warpgroup's block has one item."""
+
+    def _refill(self, stream: Stream, step: Index) -> None:
+        pl.when(step < self._steps)(lambda: stream.start(step, self.slot(stream, step)))
+
+    def _await(self, stream: Stream, step: Index, newer: int) -> Index:
+        """cp.async can only wait for all but the `newer` copies, and the last steps start none."""
+        slot = self.slot(stream, step)
+        if self._gpu.has_tma:
+            plgpu.barrier_wait(stream.stages.full.at[slot])
+        else:
+            lax.cond(
+                step + self._stages < self._steps,
+                lambda: plgpu.wait_gmem_to_smem(newer),
+                lambda: plgpu.wait_gmem_to_smem(0),
+            )
+        if stream.zeroing is not None:
+            zeroing = stream.zeroing(step, slot)
+
+            @pl.when(zeroing.needed)
+            def _() -> None:
+                zeroing.apply()
+                self._matmul.publish()
+
+        return slot
+
+    @staticmethod
+    def _copies(streams: Sequence[Stream]) -> int:
+        return sum(stream.stages.copies for stream in streams)

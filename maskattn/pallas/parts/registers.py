@@ -1,0 +1,180 @@
+"""A tile of scores in a warpgroup's registers, and how mask and score operands reach it."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from maskattn._base.arrays import WORD, Index, Shape, broadcast_index, divide
+from maskattn._base.records import OPERAND, axes_of, record, static
+from maskattn._problem.coordinates import Coordinates
+
+type Ref = Any  # A reference to memory, or outside a kernel the array or allocation behind it.
+type Layout = Any
+
+LAYOUT = plgpu.Layout.WGMMA  # `mma` lays its results out in the same way.
+ROWS, COLUMNS = 64, 8  # The smallest tile of that layout.
+_LANE_BITS = 0b110  # The bits of a column's index that differ from thread to thread.
+
+
+def zeros(shape: Shape) -> jax.Array:
+    """A float32 tile, or one number for each of its rows."""
+    layout = LAYOUT if len(shape) == 2 else LAYOUT.reduce(1)
+    return plgpu.layout_cast(jnp.zeros(shape, jnp.float32), layout)
+
+
+def span(start: Index, size: int, unit: int = ROWS) -> pl.Slice:
+    """`size` entries from `start`, which is a multiple of whatever divides `size` and `unit`."""
+    aligned = start if isinstance(start, int) else pl.multiple_of(start, math.gcd(size, unit))
+    return pl.Slice(aligned, size)
+
+
+def load_along(axis: int, ref: Ref, layout: Layout = LAYOUT) -> jax.Array:
+    """A vector, laid out to spread along `axis` of a tile."""
+    return plgpu.load(ref, layout=layout.reduce(1 - axis), optimized=False)
+
+
+def spread(axis: int, x: jax.Array, shape: Shape, layout: Layout = LAYOUT) -> jax.Array:
+    return plgpu.layout_cast(lax.broadcast_in_dim(x, shape, (axis,)), layout)
+
+
+@record
+class Operand:
+    """`data` has the batch and head axes, then those of a tile's two `axes` along which it varies.
+
+    Once `held`, it is a value in registers, and has only the latter.
+    """
+
+    data: Ref
+    axes: tuple[int, ...] = static()
+    held: bool = static(default=False)
+
+
+def as_operands[T](tree: T, *, key_major: bool) -> T:
+    """Lays out a problem's padded arrays for tiles whose rows are keys, or queries."""
+
+    def convert(x: jax.Array, names: str) -> Operand | jax.Array:
+        if names != OPERAND:  # Words go before queries, whichever way the tiles lie.
+            return x.mT if names == "ntw" else x
+        x = x.mT if key_major else x
+        axes = tuple(axis for axis in (0, 1) if x.shape[axis - 2] > 1)
+        return Operand(x.reshape(*x.shape[:-2], *(x.shape[axis - 2] for axis in axes)), axes)
+
+    return jax.tree.map(convert, tree, axes_of(tree))
+
+
+def map_operands[T](fn: Callable[[Operand], Any], tree: T) -> T:
+    is_operand = lambda x: isinstance(x, Operand)
+    return jax.tree.map(lambda x: fn(x) if is_operand(x) else x, tree, is_leaf=is_operand)
+
+
+@dataclasses.dataclass(frozen=True)
+class RegisterTile:
+    """A `Tile`. `owner` is its index on the batch axes and the head axis."""
+
+    owner: tuple[Index, ...]
+    start: tuple[Index, Index]
+    shape: tuple[int, int]
+    coordinates: Coordinates
+    key_major: bool = False
+
+    def part(self, axis: int, index: Index, count: int) -> RegisterTile:
+        """One of `count` equal parts along an axis."""
+        start, shape = list(self.start), list(self.shape)
+        shape[axis] //= count
+        start[axis] += index * shape[axis]
+        return dataclasses.replace(self, start=(start[0], start[1]), shape=(shape[0], shape[1]))
+
+    def at_column(self, first: Index) -> RegisterTile:
+        return dataclasses.replace(self, start=(self.start[0], first))
+
+    def at_head(self, head: Index) -> RegisterTile:
+        return dataclasses.replace(self, owner=(*self.owner[:-1], head))
+
+    def window(self, operand: Operand) -> tuple[Index | pl.Slice, ...]:
+        spans = (span(self.start[axis], self.shape[axis]) for axis in operand.axes)
+        return *broadcast_index(self.owner, operand.data.shape), *spans
+
+    def hold[T](self, tree: T, *, one_head: bool = True) -> T:
+        """Loads, once, the operands that stay the same along a row of tiles."""
+
+        def hold(x: Operand) -> Operand:
+            if x.held or 1 in x.axes or not (one_head or x.data.shape[len(self.owner) - 1] == 1):
+                return x
+            return Operand(self._load(x), x.axes, held=True)
+
+        return map_operands(hold, tree)
+
+    def per_row(self, operand: Any) -> jax.Array:
+        """An operand that varies along the rows at most, as a vector."""
+        x = self._load(operand)
+        return (
+            x if operand.axes else plgpu.layout_cast(jnp.full(self.shape[:1], x), LAYOUT.reduce(1))
+        )
+
+    def read[T](self, operands: T) -> T:
+        def read(x: Operand) -> jax.Array:
+            return (
+                spread(x.axes[0], self._load(x), self.shape) if len(x.axes) == 1 else self._load(x)
+            )
+
+        return map_operands(read, operands)
+
+    def read_bits(self, words: Ref) -> jax.Array:
+        keys = 0 if self.key_major else 1
+        queries, first = 1 - keys, divide(self.start[keys], WORD)[0]
+
+        def word(n: int, shape: tuple[int, int]) -> jax.Array:
+            at = *broadcast_index(self.owner, words.shape), first + n
+            if words.shape[-1] == 1:
+                return plgpu.layout_cast(jnp.full(shape, words[(*at, 0)]), LAYOUT)
+            ref = words.at[(*at, span(self.start[queries], shape[queries]))]
+            return spread(queries, load_along(queries, ref), shape)
+
+        count, key = self.shape[keys] // WORD, self._iota(keys)
+        if self.key_major:  # A word's keys are fewer than the layout's rows, so no concatenation.
+            bits = word(0, self.shape)
+            for n in range(1, count):
+                bits = jnp.where(key >= n * WORD, word(n, self.shape), bits)
+        else:
+            bits = jnp.concatenate([word(n, (self.shape[0], WORD)) for n in range(count)], axis=1)
+        return bits & (jnp.uint32(1) << (key & (WORD - 1)).astype(jnp.uint32)) != 0
+
+    def per_query[T](self, fn: Callable[[jax.Array], T]) -> T:
+        return self._per_token(fn, int(self.key_major))
+
+    def per_key[T](self, fn: Callable[[jax.Array], T]) -> T:
+        return self._per_token(fn, int(not self.key_major))
+
+    def columns(self) -> tuple[jax.Array, jax.Array]:
+        """Split so that each distance is the same in all threads, and so a constant."""
+        column = self._iota(1)
+        return self.start[1] + (column & _LANE_BITS), column & ~_LANE_BITS
+
+    def _per_token[T](self, fn: Callable[[jax.Array], T], axis: int) -> T:
+        if axis == 1:
+            return fn(jnp.add(*self.columns()))
+        rows = plgpu.broadcasted_iota(jnp.int32, self.shape[:1], 0, layout=LAYOUT.reduce(1))
+        found = fn(self.start[0] + rows)
+        return jax.tree.map(lambda x: spread(0, x, self.shape) if x.ndim else x, found)
+
+    def _iota(self, axis: int) -> jax.Array:
+        return plgpu.broadcasted_iota(jnp.int32, self.shape, axis, layout=LAYOUT)
+
+    def _load(self, operand: Operand) -> jax.Array:
+        if operand.held:
+            return operand.data
+        at = self.window(operand)
+        if len(operand.axes) == 2:
+            return plgpu.load(operand.data.at[at], layout=LAYOUT, optimized=False)
+        return (
+            load_along(operand.axes[0], operand.data.at[at]) if operand.axes else operand.data[at]
+        )

@@ -1,0 +1,173 @@
+"""Matrices in shared memory, swizzled against bank conflicts.
+
+A matrix is stored in strips that are one swizzle wide. As a rule the strips are interleaved, eight
+rows at a time, so that one copy fills them and one instruction multiplies them. But such a copy
+cannot stop inside eight rows or inside a strip. For arrays that do end there, each strip is a
+*panel* of its own, and TMA fills it through a second view that lacks the tiling, and so can clip.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+
+from maskattn._base.arrays import Index, divide
+from maskattn._base.records import record, static
+from maskattn.pallas.parts import split
+from maskattn.pallas.parts.registers import Ref, span
+
+TILING_ROWS = 8
+WIDEST = 128  # A swizzle's bytes at most.
+
+
+@record
+class Buffer:
+    """Room for `[count, rows, features]`. A factor with two `parts` has them side by side."""
+
+    ref: Ref
+    shape: tuple[int, int, int] = static()
+    dtype: jnp.dtype = static()
+    swizzle: int = static()
+    parts: int = static()
+    has_panels: bool = static()
+    view: int = static(default=0)  # Which pair of a union's views has this dtype.
+
+    @staticmethod
+    def of(
+        shape: tuple[int, int, int],
+        dtype: DTypeLike,
+        width: int,
+        *,
+        panels: bool = False,
+        parts: int = 1,
+    ) -> Buffer:
+        """It can be cut at any multiple of `width` features."""
+        dtype, (count, rows, features) = jnp.dtype(dtype), shape
+        swizzle = math.gcd(math.gcd(features, width) * dtype.itemsize, WIDEST)
+        if panels:
+            strips = count * parts * features * dtype.itemsize // swizzle
+            ref = plgpu.RefUnion(*_panel_views(strips, rows, swizzle, dtype))
+        else:
+            ref = _tiled((count, rows, parts * features), swizzle, dtype)
+        return Buffer(ref, shape, dtype, swizzle, parts, panels)
+
+    @staticmethod
+    def for_factor(
+        shape: tuple[int, int, int], dtype: DTypeLike, width: int, *, panels: bool = False
+    ) -> Buffer:
+        """Room for a factor of a product in `dtype`."""
+        parts = split.count(dtype)
+        return Buffer.of(
+            shape, split.PART if parts > 1 else dtype, width, panels=panels, parts=parts
+        )
+
+    @staticmethod
+    def for_stores(count: int, rows: int, row_bytes: int, swizzle: int, dtype: DTypeLike) -> Buffer:
+        """Panels through which results leave, in float32 or, after `as_dtype`, in `dtype`."""
+        wide = jnp.dtype(jnp.float32)
+        dtypes = dict.fromkeys([wide, jnp.dtype(dtype)])
+        views = (
+            v for x in dtypes for v in _panel_views(count * row_bytes // swizzle, rows, swizzle, x)
+        )
+        shape = count, rows, row_bytes // wide.itemsize
+        return Buffer(plgpu.RefUnion(*views), shape, wide, swizzle, 1, True)
+
+    def as_dtype(self, dtype: jnp.dtype) -> Buffer:
+        if dtype == self.dtype:
+            return self
+        shape = *self.shape[:2], self.shape[2] * self.dtype.itemsize // dtype.itemsize
+        return dataclasses.replace(self, shape=shape, dtype=dtype, view=1)
+
+    @property
+    def width(self) -> int:
+        """The features of a strip."""
+        return self.swizzle // self.dtype.itemsize
+
+    @property
+    def copies(self) -> int:
+        """How many fill a matrix from contiguous tokens."""
+        return self.parts * self.shape[2] // self.width if self.has_panels else 1
+
+    def __getitem__(self, slot: Index) -> Shared:
+        return Shared(self, slot, (0, 0), self.shape[1:], self.parts)
+
+    def whole(self, slot: Index) -> Shared:
+        """As copies see it, with a split factor's parts as one matrix."""
+        return Shared(self, slot, (0, 0), (self.shape[1], self.parts * self.shape[2]), 1)
+
+
+def _tiled(shape: tuple[int, int, int], swizzle: int, dtype: jnp.dtype) -> Ref:
+    tiling = plgpu.TilingTransform((TILING_ROWS, swizzle // dtype.itemsize))  # type: ignore[abstract]
+    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(swizzle)))
+
+
+def _panel_views(count: int, rows: int, swizzle: int, dtype: jnp.dtype) -> tuple[Ref, Ref]:
+    """The same bytes as threads and tensor cores see them, and as TMA does."""
+    shape = count, rows, swizzle // dtype.itemsize
+    plain = plgpu.SMEM(shape, dtype, transforms=(plgpu.SwizzleTransform(swizzle),))
+    return _tiled(shape, swizzle, dtype), plain
+
+
+class Shared(NamedTuple):
+    """A window of one of a buffer's matrices. `start` and `size` are as it is stored."""
+
+    buffer: Buffer
+    slot: Index
+    start: tuple[Index, Index]
+    size: tuple[int, int]
+    part_count: int
+    transposed: bool = False
+
+    @property
+    def T(self) -> Shared:
+        return self._replace(transposed=not self.transposed)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.size[::-1] if self.transposed else self.size
+
+    def cut(self, axis: int, start: Index, size: int) -> Shared:
+        starts, sizes, axis = list(self.start), list(self.size), axis ^ self.transposed
+        starts[axis], sizes[axis] = starts[axis] + start, size
+        return self._replace(start=(starts[0], starts[1]), size=(sizes[0], sizes[1]))
+
+    def contiguous(self, axis: int) -> int:
+        """The most along an axis that one `ref` can hold."""
+        is_cut = self.buffer.has_panels and axis ^ self.transposed == 1
+        return min(self.buffer.width, self.shape[axis]) if is_cut else self.shape[axis]
+
+    def strips(self) -> list[tuple[int, Shared]]:
+        """The windows that each have a `ref`, with their first column. It is not transposed."""
+        step = self.contiguous(1)
+        return [(n, self.cut(1, n, step)) for n in range(0, self.size[1], step)]
+
+    def parts(self) -> list[Shared]:
+        """A split factor's high and low part, or the one part of any other."""
+        (row, column), apart = self.start, self.buffer.shape[2]
+        starts = ((row, column + n * apart) for n in range(self.part_count))
+        return [self._replace(start=start, part_count=1) for start in starts]
+
+    def ref(self, *, for_copy: bool = False) -> Ref:
+        """Of a window with one part, within one panel."""
+        buffer, (row, column) = self.buffer, self.start
+        rows = span(row, self.size[0])
+        if buffer.has_panels:
+            view = list(buffer.ref)[2 * buffer.view + for_copy]
+            panel, column = divide(column, buffer.width)
+            whole = self.size[1] == buffer.width
+            columns = slice(None) if whole else span(column, self.size[1], buffer.width)
+            ref = view.at[self.slot * buffer.copies + panel, rows, columns]
+        else:
+            ref = buffer.ref.at[self.slot, rows, span(column, self.size[1], buffer.width)]
+        return ref.transpose((1, 0)) if self.transposed else ref
+
+    def store(self, *parts: jax.Array) -> None:
+        for target, x in zip(self.parts(), parts, strict=True):
+            for first, strip in target.strips():
+                strip.ref()[...] = x[:, first : first + strip.size[1]]

@@ -1,0 +1,96 @@
+"""Zeroes the rows of a loaded tile that take part in no visible pair, since `0 * NaN` is NaN."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from maskattn._base.arrays import Index, broadcast_index, pad_to, round_up
+from maskattn._base.records import record
+from maskattn.pallas.parts.registers import ROWS, Layout, Ref, load_along, span, spread
+from maskattn.pallas.parts.shared_memory import Shared
+
+_ROWS_A_WARP = 16
+
+
+class Zeroing(NamedTuple):
+    """Whether a tile has a row to zero, and what does it."""
+
+    needed: jax.Array
+    apply: Callable[[], None]
+
+
+@record
+class LiveFlags:
+    """Flags for each token, `[*batch, head, token]`, and for each tile whether all are set."""
+
+    tokens: Ref
+    tiles: Ref
+
+    @staticmethod
+    def of(live: jax.Array, length: int, tile: int) -> LiveFlags:
+        """Tokens past `length` are loaded as zeros already."""
+        live = pad_to(live[..., :length], -1, round_up(length, tile), True)
+        whole = live.reshape(*live.shape[:-1], -1, tile).all(-1)
+        return LiveFlags(live.astype(jnp.int32), whole.astype(jnp.int32))
+
+    def zeroing(self, owner: tuple[Index, ...], index: Index, tile: Shared) -> Zeroing:
+        at = broadcast_index(owner, self.tiles.shape)
+
+        def is_live(first: Index, shape: tuple[int, ...], layout: Layout) -> jax.Array:
+            flags = self.tokens.at[(*at, span(index * tile.size[0] + first, shape[0]))]
+            return spread(0, load_along(0, flags, layout), shape, layout) != 0
+
+        return Zeroing(self.tiles[(*at, index)] == 0, lambda: _keep(tile, is_live))
+
+
+class LiveSpan(NamedTuple):
+    """The tokens from `start` to `stop`. Those past `length` are loaded as zeros already."""
+
+    start: jax.Array
+    stop: jax.Array
+    length: int
+
+    def zeroing(self, owner: tuple[Index, ...], index: Index, tile: Shared) -> Zeroing:
+        low = index * tile.size[0]
+
+        def is_live(first: Index, shape: tuple[int, ...], layout: Layout) -> jax.Array:
+            token = low + first + plgpu.broadcasted_iota(jnp.int32, shape, 0, layout=layout)
+            return (token >= self.start) & (token < self.stop)
+
+        needed = (low < self.start) | (self.stop < jnp.minimum(low + tile.size[0], self.length))
+        return Zeroing(needed, lambda: _keep(tile, is_live))
+
+
+type Live = LiveFlags | LiveSpan
+
+
+def _keep(tile: Shared, is_live: Callable[[Index, tuple[int, ...], Layout], jax.Array]) -> None:
+    def keep(first: Index, x: jax.Array, layout: Layout) -> tuple[jax.Array]:
+        wide = x.astype(jnp.float32) if x.dtype.itemsize == 1 else x  # No select on float8.
+        kept = jnp.where(is_live(first, x.shape, layout), wide, jnp.zeros((), wide.dtype))
+        return (kept.astype(x.dtype),)
+
+    rewrite(tile, tile, keep)
+
+
+def rewrite(
+    source: Shared, target: Shared, fn: Callable[[Index, jax.Array, Layout], tuple[jax.Array, ...]]
+) -> None:
+    """Passes a tile through `fn(first row, values, layout)`, in pieces that need few registers."""
+    rows, features = source.size
+    height, width = math.gcd(rows, ROWS), max(source.buffer.width, target.buffer.width)
+    layout = plgpu.Layout.MMA_ACC(target.buffer.dtype, m_warps=height // _ROWS_A_WARP)
+
+    @pl.loop(0, rows // height)
+    def _(n: jax.Array) -> None:
+        for column in range(0, features, width):
+            piece = lambda x, column=column: x.cut(0, n * height, height).cut(1, column, width)
+            strips = [plgpu.load(x.ref(), layout=layout) for _, x in piece(source).strips()]
+            piece(target).store(*fn(n * height, jnp.concatenate(strips, axis=1), layout))
