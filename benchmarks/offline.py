@@ -45,6 +45,7 @@ from jax.experimental import topologies
 from benchmarks import sass, worker
 
 DEFAULT_TIMEOUT_S = 240.0
+_NO_WORK = {"parameter", "constant", "bitcast", "tuple", "get-tuple-element", "opt-barrier"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,6 +105,16 @@ class Report:
     memory: Memory
     kernels: tuple[sass.Kernel, ...]
     hlo: str = dataclasses.field(repr=False)
+
+    @property
+    def launches(self) -> list[str]:
+        """The opcode of each instruction that gives the GPU work. One in a loop counts once."""
+        found = []
+        for computation in re.split(r"\n(?=\S)", self.hlo):
+            name = re.match(r"(?:ENTRY )?(%\S+)", computation)
+            if name and not re.search(rf"(?:calls|to_apply)={re.escape(name[1])}[,\s]", self.hlo):
+                found += re.findall(r"^\s+(?:ROOT )?%\S+ = .*?[\])}] ([a-z-]+)\((?!.*Allocate)", computation, re.M)
+        return [opcode for opcode in found if opcode not in _NO_WORK]
 
     def kernel(self, name: str) -> sass.Kernel:
         """The one kernel whose name contains `name`."""

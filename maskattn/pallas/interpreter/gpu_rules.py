@@ -151,7 +151,8 @@ def _barrier_wait(eqn: Any, site: object) -> Effect:
 def _check_tile_alignment(gmem: View, smem: View, args: Args, site: object) -> None:
     """TMA addresses global memory in the tiles of shared memory, and cannot start inside one."""
     box = gmem.unchecked_box(args)
-    tiling = smem.tiling
+    named = args[smem.position].transforms[smem.member]
+    tiling = next((x.tiling for x in named if hasattr(x, "tiling")), ())
     for dim, tile in zip(reversed(gmem.dims), reversed(tiling), strict=False):
         if box[dim][0] % tile:
             raise KernelFault(
@@ -223,7 +224,7 @@ def _copy_smem_to_gmem(eqn: Any, site: object) -> Effect:
         _check_tile_alignment(dst, src, args, site)
         group = thread.uncommitted_stores
         box, part = dst.clip(args, site)
-        if reduce is None and not (src.tiling or src.is_swizzled):
+        if reduce is None and not args[src.position].transforms[src.member]:
             _check_store_is_clipped(dst, args, box, site)
         source = _touch(thread, args, src, _TMA_STORE_READ, site, group.read)[part]
         target = _touch(thread, args, dst, operation, site, group.ended, box)

@@ -193,6 +193,10 @@ class SharedBuffer(_RacingBuffer):
 
     _needs_fences = True
 
+    def __init__(self, name: str, data: np.ndarray, transforms: Sequence[Sequence[object]]) -> None:
+        super().__init__(name, data)
+        self.transforms = transforms  # The tiling and swizzle of each member, if it is a union.
+
     def free(self) -> None:
         """Faults if anything still uses this memory."""
         for box, access in self.accesses():

@@ -60,18 +60,16 @@ class View:
         position: Which operand the ref is.
         dims: The dimensions of the buffer that the view keeps, in the view's order.
         shape: The shape of the view.
-        tiling: The tile shape of the last dimensions, if the allocation names one.
+        member: Which member of a union it goes through, or 0.
     """
 
     def __init__(self, eqn: Any, position: int, transforms: Sequence[Any]) -> None:
         self.position = position
-        self._alias, stored = None, eqn.invars[position].aval
+        self._alias, self.member, stored = None, 0, eqn.invars[position].aval
         if transforms and type(transforms[0]).__name__ == "ExtractAliasedRef":
             stored, *transforms = transforms
-            self._alias = np.dtype(stored.dtype)
+            self._alias, self.member = np.dtype(stored.dtype), stored.alias_group_idx
         self._extents = logical_shape(stored.shape, transforms)
-        self.is_swizzled = any(type(x).__name__ == "UnswizzleRef" for x in transforms)
-        self.tiling = next((x.tiling for x in transforms if hasattr(x, "tiling")), ())
         self.dims = list(range(len(self._extents)))
         # For each dimension, the start and size of every index applied to it, outermost first.
         chains: list[list[tuple[Any, int]]] = [[] for _ in self.dims]
