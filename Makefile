@@ -23,7 +23,7 @@ endif
 choose_python = python=$$($(ENVIRONMENT) ambient $(1)) || \
 	{ $(MAKE) --no-print-directory $(VENV)/.test && python=$(VENV)/bin/python; }
 
-.PHONY: help demo test test-slow test-gpu test-lower-bound test-package bench lint format clean
+.PHONY: help demo test test-long test-slow test-gpu test-lower-bound test-package bench lint format clean
 .NOTPARALLEL:
 
 help: ## List the targets. ARGS="..." goes to pytest, the demo or the benchmarks.
@@ -32,8 +32,11 @@ help: ## List the targets. ARGS="..." goes to pytest, the demo or the benchmarks
 demo: $(VENV)/.run ## Run the demo.
 	$(VENV)/bin/python examples/demo.py $(ARGS)
 
-test: $(VENV)/.test ## Run every test but the slow ones.
-	$(VENV)/bin/python $(PYTEST) -m "not slow" $(ARGS)
+test: $(VENV)/.test ## Run the quick tests.
+	$(VENV)/bin/python $(PYTEST) -m "not long and not slow" $(ARGS)
+
+test-long: $(VENV)/.test ## Run the other tests that CI runs.
+	$(VENV)/bin/python $(PYTEST) -m "long and not slow" $(ARGS)
 
 test-slow: $(VENV)/.test ## Run the longer sweeps.
 	$(VENV)/bin/python $(PYTEST) -m slow $(ARGS)
@@ -47,7 +50,7 @@ test-lower-bound: $(LOWER_VENV)/.test ## Run a short subset on the oldest suppor
 	$(LOWER_VENV)/bin/python $(PYTEST) -m "lower_bound and not slow" $(ARGS)
 
 test-package: $(VENV)/.test ## Install a wheel and a git URL outside the checkout, and run them.
-	$(VENV)/bin/python -m pytest tests/packaging_test.py $(ARGS)
+	$(VENV)/bin/python -m pytest tests/project/packaging_test.py $(ARGS)
 
 bench: ## Run the benchmarks.
 	@$(call choose_python,) && set -x && "$$python" -m benchmarks $(ARGS)

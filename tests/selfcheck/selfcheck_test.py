@@ -21,7 +21,7 @@ from maskattn._selfcheck import jobs as _jobs
 from maskattn.pallas import gpu, interpreter
 from tests import planted
 
-_ROOT = pathlib.Path(__file__).resolve().parents[1]
+_ROOT = pathlib.Path(__file__).resolve().parents[2]
 _REMEDY = "export MASKATTN_IMPLEMENTATION=xla"
 
 _CPU = cases.Device("cpu", None, None)

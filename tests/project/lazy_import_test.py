@@ -31,7 +31,7 @@ assert all(globals()[name] is getattr(maskattn, name) for name in maskattn.__all
 
 class LazyImportTest(absltest.TestCase):
     def test_flax_loads_when_a_layer_or_cache_is_first_named(self):
-        root = pathlib.Path(__file__).parents[1]
+        root = pathlib.Path(__file__).parents[2]
         run = subprocess.run([sys.executable, "-c", _PROGRAM], cwd=root, capture_output=True)
         self.assertEqual(run.returncode, 0, run.stderr.decode())
 

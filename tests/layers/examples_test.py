@@ -9,7 +9,7 @@ import sys
 import pytest
 from absl.testing import absltest, parameterized
 
-ROOT = pathlib.Path(__file__).parents[1]
+ROOT = pathlib.Path(__file__).parents[2]
 
 
 @pytest.mark.slow

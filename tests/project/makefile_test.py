@@ -10,7 +10,7 @@ import venv
 
 from absl.testing import absltest, parameterized
 
-_ROOT = pathlib.Path(__file__).resolve().parents[1]
+_ROOT = pathlib.Path(__file__).resolve().parents[2]
 _CONFIG = configparser.ConfigParser()
 _CONFIG.read(_ROOT / "setup.cfg")
 _BOUNDS = dict(line.split(">=") for line in _CONFIG["options"]["install_requires"].split())

@@ -11,7 +11,7 @@ import venv
 import pytest
 from absl.testing import absltest
 
-_ROOT = pathlib.Path(__file__).resolve().parents[1]
+_ROOT = pathlib.Path(__file__).resolve().parents[2]
 
 _IMPORT_HAS_NO_EFFECTS = """
 import sys
