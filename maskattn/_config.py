@@ -1,7 +1,5 @@
 """`Pallas`, the public configuration of the kernels."""
 
-from __future__ import annotations
-
 import dataclasses
 import re
 from typing import Literal

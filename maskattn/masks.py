@@ -5,8 +5,6 @@ Query `t` sits at position `i = t + query_offset`, and key `s` at `j = s`. Combi
 each of full size or 1.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import inspect

@@ -5,8 +5,6 @@ like a wrong result. Without an NVIDIA GPU the kernels are interpreted. The exit
 check fails.
 """
 
-from __future__ import annotations
-
 import argparse
 import functools
 import importlib.metadata

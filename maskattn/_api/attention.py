@@ -1,7 +1,5 @@
 """`dot_product_attention`: check, choose, run."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import Literal, Unpack, overload

@@ -1,7 +1,5 @@
 """Checks the arguments of an attention call, and makes a problem of them."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any

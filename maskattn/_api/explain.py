@@ -1,7 +1,5 @@
 """`explain`: which implementation a call gets, and which of its tiles are worked on."""
 
-from __future__ import annotations
-
 import dataclasses
 import enum
 import math

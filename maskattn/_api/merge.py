@@ -1,7 +1,5 @@
 """Joins attention over disjoint sets of keys."""
 
-from __future__ import annotations
-
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike

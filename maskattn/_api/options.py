@@ -1,7 +1,5 @@
 """The arguments of a call as the caller gave them: made once, by the public function."""
 
-from __future__ import annotations
-
 from typing import TypedDict
 
 import jax

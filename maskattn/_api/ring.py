@@ -1,7 +1,5 @@
 """`ring_attention`, for a caller's own `shard_map`."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from collections.abc import Hashable

@@ -1,7 +1,5 @@
 """The token order that gives each device of a ring the same work under a causal mask."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import jax

@@ -1,7 +1,5 @@
 """Backends that depend on where a program runs, which is known only when it is lowered."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 

@@ -3,8 +3,6 @@
 It shares no arithmetic with the paths that it checks, apart from the dropout pattern.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import NamedTuple
 

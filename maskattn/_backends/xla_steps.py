@@ -1,7 +1,5 @@
 """How much work one step of the blockwise path does, on each kind of device."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 import os

@@ -1,7 +1,5 @@
 """Small operations on sizes, indices and arrays."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """All that depends on JAX's version or its private names, apart from the interpreter."""
 
-from __future__ import annotations
-
 import contextlib
 import re
 from collections.abc import Iterator

@@ -9,8 +9,6 @@ the axes that follow, one letter each:
 An *operand* is an array with the axes "nts", each of full size or 1. That is the default.
 """
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable
 from typing import Any, dataclass_transform

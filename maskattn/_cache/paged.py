@@ -1,7 +1,5 @@
 """Attention over a pool of pages that sequences share, and writing to it."""
 
-from __future__ import annotations
-
 import dataclasses
 from typing import Any
 

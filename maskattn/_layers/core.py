@@ -134,11 +134,7 @@ def score_options(layer: Settings, sinks: jax.Array | None) -> Options:
 
 
 def attend(
-    prepared: Heads,
-    call: Call,
-    cache: KVCache | None,
-    options: Options,
-    hooks: heads.WeightHooks,
+    prepared: Heads, call: Call, cache: KVCache | None, options: Options, hooks: heads.WeightHooks
 ) -> tuple[jax.Array, KVCache | None]:
     """The output `[..., T, N, D]`, and the cache, if there is one, with this step added."""
     mask = checks.mask(call.mask)

@@ -5,8 +5,6 @@ Hidden scores are `-inf`. With nothing else in a row, an unguarded softmax compu
 partial results merge. None of them runs once a score.
 """
 
-from __future__ import annotations
-
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike

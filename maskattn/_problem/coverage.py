@@ -3,8 +3,6 @@
 Patterns here are padded to whole tiles. Nothing here holds an array with an entry a pair.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 

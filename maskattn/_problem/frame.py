@@ -1,7 +1,5 @@
 """The shape of one call, and how a caller's arrays become operands, as `records` defines them."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 

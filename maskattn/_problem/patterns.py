@@ -4,8 +4,6 @@ A leaf says which pairs of a tile it shows, and which tiles it rules out. Backen
 a new leaf needs no code in them.
 """
 
-from __future__ import annotations
-
 import abc
 import functools
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Cuts a problem into pieces that are problems too, and adds up their results."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable
 

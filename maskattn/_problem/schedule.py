@@ -3,8 +3,6 @@
 A lone `Range` needs no table. Any other pattern gets one in memory that is linear in the length.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import math

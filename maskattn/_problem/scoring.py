@@ -1,7 +1,5 @@
 """The way from a tile of `q . k` to its scores, dropout, and the way back, for every backend."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 

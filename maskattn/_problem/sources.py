@@ -1,7 +1,5 @@
 """Sources of K and V: where a sequence's tokens are stored, and what a stored number stands for."""
 
-from __future__ import annotations
-
 import abc
 import dataclasses
 from typing import ClassVar, Self

@@ -1,7 +1,5 @@
 """Score terms: each is one step from `q . k` towards a score, with that step's derivative."""
 
-from __future__ import annotations
-
 import abc
 from collections.abc import Callable, Sequence
 from typing import ClassVar, NamedTuple

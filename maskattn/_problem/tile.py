@@ -3,8 +3,6 @@
 That code is written once against `Tile`. `ArrayTile` serves XLA, and the kernels have their own.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """The calls that `python -m maskattn.selfcheck` makes, and how it judges their results."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator

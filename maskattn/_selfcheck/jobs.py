@@ -3,8 +3,6 @@
 A CUDA fault is sticky: every later call in its process fails too. So no process is used twice.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import math

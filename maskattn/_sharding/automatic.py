@@ -1,7 +1,5 @@
 """Automatic mesh axes, whose shardings only the compiler knows: `custom_partitioning`."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable

@@ -4,8 +4,6 @@ The layout is read off the types of Q, K and V. The call then runs with those ax
 so that masks, bias and the rest need not be sharded in any particular way.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

@@ -4,8 +4,6 @@ A backend is one device's work, and its loops and kernels need no such types. So
 on the way in, and restored on the way out.
 """
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Hashable
 

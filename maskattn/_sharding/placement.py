@@ -1,7 +1,5 @@
 """Fits a backend to the mesh that a call finds itself on."""
 
-from __future__ import annotations
-
 import abc
 import dataclasses
 import functools

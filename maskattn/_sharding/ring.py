@@ -9,8 +9,6 @@ All that a step sends is joined into one *parcel*. XLA keeps one collective in f
 transfers only one would overlap the kernel.
 """
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable
 

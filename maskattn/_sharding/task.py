@@ -1,7 +1,5 @@
 """One pass of a backend over a mesh: what it takes and gives, and one device's part of it."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 from typing import Any

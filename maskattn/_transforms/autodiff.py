@@ -5,8 +5,6 @@ The derivative is one linear primitive, whose transpose is the backend's backwar
 one gradient, and not one for each member that is summed afterwards.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence

@@ -4,8 +4,6 @@ Tiles, schedules and kernel grids need numbers. So a symbolic batch is run one e
 a symbolic length one block at a time, whose results are merged as a ring's are.
 """
 
-from __future__ import annotations
-
 import dataclasses
 
 import jax

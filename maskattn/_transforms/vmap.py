@@ -1,7 +1,5 @@
 """`vmap` over a backend: the mapped axis becomes one more batch axis, so one launch does it all."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import Any
