@@ -74,11 +74,10 @@ def _run(
 ) -> Iterator[tuple[_Row, Outcome, float]]:
     """Each row as it ends, with its seconds. The skipped ones come last."""
     reasons = {row: CHECKS[row.check].why_not(arch, row.head_size) for row in rows}
-    jobs = {
-        row: functools.partial(judge, *row, arch, interpret) for row in rows if not reasons[row]
-    }
+    runnable = (row for row in rows if not reasons[row])
+    work = {row: functools.partial(judge, *row, arch, interpret) for row in runnable}
     answers = {}
-    for row, event in jobs.run(jobs, limits, workers=workers, on_cpu=interpret):
+    for row, event in jobs.run(work, limits, workers=workers, on_cpu=interpret):
         if not isinstance(event, jobs.End):
             answers[row] = event  # It counts only if the process then exits cleanly.
         elif event.verdict == "done":

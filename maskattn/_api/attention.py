@@ -1,6 +1,5 @@
 """`dot_product_attention`: check, choose, run."""
 
-import functools
 from collections.abc import Callable
 from typing import Literal, Unpack, overload
 
@@ -120,26 +119,7 @@ def dot_product_attention(
     Returns:
       The output `[..., T, N, Dv]` in the query's dtype, and the log-sum-exp if it was asked for.
     """
-    options = Options(
-        bias,
-        mask,
-        scale=scale,
-        is_causal=is_causal,
-        query_seq_lengths=query_seq_lengths,
-        key_value_seq_lengths=key_value_seq_lengths,
-        local_window_size=local_window_size,
-        implementation=implementation,
-        return_residual=return_residual,
-        query_offset=query_offset,
-        softcap=softcap,
-        sinks=sinks,
-        alibi_slopes=alibi_slopes,
-        dropout_rate=dropout_rate,
-        dropout_rng=dropout_rng,
-        broadcast_dropout=broadcast_dropout,
-        precision=precision,
-    )
-    return attend(query, Stored(key, value), options)
+    return attend(query, Stored(key, value), Options.among(locals()))
 
 
 @compat.standard_settings()
@@ -155,12 +135,11 @@ def attend(query: ArrayLike, stored: Stored, options: Options) -> Attended:
             return call.on_reference()
         if is_alone:
             return autodiff.attend(choice.backend, call.compile())
-        return placement.attend(
-            choice.backend, call.compile(), layout, interpreted=choice.is_interpreted
-        )
+        return placement.run(choice.backend, call.compile(), layout, choice.is_interpreted)
 
-    enter = functools.partial(run, None) if is_alone else on_mesh(run, RESULT_AXES)
-    return returned(enter(query, stored, options), options)
+    if is_alone:
+        return returned(run(None, query, stored, options), options)
+    return returned(on_mesh(run, RESULT_AXES, query, stored, options), options)
 
 
 def returned(results: Results, options: Options) -> Attended:
@@ -180,14 +159,12 @@ def attention_weights(
         found = reference.weigh(call.unmasked, call.allowed(), call.precision, einsum)
         return jnp.asarray(found.weights, query.dtype)
 
-    return on_mesh(run, "nt-")(query, Stored(key, key), options)
+    return on_mesh(run, "nt-", query, Stored(key, key), options)
 
 
-def on_mesh[T](fn: Callable[..., T], axes: object) -> Callable[[ArrayLike, Stored, Options], T]:
+def on_mesh[T](
+    fn: Callable[..., T], axes: object, query: ArrayLike, stored: Stored, options: Options
+) -> T:
     """Calls `fn(layout, query, stored, options)`, whose results have these `axes`, on any mesh."""
-
-    def run(query: ArrayLike, stored: Stored, options: Options) -> T:
-        arrays, is_paged = (query, stored.key, stored.value), stored.page_table is not None
-        return explicit.run(fn, axes, (query, stored, options), arrays, is_paged)
-
-    return run
+    arrays, is_paged = (query, stored.key, stored.value), stored.page_table is not None
+    return explicit.run(fn, axes, (query, stored, options), arrays, is_paged)

@@ -19,7 +19,6 @@ from maskattn._problem.masks import Mask
 from maskattn._problem.problem import Problem, Results
 from maskattn._problem.scoring import Dropout, Scoring
 
-_DTYPES = tuple(map(jnp.dtype, (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64)))
 FLOAT8 = jnp.dtype(jnp.float8_e4m3fn)
 
 
@@ -45,7 +44,7 @@ class Call:
         return jnp.array(True) if self.mask is None else self.mask._define(self.frame)
 
     def on_reference(self) -> Results:
-        return reference.attend(self.unmasked, self.allowed(), self.precision)
+        return reference.run(self.unmasked, self.allowed(), self.precision)
 
 
 def check(
@@ -78,9 +77,7 @@ def _check_arrays(
     query: object, key: object, value: object, quantised: bool, paged: bool
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     names = ("query", "key_pages", "value_pages") if paged else ("query", "key", "value")
-    q, k, v = arrays = [
-        checks.floats(n, x) for n, x in zip(names, (query, key, value), strict=True)
-    ]
+    q, k, v = arrays = list(map(checks.floats, names, (query, key, value)))
     for name, x in zip(names, arrays, strict=True):
         if x.ndim < 3 or 0 in x.shape[-2:]:
             raise ValueError(
@@ -93,7 +90,7 @@ def _check_arrays(
                 f"{name} cannot have a symbolic number of heads, head size or page size, got shape "
                 f"{x.shape}. Export with numbers for those; batch axes and lengths may be symbolic."
             )
-    if q.dtype not in _DTYPES:
+    if q.dtype not in checks.FLOATS:
         raise TypeError(f"query must be bfloat16, float16, float32 or float64, got {q.dtype}")
     if k.dtype != v.dtype or k.dtype != (FLOAT8 if quantised else q.dtype):
         wanted = "be float8_e4m3fn where scales are given" if quantised else "have query's dtype"

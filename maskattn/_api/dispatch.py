@@ -145,16 +145,13 @@ def _kernels(config: Pallas, problem: Problem) -> Kernels:
     gpu = Gpu.named(config.arch or present or "sm90", config.family, config.interpret)
     if present is not None and not config.interpret:
         gpu.require_runs_on(present)
-    reproducible = config.reproducible or _DETERMINISTIC_FLAG.search(
-        os.environ.get("XLA_FLAGS", "")
-    )
-    kernels = Kernels(
-        gpu, bool(reproducible), config.forward_tiles, config.backward_tiles, config.persistent
-    )
+    is_flagged = bool(_DETERMINISTIC_FLAG.search(os.environ.get("XLA_FLAGS", "")))
+    tiles = config.forward_tiles, config.backward_tiles
+    kernels = Kernels(gpu, config.reproducible or is_flagged, *tiles, config.persistent)
     problem = symbolic.piece(problem)
-    if checks.is_symbolic(*problem.source.key.shape):
+    if checks.is_symbolic(*(shape := problem.source.key.shape)):
         raise UnsupportedError(
-            f"the kernels need a fixed number of pages, got key_pages of shape {problem.source.key.shape[-4:]}"
+            f"the kernels need a fixed number of pages, got key_pages of shape {shape[-4:]}"
         )
     kernels.check(problem)
     return kernels

@@ -77,10 +77,8 @@ class Explanation:
         low = high = tiles
         for axis in 0, 1:
             starts = np.arange(0, tiles.shape[axis], step)
-            low, high = (
-                np.minimum.reduceat(low, starts, axis),
-                np.maximum.reduceat(high, starts, axis),
-            )
+            low = np.minimum.reduceat(low, starts, axis)
+            high = np.maximum.reduceat(high, starts, axis)
         marks = np.where(low == high, low, TileKind.PARTIAL)
         return "\n".join("".join(_MARKS[kind] for kind in row) for row in marks)
 
@@ -184,10 +182,8 @@ def tile_kinds(problem: Problem, *, key_major: bool = False) -> jax.Array:
             f"explain can map at most {_MAX_TILES} tiles, and this call has {count}. Ask about "
             "fewer or shorter sequences."
         )
-    table, steps = (
-        schedule.plan(pattern, at, key_major=key_major).table,
-        jnp.arange(columns, dtype=jnp.int32),
-    )
+    table = schedule.plan(pattern, at, key_major=key_major).table
+    steps = jnp.arange(columns, dtype=jnp.int32)
 
     def of_row(index: jax.Array) -> jax.Array:
         *owner, row = unravel(index, (*owners, rows))

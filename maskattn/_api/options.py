@@ -1,6 +1,8 @@
 """The arguments of a call as the caller gave them: made once, by the public function."""
 
-from typing import TypedDict
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, Self, TypedDict
 
 import jax
 from jax.lax import PrecisionLike
@@ -35,6 +37,12 @@ class Options:
     dropout_rng: jax.Array | None = None
     broadcast_dropout: bool = False
     precision: PrecisionLike = None
+
+    @classmethod
+    def among(cls, arguments: Mapping[str, Any]) -> Self:
+        """The options in a public function's `locals()`. Those that it lacks keep their default."""
+        names = {field.name for field in dataclasses.fields(cls)}
+        return cls(**{name: x for name, x in arguments.items() if name in names})
 
 
 @record

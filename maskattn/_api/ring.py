@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Hashable
-from typing import Literal, Unpack
+from typing import Literal, Unpack, overload
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +27,32 @@ from maskattn._sharding.layout import Axes, Layout
 from maskattn._sharding.ring import Ring
 
 
+@overload
+def ring_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = None,
+    mask: Mask | ArrayLike | None = None,
+    *,
+    axis_name: Hashable | tuple[Hashable, ...],
+    order: Literal["contiguous", "zigzag"] = "contiguous",
+    return_residual: Literal[False] = False,
+    **keywords: Unpack[Keywords],
+) -> jax.Array: ...
+@overload
+def ring_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = None,
+    mask: Mask | ArrayLike | None = None,
+    *,
+    axis_name: Hashable | tuple[Hashable, ...],
+    order: Literal["contiguous", "zigzag"] = "contiguous",
+    return_residual: Literal[True],
+    **keywords: Unpack[Keywords],
+) -> tuple[jax.Array, jax.Array]: ...
 def ring_attention(
     query: ArrayLike,
     key: ArrayLike,
@@ -65,19 +91,17 @@ def ring_attention(
     if not isinstance(order, str) or order not in ("contiguous", "zigzag"):
         raise ValueError(f'order must be "contiguous" or "zigzag", got {order!r}')
     require_known("ring_attention", keywords, Keywords)
-    options = Options(
-        bias, mask, return_residual=checks.switch("return_residual", return_residual), **keywords
-    )
+    checks.switch("return_residual", return_residual)
+    options = Options(bias, mask, return_residual=return_residual, **keywords)
     if isinstance(options.implementation, str) and options.implementation == "reference":
         raise ValueError(
             'implementation must not be "reference", which has no ring. Pass "xla", or call '
             "dot_product_attention on the whole sequence."
         )
-    run = attention.on_mesh(
-        functools.partial(_attend, axes, order == "zigzag"), attention.RESULT_AXES
-    )
+    run = functools.partial(_run_ring, axes, order == "zigzag")
     with compat.standard_settings():
-        return attention.returned(run(query, Stored(key, value), options), options)
+        results = attention.on_mesh(run, attention.RESULT_AXES, query, Stored(key, value), options)
+        return attention.returned(results, options)
 
 
 def _manual_axes(axis_name: object) -> Axes:
@@ -92,7 +116,7 @@ def _manual_axes(axis_name: object) -> Axes:
     return axes
 
 
-def _attend(
+def _run_ring(
     axes: Axes,
     zigzag: bool,
     layout: Layout | None,
@@ -116,15 +140,13 @@ def _attend(
     choice = dispatch.choose(call, options.implementation)
     if choice.backend is None:  # There are no pairs, and so nothing to mask or to score.
         bare = dataclasses.replace(call.unmasked, scoring=Scoring(1.0))
-        return reference.attend(bare, jnp.array(True), None)
+        return reference.run(bare, jnp.array(True), None)
     problem = call.compile()
     if manual.varying_axes(lax.axis_index(axes)):  # Results vary even if no argument does.
         problem = manual.vary(problem, frozenset(axes))
     mesh_axes = jax.sharding.get_abstract_mesh().axis_names
     ring = lambda backend: Ring(backend, mesh_axes, axes, axes, zigzag)
-    return placement.attend(
-        choice.backend, problem, layout, interpreted=choice.is_interpreted, ring=ring
-    )
+    return placement.run(choice.backend, problem, layout, choice.is_interpreted, ring)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -65,7 +65,7 @@ def weigh(
     return Weights(weights, lse, seen, sees)
 
 
-def attend(problem: Problem, allowed: jax.Array, precision: PrecisionLike) -> Results:
+def run(problem: Problem, allowed: jax.Array, precision: PrecisionLike) -> Results:
     """Its log-sum-exp has any sink in it."""
     weights, lse, seen, sees = weigh(problem, allowed, precision)
     if problem.source.gain is not None:

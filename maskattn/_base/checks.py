@@ -5,12 +5,14 @@ import math
 import numbers
 import os
 import warnings
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 INT32 = np.iinfo(np.int32)
+FLOATS = tuple(map(jnp.dtype, (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64)))
 # `contextlib` has the frames of this package's decorators.
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _OWN_FRAMES = _PACKAGE, os.path.splitext(contextlib.__file__)[0]
@@ -25,7 +27,12 @@ def warn(message: str) -> None:
 
 def is_symbolic(*sizes: object) -> bool:
     """Whether any of `sizes` is one of `jax.export`'s symbolic dimensions."""
-    return any(map(jax.export.is_symbolic_dim, sizes))
+    return any(map(jax.export.is_symbolic_dim, sizes))  # type: ignore[arg-type]
+
+
+def broadcasts(shape: Sequence[int], full: Sequence[int]) -> bool:
+    """Whether an array of `shape` broadcasts to exactly `full`."""
+    return len(shape) <= len(full) and all(n in (1, m) for n, m in zip(shape[::-1], full[::-1]))
 
 
 def array(name: str, x: object) -> AnyArray:
@@ -135,6 +142,6 @@ def switch(name: str, x: object) -> bool:
     """`x` as a Python bool. It shapes the program, so it cannot be traced."""
     if isinstance(x, jax.core.Tracer):
         raise TypeError(f"{name} must be a Python bool, got a traced value; make it static")
-    if np.ndim(x) != 0 or x not in (False, True):
+    if np.ndim(x) != 0 or x not in (False, True):  # type: ignore[arg-type]
         raise TypeError(f"{name} must be True or False, got {x!r}")
     return bool(x)

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -30,7 +29,7 @@ def _is_part(x: object) -> bool:
     return isinstance(x, Mask) and not isinstance(x, joins)
 
 
-def step_mask(given: Any, causal_step: Any) -> Mask | None:
+def step_mask(given: object, causal_step: bool) -> Mask | None:
     """The caller's mask and `causal()`, unless it names that itself or `causal_step` is False."""
     mask = None if given is None else _masks.as_mask("mask", given)
     names_causal = any(isinstance(part, _masks.Causal) for part in parts(mask))
@@ -39,12 +38,12 @@ def step_mask(given: Any, causal_step: Any) -> Mask | None:
     return mask
 
 
-def both(first: Mask, second: Any) -> Mask:
+def both(first: Mask, second: object) -> Mask:
     """`first & second`, where `second` may be None."""
     return first if second is None else first & _masks.as_mask("mask", second)
 
 
-def over_slots(name: str, x: Any, capacity: int) -> Any:
+def over_slots(name: str, x: object, capacity: int) -> _checks.AnyArray:
     """Pads an array's key axis with zeros. The cache's own mask hides what is added."""
     x, slots = _checks.array(name, x), storage.num_slots(capacity)
     if x.ndim == 0 or x.shape[-1] in (1, slots):
@@ -87,7 +86,7 @@ def refuse_positions(part: Mask) -> None:
         )
 
 
-def check_rolling(bias: Any, mask: Mask | None, window: int) -> None:
+def check_rolling(bias: object, mask: Mask | None, window: int) -> None:
     """A rolling cache has no lasting slots to address, so only a key's distance can count."""
     if bias is not None:
         raise ValueError(
@@ -116,10 +115,8 @@ def warn_if_padding_counts(
 ) -> None:
     """Warns where padding that takes slots makes a step differ from the run without padding.
 
-    Args:
-        mask: the caller's.
-        real: `[..., n]`, nonzero for the real tokens among some consecutive slots.
-        has_distances: whether ALiBi or a rolling cache's window measures distances between slots.
+    `real [..., n]` marks the real tokens among consecutive slots. `has_distances` says whether
+    ALiBi or a rolling cache's window measures distances between slots.
     """
     if real is None or real.shape[-1] < 2:
         return

@@ -1,6 +1,5 @@
 """Checks that caches, pages and layers share. Each returns a normal form, or raises."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,21 +12,13 @@ from maskattn._base import checks as _checks
 from maskattn._cache import storage
 from maskattn._problem.coordinates import MAX_LENGTH
 
-_FLOATS = tuple(map(jnp.dtype, (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)))
 
-
-def broadcasts(shape: Sequence[int], target: Sequence[int]) -> bool:
-    return len(shape) <= len(target) and all(
-        n in (1, wanted) for n, wanted in zip(reversed(shape), reversed(target))
-    )
-
-
-def size(name: str, x: Any) -> int:
+def size(name: str, x: object) -> int:
     """A positive int, small enough that adding two cannot overflow an int32 index."""
     return fixed(name, x if _checks.is_symbolic(x) else _checks.count(name, x, low=1))
 
 
-def batch_shape(shape: Any, name: str = "batch_shape") -> tuple[Any, ...]:
+def batch_shape(shape: Any, name: str = "batch_shape") -> tuple[int, ...]:
     """Ints, or `jax.export`'s symbolic sizes."""
     sizes = tuple(shape) if isinstance(shape, (tuple, list)) else (shape,)
     is_symbolic = _checks.is_symbolic
@@ -43,9 +34,7 @@ def fixed(name: str, n: Any, limit: int = MAX_LENGTH) -> int:
     return n
 
 
-def window(given: Any, capacity: int) -> int | None:
-    if given is None:
-        return None
+def window(given: int, capacity: int) -> int:
     if size("window", given) > capacity:
         raise ValueError(f"window must be at most the capacity, {capacity}, but got {given}.")
     return int(given)
@@ -57,7 +46,7 @@ def storage_dtype(dtype: Any) -> np.dtype:
         result = jnp.dtype(dtype)
     except TypeError:
         raise TypeError(f"{wanted}, but got {dtype!r}.") from None
-    if dtype is None or result not in (*_FLOATS, FLOAT8):
+    if dtype is None or result not in (*_checks.FLOATS, FLOAT8):
         raise TypeError(f"{wanted}, but got {dtype and result}.")
     stored = jax.dtypes.canonicalize_dtype(result)
     if stored != result and dtype is not float:
@@ -65,7 +54,7 @@ def storage_dtype(dtype: Any) -> np.dtype:
     return stored
 
 
-def sharding(given: Any, batch_rank: int) -> NamedSharding | None:
+def sharding(given: object, batch_rank: int) -> NamedSharding | None:
     if given is None:
         return None
     if isinstance(given, PartitionSpec):
@@ -88,7 +77,7 @@ def sharding(given: Any, batch_rank: int) -> NamedSharding | None:
     return given
 
 
-def step(name: str, x: Any, stored: jax.Array, length: int | None = None) -> jax.Array:
+def step(name: str, x: object, stored: jax.Array, length: int | None = None) -> jax.Array:
     """A step's keys or values, which must match their storage."""
     x = _checks.array(name, x)
     batch, tail = stored.shape[:-3], stored.shape[-2:]
@@ -99,7 +88,7 @@ def step(name: str, x: Any, stored: jax.Array, length: int | None = None) -> jax
     return _tokens(name, x, stored)
 
 
-def query(x: Any, stored: jax.Array) -> jax.Array:
+def query(x: object, stored: jax.Array) -> jax.Array:
     x = _checks.array("query", x)
     if x.ndim != stored.ndim or x.shape[:-3] != stored.shape[:-3]:
         wanted = ", ".join(map(str, (*stored.shape[:-3], "T", "N", stored.shape[-1])))
@@ -110,7 +99,7 @@ def query(x: Any, stored: jax.Array) -> jax.Array:
 def _tokens(name: str, given: _checks.AnyArray, stored: jax.Array) -> jax.Array:
     fixed(f"The number of tokens in {name}", given.shape[-3])
     x = jnp.asarray(given)
-    if x.dtype not in (*_FLOATS, stored.dtype):
+    if x.dtype not in (*_checks.FLOATS, stored.dtype):
         raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, but got {x.dtype}.")
     if stored.dtype not in (x.dtype, FLOAT8):
         raise TypeError(
@@ -120,10 +109,14 @@ def _tokens(name: str, given: _checks.AnyArray, stored: jax.Array) -> jax.Array:
     return x
 
 
-def per_token(name: str, x: Any, shape: tuple[int, ...]) -> Any:
+def per_token(name: str, x: object, shape: tuple[int, ...]) -> _checks.AnyArray:
     """An array `[..., T]` whose batch axes are all there, each full or 1, or all left out."""
     x = _checks.array(name, x)
-    if x.ndim not in (1, len(shape)) or x.shape[-1] != shape[-1] or not broadcasts(x.shape, shape):
+    if (
+        x.ndim not in (1, len(shape))
+        or x.shape[-1] != shape[-1]
+        or not _checks.broadcasts(x.shape, shape)
+    ):
         raise ValueError(f"{name} must have shape {shape}, one a token, but got {x.shape}.")
     return x
 
@@ -136,7 +129,7 @@ class Valid(NamedTuple):
     failed: jax.Array | None  # bool[...]: a traced entry is negative or NaN. None if none can be.
 
 
-def valid(given: Any, shape: tuple[int, ...]) -> Valid | None:
+def valid(given: object, shape: tuple[int, ...]) -> Valid | None:
     """The one rule for `valid [..., T]`: booleans, or 0s and 1s of any real dtype."""
     if given is None:
         return None
@@ -153,11 +146,8 @@ def valid(given: Any, shape: tuple[int, ...]) -> Valid | None:
     return Valid(given, real, None)
 
 
-def nan_where_failed(results: Any, *failures: jax.Array | None) -> Any:
-    """Puts NaN throughout each sequence that one of the `failures [...]` marks, in every result.
-
-    This is how a traced value is refused.
-    """
+def nan_where_failed[T](results: T, *failures: jax.Array | None) -> T:
+    """Refuses traced values: every result is NaN in the sequences that `failures [...]` mark."""
 
     def mark(x: jax.Array) -> jax.Array:
         for failed in failures:
@@ -169,9 +159,9 @@ def nan_where_failed(results: Any, *failures: jax.Array | None) -> Any:
     return jax.tree.map(mark, results)
 
 
-def lengths(given: Any, shape: tuple[int, ...]) -> jax.Array:
+def lengths(given: object, shape: tuple[int, ...]) -> jax.Array:
     given = _checks.int32s("lengths", given, low=0)
-    if not broadcasts(given.shape, shape):
+    if not _checks.broadcasts(given.shape, shape):
         raise ValueError(f"lengths must be a scalar or have shape {shape}, but got {given.shape}.")
     return jnp.asarray(given).reshape((1,) * (len(shape) - given.ndim) + given.shape)
 

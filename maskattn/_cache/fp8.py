@@ -39,8 +39,7 @@ def checked_scale(
 
 def unusable(key_scale: jax.Array | None, value_scale: jax.Array | None) -> jax.Array | None:
     """`[...]`: where scales `[..., K]` hold a value that would have been refused if known."""
-    scales = [scale for scale in (key_scale, value_scale) if scale is not None]
-    if not scales:
+    if not (scales := [scale for scale in (key_scale, value_scale) if scale is not None]):
         return None
     both, limits = jnp.stack(scales, -1), np.finfo(np.float32)
     return ~((both >= limits.tiny) & (both <= limits.max)).all((-2, -1))

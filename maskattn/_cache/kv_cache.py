@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Unpack
+from typing import Literal, Unpack, overload
 
 import jax
 import jax.numpy as jnp
@@ -98,7 +98,7 @@ class KVCache:
         key_dim = value_dim = checks.size("head_dim", head_dim)
         if value_head_dim is not None:
             value_dim = checks.size("value_head_dim", value_head_dim)
-        window = checks.window(window, capacity)
+        window = None if window is None else checks.window(window, capacity)
         dtype = checks.storage_dtype(dtype)
         slots = storage.num_slots(capacity)
         placement = checks.sharding(sharding, len(batch))
@@ -153,13 +153,35 @@ class KVCache:
                 " Create the cache with a larger capacity."
             )
         flags = checks.valid(valid, key.shape[:-2])
-        if flags is None:
-            appended = _append(self, key, value, jnp.ones(key.shape[:-2], jnp.bool_), None)
-        else:
-            appended = _append(self, key, value, flags.real, flags.failed)
+        real = jnp.ones(key.shape[:-2], jnp.bool_) if flags is None else flags.real
+        appended = _append(self, key, value, real, None if flags is None else flags.failed)
         checks.fits(appended.overflowed, self.lengths, self.capacity, length)
         return appended
 
+    @overload
+    def attend(
+        self,
+        query: ArrayLike,
+        bias: ArrayLike | None = None,
+        mask: masks.Mask | ArrayLike | None = None,
+        *,
+        valid: ArrayLike | None = None,
+        causal_step: bool = True,
+        return_residual: Literal[False] = False,
+        **keywords: Unpack[ScoreKeywords],
+    ) -> jax.Array: ...
+    @overload
+    def attend(
+        self,
+        query: ArrayLike,
+        bias: ArrayLike | None = None,
+        mask: masks.Mask | ArrayLike | None = None,
+        *,
+        valid: ArrayLike | None = None,
+        causal_step: bool = True,
+        return_residual: Literal[True],
+        **keywords: Unpack[ScoreKeywords],
+    ) -> tuple[jax.Array, jax.Array]: ...
     def attend(
         self,
         query: ArrayLike,
@@ -195,7 +217,7 @@ class KVCache:
         options = Options(bias, mask, return_residual=return_residual, **keywords)
         query = checks.query(query, self.key)
         flags = checks.valid(valid, query.shape[:-2])
-        return view.attend(self, query, options, flags, causal_step)
+        return view.attend_to_cache(self, query, options, flags, causal_step)
 
     def truncate(self, lengths: ArrayLike) -> KVCache:
         """Rolls each sequence back to at most `lengths` slots. A length of 0 resets it.

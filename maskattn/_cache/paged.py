@@ -1,7 +1,7 @@
 """Attention over a pool of pages that sequences share, and writing to it."""
 
 import dataclasses
-from typing import Any
+from typing import Any, Literal, TypedDict, Unpack, overload
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from maskattn._api import attention
 from maskattn._api import call as _call
 from maskattn._api.options import Attended, Implementation, Options, Stored
 from maskattn._base import checks as _checks
+from maskattn._base.arrays import Index
 from maskattn._base.checks import AnyArray
 from maskattn._cache import addressing, checks, fp8, storage
 from maskattn._problem import masks as _masks
@@ -23,6 +24,44 @@ from maskattn._sharding import explicit
 _FAILED = -1  # The length of a sequence whose tokens could not be written.
 
 
+class _PagedKeywords(TypedDict, total=False):
+    """Those of `paged_attention`, for its overloads."""
+
+    mask: Mask | ArrayLike | None
+    valid: ArrayLike | None
+    causal_step: bool
+    scale: ArrayLike | None
+    local_window_size: int | tuple[int, int] | None
+    softcap: float | None
+    sinks: ArrayLike | None
+    alibi_slopes: ArrayLike | None
+    key_scale: ArrayLike | None
+    value_scale: ArrayLike | None
+    implementation: Implementation
+
+
+@overload
+def paged_attention(
+    query: ArrayLike,
+    key_pages: ArrayLike,
+    value_pages: ArrayLike,
+    page_table: ArrayLike,
+    lengths: ArrayLike,
+    *,
+    return_residual: Literal[False] = False,
+    **keywords: Unpack[_PagedKeywords],
+) -> jax.Array: ...
+@overload
+def paged_attention(
+    query: ArrayLike,
+    key_pages: ArrayLike,
+    value_pages: ArrayLike,
+    page_table: ArrayLike,
+    lengths: ArrayLike,
+    *,
+    return_residual: Literal[True],
+    **keywords: Unpack[_PagedKeywords],
+) -> tuple[jax.Array, jax.Array]: ...
 def paged_attention(
     query: ArrayLike,
     key_pages: ArrayLike,
@@ -60,16 +99,14 @@ def paged_attention(
       valid: `[..., T]`: the step's real tokens, as given to `append_to_pages`. They are the
         sequence's last, wherever the padding lies, and other rows give 0. By default all are real.
       causal_step: False leaves the order to `mask`, so the queries need not be the last tokens.
-      scale: As in `dot_product_attention`, like all that follow but the two scales of the pages.
+      scale: As in `dot_product_attention`, as are `softcap`, `sinks` and `alibi_slopes`.
       local_window_size: How many tokens before itself a query sees.
-      softcap: Caps the scaled scores.
-      sinks: `[N]`.
-      alibi_slopes: `[N]`.
       key_scale: For float8 pages, a scalar or `[K]` that the keys are multiplied by; 1 by default.
       value_scale: The same for the values.
       implementation: The kernels need a page size that is a multiple of 16.
       return_residual: Also returns the log-sum-exp.
     """
+    options = Options.among(locals())
     query = _tokens("query", query)
     if query.ndim < 3:
         raise ValueError(f"query must have shape [..., T, heads, head_size], got {query.shape}")
@@ -79,7 +116,7 @@ def paged_attention(
     scales = _scale("key_scale", key_scale, keys), _scale("value_scale", value_scale, values)
     flags = checks.valid(valid, query.shape[:-2])
     visible = addressing.step_mask(mask, causal_step)
-    added: Any = steps
+    added: Index = steps
     if flags is not None:
         real = _by_sequence(flags.real, query)
         added = real.sum(-1, dtype=jnp.int32)
@@ -99,17 +136,8 @@ def paged_attention(
     if flags is not None and causal_step:
         failed |= _too_short(counts, added)
     counts = jnp.where(failed, 0, counts)
-    options = Options(
-        mask=addressing.both(masks.lengths(key=counts), visible),
-        query_offset=counts - steps,
-        scale=scale,
-        local_window_size=local_window_size,
-        softcap=softcap,
-        sinks=sinks,
-        alibi_slopes=alibi_slopes,
-        implementation=implementation,
-        return_residual=return_residual,
-    )
+    visible = addressing.both(masks.lengths(key=counts), visible)
+    options = dataclasses.replace(options, mask=visible, query_offset=counts - steps)
     stored = Stored(keys, values, jnp.clip(table, 0, len(keys) - 1), *scales)
     results = attention.attend(query, stored, options)
     if flags is not None and steps > 1:
@@ -242,23 +270,22 @@ def _out_of_range(pool: jax.Array, table: AnyArray, start: Any, stop: Any, name:
     used = jnp.maximum(edges, start[..., None]) < jnp.minimum(edges + page_size, stop[..., None])
     wrong = used & ((table < 0) | (table >= count))
     beyond = jnp.asarray((stop < 0) | (stop > capacity))
-    if (flags := _checks.known(beyond)) is not None and flags.any():
+    if (at := checks.first_known(beyond)) is not None:
         raise ValueError(
             f"{name} must be from 0 to {capacity}, which is {table.shape[-1]} pages of "
-            f"{page_size}, got {np.asarray(stop)[flags][0]}"
+            f"{page_size}, got {np.asarray(stop)[at]}"
         )
-    if (flags := _checks.known(wrong)) is not None and flags.any():
-        at = np.argwhere(flags)[0]
+    if (at := checks.first_known(wrong)) is not None:
         raise ValueError(
-            f"page_table{at.tolist()} is in use, so it must be a page from 0 to {count - 1}, got "
-            f"{np.asarray(table)[tuple(at)]}"
+            f"page_table{list(at)} is in use, so it must be a page from 0 to {count - 1}, got "
+            f"{np.asarray(table)[at]}"
         )
     return beyond | wrong.any(-1)
 
 
-def _too_short(counts: AnyArray, added: jax.Array) -> jax.Array:
+def _too_short(counts: AnyArray, added: Index) -> jax.Array:
     """Which sequences have fewer tokens than their own step. Raises if that is known."""
-    short = added > counts
+    short = jnp.asarray(added > counts)
     if (index := checks.first_known(short)) is not None:
         raise ValueError(
             f"lengths must include the step's real tokens, but sequence {list(index)} has length "

@@ -5,19 +5,20 @@ mapped over those axes rather than indexed by them, which is what lets XLA parti
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
+from maskattn._base.arrays import pad_to, round_up
+
 SLOT_MULTIPLE = 128
 """Storage is rounded up to this, so that no implementation has to pad, and so copy, a cache."""
 
 
 def num_slots(capacity: int) -> int:
-    return -(-capacity // SLOT_MULTIPLE) * SLOT_MULTIPLE
+    return round_up(capacity, SLOT_MULTIPLE)
 
 
 def arange(length: int, rank: int) -> jax.Array:
@@ -55,8 +56,7 @@ def held_index(lengths: jax.Array, capacity: int) -> jax.Array:
 
 def rounded_up(x: jax.Array, fill: int = 0) -> jax.Array:
     """Extends `[..., capacity]` to the length of the storage."""
-    extra = num_slots(x.shape[-1]) - x.shape[-1]
-    return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, extra)], constant_values=fill)
+    return pad_to(x, -1, num_slots(x.shape[-1]), fill)
 
 
 def real_span(valid: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -88,7 +88,7 @@ def _split_zeros(shape: tuple[int, ...], dtype: DTypeLike, sharding: NamedShardi
     return x
 
 
-def _over_axes(sharding: NamedSharding, axes: Sequence[Any]) -> NamedSharding:
+def _over_axes(sharding: NamedSharding, axes: Sequence[object]) -> NamedSharding:
     kept = (tuple(a for a in jax.tree.leaves(entry) if a in axes) for entry in sharding.spec)
     return NamedSharding(sharding.mesh, PartitionSpec(*(entry or None for entry in kept)))
 

@@ -26,10 +26,10 @@ class _View(NamedTuple):
     key: jax.Array
     value: jax.Array
     mask: masks.Mask
-    query_offset: jax.Array | None
+    offset: jax.Array | None  # Of the queries.
 
 
-def attend(
+def attend_to_cache(
     cache: KVCache,
     query: jax.Array,
     options: Options,
@@ -73,13 +73,10 @@ def attend(
     # Under `jit` the cache is traced, and only this step's padding can still be known.
     is_known = cache.window is None and not isinstance(cache.valid, jax.core.Tracer)
     tokens = cache.valid if is_known else None if valid is None else valid.given
-    addressing.warn_if_padding_counts(
-        mask, tokens, has_distances=has_alibi or cache.window is not None
-    )
+    has_distances = has_alibi or cache.window is not None
+    addressing.warn_if_padding_counts(mask, tokens, has_distances=has_distances)
     stored = Stored(seen.key, seen.value, None, cache.key_scale, cache.value_scale)
-    options = dataclasses.replace(
-        options, bias=bias, mask=seen.mask, query_offset=seen.query_offset
-    )
+    options = dataclasses.replace(options, bias=bias, mask=seen.mask, query_offset=seen.offset)
     return checks.nan_where_failed(run(query, stored, options), *failures)
 
 
@@ -124,9 +121,8 @@ def _visible_by_age(cache: KVCache, mask: masks.Mask) -> jax.Array:
     varies = any(jnp.ndim(size) for size in jax.tree.leaves(mask))
     last = cache.capacity - 1
     row = mask.to_array(1, cache.capacity, query_offset=last, batch_shape=batch if varies else ())
-    return storage.shard_like(
-        jnp.broadcast_to(row[..., 0, 0, ::-1], cache.valid.shape), cache.valid
-    )
+    by_age = jnp.broadcast_to(row[..., 0, 0, ::-1], cache.valid.shape)
+    return storage.shard_like(by_age, cache.valid)
 
 
 def _needs_evicted(

@@ -1,5 +1,6 @@
 """The attention function for Flax's own layers."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -67,25 +68,14 @@ def flax_attention_fn(
         einsum = functools.partial(jnp.einsum, precision=precision, _dot_general=einsum_dot_general)
         qk_attn_weights_einsum = attn_weights_value_einsum = einsum
         precision = None
-    options = Options(
-        bias=bias,
-        mask=checks.mask(mask),
-        is_causal=is_causal,
-        query_offset=query_offset,
-        implementation=implementation,
-        precision=precision,
-        scale=scale,
-        softcap=softcap,
-        sinks=sinks,
-        alibi_slopes=alibi_slopes,
-    )
-    if not deterministic:
-        options = heads.with_dropout(options, dropout_rate, dropout_rng, broadcast_dropout)
+    options = dataclasses.replace(Options.among(locals()), mask=checks.mask(mask))
+    if deterministic:
+        options = dataclasses.replace(options, dropout_rate=0.0, dropout_rng=None)
     hooks = heads.WeightHooks(sower(module), qk_attn_weights_einsum, attn_weights_value_einsum)
-    return checks.nan_where_additive(heads.attend(q, Stored(k, v), options, hooks), mask)
+    return checks.nan_where_additive(hooks.run(q, Stored(k, v), options), mask)
 
 
-def sower(module: Any) -> Callable[[jax.Array], Any] | None:
+def sower(module: object) -> Callable[[jax.Array], object] | None:
     """What stores attention weights in `module`, where Flax's layers would put them."""
     if module is None:
         return None
@@ -96,7 +86,7 @@ def sower(module: Any) -> Callable[[jax.Array], Any] | None:
     raise TypeError(f"module must be an NNX or Linen module, but got {type(module).__name__}.")
 
 
-def refuse_foreign(attention_fn: Any) -> None:
+def refuse_foreign(attention_fn: object) -> None:
     """Raises unless `attention_fn` asks for plain attention, which is what our layers compute."""
     plain = (flax_attention_fn, nnx.dot_product_attention, linen.dot_product_attention)
     if not any(attention_fn is known for known in plain):

@@ -1,5 +1,6 @@
 """Checks of the arguments that both layers take."""
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,13 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax.core import FrozenDict
+from jax.typing import DTypeLike
 
 from maskattn import masks
 from maskattn._base import checks as _checks
 from maskattn._cache import checks as cache_checks
 
 
-def head_dim(qkv_features: Any, num_heads: Any, num_kv_heads: Any) -> int:
+def head_dim(qkv_features: int, num_heads: int, num_kv_heads: int | None) -> int:
     heads = cache_checks.size("num_heads", num_heads)
     width = cache_checks.size("qkv_features", qkv_features)
     if num_kv_heads is not None and heads % cache_checks.size("num_kv_heads", num_kv_heads):
@@ -23,23 +25,21 @@ def head_dim(qkv_features: Any, num_heads: Any, num_kv_heads: Any) -> int:
     return width // heads
 
 
-def features(**sizes: Any) -> None:
+def features(**sizes: int | None) -> None:
     for name, size in sizes.items():
         if size is not None:
             cache_checks.size(name, size)
 
 
-def dtypes(**given: Any) -> None:
+def dtypes(**given: DTypeLike | None) -> None:
     for name, dtype in given.items():
-        try:
-            is_float = dtype is None or jnp.issubdtype(dtype, jnp.floating)
-        except TypeError:
-            is_float = False
-        if not is_float:
-            raise TypeError(f"{name} must be a floating-point dtype, but got {dtype!r}.")
+        with contextlib.suppress(TypeError):
+            if dtype is None or jnp.issubdtype(dtype, jnp.floating):
+                continue
+        raise TypeError(f"{name} must be a floating-point dtype, but got {dtype!r}.")
 
 
-def hooks(normalize_qk: bool, query_norm: Any, key_norm: Any, rope: Any) -> None:
+def hooks(normalize_qk: bool, query_norm: object, key_norm: object, rope: object) -> None:
     for name, hook in dict(query_norm=query_norm, key_norm=key_norm, rope=rope).items():
         if hook is not None and (not callable(hook) or isinstance(hook, type)):
             raise TypeError(f"{name} must be a module instance or a function, but got {hook!r}.")
@@ -50,7 +50,7 @@ def hooks(normalize_qk: bool, query_norm: Any, key_norm: Any, rope: Any) -> None
         )
 
 
-def dropout_rate(rate: Any) -> None:
+def dropout_rate(rate: object) -> None:
     if not 0 <= _checks.number("dropout_rate", rate) < 1:
         raise ValueError(f"dropout_rate must be in [0, 1), but got {rate}.")
 
@@ -68,7 +68,7 @@ def constant(name: str, value: Any, shape: tuple[int, ...]) -> Any:
     return tuple(map(float, values)) if shape else float(values)
 
 
-def cache_options(given: Any) -> FrozenDict[str, Any]:
+def cache_options(given: object) -> FrozenDict[str, Any]:
     """The options in a form that hashes, if their values are known."""
     if not isinstance(given, Mapping):
         raise TypeError(f"cache_options must be a dict, but got {given!r}.")
@@ -81,7 +81,7 @@ def cache_options(given: Any) -> FrozenDict[str, Any]:
     return FrozenDict({name: frozen(x) for name, x in given.items()})
 
 
-def inputs(inputs_q: Any, inputs_k: Any, inputs_v: Any) -> tuple[Any, Any, Any]:
+def inputs(inputs_q: object, inputs_k: object, inputs_v: object) -> tuple[Any, Any, Any]:
     """The three inputs, with Flax's defaults filled in."""
     if inputs_k is None and inputs_v is not None:
         raise ValueError(
@@ -105,14 +105,14 @@ def inputs(inputs_q: Any, inputs_k: Any, inputs_v: Any) -> tuple[Any, Any, Any]:
     return query, key, value
 
 
-def positions(given: Any, shape: tuple[int, ...]) -> jax.Array:
+def positions(given: object, shape: tuple[int, ...]) -> jax.Array:
     given = cache_checks.per_token("input_positions", given, shape)
     if given.dtype == bool or jnp.iscomplexobj(given):
         raise TypeError(f"input_positions must be real numbers, but got {given.dtype}.")
     return jnp.broadcast_to(given, shape)
 
 
-def mask(given: Any) -> Any:
+def mask(given: object) -> masks.Mask | _checks.AnyArray | None:
     """Takes Flax's masks of numbers, in which 0 hides, as well as those that the function takes."""
     if given is None or isinstance(given, masks.Mask):
         return given
@@ -130,12 +130,11 @@ def mask(given: Any) -> Any:
     return given != 0
 
 
-def nan_where_additive(output: jax.Array, given: Any) -> jax.Array:
+def nan_where_additive(output: Any, given: object) -> jax.Array:
     """Refuses a traced mask that `mask` would refuse: its sequences of the output are NaN."""
-    if given is None or isinstance(given, masks.Mask):
-        return output
-    given = _checks.array("mask", given)
-    if given.dtype == bool or not isinstance(given, jax.core.Tracer):
+    if given is not None and not isinstance(given, masks.Mask):
+        given = _checks.array("mask", given)
+    if not isinstance(given, jax.core.Tracer) or given.dtype == bool:
         return output
     batch = output.shape[:-3]
     additive = ~(given >= 0).all(tuple(range(given.ndim))[-3:])
@@ -143,7 +142,7 @@ def nan_where_additive(output: jax.Array, given: Any) -> jax.Array:
     return cache_checks.nan_where_failed(output, jnp.broadcast_to(additive, batch))
 
 
-def unused_positions(given: Any) -> None:
+def unused_positions(given: object) -> None:
     if given is not None:
         _checks.warn(
             "input_positions has no effect here: only the rope= of maskattn's layers reads it."

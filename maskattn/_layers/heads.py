@@ -14,17 +14,11 @@ from maskattn._cache import fp8
 
 @dataclasses.dataclass(frozen=True)
 class WeightHooks:
-    """Flax's arguments that need the `[..., N, T, S]` weights themselves, and so the reference.
+    """Flax's arguments that need the `[..., N, T, S]` weights themselves, and so the reference."""
 
-    Attributes:
-        sow: is given the weights, before dropout.
-        qk_einsum: replaces `jnp.einsum` for the scores.
-        value_einsum: replaces it for the product of the weights and the values.
-    """
-
-    sow: Callable[[jax.Array], object] | None = None
-    qk_einsum: Callable[..., jax.Array] | None = None
-    value_einsum: Callable[..., jax.Array] | None = None
+    sow: Callable[[jax.Array], object] | None = None  # It is given the weights, before dropout.
+    qk_einsum: Callable[..., jax.Array] | None = None  # In place of `jnp.einsum`, for the scores.
+    value_einsum: Callable[..., jax.Array] | None = None  # The same for weights times values.
 
     def __post_init__(self) -> None:
         if (self.qk_einsum is None) != (self.value_einsum is None):
@@ -37,48 +31,40 @@ class WeightHooks:
     def any(self) -> bool:
         return self.sow is not None or self.qk_einsum is not None
 
+    def run(self, query: jax.Array, stored: Stored, options: Options) -> Attended:
+        """`attention.attend`, or its dense equivalent if there is a hook."""
+        if not self.any:
+            return attention.attend(query, stored, options)
+        if self.qk_einsum is not None and options.precision is not None:
+            raise ValueError(
+                f"Got precision={options.precision!r} as well as qk_attn_weights_einsum, which"
+                " sets its own. Pass one or the other."
+            )
+        if options.implementation not in (None, "reference"):
+            _checks.warn(
+                f"implementation={options.implementation!r} is not used: sow_weights and custom"
+                ' einsums need the T x S weights, so this call runs on "reference".'
+            )
+        options = dataclasses.replace(options, implementation="reference")
+        key = fp8.dequantise(jnp.asarray(stored.key), stored.key_scale, query.dtype)
+        value = fp8.dequantise(jnp.asarray(stored.value), stored.value_scale, query.dtype)
+        weights = lambda options: attention.attention_weights(query, key, options, self.qk_einsum)
 
-def with_dropout(options: Options, rate: float, rng: jax.Array | None, broadcast: bool) -> Options:
-    return dataclasses.replace(
-        options, dropout_rate=rate, dropout_rng=rng, broadcast_dropout=broadcast
-    )
-
-
-def attend(query: jax.Array, stored: Stored, options: Options, hooks: WeightHooks) -> Attended:
-    """`attention.attend`, or its dense equivalent if `hooks` ask."""
-    if not hooks.any:
-        return attention.attend(query, stored, options)
-    if hooks.qk_einsum is not None and options.precision is not None:
-        raise ValueError(
-            f"Got precision={options.precision!r} as well as qk_attn_weights_einsum, which"
-            " sets its own. Pass one or the other."
-        )
-    if options.implementation not in (None, "reference"):
-        _checks.warn(
-            f"implementation={options.implementation!r} is not used: sow_weights and custom einsums"
-            ' need the T x S weights, so this call runs on "reference".'
-        )
-    options = dataclasses.replace(options, implementation="reference")
-    key = fp8.dequantise(jnp.asarray(stored.key), stored.key_scale, query.dtype)
-    value = fp8.dequantise(jnp.asarray(stored.value), stored.value_scale, query.dtype)
-    weights = lambda options: attention.attention_weights(query, key, options, hooks.qk_einsum)
-
-    # A custom einsum may keep state, so it is called a second time only if there is no other way.
-    dropped = None if hooks.value_einsum is None else weights(options)
-    if hooks.sow is not None:
-        is_reusable = dropped is not None and not options.dropout_rate
-        hooks.sow(dropped if is_reusable else weights(with_dropout(options, 0.0, None, False)))  # type: ignore[arg-type]
-    if hooks.value_einsum is None:
-        return attention.attend(query, Stored(key, value), options)
-    return hooks.value_einsum("...hqk,...khd->...qhd", dropped, _seen(query, value, options))
+        # A custom einsum may keep state, so it runs a second time only if there is no other way.
+        dropped = None if self.value_einsum is None else weights(options)
+        if self.sow is not None:
+            undropped = dataclasses.replace(options, dropout_rate=0.0)
+            self.sow(weights(undropped) if dropped is None or options.dropout_rate else dropped)
+        if self.value_einsum is None:
+            return attention.attend(query, Stored(key, value), options)
+        return self.value_einsum("...hqk,...khd->...qhd", dropped, _seen(query, value, options))
 
 
 def _seen(query: jax.Array, value: jax.Array, options: Options) -> jax.Array:
     """The values for each query head, with 0 for those that no query sees, which may be NaN."""
     value = jnp.repeat(value, query.shape[-2] // value.shape[-2], axis=-2)
-    masking = Options(
-        mask=options.mask, is_causal=options.is_causal, query_offset=options.query_offset
-    )
+    mask, offset = options.mask, options.query_offset
+    masking = Options(mask=mask, is_causal=options.is_causal, query_offset=offset)
     blank_query, blank_key = jnp.zeros_like(query[..., :1]), jnp.zeros_like(value[..., :1])
     visible = attention.attention_weights(blank_query, blank_key, masking) > 0
     return jnp.where(visible.any(-2).swapaxes(-1, -2)[..., None], value, 0)

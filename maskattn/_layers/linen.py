@@ -2,14 +2,14 @@
 
 import functools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypedDict, Unpack
 
 import jax
 from flax import linen as nn
 from jax.typing import ArrayLike
 
 from maskattn import masks
-from maskattn._api.options import Implementation, Options
+from maskattn._api.options import Implementation
 from maskattn._base import checks as _checks
 from maskattn._cache import storage
 from maskattn._cache.kv_cache import KVCache
@@ -26,15 +26,8 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
 
     Attributes:
         num_kv_heads: fewer than `num_heads` for grouped-query attention.
-        implementation: as in `dot_product_attention`.
-        scale: multiplies the scores; `head_dim ** -0.5` by default.
-        softcap: bounds the scores by `softcap * tanh(score / softcap)`.
-        alibi_slopes: `[num_heads]`. A constant, not a parameter.
-        use_sinks: adds the parameter `sinks`, one logit a head, initially 0.
-        query_norm: a module applied to the queries `[..., T, N, D]`, such as `nn.RMSNorm()`.
-        key_norm: the same for the keys.
-        rope: `rope(x, positions)`, applied to queries and keys `[..., T, heads, D]` after the
-            norms, with `positions [..., T]`.
+        implementation: as in `maskattn.MultiHeadAttention`, as are the attributes up to `rope`.
+            Here `scale` and `alibi_slopes` are always constants, and the norms are Linen modules.
         cache_options: `capacity`, `dtype`, `window`, `key_scale`, `value_scale` and `sharding`,
             as in `KVCache.create`. The capacity defaults to `window`, or else to the length of
             the input to `init`; the dtype to the compute dtype.
@@ -84,35 +77,27 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
         query_offset: ArrayLike | None = None,
         causal_step: bool = True,
     ) -> jax.Array:
-        """Attends from `inputs_q [..., T, features]`. The arguments are Flax's, and the following.
+        """Attends from `inputs_q [..., T, features]`.
 
-        Args:
-            mask: a `masks.Mask`, or an array as in Flax. While decoding, key `j` is cache slot `j`.
-            sow_weights: stores the dense weights, and so uses the reference implementation.
-            is_causal: hides later tokens, whatever `mask` and `causal_step` say.
-            input_positions: `[..., T]`, for `rope`. By default they count real tokens.
-            bias: added to the scores; broadcasts to `[..., N, T, S]`.
-            valid: `[..., T]`, True or 1 for real tokens. Padding neither sees nor is seen.
-            query_offset: as in `dot_product_attention`, for `T != S` without a cache.
-            causal_step: while decoding, adds `masks.causal()` to a mask that does not name it.
-                False leaves the order to `mask` and `is_causal`, as it is without a cache.
+        The arguments are Flax's, and those that the call of `maskattn.MultiHeadAttention` adds.
         """
         if inputs_kv is not None:
             if inputs_k is not None or inputs_v is not None:
                 raise ValueError("Got inputs_kv as well as inputs_k or inputs_v. Leave it out.")
             inputs_k = inputs_kv
-        x_q, x_k, x_v = checks.inputs(inputs_q, inputs_k, inputs_v)
         cache = self._read_cache() if self.decode else None
-        call = core.Call(mask, bias, is_causal, query_offset, valid, input_positions, causal_step)
-        call = call.checked(x_q.shape[:-1], x_k.shape[-2], decode=cache is not None)
-        projected = self._project(*map(call.blank_padding, (x_q, x_k, x_v)))
-        dtype = core.compute_dtype(self.dtype, projected)
-        norms = self._norms()
-        prepared = core.prepare(projected, call, cache, norms=norms, rope=self.rope, dtype=dtype)
+        step, (x_q, x_k, x_v) = core.check_step(locals(), decode=cache is not None)
+        projected = self._project(x_q, x_k, x_v)
+        dtype, norms = core.compute_dtype(self.dtype, projected), self._norms()
+        prepared = core.prepare(projected, step, cache, norms=norms, rope=self.rope, dtype=dtype)
 
-        options = core.score_options(self, self._sinks())
-        options = self._with_dropout(options, deterministic, dropout_rng)
-        output, cache = core.attend(prepared, call, cache, options, self._hooks(sow_weights))
+        shape = (self.num_heads,), self.param_dtype
+        sinks = self.param("sinks", nn.initializers.zeros, *shape) if self.use_sinks else None
+        rng = None
+        if self.dropout_rate and not self._is_deterministic(deterministic):
+            rng = self.make_rng("dropout") if dropout_rng is None else dropout_rng
+        options = core.options_of(self, step, sinks, rng)
+        output, cache = core.run(prepared, step, cache, options, self._hooks(sow_weights))
         if self.decode:
             # As in Flax, the call that finds no cache makes an empty one, and attends without it.
             self.put_variable(*_CACHE, self._new_cache(prepared[1]) if cache is None else cache)
@@ -166,21 +151,8 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
         return norm(name="query_ln"), norm(name="key_ln")
 
     @nn.nowrap
-    def _sinks(self) -> jax.Array | None:
-        if not self.use_sinks:
-            return None
-        return self.param("sinks", nn.initializers.zeros, (self.num_heads,), self.param_dtype)
-
-    @nn.nowrap
-    def _with_dropout(
-        self, options: Options, deterministic: bool | None, rng: jax.Array | None
-    ) -> Options:
-        if self.dropout_rate == 0:
-            return options
-        if nn.merge_param("deterministic", self.deterministic, deterministic):
-            return options
-        rng = self.make_rng("dropout") if rng is None else rng
-        return heads.with_dropout(options, self.dropout_rate, rng, self.broadcast_dropout)
+    def _is_deterministic(self, in_call: bool | None) -> bool:
+        return nn.merge_param("deterministic", self.deterministic, in_call)
 
     @nn.nowrap
     def _hooks(self, sow_weights: bool) -> heads.WeightHooks:
@@ -215,6 +187,15 @@ class MultiHeadAttention(MultiHeadDotProductAttention):
     """`MultiHeadDotProductAttention`, for checkpoints whose scopes are `MultiHeadAttention_0`..."""
 
 
+class _CallKeywords(TypedDict, total=False):
+    is_causal: bool
+    input_positions: ArrayLike | None
+    bias: ArrayLike | None
+    valid: ArrayLike | None
+    query_offset: ArrayLike | None
+    causal_step: bool
+
+
 class SelfAttention(MultiHeadDotProductAttention):
     """`MultiHeadDotProductAttention` with one input, for scopes named `SelfAttention_0`..."""
 
@@ -226,7 +207,7 @@ class SelfAttention(MultiHeadDotProductAttention):
         deterministic: bool | None = None,
         dropout_rng: jax.Array | None = None,
         sow_weights: bool = False,
-        **extras: Any,
+        **extras: Unpack[_CallKeywords],
     ) -> jax.Array:
         """As in Flax. `extras` are the other keywords of `MultiHeadDotProductAttention`'s call."""
         return super().__call__(

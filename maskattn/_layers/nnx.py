@@ -1,22 +1,57 @@
 """The NNX layer."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypedDict, Unpack
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from flax.typing import DotGeneralT, Initializer, PrecisionLike, PromoteDtypeFn
+from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from maskattn import masks
-from maskattn._api.options import Implementation, Options
+from maskattn._api.options import Implementation
 from maskattn._base import checks as _checks
 from maskattn._base import compat
 from maskattn._cache import checks as cache_checks
 from maskattn._cache import storage
 from maskattn._cache.kv_cache import KVCache
 from maskattn._layers import attention_fn, checks, core, heads
+
+
+class _FlaxKeywords(TypedDict, total=False):
+    """The keywords of `nnx.MultiHeadAttention`, for a type checker. Flax has their defaults."""
+
+    dtype: DTypeLike | None
+    param_dtype: DTypeLike
+    broadcast_dropout: bool
+    dropout_rate: float
+    deterministic: bool | None
+    precision: PrecisionLike
+    kernel_init: Initializer
+    out_kernel_init: Initializer | None
+    bias_init: Initializer
+    out_bias_init: Initializer | None
+    use_bias: bool
+    attention_fn: Callable[..., jax.Array]
+    decode: bool | None
+    normalize_qk: bool
+    qkv_promote_dtype: PromoteDtypeFn
+    out_promote_dtype: PromoteDtypeFn
+    ln_promote_dtype: PromoteDtypeFn
+    qkv_dot_general: DotGeneralT | None
+    out_dot_general: DotGeneralT | None
+    qkv_dot_general_cls: Callable[..., DotGeneralT] | None
+    out_dot_general_cls: Callable[..., DotGeneralT] | None
+    keep_rngs: bool
+    kernel_metadata: Mapping[str, object]
+    out_kernel_metadata: Mapping[str, object]
+    bias_metadata: Mapping[str, object]
+    out_bias_metadata: Mapping[str, object]
+    query_ln_scale_metadata: Mapping[str, object]
+    key_ln_scale_metadata: Mapping[str, object]
 
 
 class MultiHeadAttention(nnx.MultiHeadAttention):
@@ -58,14 +93,16 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         query_norm: core.Transform | None = None,
         key_norm: core.Transform | None = None,
         rope: core.Rope | None = None,
-        **flax_arguments: Any,
+        **flax_arguments: Unpack[_FlaxKeywords],
     ) -> None:
         if not isinstance(rngs, nnx.Rngs):
             raise TypeError(f"rngs must be an nnx.Rngs, but got {type(rngs).__name__}.")
         checks.features(
             in_features=in_features, out_features=out_features, in_kv_features=in_kv_features
         )
-        checks.dtypes(**{name: flax_arguments.get(name) for name in ("dtype", "param_dtype")})
+        checks.dtypes(
+            dtype=flax_arguments.get("dtype"), param_dtype=flax_arguments.get("param_dtype")
+        )
         features = in_features if qkv_features is None else qkv_features
         checks.head_dim(features, num_heads, num_kv_heads)
         checks.hooks(flax_arguments.get("normalize_qk", False), query_norm, key_norm, rope)
@@ -101,8 +138,8 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         sow_weights: bool = False,
         decode: bool | None = None,
         is_causal: bool = False,
-        out_sharding: Any = None,
-        qkv_sharding: Any = None,
+        out_sharding: NamedSharding | PartitionSpec | None = None,
+        qkv_sharding: NamedSharding | PartitionSpec | None = None,
         input_positions: ArrayLike | None = None,
         bias: ArrayLike | None = None,
         valid: ArrayLike | None = None,
@@ -115,6 +152,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             mask: a `masks.Mask`, or an array as in Flax. While decoding, key `j` is cache slot `j`.
             decode: appends any number of tokens to the cache, and attends over it.
             sow_weights: stores the dense weights, and so uses the reference implementation.
+            is_causal: hides later tokens, whatever `mask` and `causal_step` say.
             input_positions: `[..., T]`, for `rope`. By default they count real tokens.
             bias: added to the scores; broadcasts to `[..., N, T, S]`.
             valid: `[..., T]`, True or 1 for real tokens. Padding neither sees nor is seen.
@@ -122,28 +160,25 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             causal_step: while decoding, adds `masks.causal()` to a mask that does not name it.
                 False leaves the order to `mask` and `is_causal`, as it is without a cache.
         """
-        x_q, x_k, x_v = checks.inputs(inputs_q, inputs_k, inputs_v)
-        self._check_features(x_q, x_k, x_v)
         decode = _flag("decode", decode, self.decode)
-        call = core.Call(mask, bias, is_causal, query_offset, valid, input_positions, causal_step)
-        call = call.checked(x_q.shape[:-1], x_k.shape[-2], decode)
+        step, (x_q, x_k, x_v) = core.check_step(locals(), decode)
+        self._check_features(x_q, x_k, x_v)
         projected = (
-            self.query(call.blank_padding(x_q), out_sharding=qkv_sharding),
-            self.key(call.blank_padding(x_k), out_sharding=qkv_sharding),
-            self.value(call.blank_padding(x_v), out_sharding=qkv_sharding),
+            self.query(x_q, out_sharding=qkv_sharding),
+            self.key(x_k, out_sharding=qkv_sharding),
+            self.value(x_v, out_sharding=qkv_sharding),
         )
         dtype = core.compute_dtype(self.dtype, projected)
         cache = self._read_cache(dtype) if decode else None
-        norms = (
-            (self.query_ln, self.key_ln) if self.normalize_qk else (self.query_norm, self.key_norm)
-        )
+        own_norms = self.query_norm, self.key_norm
+        norms = (self.query_ln, self.key_ln) if self.normalize_qk else own_norms
         rope = _adapt_flax_rope(self.rope) if isinstance(self.rope, nnx.RoPE) else self.rope
-        prepared = core.prepare(projected, call, cache, norms=norms, rope=rope, dtype=dtype)
+        prepared = core.prepare(projected, step, cache, norms=norms, rope=rope, dtype=dtype)
 
-        options = core.score_options(self, None if self.sinks is None else self.sinks[...])
-        options = self._with_dropout(options, deterministic, rngs)
+        sinks = None if self.sinks is None else self.sinks[...]
+        options = core.options_of(self, step, sinks, self._dropout_rng(deterministic, rngs))
         hooks = heads.WeightHooks(attention_fn.sower(self if sow_weights else None))
-        output, cache = core.attend(prepared, call, cache, options, hooks)
+        output, cache = core.run(prepared, step, cache, options, hooks)
         if cache is not None and self.cache is not None:
             before = self.cache.get_value().key
             is_open = jax.typeof(before).weak_type and before.dtype == cache.key.dtype
@@ -151,7 +186,10 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         return self.out(output, out_sharding=out_sharding)
 
     def init_cache(  # type: ignore[override]
-        self, input_shape: Sequence[int], dtype: DTypeLike | None = None, **options: Any
+        self,
+        input_shape: Sequence[int],
+        dtype: DTypeLike | None = None,
+        **options: Unpack[core.CacheOptions],
     ) -> None:
         """Makes an empty cache, which decoding needs first.
 
@@ -230,11 +268,11 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             return dataclasses.replace(cache, key=key, value=value)
         return cache
 
-    def _with_dropout(
-        self, options: Options, deterministic: bool | None, rngs: nnx.Rngs | nnx.RngStream | None
-    ) -> Options:
+    def _dropout_rng(
+        self, deterministic: bool | None, rngs: nnx.Rngs | nnx.RngStream | None
+    ) -> jax.Array | None:
         if self.dropout_rate == 0 or _flag("deterministic", deterministic, self.deterministic):
-            return options
+            return None
         stream = rngs.dropout if isinstance(rngs, nnx.Rngs) else self.rngs if rngs is None else rngs
         if stream is None:
             raise ValueError(
@@ -244,7 +282,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             raise TypeError(
                 f"rngs must be an nnx.Rngs or nnx.RngStream, but got {type(rngs).__name__}."
             )
-        return heads.with_dropout(options, self.dropout_rate, stream(), self.broadcast_dropout)
+        return stream()
 
 
 def _weakly_typed(cache: KVCache) -> KVCache:

@@ -48,8 +48,7 @@ def seen_keys(pattern: Pattern, whole: ArrayTile) -> jax.Array | None:
         found = ranges.seen_keys(whole, All(tuple(by_query)).visible(whole) if by_query else None)
     elif whole.unread.is_aligned and pattern.is_reflexive:
         diagonal = _Diagonal(whole.shape, whole.unread)
-        is_range = lambda part: isinstance(part, Range)
-        each = (x.seen_keys(whole) if is_range(x) else x.visible(diagonal) for x in rest)
+        each = (x.seen_keys(whole) if isinstance(x, Range) else x.visible(diagonal) for x in rest)
         found = functools.reduce(jnp.logical_and, each)
     elif len(rest) == 1 and not by_query:
         found = rest[0].seen_keys(whole)

@@ -73,7 +73,7 @@ class Frame:
         offset = self.query_offset
         if offset is None or (isinstance(offset, np.ndarray) and not offset.any()):
             return Coordinates(None, is_aligned=self.queries == self.keys)
-        return Coordinates(self.per_batch("query_offset", offset), is_aligned=False)
+        return Coordinates(self.per_batch("query_offset", offset), is_aligned=False)  # type: ignore[arg-type]
 
     def own_queries(self, x: jax.Array) -> jax.Array:
         """The `rows` of an operand that has all queries."""
@@ -108,7 +108,7 @@ class Frame:
         """An array that broadcasts to `[..., N, T, S]` as an operand."""
         full = (*self.batch_shape, self.heads, self.rows, self.keys)
         shape = _with_rank(x.shape, len(full))
-        if not _broadcasts(shape, full):
+        if not checks.broadcasts(shape, full):
             is_padding = x.dtype == bool and x.shape == (*self.batch_shape, self.keys)
             hint = "; for one flag a key, use masks.padding(key=...)" if is_padding else ""
             raise ValueError(
@@ -118,9 +118,7 @@ class Frame:
         return jnp.asarray(x).reshape(shape)
 
     def _per_slot(self, count: int) -> jax.Array:
-        return jnp.arange(count, dtype=jnp.int32).reshape(
-            *(1,) * len(self.batch_shape), 1, 1, count
-        )
+        return jnp.expand_dims(jnp.arange(count, dtype=jnp.int32), range(len(self.batch_shape) + 2))
 
     def _per_token(self, name: str, x: AnyArray, length: int) -> jax.Array:
         if x.shape[-1:] != (length,):
@@ -131,7 +129,7 @@ class Frame:
         """Checks that `x` has none or all of the batch axes before its `trailing` own axes."""
         given, rest = x.shape[: x.ndim - trailing], x.shape[x.ndim - trailing :]
         shape = _with_rank(given, len(self.batch_shape))
-        if 0 < len(given) < len(shape) or not _broadcasts(shape, self.batch_shape):
+        if 0 < len(given) < len(shape) or not checks.broadcasts(shape, self.batch_shape):
             raise ValueError(
                 f"{name} must have shape {self.batch_shape + rest}, where a batch axis may also "
                 f"have size 1, got {x.shape}"
@@ -144,7 +142,3 @@ def _with_rank(shape: tuple[int, ...], rank: int) -> tuple[int, ...]:
     while len(shape) > rank and shape[0] == 1:
         shape = shape[1:]
     return (1,) * (rank - len(shape)) + shape
-
-
-def _broadcasts(shape: tuple[int, ...], full: tuple[int, ...]) -> bool:
-    return len(shape) == len(full) and all(a in (1, b) for a, b in zip(shape, full, strict=True))

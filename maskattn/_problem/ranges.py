@@ -232,8 +232,8 @@ class Range(Pattern):
     def seen_keys(self, whole: ArrayTile, real_queries: jax.Array | None = None) -> jax.Array:
         """With `real_queries`, an operand of booleans, only those queries count."""
         if real_queries is None:
-            start, stop = self.seen_span(whole.coordinates)
-            return whole.per_key(lambda s: (start <= s) & (s < stop))
+            first, end = self.seen_span(whole.coordinates)
+            return whole.per_key(lambda s: (first <= s) & (s < end))
         start, stop = whole.per_key(lambda s: self.bounds(whole.coordinates, s, key_major=True))
         real = jnp.broadcast_to(real_queries, (*real_queries.shape[:-2], whole.shape[-2], 1)).mT
         counts = jnp.cumulative_sum(real, axis=-1, dtype=jnp.int32, include_initial=True)

@@ -82,7 +82,7 @@ class Dense(Source):
     def read(self, storage: jax.Array, tile: ArrayTile) -> jax.Array:
         *batch, length, heads, features = storage.shape
         (*first, head, _, token), (*sizes, count, _, _) = tile.window((*batch, heads, 1, length))
-        start, sizes = (*first, token, head), (*sizes, tile.shape[-1], count)
+        start, sizes = (*first, token, head), [*sizes, tile.shape[-1], count]
         if length % tile.shape[-1] == 0:
             return lax.dynamic_slice(storage, (*start, jnp.int32(0)), (*sizes, features))
         box = jnp.indices(sizes, jnp.int32, sparse=True)  # The last tile reaches past the keys.

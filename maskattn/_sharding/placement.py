@@ -16,11 +16,10 @@ from maskattn._sharding.task import Args, Task
 from maskattn._transforms import autodiff
 
 
-def attend(
+def run(
     backend: Backend,
     problem: Problem,
     layout: Layout | None,
-    *,
     interpreted: bool,
     ring: Callable[[Backend], Backend] | None = None,
 ) -> Results:
@@ -48,9 +47,9 @@ def attend(
     # In a `shard_map` over only some axes, what the backward pass needs leaves that `shard_map`,
     # and JAX can bring it back only with the axis types that it has outside.
     specs, _ = Task(backend, None).specs(layout, (problem,))
-    run = functools.partial(attend, _WithAutoAxes(backend, layout))
+    inside = functools.partial(attend, _WithAutoAxes(backend, layout))
     axes = jax.sharding.get_abstract_mesh().auto_axes
-    return jax.sharding.explicit_axes(run, axes=axes, in_sharding=specs)(problem)
+    return jax.sharding.explicit_axes(inside, axes=axes, in_sharding=specs)(problem)
 
 
 @dataclasses.dataclass(frozen=True)

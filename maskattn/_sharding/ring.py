@@ -164,7 +164,7 @@ def _join(pair: _Pair) -> jax.Array:
 
 def _part(joined: jax.Array, like: _Pair) -> _Pair:
     """Undoes `_join`."""
-    parts, start = [], 0
+    parts, start = list[jax.Array](), 0
     for x in like:
         *batch, tokens, heads, features = x.shape
         stop = start + x.size // (tokens * heads)

@@ -88,7 +88,7 @@ class _Part:
 
     @property
     def spare_heads(self) -> tuple[int, int, Axes] | None:
-        """If a device holds more key heads than it uses: their axis, how many, and who else does."""
+        """If a device holds more key heads than it uses: their axis, count and other holders."""
         if "n" not in self.axes:
             return None
         axis = self.axes.index("n") - len(self.axes)

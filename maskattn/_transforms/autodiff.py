@@ -62,7 +62,9 @@ class _Linear(NamedTuple):
 
 @functools.partial(attend.defjvp, symbolic_zeros=True)
 @compat.standard_settings()
-def _(backend: Backend, primals: tuple[Problem], tangents: tuple[Problem]) -> tuple[Results, ...]:
+def _(
+    backend: Backend, primals: tuple[Problem], tangents: tuple[Problem]
+) -> tuple[Results, Results]:
     (problem,) = primals
     if not problem.source.is_differentiable:
         raise TypeError(

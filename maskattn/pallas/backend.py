@@ -21,6 +21,7 @@ from maskattn.pallas.kernels.base import Kernel, Pass, Shapes, Tiles
 from maskattn.pallas.kernels.dkv import KeyGradients
 from maskattn.pallas.kernels.dq import QueryGradients
 from maskattn.pallas.kernels.family import Family
+from maskattn.pallas.kernels.forward import Forward
 from maskattn.pallas.parts import launch, split
 from maskattn.pallas.parts.global_memory import Tensor
 from maskattn.pallas.parts.registers import ROWS
@@ -89,8 +90,9 @@ class Kernels:
             )
             if padded != sizes:
                 checks.warn(
-                    f"The kernels copy all pages on each call, to pad head sizes {sizes} to {padded}. "
-                    'Allocate the pages and the query padded with zeros, or take implementation="xla".'
+                    f"The kernels copy all pages on each call, to pad head sizes {sizes} to "
+                    f"{padded}. Allocate the pages and the query padded with zeros, or take "
+                    'implementation="xla".'
                 )
         if source.is_differentiable:
             self.backward_kernels(problem, Wanted())
@@ -113,7 +115,7 @@ class Kernels:
         keys, queries = self.backward_kernels(problem, wanted)
         return backward.run(keys, queries, problem, cotangent, wanted, self.reproducible)
 
-    def forward_kernel(self, problem: Problem) -> forward.Forward:
+    def forward_kernel(self, problem: Problem) -> Forward:
         page_size, stored = problem.source.page_size, problem.source.key.dtype
         row_bytes = _NARROWEST_SWIZZLE * forward.column_tiles(self.gpu, page_size)
         is_decoding = decode.suits(problem)

@@ -232,14 +232,14 @@ def _allocator(
 
         return barriers
     if type(aval).__name__ == "AbstractRefUnion":
-        # Members with the same rows of bytes overlap row by row. Bytes of 0xFF are NaN in any float.
+        # Members with the same rows of bytes overlap row by row. 0xFF bytes are NaN in any float.
         members = jax.tree.leaves(aval.refs, is_leaf=lambda x: hasattr(x, "transforms"))
         named = transforms or [x.transforms for x in members]  # JAX 0.11 has them on the members.
         shapes = [(x.shape, x.dtype.itemsize) for x in members]
         rows = {(*shape[:-1], shape[-1] * itemsize) for shape, itemsize in shapes}
         if len(rows) > 1 or len(shapes) > len(aval.refs) or aval.memory_space != plgpu.SMEM:
             raise _unsupported("a RefUnion whose members differ in their rows of bytes", site)
-        return lambda _: SharedBuffer(name, np.full(*rows, 0xFF, np.uint8), named)
+        return lambda _: SharedBuffer(name, np.full(min(rows), 0xFF, np.uint8), named)
     is_plain = type(aval).__name__ == "AbstractRef" and isinstance(aval.dtype, np.dtype)
     if not is_plain or aval.memory_space != plgpu.SMEM:
         raise _unsupported(f"an allocation of {aval}", site)
