@@ -22,12 +22,11 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 
 import maskattn
 from benchmarks import offline
-from maskattn import _pattern
-from maskattn._api import call as _call
-from maskattn._api import dispatch
-from maskattn._problem import schedule
-from maskattn._sharding import blocks
-from maskattn._sharding.blocks import Tokens
+from maskattn._api import call as calls
+from maskattn._api import dispatch, explain
+from maskattn._api.options import Options, Stored
+from maskattn._problem import pieces
+from maskattn._problem.coordinates import Runs
 
 HEADS, HEAD_SIZE = 16, 128
 LONGEST = 2**20
@@ -93,24 +92,16 @@ def compile_gradient(
 def causal_tiles(devices: int, tokens: int, balanced: bool) -> np.ndarray:
     """`[device, step]`: the tiles that the sm90 forward kernel visits for one head."""
     length = tokens // devices
-    grids = []
-
-    def find_grid(x: jax.Array) -> None:
-        call = _call.check(x, x, x, is_causal=True)
-        kernels = dispatch.select(call, maskattn.Pallas("sm90", interpret=True)).tiled
-        grids.append(kernels.grid(call.compile()))
-
-    jax.eval_shape(find_grid, jax.ShapeDtypeStruct((1, length, HEADS, HEAD_SIZE), jnp.bfloat16))
-    (grid,) = grids
 
     @jax.jit
     def count(device: jax.Array, source: jax.Array) -> jax.Array:
-        x = jnp.zeros((1, tokens, 1, 1))
-        queries, keys = (Tokens.of(i, devices, length, balanced) for i in (device, source))
-        whole = _call.check(x, x, x, is_causal=True).compile().pattern
-        block = blocks.cut(jax.tree.map(lambda x: queries.take(x, 2), whole), queries, keys)
-        padded = _pattern.pad(block, (length, length), (grid.queries, grid.keys))
-        return schedule.plan(padded, grid).by_query.total.sum()
+        x = jnp.zeros((1, length, HEADS, HEAD_SIZE), jnp.bfloat16)
+        call = calls.check(x, Stored(x, x), Options(is_causal=True))
+        kernels = dispatch.select(call, maskattn.Pallas("sm90", interpret=True)).tiled
+        assert kernels is not None
+        runs = (Runs.of(i, devices, length, balanced) for i in (device, source))
+        block = pieces.placed(call.compile(), *runs)
+        return jnp.count_nonzero(explain.tile_kinds(block.tiled(kernels.grid(block))))
 
     return np.array([[count(i, (i - n) % devices) for n in range(devices)] for i in range(devices)])
 

@@ -1,4 +1,4 @@
-"""Times each choice of tiles on this GPU, and prints entries for `maskattn/pallas/tiles.py`."""
+"""Times each choice of tiles on this GPU, and prints entries for its kernel family's `TILES`."""
 
 from __future__ import annotations
 
@@ -17,12 +17,14 @@ from benchmarks import cases, decode, peers
 from benchmarks.cases import Case
 from benchmarks.figures import Figure
 from benchmarks.timing import Clock
-from maskattn.pallas import gpu, tiles
+from maskattn.pallas.backend import FAMILIES
+from maskattn.pallas.gpu import Gpu
+from maskattn.pallas.kernels.base import Pass
 
 type Tiles = tuple[int, int, int]
 
 # Queries, keys and stages. The kernels refuse those that they cannot build or the card cannot hold.
-CHOICES: dict[tiles.Pass, list[Any]] = {
+CHOICES: dict[Pass, list[Any]] = {
     "forward": list(itertools.product((64, 128), (32, 64, 128, 256), (1, 2, 3, 4))),
     "backward": list(itertools.product((32, 64, 128), (64, 128), (1, 2, 3))),
     "backward_dq": list(itertools.product((64, 128), (32, 64, 128), (1, 2, 3))),
@@ -37,19 +39,18 @@ class Sweep:
     clock: Clock
     config: maskattn.Pallas
     arch: str
-    name: tiles.Pass
+    name: Pass
     size: int
     length: int = 8192
     features: int = cases.FEATURES
     step: decode.Shape = decode.LONG[1]
 
     @property
-    def group(self) -> tiles.Group:
-        """Whose entries of the table this GPU takes."""
-        return tiles.group_of(gpu.Gpu.named(self.arch, self.config.family))
+    def gpu(self) -> Gpu:
+        return Gpu.named(self.arch, self.config.family)
 
     def __str__(self) -> str:
-        return f"({self.group!r}, {self.name!r}), head size {self.size}"
+        return f"({self.gpu.family!r}, {self.name!r}), head size {self.size}"
 
     def time(self, choice: Tiles) -> Iterator[list[Figure]]:
         """A backward kernel's time includes the forward pass, which is the same for each."""
@@ -73,7 +74,8 @@ class Sweep:
             return []
         # The table's own stay behind the winner, for cards with less shared memory.
         best = min(timed, key=lambda figure: figure.value or 0)
-        listed = map(tuple, tiles.candidates(self.group, self.name, self.size))
+        by_size = FAMILIES[self.gpu.family].tile_table(self.gpu)[self.name]
+        listed = by_size[min(size for size in by_size if size >= self.size)]
         ranked = list(dict.fromkeys([choices[best.name], *listed]))
         note = f"{self.size}: {ranked},  # The fastest of {len(timed)} on {self.arch}."
         return [dataclasses.replace(best, name="table entry", note=note)]
@@ -102,6 +104,8 @@ class Sweep:
     @contextlib.contextmanager
     def _dq_tiles(self, choice: Tiles) -> Iterator[None]:
         """`Pallas` has no argument for the separate dQ kernel, so this edits the table."""
-        entry = {(self.group, "backward_dq"): {size: [choice] for size in cases.HEAD_SIZES}}
-        with mock.patch.dict(tiles.TABLE, entry), cases.traced_afresh():
+        family = FAMILIES[self.gpu.family]
+        entry = {"backward_dq": {size: [choice] for size in cases.HEAD_SIZES}}
+        table = {**family.tile_table(self.gpu), **entry}
+        with mock.patch.object(family, "tile_table", lambda _: table), cases.traced_afresh():
             yield

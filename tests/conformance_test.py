@@ -11,6 +11,8 @@ from absl.testing import absltest, parameterized
 from tests import conformance, kernel_variants
 from tests import conformance_cases as cases
 
+pytestmark = pytest.mark.optimised
+
 _ON_CPU = jax.default_backend() == "cpu"
 _ON_SM90 = getattr(jax.devices()[0], "compute_capability", None) == "9.0"
 

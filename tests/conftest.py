@@ -59,6 +59,9 @@ def pytest_runtest_protocol(item):
     else:
         seconds = _SLOW_TIMEOUT_S if item.get_closest_marker("slow") else _TIMEOUT_S
         limits = Limits(seconds, item.config.getoption("hang_timeout"))
+    # Most programs here take a CPU far longer to optimise than to run.
+    optimised = os.environ.get("JAX_PLATFORMS") != "cpu" or item.get_closest_marker("optimised")
+    jax.config.update("jax_disable_most_optimizations", not optimised)
     with Watchdog(limits, item.config.stash[_STDERR]) as item.stash[_WATCHDOG]:
         return (yield)
 

@@ -15,8 +15,9 @@ from absl.testing import absltest, parameterized
 import maskattn
 from benchmarks import offline
 from maskattn import Pallas
-from maskattn._api import call as _call
 from maskattn._api import dispatch
+from maskattn._base import compat
+from tests import calls
 
 
 def arrays(dtype=jnp.bfloat16, head_size=64):
@@ -27,11 +28,11 @@ def on(capability, version="cuda 13000", platform="gpu"):
     """Makes dispatch take the default device for this one."""
     client = types.SimpleNamespace(platform_version=version)
     device = types.SimpleNamespace(platform=platform, client=client, compute_capability=capability)
-    return mock.patch.object(dispatch, "get_default_device", lambda: device)
+    return mock.patch.object(compat, "get_default_device", lambda: device)
 
 
 def select(implementation=None, **how):
-    return dispatch.select(_call.check(*arrays(**how)), implementation)
+    return dispatch.select(calls.check(*arrays(**how)), implementation)
 
 
 def compile_default(target):
@@ -87,7 +88,7 @@ class DispatchTest(parameterized.TestCase):
     )
     def test_float32_takes_the_kernels_unless_it_must_be_full(self, given, default, name):
         with on("9.0"), jax.default_matmul_precision(default):
-            wide, half = (_call.check(*arrays(x), precision=given) for x in ("f4", "f2"))
+            wide, half = (calls.check(*arrays(x), precision=given) for x in ("f4", "f2"))
             choice = dispatch.select(wide, None)
             self.assertEqual((choice.name, choice.is_fallback), (name, False))
             self.assertEqual(dispatch.select(half, None).name, "pallas")
@@ -144,7 +145,9 @@ class DispatchTest(parameterized.TestCase):
 
     def test_float8_takes_xla_before_sm89(self):
         query, *stored = arrays()
-        call = _call.check(query, *(x.astype(jnp.float8_e4m3fn) for x in stored), key_scale=1.0)
+        call = calls.check(
+            query, *(x.astype(jnp.float8_e4m3fn) for x in stored), scales=jnp.ones(1)
+        )
         for capability, name in ("8.6", "xla"), ("8.9", "pallas"):
             with on(capability):
                 self.assertEqual(dispatch.select(call, None).name, name)
@@ -157,7 +160,7 @@ class DispatchTest(parameterized.TestCase):
         ("--xla_gpu_deterministic_ops=false", False),
     )
     def test_xla_flags_select_the_reproducible_kernels(self, flags, reproducible):
-        call = _call.check(*arrays())
+        call = calls.check(*arrays())
         with on("9.0"), mock.patch.dict(os.environ, XLA_FLAGS=flags):
             self.assertEqual(dispatch.select(call, None).tiled.reproducible, reproducible)
 

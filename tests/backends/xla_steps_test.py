@@ -6,15 +6,15 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 
 import maskattn
 from benchmarks import offline
-from maskattn._api import call as _call
 from maskattn._backends import xla_steps
+from tests import calls, oracle
 from tests import conformance_cases as cases
 from tests import mask_twins as twins
-from tests import oracle
 
 _MIB = 2**20
 # Each batch entry and head has a mask of its own, and no axis is a whole number of tiles.
@@ -42,7 +42,7 @@ _HALF_SHARED_BIAS = _SHARED.but(batch=(2, 2), bias=(2, 1, 1, 70, 150))
 def _problem(query, key, **options):
     """Only its shapes are used."""
     query, key = (jax.ShapeDtypeStruct(shape, jnp.float32) for shape in (query, key))
-    return jax.eval_shape(lambda q, k: _call.check(q, k, k, **options).compile(), query, key)
+    return jax.eval_shape(lambda q, k: calls.check(q, k, k, **options).compile(), query, key)
 
 
 def _scratch(fn, *args):
@@ -77,6 +77,7 @@ class StepsTest(parameterized.TestCase):
         room.assert_called()
         oracle.expect(inputs).check(results)
 
+    @pytest.mark.optimised
     def test_float32_gradients_of_a_shared_key_head_over_many_draws(self):
         """dK and dV keep rule 7 here. dQ gets the roundings that the contract adds for float32."""
         case = cases.Case(16, 16, (4,), N=4, Dk=8, dtype=cases.F32, lse=False)
@@ -95,13 +96,15 @@ class StepsTest(parameterized.TestCase):
         ]:
             problem = _problem(query, key, **options)
             grid = steps.grid(problem)
-            batch, heads = steps.box(problem, grid)
+            batch, heads = steps.box(problem, problem.batch, grid)
             held = batch * heads * grid.key_tile * (grid.query_tile + 2 * key[3] // problem.group)
             self.assertBetween(held, steps.elements // 4, steps.elements)
 
     def test_cpu_steps_keep_different_masks_apart(self):
         problem = _problem((4, 1, 2, 8), (4, 1024, 2, 8), key_value_seq_lengths=np.arange(4))
-        self.assertEqual(xla_steps.CPU.box(problem, xla_steps.CPU.grid(problem)), (1, 2))
+        self.assertEqual(
+            xla_steps.CPU.box(problem, problem.batch, xla_steps.CPU.grid(problem)), (1, 2)
+        )
 
     def test_scratch_does_not_grow_with_the_batch(self):
         attend = functools.partial(maskattn.dot_product_attention, implementation="xla")

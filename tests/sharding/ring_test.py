@@ -11,9 +11,9 @@ from absl.testing import absltest, parameterized
 from jax import P
 
 import maskattn
-from maskattn import _pattern, masks
-from maskattn._sharding import blocks
-from maskattn._sharding.blocks import Tokens
+from maskattn import masks
+from maskattn._base.arrays import pack_bits
+from maskattn._problem.coordinates import Runs
 from maskattn.pallas import interpreter
 from tests import kernel_variants, oracle
 from tests import mask_twins as twins
@@ -345,9 +345,9 @@ class OrderTest(parameterized.TestCase):
 
         @jax.jit
         def cut_and_expected(device):
-            keys = Tokens.of(device, 3, length, balanced)
-            cut = blocks.cut(_pattern.Bits(_pattern.pack(visible)), Tokens((0,), 3), keys)
-            return cut.words, _pattern.pack(jnp.asarray(visible)[..., keys.slots()])
+            keys = Runs.of(device, 3, length, balanced)
+            cut = keys.take_bits(pack_bits(jnp.asarray(visible)), 3)
+            return cut, pack_bits(jnp.asarray(visible)[..., keys.indices()])
 
         for device in range(3):
             np.testing.assert_array_equal(*cut_and_expected(device))

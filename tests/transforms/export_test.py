@@ -12,8 +12,9 @@ from absl.testing import absltest, parameterized
 from jax import export
 
 import maskattn
-from maskattn import _symbolic, masks
-from maskattn._api import dispatch
+from maskattn import masks
+from maskattn._base import compat
+from maskattn._transforms import symbolic
 from tests import conformance_cases as cases
 from tests import mask_twins as twins
 from tests import oracle
@@ -65,7 +66,7 @@ def _array(*shape, dtype=jnp.bfloat16):
 class SymbolicTest(parameterized.TestCase):
     def setUp(self):
         super().setUp()
-        self.enter_context(mock.patch.object(_symbolic, "BLOCK", 32))
+        self.enter_context(mock.patch.object(symbolic, "BLOCK", 32))
 
     @parameterized.named_parameters(
         ("batch", "xla", _EVERYTHING, {3: B}),
@@ -122,14 +123,14 @@ class SymbolicTest(parameterized.TestCase):
     def test_kernels_are_lowered_for_both_passes(self, shape):
         implementation = maskattn.Pallas("sm90")
         loss = lambda x: attend(x, x, x, is_causal=True, implementation=implementation).sum()
-        with mock.patch.object(_symbolic, "BLOCK", 256):
+        with mock.patch.object(symbolic, "BLOCK", 256):
             exported = export.export(jax.jit(jax.grad(loss)), platforms=["cuda"])(_array(*shape))
         self.assertGreaterEqual(exported.mlir_module().count("@mosaic_gpu"), 2)
 
     def test_interpreted_kernels_serve_the_pieces(self):
         """A host callback cannot be exported, so here fixed sizes are taken for symbolic."""
         inputs, expected = cases.prepared(_DECODE.but(T=41, bias=(41, 70)))
-        with mock.patch.object(_symbolic, "is_symbolic_dim", lambda n: n in (3, 41, 70)):
+        with mock.patch.object(symbolic, "is_symbolic_dim", lambda n: n in (3, 41, 70)):
             expected.check(oracle.run(maskattn.Pallas("sm90", interpret=True), inputs.poisoned()))
 
     @parameterized.parameters(((2, 8, S, 4),), ((2, 8, 1, S),))
@@ -152,7 +153,7 @@ class SymbolicTest(parameterized.TestCase):
 class PlatformTest(parameterized.TestCase):
     def setUp(self):
         super().setUp()
-        self.enter_context(mock.patch.object(dispatch, "device_arch", return_value=None))
+        self.enter_context(mock.patch.object(compat, "device_arch", return_value=None))
 
     def _export(self, platforms, **options):
         fn = jax.jit(lambda x: attend(x, x, x, **options))
