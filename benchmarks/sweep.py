@@ -17,7 +17,7 @@ from benchmarks import cases, decode, peers
 from benchmarks.cases import Case
 from benchmarks.figures import Figure
 from benchmarks.timing import Clock
-from maskattn.pallas.backend import FAMILIES
+from maskattn.pallas.backend import FAMILIES, Kernels
 from maskattn.pallas.gpu import Gpu
 from maskattn.pallas.kernels.base import Pass
 
@@ -74,8 +74,7 @@ class Sweep:
             return []
         # The table's own stay behind the winner, for cards with less shared memory.
         best = min(timed, key=lambda figure: figure.value or 0)
-        by_size = FAMILIES[self.gpu.family].tile_table(self.gpu)[self.name]
-        listed = by_size[min(size for size in by_size if size >= self.size)]
+        listed = map(tuple, Kernels(self.gpu).tile_options(self.name, self.size))
         ranked = list(dict.fromkeys([choices[best.name], *listed]))
         note = f"{self.size}: {ranked},  # The fastest of {len(timed)} on {self.arch}."
         return [dataclasses.replace(best, name="table entry", note=note)]

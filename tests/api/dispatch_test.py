@@ -43,6 +43,7 @@ class DispatchTest(parameterized.TestCase):
     def setUp(self):
         super().setUp()
         self.enter_context(mock.patch.object(dispatch, "_warned", set()))
+        offline.unavailable_reason()  # Imports Mosaic, whose variables must outlive the patch.
         self.enter_context(mock.patch.dict(os.environ, {dispatch.DEFAULT_VARIABLE: ""}))
 
     @parameterized.parameters(

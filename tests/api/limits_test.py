@@ -7,15 +7,15 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 
 import maskattn
 from maskattn import masks
-from maskattn._api import call as _call
-from maskattn._api import explain
-from maskattn._coverage import Grid
+from maskattn._api.explain import TileKind, tile_kinds
 from maskattn._problem import masks as _masks
 from maskattn._problem import schedule
+from tests import calls
 
 attend = maskattn.dot_product_attention
 _VALUES = np.array([1, 2, 6], np.float32).reshape(1, 3, 1, 1)
@@ -34,6 +34,16 @@ def _lower(implementation, batch, length, make_mask):
     x = jax.ShapeDtypeStruct((batch, length, 1, 64), jnp.bfloat16)
     traced = jax.jit(jax.grad(loss)).trace(x, jax.ShapeDtypeStruct((batch, length), jnp.int32))
     return traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+def _in_groups(kinds, listed):
+    """Neighbouring tiles share a kind, which is partial unless they are alike."""
+    columns = kinds.shape[-1]
+    size = -(-columns // listed)
+    groups = np.pad(kinds, [(0, 0)] * 3 + [(0, -columns % size)])
+    groups = groups.reshape(*kinds.shape[:-1], -1, size)
+    shared = np.where(groups.min(-1) == groups.max(-1), groups[..., 0], TileKind.PARTIAL)
+    return shared.repeat(size, -1)[..., :columns]
 
 
 class LargeMaskTest(parameterized.TestCase):
@@ -77,13 +87,16 @@ class LongSequenceTest(parameterized.TestCase):
             self.assertNotIn(f"{length // tile}x{length // tile}x", text)
 
     @parameterized.parameters("xla", maskattn.Pallas("sm90"))
-    def test_too_many_tiles_to_list(self, implementation):
-        with self.assertRaisesRegex(ValueError, "at most 2147483647 tiles.*Split the batch"):
-            _lower(implementation, 1, 2**28, lambda x: masks.causal() | masks.segments(x))
+    def test_a_union_of_over_2_to_the_31_tiles_has_a_linear_schedule(self, implementation):
+        text = _lower(implementation, 1, 2**26, lambda x: masks.causal() | masks.segments(x))
+        for tile in 64, 128, 256:
+            self.assertNotIn(f"{2**26 // tile}x{2**26 // tile}x", text)
 
-    @parameterized.parameters(True, False)
-    def test_ranges_cover_a_conjunction(self, is_sorted):
-        rng, grid = np.random.default_rng(0), Grid(48, 64, 4, 8)
+    @parameterized.parameters((True, 512), (True, 3), (False, 5))
+    @pytest.mark.long
+    def test_a_table_made_in_passes_and_listed_in_groups(self, is_sorted, listed):
+        """12 x 8 tiles. The last pass overlaps the one before, and the last group is short."""
+        rng = np.random.default_rng(0)
         ids = rng.integers(-1, 2, (2, 64))
         ids = np.sort(ids) if is_sorted else ids
         real = np.arange(64) < [[64], [50]] if is_sorted else rng.random((2, 64)) < 0.7
@@ -95,20 +108,24 @@ class LongSequenceTest(parameterized.TestCase):
 
         @jax.jit
         def run(query, key):
-            pattern = _call.check(query, key, key, mask=mask, query_offset=16).compile().pattern
-            by_query, by_key, seen = schedule.plan.__wrapped__(pattern, grid)
-            joined, _ = schedule.joined.__wrapped__(pattern, grid, (2, 1))
-            self.assertIsNone(by_query.order)
-            kinds = explain.tile_kinds
-            return kinds(by_query, 12), kinds(by_key, 8).mT, kinds(joined, 12), seen
+            problem = calls.check(query, key, key, mask=mask, query_offset=16).compile()
+            problem = problem.tiled(problem.grid(4, 8))
+            table, seen = schedule.plan(problem.pattern, problem.coordinates)
+            self.assertLessEqual(table.rows.shape[-1], schedule._HEADER + listed)
+            with mock.patch.object(schedule, "plan", functools.partial(schedule.plan, box=(2, 1))):
+                joined = tile_kinds(problem)
+            return tile_kinds(problem), tile_kinds(problem, key_major=True), joined, seen
 
-        with mock.patch.object(schedule, "_MOST_LISTED", 0):
-            *maps, joined, seen = run(np.zeros((2, 48, 1, 1)), np.zeros((2, 64, 1, 1)))
-        np.testing.assert_array_equal(seen, visible.any(2))
-        for got in maps if is_sorted else ():
-            np.testing.assert_array_equal(got, wanted)
-        for got in *maps, joined:  # Partial is always safe.
-            self.assertTrue(((got == wanted) | (got == explain.TileKind.PARTIAL)).all())
+        limits = dict(_LISTED=listed, _TILES_A_PASS=80)
+        with mock.patch.multiple(schedule, plan=schedule.plan.__wrapped__, **limits):
+            results = run(np.zeros((2, 48, 1, 1)), np.zeros((2, 64, 1, 1)))
+        by_query, by_key, joined, seen = jax.device_get(results)
+        np.testing.assert_array_equal(seen[:, :, 0], visible.any(2))
+        for got, exact in (by_query, wanted), (by_key, wanted.mT):
+            fits = np.count_nonzero(exact, axis=-1) <= listed
+            np.testing.assert_array_equal(got[fits], exact[fits])
+            np.testing.assert_array_equal(got[~fits], _in_groups(exact, listed)[~fits])
+        self.assertTrue(((joined == wanted) | (joined == TileKind.PARTIAL)).all())
 
     @parameterized.parameters(((2**31, 1, 1, 8), "x heads must"), ((2**9, 2**29, 1, 8), "x length"))
     def test_too_many_rows(self, shape, message):

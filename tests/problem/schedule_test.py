@@ -3,7 +3,10 @@
 import collections
 import functools
 import math
+import operator
 import re
+import types
+from unittest import mock
 
 import jax
 import jax.extend
@@ -14,65 +17,65 @@ from absl.testing import absltest, parameterized
 
 import maskattn
 from benchmarks import offline
-from maskattn import _pattern, masks
-from maskattn._api import call as _call
-from maskattn._problem import schedule as _schedule
+from maskattn import masks
+from maskattn._api import explain
+from maskattn._problem import coverage, schedule
+from maskattn._problem.tile import ArrayTile
+from tests import calls, random_masks
 from tests import conformance_cases as cases
 from tests import mask_twins as twins
-from tests import random_masks
 from tests.mask_twins import runs
 
 # No sum of these is another of them, so a tile that is visited twice shows.
 _EMPTY, _PARTIAL, _FULL = 0, 2, 3
 
 
-def _scheduled_tiles(schedule, shape):
-    """What a walk over `schedule` takes each tile of `[batch, head, row, column]` for."""
-
-    def row(b, h, row):
-        visits = schedule.visits((b, shape[0]), (h, shape[1]), row)
-        steps = jnp.arange(shape[3], dtype=jnp.int32)
-        kinds = jnp.select(
-            [steps < visits.partial, steps < visits.total], [_PARTIAL, _FULL], _EMPTY
-        )
-        return jnp.zeros(shape[3], kinds.dtype).at[jax.vmap(visits.tile)(steps)].add(kinds)
-
-    return jnp.vectorize(row)(*jnp.indices(shape[:3], jnp.int32))
+def _scheduled_tiles(problem, key_major):
+    """What a walk over the schedule takes each tile for."""
+    kinds = types.SimpleNamespace(PARTIAL=_PARTIAL, FULL=_FULL)
+    with mock.patch.object(explain, "TileKind", kinds):
+        found = explain.tile_kinds(problem, key_major=key_major)
+    return found.mT if key_major else found
 
 
 class _ExactSchedule(parameterized.TestCase):
     def check(self, case, tiles):
         inputs, note = case.inputs(), case.mask(None).text
-        grid = _call.check(**inputs.arrays).unmasked.grid(*tiles)
+        grid = calls.check(**inputs.arrays).unmasked.grid(*tiles)
         allowed = inputs.allowed.reshape(-1, case.N, case.T, case.S)
-        shape = *allowed.shape[:2], *grid.shape
+        shape, (queries, keys) = (*allowed.shape[:2], *grid.shape), grid.padded
 
         @jax.jit
         def survey(arrays, data):
-            problem = _call.check(**arrays, **data).compile().with_padded_operands(grid)
-            by_query, by_key, seen = _schedule.plan(problem.pattern, grid)
-            by_key = _scheduled_tiles(by_key, (*shape[:2], shape[3], shape[2])).mT
+            problem = calls.check(**arrays, **data).compile().tiled(grid)
+            pattern, at = problem.pattern, problem.coordinates
+            whole = ArrayTile((*coverage.owners((pattern, at)), queries, keys), at)
+            table, seen = schedule.plan(pattern, at)
+            seen = coverage.seen_keys(pattern, whole) if table is None else seen
             offset = data.get("query_offset")
             dense = data["mask"].to_array(
                 case.T, case.S, query_offset=offset, batch_shape=case.batch, num_heads=case.N
             )
-            return dense, _scheduled_tiles(by_query, shape), by_key, True if seen is None else seen
+            maps = [_scheduled_tiles(problem, key_major) for key_major in (False, True)]
+            return dense, maps, True if seen is None else seen
 
-        dense, by_query, by_key, seen = jax.device_get(survey(inputs.arrays, inputs.data))
+        dense, maps, seen = jax.device_get(survey(inputs.arrays, inputs.data))
+        spread = lambda x, *rest: np.broadcast_to(x, (*case.batch, case.N, *rest))
         np.testing.assert_array_equal(dense, inputs.allowed, note)
 
         # Queries added to fill a tile copy the last one, and added keys are hidden.
-        padded = np.pad(allowed, [(0, 0), (0, 0), (0, grid.queries - case.T), (0, 0)], "edge")
-        padded = np.pad(padded, [(0, 0), (0, 0), (0, 0), (0, grid.keys - case.S)])
+        padded = np.pad(allowed, [(0, 0), (0, 0), (0, queries - case.T), (0, 0)], "edge")
+        padded = np.pad(padded, [(0, 0), (0, 0), (0, 0), (0, keys - case.S)])
         tiled = padded.reshape(*shape[:3], tiles[0], shape[3], tiles[1])
         wanted = np.select([tiled.all((3, 5)), tiled.any((3, 5))], [_FULL, _PARTIAL], _EMPTY)
-        np.testing.assert_array_equal(by_query, wanted, note)
-        np.testing.assert_array_equal(by_key, wanted, note)
-        seen = np.broadcast_to(seen, (*shape[:2], grid.keys))[..., : case.S]
+        for got in (spread(x, *grid.shape).reshape(shape) for x in maps):
+            np.testing.assert_array_equal(got, wanted, note)
+        seen = spread(seen, 1, keys).reshape(*shape[:2], keys)[..., : case.S]
         np.testing.assert_array_equal(seen, allowed.any(2), note)
 
     def check_random(self, seed):
-        self.check(random_masks.case(seed, Dk=1), [(16, 32), (32, 64), (64, 32)][seed % 3])
+        tiles = [(16, 32), (32, 64), (64, 32)][seed % 3]
+        self.check(random_masks.case(seed, Dk=1), tiles)
 
 
 def families(length):
@@ -123,8 +126,9 @@ class ExactScheduleTest(_ExactSchedule):
             dict(local_window_size=(3, 0)),
             dict(mask=masks.causal() | masks.prefix(3)),
         ):
-            pattern = _call.check(x, x, x, **arguments).compile().pattern
-            self.assertTrue(_pattern.leaves_nothing_out(pattern), arguments)
+            problem = calls.check(x, x, x, **arguments).compile()
+            pattern, at = problem.pattern, problem.coordinates
+            self.assertTrue(schedule.leaves_nothing_out(pattern, at), arguments)
 
 
 @pytest.mark.slow
@@ -203,39 +207,41 @@ class MemoryTest(parameterized.TestCase):
         self.assertLessEqual(_largest_array(program.jaxpr), max(bias.size, 4 * x.size, 2**25))
 
 
-def _layers_gradient(implementation, rows, x, ids):
+def _layers_gradient(implementation, join, rows, x, ids):
     """Each layer builds its own mask, from its row of `ids`."""
 
     def loss(x):
         for row in rows:
-            mask = masks.causal() & masks.segments(ids[row])
+            mask = join(masks.causal(), masks.segments(ids[row]))
             x = maskattn.dot_product_attention(x, x, x, mask=mask, implementation=implementation)
         return x.astype(jnp.float32).sum()
 
     return jax.grad(loss)(x)
 
 
-class SharingTest(absltest.TestCase):
-    def work(self, rows, target=None):
-        """The loops and sorts that build schedules, which no fusion copies."""
-        fn = functools.partial(_layers_gradient, "pallas" if target else "xla", rows)
+class SharingTest(parameterized.TestCase):
+    def work(self, join, rows, target=None):
+        """The loops and running sums that build schedules, which no fusion copies."""
+        fn = functools.partial(_layers_gradient, "pallas" if target else "xla", join, rows)
         arguments = np.zeros((2048, 1, 64), jnp.bfloat16), np.zeros((2, 2048), np.int32)
         if target:
             hlo = offline.compile_in_worker(target, fn, *arguments).hlo
         else:
             hlo = jax.jit(fn).lower(*arguments).compile().as_text()
-        return collections.Counter(re.findall(r" (while|sort)\(.*maskattn_schedule", hlo))
+        return collections.Counter(re.findall(r" (while|reduce-window)\(.*maskattn_schedule", hlo))
 
-    def test_layers_that_share_a_mask_share_one_schedule(self):
-        one = self.work([0])
-        self.assertEqual(one["while"], 1)
-        self.assertEqual(self.work([0, 0, 0]), one)
-        self.assertEqual(self.work([0, 1]), one + one)
+    @parameterized.parameters((operator.and_, 0), (operator.or_, 1))
+    def test_layers_that_share_a_mask_share_one_schedule(self, join, loops):
+        one = self.work(join, [0])
+        self.assertEqual(one["while"], loops)
+        self.assertNotEmpty(one)
+        self.assertEqual(self.work(join, [0, 0, 0]), one)
+        self.assertEqual(self.work(join, [0, 1]), one + one)
 
     @pytest.mark.slow
     def test_on_a_gpu_they_share_one_for_each_pass(self):
         offline.skip_unless_available()
-        self.assertIn(self.work([0, 0, 0], "h100")["while"], (1, 2))
+        self.assertIn(self.work(operator.or_, [0, 0, 0], "h100")["while"], (1, 2))
 
 
 class UnusedFeatureTest(parameterized.TestCase):
