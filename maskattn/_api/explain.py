@@ -175,7 +175,7 @@ def explain(
 def tile_kinds(problem: Problem, *, key_major: bool = False) -> jax.Array:
     """`[*batch, head, row, column]`, as the schedule of a `tiled` problem has them."""
     pattern, at = problem.pattern, problem.coordinates
-    owners = jnp.broadcast_shapes((1,) * (problem.query.ndim - 2), coverage.owners((pattern, at)))
+    owners = coverage.owners(pattern, at)
     rows, columns = at.grid.shape[:: -1 if key_major else 1]
     if (count := math.prod(owners) * rows * columns) > _MAX_TILES:
         raise ValueError(

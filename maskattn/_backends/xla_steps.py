@@ -47,7 +47,7 @@ class Steps:
         masks: Shape = (1,) * len(owners)
         if problem.pattern is not None and not (self.joins_masks or grid.shape[1] == 1):
             masks = jnp.broadcast_shapes(
-                masks, coverage.owners((problem.pattern, problem.coordinates))
+                masks, coverage.owners(problem.pattern, problem.coordinates)
             )
         box: Shape = ()
         for size, varying in zip(owners[::-1], masks[::-1], strict=True):

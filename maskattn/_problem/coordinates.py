@@ -130,6 +130,7 @@ class Coordinates:
       queries: The steps from an index to a slot. The starts of `Runs` are operands here.
       keys: The same for keys.
       grid: The tiles, once a backend has chosen them.
+      batch_rank: How many batch axes the tiled problem has. A pattern without arrays cannot tell.
     """
 
     offset: jax.Array | None
@@ -137,6 +138,7 @@ class Coordinates:
     queries: tuple[Runs | Repeats, ...] = ()
     keys: tuple[Runs | Repeats, ...] = ()
     grid: Grid = static(default=Grid(0, 0, 1, 1))
+    batch_rank: int = static(default=0)
 
     def query_position(self, index: jax.Array) -> jax.Array:
         slot = self.slot(index, of_keys=False)

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from maskattn._base.arrays import Index, Shape
+from maskattn._problem.coordinates import Coordinates
 from maskattn._problem.patterns import All, Coverage, Extent, Flags, Pattern
 from maskattn._problem.ranges import Range
 from maskattn._problem.tile import ArrayTile
@@ -19,9 +20,10 @@ from maskattn._problem.tile import ArrayTile
 _PAIRS_A_ROUND = 2**22
 
 
-def owners(tree: object) -> Shape:
-    """The sizes of the batch axes and the head axis over which the operands in `tree` vary."""
-    return jnp.broadcast_shapes(*(x.shape[:-2] for x in jax.tree.leaves(tree)))
+def owners(pattern: Pattern | None, at: Coordinates) -> Shape:
+    """The sizes of the batch axes and the head axis over which a pattern varies."""
+    shapes = (x.shape[:-2] for x in jax.tree.leaves((pattern, at)))
+    return jnp.broadcast_shapes((1,) * (at.batch_rank + 1), *shapes)
 
 
 def estimate(pattern: Pattern, region: ArrayTile) -> Coverage:

@@ -79,7 +79,7 @@ class Problem:
     def tiled(self, grid: Grid) -> Problem:
         """Extends all but Q, K and V to whole tiles, with copies, and hides the added keys."""
         queries, keys = grid.padded
-        parts = self.scoring, self.pattern
+        parts = self.source, self.scoring, self.pattern, self.sinks
         for letter, size, fill in (
             ("t", queries, None),
             ("s", keys, None),
@@ -92,11 +92,11 @@ class Problem:
                 return x if x.shape[axis] == 1 and fill is None else pad_to(x, axis, size, fill)
 
             parts = map_axis(pad, letter, parts)
-        scoring, pattern = parts
+        source, scoring, pattern, sinks = parts
         if keys > grid.keys:
             pattern = ranges.intersect(pattern, ranges.Range(()))
-        at, source = dataclasses.replace(self.coordinates, grid=grid), self.source.addressable(keys)
-        return Problem(self.query, source, at, scoring, pattern, self.sinks)
+        at = dataclasses.replace(self.coordinates, grid=grid, batch_rank=self.query.ndim - 3)
+        return Problem(self.query, source.addressable(keys), at, scoring, pattern, sinks)
 
 
 @record

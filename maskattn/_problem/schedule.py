@@ -111,7 +111,7 @@ def plan(
     """Schedules a padded pattern. With a `box` of batch entries and heads, those share a row."""
     if pattern is None or isinstance(pattern, Range):
         return Plan()
-    owners, grid = coverage.owners((pattern, at)), at.grid
+    owners, grid = coverage.owners(pattern, at), at.grid
     axis = -1 if key_major else -2
     rows, columns, height = grid.shape[axis], grid.shape[-3 - axis], grid[axis]
     count = max(1, min(rows, _TILES_A_PASS // (columns * math.prod(owners))))

@@ -49,7 +49,7 @@ class _ExactSchedule(parameterized.TestCase):
         def survey(arrays, data):
             problem = calls.check(**arrays, **data).compile().tiled(grid)
             pattern, at = problem.pattern, problem.coordinates
-            whole = ArrayTile((*coverage.owners((pattern, at)), queries, keys), at)
+            whole = ArrayTile((*coverage.owners(pattern, at), queries, keys), at)
             table, seen = schedule.plan(pattern, at)
             seen = coverage.seen_keys(pattern, whole) if table is None else seen
             offset = data.get("query_offset")
@@ -91,6 +91,7 @@ def families(length):
         prefix_lm=twins.causal() | twins.prefix([length // 3, 0]),
         documents=twins.causal() & twins.segments(np.stack([documents, documents[::-1]])),
         interleaved_ids=twins.segments(np.where(slots * 4 // length % 2, 1, slots % 2 * 2)),
+        no_arrays=~twins.causal(),
         left_padding=twins.causal() & twins.padding(key=slots >= [[length // 2 + 1], [0]]),
         block_sparse=twins.dense(
             blocks[slots * 4 // length][:, slots * 4 // length] & (rng.random(length) < 0.99)
