@@ -18,12 +18,11 @@ from tests import conformance_cases as cases
 from tests import mask_twins as twins
 from tests import oracle
 from tests.conformance_cases import CASES, LAYER, tiny_mask
+from tests.tiers import ALL, KERNELS, Tiers, each
 
 equal = np.testing.assert_array_equal
 
-
-def each(table):
-    return parameterized.named_parameters(*table.items())
+_CAUSAL_LAW = Tiers(quick=ALL, spot_check="tma")  # These reuse the program of "causal_130".
 
 
 def floats(x):
@@ -54,7 +53,7 @@ class Base(parameterized.TestCase):
         )
 
     def check_hidden(self, inputs, split, size):
-        """Under a causal mask, keys and values of this size from `split` on change no row before."""
+        """Under a causal mask, K and V of this size from `split` on change no earlier row."""
         key, value = inputs.arrays["key"], inputs.arrays["value"]
         future = (np.arange(key.shape[1]) >= split)[:, None, None]
         huge = lambda x: np.where(future, np.copysign(float(size), floats(x)), x)
@@ -69,11 +68,11 @@ class Base(parameterized.TestCase):
 
 
 class Table(Base):
-    @each(CASES)
+    @each(CASES, lambda case: case.tiers)
     def test_case(self, case):
         self.conform(*cases.prepared(case))
 
-    @each(cases.BIAS_CASES)
+    @each(cases.BIAS_CASES, lambda _: Tiers(quick="", slow=f"reference {KERNELS}"))
     def test_bias_gradient(self, case):
         self.conform(*cases.prepared(case))
 
@@ -81,7 +80,7 @@ class Table(Base):
 class WideFloats(Base):
     """For the implementations that take them."""
 
-    @each(CASES)
+    @each(CASES, lambda case: case.float32_tiers)
     def test_in_float32(self, case):
         # Twice plain attention's error in one number, such as the scale's gradient, is a matter of
         # luck. So those numbers are taken from several draws, and held to the rule as one array.
@@ -91,7 +90,7 @@ class WideFloats(Base):
         for inputs, expected in zip(draws, expectations):
             self.conform(inputs, expected._replace(tolerances=expected.tolerances | pooled))
 
-    @each(CASES)
+    @each(CASES, lambda case: case.float64_tiers)
     def test_in_float64(self, case):
         """The oracle is no more exact than these results, so the bound is 4096 roundings."""
         with jax.enable_x64():
@@ -111,7 +110,7 @@ class SplitFloat32(Base):
     def conform_to_tf32(self, inputs):
         return self.conform(inputs, oracle.expect(inputs, tf32=True))
 
-    @each(cases.FLOAT32_CASES)
+    @each(cases.FLOAT32_CASES, lambda case: case.float32_tiers)
     def test_in_float32(self, case):
         self.conform_to_tf32(case.inputs())
 
@@ -145,14 +144,17 @@ class CausalLaws(Base):
         ]
         return np.concatenate(parts, -1)[..., :keys].swapaxes(-2, -3)
 
+    @_CAUSAL_LAW
     def test_the_diagonal_is_open_the_last_row_sees_everything_and_the_future_weighs_zero(self):
         weights = self.weights(self.inputs.replace(query=self.inputs.arrays["query"] / 4))
         equal(weights > 0, np.broadcast_to(np.tri(130, dtype=bool), weights.shape))
         equal(np.triu(weights, 1), 0)
 
+    @_CAUSAL_LAW
     def test_rows_sum_to_one(self):
         self.assert_within_a_rounding(self.weights(self.inputs).sum(-1), 1, cases.F16)
 
+    @_CAUSAL_LAW
     def test_the_first_row_is_the_first_value(self):
         equal(self.passes(self.inputs)["output"][:, 0], self.value[:, 0])
 
@@ -169,6 +171,7 @@ class CausalLaws(Base):
         self.assertFalse(np.triu(weights, 1).any() or weights[0, ..., :141].any())
 
     @parameterized.parameters(1, 64, 129)
+    @_CAUSAL_LAW
     def test_no_gradient_flows_from_the_future(self, split):
         past = (np.arange(130) < split)[:, None]
         output, lse = self.inputs.cotangents.values()
@@ -180,6 +183,7 @@ class CausalLaws(Base):
 
 class Contract(Base):
     @parameterized.parameters(("causal_192", 100), ("causal_130", 129), ("dropout", 33))
+    @Tiers(slow="", spot_check="reproducible")
     def test_hidden_keys_and_values_may_hold_any_finite_number(self, name, split):
         self.check_hidden(CASES[name].inputs(), split, jnp.finfo(CASES[name].dtype).max)
 
@@ -277,6 +281,7 @@ class Contract(Base):
         for _ in range(repeats):
             chex.assert_trees_all_equal(self.passes(inputs), first)
 
+    @Tiers(slow="")
     def test_both_passes_visit_exactly_the_tiles_with_a_visible_pair(self):
         """Each tile has NaN in a feature of its own, and `0 * NaN` marks all tiles that meet it."""
         if self.tile is None:
@@ -400,6 +405,7 @@ class Transforms(Base, chex.TestCase):
             expected.check({name: np.asarray(x)[n] for name, x in results.items()}, f"Member {n}.")
 
     @chex.variants(with_jit=True, without_jit=True)
+    @Tiers(slow="reproducible tma cp_async")
     def test_grad(self):
         inputs, expected = cases.prepared(CASES["causal_130"])
 
@@ -412,25 +418,32 @@ class Transforms(Base, chex.TestCase):
         d_arrays, results = gradients(inputs.arrays)
         expected.check(results | d_arrays)
 
+    @Tiers(lower_bound="xla")
     def test_gradient_of_vmap_over_every_argument(self):
         (arrays, data, cotangents), _ = stacked_arguments()
         fn = lambda arrays: jax.vmap(self.layer)(arrays, data)
         self.check_members(jax.jit(oracle.with_gradients, static_argnums=0)(fn, arrays, cotangents))
 
-    @parameterized.named_parameters(
-        ("queries", "query", "output", "lse"),
-        ("mask_scale_and_dropout", "mask", "scale", "dropout_rng"),
-    )
-    def test_vmap_of_the_gradient_over_only(self, *mapped):
+    @Tiers(slow=f"reference {KERNELS}")
+    def test_vmap_of_the_gradient_over_only_queries(self):
+        self.check_vmap_of_the_gradient("query", "output", "lse")
+
+    @Tiers(quick="", slow=f"reference {KERNELS}", lower_bound="xla")
+    def test_vmap_of_the_gradient_over_only_mask_scale_and_dropout(self):
+        self.check_vmap_of_the_gradient("mask", "scale", "dropout_rng")
+
+    def check_vmap_of_the_gradient(self, *mapped):
         arguments, axes = stacked_arguments(mapped)
         fn = functools.partial(oracle.both_passes, self.implementation, LAYER.options.items())
         self.check_members(jax.jit(jax.vmap(fn, axes))(*arguments), mapped)
 
+    @Tiers(quick="", slow="reference reproducible tma cp_async", slow_on_gpu="sm90")
     def test_gradient_of_a_scan_over_checkpointed_layers_with_a_window_each(self):
         (arrays, data, cotangents), _ = stacked_arguments()
         fn = lambda arrays: jax.lax.map(lambda xs: jax.checkpoint(self.layer)(*xs), (arrays, data))
         self.check_members(jax.jit(oracle.with_gradients, static_argnums=0)(fn, arrays, cotangents))
 
+    @Tiers(lower_bound="xla")
     def test_a_remat_policy_that_saves_the_residual_runs_the_forward_pass_once(self):
         if self.implementation == "reference":
             self.skipTest("The reference has no backward rule of its own.")

@@ -16,6 +16,7 @@ import numpy as np
 from tests import mask_twins as twins
 from tests import oracle
 from tests.mask_twins import runs
+from tests.tiers import ALL, KERNELS, SLOW, USUAL, Tiers
 
 BF16, F16, F32, F64 = map(np.dtype, (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64))
 INT32_MAX = 2**31 - 1
@@ -32,6 +33,9 @@ class Case:
       lse: Whether the call returns its log-sum-exp, which then gets a cotangent.
       data: Further traced arguments.
       options: Static arguments.
+      tiers: Who runs it, and when, if it is one of `CASES`.
+      float32_tiers: The same for its form in float32.
+      float64_tiers: The same for its form in float64.
     """
 
     T: int
@@ -48,6 +52,9 @@ class Case:
     lse: bool = True
     data: dict[str, Any] = dataclasses.field(default_factory=dict)
     options: dict[str, Any] = dataclasses.field(default_factory=dict)
+    tiers: Tiers = USUAL
+    float32_tiers: Tiers = SLOW
+    float64_tiers: Tiers = SLOW
 
     def but(self, **changes):
         return dataclasses.replace(self, **changes)
@@ -162,22 +169,54 @@ def _late_keys_bias(rng):
 
 
 _CAUSAL = dict(is_causal=True)
+_ON_XLA = Tiers(quick="", slow=f"reference {KERNELS}")
+_ON_KERNELS = Tiers(quick="", slow="reference xla reproducible")
+_REPRODUCIBLE_TOO = Tiers(slow="")
 
 CASES = dict(
     unmasked=Case(256, 384, N=2, K=2, Dk=128, lse=False),
     # The partial final query tile: its rows past the end see nothing.
-    causal_130=Case(130, 130, N=2, K=2, dtype=F16, options=_CAUSAL),
-    causal_192=Case(192, 192, Dk=128, mask=lambda _: twins.causal()),
-    more_queries_than_keys=Case(
-        200, 70, N=4, K=2, Dk=32, mask=lambda _: twins.causal(), data=dict(query_offset=-130)
+    causal_130=Case(
+        130,
+        130,
+        N=2,
+        K=2,
+        dtype=F16,
+        options=_CAUSAL,
+        tiers=Tiers(quick=ALL, spot_check="tma", headline=KERNELS),
+        float32_tiers=_ON_XLA,
+        float64_tiers=_ON_XLA,
     ),
-    padding=Case(300, 300, (2,), N=2, Dk=72, dtype=F16, mask=_padded_on_either_side),
+    causal_192=Case(192, 192, Dk=128, mask=lambda _: twins.causal(), float32_tiers=_ON_KERNELS),
+    more_queries_than_keys=Case(
+        200,
+        70,
+        N=4,
+        K=2,
+        Dk=32,
+        mask=lambda _: twins.causal(),
+        data=dict(query_offset=-130),
+        tiers=_REPRODUCIBLE_TOO,
+    ),
+    padding=Case(
+        300,
+        300,
+        (2,),
+        N=2,
+        Dk=72,
+        dtype=F16,
+        mask=_padded_on_either_side,
+        tiers=Tiers(ALL, slow="", lower_bound="xla sm90 tma cp_async", spot_check="tma"),
+        float32_tiers=Tiers(slow="reference reproducible"),
+        float64_tiers=_ON_XLA,
+    ),
     window_softcap_256=Case(
         392,
         392,
         Dk=256,
         data=dict(query_seq_lengths=np.array([371]), key_value_seq_lengths=np.array([330])),
         options=dict(local_window_size=(270, 20), softcap=3.0),
+        tiers=_REPRODUCIBLE_TOO,
     ),
     prefix_lm_sinks_scale=Case(
         261,
@@ -191,6 +230,9 @@ CASES = dict(
             (twins.causal() | twins.prefix(np.array([150, 0]))) & twins.lengths([261, 100])
         ),
         learned=("sinks", "scale"),
+        tiers=_REPRODUCIBLE_TOO,
+        float32_tiers=_ON_XLA,
+        float64_tiers=_ON_XLA,
     ),
     chunked_alibi_offsets=Case(
         140,
@@ -205,9 +247,17 @@ CASES = dict(
         learned=("alibi_slopes",),
         data=dict(query_offset=np.array([255, -9])),
         options=dict(scale=-0.2),
+        tiers=Tiers(slow_on_gpu="sm90"),
     ),
-    packed_946=Case(946, 946, Dk=32, mask=_packed_documents),
-    dense_bias=Case(264, 290, N=2, mask=_block_sparse, bias=_hiding_bias((1, 2, 264, 290), BF16)),
+    packed_946=Case(946, 946, Dk=32, mask=_packed_documents, tiers=_REPRODUCIBLE_TOO),
+    dense_bias=Case(
+        264,
+        290,
+        N=2,
+        mask=_block_sparse,
+        bias=_hiding_bias((1, 2, 264, 290), BF16),
+        tiers=Tiers("xla sm90", slow="", lower_bound="sm90", spot_check="tma"),
+    ),
     nested_masks_two_batch_axes=Case(
         136,
         150,
@@ -219,6 +269,8 @@ CASES = dict(
         bias=_hiding_bias((1, 2, 1, 136, 150), F32),
         data=dict(query_offset=5),
         options=dict(dropout_rate=0.25, broadcast_dropout=True, softcap=2.0),
+        tiers=Tiers("reference xla", slow="reproducible cp_async", lower_bound="xla"),
+        float64_tiers=Tiers(slow="xla"),
     ),
     empty_at_first=Case(
         72,
@@ -228,7 +280,14 @@ CASES = dict(
         mask=lambda _: twins.padding(key=np.arange(2048) >= [[1024], [0]]),
         bias=_late_keys_bias,
     ),
-    dropout=Case(128, 128, (2,), N=2, options=_CAUSAL | dict(dropout_rate=0.5)),
+    dropout=Case(
+        128,
+        128,
+        (2,),
+        N=2,
+        options=_CAUSAL | dict(dropout_rate=0.5),
+        tiers=Tiers(slow="", lower_bound="reproducible", spot_check="reproducible"),
+    ),
     tiny=Case(
         8,
         8,
@@ -239,6 +298,8 @@ CASES = dict(
         dtype=F16,
         mask=lambda _: tiny_mask(array=np.outer(*[np.arange(8) < 4] * 2)),
         bias=lambda rng: rng.normal(size=(8, 8)).astype(F32),
+        float32_tiers=_ON_XLA,
+        float64_tiers=Tiers(lower_bound="reference"),
     ),
     # With no axis along queries or keys, these reach a kernel as scalars.
     scalar_mask_and_bias=Case(
@@ -267,6 +328,9 @@ CASES = dict(
         learned=("sinks", "alibi_slopes", "scale"),
         data=dict(query_offset=np.array([696, 255, -2])),
         options=dict(softcap=4.0),
+        tiers=Tiers("reference xla sm90 tma", slow="", lower_bound="sm90", spot_check="tma"),
+        float32_tiers=_ON_KERNELS,
+        float64_tiers=Tiers(slow="xla"),
     ),
     decode_dense_dropout=Case(
         3,
@@ -279,6 +343,7 @@ CASES = dict(
         mask=lambda rng: twins.dense(rng.random((2, 6, 3, 301)) < [[0.2], [0.2], [0]]),
         bias=(6, 1, 301),
         options=dict(dropout_rate=0.1),
+        tiers=Tiers(slow="reproducible tma", slow_on_gpu="sm90"),
     ),
 )
 

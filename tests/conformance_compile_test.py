@@ -74,6 +74,7 @@ class FamilyTest(_Base):
         self.check(build, name)
 
 
+@pytest.mark.long
 class FeatureTest(_Base):
     @_each(_ALWAYS)
     def test_both_passes(self, build, name):
@@ -91,6 +92,7 @@ class LargeOffsetTest(_Base):
         return [jax.ShapeDtypeStruct(shape, cases.BF16) for shape in (query, key)]
 
     @parameterized.parameters("sm90", "sm89")
+    @pytest.mark.long
     def test_keys_of_over_2_to_the_32_elements_compile(self, build):
         target, config = _BUILDS[build]
         fn = functools.partial(_key_gradient, config)

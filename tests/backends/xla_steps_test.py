@@ -62,6 +62,7 @@ class StepsTest(parameterized.TestCase):
         ("one_row", _ONE_ROW, 8),
         ("bias_that_neighbours_share", _HALF_SHARED_BIAS, 8),
     )
+    @pytest.mark.optimised
     def test_any_box_gives_the_oracles_result(self, case, tiles_a_step):
         steps = xla_steps.Steps(
             (32, 32), 32, elements=tiles_a_step, joins_masks=True, pins_layout=True
