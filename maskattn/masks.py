@@ -16,7 +16,6 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from maskattn._base import checks
-from maskattn._base.records import maybe
 from maskattn._problem import masks as _masks
 from maskattn._problem.masks import Mask
 
@@ -56,11 +55,8 @@ def causal() -> Mask:
 def window(*, left: ArrayLike | None, right: ArrayLike | None) -> Mask:
     """`i - left <= j <= i + right`. One of the two may be None, for no bound on that side."""
     _require_one("masks.window", left=left, right=right)
-    return _masks.Window(
-        maybe(lambda x: checks.int32s("masks.window's left", x, low=0), left),
-        maybe(lambda x: checks.int32s("masks.window's right", x, low=0), right),
-        "masks.window",
-    )
+    size = lambda side, x: None if x is None else checks.int32s(f"masks.window's {side}", x, low=0)
+    return _masks.Window(size("left", left), size("right", right), "masks.window")
 
 
 def chunked(size: ArrayLike, *, positions: ArrayLike | None = None) -> Mask:
@@ -95,11 +91,8 @@ def lengths(query: ArrayLike | None = None, key: ArrayLike | None = None) -> Mas
 def padding(query: ArrayLike | None = None, key: ArrayLike | None = None) -> Mask:
     """`query[b, t]` and `key[b, s]`: booleans, or integer 0s and 1s, that mark real tokens."""
     _require_one("masks.padding", query=query, key=key)
-    return _masks.Padding(
-        maybe(lambda x: checks.flags("masks.padding's query", x), query),
-        maybe(lambda x: checks.flags("masks.padding's key", x), key),
-        symmetric=query is key,
-    )
+    flags = lambda side, x: None if x is None else checks.flags(f"masks.padding's {side}", x)
+    return _masks.Padding(flags("query", query), flags("key", key), symmetric=query is key)
 
 
 def segments(query_ids: ArrayLike, key_ids: ArrayLike | None = None) -> Mask:

@@ -143,9 +143,8 @@ def _conclude(outcomes: dict[_Row, Outcome]) -> int:
     for (name, size), outcome in faults.items():
         if outcome.log:
             print(f"\nThe log of {name} at head size {size} ends:\n```\n{outcome.log}\n```")
-    print(
-        f"\n{passed} passed, {len(faults)} failed, {len(outcomes) - passed - len(faults)} skipped."
-    )
+    skipped = len(outcomes) - passed - len(faults)
+    print(f"\n{passed} passed, {len(faults)} failed, {skipped} skipped.")
     if not faults:
         return 0
     remedy = "reference" if any(row.check == "xla" for row in faults) else "xla"

@@ -60,10 +60,8 @@ def check(
     frame = make_frame(tuple(batch_shape), heads, queries, source.length, options.query_offset)
     dtype = jnp.dtype(jnp.float64 if q.dtype == jnp.float64 else jnp.float32)
     if stored.key_scale is not None and stored.value_scale is not None:
-        scales = (
-            jnp.repeat(x, heads // k.shape[-2], -1) for x in (stored.key_scale, stored.value_scale)
-        )
-        source = sources.Quantised(source, *(frame.per_head(x.astype(dtype)) for x in scales))
+        per_head = lambda x: frame.per_head(jnp.repeat(x, heads // k.shape[-2], -1).astype(dtype))
+        source = sources.Quantised(source, per_head(stored.key_scale), per_head(stored.value_scale))
 
     bias = maybe(lambda x: frame.per_pair("bias", _check_bias(x)), options.bias)
     mask = _joined_mask(options)

@@ -22,8 +22,7 @@ from maskattn._transforms import symbolic
 if TYPE_CHECKING:
     from maskattn.pallas.backend import Kernels
 
-DEFAULT_VARIABLE = "MASKATTN_IMPLEMENTATION"
-"""The environment variable that names what `implementation=None` stands for."""
+DEFAULT_VARIABLE = "MASKATTN_IMPLEMENTATION"  # In the environment: what None stands for.
 
 _NAMES = "pallas", "cudnn", "xla", "reference"
 _DETERMINISTIC_FLAG = re.compile(

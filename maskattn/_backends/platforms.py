@@ -21,9 +21,8 @@ class CudaOr:
         return lax.platform_dependent(problem, cuda=self.cuda.forward, default=self.other.forward)
 
     def backward(self, problem: Problem, cotangent: Cotangent, wanted: Wanted) -> Gradients:
-        cuda, other = (
-            functools.partial(x.backward, wanted=wanted) for x in (self.cuda, self.other)
-        )
+        cuda = functools.partial(self.cuda.backward, wanted=wanted)
+        other = functools.partial(self.other.backward, wanted=wanted)
         return lax.platform_dependent(problem, cotangent, cuda=cuda, default=other)
 
 
@@ -34,18 +33,14 @@ class Refusal:
     message: str
 
     def forward(self, problem: Problem) -> Results:
-        rows = *problem.batch, problem.queries, problem.heads
-        output = self._refused(problem, (*rows, problem.head_sizes[1]), problem.query.dtype)
-        return Results(output, self._refused(problem, rows, problem.score_dtype).mT)
+        return self._refused(problem, problem.result_types())
 
     def backward(self, problem: Problem, cotangent: Cotangent, wanted: Wanted) -> Gradients:
-        types = wanted.types(problem, cotangent.batch)
-        return jax.tree.map(lambda x: self._refused(problem, x.shape, x.dtype), types)
+        return self._refused(problem, wanted.types(problem, cotangent.batch))
 
-    def _refused(
-        self, problem: Problem, shape: tuple[int, ...], dtype: jax.typing.DTypeLike
-    ) -> jax.Array:
-        return lax.full(shape, _refuse_p.bind(problem.query, message=self.message).sum(), dtype)
+    def _refused[T](self, problem: Problem, types: T) -> T:
+        refused = _refuse_p.bind(problem.query, message=self.message).sum()
+        return jax.tree.map(lambda x: lax.full(x.shape, refused, x.dtype), types)
 
 
 @dataclasses.dataclass(frozen=True)

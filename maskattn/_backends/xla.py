@@ -37,12 +37,8 @@ class Xla:
         return self.steps.grid(problem)
 
     def forward(self, problem: Problem) -> Results:
-        loop, batch, heads = _Loop.over(problem, problem.batch, self), problem.batch, problem.heads
-        queries = loop.grid.padded[0]
-        start = Results(
-            jnp.zeros((*batch, queries, heads, problem.head_sizes[1]), problem.query.dtype),
-            jnp.zeros((*batch, heads, queries), problem.score_dtype),
-        )
+        loop = _Loop.over(problem, problem.batch, self)
+        start = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), loop.problem.result_types())
         done = loop.each_row(_forward_row, start)
         return Results(done.output[..., : problem.queries, :, :], done.lse[..., : problem.queries])
 
@@ -128,12 +124,10 @@ class _Row:
         return ArrayTile((*box, height, width), self.loop.problem.coordinates, start)
 
     def each_tile[T](self, body: Callable[[ArrayTile, Pattern | None, T], T], carry: T) -> T:
-        pattern = self.loop.problem.pattern
+        pattern, table = self.loop.problem.pattern, self.loop.plan.table
         if self.loop.grid.shape[1] == 1:  # Nothing is worth skipping, and a loop would cost more.
             return body(self.tile(0), pattern, carry)
-        steps = schedule.of_row(
-            pattern, self.loop.plan.table, self.tile(0), self.box_index, self.row
-        )
+        steps = schedule.of_row(pattern, table, self.tile(0), self.box_index, self.row)
 
         def loop(first: Index, stop: Index, pattern: Pattern | None, carry: T) -> T:
             step = lambda n, carry: body(self.tile(steps.column(n)), pattern, carry)
@@ -187,9 +181,8 @@ class _Row:
         # That shows only if the inputs are as wide as the sum.
         is_wide, is_grouped = problem.query.dtype.itemsize >= 4, self.loop.box[-1] > self.key_heads
         by_head = spec.endswith("kd") and is_wide and is_grouped
-        grouped = lambda x: (
-            x if by_head else x.reshape(*x.shape[:-3], self.key_heads, -1, x.shape[-1])
-        )
+        heads = self.key_heads
+        grouped = lambda x: x if by_head else x.reshape(*x.shape[:-3], heads, -1, x.shape[-1])
         product = jnp.einsum(
             "...{},...{}->...{}".format(*spec.replace("->", ",").split(",")),
             grouped(by_query.astype(problem.query.dtype)),
@@ -218,10 +211,8 @@ class _Row:
         else:
             start, sizes = tile.window((*batch, heads, tokens, 1))
         token = -1 if by_key else -2
-        return (
-            [*start[:-3], start[token], start[-3], jnp.int32(0)],
-            [*sizes[:-3], sizes[token], sizes[-3], features],
-        )
+        start = [*start[:-3], start[token], start[-3], jnp.int32(0)]
+        return start, [*sizes[:-3], sizes[token], sizes[-3], features]
 
 
 def _add_at(x: jax.Array, start: list[jax.Array], sizes: list[int], block: jax.Array) -> jax.Array:
@@ -239,9 +230,8 @@ def _forward_row(row: _Row, results: Results) -> Results:
     ) -> tuple[Softmax, jax.Array]:
         softmax, accumulator = carry
         dots = row.matmul("qd,kd->qk", query, row.keys(source.key, tile))
-        softmax, weights, rescale = softmax.update(
-            scoring.score(tile, dots, pattern, Base()).scores
-        )
+        scores = scoring.score(tile, dots, pattern, Base()).scores
+        softmax, weights, rescale = softmax.update(scores)
         values = row.zero_unseen(row.keys(source.value, tile), tile, pattern)
         added = row.matmul("qk,kd->qd", scoring.drop(tile, weights), values)
         return softmax, accumulator * by_row(rescale, accumulator) + added

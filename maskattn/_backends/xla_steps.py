@@ -15,23 +15,15 @@ from maskattn._problem.problem import Problem
 
 @dataclasses.dataclass(frozen=True)
 class Steps:
-    """A step takes one tile of each batch entry and head in a box.
+    """A step takes one tile of each batch entry and head in a box."""
 
-    Attributes:
-      tiles: The least and the greatest limit on a tile's side. The limit grows while a step over
-        the whole batch would still fit.
-      multiple: What divides a tile's side, unless the tile spans its whole axis.
-      elements: How many scores, keys and values a step may hold, unless one tile has more.
-      joins_masks: Whether entries with different masks share a step. Each then visits the tiles
-        of all the others.
-      pins_layout: Whether a single row of tiles reads keys and values as they lie. Left to itself,
-        XLA on a GPU transposes the whole of a cache ahead of the loop.
-    """
-
+    # The least and the greatest limit on a tile's side. It grows while the whole batch fits a step.
     tiles: tuple[int, int]
-    multiple: int
-    elements: int
-    joins_masks: bool
+    multiple: int  # What divides a tile's side, unless the tile spans its whole axis.
+    elements: int  # How many scores, keys and values a step may hold, unless one tile has more.
+    joins_masks: bool  # Whether entries with different masks share a step, and so all their tiles.
+    # Whether a single row of tiles reads keys and values as they lie. Left to itself, XLA on a GPU
+    # transposes the whole of a cache ahead of the loop.
     pins_layout: bool
 
     def grid(self, problem: Problem) -> Grid:
@@ -46,9 +38,8 @@ class Steps:
         room, group, owners = self._room(problem, grid), problem.group, (*batch, problem.heads)
         masks: Shape = (1,) * len(owners)
         if problem.pattern is not None and not (self.joins_masks or grid.shape[1] == 1):
-            masks = jnp.broadcast_shapes(
-                masks, coverage.owners(problem.pattern, problem.coordinates)
-            )
+            own = coverage.owners(problem.pattern, problem.coordinates)
+            masks = jnp.broadcast_shapes(masks, own)
         box: Shape = ()
         for size, varying in zip(owners[::-1], masks[::-1], strict=True):
             fitting = divisors(size, 1 if varying > 1 else room // math.prod(box))

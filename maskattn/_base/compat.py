@@ -40,6 +40,13 @@ def mesh_of(tree: object) -> jax.sharding.AbstractMesh:
     return next((mesh for mesh in (current, *typed) if not mesh.empty), current)
 
 
+def await_dispatched_work() -> None:
+    for array in jax.live_arrays():
+        # A failed computation reports its error to whoever reads its result.
+        with contextlib.suppress(RuntimeError, ValueError):
+            array.block_until_ready()
+
+
 def weakly_typed(x: jax.Array) -> jax.Array:
     return primitives.convert_element_type_p.bind(
         x, new_dtype=x.dtype, weak_type=True, sharding=None

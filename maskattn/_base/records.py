@@ -39,10 +39,8 @@ def axes_of(tree: Any, declared: str = OPERAND) -> Any:
         return tuple(axes_of(x, declared) for x in tree)
     if not dataclasses.is_dataclass(tree) or isinstance(tree, type):
         return None if tree is None else declared
-    fields = (field for field in dataclasses.fields(tree) if not field.metadata.get("static"))
-    found = {
-        f.name: axes_of(getattr(tree, f.name), f.metadata.get("axes", declared)) for f in fields
-    }
+    fields = {f.name: f.metadata for f in dataclasses.fields(tree) if not f.metadata.get("static")}
+    found = {n: axes_of(getattr(tree, n), x.get("axes", declared)) for n, x in fields.items()}
     return dataclasses.replace(tree, **found)
 
 

@@ -34,12 +34,6 @@ def fixed(name: str, n: Any, limit: int = MAX_LENGTH) -> int:
     return n
 
 
-def window(given: int, capacity: int) -> int:
-    if size("window", given) > capacity:
-        raise ValueError(f"window must be at most the capacity, {capacity}, but got {given}.")
-    return int(given)
-
-
 def storage_dtype(dtype: Any) -> np.dtype:
     wanted = "dtype must be float16, bfloat16, float32, float64 or float8_e4m3fn"
     try:
@@ -78,27 +72,18 @@ def sharding(given: object, batch_rank: int) -> NamedSharding | None:
 
 
 def step(name: str, x: object, stored: jax.Array, length: int | None = None) -> jax.Array:
-    """A step's keys or values, which must match their storage."""
-    x = _checks.array(name, x)
-    batch, tail = stored.shape[:-3], stored.shape[-2:]
-    right_rank = x.ndim == stored.ndim
-    if not right_rank or x.shape != (*batch, x.shape[-3] if length is None else length, *tail):
-        wanted = ", ".join(map(str, (*batch, "T" if length is None else length, *tail)))
-        raise ValueError(f"{name} must have shape ({wanted}) for this cache, but got {x.shape}.")
-    return _tokens(name, x, stored)
-
-
-def query(x: object, stored: jax.Array) -> jax.Array:
-    x = _checks.array("query", x)
-    if x.ndim != stored.ndim or x.shape[:-3] != stored.shape[:-3]:
-        wanted = ", ".join(map(str, (*stored.shape[:-3], "T", "N", stored.shape[-1])))
-        raise ValueError(f"query must have shape ({wanted}) for this cache, but got {x.shape}.")
-    return _tokens("query", x, stored)
-
-
-def _tokens(name: str, given: _checks.AnyArray, stored: jax.Array) -> jax.Array:
-    fixed(f"The number of tokens in {name}", given.shape[-3])
-    x = jnp.asarray(given)
+    """A step's keys or values, which must match their storage, or its queries."""
+    x, (*batch, _, heads, features) = _checks.array(name, x), stored.shape
+    if name == "query":  # Its heads and head size are checked as in any call.
+        wanted, matches = (*batch, "T", "N", features), x.shape[:-3] == stored.shape[:-3]
+    else:
+        wanted = *batch, "T" if length is None else length, heads, features
+        matches = all(m == "T" or n == m for n, m in zip(x.shape, wanted))
+    if x.ndim != stored.ndim or not matches:
+        shape = ", ".join(map(str, wanted))
+        raise ValueError(f"{name} must have shape ({shape}) for this cache, but got {x.shape}.")
+    fixed(f"The number of tokens in {name}", x.shape[-3])
+    x = jnp.asarray(x)
     if x.dtype not in (*_checks.FLOATS, stored.dtype):
         raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, but got {x.dtype}.")
     if stored.dtype not in (x.dtype, FLOAT8):
@@ -159,13 +144,6 @@ def nan_where_failed[T](results: T, *failures: jax.Array | None) -> T:
     return jax.tree.map(mark, results)
 
 
-def lengths(given: object, shape: tuple[int, ...]) -> jax.Array:
-    given = _checks.int32s("lengths", given, low=0)
-    if not _checks.broadcasts(given.shape, shape):
-        raise ValueError(f"lengths must be a scalar or have shape {shape}, but got {given.shape}.")
-    return jnp.asarray(given).reshape((1,) * (len(shape) - given.ndim) + given.shape)
-
-
 def fits(overflowed: jax.Array, held: jax.Array, capacity: int, step_length: int) -> None:
     if (index := first_known(overflowed)) is not None:
         if np.asarray(held)[index] > _checks.INT32.max - step_length:
@@ -177,15 +155,6 @@ def fits(overflowed: jax.Array, held: jax.Array, capacity: int, step_length: int
             f"The cache is full: sequence {list(index)} has length {np.asarray(held)[index]}, the"
             f" capacity is {capacity}, and a step of {step_length} does not fit or an earlier one"
             " did not. Create the cache with a larger capacity, or truncate that sequence."
-        )
-
-
-def remembered(lost: jax.Array, capacity: int, window: int | None) -> None:
-    if window is not None and (index := first_known(lost)) is not None:
-        raise ValueError(
-            f"lengths takes sequence {list(index)} back to tokens that this rolling cache has"
-            f" forgotten. With capacity {capacity} and window {window} it can go back"
-            f" {capacity - window + 1} from its longest, or to 0. Give it a larger capacity."
         )
 
 

@@ -98,7 +98,8 @@ class KVCache:
         key_dim = value_dim = checks.size("head_dim", head_dim)
         if value_head_dim is not None:
             value_dim = checks.size("value_head_dim", value_head_dim)
-        window = None if window is None else checks.window(window, capacity)
+        if window is not None and (window := checks.size("window", window)) > capacity:
+            raise ValueError(f"window must be at most the capacity, {capacity}, but got {window}.")
         dtype = checks.storage_dtype(dtype)
         slots = storage.num_slots(capacity)
         placement = checks.sharding(sharding, len(batch))
@@ -215,7 +216,7 @@ class KVCache:
         """
         require_known("KVCache.attend", keywords, ScoreKeywords)
         options = Options(bias, mask, return_residual=return_residual, **keywords)
-        query = checks.query(query, self.key)
+        query = checks.step("query", query, self.key)
         flags = checks.valid(valid, query.shape[:-2])
         return view.attend_to_cache(self, query, options, flags, causal_step)
 
@@ -233,8 +234,16 @@ class KVCache:
             ValueError: a length is negative, or needs tokens that a rolling cache has forgotten,
                 and that is known here rather than traced.
         """
-        truncated, lost = _truncate(self, checks.lengths(lengths, self.lengths.shape))
-        checks.remembered(lost, self.capacity, self.window)
+        limit, batch = _checks.int32s("lengths", lengths, low=0), self.lengths.shape
+        if not _checks.broadcasts(shape := limit.shape, batch):
+            raise ValueError(f"lengths must be a scalar or have shape {batch}, but got {shape}.")
+        truncated, lost = _truncate(self, jnp.expand_dims(limit, range(len(batch) - limit.ndim)))
+        if self.window is not None and (index := checks.first_known(lost)) is not None:
+            raise ValueError(
+                f"lengths takes sequence {list(index)} back to tokens that this rolling cache has"
+                f" forgotten. With capacity {self.capacity} and window {self.window} it can go back"
+                f" {view.longest_step(self)} from its longest, or to 0. Give it a larger capacity."
+            )
         return truncated
 
 

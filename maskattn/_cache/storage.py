@@ -13,8 +13,7 @@ from jax.typing import DTypeLike
 
 from maskattn._base.arrays import pad_to, round_up
 
-SLOT_MULTIPLE = 128
-"""Storage is rounded up to this, so that no implementation has to pad, and so copy, a cache."""
+SLOT_MULTIPLE = 128  # With so many slots, no implementation has to pad, and so copy, a cache.
 
 
 def num_slots(capacity: int) -> int:

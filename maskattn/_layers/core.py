@@ -49,7 +49,7 @@ class Settings(Protocol):
 
 
 @dataclasses.dataclass(frozen=True)
-class Step:
+class LayerCall:
     """One call of a layer: which tokens there are, where they sit, and which see which."""
 
     options: Options
@@ -58,7 +58,7 @@ class Step:
     causal_step: bool
 
 
-def check_step(arguments: Mapping[str, Any], decode: bool) -> tuple[Step, Heads]:
+def check_call(arguments: Mapping[str, Any], decode: bool) -> tuple[LayerCall, Heads]:
     """Checks the `locals()` of a layer's call. Returns also its inputs, with padding zeroed."""
     inputs = checks.inputs(arguments["inputs_q"], arguments["inputs_k"], arguments["inputs_v"])
     options, shape, keys = Options.among(arguments), inputs[0].shape[:-1], inputs[1].shape[-2]
@@ -82,7 +82,7 @@ def check_step(arguments: Mapping[str, Any], decode: bool) -> tuple[Step, Heads]
     positions = None if positions is None else checks.positions(positions, shape)
     blank = lambda x: x if valid is None else jnp.where(valid.real[..., None], x, 0)
     # Zeroed, since a NaN in the padding would reach the projections' gradients.
-    return Step(options, valid, positions, causal_step), jax.tree.map(blank, inputs)
+    return LayerCall(options, valid, positions, causal_step), jax.tree.map(blank, inputs)
 
 
 def compute_dtype(dtype: DTypeLike | None, projected: Heads) -> jnp.dtype:
@@ -91,7 +91,7 @@ def compute_dtype(dtype: DTypeLike | None, projected: Heads) -> jnp.dtype:
 
 def prepare(
     projected: Heads,
-    step: Step,
+    call: LayerCall,
     cache: KVCache | None,
     *,
     norms: tuple[Transform | None, Transform | None],
@@ -110,27 +110,27 @@ def prepare(
     if norms[1] is not None:
         key = _same_shape("key_norm", key, norms[1](key))
     if rope is None:
-        checks.unused_positions(step.positions)
+        checks.unused_positions(call.positions)
     else:
-        query_start, key_start = step.options.query_offset, None
+        query_start, key_start = call.options.query_offset, None
         if query_start is not None:
             query_start = _checks.int32s("query_offset", query_start).clip(-MAX_OFFSET, MAX_OFFSET)
         if cache is not None:  # As for masks, the last query sits on the last key.
             key_start = cache.num_tokens
             query_start = key_start + (key.shape[-3] - query.shape[-3])
-        query = _same_shape("rope", query, rope(query, _positions(query, step, query_start)))
-        key = _same_shape("rope", key, rope(key, _positions(key, step, key_start)))
+        query = _same_shape("rope", query, rope(query, _positions(query, call, query_start)))
+        key = _same_shape("rope", key, rope(key, _positions(key, call, key_start)))
     return query.astype(dtype), key.astype(dtype), value.astype(dtype)
 
 
 def options_of(
-    layer: Settings, step: Step, sinks: jax.Array | None, rng: jax.Array | None
+    layer: Settings, call: LayerCall, sinks: jax.Array | None, rng: jax.Array | None
 ) -> Options:
     """Adds what the layer's constructor has set to a call's options. `rng` turns dropout on."""
     value_of = lambda x: x[...] if isinstance(x, nnx.Variable) else x
     slopes = value_of(layer.alibi_slopes)
     return dataclasses.replace(
-        step.options,
+        call.options,
         implementation=layer.implementation,
         precision=layer.precision,
         scale=value_of(layer.scale),
@@ -144,10 +144,14 @@ def options_of(
 
 
 def run(
-    prepared: Heads, step: Step, cache: KVCache | None, options: Options, hooks: heads.WeightHooks
+    prepared: Heads,
+    call: LayerCall,
+    cache: KVCache | None,
+    options: Options,
+    hooks: heads.WeightHooks,
 ) -> tuple[jax.Array, KVCache | None]:
     """The output `[..., T, N, D]`, and the cache, if there is one, with this step added."""
-    (query, key, value), valid, mask = prepared, step.valid, checks.mask(options.mask)
+    (query, key, value), valid, mask = prepared, call.valid, checks.mask(options.mask)
     if cache is None:
         if valid is not None:
             mask = addressing.both(masks.padding(query=valid.real, key=valid.real), mask)
@@ -164,9 +168,9 @@ def run(
         hooks = dataclasses.replace(hooks, sow=lambda weights: sow(weights[..., : source.capacity]))
     mask = addressing.both(masks.causal(), mask) if options.is_causal else mask
     masked = dataclasses.replace(options, mask=mask, is_causal=False)
-    query = cache_checks.query(query, cache.key)
+    query = cache_checks.step("query", query, cache.key)
     output = view.attend_to_cache(
-        source, query, masked, valid, step.causal_step, run=hooks.run, in_order=hooks.any
+        source, query, masked, valid, call.causal_step, run=hooks.run, in_order=hooks.any
     )
     return checks.nan_where_additive(output, options.mask), appended
 
@@ -195,14 +199,14 @@ def checked_cache(stored: object) -> KVCache:
     return stored
 
 
-def _positions(x: jax.Array, step: Step, start: _checks.AnyArray | None) -> jax.Array:
+def _positions(x: jax.Array, call: LayerCall, start: _checks.AnyArray | None) -> jax.Array:
     """The caller's positions, or else `start` plus the number of real tokens before each."""
-    if step.positions is not None:
-        return step.positions
-    if step.valid is None:
+    if call.positions is not None:
+        return call.positions
+    if call.valid is None:
         positions = jnp.broadcast_to(jnp.arange(x.shape[-3], dtype=jnp.int32), x.shape[:-2])
     else:
-        real = explicit.whole_along(step.valid.real, -1).astype(jnp.int32)
+        real = explicit.whole_along(call.valid.real, -1).astype(jnp.int32)
         positions = jnp.cumsum(real, -1, dtype=jnp.int32) - real
     if start is None:
         return positions

@@ -86,18 +86,19 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
                 raise ValueError("Got inputs_kv as well as inputs_k or inputs_v. Leave it out.")
             inputs_k = inputs_kv
         cache = self._read_cache() if self.decode else None
-        step, (x_q, x_k, x_v) = core.check_step(locals(), decode=cache is not None)
+        call, (x_q, x_k, x_v) = core.check_call(locals(), decode=cache is not None)
         projected = self._project(x_q, x_k, x_v)
         dtype, norms = core.compute_dtype(self.dtype, projected), self._norms()
-        prepared = core.prepare(projected, step, cache, norms=norms, rope=self.rope, dtype=dtype)
+        prepared = core.prepare(projected, call, cache, norms=norms, rope=self.rope, dtype=dtype)
 
         shape = (self.num_heads,), self.param_dtype
         sinks = self.param("sinks", nn.initializers.zeros, *shape) if self.use_sinks else None
         rng = None
-        if self.dropout_rate and not self._is_deterministic(deterministic):
+        settings = "deterministic", self.deterministic, deterministic
+        if self.dropout_rate and not nn.merge_param(*settings):
             rng = self.make_rng("dropout") if dropout_rng is None else dropout_rng
-        options = core.options_of(self, step, sinks, rng)
-        output, cache = core.run(prepared, step, cache, options, self._hooks(sow_weights))
+        options = core.options_of(self, call, sinks, rng)
+        output, cache = core.run(prepared, call, cache, options, self._hooks(sow_weights))
         if self.decode:
             # As in Flax, the call that finds no cache makes an empty one, and attends without it.
             self.put_variable(*_CACHE, self._new_cache(prepared[1]) if cache is None else cache)
@@ -149,10 +150,6 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
             nn.LayerNorm, use_bias=False, dtype=self.dtype, param_dtype=self.param_dtype
         )
         return norm(name="query_ln"), norm(name="key_ln")
-
-    @nn.nowrap
-    def _is_deterministic(self, in_call: bool | None) -> bool:
-        return nn.merge_param("deterministic", self.deterministic, in_call)
 
     @nn.nowrap
     def _hooks(self, sow_weights: bool) -> heads.WeightHooks:

@@ -161,8 +161,11 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
                 False leaves the order to `mask` and `is_causal`, as it is without a cache.
         """
         decode = _flag("decode", decode, self.decode)
-        step, (x_q, x_k, x_v) = core.check_step(locals(), decode)
-        self._check_features(x_q, x_k, x_v)
+        call, (x_q, x_k, x_v) = core.check_call(locals(), decode)
+        for name, x in dict(inputs_q=x_q, inputs_k=x_k, inputs_v=x_v).items():
+            size = "in_features" if name == "inputs_q" else "in_kv_features"
+            if x.shape[-1] != (wanted := getattr(self, size)):
+                raise ValueError(f"{name} must have {size}={wanted} features, but got {x.shape}.")
         projected = (
             self.query(x_q, out_sharding=qkv_sharding),
             self.key(x_k, out_sharding=qkv_sharding),
@@ -173,12 +176,12 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         own_norms = self.query_norm, self.key_norm
         norms = (self.query_ln, self.key_ln) if self.normalize_qk else own_norms
         rope = _adapt_flax_rope(self.rope) if isinstance(self.rope, nnx.RoPE) else self.rope
-        prepared = core.prepare(projected, step, cache, norms=norms, rope=rope, dtype=dtype)
+        prepared = core.prepare(projected, call, cache, norms=norms, rope=rope, dtype=dtype)
 
         sinks = None if self.sinks is None else self.sinks[...]
-        options = core.options_of(self, step, sinks, self._dropout_rng(deterministic, rngs))
+        options = core.options_of(self, call, sinks, self._dropout_rng(deterministic, rngs))
         hooks = heads.WeightHooks(attention_fn.sower(self if sow_weights else None))
-        output, cache = core.run(prepared, step, cache, options, hooks)
+        output, cache = core.run(prepared, call, cache, options, hooks)
         if cache is not None and self.cache is not None:
             before = self.cache.get_value().key
             is_open = jax.typeof(before).weak_type and before.dtype == cache.key.dtype
@@ -243,17 +246,6 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
                 f" its cache of batch shape {cache.lengths.shape} and capacity {cache.capacity}."
                 " Call init_cache for a new one."
             )
-
-    def _check_features(self, x_q: jax.Array, x_k: jax.Array, x_v: jax.Array) -> None:
-        for name, x, argument, wanted in (
-            ("inputs_q", x_q, "in_features", self.in_features),
-            ("inputs_k", x_k, "in_kv_features", self.in_kv_features),
-            ("inputs_v", x_v, "in_kv_features", self.in_kv_features),
-        ):
-            if x.shape[-1] != wanted:
-                raise ValueError(
-                    f"{name} must have {argument}={wanted} features, but got {x.shape}."
-                )
 
     def _read_cache(self, dtype: jnp.dtype) -> KVCache:
         if self.cache is None:

@@ -88,9 +88,8 @@ class Softmax:
         else:
             width = self.row_sum.shape[-1]
             parts = (weights[..., n : n + width] for n in range(0, scores.shape[-1], width))
-            row_sum = self.row_sum * by_row(rescale, self.row_sum) + functools.reduce(
-                jnp.add, parts
-            )
+            older = self.row_sum * by_row(rescale, self.row_sum)
+            row_sum = older + functools.reduce(jnp.add, parts)
         return Softmax(row_max, row_sum, self.base), weights, rescale
 
     def gathered(self) -> Softmax:

@@ -122,23 +122,15 @@ class Repeats:
 
 @record
 class Coordinates:
-    """The methods take arrays that broadcast with those of the record, as a `Tile` has them.
+    """The methods take arrays that broadcast with those of the record, as a `Tile` has them."""
 
-    Attributes:
-      offset: `query_offset` as an operand, or None for 0.
-      is_aligned: Whether it is known while tracing that query `t` sits on key `t`, for all of both.
-      queries: The steps from an index to a slot. The starts of `Runs` are operands here.
-      keys: The same for keys.
-      grid: The tiles, once a backend has chosen them.
-      batch_rank: How many batch axes the tiled problem has. A pattern without arrays cannot tell.
-    """
-
-    offset: jax.Array | None
-    is_aligned: bool = static()
+    offset: jax.Array | None  # `query_offset` as an operand, or None for 0.
+    is_aligned: bool = static()  # Whether tracing knows that each query `t` sits on key `t`.
+    # The steps from an index to a slot. The starts of `Runs` are operands here.
     queries: tuple[Runs | Repeats, ...] = ()
     keys: tuple[Runs | Repeats, ...] = ()
-    grid: Grid = static(default=Grid(0, 0, 1, 1))
-    batch_rank: int = static(default=0)
+    grid: Grid = static(default=Grid(0, 0, 1, 1))  # The tiles, once a backend has chosen them.
+    batch_rank: int = static(default=0)  # Once tiled. A pattern without arrays cannot tell.
 
     def query_position(self, index: jax.Array) -> jax.Array:
         slot = self.slot(index, of_keys=False)

@@ -74,13 +74,9 @@ class Mask(abc.ABC):
         if not isinstance(batch_shape, Sequence):
             raise TypeError(f"batch_shape must be a tuple of ints, got {batch_shape!r}")
         size = lambda name, x: x if checks.is_symbolic(x) else checks.count(name, x)
-        frame = Frame(
-            tuple(size("batch_shape", x) for x in batch_shape),
-            checks.count("num_heads", num_heads),
-            size("T", T),
-            size("S", S),
-            query_offset,
-        )
+        batch = tuple(size("batch_shape", x) for x in batch_shape)
+        heads = checks.count("num_heads", num_heads)
+        frame = Frame(batch, heads, size("T", T), size("S", S), query_offset)
         return jnp.broadcast_to(self._define(frame), (*batch_shape, num_heads, T, S))
 
     @functools.cached_property
@@ -263,25 +259,18 @@ class Padding(Mask):
     symmetric: bool = static(default=False)  # Whether the two were one array.
 
     def _operands(self, frame: Frame) -> tuple[jax.Array | None, jax.Array | None]:
-        return (
-            maybe(lambda x: frame.per_query("masks.padding's query", x), self.query),
-            maybe(lambda x: frame.per_key("masks.padding's key", x), self.key),
-        )
+        query = maybe(lambda x: frame.per_query("masks.padding's query", x), self.query)
+        return query, maybe(lambda x: frame.per_key("masks.padding's key", x), self.key)
 
     def _define(self, frame: Frame) -> jax.Array:
         return functools.reduce(jnp.logical_and, jax.tree.leaves(self._operands(frame)))
 
     def _compile(self, frame: Frame) -> Pattern:
         query, key = self._operands(frame)
-        if (
-            self.symmetric
-            and frame.coordinates().is_aligned
-            and query is not None
-            and key is not None
-        ):
-            return Ids(
-                jnp.where(query, 0, jnp.int32(-1)), jnp.where(key, 0, jnp.int32(-2)), symmetric=True
-            )
+        symmetric = self.symmetric and frame.coordinates().is_aligned
+        if symmetric and query is not None and key is not None:
+            ids = jnp.where(query, 0, jnp.int32(-1)), jnp.where(key, 0, jnp.int32(-2))
+            return Ids(*ids, symmetric=True)
         return ranges.intersect(maybe(_flags, query), maybe(_flags, key))
 
 
@@ -294,13 +283,9 @@ class Segments(Mask):
     symmetric: bool = static(default=False)  # Whether the two were one array.
 
     def _operands(self, frame: Frame) -> list[tuple[jax.Array, jax.Array]]:
-        return [
-            (
-                frame.per_query("masks.segments' query_ids", query),
-                frame.per_key("masks.segments' key_ids (query_ids by default)", key),
-            )
-            for query, key in zip(self.query_digits, self.key_digits, strict=True)
-        ]
+        names = "masks.segments' query_ids", "masks.segments' key_ids (query_ids by default)"
+        digits = zip(self.query_digits, self.key_digits, strict=True)
+        return [(frame.per_query(names[0], q), frame.per_key(names[1], k)) for q, k in digits]
 
     def _define(self, frame: Frame) -> jax.Array:
         tests = [(query == key) & (query >= 0) for query, key in self._operands(frame)]
@@ -345,10 +330,8 @@ class Function(Mask):
             raise TypeError(f"{name} must be boolean, got {result.dtype}")
         flat = Frame((frame.batch,), frame.heads, frame.rows, j.shape[-1])
         pairs = flat.per_pair(f"{name}, which must be elementwise,", result)
-        shared = (1,) * len(frame.batch_shape)
-        return pairs.reshape(
-            *(shared if pairs.shape[0] == 1 else frame.batch_shape), *pairs.shape[1:]
-        )
+        batch_shape = (1,) * len(frame.batch_shape) if pairs.shape[0] == 1 else frame.batch_shape
+        return pairs.reshape(*batch_shape, *pairs.shape[1:])
 
     def _reads_i(self, frame: Frame) -> bool:
         fn = lambda i: self._evaluate(frame, i, frame.key_positions())

@@ -36,8 +36,7 @@ def unless_hidden[T](block: Problem, run: Callable[[T], T], carry: T) -> T:
 
 
 def start_merge(problem: Problem) -> Merge:
-    shape = *problem.batch, problem.queries, problem.heads, problem.head_sizes[1]
-    return Merge.start(shape, problem.score_dtype)
+    return Merge.start(problem.result_types().output.shape, problem.score_dtype)
 
 
 def merge_in(backend: Backend, block: Problem, merged: Merge) -> Merge:
@@ -102,9 +101,7 @@ class ByEntry:
     def backward(self, problem: Problem, cotangent: Cotangent, wanted: Wanted) -> Gradients:
         def step(b: jax.Array, sums: Gradients) -> Gradients:
             new = self.backend.backward(*entry((problem, cotangent), self.axis, b), wanted)
-            add = lambda total, share: Runs((b,), 1).add(
-                total, share.astype(total.dtype), self.axis
-            )
+            add = lambda x, share: Runs((b,), 1).add(x, share.astype(x.dtype), self.axis)
             return jax.tree.map(add, sums, new)
 
         return sum_gradients(problem, cotangent.batch, wanted, cotangent.batch[self.axis], step)

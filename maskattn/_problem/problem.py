@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import NamedTuple, Protocol
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -69,9 +70,15 @@ class Problem:
 
     @property
     def may_have_empty_rows(self) -> bool:
-        return self.scoring.may_hide or not schedule.leaves_nothing_out(
-            self.pattern, self.coordinates
-        )
+        pattern, at = self.pattern, self.coordinates
+        return self.scoring.may_hide or not schedule.leaves_nothing_out(pattern, at)
+
+    def result_types(self) -> Results:
+        """The shapes and dtypes of a forward pass's results."""
+        batch, queries, heads, dtype = self.batch, self.queries, self.heads, self.query.dtype
+        output: Any = jax.ShapeDtypeStruct((*batch, queries, heads, self.head_sizes[1]), dtype)
+        lse: Any = jax.ShapeDtypeStruct((*batch, heads, queries), self.score_dtype)
+        return Results(output, lse)
 
     def grid(self, query_tile: int, key_tile: int) -> Grid:
         return Grid(self.queries, self.keys, query_tile, key_tile)
@@ -79,19 +86,13 @@ class Problem:
     def tiled(self, grid: Grid) -> Problem:
         """Extends all but Q, K and V to whole tiles, with copies, and hides the added keys."""
         queries, keys = grid.padded
+
+        def repeat_last(size: int) -> Callable[[jax.Array, int], jax.Array]:
+            return lambda x, axis: x if x.shape[axis] == 1 else pad_to(x, axis, size, None)
+
         parts = self.source, self.scoring, self.pattern, self.sinks
-        for letter, size, fill in (
-            ("t", queries, None),
-            ("s", keys, None),
-            ("w", cdiv(keys, WORD), 0),
-        ):
-
-            def pad(
-                x: jax.Array, axis: int, size: int = size, fill: int | None = fill
-            ) -> jax.Array:
-                return x if x.shape[axis] == 1 and fill is None else pad_to(x, axis, size, fill)
-
-            parts = map_axis(pad, letter, parts)
+        parts = map_axis(repeat_last(keys), "s", map_axis(repeat_last(queries), "t", parts))
+        parts = map_axis(lambda x, axis: pad_to(x, axis, cdiv(keys, WORD)), "w", parts)
         source, scoring, pattern, sinks = parts
         if keys > grid.keys:
             pattern = ranges.intersect(pattern, ranges.Range(()))
@@ -127,15 +128,10 @@ class Gradients:
 
 
 class Wanted(NamedTuple):
-    """Which gradients a backward pass gives, beside those of Q, K and V.
+    """Which gradients a backward pass gives, beside those of Q, K and V."""
 
-    Attributes:
-      terms: Indices into the arrays of all score terms.
-      separate: How many batch axes, from the first, keep a gradient for each entry even where the
-        entries share an array. They are those of a `vmap` over the backward pass.
-    """
-
-    terms: tuple[int, ...] = ()
+    terms: tuple[int, ...] = ()  # Indices into the arrays of all score terms.
+    # So many leading batch axes are a `vmap`'s: each entry gets its own gradient of a shared array.
     separate: int = 0
 
     def of(self, problem: Problem) -> Gradients:

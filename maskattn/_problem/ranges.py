@@ -198,10 +198,8 @@ class Range(Pattern):
 
         def bounds(row: Index) -> tuple[jax.Array, jax.Array]:
             start, stop = self.bounds(at, jnp.int32(row), key_major)
-            return (
-                jnp.int32(0) if start is None else start,
-                jnp.int32(end) if stop is None else jnp.minimum(stop, end),
-            )
+            stop = jnp.int32(end) if stop is None else jnp.minimum(stop, end)
+            return jnp.int32(0) if start is None else start, stop
 
         # A rule empties the last rows by raising their start, and leaves their stop as it is.
         live = _join(jnp.minimum, [self.bounds(at, jnp.int32(columns - 1), not key_major)[1], rows])
@@ -238,9 +236,8 @@ class Range(Pattern):
         real = jnp.broadcast_to(real_queries, (*real_queries.shape[:-2], whole.shape[-2], 1)).mT
         counts = jnp.cumulative_sum(real, axis=-1, dtype=jnp.int32, include_initial=True)
         before = lambda index: jnp.take_along_axis(counts, index, axis=-1, mode="clip")
-        return (0 if start is None else before(start)) < (
-            counts[..., -1:] if stop is None else before(stop)
-        )
+        until_stop = counts[..., -1:] if stop is None else before(stop)
+        return (0 if start is None else before(start)) < until_stop
 
     @property
     def is_reflexive(self) -> bool:
@@ -264,9 +261,8 @@ def intersect(*patterns: Pattern | None) -> Pattern:
 def unite(*patterns: Pattern) -> Pattern:
     """The union, with all of its staircases joined into one range."""
     parts = [p for x in patterns for p in (x.parts if isinstance(x, AnyOf) else [x])]
-    stairs = [
-        x for x in parts if isinstance(x, Range) and [r.is_staircase for r in x.rules] == [True]
-    ]
+    ranges = [part for part in parts if isinstance(part, Range)]
+    stairs = [x for x in ranges if len(x.rules) == 1 and x.rules[0].is_staircase]
     parts = [part for part in parts if part not in stairs]
     if stairs:
         parts.insert(0, Range((Either(tuple(x.rules[0] for x in stairs)),)))

@@ -16,7 +16,7 @@ from maskattn._base import compat
 from maskattn._selfcheck import jobs
 from maskattn.pallas.gpu import ARCHS, Gpu, UnsupportedError
 
-type Results = dict[str, Any]
+type Outputs = dict[str, Any]
 
 # Rounding the weights and the result to bfloat16 costs about a quarter of this.
 _TOLERANCE = 2.0**-6
@@ -37,23 +37,14 @@ class WrongResultError(Exception):
 
 
 class Case(NamedTuple):
-    """A call whose inputs hold NaN wherever the contract says that it changes nothing.
+    """A call whose inputs hold NaN wherever the contract says that it changes nothing."""
 
-    Attributes:
-      run: `run(implementation, data, *arrays)` gives results that each start with `[batch, token]`.
-      data: Masks and the like. As constants, they would let the compiler build the schedule.
-      arrays: In bfloat16 or float32.
-      empty: `[batch, token]`: where every result must be exactly 0.
-      dense: Stands in for `run` on the reference, where that goes through a cache.
-      repeats: How many runs must give the same bits.
-    """
-
-    run: Callable[..., Results]
-    data: Any
-    arrays: tuple[np.ndarray, ...]
-    empty: np.ndarray
-    dense: Callable[..., Results] | None = None
-    repeats: int = 1
+    run: Callable[..., Outputs]  # Of `(implementation, data, *arrays)`. Each is `[B, token, ...]`.
+    data: Any  # Masks and the like. As constants, they would let the compiler build the schedule.
+    arrays: tuple[np.ndarray, ...]  # In bfloat16 or float32.
+    empty: np.ndarray  # `[B, token]`: where every result must be exactly 0.
+    dense: Callable[..., Outputs] | None = None  # The reference's `run`, where that has a cache.
+    repeats: int = 1  # How many runs must give the same bits.
 
     @property
     def tolerance(self) -> float:
@@ -76,7 +67,7 @@ def error(case: Case, implementation: Any) -> float:
     return worst
 
 
-def _row_error(name: str, results: Results, reference: Results, case: Case) -> float:
+def _row_error(name: str, results: Outputs, reference: Outputs, case: Case) -> float:
     got, wanted = (np.asarray(x[name], np.float64) for x in (results, reference))
     if not np.isfinite(got).all():
         raise WrongResultError(f"{name} is not finite")
@@ -107,7 +98,7 @@ def _arrays(
     return [np.where(hidden[..., None, None], np.nan, x).astype(dtype) for x in normals]
 
 
-def _named(output: jax.Array, lse: jax.Array) -> Results:
+def _named(output: jax.Array, lse: jax.Array) -> Outputs:
     # An empty row's -inf becomes 0, and an absolute error a relative one.
     return {"output": output, "exp(lse)": jnp.exp(lse)[..., None]}
 
@@ -130,7 +121,7 @@ def _training(
             dropout_rng=jax.random.key(0),
         )
 
-    def run(implementation: Any, data: Any, q: Any, k: Any, v: Any, cotangent: Any) -> Results:
+    def run(implementation: Any, data: Any, q: Any, k: Any, v: Any, cotangent: Any) -> Outputs:
         attend = functools.partial(
             maskattn.dot_product_attention, implementation=implementation, **data, **options
         )
@@ -155,24 +146,21 @@ def _decoding(
     stored = [(x / scale).astype(cache_dtype).astype(np.float32) * scale for x in stored]
     arrays = query, *(x.astype(dtype) for x in stored)
 
-    def dense(implementation: Any, lengths: Any, q: Any, k: Any, v: Any) -> Results:
-        mask = masks.lengths(key=lengths)
-        options = dict(implementation=implementation, return_residual=True)
-        return _named(*maskattn.dot_product_attention(q, k, v, mask=mask, **options))
+    def dense(implementation: Any, lengths: Any, q: Any, k: Any, v: Any) -> Outputs:
+        options = dict(mask=masks.lengths(key=lengths), implementation=implementation)
+        return _named(*maskattn.dot_product_attention(q, k, v, return_residual=True, **options))
 
-    def from_cache(implementation: Any, lengths: Any, q: Any, k: Any, v: Any) -> Results:
+    def from_cache(implementation: Any, lengths: Any, q: Any, k: Any, v: Any) -> Outputs:
         cache = maskattn.KVCache.create(len(q), *k.shape[1:], dtype=cache_dtype, **scales)
         cache = cache.append(k, v).truncate(lengths)
         return _named(*cache.attend(q, implementation=implementation, return_residual=True))
 
-    def from_pages(implementation: Any, lengths: Any, q: Any, k: Any, v: Any) -> Results:
+    def from_pages(implementation: Any, lengths: Any, q: Any, k: Any, v: Any) -> Outputs:
         order = np.random.default_rng(4).permutation(unused.size // _PAGE_SIZE)
-        pages = [
-            (x / scale).astype(cache_dtype).reshape(-1, _PAGE_SIZE, *x.shape[2:]) for x in (k, v)
-        ]
+        cut = lambda x: (x / scale).astype(cache_dtype).reshape(-1, _PAGE_SIZE, *x.shape[2:])
         table = np.where(unused[:, ::_PAGE_SIZE], -1, np.argsort(order).reshape(len(q), -1))
         options: Any = dict(scales, implementation=implementation, return_residual=True)
-        keys, values = (x[order] for x in pages)
+        keys, values = cut(k)[order], cut(v)[order]
         return _named(*maskattn.paged_attention(q, keys, values, table, lengths, **options))
 
     return Case(from_pages if paged else from_cache, _LENGTHS, arrays, empty, dense)

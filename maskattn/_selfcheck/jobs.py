@@ -23,8 +23,7 @@ import jax
 
 from maskattn._selfcheck.watchdog import Limits, Watchdog
 
-type Job[T] = Callable[[], Iterable[T]]
-"""It travels by pickle, as does each result that it yields."""
+type Job[T] = Callable[[], Iterable[T]]  # It travels by pickle, as does each result.
 
 # Messages keep the real standard output. Whatever the job prints, imports included, is its log.
 _CHILD = """
@@ -78,12 +77,8 @@ def run[K, T](
 ) -> Iterator[tuple[K, T | End]]:
     """Starts the jobs in order. Yields each one's results as they come, and then its `End`.
 
-    Args:
-      jobs: By any key.
-      limits: For each job. They count anew after each result.
-      workers: How many run at once.
-      on_cpu: Whether to hide the GPU from them.
-      seconds: After this long, all that have not ended are "out of time".
+    Each job has the `limits`, which count anew after each result. `on_cpu` hides the GPU from them.
+    After `seconds`, all that have not ended are "out of time".
     """
     pending, stop = list(jobs), time.time() + seconds
     running: dict[_Process, K] = {}

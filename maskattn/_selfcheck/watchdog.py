@@ -1,15 +1,14 @@
 """Ends a process that hangs, without taking a slow compile for a hang."""
 
-from __future__ import annotations
-
-import contextlib
 import faulthandler
 import threading
 import time
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
+
+from maskattn._base import compat
 
 _COMPILING = "/jax/core/compile/"  # JAX's events for tracing, lowering and compiling start so.
 
@@ -39,7 +38,7 @@ class Watchdog:
         self._thread = threading.current_thread()
         self._depth = 0  # Traces nest.
 
-    def __enter__(self) -> Watchdog:
+    def __enter__(self) -> Self:
         if self._limits.hang is not None:
             jax.monitoring.register_scalar_listener(self._compile_starts)
             jax.monitoring.register_event_duration_secs_listener(self._compile_ends)
@@ -80,9 +79,7 @@ class Watchdog:
         if not self._depth:
             # Dispatch is asynchronous, and a compile may wait for the device. So a kernel that is
             # still running must finish under the short limit.
-            for array in jax.live_arrays():
-                with contextlib.suppress(RuntimeError):  # Whoever reads the array gets the error.
-                    array.block_until_ready()
+            compat.await_dispatched_work()
         self._depth += 1
         if self._depth == 1:
             self._arm()

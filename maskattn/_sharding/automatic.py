@@ -26,9 +26,7 @@ from maskattn._sharding.task import Args, Task
 
 def run(task: Task, args: Args) -> Any:
     # `custom_partitioning` refuses a function with constants, and `jit` keeps them to itself.
-    partitioned = custom_partitioning(
-        lambda args: jax.jit(lambda args: task.call(task.backend, args))(args)
-    )
+    partitioned = custom_partitioning(lambda args: jax.jit(lambda args: task.call(args))(args))
     partitioned.def_partition(
         functools.partial(_partition, task, _current_settings()),
         decode_shardings=False,  # JAX cannot name a part of a mesh axis, which few key heads get.
@@ -126,13 +124,10 @@ def _find_layout(problem: Any, batch: Shape) -> tuple[Mesh, Layout]:
         for dim in range(2 * rank)
     )
     # Only the mesh's shape counts: the compiled part knows a device by its place in the program.
-    devices = np.array(list(query.sharding.device_set)[: len(query_parts)]).reshape(
-        tuple(sizes.values())
-    )
-    layout = layouts.choose(
-        sizes, (batch + query.shape[-3:], key.shape), (spec[:rank], spec[rank:])
-    )
-    return Mesh(devices, tuple(sizes), (AxisType.Auto,) * len(sizes)), layout
+    devices = np.array(list(query.sharding.device_set)[: len(query_parts)])
+    mesh = Mesh(devices.reshape(tuple(sizes.values())), tuple(sizes), (AxisType.Auto,) * len(sizes))
+    shapes = batch + query.shape[-3:], key.shape
+    return mesh, layouts.choose(sizes, shapes, (spec[:rank], spec[rank:]))
 
 
 def _prime_axes(parts: np.ndarray) -> list[tuple[int, np.ndarray]] | None:

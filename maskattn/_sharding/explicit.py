@@ -141,6 +141,5 @@ def _layout(mesh: AbstractMesh, qkv: Sequence[object], paged: bool) -> Layout | 
 
 
 def _spec(x: AnyArray) -> Spec:
-    return (
-        layouts.as_spec(jax.typeof(x).sharding.spec) if isinstance(x, jax.Array) else ((),) * x.ndim
-    )
+    spec = jax.typeof(x).sharding.spec if isinstance(x, jax.Array) else (None,) * x.ndim
+    return tuple(() if n is None else n if isinstance(n, tuple) else (n,) for n in spec)

@@ -4,21 +4,15 @@ An array is split by the axes that it declares. The key axis of an operand stays
 device meets every key in turn.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 from jax.sharding import PartitionSpec
 
 type Axes = tuple[Hashable, ...]
 type Spec = tuple[Axes, ...]
-
-
-def as_spec(spec: Iterable[Any]) -> Spec:
-    return tuple(() if x is None else x if isinstance(x, tuple) else (x,) for x in spec)
 
 
 def as_partition_spec(spec: Spec) -> PartitionSpec:
@@ -54,7 +48,7 @@ class Layout:
         wanted = *self.leading, *(by_letter.get(letter, ()) for letter in axes)
         return tuple(self.dividing(names, size) for names, size in zip(wanted, shape, strict=True))
 
-    def with_batch_axes(self, count: int) -> Layout:
+    def with_batch_axes(self, count: int) -> Self:
         """Leaves whole the axes that `vmap` has added."""
         return dataclasses.replace(self, leading=((),) * (count - len(self.leading)) + self.leading)
 

@@ -78,7 +78,7 @@ class _Partitioned(_Wrapper):
     def _run(self, task: Task, args: Args) -> Any:
         batch = task.batch(args)
         if checks.is_symbolic(*batch):  # Of a `vmap`.
-            return task.call(self.backend, args)
+            return task.call(args)
         # `vmap` hides how its own axis is sharded, so there only the compiler knows the layout.
         if self.layout is None or (len(batch) > len(self.layout.leading) and not self.interpreted):
             return automatic.run(task, args)
@@ -98,5 +98,4 @@ class _WithAutoAxes(_Wrapper):
     def _run(self, task: Task, args: Args) -> Any:
         axes = jax.sharding.get_abstract_mesh().explicit_axes
         _, specs = task.specs(self.layout.with_batch_axes(len(task.batch(args))), args)
-        run = functools.partial(task.call, self.backend)
-        return jax.sharding.auto_axes(run, axes=axes, out_sharding=specs)(args)
+        return jax.sharding.auto_axes(task.call, axes=axes, out_sharding=specs)(args)

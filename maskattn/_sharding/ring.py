@@ -68,10 +68,8 @@ class Ring:
 
         def work(step: Index, pair: _Pair, sums: Gradients) -> tuple[_Pair, Gradients]:
             """Returns the gradients of `pair`, and adds the others to `sums`."""
-            block, keys = (
-                self._block(problem, step, pair),
-                self._runs(self.key_axes, problem.keys, step),
-            )
+            block = self._block(problem, step, pair)
+            keys = self._runs(self.key_axes, problem.keys, step)
 
             def run(carry: tuple[_Pair, Gradients]) -> tuple[_Pair, Gradients]:
                 new = self.backend.backward(block, cotangent, wanted)
@@ -149,17 +147,15 @@ class Ring:
 
     def _summed(self, merged: Merge) -> Merge:
         own = merged.relative_to(untyped(lax.pmax(merged.softmax.row_max, self.key_axes)))
-        row_sum, accumulator = untyped(
-            lax.psum((own.softmax.row_sum, own.accumulator), self.key_axes)
-        )
+        sums = own.softmax.row_sum, own.accumulator
+        row_sum, accumulator = untyped(lax.psum(sums, self.key_axes))
         return Merge(Softmax(own.softmax.row_max, row_sum, own.softmax.base), accumulator)
 
 
 def _join(pair: _Pair) -> jax.Array:
     """Side by side, for each token and head. The batch axes of the two may differ."""
-    return jnp.concatenate(
-        [jnp.moveaxis(x, (-3, -2), (0, 1)).reshape(*x.shape[-3:-1], -1) for x in pair], -1
-    )
+    flat = [jnp.moveaxis(x, (-3, -2), (0, 1)).reshape(*x.shape[-3:-1], -1) for x in pair]
+    return jnp.concatenate(flat, -1)
 
 
 def _part(joined: jax.Array, like: _Pair) -> _Pair:

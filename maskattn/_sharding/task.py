@@ -10,7 +10,7 @@ from jax import lax
 
 from maskattn._base.arrays import Shape
 from maskattn._base.records import axes_of
-from maskattn._problem.problem import Backend, Results, Wanted
+from maskattn._problem.problem import Backend, Wanted
 from maskattn._sharding import layout as layouts
 from maskattn._sharding.layout import Axes, Layout
 from maskattn._sharding.ring import Ring
@@ -33,9 +33,7 @@ class Task:
         problem, batch = args[0], self.batch(args)
         if self.wanted is not None:
             return self.wanted.axes(problem), self.wanted.types(problem, batch)
-        output = *batch, problem.queries, problem.heads, problem.head_sizes[1]
-        lse = *batch, problem.heads, problem.queries
-        types = Results(*(jax.ShapeDtypeStruct(x, jnp.float32) for x in (output, lse)))  # type: ignore[arg-type]
+        types = problem.result_types()
         return axes_of(types), types
 
     def specs(self, layout: Layout, args: Args) -> tuple[Any, Any]:
@@ -43,10 +41,10 @@ class Task:
         spec = lambda axes, x: layouts.as_partition_spec(layout.spec(axes, x.shape))
         return jax.tree.map(spec, axes_of(args), args), jax.tree.map(spec, *self.results(args))
 
-    def call(self, backend: Backend, args: Args) -> Any:
+    def call(self, args: Args) -> Any:
         if self.wanted is None:
-            return backend.forward(args[0])
-        return backend.backward(args[0], args[1], self.wanted)
+            return self.backend.forward(args[0])
+        return self.backend.backward(args[0], args[1], self.wanted)
 
     def communicates(self, layout: Layout, whole: Args) -> bool:
         """Whether a device's part needs a collective, or to know which device it is."""
@@ -62,7 +60,7 @@ class Task:
         (given, results), backend = self._parts(layout, whole), self.backend
         if layout.queries or layout.keys:
             backend = Ring(backend, tuple(dict(layout.sizes)), layout.queries, layout.keys)
-        found = self.call(backend, jax.tree.map(_Part.select, given, args))
+        found = Task(backend, self.wanted).call(jax.tree.map(_Part.select, given, args))
         return found if self.wanted is None else jax.tree.map(_Part.total, results, found)
 
     def _parts(self, layout: Layout, whole: Args) -> tuple[Any, Any]:

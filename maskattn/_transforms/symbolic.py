@@ -112,16 +112,12 @@ class _ByBlock:
 
             count = jnp.int32(cdiv(problem.keys, _keys(problem, 0).size))
             merged = lax.fori_loop(jnp.int32(0), count, each_key_block, pieces.start_merge(rows))
-            new, rank = pieces.finish_merge(rows, merged), len(batch)
+            new, rank = pieces.finish_merge(rows, merged), len(problem.batch)
             output = queries.add(results.output, new.output, rank)
             return Results(output, queries.add(results.lse, new.lse, rank + 1))
 
-        batch, length, heads = problem.batch, problem.queries, problem.heads
-        start = Results(
-            jnp.zeros((*batch, length, heads, problem.head_sizes[1]), problem.query.dtype),
-            jnp.zeros((*batch, heads, length), problem.score_dtype),
-        )
-        count = jnp.int32(cdiv(length, _queries(problem, 0).size))
+        start = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), problem.result_types())
+        count = jnp.int32(cdiv(problem.queries, _queries(problem, 0).size))
         return lax.fori_loop(jnp.int32(0), count, each_query_block, start)
 
     def backward(self, problem: Problem, cotangent: Cotangent, wanted: Wanted) -> Gradients:
@@ -136,9 +132,8 @@ class _ByBlock:
             def each_key_block(n: jax.Array, sums: Gradients) -> Gradients:
                 keys = _keys(problem, n)
                 block = _block(problem, queries, keys)
-                add = lambda x: pieces.add_along(
-                    x, self.backend.backward(block, own, wanted), axes, "sk", keys
-                )
+                run = lambda: self.backend.backward(block, own, wanted)
+                add = lambda sums: pieces.add_along(sums, run(), axes, "sk", keys)
                 return pieces.unless_hidden(block, add, sums)
 
             types = wanted.types(map_axis(queries.take, "t", problem), cotangent.batch)

@@ -49,11 +49,8 @@ class Gpu:
     def require_runs_on(self, arch: str) -> None:
         """The compiler builds for the card that is there, whatever a kernel was laid out for."""
         card = Gpu.named(arch, self.family)
-        if (
-            card.has_tma != self.has_tma
-            or card.shared_bytes < self.shared_bytes
-            or card.converts_float8 < self.converts_float8
-        ):
+        lacks = card.shared_bytes < self.shared_bytes or card.converts_float8 < self.converts_float8
+        if lacks or card.has_tma != self.has_tma:
             raise UnsupportedError(
                 f"{self.arch}'s kernels do not run on this GPU, which is {arch}; leave arch out"
             )

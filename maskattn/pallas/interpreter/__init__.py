@@ -6,6 +6,7 @@ NumPy then executes that jaxpr in a single host callback.
 This is the only module of the package that imports from `jax._src`. It patches nothing.
 """
 
+import collections
 import contextlib
 import dataclasses
 import inspect
@@ -21,9 +22,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend import core
 from jax.interpreters import mlir
 
+from maskattn._base import compat
 from maskattn.pallas.interpreter.block import Block, Launch
 from maskattn.pallas.interpreter.memory import GlobalBuffer, KernelFault, unwritten
-from maskattn.pallas.interpreter.program import Program, Source, translate
+from maskattn.pallas.interpreter.program import Origin, Program, translate
 
 __all__ = ["KernelFault", "Launch", "count_reads", "kernel"]
 
@@ -38,8 +40,8 @@ def kernel(
     *,
     out_type: Any = (),
     scratch_types: Any = (),
-    grid: Sequence[int] = (),
-    grid_names: Sequence[str] = (),
+    grid: tuple[int, ...] = (),
+    grid_names: tuple[str, ...] = (),
     num_threads: int | None = None,
     thread_name: str | None = None,
     compiler_params: plgpu.CompilerParams | None = None,
@@ -50,22 +52,12 @@ def kernel(
     A call that faults raises `KernelFault`. Under `jit`, JAX wraps that error in one of its own
     and keeps the message. There is no `vmap` rule and no derivative.
     """
+    compiled = plgpu.kernel(**locals())
     if compiler_params is not None and compiler_params.unsafe_no_auto_barriers:
         raise ValueError(
             "compiler_params.unsafe_no_auto_barriers must be False: the interpreter treats a "
             "warpgroup as one thread, so it would miss races between its warps."
         )
-    compiled = plgpu.kernel(
-        body,
-        out_type=out_type,
-        scratch_types=scratch_types,
-        grid=tuple(grid),
-        grid_names=tuple(grid_names),
-        num_threads=num_threads,
-        thread_name=thread_name,
-        compiler_params=compiler_params,
-        kernel_name=kernel_name,
-    )
     outputs = out_type if isinstance(out_type, tuple | list) else (out_type,)
 
     def interpreted(*operands: Any) -> Any:
@@ -77,15 +69,18 @@ def kernel(
         refs = tuple(i for i, x in enumerate(leaves) if isinstance(x, jax.Ref))
         names = _leaf_names(body, (*operands, *outputs), scratch_types)
         num_buffers = len(leaves) + len(launch.outvars)
+        body_jaxpr = launch.params["jaxprs"][0]
+        (scope,) = body_jaxpr.eqns  # The `run_scoped` that allocates the scratch.
+        scratch = dict(zip(scope.params["jaxpr"].invars[::-1], names[num_buffers:][::-1]))
         runner = _Runner(
             name=launch.params["name"],
-            program=_translate(launch.params["jaxprs"][0], names[num_buffers:]),
+            program=translate(body_jaxpr, Origin(_Site, scratch)),
             grid=dict(zip(grid_names, grid, strict=True)),
             num_threads=num_threads or 1,
             thread_name=thread_name,
             buffer_names=tuple(names[:num_buffers]),
             refs=refs,
-            out_avals=tuple(v.aval for v in launch.outvars),
+            out_avals=[v.aval for v in launch.outvars],
         )
         values = [x[...] if i in refs else x for i, x in enumerate(leaves)]
         flat = _interpret_p.bind(*values, runner=runner)
@@ -104,20 +99,13 @@ def count_reads() -> Iterator[list[Launch]]:
     block has ended.
     """
     key = object()
-    _await_dispatched_work()
+    compat.await_dispatched_work()
     _open_counts[key] = []
     try:
         yield _open_counts[key]
-        _await_dispatched_work()
+        compat.await_dispatched_work()
     finally:
         del _open_counts[key]
-
-
-def _await_dispatched_work() -> None:
-    for array in jax.live_arrays():
-        # A failed computation reports its error to whoever reads its result.
-        with contextlib.suppress(RuntimeError, ValueError):
-            array.block_until_ready()
 
 
 def _find_launch(jaxpr: Any) -> core.JaxprEqn:
@@ -146,22 +134,16 @@ def _leaf_names(body: Callable[..., None], args: Sequence[Any], scratch: Any) ->
     ]
 
 
-def _translate(jaxpr: Any, scratch_names: Sequence[str]) -> Program:
-    (scope,) = jaxpr.eqns  # The `run_scoped` that allocates the scratch.
-    names = dict(zip(reversed(scope.params["jaxpr"].invars), reversed(scratch_names)))
-    return translate(jaxpr, Source(_Site, names))
-
-
+@dataclasses.dataclass(eq=False)
 class _Site:
     """Prints as the source lines of nested equations. Only a fault pays for finding them."""
 
-    def __init__(self, eqns: Sequence[core.JaxprEqn]) -> None:
-        self._eqns = eqns
+    eqns: Sequence[core.JaxprEqn]
 
     def __str__(self) -> str:
         lines = dict.fromkeys(
             f"{frame.file_name}:{frame.start_line}"
-            for eqn in self._eqns
+            for eqn in self.eqns
             for frame in source_info_util.user_frames(eqn.source_info.traceback)
             if frame.file_name != __file__
         )
@@ -179,7 +161,7 @@ class _Runner:
     thread_name: str | None
     buffer_names: tuple[str, ...]
     refs: tuple[int, ...]
-    out_avals: tuple[Any, ...]
+    out_avals: list[Any]
 
     def __repr__(self) -> str:
         return self.name
@@ -192,58 +174,36 @@ class _Runner:
             GlobalBuffer(name, array, writable=i in writable)
             for i, (name, array) in enumerate(zip(self.buffer_names, arrays, strict=True))
         ]
-        launch = Launch(self.name, blocks=math.prod(self.grid.values()))
-        with np.errstate(all="ignore"):
-            for index in np.ndindex(*self.grid.values()):
-                self._run_block(dict(zip(self.grid, index, strict=True)), buffers, launch)
+        launch = Launch(self.name, math.prod(self.grid.values()), {}, collections.Counter())
+        for at in np.ndindex(*self.grid.values()):
+            index = dict(zip(self.grid, at, strict=True))
+            block = Block(index, self.num_threads, self.thread_name, launch)
+            try:
+                with np.errstate(all="ignore"):
+                    block.run(lambda thread: self.program.run(thread, buffers))
+            except KernelFault as fault:
+                raise KernelFault(f"Kernel {self.name}, block {index}: {fault}") from None
+            for buffer in buffers:
+                buffer.end_block(index)
         launch.bytes_read.update((buffer.name, buffer.bytes_read) for buffer in buffers)
         for counts in list(_open_counts.values()):
             counts.append(launch)
         return tuple(arrays[i] for i in writable)
-
-    def _run_block(
-        self, index: dict[str, int], buffers: Sequence[GlobalBuffer], launch: Launch
-    ) -> None:
-        block = Block(index, self.num_threads, self.thread_name, launch)
-        try:
-            block.run(lambda thread: self.program.run(thread, buffers))
-        except KernelFault as fault:
-            raise KernelFault(f"Kernel {self.name}, block {index}: {fault}") from None
-        for buffer in buffers:
-            buffer.end_block(index)
 
 
 # Not `jax.pure_callback`: an eager call would compile, the callback would wait for transfers on
 # XLA's own thread pool, and results would lose the mesh axes that they vary over.
 _interpret_p = core.Primitive("maskattn_interpret")
 _interpret_p.multiple_results = True
-
-
-@_interpret_p.def_impl
-def _interpret_eagerly(*operands: Any, runner: _Runner) -> list[jax.Array]:
-    return [jax.device_put(x) for x in runner(*operands)]
-
-
-@_interpret_p.def_abstract_eval
-def _interpret_types(*operands: Any, runner: _Runner) -> list[Any]:
-    return [*(operands[i] for i in runner.refs), *runner.out_avals]
+_interpret_p.def_impl(lambda *xs, runner: [jax.device_put(x) for x in runner(*xs)])
+_interpret_p.def_abstract_eval(lambda *xs, runner: [xs[i] for i in runner.refs] + runner.out_avals)
 
 
 def _lower_interpret(ctx: Any, *operands: Any, runner: _Runner) -> Any:
-    results, _, _ = callback.emit_python_callback(
-        ctx,
-        runner,
-        None,
-        list(operands),
-        ctx.avals_in,
-        ctx.avals_out,
-        has_side_effect=False,
-        returns_token=False,
-        sharding=callback._callback_op_sharding(
-            ctx.module_context.axis_context, None, ctx.avals_out
-        ),
-    )
-    return results
+    sharding = callback._callback_op_sharding(ctx.module_context.axis_context, None, ctx.avals_out)
+    call = ctx, runner, None, list(operands), ctx.avals_in, ctx.avals_out
+    pure: Any = dict(has_side_effect=False, returns_token=False)
+    return callback.emit_python_callback(*call, **pure, sharding=sharding)[0]
 
 
 mlir.register_lowering(_interpret_p, _lower_interpret, cacheable=False)

@@ -7,14 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from maskattn.pallas.interpreter.memory import (
-    Access,
-    Buffer,
-    Clock,
-    Epoch,
-    KernelFault,
-    SharedBuffer,
-)
+from maskattn.pallas.interpreter.memory import Access, Buffer, Clock, Epoch, KernelFault
 
 type Coroutine[T] = Generator[tuple["Barrier", object], None, T]
 """A warpgroup's work. It yields a barrier and a source line for as long as it cannot go on."""
@@ -22,24 +15,14 @@ type Coroutine[T] = Generator[tuple["Barrier", object], None, T]
 
 @dataclasses.dataclass
 class Launch:
-    """What one run of a kernel did.
-
-    Attributes:
-        name: The kernel's name.
-        blocks: The number of blocks in its grid.
-        bytes_read: Global-memory bytes that copies and plain loads read, for each operand and
-            output in order. Keys are spelt as in the body: `k_ref`, `inputs.key`. Elements that
-            TMA fills in out of bounds are not read.
-        products: How often a warpgroup ran each `(instruction, m, n, k)`, where `instruction` is
-            `"wgmma"` or `"mma"`.
-    """
+    """What one run of a kernel did."""
 
     name: str
     blocks: int
-    bytes_read: dict[str, int] = dataclasses.field(default_factory=dict)
-    products: collections.Counter[tuple[str, int, int, int]] = dataclasses.field(
-        default_factory=collections.Counter
-    )
+    # What copies and loads read of each operand and output, named as in the body: `inputs.key`.
+    # What TMA fills in out of bounds does not count.
+    bytes_read: dict[str, int]
+    products: collections.Counter[tuple[str, int, int, int]]  # By `("wgmma" or "mma", m, n, k)`.
 
 
 class Accumulator(Buffer):
@@ -57,17 +40,11 @@ class Accumulator(Buffer):
 
 @dataclasses.dataclass
 class Group:
-    """Asynchronous work that is awaited as one. Its accesses share these lists of epochs.
+    """Asynchronous work that is awaited as one. Its accesses share these lists of epochs."""
 
-    Attributes:
-        ended: When all of it was known to be over.
-        read: When it was known to have read shared memory, for stores.
-        deliver: What makes its data appear, for `cp.async`.
-    """
-
-    ended: list[Epoch] = dataclasses.field(default_factory=list)
-    read: list[Epoch] = dataclasses.field(default_factory=list)
-    deliver: Callable[[], None] | None = None
+    ended: list[Epoch] = dataclasses.field(default_factory=list)  # When it was known to be over.
+    read: list[Epoch] = dataclasses.field(default_factory=list)  # The same for a store's reads.
+    deliver: Callable[[], None] | None = None  # Makes the data of a `cp.async` appear.
 
 
 class Warpgroup:
@@ -218,8 +195,7 @@ class Scope:
         self.users -= 1
         if not self.users:
             for buffer in self.buffers:
-                if isinstance(buffer, SharedBuffer):
-                    buffer.free()
+                buffer.free()
 
 
 class Block:

@@ -4,29 +4,22 @@ A rule looks at an equation once and returns its `Effect`. Data moves when an op
 unless a rule says otherwise: any access that could tell the difference is a fault.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from maskattn.pallas.interpreter import memory
 from maskattn.pallas.interpreter.block import Barrier, Coroutine, Group, Warpgroup
-from maskattn.pallas.interpreter.memory import (
-    Access,
-    Box,
-    Epoch,
-    KernelFault,
-    Mode,
-    Operation,
-    show,
-    unwritten,
-)
-from maskattn.pallas.interpreter.views import View, placeholders, views, views_from
+from maskattn.pallas.interpreter.lax_rules import REDUCTIONS
+from maskattn.pallas.interpreter.memory import Access, Box, Epoch, KernelFault, Mode, Operation
+from maskattn.pallas.interpreter.views import View, placeholders, views
 
-Args = Sequence[Any]
-
-Effect = Callable[[Warpgroup, Args], Any]
-"""Runs an equation and returns its result, if it has one. One that may block is a coroutine."""
+type Args = Sequence[Any]
+type Effect = Callable[[Warpgroup, Args], Any]  # Runs an equation. A coroutine, if it may block.
+type Rule = Callable[[Any, object], Effect]  # Of an equation and its source line.
 
 _LOAD = Operation("load", Mode.READ)
 _STORE = Operation("store", Mode.WRITE)
@@ -43,15 +36,6 @@ _TMA_REDUCE = Operation("copy_smem_to_gmem", Mode.ATOMIC, "wait_smem_to_gmem", a
 # OpenBLAS hands larger products to threads that spin, and is then up to 100 times slower on a
 # busy machine.
 _MAX_SERIAL_PRODUCT = 1 << 18
-
-_REDUCTIONS: dict[str, np.ufunc] = {
-    "add": np.add,
-    "max": np.maximum,
-    "min": np.minimum,
-    "and": np.bitwise_and,
-    "or": np.bitwise_or,
-    "xor": np.bitwise_xor,
-}
 
 
 def _touch(
@@ -76,9 +60,14 @@ def _value(window: np.ndarray) -> Any:
 
 
 def _reduction(name: str) -> np.ufunc:
-    if name not in _REDUCTIONS:
+    if name != "add" and name not in REDUCTIONS:
         raise NotImplementedError(f"the reduction {name!r}")
-    return _REDUCTIONS[name]
+    return REDUCTIONS.get(name, np.add)
+
+
+def _at_run_time(fn: Callable[[Any, object, Warpgroup, Args], Any]) -> Rule:
+    """A rule that has nothing to prepare: `fn(params, site, thread, args)` is its effect."""
+    return lambda eqn, site: functools.partial(fn, eqn.params, site)
 
 
 def _predicated(eqn: Any, effect: Effect) -> Effect:
@@ -96,7 +85,7 @@ def _load(eqn: Any, site: object) -> Effect:
 
 
 def _swap(eqn: Any, site: object) -> Effect:
-    (view,) = views_from(eqn, 2, [eqn.params["tree"]])
+    (view,) = views(eqn, eqn.params["tree"], first_leaf=2)
 
     def swap(thread: Warpgroup, args: Args) -> Any:
         window = _touch(thread, args, view, _STORE, site)
@@ -156,8 +145,8 @@ def _check_tile_alignment(gmem: View, smem: View, args: Args, site: object) -> N
     for dim, tile in zip(reversed(gmem.dims), reversed(tiling), strict=False):
         if box[dim][0] % tile:
             raise KernelFault(
-                f"a copy of {args[gmem.position].name}{show(box)} is misaligned: it must start at "
-                f"a multiple of the shared memory's tiling {tiling}.\n  at {site}"
+                f"a copy of {args[gmem.position].name}{memory.show(box)} is misaligned: it must "
+                f"start at a multiple of the shared memory's tiling {tiling}.\n  at {site}"
             )
 
 
@@ -172,8 +161,8 @@ def _check_store_is_clipped(dst: View, args: Args, clipped: Box, site: object) -
     copied = min(math.prod(sizes), buffer.data.size - offset) if offset >= 0 else 0
     if max(copied, 0) != math.prod(stop - start for start, stop in clipped):
         raise KernelFault(
-            f"{buffer.name}{show(box)} is out of bounds: its shape is {shape}, and a contiguous "
-            f"copy_smem_to_gmem from untiled memory is not clipped by row.\n  at {site}"
+            f"{buffer.name}{memory.show(box)} is out of bounds: its shape is {shape}, and a "
+            f"contiguous copy_smem_to_gmem from untiled memory is not clipped by row.\n  at {site}"
         )
 
 
@@ -197,7 +186,7 @@ def _copy_gmem_to_smem(eqn: Any, site: object) -> Effect:
         target = _touch(thread, args, dst, _TMA_LOAD_WRITE, site, ended)
         _barrier(barrier, args, site).arrive(thread, site, copy=ended)
         if source.shape != target.shape:
-            target[...] = 0 if oob_mode == "ZEROS" else unwritten((), target.dtype)
+            target[...] = 0 if oob_mode == "ZEROS" else memory.unwritten((), target.dtype)
         target[part] = source
 
     return _predicated(eqn, tma_load)
@@ -239,15 +228,11 @@ def _copy_smem_to_gmem(eqn: Any, site: object) -> Effect:
     return issue_and_commit if params["commit_group"] else issue
 
 
-def _wait_smem_to_gmem(eqn: Any, site: object) -> Effect:
-    allowed = eqn.params["n"]
-    if eqn.params["wait_read_only"]:
-        return lambda thread, _: thread.wait_for_store_reads(allowed)
-    return lambda thread, _: thread.wait(thread.stores, allowed)
-
-
-def _wait_gmem_to_smem(eqn: Any, site: object) -> Effect:
-    return lambda thread, _: thread.wait(thread.loads, eqn.params["n"])
+def _wait_smem_to_gmem(params: Any, site: object, thread: Warpgroup, args: Args) -> None:
+    if params["wait_read_only"]:
+        thread.wait_for_store_reads(params["n"])
+    else:
+        thread.wait(thread.stores, params["n"])
 
 
 # Matrix products.
@@ -262,10 +247,6 @@ def _multiply_add(thread: Warpgroup, instruction: str, acc: Any, a: Any, b: Any)
     product = (strips @ np.ascontiguousarray(b.astype(wide))).reshape(m, n)
     product += acc
     return product.astype(acc.dtype, copy=False)
-
-
-def _mma(eqn: Any, site: object) -> Effect:
-    return lambda thread, args: _multiply_add(thread, "mma", *args)
 
 
 def _wgmma(eqn: Any, site: object) -> Effect:
@@ -285,73 +266,46 @@ def _wgmma(eqn: Any, site: object) -> Effect:
     return wgmma
 
 
-def _wgmma_wait(eqn: Any, site: object) -> Effect:
-    return lambda thread, _: thread.wait(thread.products, eqn.params["n"])
+def _accumulator_load(params: Any, site: object, thread: Warpgroup, args: Args) -> np.ndarray:
+    if params["wait_n"] is not None:
+        thread.wait(thread.products, params["wait_n"])
+    args[0].require_idle("read", site)
+    return args[0].data.copy()
 
 
-def _accumulator_load(eqn: Any, site: object) -> Effect:
-    allowed = eqn.params["wait_n"]
-
-    def load(thread: Warpgroup, args: Args) -> np.ndarray:
-        if allowed is not None:
-            thread.wait(thread.products, allowed)
-        args[0].require_idle("read", site)
-        return args[0].data.copy()
-
-    return load
-
-
-def _accumulator_store(eqn: Any, site: object) -> Effect:
-    def store(thread: Warpgroup, args: Args) -> Any:
-        accumulator, value = args
-        accumulator.require_idle("assigned", site)
-        accumulator.data[...] = value
-        return value
-
-    return store
+def _accumulator_store(params: Any, site: object, thread: Warpgroup, args: Args) -> Any:
+    accumulator, value = args
+    accumulator.require_idle("assigned", site)
+    accumulator.data[...] = value
+    return value
 
 
 # The rest.
 
 
-def _axis_index(eqn: Any, site: object) -> Effect:
-    name = eqn.params["axis_name"]
-
-    def axis_index(thread: Warpgroup, args: Args) -> np.int32:
-        if name not in thread.axes:
-            raise KernelFault(f"{name!r} is not a grid or thread axis.\n  at {site}")
-        return thread.axes[name]
-
-    return axis_index
+def _axis_index(params: Any, site: object, thread: Warpgroup, args: Args) -> np.int32:
+    if (name := params["axis_name"]) not in thread.axes:
+        raise KernelFault(f"{name!r} is not a grid or thread axis.\n  at {site}")
+    return thread.axes[name]
 
 
-def _multiple_of(eqn: Any, site: object) -> Effect:
-    def multiple_of(thread: Warpgroup, args: Args) -> Any:
-        for divisor in eqn.params["values"]:
-            if (args[0] % divisor).any():
-                raise KernelFault(f"{args[0]} is not a multiple_of {divisor}.\n  at {site}")
-        return args[0]
-
-    return multiple_of
+def _multiple_of(params: Any, site: object, thread: Warpgroup, args: Args) -> Any:
+    for divisor in params["values"]:
+        if (args[0] % divisor).any():
+            raise KernelFault(f"{args[0]} is not a multiple_of {divisor}.\n  at {site}")
+    return args[0]
 
 
-def _debug_print(eqn: Any, site: object) -> Effect:
-    fmt, constants = eqn.params["fmt"], eqn.params["static_args"]
-
-    def debug_print(thread: Warpgroup, args: Args) -> None:
-        values = list(args)
-        for position, value in constants:
-            values.insert(position, value)
-        print(fmt.format(*values))
-
-    return debug_print
+def _debug_print(params: Any, site: object, thread: Warpgroup, args: Args) -> None:
+    values = list(args)
+    for position, value in params["static_args"]:
+        values.insert(position, value)
+    print(params["fmt"].format(*values))
 
 
-def _no_effect(eqn: Any, site: object) -> Effect:
-    return lambda thread, args: None
+_WITHOUT_EFFECT = "async_prefetch", "print_layout", "set_max_registers"
 
-
-RULES: dict[str, Callable[[Any, object], Effect]] = {
+RULES: dict[str, Rule] = {
     "get": _load,
     "load": _load,
     "swap": _swap,
@@ -364,17 +318,15 @@ RULES: dict[str, Callable[[Any, object], Effect]] = {
     "commit_group": lambda eqn, site: lambda thread, _: thread.commit_stores(),
     "copy_gmem_to_smem": _copy_gmem_to_smem,
     "copy_smem_to_gmem": _copy_smem_to_gmem,
-    "wait_gmem_to_smem": _wait_gmem_to_smem,
-    "wait_smem_to_gmem": _wait_smem_to_gmem,
-    "mma": _mma,
+    "wait_gmem_to_smem": lambda eqn, site: lambda wg, _: wg.wait(wg.loads, eqn.params["n"]),
+    "wait_smem_to_gmem": _at_run_time(_wait_smem_to_gmem),
+    "mma": lambda eqn, site: lambda thread, args: _multiply_add(thread, "mma", *args),
     "wgmma_ref": _wgmma,
-    "wgmma_wait": _wgmma_wait,
-    "wgmma_accumulator_deref": _accumulator_load,
-    "wgmma_accumulator_store": _accumulator_store,
-    "axis_index": _axis_index,
-    "multiple_of": _multiple_of,
-    "debug_print": _debug_print,
-    "async_prefetch": _no_effect,
-    "print_layout": _no_effect,
-    "set_max_registers": _no_effect,
+    "wgmma_wait": lambda eqn, site: lambda wg, _: wg.wait(wg.products, eqn.params["n"]),
+    "wgmma_accumulator_deref": _at_run_time(_accumulator_load),
+    "wgmma_accumulator_store": _at_run_time(_accumulator_store),
+    "axis_index": _at_run_time(_axis_index),
+    "multiple_of": _at_run_time(_multiple_of),
+    "debug_print": _at_run_time(_debug_print),
+    **dict.fromkeys(_WITHOUT_EFFECT, _at_run_time(lambda *_: None)),
 }

@@ -12,7 +12,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-Function = Callable[..., Any]
+type Function = Callable[..., Any]
 
 
 def _is_float(dtype: Any) -> bool:
@@ -27,12 +27,8 @@ def _bitcast(x: Any, kind: str) -> Any:
     return x.view(f"{kind}{x.dtype.itemsize}")
 
 
-def _shift_right_logical(x: Any, n: Any) -> Any:
-    return (_bitcast(x, "u") >> _bitcast(n, "u")).view(x.dtype)
-
-
-def _shift_right_arithmetic(x: Any, n: Any) -> Any:
-    return (_bitcast(x, "i") >> _bitcast(n, "i")).view(x.dtype)
+def _shift_right(kind: str, x: Any, n: Any) -> Any:
+    return (_bitcast(x, kind) >> _bitcast(n, kind)).view(x.dtype)
 
 
 def _count_leading_zeros(x: Any) -> Any:
@@ -56,65 +52,40 @@ def _select_n(eqn: Any) -> Function:
 _erf = np.vectorize(math.erf, otypes=[np.float64])
 
 # Python's operators are far faster than ufuncs on scalars, and wrap around just the same.
+_OPERATORS = "abs", "add", "eq", "ge", "gt", "le", "lt", "ne", "neg", "sub", "xor"
+_ROUNDINGS_AND_ROOTS = "ceil", "floor", "sign", "cbrt", "reciprocal", "sqrt", "square"
+_TRANSCENDENTALS = "exp", "exp2", "expm1", "log", "log1p", "log2", "cos", "sin", "tan", "tanh"
 _ELEMENTWISE: dict[str, Function] = {
-    "abs": abs,
-    "add": operator.add,
+    **{name: getattr(operator, name) for name in _OPERATORS},
+    **{name: getattr(np, name) for name in _ROUNDINGS_AND_ROOTS + _TRANSCENDENTALS},
     "add_any": operator.add,
     "and": operator.and_,
     "atan2": np.arctan2,
-    "cbrt": np.cbrt,
-    "ceil": np.ceil,
     "clamp": lambda low, x, high: np.minimum(np.maximum(x, low), high),
     "clz": _count_leading_zeros,
-    "cos": np.cos,
-    "eq": operator.eq,
     "erf": lambda x: _erf(x).astype(x.dtype)[()],
-    "exp": np.exp,
-    "exp2": np.exp2,
-    "expm1": np.expm1,
-    "floor": np.floor,
-    "ge": operator.ge,
-    "gt": operator.gt,
     "is_finite": np.isfinite,
-    "le": operator.le,
-    "log": np.log,
-    "log1p": np.log1p,
-    "log2": np.log2,
     "logistic": lambda x: 1 / (1 + np.exp(-x)),
-    "lt": operator.lt,
     "max": np.maximum,
     "min": np.minimum,
-    "ne": operator.ne,
-    "neg": operator.neg,
     "not": operator.invert,
     "one_minus_square": lambda x: (1 + x) * (1 - x),
     "or": operator.or_,
     "population_count": lambda x: np.bitwise_count(_bitcast(x, "u")).astype(x.dtype),
     "pow": lambda x, y: np.power(x, y.astype(x.dtype)),
-    "reciprocal": np.reciprocal,
     "rem": np.fmod,
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "shift_left": operator.lshift,
-    "shift_right_arithmetic": _shift_right_arithmetic,
-    "shift_right_logical": _shift_right_logical,
-    "sign": np.sign,
-    "sin": np.sin,
-    "sqrt": np.sqrt,
-    "square": np.square,
-    "sub": operator.sub,
-    "tan": np.tan,
-    "tanh": np.tanh,
-    "xor": operator.xor,
+    "shift_right_arithmetic": functools.partial(_shift_right, "i"),
+    "shift_right_logical": functools.partial(_shift_right, "u"),
 }
 
-_REDUCTIONS: dict[str, np.ufunc] = {
-    "reduce_and": np.bitwise_and,
-    "reduce_max": np.maximum,
-    "reduce_min": np.minimum,
-    "reduce_or": np.bitwise_or,
-    "reduce_prod": np.multiply,
-    "reduce_sum": np.add,
-    "reduce_xor": np.bitwise_xor,
+REDUCTIONS: dict[str, np.ufunc] = {
+    **{name: getattr(np, f"bitwise_{name}") for name in ("and", "or", "xor")},
+    "max": np.maximum,
+    "min": np.minimum,
+    "prod": np.multiply,
+    "sum": np.add,
 }
 
 IDENTITIES = frozenset(
@@ -176,10 +147,6 @@ def _mul(eqn: Any) -> Function:
     return lambda x, y: x.astype(dtype) * y.astype(dtype)
 
 
-def _integer_pow(eqn: Any) -> Function:
-    return _in_float32(lambda x: x ** eqn.params["y"], eqn)
-
-
 def _round(eqn: Any) -> Function:
     def away_from_zero(x: Any) -> Any:
         whole = np.trunc(x)
@@ -218,7 +185,7 @@ _RULES: dict[str, Callable[[Any], Function]] = {
     "concatenate": lambda eqn: lambda *xs: np.concatenate(xs, eqn.params["dimension"]),
     "convert_element_type": _convert,
     "div": _div,
-    "integer_pow": _integer_pow,
+    "integer_pow": lambda eqn: _in_float32(lambda x: x ** eqn.params["y"], eqn),
     "iota": _iota,
     "mul": _mul,
     "reshape": _reshape,
@@ -233,8 +200,8 @@ _RULES: dict[str, Callable[[Any], Function]] = {
     "transpose": lambda eqn: lambda x: x.transpose(eqn.params["permutation"]),
     "unstack": lambda eqn: lambda x: list(np.moveaxis(x, eqn.params["axis"], 0)),
     **{name: functools.partial(_in_float32, f) for name, f in _ELEMENTWISE.items()},
-    **{name: functools.partial(_reduce, f) for name, f in _REDUCTIONS.items()},
-    **{f"mosaic_gpu_{name}": functools.partial(_reduce, f) for name, f in _REDUCTIONS.items()},
+    **{f"reduce_{name}": functools.partial(_reduce, f) for name, f in REDUCTIONS.items()},
+    **{f"mosaic_gpu_reduce_{n}": functools.partial(_reduce, f) for n, f in REDUCTIONS.items()},
 }
 
 

@@ -13,11 +13,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-Box = tuple[tuple[int, int], ...]
-"""A `[start, stop)` for each dimension of a buffer."""
-
-Epoch = tuple[int, int]
-"""A warpgroup, and a time on its clock."""
+type Box = tuple[tuple[int, int], ...]  # A `[start, stop)` for each dimension of a buffer.
+type Epoch = tuple[int, int]  # A warpgroup, and a time on its clock.
 
 _GARBAGE_BYTE = 0xA5
 
@@ -43,37 +40,22 @@ _CONFLICTS = {
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Operation:
-    """A kind of access.
+    """A kind of access."""
 
-    Attributes:
-        name: What a message calls it.
-        mode: What it does to memory.
-        wait: The call that awaits it, or None if it ends at once.
-        async_proxy: Whether TMA or the tensor cores make it. They see plain accesses to shared
-            memory only through a `commit_smem`.
-        in_order: Whether one warpgroup's accesses of this kind to one place end in order.
-    """
-
-    name: str
+    name: str  # What a message calls it.
     mode: Mode
-    wait: str | None = None
+    wait: str | None = None  # The call that awaits it, unless it ends at once.
+    # TMA and the tensor cores see plain accesses to shared memory only through a `commit_smem`.
     async_proxy: bool = False
-    in_order: bool = True
+    in_order: bool = True  # Whether one warpgroup's accesses to one place end in order.
 
 
 class Clock:
-    """A vector clock: how far each warpgroup is known to have come.
-
-    Attributes:
-        seen: For each warpgroup, its latest time that happens before now.
-        fenced: The same, over those chains only that pass through a `commit_smem`.
-    """
-
-    __slots__ = ("fenced", "seen")
+    """A vector clock: how far each warpgroup is known to have come."""
 
     def __init__(self, size: int) -> None:
-        self.seen = [0] * size
-        self.fenced = [0] * size
+        self.seen = [0] * size  # For each warpgroup, its latest time that happens before now.
+        self.fenced = [0] * size  # The same, over chains that pass through a `commit_smem`.
 
     def join(self, other: "Clock") -> None:
         self.seen = list(map(max, self.seen, other.seen))
@@ -89,17 +71,12 @@ class Clock:
 
 @dataclasses.dataclass(slots=True, eq=False)
 class Access:
-    """One execution of an operation.
-
-    Attributes:
-        ended: The moments at which a warpgroup knew it to be over. Empty while it is in flight;
-            the wait that covers it appends to this list.
-    """
+    """One execution of an operation."""
 
     operation: Operation
     thread: int
     site: object
-    ended: list[Epoch]
+    ended: list[Epoch]  # When a warpgroup knew it to be over: each wait that covers it appends.
 
     def __str__(self) -> str:
         return f"{self.operation.name} by warpgroup {self.thread} at {self.site}"
@@ -137,6 +114,9 @@ class Buffer:
     def record(self, box: Box, access: Access, clock: Clock) -> None:
         """Notes that `access` starts at `clock`, and faults if it races with an earlier one."""
 
+    def free(self) -> None:
+        """Faults if anything still uses this memory."""
+
 
 class _RacingBuffer(Buffer):
     """Memory that the warpgroups and copy engines of a block share."""
@@ -160,7 +140,9 @@ class _RacingBuffer(Buffer):
                 if not conflicts & int(earlier.operation.mode):
                     continue
                 if not clock.follows(earlier.ended):
-                    raise self._race(box, access, earlier, _why_unordered(earlier))
+                    wait, name = earlier.operation.wait, earlier.operation.name
+                    what = f"the end of the {name} first" if wait else "these accesses"
+                    raise self._race(box, access, earlier, f"no {wait or 'barrier'} orders {what}")
                 crosses_proxies = needs_fence and not earlier.operation.async_proxy
                 if crosses_proxies and not clock.follows_with_fence(earlier.ended):
                     raise self._race(box, access, earlier, "no commit_smem lies between them")
@@ -182,12 +164,6 @@ class _RacingBuffer(Buffer):
         return KernelFault(f"race on {self.name}{show(box)}: {why}.\n  {access}\n  {earlier}")
 
 
-def _why_unordered(earlier: Access) -> str:
-    if earlier.operation.wait is None:
-        return "no barrier orders these accesses"
-    return f"no {earlier.operation.wait} orders the end of the {earlier.operation.name} first"
-
-
 class SharedBuffer(_RacingBuffer):
     """Shared memory, which TMA and the tensor cores see only through fences."""
 
@@ -198,7 +174,6 @@ class SharedBuffer(_RacingBuffer):
         self.transforms = transforms  # The tiling and swizzle of each member, if it is a union.
 
     def free(self) -> None:
-        """Faults if anything still uses this memory."""
         for box, access in self.accesses():
             if not access.ended:
                 raise KernelFault(

@@ -31,20 +31,14 @@ _CALLS = {
 }
 
 
-class Source(NamedTuple):
-    """What messages need to know about a kernel's source.
+class Origin(NamedTuple):
+    """What messages need to know about a kernel's source."""
 
-    Attributes:
-        site: Gives something that prints as the lines of nested equations, innermost first.
-        names: What the body calls the variables that are scratch.
-        callers: The equations around the jaxpr at hand, innermost first.
-    """
+    site: Callable[[Sequence[core.JaxprEqn]], object]  # Prints as the lines of nested equations.
+    names: Mapping[core.Var, str]  # What the body calls its scratch.
+    callers: tuple[core.JaxprEqn, ...] = ()  # Around the jaxpr at hand, innermost first.
 
-    site: Callable[[Sequence[core.JaxprEqn]], object]
-    names: Mapping[core.Var, str]
-    callers: tuple[core.JaxprEqn, ...] = ()
-
-    def inside(self, eqn: core.JaxprEqn) -> "Source":
+    def inside(self, eqn: core.JaxprEqn) -> "Origin":
         return self._replace(callers=(eqn, *self.callers))
 
     def here(self) -> object:
@@ -93,7 +87,7 @@ class Program:
         return [slots[slot] for slot in self.outputs]
 
 
-def translate(jaxpr: Any, source: Source, *, open_consts: bool = False) -> Program:
+def translate(jaxpr: Any, source: Origin, *, open_consts: bool = False) -> Program:
     """Returns the program of `jaxpr`. With `open_consts`, its constants are arguments too."""
     count = len(jaxpr.invars) + (len(jaxpr.constvars) if open_consts else 0)
     builder = _Builder(count)
@@ -114,7 +108,7 @@ class _Builder:
         self.slots: list[Any] = [None] * num_args
         self.steps: list[_Step] = []
 
-    def inline(self, jaxpr: Any, args: Sequence[int], source: Source) -> list[int]:
+    def inline(self, jaxpr: Any, args: Sequence[int], source: Origin) -> list[int]:
         variables = [*jaxpr.constvars, *jaxpr.invars]
         if len(args) < len(variables):
             consts = map(self._constant, jaxpr.consts, jaxpr.constvars)
@@ -136,7 +130,7 @@ class _Builder:
     def _constant(self, value: Any, atom: Any) -> int:
         return self._new_slot(np.asarray(value).astype(atom.aval.dtype)[()])
 
-    def _add(self, eqn: Any, operands: list[int], source: Source) -> list[int]:
+    def _add(self, eqn: Any, operands: list[int], source: Origin) -> list[int]:
         name = eqn.primitive.name.removesuffix("_p")  # JAX 0.11 has a few such names.
         if name in _CALLS:
             return self.inline(eqn.params[_CALLS[name]], operands, source)
@@ -170,12 +164,12 @@ def _unsupported(what: object, site: object) -> NotImplementedError:
     return NotImplementedError(f"The interpreter does not model {what}, used at {site}")
 
 
-def _cond(eqn: Any, source: Source) -> Effect:
+def _cond(eqn: Any, source: Origin) -> Effect:
     branches = [translate(branch, source) for branch in eqn.params["branches"]]
     return lambda thread, args: branches[int(args[0])].run(thread, args[1:])
 
 
-def _while(eqn: Any, source: Source) -> Effect:
+def _while(eqn: Any, source: Origin) -> Effect:
     cond, body = (translate(eqn.params[name], source) for name in ("cond_jaxpr", "body_jaxpr"))
     body_start = eqn.params["cond_nconsts"]
     carry_start = body_start + eqn.params["body_nconsts"]
@@ -190,7 +184,7 @@ def _while(eqn: Any, source: Source) -> Effect:
     return loop
 
 
-def _scan(eqn: Any, source: Source) -> Effect:
+def _scan(eqn: Any, source: Origin) -> Effect:
     body = translate(eqn.params["jaxpr"], source)
     num_consts, num_carry, _ = (len(list(part)) for part in eqn.params["ft_in"].unpack())
     order = range(eqn.params["length"])[:: -1 if eqn.params["reverse"] else 1]
@@ -225,9 +219,7 @@ def _allocator(
         def barriers(num_threads: int) -> Buffer:
             data = np.empty(aval.shape, object)
             for i in np.ndindex(*aval.shape):
-                data[i] = Barrier(
-                    f"{name}{list(i) if i else ''}", aval.dtype.num_arrivals, num_threads
-                )
+                data[i] = Barrier(f"{name}{list(i) or ''}", aval.dtype.num_arrivals, num_threads)
             return Buffer(name, data)
 
         return barriers
@@ -247,7 +239,7 @@ def _allocator(
     return lambda _: SharedBuffer(name, fresh.copy(), [transforms])
 
 
-def _run_scoped(eqn: Any, source: Source) -> Effect:
+def _run_scoped(eqn: Any, source: Origin) -> Effect:
     jaxpr, site = eqn.params["jaxpr"], source.here()
     body = translate(jaxpr, source, open_consts=True)
     allocated = [*jaxpr.constvars, *jaxpr.invars][len(eqn.invars) :]
@@ -256,27 +248,21 @@ def _run_scoped(eqn: Any, source: Source) -> Effect:
         for i, (var, transforms) in enumerate(zip(allocated, eqn.params["ref_transforms"]))
     ]
 
-    def enter(thread: Warpgroup) -> Scope:
-        block = thread.block
-        if not eqn.params["collective_axes"]:
-            return Scope([allocate(block.num_threads) for allocate in allocators], users=1)
-        thread.scopes_entered[site] += 1
-        key = site, thread.scopes_entered[site]
-        if key not in block.collective_scopes:
-            buffers = [allocate(block.num_threads) for allocate in allocators]
-            block.collective_scopes[key] = Scope(buffers, users=block.num_threads)
-        return block.collective_scopes[key]
-
     def run_scoped(thread: Warpgroup, args: Args) -> Coroutine[Args]:
-        scope = enter(thread)
-        results = yield from body.run(thread, (*args, *scope.buffers))
-        scope.leave()
+        count, is_collective = thread.block.num_threads, bool(eqn.params["collective_axes"])
+        scopes = thread.block.collective_scopes if is_collective else {}
+        thread.scopes_entered[site] += 1
+        if (key := (site, thread.scopes_entered[site])) not in scopes:
+            buffers = [allocate(count) for allocate in allocators]
+            scopes[key] = Scope(buffers, users=count if is_collective else 1)
+        results = yield from body.run(thread, (*args, *scopes[key].buffers))
+        scopes[key].leave()
         return results
 
     return run_scoped
 
 
-def _run_state(eqn: Any, source: Source) -> Effect:
+def _run_state(eqn: Any, source: Origin) -> Effect:
     jaxpr = eqn.params["jaxpr"]
     body = translate(jaxpr, source)
     if not any(_is_accumulator(var.aval) for var in jaxpr.invars):
@@ -292,7 +278,7 @@ def _run_state(eqn: Any, source: Source) -> Effect:
     return run_state
 
 
-_CONTROL_FLOW: dict[str, Callable[[Any, Source], Effect]] = {
+_CONTROL_FLOW: dict[str, Callable[[Any, Origin], Effect]] = {
     "cond": _cond,
     "run_scoped": _run_scoped,
     "run_state": _run_state,

@@ -14,32 +14,16 @@ _PLACEMENTS = ("UnswizzleRef", "UntilingTransform")
 
 
 @dataclasses.dataclass(frozen=True)
-class Operand:
+class Placeholder:
     """Stands for the operand of an equation at `position` while its pytree is taken apart."""
 
     position: int
     shape: tuple[int, ...] = ()
 
 
-@dataclasses.dataclass(frozen=True)
-class _Offset:
-    """A constant plus some of an equation's operands."""
-
-    constant: int
-    operands: tuple[int, ...]
-
-    @classmethod
-    def sum(cls, terms: Sequence[Operand | int]) -> "_Offset":
-        return cls(
-            sum(int(term) for term in terms if not isinstance(term, Operand)),
-            tuple(term.position for term in terms if isinstance(term, Operand)),
-        )
-
-    def __call__(self, args: Sequence[Any]) -> int:
-        total = self.constant
-        for position in self.operands:
-            total += int(args[position])
-        return total
+def _offset(chain: Sequence[tuple[Any, int]], args: Sequence[Any]) -> int:
+    """The sum of the starts of some indices, each a constant or one of an equation's operands."""
+    return sum([int(args[x.position] if type(x) is Placeholder else x) for x, _ in chain])
 
 
 def logical_shape(shape: tuple[int, ...], transforms: Sequence[Any]) -> tuple[int, ...]:
@@ -54,13 +38,10 @@ def logical_shape(shape: tuple[int, ...], transforms: Sequence[Any]) -> tuple[in
 
 
 class View:
-    """The part of a ref that an equation addresses, as a function of the equation's operands.
+    """The part of a ref, operand `position`, that an equation addresses, given its operands.
 
-    Attributes:
-        position: Which operand the ref is.
-        dims: The dimensions of the buffer that the view keeps, in the view's order.
-        shape: The shape of the view.
-        member: Which member of a union it goes through, or 0.
+    `dims` are the buffer's dimensions that it keeps, in its own order. `member` is the member of a
+    union that it goes through, or 0.
     """
 
     def __init__(self, eqn: Any, position: int, transforms: Sequence[Any]) -> None:
@@ -72,33 +53,26 @@ class View:
         self._extents = logical_shape(stored.shape, transforms)
         self.dims = list(range(len(self._extents)))
         # For each dimension, the start and size of every index applied to it, outermost first.
-        chains: list[list[tuple[Any, int]]] = [[] for _ in self.dims]
+        self._chains: list[list[tuple[Any, int]]] = [[] for _ in self.dims]
         for transform in transforms:
-            self._apply(transform, chains)
-        self._sizes = [c[-1][1] if c else n for c, n in zip(chains, self._extents, strict=True)]
-        self._starts = [_Offset.sum([start for start, _ in chain]) for chain in chains]
-        self._parents = [
-            (dim, _Offset.sum([start for start, _ in chain[level + 1 :]]), size)
-            for dim, chain in enumerate(chains)
-            for level, (_, size) in enumerate(chain[:-1])
-        ]
-        self.shape = tuple(self._sizes[dim] for dim in self.dims)
-        self._dynamic = [position for start in self._starts for position in start.operands]
+            self._apply(transform)
+        self._sizes = [c[-1][1] if c else n for c, n in zip(self._chains, self._extents)]
+        self._dynamic = [x.position for c in self._chains for x, _ in c if type(x) is Placeholder]
         self._checked: dict[tuple[Any, ...], Box] = {}
-        self._dropped = [dim for dim in range(len(chains)) if dim not in self.dims]
+        self._dropped = [dim for dim in range(len(self._chains)) if dim not in self.dims]
         self._order = (*self._dropped, *self.dims)
         self._squeeze: tuple[Any, ...] = (*[0] * len(self._dropped), ...)
 
-    def _apply(self, transform: Any, chains: list[list[tuple[Any, int]]]) -> None:
+    def _apply(self, transform: Any) -> None:
         kind = type(transform).__name__
         if kind == "TransposeTransform":
             self.dims = [self.dims[i] for i in transform.permutation]
         elif kind == "NDIndexer":
             for dim, index in zip(tuple(self.dims), transform.indices, strict=True):
                 if isinstance(index, pl.Slice) and index.stride == 1:
-                    chains[dim].append((index.start, int(index.size)))
+                    self._chains[dim].append((index.start, int(index.size)))
                 elif not isinstance(index, pl.Slice) and not getattr(index, "shape", ()):
-                    chains[dim].append((index, 1))
+                    self._chains[dim].append((index, 1))
                     self.dims.remove(dim)
                 else:
                     raise NotImplementedError("a strided or array index")
@@ -106,29 +80,24 @@ class View:
             raise NotImplementedError(f"the ref transform {kind}")
 
     def unchecked_box(self, args: Sequence[Any]) -> Box:
-        box = []
-        for offset, size in zip(self._starts, self._sizes, strict=True):
-            start = offset(args)
-            box.append((start, start + size))
-        return tuple(box)
+        starts = [_offset(chain, args) for chain in self._chains]
+        return tuple([(start, start + size) for start, size in zip(starts, self._sizes)])
 
     def box(self, args: Sequence[Any], site: object) -> Box:
         """Returns the box, which must lie inside the buffer and every view that it was cut from."""
         key = tuple([args[position] for position in self._dynamic])
-        box = self._checked.get(key)
-        if box is None:
-            box = self._checked[key] = self._check(args, site)
-        return box
-
-    def _check(self, args: Sequence[Any], site: object) -> Box:
+        if key in self._checked:
+            return self._checked[key]
         box = self.unchecked_box(args)
         for (start, stop), extent in zip(box, self._extents, strict=True):
             if start < 0 or stop > extent:
                 raise self._out_of_bounds(args, box, f"its shape is {self._extents}", site)
-        for dim, offset, size in self._parents:
-            if not 0 <= offset(args) <= size - self._sizes[dim]:
-                why = f"it leaves an enclosing view of size {size} in dimension {dim}"
-                raise self._out_of_bounds(args, box, why, site)
+        for dim, chain in enumerate(self._chains):
+            for level, (_, size) in enumerate(chain[:-1], 1):
+                if not 0 <= _offset(chain[level:], args) <= size - self._sizes[dim]:
+                    why = f"it leaves an enclosing view of size {size} in dimension {dim}"
+                    raise self._out_of_bounds(args, box, why, site)
+        self._checked[key] = box
         return box
 
     def clip(self, args: Sequence[Any], site: object) -> tuple[Box, tuple[slice, ...]]:
@@ -164,14 +133,9 @@ class View:
         return KernelFault(f"{name}{show(box)} is out of bounds: {why}.\n  at {site}")
 
 
-def views(eqn: Any, *trees: Any) -> list[View]:
-    """Returns a view for each tree of transforms. The equation lists its refs, then the leaves."""
-    return views_from(eqn, len(trees), trees)
-
-
-def views_from(eqn: Any, first_leaf: int, trees: Sequence[Any]) -> list[View]:
-    """Like `views`, for an equation whose transforms' leaves start at operand `first_leaf`."""
-    leaves = iter(placeholders(eqn)[first_leaf:])
+def views(eqn: Any, *trees: Any, first_leaf: int | None = None) -> list[View]:
+    """A view a tree of transforms. The leaves start after the refs, or at `first_leaf`."""
+    leaves = iter(placeholders(eqn)[first_leaf or len(trees) :])
     result = []
     for position, tree in enumerate(trees):
         taken = [] if tree is None else [next(leaves) for _ in range(tree.num_leaves)]
@@ -179,5 +143,5 @@ def views_from(eqn: Any, first_leaf: int, trees: Sequence[Any]) -> list[View]:
     return result
 
 
-def placeholders(eqn: Any) -> list[Operand]:
-    return [Operand(i, var.aval.shape) for i, var in enumerate(eqn.invars)]
+def placeholders(eqn: Any) -> list[Placeholder]:
+    return [Placeholder(i, var.aval.shape) for i, var in enumerate(eqn.invars)]
