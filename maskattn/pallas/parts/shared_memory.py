@@ -20,7 +20,7 @@ from jax.typing import DTypeLike
 from maskattn._base.arrays import Index, divide
 from maskattn._base.records import record, static
 from maskattn.pallas.parts import split
-from maskattn.pallas.parts.registers import Ref, span
+from maskattn.pallas.parts.registers import ROWS, Ref, span
 
 TILING_ROWS = 8
 WIDEST = 128  # A swizzle's bytes at most.
@@ -36,7 +36,7 @@ class Buffer:
     swizzle: int = static()
     parts: int = static()
     has_panels: bool = static()
-    view: int = static(default=0)  # Which pair of a union's views has this dtype.
+    view: int | None = static(default=None)  # In a union of two dtypes, which one this is.
 
     @staticmethod
     def of(
@@ -50,11 +50,8 @@ class Buffer:
         """It can be cut at any multiple of `width` features."""
         dtype, (count, rows, features) = jnp.dtype(dtype), shape
         swizzle = math.gcd(math.gcd(features, width) * dtype.itemsize, WIDEST)
-        if panels:
-            strips = count * parts * features * dtype.itemsize // swizzle
-            ref = plgpu.RefUnion(*_panel_views(strips, rows, swizzle, dtype))
-        else:
-            ref = _tiled((count, rows, parts * features), swizzle, dtype)
+        views = _views((count, rows, parts * features * dtype.itemsize), swizzle, dtype, panels)
+        ref = plgpu.RefUnion(*views) if panels else views[0]
         return Buffer(ref, shape, dtype, swizzle, parts, panels)
 
     @staticmethod
@@ -68,15 +65,15 @@ class Buffer:
         )
 
     @staticmethod
-    def for_stores(count: int, rows: int, row_bytes: int, swizzle: int, dtype: DTypeLike) -> Buffer:
-        """Panels through which results leave, in float32 or, after `as_dtype`, in `dtype`."""
+    def for_stores(
+        count: int, row_bytes: int, swizzle: int, dtype: DTypeLike, *, panels: bool
+    ) -> Buffer:
+        """Room through which results leave, in float32 or, after `as_dtype`, in `dtype`."""
         wide = jnp.dtype(jnp.float32)
         dtypes = dict.fromkeys([wide, jnp.dtype(dtype)])
-        views = (
-            v for x in dtypes for v in _panel_views(count * row_bytes // swizzle, rows, swizzle, x)
-        )
-        shape = count, rows, row_bytes // wide.itemsize
-        return Buffer(plgpu.RefUnion(*views), shape, wide, swizzle, 1, True)
+        views = (v for x in dtypes for v in _views((count, ROWS, row_bytes), swizzle, x, panels))
+        shape = count, ROWS, row_bytes // wide.itemsize
+        return Buffer(plgpu.RefUnion(*views), shape, wide, swizzle, 1, panels, view=0)
 
     def as_dtype(self, dtype: jnp.dtype) -> Buffer:
         if dtype == self.dtype:
@@ -102,16 +99,16 @@ class Buffer:
         return Shared(self, slot, (0, 0), (self.shape[1], self.parts * self.shape[2]), 1)
 
 
-def _tiled(shape: tuple[int, int, int], swizzle: int, dtype: jnp.dtype) -> Ref:
-    tiling = plgpu.TilingTransform((TILING_ROWS, swizzle // dtype.itemsize))  # type: ignore[abstract]
-    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(swizzle)))
-
-
-def _panel_views(count: int, rows: int, swizzle: int, dtype: jnp.dtype) -> tuple[Ref, Ref]:
-    """The same bytes as threads and tensor cores see them, and as TMA does."""
-    shape = count, rows, swizzle // dtype.itemsize
-    plain = plgpu.SMEM(shape, dtype, transforms=(plgpu.SwizzleTransform(swizzle),))
-    return _tiled(shape, swizzle, dtype), plain
+def _views(size: tuple[int, int, int], swizzle: int, dtype: jnp.dtype, panels: bool) -> list[Ref]:
+    """`[count, rows, bytes]` as threads and tensor cores see it, and for panels as TMA does."""
+    (count, rows, row_bytes), width = size, swizzle // dtype.itemsize
+    shape = (
+        (count, row_bytes // swizzle, rows, width)
+        if panels
+        else (count, rows, row_bytes // dtype.itemsize)
+    )
+    transforms = plgpu.TilingTransform((TILING_ROWS, width)), plgpu.SwizzleTransform(swizzle)  # type: ignore[abstract]
+    return [plgpu.SMEM(shape, dtype, transforms=transforms[n:]) for n in range(1 + panels)]
 
 
 class Shared(NamedTuple):
@@ -158,13 +155,14 @@ class Shared(NamedTuple):
         buffer, (row, column) = self.buffer, self.start
         rows = span(row, self.size[0])
         if buffer.has_panels:
-            view = list(buffer.ref)[2 * buffer.view + for_copy]
+            view = list(buffer.ref)[2 * (buffer.view or 0) + for_copy]
             panel, column = divide(column, buffer.width)
             whole = self.size[1] == buffer.width
             columns = slice(None) if whole else span(column, self.size[1], buffer.width)
-            ref = view.at[self.slot * buffer.copies + panel, rows, columns]
+            ref = view.at[self.slot, panel, rows, columns]
         else:
-            ref = buffer.ref.at[self.slot, rows, span(column, self.size[1], buffer.width)]
+            view = buffer.ref if buffer.view is None else list(buffer.ref)[buffer.view]
+            ref = view.at[self.slot, rows, span(column, self.size[1], buffer.width)]
         return ref.transpose((1, 0)) if self.transposed else ref
 
     def store(self, *parts: jax.Array) -> None:

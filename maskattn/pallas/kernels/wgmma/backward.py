@@ -23,7 +23,7 @@ from maskattn.pallas.parts.matmul import Accumulator, Factor
 from maskattn.pallas.parts.registers import ROWS, RegisterTile
 from maskattn.pallas.parts.shared_memory import WIDEST, Buffer
 
-_STAGED_FEATURES = 64  # Of dQ at a time.
+_STAGED_BYTES = 256  # Of a row of results at a time.
 _CROWDED_FEATURES = 384  # Of K and V together.
 
 type _Pair = tuple[jax.Array, jax.Array]
@@ -50,14 +50,19 @@ class WgmmaKeyGradients(KeyGradients):
         exchanged = Buffer.for_factor((2, keys, queries), shapes.dtype, width)
         exchanges = self.shares_keys or self.fused
         swizzle = math.gcd(WIDEST, *(n * shapes.dtype.itemsize for n in cuts))
+        staged = min(_STAGED_BYTES, 4 * min(cuts))
+        # Only panels can be stored in part.
+        has_remainder = any(
+            n * size % staged for n in cuts[:2] for size in (4, shapes.dtype.itemsize)
+        )
+        has_remainder |= cuts[-1] * 4 % staged != 0
+        panels = shapes.clips_queries or shapes.clips_keys or has_remainder
         return dataclasses.replace(
             self.inputs_scratch(width, max(stages - is_crowded, 1)),
             weights=exchanged if self.shares_keys else None,
             d_dots=exchanged if exchanges else None,
             exchanged=plgpu.Barrier(num_arrivals=2) if exchanges else None,
-            staging=Buffer.for_stores(
-                2, ROWS, 4 * min(_STAGED_FEATURES, max(cuts)), swizzle, shapes.dtype
-            ),
+            staging=Buffer.for_stores(2, staged, swizzle, shapes.dtype, panels=panels),
         )
 
     def d_query_zeros(self, shape: Shape) -> Tensor:

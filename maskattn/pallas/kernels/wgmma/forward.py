@@ -40,7 +40,10 @@ class PingPong(Forward):
     def scratch(self) -> Scratch:
         row_bytes = self.shapes.value_features * self.shapes.dtype.itemsize
         staged, swizzle = min(row_bytes, _STAGED_BYTES), math.gcd(row_bytes, WIDEST)
-        staging = Buffer.for_stores(self.consumers, ROWS, staged, swizzle, self.shapes.dtype)
+        panels = self.shapes.clips_queries or row_bytes % staged != 0
+        staging = Buffer.for_stores(
+            self.consumers, staged, swizzle, self.shapes.dtype, panels=panels
+        )
         turn = plgpu.Barrier(num_barriers=self.consumers)
         return dataclasses.replace(super().scratch(), staging=staging, turn=turn)
 
