@@ -6,6 +6,7 @@ ARGS ?=
 ENVIRONMENT := bash scripts/environment.sh
 WORKERS ?= $(if $(filter test-gpu,$@),$(shell $(ENVIRONMENT) gpu-workers),2)
 LOWER_VENV := $(VENV)-lower-bound
+PINNED_VENV := $(VENV)-pinned
 PYTEST = -m pytest -n $(WORKERS) --dist worksteal --durations 10
 GPU := $(shell $(ENVIRONMENT) has-gpu && echo yes)
 
@@ -35,10 +36,10 @@ demo: $(VENV)/.run ## Run the demo.
 test: $(VENV)/.test ## Run the quick tests.
 	$(VENV)/bin/python $(PYTEST) -m "not long and not slow" $(ARGS)
 
-test-long: $(VENV)/.test ## Run the other tests that CI runs.
-	$(VENV)/bin/python $(PYTEST) -m "long and not slow" $(ARGS)
+test-long: $(PINNED_VENV)/.test ## Run the longer tier, on the versions in .ci/pins.txt.
+	$(PINNED_VENV)/bin/python $(PYTEST) -m "long and not slow" $(ARGS)
 
-test-slow: $(VENV)/.test ## Run the longer sweeps.
+test-slow: $(VENV)/.test ## Run the sweeps that CI leaves out.
 	$(VENV)/bin/python $(PYTEST) -m slow $(ARGS)
 
 test-gpu: ## Run the kernel suites on this machine's GPU.
@@ -65,7 +66,7 @@ format: $(VENV)/.lint ## Format the code, and fix what ruff can.
 	$(VENV)/bin/ruff check --fix .
 
 clean: ## Remove the environments and caches.
-	rm -rf $(VENV) $(LOWER_VENV) build dist *.egg-info .mypy_cache .pytest_cache .ruff_cache
+	rm -rf $(VENV) $(LOWER_VENV) $(PINNED_VENV) build dist *.egg-info .mypy_cache .pytest_cache .ruff_cache
 
 $(VENV)/.run: EXTRAS :=
 $(VENV)/.lint: EXTRAS := lint
@@ -76,4 +77,8 @@ $(VENV)/.run $(VENV)/.lint $(VENV)/.test: setup.cfg scripts/environment.sh
 
 $(LOWER_VENV)/.test: setup.cfg scripts/environment.sh
 	@LOWER_BOUNDS=1 $(ENVIRONMENT) install $(LOWER_VENV) test offline
+	@touch $@
+
+$(PINNED_VENV)/.test: setup.cfg scripts/environment.sh .ci/pins.txt
+	@PINS=.ci/pins.txt $(ENVIRONMENT) install $(PINNED_VENV) test offline
 	@touch $@

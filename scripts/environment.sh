@@ -8,6 +8,7 @@
 #   environment.sh gpu-workers              Prints how many test processes can share the machine.
 #
 # PYTHON names the interpreter to try first. LOWER_BOUNDS=1 installs the oldest supported versions.
+# PINS names a file of constraints for pip.
 set -euo pipefail
 
 driver_version() {
@@ -74,7 +75,7 @@ install() {
   [[ ${LOWER_BOUNDS:-} != 1 ]] || pins=$(lower_bounds "$venv/bin/python")
   echo "Installing .${extras:+[$extras]} into $venv; the first time takes a few minutes." >&2
   # shellcheck disable=SC2086  # Each pin is a word of its own.
-  "$venv/bin/python" -m pip install -qq --editable ".${extras:+[$extras]}" $pins
+  "$venv/bin/python" -m pip install -qq --editable ".${extras:+[$extras]}" $pins ${PINS:+-c "$PINS"}
 }
 
 ambient() {

@@ -245,7 +245,7 @@ def _forward_row(row: _Row, results: Results) -> Results:
 
 def _backward_row(row: _Row, sums: Gradients, cotangent: Cotangent) -> Gradients:
     problem = row.loop.problem
-    source, scoring = problem.source, problem.scoring
+    source, scoring = problem.source, problem.whole_scoring
     query, d_output = row.queries(problem.query), row.queries(cotangent.d_output)
     normaliser, delta = (
         row.per_query(x[..., None])[..., None] for x in (cotangent.normaliser, cotangent.delta)

@@ -1,8 +1,9 @@
 """All that depends on JAX's version or its private names, apart from the interpreter."""
 
 import contextlib
+import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -51,6 +52,12 @@ def weakly_typed(x: jax.Array) -> jax.Array:
     return primitives.convert_element_type_p.bind(
         x, new_dtype=x.dtype, weak_type=True, sharding=None
     )
+
+
+def einsum_by(
+    dot_general: Callable[..., jax.Array], precision: jax.lax.PrecisionLike
+) -> Callable[..., jax.Array]:
+    return functools.partial(jax.numpy.einsum, precision=precision, _dot_general=dot_general)
 
 
 def parts_by_device(x: jax.ShapeDtypeStruct) -> np.ndarray:

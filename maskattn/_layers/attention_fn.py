@@ -13,6 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 from maskattn import masks
 from maskattn._api.options import Implementation, Options, Stored
 from maskattn._base import checks as _checks
+from maskattn._base import compat
 from maskattn._layers import checks, core, heads
 
 
@@ -65,7 +66,7 @@ def flax_attention_fn(
     if einsum_dot_general is not None:
         if qk_attn_weights_einsum is not None or attn_weights_value_einsum is not None:
             raise ValueError("Got einsum_dot_general as well as an einsum. Pass one or the other.")
-        einsum = functools.partial(jnp.einsum, precision=precision, _dot_general=einsum_dot_general)
+        einsum = compat.einsum_by(einsum_dot_general, precision)
         qk_attn_weights_einsum = attn_weights_value_einsum = einsum
         precision = None
     options = dataclasses.replace(Options.among(locals()), mask=checks.mask(mask))

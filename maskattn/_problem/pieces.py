@@ -18,11 +18,10 @@ from maskattn._problem.tile import ArrayTile
 
 def placed(problem: Problem, queries: Runs | None, keys: Runs | None) -> Problem:
     """For a problem whose Q, K and V are these tokens already, and whose operands have all keys."""
-    parts = problem.scoring, problem.pattern
     if keys is not None:
-        parts = map_axis(keys.take_bits, "w", map_axis(keys.take, "s", parts))
+        problem = map_axis(keys.take_bits, "w", map_axis(keys.take, "s", problem))
     at = problem.coordinates.within(queries, keys, problem.query.ndim - 3)
-    return dataclasses.replace(problem, coordinates=at, scoring=parts[0], pattern=parts[1])
+    return dataclasses.replace(problem, coordinates=at)
 
 
 def unless_hidden[T](block: Problem, run: Callable[[T], T], carry: T) -> T:

@@ -130,9 +130,12 @@ class Gradients:
 class Wanted(NamedTuple):
     """Which gradients a backward pass gives, beside those of Q, K and V."""
 
-    terms: tuple[int, ...] = ()  # Indices into the arrays of all score terms.
+    # Indices into the score terms' arrays. They count from the end, as a source's terms go first.
+    terms: tuple[int, ...] = ()
     # So many leading batch axes are a `vmap`'s: each entry gets its own gradient of a shared array.
     separate: int = 0
+    # Those of "query", "key" and "value" whose gradient nobody reads. It is never kept separate.
+    unread: tuple[str, ...] = ()
 
     def of(self, problem: Problem) -> Gradients:
         """The parts of `problem` that get a gradient, arranged as their gradients are."""
@@ -145,8 +148,12 @@ class Wanted(NamedTuple):
 
     def types(self, problem: Problem, batch: Shape) -> Gradients:
         """The shapes and dtypes of the gradients."""
-        shape = lambda x: batch[: self.separate] + x.shape[self.separate :]
-        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(shape(x), x.dtype), self.of(problem))
+
+        def typed(path: jax.tree_util.KeyPath, x: jax.Array) -> jax.ShapeDtypeStruct:
+            count = 0 if path[0].name in self.unread else self.separate
+            return jax.ShapeDtypeStruct(batch[:count] + x.shape[count:], x.dtype)
+
+        return jax.tree.map_with_path(typed, self.of(problem))
 
 
 class Backend(Protocol):

@@ -113,8 +113,11 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, linear: _Linear) -> li
 def _backward(linear: _Linear, saved: _Saved, d_results: Results) -> list[jax.Array]:
     """The gradients of the perturbed leaves."""
     numbers = jax.tree.unflatten(linear.saved, range(linear.saved.num_leaves)).problem
-    terms = enumerate(jax.tree.leaves(numbers.scoring.terms))
-    wanted = Wanted(tuple(n for n, leaf in terms if leaf in linear.perturbed))
+    arrays = jax.tree.leaves(numbers.scoring.terms)
+    terms = enumerate(arrays, -len(arrays))
+    qkv = dict(query=numbers.query, key=numbers.source.key, value=numbers.source.value)
+    unread = tuple(name for name, leaf in qkv.items() if leaf not in linear.perturbed)
+    wanted = Wanted(tuple(n for n, leaf in terms if leaf in linear.perturbed), unread=unread)
 
     def run(vmaps: int, saved: _Saved, d_results: Results) -> list[jax.Array]:
         problem, (cotangent, lse) = saved.problem, _cotangent(saved, d_results)
