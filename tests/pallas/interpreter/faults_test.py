@@ -321,7 +321,7 @@ FAULTS = [
 
 class FaultTest(parameterized.TestCase):
     def assert_faults(self, message):
-        where = r"interpreter_faults_test\.py:\d+"
+        where = r"faults_test\.py:\d+"
         return self.assertRaisesRegex(interpreter.KernelFault, f"(?s){message}.*{where}")
 
     # `first` swaps the roles of the warpgroups or blocks, and so the order in which they run.
