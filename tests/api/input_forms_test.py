@@ -153,6 +153,7 @@ class SettingsTest(parameterized.TestCase):
     @parameterized.parameters(
         "xla", "reference", kernel_variants.SM90, kernel_variants.MMA_CP_ASYNC
     )
+    @pytest.mark.long
     def test_x64_and_strict_ranks_leave_half_precision_as_it_is(self, implementation):
         if isinstance(implementation, kernel_variants.Variant):
             implementation = implementation.implementation()

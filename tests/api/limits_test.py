@@ -81,12 +81,14 @@ class LongSequenceTest(parameterized.TestCase):
     @parameterized.parameters(
         ("xla", 1, 2**29), (maskattn.Pallas("sm90"), 1, 2**23), (maskattn.Pallas("sm90"), 2, 2**22)
     )
+    @pytest.mark.long
     def test_packed_documents_have_a_linear_schedule(self, implementation, batch, length):
         text = _lower(implementation, batch, length, lambda x: masks.causal() & masks.segments(x))
         for tile in 64, 128, 256:
             self.assertNotIn(f"{length // tile}x{length // tile}x", text)
 
     @parameterized.parameters("xla", maskattn.Pallas("sm90"))
+    @pytest.mark.long
     def test_a_union_of_over_2_to_the_31_tiles_has_a_linear_schedule(self, implementation):
         text = _lower(implementation, 1, 2**26, lambda x: masks.causal() | masks.segments(x))
         for tile in 64, 128, 256:

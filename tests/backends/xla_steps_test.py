@@ -63,6 +63,7 @@ class StepsTest(parameterized.TestCase):
         ("bias_that_neighbours_share", _HALF_SHARED_BIAS, 8),
     )
     @pytest.mark.optimised
+    @pytest.mark.long
     def test_any_box_gives_the_oracles_result(self, case, tiles_a_step):
         steps = xla_steps.Steps(
             (32, 32), 32, elements=tiles_a_step, joins_masks=True, pins_layout=True
@@ -126,6 +127,7 @@ class StepsTest(parameterized.TestCase):
             step = _step
         self.assertLess(_scratch(step, query, cache), 48 * _MIB)
 
+    @pytest.mark.long
     def test_short_query_copies_no_cache_on_a_gpu(self):
         offline.skip_unless_available()
         query = jax.ShapeDtypeStruct((8, 1, 32, 128), jnp.float32)

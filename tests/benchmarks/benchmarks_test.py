@@ -11,6 +11,7 @@ from xml.etree import ElementTree
 
 import jax
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 
 import maskattn
@@ -124,6 +125,7 @@ class TimingTest(absltest.TestCase):
         self.assertEqual([times[name].seconds for name in "ab"], [3, 1])
 
 
+@pytest.mark.long
 class SpeedTest(parameterized.TestCase):
     @parameterized.parameters(True, False)
     def test_rates_ratios_and_a_wrong_peer(self, is_hopper):
@@ -215,6 +217,7 @@ class CountsTest(absltest.TestCase):
         self.assertEqual(machine_code.other_readers(_HLO, (1, 2)), ["%scrubbed"])
         self.assertEqual(machine_code.other_readers(_HLO, (1,)), [])
 
+    @pytest.mark.long
     def test_sweep_skips_refused_tiles_and_ranks_the_fastest_first(self):
         config = maskattn.Pallas("sm120", interpret=True, family="mma")
         step = decode.Shape(1, 40, 128, heads=2, kv_heads=1)
@@ -268,6 +271,7 @@ class CommandTest(parameterized.TestCase):
             ElementTree.parse(self.folder / "throughput.svg").getroot().itertext(),
         )
 
+    @pytest.mark.long
     def test_a_hang_a_crash_and_a_sticky_fault_cost_one_case_each(self):
         def jobs(machine):
             shape = decode.Shape(1, 8, 16, heads=1, kv_heads=1, head_size=8)

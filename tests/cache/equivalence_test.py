@@ -110,8 +110,13 @@ class Store:
 
 
 class EquivalenceTest(parameterized.TestCase):
-    @parameterized.product(name=STORES, seed=[0, 1])
+    @parameterized.product(name=STORES, seed=[0])
     def test_random_steps(self, name, seed):
+        self.check(name, seed)
+
+    @parameterized.product(name=STORES, seed=[1])
+    @pytest.mark.long
+    def test_other_random_steps(self, name, seed):
         self.check(name, seed)
 
     @parameterized.product(name=STORES, seed=list(range(2, 12)))

@@ -74,6 +74,7 @@ class FlagsTest(parameterized.TestCase):
         _layer("nnx"), _layer("linen")  # Their parameters are made outside any trace.
 
     @parameterized.named_parameters(*PROGRAMS)
+    @pytest.mark.long
     def test_no_leak_and_no_implicit_promotion(self, program):
         with (
             jax.checking_leaks(),
@@ -91,6 +92,7 @@ class FlagsTest(parameterized.TestCase):
         np.testing.assert_allclose(output, jax.jit(program)(X, VALID), atol=1e-4)
 
     @parameterized.named_parameters(*PROGRAMS)
+    @pytest.mark.long
     def test_export_with_a_symbolic_batch(self, program):
         shapes = jax.export.symbolic_args_specs((X, VALID), "b, ...")
         exported = jax.export.export(jax.jit(program))(*shapes)

@@ -5,6 +5,7 @@ import inspect
 from unittest import mock
 
 import jax
+import pytest
 from absl.testing import absltest, parameterized
 
 from benchmarks.guard import UNGUARDED
@@ -55,6 +56,7 @@ class GuardTest(parameterized.TestCase):
         (kernel_variants.MMA_TMA, "unless_empty", "more_queries_than_keys"),
         (kernel_variants.MMA_CP_ASYNC, "initial_maximum", "more_queries_than_keys"),
     )
+    @pytest.mark.long
     def test_kernels_need(self, variant, name, case):
         self.assert_fails_without(name, variant.implementation(), case)
 

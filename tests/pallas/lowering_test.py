@@ -105,6 +105,7 @@ class LoweringTest(parameterized.TestCase):
             self.assertTrue(any(reason in message for reason in reasons), message)
 
     @parameterized.parameters((_TARGETS[max(seed % 4 - 1, 0)], seed) for seed in range(16))
+    @pytest.mark.long
     def test_a_random_call(self, target, seed):
         self.check(target, seed)
 

@@ -112,6 +112,7 @@ class _RandomCompositions(parameterized.TestCase):
         oracle.expect(inputs).check(results, case.mask(None).text)
 
 
+@pytest.mark.long
 class RandomCompositionTest(_RandomCompositions):
     @parameterized.parameters(range(8))
     def test_xla(self, seed):

@@ -107,8 +107,13 @@ class ExactScheduleTest(_ExactSchedule):
     def test_common_mask(self, mask):
         self.check(cases.Case(500, 500, (2,), Dk=1, mask=lambda _: mask), (32, 64))
 
-    @parameterized.parameters(range(1000, 1024))
+    @parameterized.parameters(range(1000, 1006))
     def test_random_composition(self, seed):
+        self.check_random(seed)
+
+    @parameterized.parameters(range(1006, 1024))
+    @pytest.mark.long
+    def test_further_random_composition(self, seed):
         self.check_random(seed)
 
     def test_the_largest_sizes_and_offsets_do_not_overflow(self):
@@ -232,6 +237,7 @@ class SharingTest(parameterized.TestCase):
         return collections.Counter(re.findall(r" (while|reduce-window)\(.*maskattn_schedule", hlo))
 
     @parameterized.parameters((operator.and_, 0), (operator.or_, 1))
+    @pytest.mark.long
     def test_layers_that_share_a_mask_share_one_schedule(self, join, loops):
         one = self.work(join, [0])
         self.assertEqual(one["while"], loops)

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import venv
 
+import pytest
 from absl.testing import absltest, parameterized
 
 _ROOT = pathlib.Path(__file__).resolve().parents[2]
@@ -89,6 +90,7 @@ class TestGpuTest(_Base):
         done = self.shell("make", "test-gpu", PYTHON="echoing")
         self.assertRegex(done.stdout, f"-n {workers} .* --hang-timeout 30")
 
+    @pytest.mark.long
     def test_a_hang_a_crash_and_a_sticky_fault_cost_one_test_each(self):
         self.card(2048)
         (self.folder / "planted_test.py").write_text(_SUITE)

@@ -65,6 +65,7 @@ class CommandTest(parameterized.TestCase):
 
     @pytest.mark.gpu
     @pytest.mark.timeout(300)  # It waits for a subprocess that compiles, which is no hang.
+    @pytest.mark.long
     def test_one_check(self):
         self.assertEqual(_rows(self.command("decode", "--head-sizes", "64")), [("decode", "ok")])
 
@@ -90,6 +91,7 @@ class CommandTest(parameterized.TestCase):
         self.assertIn(arguments.split()[-1], errors.getvalue().splitlines()[-1])
 
 
+@pytest.mark.long
 class FaultTest(parameterized.TestCase):
     def assert_reports(self, verdicts, text, result):
         status, output = result

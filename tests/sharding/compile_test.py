@@ -34,6 +34,7 @@ class CompileTest(parameterized.TestCase):
         overlapped = ["collective-permute-start", "conditional", "collective-permute-done"]
         self.assertEqual(rings, [overlapped] * 2)
 
+    @pytest.mark.long
     def test_heads_on_an_automatic_axis_need_no_collective(self):
         report = _compile("heads", 4, 1024, axis_type=AxisType.Auto)
         self._assert_has_both_kernels(report)

@@ -7,6 +7,7 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 
 import maskattn
@@ -75,8 +76,16 @@ def _assert_close(got, wanted):
 
 
 class FlagsTest(parameterized.TestCase):
-    @parameterized.product(implementation=("xla", "reference"), flags=tuple(_FLAGS))
+    @parameterized.product(implementation=("xla", "reference"), flags=["non_finite"])
     def test_both_passes_are_quiet_and_unchanged(self, implementation, flags):
+        self.check(implementation, flags)
+
+    @parameterized.product(implementation=("xla", "reference"), flags=tuple(_FLAGS)[1:])
+    @pytest.mark.long
+    def test_the_same_under_further_flags(self, implementation, flags):
+        self.check(implementation, flags)
+
+    def check(self, implementation, flags):
         wanted = _wanted(implementation)
         for name, transform in _TRANSFORMS.items():
             replayed = (flags, name) == ("non_finite_without_jit", "grad_of_checkpoint")
@@ -93,6 +102,7 @@ class FlagsTest(parameterized.TestCase):
             got = _grad(loss)(_X, _BIAS)
         _assert_close(got, _wanted("xla"))
 
+    @pytest.mark.long
     def test_kernels_are_lowered_under_strict_flags(self):
         loss = functools.partial(_loss, maskattn.Pallas("sm90"))
         with _under(_FLAGS["strict"][1:]):  # Mosaic's own lowering fails the check for leaks.
@@ -113,6 +123,7 @@ class FlagsTest(parameterized.TestCase):
         _assert_close(got, wanted)
 
     @parameterized.parameters("ring_attention", "automatic")
+    @pytest.mark.long
     def test_on_a_mesh(self, how):
         mesh, tokens = make_mesh(2, 1, "auto"), jax.P(None, "x")
 

@@ -120,6 +120,7 @@ class SymbolicTest(parameterized.TestCase):
             np.testing.assert_allclose(got, wanted, atol=1e-6)
 
     @parameterized.parameters(((B, 256, 2, 64),), ((B, T, 2, 64),))
+    @pytest.mark.long
     def test_kernels_are_lowered_for_both_passes(self, shape):
         implementation = maskattn.Pallas("sm90")
         loss = lambda x: attend(x, x, x, is_causal=True, implementation=implementation).sum()
