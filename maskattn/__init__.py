@@ -38,6 +38,7 @@ _MOVED = {
     "_explain": "_api.explain",
     "_masks": "_problem.masks",
     "_merge": "_api.merge",
+    "_paged": "_cache.paged",
     "_sharding.order": "_api.zigzag",
     "_sharding.ring_attention": "_api.ring",
 }
