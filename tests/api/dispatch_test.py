@@ -73,6 +73,7 @@ class DispatchTest(parameterized.TestCase):
 
     @pytest.mark.lower_bound
     def test_reads_a_described_device(self):
+        """Its mask is the same in every row, which must not slow the lowering down."""
         offline.skip_unless_available()
         report = offline.run("h100", compile_default, "h100")
         self.assertEqual([kernel.name for kernel in report.kernels], ["maskattn_forward_wgmma"])

@@ -123,6 +123,7 @@ class ValueTest(chex.TestCase):
         case.check(jax.jit(functools.partial(case.attend, implementation))(arguments), inputs)
 
     @parameterized.parameters(*_QUICK)
+    @pytest.mark.long
     def test_kernels_compile_with_no_gather_of_the_pages(self, name, variant):
         self._compile(name, variant)
 

@@ -66,6 +66,7 @@ class KernelTest(parameterized.TestCase):
         assert_as_accurate_as_the_reference(run, kernel_variants.SM90.implementation())
 
 
+@pytest.mark.long
 class CompiledStepTest(parameterized.TestCase):
     def check(self, target, **shape):
         offline.skip_unless_available()

@@ -86,7 +86,7 @@ def random_call(seed):
 
 
 def _lower(target, seed):
-    """Whether the program holds a kernel, its fallback warnings, and the reasons that it may give."""
+    """Whether the program holds a kernel, its fallback warnings, and the reasons allowed."""
     fn, arguments, reasons = random_call(seed)
     dispatch._warned.clear()
     with warnings.catch_warnings(record=True) as caught:

@@ -162,6 +162,10 @@ class RegisterTile:
     def _per_token[T](self, fn: Callable[[jax.Array], T], axis: int) -> T:
         if axis == 1:
             return fn(jnp.add(*self.columns()))
+        types = jax.eval_shape(fn, jax.ShapeDtypeStruct(self.shape[:1], jnp.int32))
+        if not any(x.ndim for x in jax.tree.leaves(types)):
+            # An iota that nothing reads sends Mosaic's search for layouts astray for minutes.
+            return fn(jnp.int32(self.start[0]))
         rows = plgpu.broadcasted_iota(jnp.int32, self.shape[:1], 0, layout=LAYOUT.reduce(1))
         found = fn(self.start[0] + rows)
         return jax.tree.map(lambda x: spread(0, x, self.shape) if x.ndim else x, found)
