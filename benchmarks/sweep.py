@@ -19,7 +19,7 @@ from benchmarks.figures import Figure
 from benchmarks.timing import Clock
 from maskattn.pallas.backend import FAMILIES, Kernels
 from maskattn.pallas.gpu import Gpu
-from maskattn.pallas.kernels.base import Pass
+from maskattn.pallas.kernels.base import Pass, TileTable
 
 type Tiles = tuple[int, int, int]
 
@@ -104,7 +104,7 @@ class Sweep:
     def _dq_tiles(self, choice: Tiles) -> Iterator[None]:
         """`Pallas` has no argument for the separate dQ kernel, so this edits the table."""
         family = FAMILIES[self.gpu.family]
-        entry = {"backward_dq": {size: [choice] for size in cases.HEAD_SIZES}}
+        entry: TileTable = {"backward_dq": {size: [choice] for size in cases.HEAD_SIZES}}
         table = {**family.tile_table(self.gpu), **entry}
         with mock.patch.object(family, "tile_table", lambda _: table), cases.traced_afresh():
             yield

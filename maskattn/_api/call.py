@@ -108,7 +108,7 @@ def _check_arrays(
     return q, k, v
 
 
-def _check_bias(bias: Any) -> jax.Array:
+def _check_bias(bias: object) -> jax.Array:
     if not isinstance(bias, Mask):
         bias = checks.array("bias", bias)
     if isinstance(bias, Mask) or not jnp.issubdtype(bias.dtype, jnp.floating):

@@ -198,6 +198,6 @@ def tile_kinds(problem: Problem, *, key_major: bool = False) -> jax.Array:
     return kinds.reshape(*owners, rows, columns)
 
 
-def _stand_in(x: Any) -> Any:
+def _stand_in(x: Any) -> ArrayLike:
     is_array = isinstance(x, jax.Array | jax.ShapeDtypeStruct | np.ndarray)
     return jnp.zeros(x.shape, jax.dtypes.canonicalize_dtype(x.dtype)) if is_array else x

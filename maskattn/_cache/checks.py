@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
 
 from maskattn._api.call import FLOAT8
 from maskattn._base import checks as _checks
@@ -18,7 +19,7 @@ def size(name: str, x: object) -> int:
     return fixed(name, x if _checks.is_symbolic(x) else _checks.count(name, x, low=1))
 
 
-def batch_shape(shape: Any, name: str = "batch_shape") -> tuple[int, ...]:
+def batch_shape(shape: object, name: str = "batch_shape") -> tuple[int, ...]:
     """Ints, or `jax.export`'s symbolic sizes."""
     sizes = tuple(shape) if isinstance(shape, (tuple, list)) else (shape,)
     is_symbolic = _checks.is_symbolic
@@ -34,7 +35,7 @@ def fixed(name: str, n: Any, limit: int = MAX_LENGTH) -> int:
     return n
 
 
-def storage_dtype(dtype: Any) -> np.dtype:
+def storage_dtype(dtype: DTypeLike) -> np.dtype:
     wanted = "dtype must be float16, bfloat16, float32, float64 or float8_e4m3fn"
     try:
         result = jnp.dtype(dtype)

@@ -55,7 +55,7 @@ def dropout_rate(rate: object) -> None:
         raise ValueError(f"dropout_rate must be in [0, 1), but got {rate}.")
 
 
-def constant(name: str, value: Any, shape: tuple[int, ...]) -> Any:
+def constant(name: str, value: object, shape: tuple[int, ...]) -> Any:
     """Known numbers as Python floats, which keeps them hashable and out of the checkpoint."""
     if value is None:
         return None
@@ -68,12 +68,12 @@ def constant(name: str, value: Any, shape: tuple[int, ...]) -> Any:
     return tuple(map(float, values)) if shape else float(values)
 
 
-def cache_options(given: object) -> FrozenDict[str, Any]:
+def cache_options(given: object) -> FrozenDict[str, object]:
     """The options in a form that hashes, if their values are known."""
     if not isinstance(given, Mapping):
         raise TypeError(f"cache_options must be a dict, but got {given!r}.")
 
-    def frozen(x: Any) -> Any:
+    def frozen(x: object) -> object:
         if isinstance(x, np.ndarray | jax.Array) and (values := _checks.known(x)) is not None:
             x = values.tolist()
         return tuple(map(frozen, x)) if isinstance(x, list) else x

@@ -1,7 +1,7 @@
 """The Linen layers."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict, Unpack
 
 import jax
@@ -35,14 +35,14 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
 
     num_kv_heads: int | None = None
     implementation: Implementation = None
-    scale: Any = None
+    scale: ArrayLike | None = None
     softcap: float | None = None
-    alibi_slopes: Any = None
+    alibi_slopes: ArrayLike | Sequence[float] | None = None
     use_sinks: bool = False
     query_norm: core.Transform | None = None
     key_norm: core.Transform | None = None
     rope: core.Rope | None = None
-    cache_options: Mapping[str, Any] | None = None
+    cache_options: Mapping[str, object] | None = None
 
     def __post_init__(self) -> None:
         attention_fn.refuse_foreign(self.attention_fn)

@@ -287,7 +287,7 @@ def _weakly_typed(cache: KVCache) -> KVCache:
     return dataclasses.replace(cache, key=key, value=value)
 
 
-def _setting(name: str, value: Any, shape: tuple[int, ...]) -> Any:
+def _setting(name: str, value: object, shape: tuple[int, ...]) -> Any:
     """A constant, or the caller's variable: the stored tree never depends on what was traced."""
     if isinstance(value, nnx.Variable):
         checks.constant(name, value[...], shape)

@@ -5,7 +5,6 @@ so that masks, bias and the rest need not be sharded in any particular way.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -93,7 +92,7 @@ def refuse_symbolic_sizes(mesh: AbstractMesh) -> None:
         )
 
 
-def _on_host_if_scalar(x: Any) -> Any:
+def _on_host_if_scalar(x: object) -> object:
     """A known scalar may be a setting, such as `softcap`, and must not become a traced value."""
     if not isinstance(x, jax.Array) or x.ndim or jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
         return x

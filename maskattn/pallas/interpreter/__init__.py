@@ -24,7 +24,7 @@ from jax.interpreters import mlir
 
 from maskattn._base import compat
 from maskattn.pallas.interpreter.block import Block, Launch
-from maskattn.pallas.interpreter.memory import GlobalBuffer, KernelFault, unwritten
+from maskattn.pallas.interpreter.memory import GlobalMemory, KernelFault, unwritten
 from maskattn.pallas.interpreter.program import Origin, Program, translate
 
 __all__ = ["KernelFault", "Launch", "count_reads", "kernel"]
@@ -171,7 +171,7 @@ class _Runner:
         arrays += [unwritten(aval.shape, aval.dtype) for aval in self.out_avals]
         writable = (*self.refs, *range(len(operands), len(arrays)))
         buffers = [
-            GlobalBuffer(name, array, writable=i in writable)
+            GlobalMemory(name, array, writable=i in writable)
             for i, (name, array) in enumerate(zip(self.buffer_names, arrays, strict=True))
         ]
         launch = Launch(self.name, math.prod(self.grid.values()), {}, collections.Counter())

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from maskattn.pallas.interpreter.memory import Access, Buffer, Clock, Epoch, KernelFault
+from maskattn.pallas.interpreter.memory import Access, Clock, Epoch, KernelFault, Memory
 
 type Coroutine[T] = Generator[tuple["Barrier", object], None, T]
 """A warpgroup's work. It yields a barrier and a source line for as long as it cannot go on."""
@@ -25,7 +25,7 @@ class Launch:
     products: collections.Counter[tuple[str, int, int, int]]  # By `("wgmma" or "mma", m, n, k)`.
 
 
-class Accumulator(Buffer):
+class Registers(Memory):
     """The registers that `wgmma` adds into."""
 
     last_product: Access | None = None
@@ -188,7 +188,7 @@ class Barrier:
 class Scope:
     """The allocations of one `run_scoped`, and how many warpgroups have yet to leave it."""
 
-    buffers: Sequence[Buffer]
+    buffers: Sequence[Memory]
     users: int
 
     def leave(self) -> None:

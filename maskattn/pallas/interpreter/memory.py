@@ -104,7 +104,7 @@ def _overlap(a: Box, b: Box) -> bool:
     return all(max(x[0], y[0]) < min(x[1], y[1]) for x, y in zip(a, b, strict=True))
 
 
-class Buffer:
+class Memory:
     """Memory private to a warpgroup, where nothing can race."""
 
     def __init__(self, name: str, data: np.ndarray) -> None:
@@ -118,7 +118,7 @@ class Buffer:
         """Faults if anything still uses this memory."""
 
 
-class _RacingBuffer(Buffer):
+class _RacingMemory(Memory):
     """Memory that the warpgroups and copy engines of a block share."""
 
     _needs_fences = False
@@ -164,7 +164,7 @@ class _RacingBuffer(Buffer):
         return KernelFault(f"race on {self.name}{show(box)}: {why}.\n  {access}\n  {earlier}")
 
 
-class SharedBuffer(_RacingBuffer):
+class SharedMemory(_RacingMemory):
     """Shared memory, which TMA and the tensor cores see only through fences."""
 
     _needs_fences = True
@@ -182,7 +182,7 @@ class SharedBuffer(_RacingBuffer):
                 )
 
 
-class GlobalBuffer(_RacingBuffer):
+class GlobalMemory(_RacingMemory):
     """An operand or output. Nothing orders two blocks, so any conflict between them is a race."""
 
     def __init__(self, name: str, data: np.ndarray, *, writable: bool) -> None:

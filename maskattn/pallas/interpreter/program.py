@@ -16,9 +16,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend import core
 
 from maskattn.pallas.interpreter import gpu_rules, lax_rules
-from maskattn.pallas.interpreter.block import Accumulator, Barrier, Coroutine, Scope, Warpgroup
+from maskattn.pallas.interpreter.block import Barrier, Coroutine, Registers, Scope, Warpgroup
 from maskattn.pallas.interpreter.gpu_rules import Args, Effect
-from maskattn.pallas.interpreter.memory import Buffer, SharedBuffer, unwritten
+from maskattn.pallas.interpreter.memory import Memory, SharedMemory, unwritten
 from maskattn.pallas.interpreter.views import logical_shape
 
 # For each primitive that only calls a jaxpr, the parameter that holds it.
@@ -210,33 +210,33 @@ def _is_accumulator(aval: Any) -> bool:
 
 def _allocator(
     name: str, aval: Any, transforms: Sequence[Any], site: object
-) -> Callable[[int], Buffer]:
+) -> Callable[[int], Memory]:
     """Returns a function from the number of warpgroups to a fresh allocation."""
     if _is_accumulator(aval):
-        return lambda _: Accumulator("accumulator", np.zeros(aval.shape, aval.dtype))
+        return lambda _: Registers("accumulator", np.zeros(aval.shape, aval.dtype))
     if type(aval.dtype).__name__ == "BarrierType":
 
-        def barriers(num_threads: int) -> Buffer:
+        def barriers(num_threads: int) -> Memory:
             data = np.empty(aval.shape, object)
             for i in np.ndindex(*aval.shape):
                 data[i] = Barrier(f"{name}{list(i) or ''}", aval.dtype.num_arrivals, num_threads)
-            return Buffer(name, data)
+            return Memory(name, data)
 
         return barriers
     if type(aval).__name__ == "AbstractRefUnion":
         # Members with the same rows of bytes overlap row by row. 0xFF bytes are NaN in any float.
         members = jax.tree.leaves(aval.refs, is_leaf=lambda x: hasattr(x, "transforms"))
-        named = transforms or [x.transforms for x in members]  # JAX 0.11 has them on the members.
+        named = transforms or [getattr(x, "transforms", ()) for x in members]  # As in JAX 0.11.
         shapes = [(x.shape, x.dtype.itemsize) for x in members]
         rows = {(*shape[:-1], shape[-1] * itemsize) for shape, itemsize in shapes}
         if len(rows) > 1 or len(shapes) > len(aval.refs) or aval.memory_space != plgpu.SMEM:
             raise _unsupported("a RefUnion whose members differ in their rows of bytes", site)
-        return lambda _: SharedBuffer(name, np.full(min(rows), 0xFF, np.uint8), named)
+        return lambda _: SharedMemory(name, np.full(min(rows), 0xFF, np.uint8), named)
     is_plain = type(aval).__name__ == "AbstractRef" and isinstance(aval.dtype, np.dtype)
     if not is_plain or aval.memory_space != plgpu.SMEM:
         raise _unsupported(f"an allocation of {aval}", site)
     fresh = unwritten(logical_shape(aval.shape, transforms), aval.dtype)
-    return lambda _: SharedBuffer(name, fresh.copy(), [transforms])
+    return lambda _: SharedMemory(name, fresh.copy(), [transforms])
 
 
 def _run_scoped(eqn: Any, source: Origin) -> Effect:
@@ -270,7 +270,7 @@ def _run_state(eqn: Any, source: Origin) -> Effect:
 
     def run_state(thread: Warpgroup, args: Args) -> Coroutine[Args]:
         # The values that the body closes over become refs too.
-        refs = [x if isinstance(x, Buffer) else Accumulator("value", np.array(x)) for x in args]
+        refs = [x if isinstance(x, Memory) else Registers("value", np.array(x)) for x in args]
         yield from body.run(thread, refs)
         thread.wait(thread.products, 0)
         return [x if x is ref else ref.data[()] for x, ref in zip(args, refs, strict=True)]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from jax.experimental import pallas as pl
 
-from maskattn.pallas.interpreter.memory import Box, Buffer, KernelFault, show, slices
+from maskattn.pallas.interpreter.memory import Box, KernelFault, Memory, show, slices
 
 # Buffers hold their logical shape, so the transforms that only place elements change nothing.
 _PLACEMENTS = ("UnswizzleRef", "UntilingTransform")
@@ -117,7 +117,7 @@ class View:
             part.append(slice(low - start, high - start) if low < high else slice(0, 0))
         return tuple(clipped), tuple(part[dim] for dim in self.dims)
 
-    def window(self, buffer: Buffer, box: Box) -> np.ndarray:
+    def window(self, buffer: Memory, box: Box) -> np.ndarray:
         """Returns the elements of `box` in the view's order, sharing the buffer's memory."""
         data = buffer.data if self._alias is None else buffer.data.view(self._alias)
         return data[slices(box)].transpose(self._order)[self._squeeze]

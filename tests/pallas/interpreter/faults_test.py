@@ -414,6 +414,26 @@ class FaultTest(parameterized.TestCase):
         with self.assert_faults("12 is not a multiple_of 8"):
             launch(body, out=np.int32([0]), operands=(np.int32([12]),))
 
+    def test_the_members_of_a_union_alias_each_other(self):
+        def run(fence, other=(N, N // 2)):
+            def body(x_ref, out_ref, union, ready):
+                halves, words = union
+                words[...] = jnp.zeros(other, jnp.float32)
+                if fence:
+                    plgpu.commit_smem()
+                plgpu.copy_gmem_to_smem(x_ref, halves, ready)
+                plgpu.barrier_wait(ready)
+                out_ref[...] = words[...]
+
+            union = plgpu.RefUnion(plgpu.SMEM((N, N), X.dtype), plgpu.SMEM(other, jnp.float32))
+            return launch(body, union, plgpu.Barrier(), out=np.zeros(other, "f"), operands=(X[0],))
+
+        np.testing.assert_array_equal(np.asarray(run(True)).view(X.dtype), X[0])
+        with self.assert_faults("no commit_smem lies between them"):
+            run(False)
+        with self.assertRaisesRegex(NotImplementedError, "differ in their rows of bytes"):
+            run(True, other=(N // 2, N))
+
 
 if __name__ == "__main__":
     absltest.main()
