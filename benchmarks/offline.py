@@ -113,7 +113,9 @@ class Report:
         for computation in re.split(r"\n(?=\S)", self.hlo):
             name = re.match(r"(?:ENTRY )?(%\S+)", computation)
             if name and not re.search(rf"(?:calls|to_apply)={re.escape(name[1])}[,\s]", self.hlo):
-                found += re.findall(r"^\s+(?:ROOT )?%\S+ = .*?[\])}] ([a-z-]+)\((?!.*Allocate)", computation, re.M)
+                found += re.findall(
+                    r"^\s+(?:ROOT )?%\S+ = .*?[\])}] ([a-z-]+)\((?!.*Allocate)", computation, re.M
+                )
         return [opcode for opcode in found if opcode not in _NO_WORK]
 
     def kernel(self, name: str) -> sass.Kernel:
