@@ -17,6 +17,7 @@ from maskattn._problem import masks, sources, terms
 from maskattn._problem.frame import Frame
 from maskattn._problem.masks import Mask
 from maskattn._problem.problem import Problem, Results
+from maskattn._problem.query_tiles import QueryTiles
 from maskattn._problem.scoring import Dropout, Scoring
 
 FLOAT8 = jnp.dtype(jnp.float8_e4m3fn)
@@ -30,6 +31,10 @@ class Call:
     mask: Mask | None
     unmasked: Problem
     precision: PrecisionLike
+    tiles: QueryTiles | None = None  # Of a ragged step. `unmasked` has been cut into them.
+
+    def _tiled[T](self, operands: T) -> T:
+        return operands if self.tiles is None else self.tiles.take(operands)
 
     @property
     def is_empty(self) -> bool:
@@ -37,11 +42,11 @@ class Call:
 
     def compile(self) -> Problem:
         with jax.named_scope("maskattn_mask"):
-            pattern = maybe(lambda mask: mask._compile(self.frame), self.mask)
+            pattern = maybe(lambda mask: self._tiled(mask._compile(self.frame)), self.mask)
         return dataclasses.replace(self.unmasked, pattern=pattern)
 
     def allowed(self) -> jax.Array:
-        return jnp.array(True) if self.mask is None else self.mask._define(self.frame)
+        return jnp.array(True) if self.mask is None else self._tiled(self.mask._define(self.frame))
 
     def on_reference(self) -> Results:
         return reference.run(self.unmasked, self.allowed(), self.precision)
@@ -54,21 +59,26 @@ def check(
     q, k, v = _check_arrays(query, stored.key, stored.value, quantised, paged=table is not None)
     *batch_shape, queries, heads, _ = q.shape
     shared = (None,) * len(batch_shape)  # All sequences read one pool.
-    source: sources.Source = (
-        sources.Dense(k, v) if table is None else sources.Paged(k[shared], v[shared], table)
-    )
+    source: sources.Source = sources.Dense(k, v)
+    if table is not None:
+        batch_shape = [*table.shape[:-1]]  # In a ragged step, the sequences share `query`.
+        source = sources.Paged(table, k[shared], v[shared])
+        if stored.latent_size is not None:
+            source = sources.Latent(table, k[shared], stored.latent_size)
     frame = make_frame(tuple(batch_shape), heads, queries, source.length, options.query_offset)
     dtype = jnp.dtype(jnp.float64 if q.dtype == jnp.float64 else jnp.float32)
     if stored.key_scale is not None and stored.value_scale is not None:
         per_head = lambda x: frame.per_head(jnp.repeat(x, heads // k.shape[-2], -1).astype(dtype))
         source = sources.Quantised(source, per_head(stored.key_scale), per_head(stored.value_scale))
 
-    bias = maybe(lambda x: frame.per_pair("bias", _check_bias(x)), options.bias)
+    bias = maybe(lambda x: frame.per_pair("bias", check_bias(x)), options.bias)
     mask = _joined_mask(options)
     scoring = _scoring(options, frame, bias, q.shape[-1], dtype)
     sinks = maybe(lambda x: _per_head("sinks", x, frame, dtype), options.sinks)
     problem = Problem(q, source, frame.coordinates(), scoring, None, sinks)
-    return Call(frame, mask, problem, _check_precision(options.precision))
+    if (tiles := stored.query_tiles) is not None:
+        problem = tiles.problem(problem)
+    return Call(frame, mask, problem, _check_precision(options.precision), tiles)
 
 
 def _check_arrays(
@@ -108,7 +118,7 @@ def _check_arrays(
     return q, k, v
 
 
-def _check_bias(bias: object) -> jax.Array:
+def check_bias(bias: object) -> jax.Array:
     if not isinstance(bias, Mask):
         bias = checks.array("bias", bias)
     if isinstance(bias, Mask) or not jnp.issubdtype(bias.dtype, jnp.floating):

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from maskattn._base.records import record
 from maskattn._config import Pallas
 from maskattn._problem.masks import Mask
+from maskattn._problem.query_tiles import QueryTiles
 
 type Implementation = str | Pallas | None
 type Attended = jax.Array | tuple[jax.Array, jax.Array]  # With the log-sum-exp, if it is asked for.
@@ -54,6 +55,9 @@ class Stored:
     page_table: jax.Array | None = None
     key_scale: jax.Array | None = None
     value_scale: jax.Array | None = None
+    failed: jax.Array | None = None  # `[...]`: the sequences that a traced value has spoilt.
+    latent_size: int | None = None  # With it, `value` is `key`, and only so many features count.
+    query_tiles: QueryTiles | None = None  # With them, `query` and the results have other shapes.
 
 
 class ScoreKeywords(TypedDict, total=False):

@@ -70,7 +70,9 @@ def run(problem: Problem, allowed: jax.Array, precision: PrecisionLike) -> Resul
     weights, lse, seen, sees = weigh(problem, allowed, precision)
     if problem.source.gain is not None:
         weights *= problem.source.gain
-    value = jnp.where(seen, _per_head(problem, problem.source.value), 0)
+    value = jnp.where(seen, _per_head(problem, problem.source.value), 0)[
+        ..., : problem.head_sizes[1]
+    ]
     output = jnp.einsum("...nts,...snd->...tnd", weights, value, precision=precision)
     return Results(jnp.where(sees, output, 0).astype(problem.query.dtype), lse)
 

@@ -40,7 +40,8 @@ class Xla:
         loop = _Loop.over(problem, problem.batch, self)
         start = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), loop.problem.result_types())
         done = loop.each_row(_forward_row, start)
-        return Results(done.output[..., : problem.queries, :, :], done.lse[..., : problem.queries])
+        rows = slice(problem.queries)
+        return problem.marked(Results(done.output[..., rows, :, :], done.lse[..., rows]))
 
     def backward(self, problem: Problem, cotangent: Cotangent, wanted: Wanted) -> Gradients:
         loop, batch = _Loop.over(problem, cotangent.batch, self), cotangent.batch
@@ -232,7 +233,8 @@ def _forward_row(row: _Row, results: Results) -> Results:
         dots = row.matmul("qd,kd->qk", query, row.keys(source.key, tile))
         scores = scoring.score(tile, dots, pattern, Base()).scores
         softmax, weights, rescale = softmax.update(scores)
-        values = row.zero_unseen(row.keys(source.value, tile), tile, pattern)
+        values = row.keys(source.value, tile)[..., : source.value_size]
+        values = row.zero_unseen(values, tile, pattern)
         added = row.matmul("qk,kd->qd", scoring.drop(tile, weights), values)
         return softmax, accumulator * by_row(rescale, accumulator) + added
 

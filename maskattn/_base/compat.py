@@ -34,6 +34,11 @@ def device_arch() -> str | None:
     return "sm" + device.compute_capability.replace(".", "")
 
 
+def device_multiprocessors() -> int | None:
+    """How many the default device has, if it is an NVIDIA GPU."""
+    return None if device_arch() is None else get_default_device().core_count
+
+
 def mesh_of(tree: object) -> jax.sharding.AbstractMesh:
     """The current mesh, or else that of the first array that has one. It may be empty."""
     current = jax.sharding.get_abstract_mesh()

@@ -263,19 +263,22 @@ def _append(
     evicted = jnp.maximum(cache.evicted, lengths - cache.capacity)
 
     accepted = valid & ~overflowed[..., None]
-    index = start[..., None] + storage.arange(valid.shape[-1], valid.ndim)
+    # From the new lengths, so that XLA need not copy the old ones that it updates in place.
+    start = (lengths - end)[..., None]
+    index = start + storage.arange(valid.shape[-1], valid.ndim)
     keep = accepted & (index >= evicted[..., None])
     slots = index % cache.capacity
-    still_valid = cache.valid
+    held, still_valid = storage.arange(cache.capacity, valid.ndim), cache.valid
     if cache.window is not None:  # A slot that padding takes over must lose its old token.
-        still_valid &= storage.held_index(lengths, cache.capacity) < cache.lengths[..., None]
+        held = storage.held_index(lengths, cache.capacity)
+        still_valid &= held < cache.lengths[..., None]
     key = fp8.quantise(key, cache.key_scale)
     value = fp8.quantise(value, cache.value_scale)
     return dataclasses.replace(
         cache,
         key=storage.write(cache.key, slots, key, keep),
         value=storage.write(cache.value, slots, value, keep),
-        valid=storage.write(still_valid, slots, keep, keep),
+        valid=still_valid | storage.read_or_false(accepted, held - start),
         lengths=lengths,
         num_tokens=cache.num_tokens + accepted.sum(-1, dtype=jnp.int32),
         evicted=evicted,

@@ -6,6 +6,7 @@ from typing import Any, Literal, TypedDict, Unpack, overload
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.typing import ArrayLike
 
 from maskattn import masks
@@ -13,12 +14,14 @@ from maskattn._api import attention
 from maskattn._api import call as _call
 from maskattn._api.options import Attended, Implementation, Options, Stored
 from maskattn._base import checks as _checks
-from maskattn._base.arrays import Index
+from maskattn._base.arrays import Index, Shape, cdiv
 from maskattn._base.checks import AnyArray
-from maskattn._cache import addressing, checks, fp8, storage
+from maskattn._base.records import maybe
+from maskattn._cache import addressing, checks, fp8, ragged, storage
 from maskattn._problem import masks as _masks
 from maskattn._problem.frame import Frame
 from maskattn._problem.masks import Mask
+from maskattn._problem.query_tiles import QueryTiles
 from maskattn._sharding import explicit
 
 _FAILED = -1  # The length of a sequence whose tokens could not be written.
@@ -27,8 +30,11 @@ _FAILED = -1  # The length of a sequence whose tokens could not be written.
 class _PagedKeywords(TypedDict, total=False):
     """Those of `paged_attention`, for its overloads."""
 
+    bias: ArrayLike | None
     mask: Mask | ArrayLike | None
     valid: ArrayLike | None
+    query_starts: ArrayLike | None
+    value_head_dim: int | None
     causal_step: bool
     scale: ArrayLike | None
     local_window_size: int | tuple[int, int] | None
@@ -44,7 +50,7 @@ class _PagedKeywords(TypedDict, total=False):
 def paged_attention(
     query: ArrayLike,
     key_pages: ArrayLike,
-    value_pages: ArrayLike,
+    value_pages: ArrayLike | None,
     page_table: ArrayLike,
     lengths: ArrayLike,
     *,
@@ -55,7 +61,7 @@ def paged_attention(
 def paged_attention(
     query: ArrayLike,
     key_pages: ArrayLike,
-    value_pages: ArrayLike,
+    value_pages: ArrayLike | None,
     page_table: ArrayLike,
     lengths: ArrayLike,
     *,
@@ -65,12 +71,15 @@ def paged_attention(
 def paged_attention(
     query: ArrayLike,
     key_pages: ArrayLike,
-    value_pages: ArrayLike,
+    value_pages: ArrayLike | None,
     page_table: ArrayLike,
     lengths: ArrayLike,
     *,
+    bias: ArrayLike | None = None,
     mask: Mask | ArrayLike | None = None,
     valid: ArrayLike | None = None,
+    query_starts: ArrayLike | None = None,
+    value_head_dim: int | None = None,
     causal_step: bool = True,
     scale: ArrayLike | None = None,
     local_window_size: int | tuple[int, int] | None = None,
@@ -90,14 +99,19 @@ def paged_attention(
     Args:
       query: `[..., T, N, Dk]`. If a sequence is shorter than `T`, its first rows give 0.
       key_pages: `[P, page_size, K, Dk]`, in the query's dtype or `float8_e4m3fn`.
-      value_pages: `[P, page_size, K, Dv]`, likewise.
+      value_pages: `[P, page_size, K, Dv]`, likewise. None for latent attention.
       page_table: `[..., pages]`: the page of each `page_size` tokens. Entries past a sequence's
         end, or wholly before `local_window_size`, may hold anything.
       lengths: `[...]`: the tokens of each sequence, those of `query` included.
+      bias: Broadcasts to `[..., N, T, pages * page_size]`.
       mask: Key `j` is a sequence's token `j`, of `pages * page_size`. `masks.causal()` is added to
         it unless it names that itself, as `causal() | prefix(n)` does.
       valid: `[..., T]`: the step's real tokens, as given to `append_to_pages`. They are the
         sequence's last, wherever the padding lies, and other rows give 0. By default all are real.
+      query_starts: `[B + 1]`, for a ragged step. `query` is then `[tokens, N, Dk]`, and sequence
+        `b` has its rows from `query_starts[b]` to `query_starts[b + 1]`. Other rows give 0. To
+        masks and bias, the batch is the `B` sequences, and the queries are all `tokens` rows.
+      value_head_dim: With no `value_pages`, how many of the keys' first features are the values.
       causal_step: False leaves the order to `mask`, so the queries need not be the last tokens.
       scale: As in `dot_product_attention`, as are `softcap`, `sinks` and `alibi_slopes`.
       local_window_size: How many tokens before itself a query sees.
@@ -111,52 +125,83 @@ def paged_attention(
     if query.ndim < 3:
         raise ValueError(f"query must have shape [..., T, heads, head_size], got {query.shape}")
     keys, values = _pools(key_pages, value_pages)
-    batch, steps = query.shape[:-3], query.shape[-3]
-    table, counts = _addresses(page_table, lengths, query, keys)
-    scales = _scale("key_scale", key_scale, keys), _scale("value_scale", value_scale, values)
+    step = ragged.check(query_starts, "query", query, valid)
+    batch, steps = query.shape[:-3] if step is None else step.batch, query.shape[-3]
+    table, counts = _addresses(page_table, lengths, batch, keys)
+    if step is None:
+        table, counts = _by_sequence(table, query), _by_sequence(counts, query)
+    scales = _scales(key_scale, value_scale, keys, values)
+    latent_size = _latent_size(value_head_dim, keys, values)
     flags = checks.valid(valid, query.shape[:-2])
-    visible = addressing.step_mask(mask, causal_step)
-    added: Index = steps
+    options = dataclasses.replace(options, mask=addressing.step_mask(mask, causal_step))
+    added: Index = steps if step is None else step.counts
     if flags is not None:
         real = _by_sequence(flags.real, query)
         added = real.sum(-1, dtype=jnp.int32)
         rows = _real_rows_last(real)
         if steps > 1:
             frame = Frame(batch, query.shape[-2], steps, table.shape[-1] * keys.shape[1])
-            query = _move_rows(query, rows)
-            visible = addressing.map_parts(lambda x: _move_mask_rows(x, rows, frame), visible)
+            query, options = _move_rows(query, rows), _move_option_rows(options, rows, frame)
         is_real = storage.arange(steps, real.ndim) >= (steps - added)[..., None]
-        visible = addressing.both(masks.padding(query=is_real), visible)
+        options = _masked(options, masks.padding(query=is_real))
 
     first = jnp.zeros_like(counts)
     if local_window_size is not None:
         left = jnp.maximum(_call.window_sizes(local_window_size)[0], 0)
         first = jnp.maximum(jnp.maximum(counts, added) - added - left, 0)
     failed = _out_of_range(keys, table, first, counts, "lengths")
-    if flags is not None and causal_step:
-        failed |= _too_short(counts, added)
-    counts = jnp.where(failed, 0, counts)
-    visible = addressing.both(masks.lengths(key=counts), visible)
-    options = dataclasses.replace(options, mask=visible, query_offset=counts - steps)
-    stored = Stored(keys, values, jnp.clip(table, 0, len(keys) - 1), *scales)
-    results = attention.attend(query, stored, options)
+    if causal_step and (flags is not None or step is not None):
+        failed |= _too_short(counts, added, "valid marks" if step is None else "query_starts gives")
+    failed = _or_refused(failed, flags, scales)
+    # A sequence that has failed needs only to stay in bounds, which spares waiting for `failed`.
+    counts = jnp.clip(counts, 0, table.shape[-1] * keys.shape[1])
+    end = steps if step is None else step.starts[1:]  # One past each sequence's last row.
+    options = _masked(options, masks.lengths(key=counts))
+    options = dataclasses.replace(options, query_offset=counts - end)
+    pools = keys, keys if values is None else values
+    stored = Stored(*pools, jnp.asarray(table), *scales, latent_size=latent_size)
+    if step is not None:
+        return _attend_ragged(query, stored, options, step, failed)
+    results = attention.attend(query, dataclasses.replace(stored, failed=failed), options)
     if flags is not None and steps > 1:
         results = jax.tree.map(lambda x: storage.read(x, rows), results)
-    return checks.nan_where_failed(results, _or_refused(failed, flags, scales))
+    return results
+
+
+def _attend_ragged(
+    query: jax.Array, stored: Stored, options: Options, step: ragged.Ragged, failed: jax.Array
+) -> Attended:
+    query = jnp.asarray(explicit.whole_along(query, 0))
+    if step.is_empty:  # There is nothing to cut into tiles, so one sequence sees no keys.
+        stored = dataclasses.replace(stored, page_table=jnp.zeros((1, 1), jnp.int32))
+        nothing = Options(mask=masks.lengths(key=0), return_residual=options.return_residual)
+        nothing = dataclasses.replace(nothing, sinks=options.sinks, implementation="reference")
+        return jax.tree.map(lambda x: x[0], attention.attend(query[None], stored, nothing))
+    for part in addressing.parts(options.mask):
+        addressing.refuse_positions(part)
+    group = cdiv(query.shape[-2], np.shape(stored.key)[-2])
+    tiles = QueryTiles.of(step.starts, step.tokens, max(group, 1))
+    options = _masked(options, masks.lengths(query=step.starts[1:]))
+    results = attention.attend(query[None], dataclasses.replace(stored, query_tiles=tiles), options)
+    sequence, is_real = step.owners()
+    rows = tiles.rows(sequence, is_real)
+    results = jax.tree.map(lambda x: storage.read(x.reshape(-1, *x.shape[2:]), rows), results)
+    return checks.nan_where_failed(results, step.failed | (is_real & failed[sequence]))
 
 
 def append_to_pages(
     key_pages: ArrayLike,
-    value_pages: ArrayLike,
+    value_pages: ArrayLike | None,
     page_table: ArrayLike,
     lengths: ArrayLike,
     key: ArrayLike,
-    value: ArrayLike,
+    value: ArrayLike | None,
     *,
     valid: ArrayLike | None = None,
+    query_starts: ArrayLike | None = None,
     key_scale: ArrayLike | None = None,
     value_scale: ArrayLike | None = None,
-) -> tuple[jax.Array, jax.Array, jax.Array]:
+) -> tuple[jax.Array, Any, jax.Array]:
     """Writes a step's tokens after those that each sequence has. Donate the pools to `jit`.
 
     A step that outruns its table, or meets an entry that is out of range, raises `ValueError` where
@@ -165,13 +210,14 @@ def append_to_pages(
 
     Args:
       key_pages: `[P, page_size, K, Dk]`.
-      value_pages: `[P, page_size, K, Dv]`.
+      value_pages: `[P, page_size, K, Dv]`. For latent attention None, like `value` and the result.
       page_table: `[..., pages]`. The caller has given each sequence the pages that it needs.
       lengths: `[...]`: the tokens of each sequence before this step.
       key: `[..., T, K, Dk]`, in the pages' dtype, or in any for float8 pages.
       value: `[..., T, K, Dv]`.
       valid: `[..., T]`, True or 1 for real tokens. Only those are written, with no gaps. Pass it
         to `paged_attention` too, which needs it to line the step's queries up with them.
+      query_starts: As for `paged_attention`, with `key` and `value` as `[tokens, K, D]`.
       key_scale: For float8 pages, a scalar or `[K]` that the keys are divided by; 1 by default.
       value_scale: The same for the values.
 
@@ -179,32 +225,51 @@ def append_to_pages(
       The key pages, the value pages and the lengths after the step.
     """
     keys, values = _pools(key_pages, value_pages)
-    scales = _scale("key_scale", key_scale, keys), _scale("value_scale", value_scale, values)
-    key, value = _step("key", key, keys, scales[0]), _step("value", value, values, scales[1])
+    scales = _scales(key_scale, value_scale, keys, values)
+    if (values is None) != (value is None):
+        raise ValueError(
+            "value and value_pages must both be None, for latent attention, or neither, got None "
+            f"only for {'value' if value is None else 'value_pages'}"
+        )
+    key = _step("key", key, keys, scales[0])
+    value = None if values is None else _step("value", value, values, scales[1])
     shape = key.shape[:-2]
-    if value.shape[:-2] != shape:
+    if value is not None and value.shape[:-2] != shape:
         raise ValueError(f"key and value must have the same tokens, got {key.shape}, {value.shape}")
-    table, before = _addresses(page_table, lengths, key, keys)
-    flags = checks.valid(valid, shape)
-    real = _by_sequence(jnp.ones(shape, jnp.bool_) if flags is None else flags.real, key)
-    added = real.sum(-1, dtype=jnp.int32)
-    after = jnp.where(before < 0, before, before + jnp.minimum(added, _checks.INT32.max - before))
-    failed = _out_of_range(keys, table, before, after, "lengths plus the step's tokens")
-    failed = _or_refused(failed, flags, scales)
-
-    page_size = keys.shape[1]
-    token = jnp.maximum(before[..., None] + jnp.cumsum(real, -1, dtype=jnp.int32) - 1, 0)
-    page = jnp.take_along_axis(table, token // page_size, axis=-1, mode="clip")
-    at = jnp.where(real & ~failed[..., None], page, len(keys)), token % page_size
-    return (
-        keys.at[at].set(key, mode="drop", out_sharding=explicit.same_sharding(keys)),
-        values.at[at].set(value, mode="drop", out_sharding=explicit.same_sharding(values)),
-        jnp.where(failed, _FAILED, after),
+    step = ragged.check(query_starts, "key", key, valid)
+    table, before = _addresses(
+        page_table, lengths, shape[:-1] if step is None else step.batch, keys
     )
+    flags = checks.valid(valid, shape)
+    if step is None:
+        table, before = _by_sequence(table, key), _by_sequence(before, key)
+        real = _by_sequence(jnp.ones(shape, jnp.bool_) if flags is None else flags.real, key)
+    added = real.sum(-1, dtype=jnp.int32) if step is None else step.counts
+    after = jnp.where(before < 0, before, before + jnp.minimum(added, _checks.INT32.max - before))
+    failed = _out_of_range(keys, table, before, after, "lengths plus the step's tokens", shape[-1])
+    failed = _or_refused(failed, flags, scales) | (step is not None and step.failed)
+    # All below follows from the new lengths, so that XLA need not copy old ones that are donated.
+    after, page_size = jnp.where(failed, _FAILED, after), keys.shape[1]
+    if step is None:
+        token = (after - added)[..., None] + jnp.cumsum(real, -1, dtype=jnp.int32) - 1
+        page = jnp.take_along_axis(table, jnp.maximum(token, 0) // page_size, -1, mode="clip")
+    elif step.is_empty:
+        return keys, values, after
+    else:
+        sequence, real = step.owners()
+        token = (after - step.starts[1:])[sequence] + jnp.arange(step.tokens, dtype=jnp.int32)
+        page = jnp.asarray(table).at[sequence, token // page_size].get(mode="clip")
+    at = jnp.where(real & (token >= 0), page, len(keys)), token % page_size  # Negative if failed.
+
+    def write(pool: jax.Array, x: jax.Array) -> jax.Array:
+        return pool.at[at].set(x, mode="drop", out_sharding=explicit.same_sharding(pool))
+
+    return write(keys, key), jax.tree.map(write, values, value), after
 
 
-def _pools(key_pages: Any, value_pages: Any) -> tuple[jax.Array, jax.Array]:
-    keys, values = _checks.array("key_pages", key_pages), _checks.array("value_pages", value_pages)
+def _pools(key_pages: Any, value_pages: Any) -> tuple[jax.Array, jax.Array | None]:
+    keys = _checks.array("key_pages", key_pages)
+    values = keys if value_pages is None else _checks.array("value_pages", value_pages)
     if keys.ndim != 4 or keys.shape[:3] != values.shape[:-1] or 0 in keys.shape + values.shape:
         raise ValueError(
             "key_pages and value_pages must be [pages, page_size, heads, head_size], not empty, "
@@ -212,14 +277,30 @@ def _pools(key_pages: Any, value_pages: Any) -> tuple[jax.Array, jax.Array]:
         )
     slots = keys.shape[0] * keys.shape[1]
     checks.fixed("key_pages' number of pages times their size", slots, _checks.INT32.max)
-    return _checks.floats("key_pages", keys), _checks.floats("value_pages", values)
+    keys = _checks.floats("key_pages", keys)
+    return keys, None if value_pages is None else _checks.floats("value_pages", values)
+
+
+def _latent_size(given: object, keys: jax.Array, values: jax.Array | None) -> int | None:
+    size = maybe(lambda x: _checks.count("value_head_dim", x, low=1), given)
+    if values is not None:
+        if size not in (None, values.shape[-1]):
+            raise ValueError(
+                f"value_head_dim is for latent attention, with value_pages=None, got {size} and "
+                f"value_pages of shape {values.shape}"
+            )
+        return None
+    if size is None or size > keys.shape[-1]:
+        raise ValueError(
+            "With value_pages=None the values are the first features of the keys, so "
+            f"value_head_dim must be from 1 to {keys.shape[-1]}, got {size}"
+        )
+    return size
 
 
 def _addresses(
-    page_table: Any, lengths: Any, step: jax.Array, pool: jax.Array
+    page_table: Any, lengths: Any, batch: Shape, pool: jax.Array
 ) -> tuple[AnyArray, AnyArray]:
-    """The table and the lengths, split over a mesh as the batch of `step [..., T, heads, D]` is."""
-    batch = step.shape[:-3]
     table, counts = _checks.integers("page_table", page_table), _checks.int32s("lengths", lengths)
     if table.ndim != len(batch) + 1 or table.shape[:-1] != batch or table.shape[-1] == 0:
         raise ValueError(
@@ -229,11 +310,11 @@ def _addresses(
     if counts.shape != batch:
         raise ValueError(f"lengths must have the batch's shape {batch}, got {counts.shape}")
     checks.fixed("page_table's entries times the page size", table.shape[-1] * pool.shape[1])
-    table = _checks.int32s("page_table", table)
-    return _by_sequence(table, step), _by_sequence(counts, step)
+    return _checks.int32s("page_table", table), counts
 
 
 def _by_sequence(x: Any, step: jax.Array) -> jax.Array:
+    """`x`, split over a mesh as the batch of `step [..., T, heads, D]` is."""
     if jax.sharding.get_abstract_mesh().empty and not isinstance(step, jax.core.Tracer):
         return x  # Outside `jit`, only a mesh that is set can split host data.
     return storage.shard_like(x, step, step.ndim - 3)
@@ -246,8 +327,19 @@ def _tokens(name: str, x: Any) -> jax.Array:
     return _checks.floats(name, x)
 
 
-def _scale(name: str, scale: Any, pages: jax.Array) -> jax.Array | None:
-    return fp8.checked_scale(name, scale, pages.dtype, pages.shape[2])
+def _scales(
+    key_scale: Any, value_scale: Any, keys: jax.Array, values: jax.Array | None
+) -> tuple[jax.Array | None, jax.Array | None]:
+    key_scale = fp8.checked_scale("key_scale", key_scale, keys.dtype, keys.shape[2])
+    if values is not None:
+        return key_scale, fp8.checked_scale("value_scale", value_scale, values.dtype, keys.shape[2])
+    if value_scale is not None:
+        raise ValueError("value_scale must be None with no value_pages: key_scale scales both")
+    return key_scale, key_scale
+
+
+def _masked(options: Options, mask: Mask) -> Options:
+    return dataclasses.replace(options, mask=addressing.both(mask, options.mask))
 
 
 def _step(name: str, x: Any, pages: jax.Array, scale: jax.Array | None) -> jax.Array:
@@ -262,34 +354,49 @@ def _step(name: str, x: Any, pages: jax.Array, scale: jax.Array | None) -> jax.A
     return stored
 
 
-def _out_of_range(pool: jax.Array, table: AnyArray, start: Any, stop: Any, name: str) -> jax.Array:
-    """Which sequences lack a page for a token in `[start, stop)`. Raises if that is known."""
-    count, page_size = pool.shape[:2]
-    capacity = table.shape[-1] * page_size
-    edges = storage.arange(table.shape[-1], table.ndim) * page_size
-    used = jnp.maximum(edges, start[..., None]) < jnp.minimum(edges + page_size, stop[..., None])
-    wrong = used & ((table < 0) | (table >= count))
+def _out_of_range(
+    pool: jax.Array, table: AnyArray, start: Any, stop: Any, name: str, most: int | None = None
+) -> jax.Array:
+    """Which sequences lack a page for a token in `[start, stop)`. Raises if that is known.
+
+    With the `most` tokens that such a span can have, only the entries near it are read.
+    """
+    (count, page_size), width = pool.shape[:2], table.shape[-1]
+    capacity = width * page_size
     beyond = jnp.asarray((stop < 0) | (stop > capacity))
     if (at := checks.first_known(beyond)) is not None:
         raise ValueError(
-            f"{name} must be from 0 to {capacity}, which is {table.shape[-1]} pages of "
-            f"{page_size}, got {np.asarray(stop)[at]}"
+            f"{name} must be from 0 to {capacity}, which is {width} pages of {page_size}, got "
+            f"{np.asarray(stop)[at]}"
         )
+    first = (jnp.clip(start, 0, capacity - 1) // page_size)[..., None]
+    entry = storage.arange(width, table.ndim)
+    # A span that is `beyond` the table counts as one whose pages are all out of range.
+    end = jnp.where(beyond, width, jnp.where(start < stop, cdiv(stop, page_size), 0))
+    pages = jnp.where(beyond, 0, jnp.uint32(count))
+    if most is None:  # Or XLA works these out for each entry, in a launch of its own.
+        end, pages = lax.optimization_barrier((end, pages))
+    elif (near := max(cdiv(most - 1, page_size), 0) + 1) < width:
+        entry = first + storage.arange(near, table.ndim)
+        table = jnp.take_along_axis(table, entry, -1, mode="clip")
+    used = (first <= entry) & (entry < end[..., None])
+    wrong = used & (jnp.asarray(table).astype(jnp.uint32) >= pages[..., None])
     if (at := checks.first_known(wrong)) is not None:
+        where = [*at[:-1], int(np.broadcast_to(entry, wrong.shape)[at])]
         raise ValueError(
-            f"page_table{list(at)} is in use, so it must be a page from 0 to {count - 1}, got "
+            f"page_table{where} is in use, so it must be a page from 0 to {count - 1}, got "
             f"{np.asarray(table)[at]}"
         )
-    return beyond | wrong.any(-1)
+    return wrong.any(-1)
 
 
-def _too_short(counts: AnyArray, added: Index) -> jax.Array:
+def _too_short(counts: AnyArray, added: Index, says: str) -> jax.Array:
     """Which sequences have fewer tokens than their own step. Raises if that is known."""
     short = jnp.asarray(added > counts)
     if (index := checks.first_known(short)) is not None:
         raise ValueError(
             f"lengths must include the step's real tokens, but sequence {list(index)} has length "
-            f"{np.asarray(counts)[index]} and valid marks {np.asarray(added)[index]}. Pass the "
+            f"{np.asarray(counts)[index]} and {says} {np.asarray(added)[index]}. Pass the "
             "lengths that append_to_pages returned, or causal_step=False for other queries"
         )
     return short
@@ -318,6 +425,20 @@ def _move_rows(x: jax.Array, rows: jax.Array) -> jax.Array:
     return storage.write(x, rows, x, jnp.ones_like(rows, jnp.bool_))
 
 
+def _move_pair_rows(x: jax.Array, rows: jax.Array) -> jax.Array:
+    """`_move_rows` for an operand `[..., N, T, S]`."""
+    if x.shape[-2] == 1:
+        return x
+    x = jnp.broadcast_to(x, rows.shape[:-1] + x.shape[-3:]).swapaxes(-3, -2)
+    return _move_rows(storage.shard_like(x, rows, rows.ndim - 1), rows).swapaxes(-3, -2)
+
+
+def _move_option_rows(options: Options, rows: jax.Array, frame: Frame) -> Options:
+    pairs = lambda x: _move_pair_rows(frame.per_pair("bias", _call.check_bias(x)), rows)
+    mask = addressing.map_parts(lambda part: _move_mask_rows(part, rows, frame), options.mask)
+    return dataclasses.replace(options, bias=maybe(pairs, options.bias), mask=mask)
+
+
 def _move_mask_rows(part: Mask, rows: jax.Array, frame: Frame) -> Mask:
     """`_move_rows` for what a mask holds for each query. Other masks go by its position."""
 
@@ -335,8 +456,6 @@ def _move_mask_rows(part: Mask, rows: jax.Array, frame: Frame) -> Mask:
         case _masks.FirstQueries():
             shown = part.to_array(frame.queries, 1, batch_shape=frame.batch_shape)[..., 0, :, 0]
             return masks.padding(query=per_query(part.name, shown))
-        case _masks.Dense() if (x := frame.per_pair("mask", part.array)).shape[-2] > 1:
-            x = jnp.broadcast_to(x, frame.batch_shape + x.shape[-3:]).swapaxes(-3, -2)
-            x = _move_rows(storage.shard_like(x, rows, rows.ndim - 1), rows)
-            return masks.dense(x.swapaxes(-3, -2))
+        case _masks.Dense():
+            return masks.dense(_move_pair_rows(frame.per_pair("mask", part.array), rows))
     return part

@@ -44,6 +44,14 @@ def read(stored: jax.Array, slots: jax.Array) -> jax.Array:
     return _per_sequence(lambda x, i: x[i], axis)(stored, shard_like(slots, stored, axis))
 
 
+def read_or_false(flags: jax.Array, index: jax.Array) -> jax.Array:
+    """`read`, and False out of range. Unlike a `write`, XLA fuses it with whatever comes next."""
+    inside = (index >= 0) & (index < flags.shape[-1])
+    if flags.shape[-1] <= 1:
+        return inside & flags.any(-1, keepdims=True)
+    return inside & read(flags, jnp.where(inside, index, 0))
+
+
 def held_index(lengths: jax.Array, capacity: int) -> jax.Array:
     """The index in its sequence of the token that each slot holds, or a negative number.
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -15,6 +16,7 @@ from maskattn._api import attention
 from maskattn._api.options import Attended, Options, Stored
 from maskattn._base import checks as _checks
 from maskattn._cache import addressing, checks, fp8, storage
+from maskattn._problem.masks import Held
 
 if TYPE_CHECKING:
     from maskattn._cache.kv_cache import KVCache
@@ -77,7 +79,11 @@ def attend_to_cache(
     addressing.warn_if_padding_counts(mask, tokens, has_distances=has_distances)
     stored = Stored(seen.key, seen.value, None, cache.key_scale, cache.value_scale)
     options = dataclasses.replace(options, bias=bias, mask=seen.mask, query_offset=seen.offset)
-    return checks.nan_where_failed(run(query, stored, options), *failures)
+    if in_order:  # Then `run` may make the weights itself.
+        return checks.nan_where_failed(run(query, stored, options), *failures)
+    given = (storage.shard_like(x, cache.overflowed) for x in failures if x is not None)
+    failed = functools.reduce(jnp.logical_or, given)
+    return run(query, dataclasses.replace(stored, failed=failed), options)
 
 
 def longest_step(cache: KVCache) -> int:
@@ -109,7 +115,9 @@ def _warn_if_not_appended(valid: checks.Valid, end: jax.Array) -> None:
 
 def _linear(cache: KVCache, end: jax.Array, mask: masks.Mask | None) -> _View:
     """The storage itself, never a slice of it: the mask keeps an implementation to live tiles."""
-    live = masks.lengths(key=cache.lengths) & masks.padding(key=storage.rounded_up(cache.valid))
+    live = masks.lengths(key=cache.lengths) & Held(
+        storage.rounded_up(cache.valid), cache.num_tokens
+    )
     if mask is not None:
         live &= addressing.mask_over_slots(mask, cache.capacity)
     return _View(cache.key, cache.value, live, cache.lengths - end)

@@ -1,4 +1,4 @@
-"""Joins attention over disjoint sets of keys, for `merge_attention`, split-KV and the ring."""
+"""Joins attention over disjoint sets of keys, for `merge_attention` and the ring."""
 
 from __future__ import annotations
 

@@ -23,7 +23,7 @@ from maskattn._base.checks import INT32, AnyArray
 from maskattn._base.records import maybe, record, static
 from maskattn._problem import ranges
 from maskattn._problem.frame import Frame
-from maskattn._problem.patterns import Bits, Flags, Ids, Not, Pattern
+from maskattn._problem.patterns import Bits, Flags, Holes, Ids, Not, Pattern
 from maskattn._problem.ranges import Range
 
 # A mask function is evaluated on about this many pairs at a time, and on one word a row at least.
@@ -272,6 +272,21 @@ class Padding(Mask):
             ids = jnp.where(query, 0, jnp.int32(-1)), jnp.where(key, 0, jnp.int32(-2))
             return Ids(*ids, symmetric=True)
         return ranges.intersect(maybe(_flags, query), maybe(_flags, key))
+
+
+@record
+class Held(Mask):
+    """The slots of a cache that hold a real token, of which each sequence has `count`."""
+
+    slots: jax.Array
+    count: jax.Array
+
+    def _define(self, frame: Frame) -> jax.Array:
+        return frame.per_key("the cache's valid", self.slots)
+
+    def _compile(self, frame: Frame) -> Pattern:
+        count = frame.per_batch("the cache's num_tokens", self.count)
+        return Holes(self._define(frame).astype(jnp.int32), count)
 
 
 @record

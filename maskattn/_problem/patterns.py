@@ -102,6 +102,16 @@ class Flags(Pattern):
 
 
 @record
+class Holes(Flags):
+    """Flags of a cache's slots, which past the left padding hide too few to be worth a table.
+
+    `shown` says about how many are set. It only helps to balance work.
+    """
+
+    shown: jax.Array
+
+
+@record
 class Ids(Pattern):
     """Pairs whose ids are equal. If they are `symmetric`, a token's two match or match nothing."""
 

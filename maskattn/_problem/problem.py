@@ -28,6 +28,7 @@ class Problem:
     scoring: Scoring
     pattern: Pattern | None = None
     sinks: jax.Array | None = None
+    failed: jax.Array | None = None  # True for each sequence whose results are to be NaN.
 
     @property
     def batch(self) -> Shape:
@@ -57,7 +58,7 @@ class Problem:
 
     @property
     def head_sizes(self) -> tuple[int, int]:
-        return self.query.shape[-1], self.source.value.shape[-1]
+        return self.query.shape[-1], self.source.value_size
 
     @property
     def score_dtype(self) -> jnp.dtype:
@@ -80,6 +81,13 @@ class Problem:
         lse: Any = jax.ShapeDtypeStruct((*batch, heads, queries), self.score_dtype)
         return Results(output, lse)
 
+    def marked(self, results: Results, fill: float = jnp.nan) -> Results:
+        """With `fill` throughout each sequence that has `failed`. Every backend owes that."""
+        if self.failed is None:
+            return results
+        failed, output, lse = self.failed, results.output, results.lse
+        return Results(jnp.where(failed, fill, output), jnp.where(failed[..., 0], fill, lse))
+
     def grid(self, query_tile: int, key_tile: int) -> Grid:
         return Grid(self.queries, self.keys, query_tile, key_tile)
 
@@ -97,7 +105,9 @@ class Problem:
         if keys > grid.keys:
             pattern = ranges.intersect(pattern, ranges.Range(()))
         at = dataclasses.replace(self.coordinates, grid=grid, batch_rank=self.query.ndim - 3)
-        return Problem(self.query, source.addressable(keys), at, scoring, pattern, sinks)
+        return Problem(
+            self.query, source.addressable(keys), at, scoring, pattern, sinks, self.failed
+        )
 
 
 @record

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from maskattn._base.arrays import Index, broadcast_index, cdiv, divide, pad_to
-from maskattn._base.records import array, record
+from maskattn._base.records import array, record, static
 from maskattn._problem.coordinates import Runs
 from maskattn._problem.terms import Scale, Term
 from maskattn._problem.tile import ArrayTile
@@ -31,6 +31,16 @@ class Source(abc.ABC):
     def page_size(self) -> int | None:
         """How many tokens lie side by side, or None if all of a sequence's do."""
         return None
+
+    @property
+    def value_size(self) -> int:
+        """How many of the features of `value`, from the first, are the values."""
+        return self.value.shape[-1]
+
+    @property
+    def is_latent(self) -> bool:
+        """Whether `value` is `key`, so that a tile needs loading only once."""
+        return False
 
     @property
     def terms(self) -> tuple[Term, ...]:
@@ -93,12 +103,14 @@ class Dense(Source):
 
 
 @record
-class Paged(Source):
-    """Pools `[P, page_size, K, D]`, and a `table` of each sequence's pages, all in range."""
+class _Pages(Source):
+    """Pools `[P, page_size, K, D]`, and a `table` of each sequence's pages.
 
-    key: jax.Array = array("--n-")
-    value: jax.Array = array("--n-")
+    An entry that is out of range stands for the nearest page.
+    """
+
     table: jax.Array = array("-")
+    key: jax.Array = array("--n-")
 
     @property
     def length(self) -> int:
@@ -110,7 +122,8 @@ class Paged(Source):
 
     def locate(self, batch: tuple[Index, ...], token: Index) -> tuple[Index, ...]:
         entry, row = divide(token, self.page_size)
-        return *batch, self.table[(*broadcast_index(batch, self.table.shape), entry)], row
+        page = self.table[(*broadcast_index(batch, self.table.shape), entry)]
+        return *batch, jnp.clip(page, 0, self.key.shape[-4] - 1), row
 
     def read(self, storage: jax.Array, tile: ArrayTile) -> jax.Array:
         assert tile.start is not None
@@ -129,11 +142,30 @@ class Paged(Source):
         return dataclasses.replace(self, table=jnp.take(self.table, entries, -1, mode="clip"))
 
     def define(self, storage: jax.Array) -> jax.Array:
-        pages = storage.reshape(storage.shape[-4:])[self.table]
+        pages = jnp.take(storage.reshape(storage.shape[-4:]), self.table, 0, mode="clip")
         return pages.reshape(*self.table.shape[:-1], self.length, *storage.shape[-2:])
 
     def addressable(self, length: int) -> Self:
         return dataclasses.replace(self, table=pad_to(self.table, -1, cdiv(length, self.page_size)))
+
+
+@record
+class Paged(_Pages):
+    value: jax.Array = array("--n-")
+
+
+@record
+class Latent(_Pages):
+    """One pool, whose first `size` features are the values too."""
+
+    size: int = static()
+
+    value = property(lambda self: self.key)  # type: ignore[assignment]
+    value_size = property(lambda self: self.size)
+    is_latent = property(lambda self: True)
+
+    def with_storage(self, key: jax.Array, value: jax.Array) -> Self:
+        return dataclasses.replace(self, key=key)
 
 
 @record
@@ -148,6 +180,8 @@ class Quantised(Source):
     value = property(lambda self: self.stored.value)  # type: ignore[assignment]
     length = property(lambda self: self.stored.length)
     page_size = property(lambda self: self.stored.page_size)
+    value_size = property(lambda self: self.stored.value_size)
+    is_latent = property(lambda self: self.stored.is_latent)
     terms = property(lambda self: (Scale(self.key_scale),))
     gain = property(lambda self: self.value_scale)
 

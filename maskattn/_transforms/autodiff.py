@@ -65,7 +65,8 @@ class _Linear(NamedTuple):
 def _(
     backend: Backend, primals: tuple[Problem], tangents: tuple[Problem]
 ) -> tuple[Results, Results]:
-    (problem,) = primals
+    # A failed sequence's NaN must not reach the gradients, so here it comes last.
+    problem, tangent = (dataclasses.replace(x, failed=None) for x in (*primals, *tangents))
     if not problem.source.is_differentiable:
         raise TypeError(
             "Attention over paged or float8 keys and values is for inference, and has no gradient. "
@@ -73,10 +74,10 @@ def _(
         )
     results = jax.tree.map(lambda x: checkpoint_name(x, RESIDUAL_NAME), _forward(backend, problem))
     is_given = lambda x: not isinstance(x, SymbolicZero) and x.dtype != jax.dtypes.float0
-    given = {n: x for n, x in enumerate(jax.tree.leaves(tangents)) if is_given(x)}
+    given = {n: x for n, x in enumerate(jax.tree.leaves(tangent)) if is_given(x)}
     leaves, tree = jax.tree.flatten(_Saved(problem, results))
     found = _tangent_p.bind(*leaves, *given.values(), linear=_Linear(backend, tree, tuple(given)))
-    return _with_sinks(problem, results), Results(*found)
+    return primals[0].marked(_with_sinks(problem, results)), primals[0].marked(Results(*found), 0)
 
 
 def _tangent_types(*operands: Any, linear: _Linear) -> Sequence[Any]:

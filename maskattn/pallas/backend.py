@@ -31,6 +31,7 @@ FAMILIES: dict[str, Family] = {"mma": mma, "wgmma": wgmma}
 
 MAX_HEAD_SIZE = 256
 PAGE_MULTIPLE = 16
+_MAX_LATENT = 576, 512  # The features of keys, and those among them that are values.
 _MAX_INDEX = 2**31 - 1
 _MAX_OPERAND_LENGTH = 2**24  # Offsets within a tile have 32 bits.
 _NARROWEST_SWIZZLE = 32  # Bytes.
@@ -53,17 +54,19 @@ class Kernels:
                 f"the kernels take bfloat16, float16 and float32, got {dtype}; cast query, key "
                 "and value"
             )
-        if max(sizes) > MAX_HEAD_SIZE:
+        if source.is_latent:
+            self._check_latent(problem)
+        elif max(sizes) > MAX_HEAD_SIZE:
             raise UnsupportedError(f"head sizes can be at most {MAX_HEAD_SIZE}, got {max(sizes)}")
-        if max(sizes) * split.count(dtype) > MAX_HEAD_SIZE:
+        elif max(sizes) * split.count(dtype) > MAX_HEAD_SIZE:
             raise UnsupportedError(
                 f"shared memory holds float32 head sizes up to {MAX_HEAD_SIZE // 2}, got "
                 f"{max(sizes)}; cast query, key and value, or give the layer dtype=jnp.bfloat16"
             )
-        if source.key.dtype != dtype and not self.gpu.converts_float8:
+        if source.key.dtype == jnp.float8_e4m3fn and not self.gpu.converts_float8:
             raise UnsupportedError(
                 f"float8 keys and values need sm89 or later, got {self.gpu.arch}; keep the cache "
-                f"in {dtype}"
+                f"in {dtype} or int8"
             )
         if (source.page_size or 0) % PAGE_MULTIPLE:
             raise UnsupportedError(
@@ -82,7 +85,7 @@ class Kernels:
                     f"either, got {pairs}"
                 )
         scratch = self.forward_kernel(problem).scratch()
-        if source.page_size is not None:
+        if source.page_size is not None and not source.is_latent:
             pools = (source.key, scratch.key.buffer), (source.value, scratch.value.buffer)
             padded = tuple(
                 Tensor.result(self.gpu, x.shape, x.dtype, 1, b.shape[2], b).shape[-1]
@@ -102,10 +105,8 @@ class Kernels:
         return problem.grid(*self.forward_kernel(problem).tiles[:2])
 
     def forward(self, problem: Problem) -> Results:
-        kernel = self.forward_kernel(problem)
-        if decode.suits(problem):
-            return decode.run(kernel, problem)
-        return Results(*(x[0] for x in kernel(problem)))
+        results = self.forward_kernel(problem)(problem)
+        return results if decode.suits(problem) else problem.marked(results)
 
     def backward(self, problem: Problem, cotangent: Cotangent, wanted: Wanted) -> Gradients:
         types = wanted.types(problem, cotangent.batch)
@@ -125,9 +126,16 @@ class Kernels:
         reads_a_cache = is_decoding or page_size is not None
         converts = stored != shapes.dtype or (shapes.parts == 2 and reads_a_cache)
         shapes = shapes._replace(page_size=page_size, converts=converts)
+        if problem.source.is_latent:
+            tiles = self.forward_tiles or wgmma.LATENT_TILES
+            kernel = self._fitting(wgmma.latent, "decode", shapes, tiles)
+            return dataclasses.replace(kernel, reproducible=self.reproducible)
         alone = is_decoding or converts  # A warpgroup converts tiles for itself.
         make = functools.partial(self._family.forward, alone=alone)
-        return self._fitting(make, "decode" if alone else "forward", shapes, self.forward_tiles)
+        plain = self._fitting(make, "decode" if alone else "forward", shapes, self.forward_tiles)
+        return (
+            decode.Decode(**vars(plain), reproducible=self.reproducible) if is_decoding else plain
+        )
 
     def backward_kernels(
         self, problem: Problem, wanted: Wanted
@@ -143,6 +151,24 @@ class Kernels:
     def tile_options(self, name: Pass, head_size: int) -> list[Tiles]:
         entries = self._family.tile_table(self.gpu)[name]
         return [Tiles(*tiles) for tiles in entries[min(n for n in entries if n >= head_size)]]
+
+    def _check_latent(self, problem: Problem) -> None:
+        dtypes, (keys, values) = (problem.query.dtype, problem.source.key.dtype), problem.head_sizes
+        if self.gpu.family != "wgmma":
+            raise UnsupportedError(
+                f"latent attention needs sm90's own kernels, got {self.gpu.arch} with the family "
+                f"{self.gpu.family!r}"
+            )
+        if any(dtype.itemsize != 2 for dtype in dtypes):
+            raise UnsupportedError(
+                f"latent attention takes bfloat16 and float16, got query {dtypes[0]} and key_pages "
+                f"{dtypes[1]}"
+            )
+        if keys > _MAX_LATENT[0] or values > _MAX_LATENT[1] or keys % 16 or values % 32:
+            raise UnsupportedError(
+                f"latent attention takes a head size up to {_MAX_LATENT[0]} in steps of 16, and a "
+                f"value_head_dim up to {_MAX_LATENT[1]} in steps of 32, got {keys} and {values}"
+            )
 
     @property
     def _family(self) -> Family:

@@ -5,12 +5,14 @@ from __future__ import annotations
 import dataclasses
 from typing import Literal, NamedTuple
 
+from maskattn._base import compat
+
 type Family = Literal["wgmma", "mma"]
 
 
 class _Card(NamedTuple):
     shared_kib: int  # The most that one block may have.
-    multiprocessors: int  # Of the largest such card. It only decides how finely work is split.
+    multiprocessors: int  # Of the largest such card, for when there is none to ask.
 
 
 _CARDS = {
@@ -37,6 +39,7 @@ class Gpu:
     arch: str
     family: Family
     interpret: bool
+    multiprocessors: int  # It only decides how finely work is split.
 
     @staticmethod
     def named(arch: str, family: Family | None = None, interpret: bool = False) -> Gpu:
@@ -44,7 +47,8 @@ class Gpu:
             raise UnsupportedError(f"there is no kernel for {arch}, only for {', '.join(ARCHS)}")
         if family == "wgmma" and arch != "sm90":
             raise UnsupportedError(f"family='wgmma' needs sm90, got {arch}; leave family out")
-        return Gpu(arch, family or ("wgmma" if arch == "sm90" else "mma"), interpret)
+        cores = compat.device_multiprocessors() or _CARDS[arch].multiprocessors
+        return Gpu(arch, family or ("wgmma" if arch == "sm90" else "mma"), interpret, cores)
 
     def require_runs_on(self, arch: str) -> None:
         """The compiler builds for the card that is there, whatever a kernel was laid out for."""
@@ -67,7 +71,3 @@ class Gpu:
     @property
     def shared_bytes(self) -> int:
         return _CARDS[self.arch].shared_kib * 1024
-
-    @property
-    def multiprocessors(self) -> int:
-        return _CARDS[self.arch].multiprocessors

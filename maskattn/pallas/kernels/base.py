@@ -95,6 +95,10 @@ class Kernel[Inputs, Results, Scratch](abc.ABC):
     def begin(self, scratch: Scratch) -> None:  # noqa: B027
         """Runs once in each warpgroup, before its first item."""
 
+    def inside(self, scheduler: Scheduler, inputs: Inputs) -> Scheduler:
+        """The scheduler as the kernel has it, which may read its inputs."""
+        return scheduler
+
     def launch(
         self,
         name: str,
@@ -112,9 +116,11 @@ class Kernel[Inputs, Results, Scratch](abc.ABC):
             plan = lambda item: self.work(inputs, results, scratch, item)
             self.begin(scratch)
             if self.consumers == 1:
-                pipeline.run_alone(self.gpu, self.matmul, scheduler, plan)
+                pipeline.run_alone(self.gpu, self.matmul, self.inside(scheduler, inputs), plan)
             else:
-                pipeline.run_specialised(self.consumers, zeroes, scheduler, plan)
+                pipeline.run_specialised(
+                    self.consumers, zeroes, self.inside(scheduler, inputs), plan
+                )
 
         # The GPU's fast `tanh` has 11 good bits, which is too few for float32.
         is_nonlinear = any(term.is_nonlinear for term in operands.scoring.terms)

@@ -1,33 +1,54 @@
-"""Attention for a few queries, on the forward kernel.
+"""Attention for a few queries, on the forward kernel's main loop.
 
 The queries of all heads that share a key head become the rows of one tile, so K and V are read
-once. The keys are then split among blocks until the card is full, and the parts are merged.
+once. The keys are split among blocks as `splits` describes, and `combine` joins the parts.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.experimental import pallas as pl
 
-from maskattn._base.arrays import cdiv
-from maskattn._base.records import axes_of, maybe
-from maskattn._math.merge import Merge
+from maskattn._base import compat
+from maskattn._base.arrays import Index, Shape, divide, round_up
+from maskattn._base.records import axes_of, maybe, record
 from maskattn._math.softmax import Softmax
+from maskattn._problem import problem as problems
 from maskattn._problem.coordinates import Repeats
-from maskattn._problem.problem import Problem, Results
-from maskattn.pallas.kernels.forward import Forward
+from maskattn._problem.patterns import All, Flags, Holes
+from maskattn._problem.problem import Problem
+from maskattn._problem.ranges import Range
+from maskattn._problem.schedule import RowSchedule
+from maskattn.pallas.kernels import forward
+from maskattn.pallas.kernels.combine import Combine, Combined, Parts
+from maskattn.pallas.kernels.forward import Forward, Rows
+from maskattn.pallas.kernels.splits import Budget, Split, SplitScheduler
 from maskattn.pallas.parts import launch
-from maskattn.pallas.parts.registers import ROWS
+from maskattn.pallas.parts.global_memory import Copy, Locate, Tensor
+from maskattn.pallas.parts.operands import Operands
+from maskattn.pallas.parts.registers import (
+    COLUMNS,
+    ROWS,
+    Operand,
+    Ref,
+    RegisterTile,
+    as_operands,
+    span,
+)
+from maskattn.pallas.parts.shared_memory import Shared
 
-_TILES_A_SPLIT = 2  # At least, when the cache is full: a block's start and end cost about a tile.
 _MOST_RESIDENT = 2  # Blocks a multiprocessor, as far as its registers go.
 
 
 def suits(problem: Problem) -> bool:
-    return problem.queries * problem.group <= ROWS
+    return problem.queries * problem.group <= ROWS or problem.source.is_latent
 
 
 def pack(problem: Problem) -> Problem:
@@ -51,31 +72,169 @@ def pack(problem: Problem) -> Problem:
     return dataclasses.replace(packed, coordinates=at)
 
 
-def splits(kernel: Forward, problem: Problem) -> int:
-    """As many as make all blocks run at once."""
-    fit = kernel.gpu.shared_bytes // launch.shared_bytes(kernel.scratch())
-    room = kernel.gpu.multiprocessors * min(fit, _MOST_RESIDENT)
-    most = cdiv(problem.keys, kernel.tiles.keys * _TILES_A_SPLIT)
-    return max(1, min(room // (math.prod(problem.batch) * problem.key_heads), most))
+@record
+class HeadMajor:
+    """Packed queries as `[..., head, row, 1, feature]`, which is how one token's heads lie."""
+
+    tensor: Tensor
+
+    @property
+    def shape(self) -> Shape:
+        *batch, heads, rows, _, features = self.tensor.shape
+        return *batch, rows, heads, features
+
+    def copies(self, locate: Locate, head: Index, tile: Shared) -> list[Copy]:
+        return self.tensor.copies(lambda row: (*locate(row)[:-1], head, locate(row)[-1]), 0, tile)
 
 
-def run(kernel: Forward, problem: Problem) -> Results:
-    kernel = dataclasses.replace(kernel, splits=splits(kernel, problem), name="decode")
-    packed, batch = pack(problem), problem.batch
-    output, lse = kernel(packed) if kernel.splits == 1 else _in_parts(kernel, packed)
-    queries, group, key_heads = problem.queries, problem.group, problem.key_heads
-    output = output.reshape(*batch, queries, group, key_heads, -1).swapaxes(-2, -3)
-    lse = lse.reshape(*batch, key_heads, queries, group).mT
-    return Results(
-        output.reshape(*batch, queries, problem.heads, -1), lse.reshape(*batch, -1, queries)
-    )
+@record
+class Inputs(forward.Inputs):
+    before: Ref = None  # The running sum of tiles, where XLA has made it.
 
 
-def _in_parts(kernel: Forward, problem: Problem) -> tuple[jax.Array, jax.Array]:
-    outputs, maxima, sums = kernel(dataclasses.replace(problem, sinks=None))
-    # Relative to the largest of all, since a whole log-sum-exp loses its sum at large scores.
-    base, largest = problem.whole_scoring.fastest_base(), maxima.max(0)
-    lses, shift = Softmax(maxima - largest, sums, base).lse(), base.to_logit(largest)
-    merged = Merge.start(outputs.shape[1:], jnp.float32).add(outputs, lses.mT)
-    output, lse = merged.finish(maybe(lambda x: (x[..., 0] - shift).mT, problem.sinks))
-    return output.astype(outputs.dtype), lse.mT + shift
+@dataclasses.dataclass(frozen=True)
+class Decode(Forward):
+    """With `reproducible`, an entry's bits do not depend on the rest of its batch."""
+
+    _: dataclasses.KW_ONLY
+    reproducible: bool = False
+    budget: Budget = dataclasses.field(default=Budget(1), compare=False)
+
+    name = "decode"
+
+    def __call__(self, problem: Problem) -> problems.Results:
+        packed, batch, queries = pack(problem), problem.batch, problem.queries
+        budget = self._budget(packed)
+        found = dataclasses.replace(self, budget=budget)._run(packed)
+        shape = *batch, problem.key_heads, queries, problem.group
+        output = found.output.unpadded(packed.queries, problem.head_sizes[1]).reshape(*shape, -1)
+        lse = found.lse[..., : packed.queries].reshape(shape)
+        results = problems.Results(
+            output.swapaxes(-3, -4).reshape(*batch, queries, problem.heads, -1),
+            lse.mT.reshape(*batch, -1, queries),
+        )
+        return problem.marked(results) if budget.most == 1 else results
+
+    def _budget(self, packed: Problem) -> Budget:
+        entries, (rows, tiles) = math.prod(packed.batch), packed.grid(*self.tiles[:2]).shape
+        if self.reproducible:  # A page table is as wide as its batch needs, so that may not count.
+            return Budget.fixed(entries, None if packed.source.page_size else tiles)
+        fit = min(self.gpu.shared_bytes // launch.shared_bytes(self.scratch()), _MOST_RESIDENT)
+        resident = self.gpu.multiprocessors * fit // (packed.heads * rows)
+        return Budget.filling(entries, tiles, resident, is_ragged=packed.pattern is not None)
+
+    def _run(self, problem: Problem) -> Combined:
+        """Of a packed problem."""
+        budget, scratch, grid = self.budget, self.scratch(), problem.grid(*self.tiles[:2])
+        operands = _without_table(Operands.of(problem, grid, key_major=False))
+        query = problem.query.swapaxes(-2, -3)[..., None, :]
+        before = budget.running_sum(problem.batch, functools.partial(_tiles, operands))
+        by_head = HeadMajor(Tensor.of(self.gpu, query, scratch.query.buffer))
+        inputs = Inputs(by_head, *self.stored(problem), operands, before)  # type: ignore[arg-type]
+
+        owners, size = (*problem.batch, problem.heads), problem.head_sizes[1]
+        features, staging = self.shapes.value_features, self._staging(scratch)
+        shape = budget.slots, problem.heads, problem.queries, 1, size
+        output = Tensor.result(self.gpu, shape, self.shapes.dtype, ROWS, features, staging)
+        rows = lambda *last: jax.ShapeDtypeStruct((*owners, grid.padded[0], *last), jnp.float32)
+        scheduler = SplitScheduler(budget, owners, grid.shape[0])
+        run: Callable[[Any], Any] = lambda results: self.launch(
+            self.name,
+            inputs,
+            results,
+            operands,
+            scheduler,
+            zeroes=True,  # type: ignore[arg-type]
+        )
+        if budget.most == 1:
+            return run(Combined(output, rows()))
+        columns, places = rows(round_up(budget.most, COLUMNS)), (*problem.batch, 2)
+        parts = run(Parts(output, columns, columns, jax.ShapeDtypeStruct(places, jnp.int32)))
+        base = operands.scoring.fastest_base()
+        combine = Combine(self.gpu, self.matmul, base, features, staging is not None)
+        failed = as_operands(problem.failed, key_major=False)
+        return combine(
+            parts,
+            operands.sinks,
+            failed,  # type: ignore[arg-type]
+            problem.queries,
+            size,
+        )
+
+    def inside(self, scheduler: SplitScheduler, inputs: Inputs) -> SplitScheduler:  # type: ignore[override]
+        tiles = functools.partial(_tiles, inputs.operands)
+        return scheduler._replace(tiles=tiles, before=inputs.before)
+
+    def steps(self, operands: Operands, tile: RegisterTile, row: Index, item: Split) -> RowSchedule:  # type: ignore[override]
+        if _holes(operands) is None:
+            return item.of(operands.row_schedule(tile, row))
+        first, stop = _span(operands, tile)
+        assert operands.seen_keys is not None
+        first = operands.seen_keys.first_live(tile.owner, first, stop, tile.shape[1])
+        return item.of(RowSchedule(stop - first, stop - first, lambda step: first + step))
+
+    def _epilogue(  # type: ignore[override]
+        self,
+        rows: Rows,
+        softmax: Softmax,
+        accumulator: jax.Array,
+        operands: Operands,
+        results: Parts | Combined,
+        item: Split,
+    ) -> None:
+        """Consumers share the rows, and each has some of the features."""
+        (*batch, head), first = item.owner, rows.tile.start[0]
+        sinks = operands.sinks if isinstance(results, Combined) else None
+        output = self.finish(rows, softmax, accumulator, operands, sinks)
+        staging = maybe(lambda x: x[0], self._staging(rows.scratch))
+        feature = rows.consumer * output.shape[1]
+        results.output.store((item.slot, head, first), 0, output, staging, feature)
+        at = *item.owner, span(first, ROWS)
+
+        @pl.when(rows.consumer == 0)
+        def _() -> None:
+            if isinstance(results, Combined):
+                compat.store_scattered(results.lse.at[at], softmax.lse())
+                return
+            compat.store_scattered(results.row_max.at[(*at, item.part)], softmax.row_max)
+            compat.store_scattered(results.row_sum.at[(*at, item.part)], softmax.row_sum)
+
+            @pl.when(item.part + head + item.row == 0)
+            def _() -> None:
+                results.places[(*batch, 0)], results.places[(*batch, 1)] = item.slot, item.parts
+
+
+def _holes(operands: Operands) -> Holes | None:
+    """The pattern's `Holes`, if its first part is a range that can schedule it."""
+    parts = operands.pattern.parts if isinstance(operands.pattern, All) else ()
+    if parts and isinstance(parts[0], Range) and all(isinstance(x, Flags) for x in parts[1:]):
+        return next((x for x in parts if isinstance(x, Holes)), None)
+    return None
+
+
+def _without_table(operands: Operands) -> Operands:
+    """A cache's holes need no table, and share their flags with the keys that are seen."""
+    if (holes := _holes(operands)) is None:
+        return operands
+    assert isinstance(operands.pattern, All) and operands.seen_keys is not None
+    seen = dataclasses.replace(holes, flags=Operand(operands.seen_keys.tokens, (1,)))  # type: ignore[arg-type]
+    pattern = All(tuple(seen if x is holes else x for x in operands.pattern.parts))
+    return dataclasses.replace(operands, pattern=pattern, table=None)
+
+
+def _span(operands: Operands, tile: RegisterTile) -> tuple[jax.Array, jax.Array]:
+    """The first tile of the pattern's range, and one past its last."""
+    start, stop = tile.read(operands.pattern.parts[0]).seen_span(tile.coordinates)  # type: ignore[union-attr]
+    first, last = (divide(x, tile.shape[1])[0] for x in (start, stop + tile.shape[1] - 1))
+    return jnp.int32(first), jnp.where(start < stop, last, first)
+
+
+def _tiles(operands: Operands, batch: tuple[Index, ...]) -> Index:
+    """How many tiles an entry's first head visits, or with holes how many its tokens would fill."""
+    row = operands.coordinates.grid.shape[0] - 1
+    tile = operands.first_tile((*batch, 0), row)
+    if (holes := _holes(operands)) is None:
+        return operands.row_schedule(tile, row).total
+    first, stop = _span(operands, tile)
+    filled = jnp.maximum(tile.read(holes.shown), 0) + tile.shape[1] - 1
+    return jnp.minimum(stop - first, divide(filled, tile.shape[1])[0])

@@ -13,9 +13,10 @@ import jax
 import jax.numpy as jnp
 
 from maskattn._base import compat
-from maskattn._base.arrays import Index, divide
+from maskattn._base.arrays import Index
 from maskattn._base.records import maybe, record, static
 from maskattn._math.softmax import Softmax, by_row
+from maskattn._problem import problem as problems
 from maskattn._problem.patterns import Pattern
 from maskattn._problem.problem import Problem
 from maskattn._problem.schedule import RowSchedule
@@ -23,12 +24,12 @@ from maskattn._problem.scoring import Scoring
 from maskattn._problem.sources import Source
 from maskattn.pallas.gpu import Gpu
 from maskattn.pallas.kernels.base import Kernel, stream
-from maskattn.pallas.parts import split, zeroing
+from maskattn.pallas.parts import split, widening, zeroing
 from maskattn.pallas.parts.global_memory import Tensor
 from maskattn.pallas.parts.matmul import Factor
 from maskattn.pallas.parts.operands import Operands, each_step
 from maskattn.pallas.parts.pipeline import Pipe, Stages, Stream, Work
-from maskattn.pallas.parts.registers import Ref, RegisterTile, span, zeros
+from maskattn.pallas.parts.registers import Operand, Ref, RegisterTile, span, zeros
 from maskattn.pallas.parts.scheduler import Scheduler, WorkItem
 from maskattn.pallas.parts.shared_memory import TILING_ROWS, Buffer, Shared
 
@@ -44,7 +45,7 @@ class Inputs:
 
 @record
 class Results:
-    """Split-KV results are stacked on a first batch axis. `rows` are `[*batch, head, query]`."""
+    """`rows` holds the log-sum-exp, as `[*batch, head, query]`."""
 
     output: Tensor
     rows: tuple[Ref, ...]
@@ -54,8 +55,8 @@ class Results:
 class Scratch:
     query: Stages
     key: Stages
-    value: Stages
-    converted: tuple[Buffer, Buffer] | None  # K and V as factors, if they are not stored so.
+    value: Stages = None  # type: ignore[assignment]  # Latent attention has none.
+    converted: tuple[Buffer, Buffer] | None = None  # K and V as factors, if not stored so.
     staging: Buffer | None = None  # For each consumer's output.
     turn: Ref = None
 
@@ -82,45 +83,43 @@ class Rows(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Forward(Kernel[Inputs, Results, Scratch]):
-    """With `splits`, that many items share each row of tiles, and the caller merges them.
-
-    `width` is a multiple of the features at which the family's products cut a factor.
-    """
+    """`width` is a multiple of the features at which the family's products cut a factor."""
 
     _: dataclasses.KW_ONLY
     width: int
-    splits: int = 1
-    name: str = "forward"
 
-    def __call__(self, problem: Problem) -> tuple[jax.Array, ...]:
-        """The output and the log-sum-exp; with splits, their outputs, maxima and sums.
-
-        Each has a first axis for the splits.
-        """
+    def __call__(self, problem: Problem) -> problems.Results:
         gpu, shapes, scratch = self.gpu, self.shapes, self.scratch()
         grid, owners = problem.grid(*self.tiles[:2]), (*problem.batch, problem.heads)
-        source, is_paged = problem.source.addressable(grid.padded[1]), shapes.page_size is not None
         inputs = Inputs(
             Tensor.of(gpu, problem.query, scratch.query.buffer),
-            Tensor.of(gpu, source.key, scratch.key.buffer, is_paged=is_paged),
-            Tensor.of(gpu, source.value, scratch.value.buffer, is_paged=is_paged),
-            source.with_storage(*(_ShapeOnly(x.shape) for x in (source.key, source.value))),  # type: ignore[arg-type]
+            *self.stored(problem),
             Operands.of(problem, grid, key_major=False),
         )
-        shape = self.splits, *problem.batch, problem.queries, problem.heads, problem.head_sizes[1]
-        row = jax.ShapeDtypeStruct((self.splits, *owners, grid.padded[0]), jnp.float32)
+        shape = *problem.batch, problem.queries, problem.heads, problem.head_sizes[1]
         staging = self._staging(scratch)
         results = Results(
             Tensor.result(
                 gpu, shape, shapes.dtype, grid.query_tile, shapes.value_features, staging
             ),
-            (row,) if self.splits == 1 else (row, row),
+            (jax.ShapeDtypeStruct((*owners, grid.padded[0]), jnp.float32),),
         )
-        scheduler = Scheduler(owners, grid.shape[0] * self.splits, shapes.key_bytes(problem))
+        scheduler = Scheduler(owners, grid.shape[0], shapes.key_bytes(problem))
         zeroes = inputs.operands.hides_tokens
-        results = self.launch(self.name, inputs, results, inputs.operands, scheduler, zeroes=zeroes)
+        results = self.launch("forward", inputs, results, inputs.operands, scheduler, zeroes=zeroes)
         output = results.output.unpadded(problem.queries, problem.head_sizes[1])
-        return output, *(x[..., : problem.queries] for x in results.rows)
+        return problems.Results(output, results.rows[0][..., : problem.queries])
+
+    def stored(self, problem: Problem) -> tuple[Tensor, Tensor, Source]:
+        """K, V and their addresses, as `Inputs` has them."""
+        source = problem.source.addressable(problem.grid(*self.tiles[:2]).padded[1])
+        scratch, is_paged = self.scratch(), self.shapes.page_size is not None
+        key, value = (
+            stages and Tensor.of(self.gpu, x, stages.buffer, is_paged=is_paged)
+            for x, stages in ((source.key, scratch.key), (source.value, scratch.value))
+        )
+        shapes = (_ShapeOnly(x.shape) for x in (source.key, source.value))
+        return key, value, source.with_storage(*shapes)  # type: ignore[arg-type]
 
     def scratch(self) -> Scratch:
         gpu, shapes, (queries, keys, stages) = self.gpu, self.shapes, self.tiles
@@ -138,7 +137,7 @@ class Forward(Kernel[Inputs, Results, Scratch]):
             )
             for n in shapes.features
         )
-        # One bfloat16 part holds a float8 exactly.
+        # One bfloat16 part holds a float8 or an int8 exactly.
         is_narrow = shapes.parts == 2 and shapes.stored_dtype != shapes.dtype
         factor = lambda n: Buffer.for_factor(
             (1, keys, n), split.PART if is_narrow else shapes.dtype, self.width
@@ -157,10 +156,9 @@ class Forward(Kernel[Inputs, Results, Scratch]):
 
     def work(self, inputs: Inputs, results: Results, scratch: Scratch, item: WorkItem) -> Work:
         operands, (*batch, head) = inputs.operands, item.owner
-        last = operands.coordinates.grid.shape[0] * self.splits - 1
-        row, share = divide(last - item.row, self.splits)  # Late queries see the most.
+        row = operands.coordinates.grid.shape[0] - 1 - item.row  # Late queries see the most.
         block = operands.first_tile(item.owner, row)
-        steps = _share(operands.row_schedule(block, row), share, self.splits)
+        steps = self.steps(operands, block, row, item)
         place, source = lambda step: (steps.column(step), head), inputs.addresses
         group, live = inputs.query.shape[-2] // inputs.key.shape[-2], operands.live_keys(block)
         query = stream(scratch.query, inputs.query, (*batch,), lambda _: (row, head))
@@ -177,9 +175,15 @@ class Forward(Kernel[Inputs, Results, Scratch]):
             rows = Rows(tile, steps, pattern, scoring, own, key, value, pipe, scratch, consumer)
             softmax = Softmax.start(zeros(tile.shape[:1]), scoring.fastest_base())
             done = self.main_loop(rows, softmax, zeros((tile.shape[0], self.shapes.value_features)))
-            self._epilogue(rows, *done, operands, results, (share, *batch))
+            self._epilogue(rows, *done, operands, results, item)
 
         return Work([query], [key, value], steps.total, consume)
+
+    def steps(
+        self, operands: Operands, tile: RegisterTile, row: Index, item: WorkItem
+    ) -> RowSchedule:
+        """The tiles that an item visits."""
+        return operands.row_schedule(tile, row)
 
     @property
     def value_lag(self) -> int:
@@ -225,18 +229,26 @@ class Forward(Kernel[Inputs, Results, Scratch]):
         accumulator: jax.Array,
         operands: Operands,
         results: Results,
-        batch: tuple[Index, ...],
+        item: WorkItem,
     ) -> None:
-        tile, head, first = rows.tile, rows.tile.owner[-1], rows.tile.start[0]
-        gain = rows.scoring.dropout_gain * (
-            1 if operands.gain is None else tile.per_row(operands.gain)
-        )
-        output = softmax.finish(accumulator, maybe(tile.per_row, operands.sinks), gain)
+        (*batch, head), first = item.owner, rows.tile.start[0]
+        output = self.finish(rows, softmax, accumulator, operands, operands.sinks)
         staging = maybe(lambda x: x[rows.consumer], self._staging(rows.scratch))
         results.output.store((*batch, first), head, output, staging)
-        found = (softmax.lse(),) if self.splits == 1 else (softmax.row_max, softmax.row_sum)
-        for ref, x in zip(results.rows, found, strict=True):
-            compat.store_scattered(ref.at[(*batch, head, span(first, tile.shape[0]))], x)
+        lse = results.rows[0].at[(*item.owner, span(first, rows.tile.shape[0]))]
+        compat.store_scattered(lse, softmax.lse())
+
+    def finish(
+        self,
+        rows: Rows,
+        softmax: Softmax,
+        accumulator: jax.Array,
+        operands: Operands,
+        sinks: Operand | None,
+    ) -> jax.Array:
+        gain = 1 if operands.gain is None else rows.tile.per_row(operands.gain)
+        sink = maybe(rows.tile.per_row, sinks)
+        return softmax.finish(accumulator, sink, rows.scoring.dropout_gain * gain)
 
     def _staging(self, scratch: Scratch) -> Buffer | None:
         """What the output leaves through. Where it fits, a lone warpgroup reuses the queries'."""
@@ -251,10 +263,10 @@ class Forward(Kernel[Inputs, Results, Scratch]):
         if rows.scratch.converted is None:
             return tile
         target = rows.scratch.converted[which]
-        # The hardware converts float8 to float16 only.
-        by_way_of = target.dtype if target.dtype == jnp.float16 else jnp.float32
-        dtype = jnp.float32 if target.parts > 1 else target.dtype
-        zeroing.rewrite(tile, target[0], lambda _, x, __: split.parts(x.astype(by_way_of), dtype))
+        if target.parts > 1:
+            zeroing.rewrite(tile, target[0], lambda _, x, __: split.parts(x, jnp.float32))
+        else:
+            widening.widen(tile, target[0])
         self.matmul.publish()
         return target[0]
 
@@ -262,12 +274,3 @@ class Forward(Kernel[Inputs, Results, Scratch]):
 def column_tiles(gpu: Gpu, page_size: int | None) -> int:
     """What the strips across a row must be a multiple of: cp.async gives four warps one each."""
     return 1 if gpu.has_tma or page_size is None or page_size % (4 * TILING_ROWS) == 0 else 2
-
-
-def _share(steps: RowSchedule, share: Index, splits: int) -> RowSchedule:
-    """An even share of the tiles that are visited, however many of the keys are live."""
-    if splits == 1:
-        return steps
-    start, stop = (divide(n * steps.total, splits)[0] for n in (share, share + 1))
-    partial = jnp.clip(steps.partial - start, 0, stop - start)
-    return RowSchedule(partial, stop - start, lambda step: steps.column(start + step))

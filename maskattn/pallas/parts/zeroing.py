@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -28,7 +29,7 @@ class Zeroing(NamedTuple):
 
 @record
 class LiveFlags:
-    """Flags for each token, `[*batch, head, token]`, and for each tile whether all are set."""
+    """Flags for each token, `[*batch, head, token]`, and for each tile how many are not set."""
 
     tokens: Ref
     tiles: Ref
@@ -37,8 +38,16 @@ class LiveFlags:
     def of(live: jax.Array, length: int, tile: int) -> LiveFlags:
         """Tokens past `length` are loaded as zeros already."""
         live = pad_to(live[..., :length], -1, round_up(length, tile), True)
-        whole = live.reshape(*live.shape[:-1], -1, tile).all(-1)
-        return LiveFlags(live.astype(jnp.int32), whole.astype(jnp.int32))
+        flags = live.astype(jnp.int32)
+        return LiveFlags(flags, (1 - flags).reshape(*live.shape[:-1], -1, tile).sum(-1, jnp.int32))
+
+    def first_live(
+        self, owner: tuple[Index, ...], first: jax.Array, stop: jax.Array, tile: int
+    ) -> jax.Array:
+        """The first tile from `first` that has a live token, or else `stop`."""
+        at, last = broadcast_index(owner, self.tiles.shape), self.tiles.shape[-1] - 1
+        state = lambda n: (n, (n < stop) & (self.tiles[(*at, jnp.minimum(n, last))] == tile))
+        return lax.while_loop(lambda x: x[1], lambda x: state(x[0] + 1), state(first))[0]
 
     def zeroing(self, owner: tuple[Index, ...], index: Index, tile: Shared) -> Zeroing:
         at = broadcast_index(owner, self.tiles.shape)
@@ -47,7 +56,7 @@ class LiveFlags:
             flags = self.tokens.at[(*at, span(index * tile.size[0] + first, shape[0]))]
             return spread(0, load_along(0, flags, layout), shape, layout) != 0
 
-        return Zeroing(self.tiles[(*at, index)] == 0, lambda: _keep(tile, is_live))
+        return Zeroing(self.tiles[(*at, index)] != 0, lambda: _keep(tile, is_live))
 
 
 class LiveSpan(NamedTuple):

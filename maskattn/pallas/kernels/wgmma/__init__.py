@@ -8,6 +8,7 @@ from maskattn.pallas.kernels.dq import QueryGradients
 from maskattn.pallas.kernels.forward import Forward
 from maskattn.pallas.kernels.wgmma.backward import WgmmaKeyGradients
 from maskattn.pallas.kernels.wgmma.forward import PingPong
+from maskattn.pallas.kernels.wgmma.latent import CONSUMERS, Latent
 from maskattn.pallas.kernels.wgmma.matmul import Wgmma
 from maskattn.pallas.parts.registers import ROWS
 
@@ -34,6 +35,7 @@ TILES: TileTable = {
         256: [(128, 32, 2)],  # Q and dO take 128 KiB.
     },
 }
+LATENT_TILES = 64, 64, 2  # Q and two stages of 576 features take 216 KiB.
 
 
 def tile_table(gpu: Gpu) -> TileTable:
@@ -50,6 +52,11 @@ def forward(gpu: Gpu, shapes: Shapes, tiles: Tiles, *, alone: bool) -> Forward:
     if alone:
         return Forward(gpu, Wgmma(), shapes, tiles._replace(queries=ROWS), width=tiles.keys)
     return PingPong(gpu, Wgmma(), shapes, tiles, tiles.queries // ROWS, width=tiles.keys)
+
+
+def latent(gpu: Gpu, shapes: Shapes, tiles: Tiles) -> Latent:
+    tiles.require("forward_tiles", (64,), (32, 64), 1)
+    return Latent(gpu, Wgmma(), shapes, tiles, CONSUMERS, False, width=tiles.keys)
 
 
 def query_gradients(gpu: Gpu, shapes: Shapes, tiles: Tiles) -> QueryGradients:

@@ -1,0 +1,67 @@
+"""`query_starts`: which rows of a ragged step belong to which sequence."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from maskattn._base import checks as _checks
+from maskattn._cache import checks
+from maskattn._sharding import explicit
+
+
+class Ragged(NamedTuple):
+    """A checked `query_starts`. If a traced one has `failed`, every sequence is empty."""
+
+    starts: jax.Array
+    failed: jax.Array
+    tokens: int
+
+    @property
+    def batch(self) -> tuple[int]:
+        return (len(self.starts) - 1,)
+
+    @property
+    def is_empty(self) -> bool:
+        return 0 in (*self.batch, self.tokens)
+
+    @property
+    def counts(self) -> jax.Array:
+        return jnp.diff(self.starts)
+
+    def owners(self) -> tuple[jax.Array, jax.Array]:
+        """`[tokens]`: each row's sequence, and whether it has one. If not, it gets the nearest."""
+        row = jnp.arange(self.tokens, dtype=jnp.int32)
+        sequence = (self.starts[1:-1] <= row[:, None]).sum(-1, dtype=jnp.int32)
+        return sequence, (self.starts[0] <= row) & (row < self.starts[-1])
+
+
+def check(given: ArrayLike | None, name: str, step: jax.Array, valid: object) -> Ragged | None:
+    """For a step whose queries or keys are `step`, the argument `name`."""
+    if given is None:
+        return None
+    if valid is not None:
+        raise ValueError(
+            "valid and query_starts both say which tokens are real, so pass only one. In a ragged "
+            "step, the spare rows are those after query_starts[-1]."
+        )
+    if step.ndim != 3:
+        raise ValueError(
+            f"With query_starts, {name} must have shape [tokens, heads, head_size], got "
+            f"{step.shape}"
+        )
+    starts, tokens = _checks.int32s("query_starts", given), len(step)
+    if starts.ndim != 1 or not checks.fixed("The size of query_starts", starts.shape[0]):
+        raise ValueError(f"query_starts must have shape [sequences + 1], got {starts.shape}")
+    known = _checks.known(starts)
+    if known is not None and (np.diff(known.astype(np.int64), prepend=0, append=tokens) < 0).any():
+        raise ValueError(
+            f"query_starts must lie from 0 to {name}'s {tokens} tokens and never go down, got "
+            f"{np.array2string(known, threshold=16)}"
+        )
+    starts = jnp.asarray(explicit.whole_along(starts, 0))
+    edges = jnp.pad(starts, 1, constant_values=(0, tokens))
+    failed = (edges[1:] < edges[:-1]).any()
+    return Ragged(jnp.where(failed, 0, starts), failed, tokens)

@@ -1,0 +1,73 @@
+"""A ragged step as a batch of query tiles, which every backend can run.
+
+The step's operands have the sequences for a batch axis, and all of its rows for queries. A tile is
+a few rows of one sequence. It becomes a batch entry, with its own part of each operand.
+"""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+from maskattn._base.records import axes_of, record, static
+from maskattn._problem.problem import Problem
+
+_ROWS = 64  # Of the decoding kernel's tile, which holds a token's queries of one key head each.
+
+
+@record
+class QueryTiles:
+    """Sequence `b` has the tiles from `b + starts[b] // size`, which needs no running sum.
+
+    That leaves some tiles past the end of their sequence, and always the last. A mask empties them.
+    """
+
+    starts: jax.Array  # `[B + 1]`, in order.
+    tokens: int = static()
+    size: int = static()
+
+    @staticmethod
+    def of(starts: jax.Array, tokens: int, group: int) -> "QueryTiles":
+        return QueryTiles(starts, tokens, max(_ROWS // group, 1))
+
+    @property
+    def count(self) -> int:
+        return len(self.starts) + self.tokens // self.size
+
+    def take[T](self, tree: T) -> T:
+        """The tiles' parts of a tree of operands."""
+        sequence, first = self._places()
+        rows = jnp.minimum(first[:, None] + jnp.arange(self.size, dtype=jnp.int32), self.tokens - 1)
+
+        def take(x: jax.Array, axes: str) -> jax.Array:
+            axis = axes.find("t") + 1
+            if not axis or (x.shape[axis] == 1 and axes != "tn-"):
+                return x if len(x) == 1 else x.at[sequence].get(mode="promise_in_bounds")
+            at = 0 if len(x) == 1 else sequence[:, None], rows
+            return jnp.moveaxis(
+                jnp.moveaxis(x, axis, 1).at[at].get(mode="promise_in_bounds"), 1, axis
+            )
+
+        return jax.tree.map(take, tree, axes_of(tree))
+
+    def problem(self, whole: Problem) -> Problem:
+        tiled = self.take(whole)
+        offset = tiled.coordinates.query_position(self._places()[1][:, None, None, None])
+        return dataclasses.replace(
+            tiled, coordinates=dataclasses.replace(tiled.coordinates, offset=offset)
+        )
+
+    def rows(self, sequence: jax.Array, is_real: jax.Array) -> jax.Array:
+        """Where each row of the step lies among the rows of all tiles, given its sequence."""
+        start = self.starts[sequence]
+        own = jnp.arange(self.tokens, dtype=jnp.int32) - start
+        found = (sequence + start // self.size) * self.size + own
+        return jnp.where(is_real, found, (self.count - 1) * self.size)
+
+    def _places(self) -> tuple[jax.Array, jax.Array]:
+        """Each tile's sequence and first row."""
+        firsts = jnp.arange(len(self.starts) - 1, dtype=jnp.int32) + self.starts[:-1] // self.size
+        tile = jnp.arange(self.count, dtype=jnp.int32)
+        sequence = (firsts[1:] <= tile[:, None]).sum(-1, dtype=jnp.int32)
+        own = tile - firsts[sequence]  # Negative ahead of the first sequence.
+        return sequence, jnp.where(own < 0, self.tokens, self.starts[sequence] + own * self.size)

@@ -1,0 +1,84 @@
+"""Latent attention on sm90: a tile of keys is loaded once, and its first features are the values.
+
+The output of 64 rows and 512 features is too much for one warpgroup's registers. So two consumers
+each work out all of the scores, and sum half of the features.
+"""
+
+import dataclasses
+import math
+
+import jax
+
+from maskattn._base.arrays import Index
+from maskattn._math.softmax import Softmax, by_row
+from maskattn._problem.patterns import Pattern
+from maskattn.pallas.kernels.base import stream
+from maskattn.pallas.kernels.combine import Combined, Parts
+from maskattn.pallas.kernels.decode import Decode, Inputs
+from maskattn.pallas.kernels.forward import Rows, Scratch
+from maskattn.pallas.kernels.splits import Split
+from maskattn.pallas.parts.operands import each_step
+from maskattn.pallas.parts.pipeline import Pipe, Stages, Work
+from maskattn.pallas.parts.registers import ROWS, zeros
+from maskattn.pallas.parts.shared_memory import Buffer
+
+CONSUMERS = 2
+
+type _State = tuple[Softmax, jax.Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class Latent(Decode):
+    name = "latent"
+
+    @property
+    def _features(self) -> int:
+        """Of the values that one consumer sums."""
+        return self.shapes.value_features // CONSUMERS
+
+    def scratch(self) -> Scratch:
+        gpu, shapes, (_, keys, stages) = self.gpu, self.shapes, self.tiles
+        width, size = math.gcd(self.width, self._features), shapes.key_features
+        query = Buffer.of((1, ROWS, size), shapes.dtype, width, panels=shapes.clips_queries)
+        key = Buffer.of((stages, keys, size), shapes.dtype, width)
+        runs = keys // math.gcd(keys, shapes.page_size or 0)
+        return Scratch(Stages.of(gpu, CONSUMERS, query), Stages.of(gpu, CONSUMERS, key, runs))
+
+    def work(
+        self, inputs: Inputs, results: Parts | Combined, scratch: Scratch, item: Split
+    ) -> Work:  # type: ignore[override]
+        operands, batch, head = inputs.operands, item.owner[:-1], item.owner[-1]
+        tile = operands.first_tile(item.owner, item.row)
+        steps, live = self.steps(operands, tile, item.row, item), operands.live_keys(tile)
+        query = stream(scratch.query, inputs.query, batch, lambda _: (item.row, head))
+        place = lambda step: (steps.column(step), head)
+        key = stream(scratch.key, inputs.key, batch, place, source=inputs.addresses, live=live)
+
+        def consume(pipe: Pipe, consumer: Index) -> None:
+            pattern, scoring = tile.hold((operands.pattern, operands.scoring))
+            own = scratch.query.buffer[0]
+            rows = Rows(tile, steps, pattern, scoring, own, key, key, pipe, scratch, consumer)
+            softmax = Softmax.start(zeros((ROWS,)), scoring.fastest_base())
+            done = self.main_loop(rows, softmax, zeros((ROWS, self._features)))
+            self._epilogue(rows, *done, operands, results, item)
+
+        return Work([query], [key], steps.total, consume)
+
+    def main_loop(self, rows: Rows, softmax: Softmax, accumulator: jax.Array) -> _State:
+        def step(n: Index, pattern: Pattern | None, state: _State) -> _State:
+            (softmax, accumulator), keys = (
+                state,
+                rows.scratch.key.buffer[rows.pipe.wait(rows.key, n)],
+            )
+            dots = self.matmul(rows.query, keys.T)
+            softmax, weights, rescale = self.softmax_step(rows, n, pattern, dots, softmax)
+            values = keys.cut(1, rows.consumer * self._features, self._features)
+            accumulator *= by_row(rescale, accumulator)
+            accumulator = self.matmul(self.as_factor(weights), values, accumulator)
+            rows.pipe.release(rows.key, n)
+            return softmax, accumulator
+
+        return each_step(rows.steps, rows.pattern, step, (softmax, accumulator))
+
+    def _staging(self, scratch: Scratch) -> None:
+        """Shared memory is full, and the other consumer may still be reading the queries."""
