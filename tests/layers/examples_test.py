@@ -29,9 +29,9 @@ class ExamplesTest(parameterized.TestCase):
         output = self.run_example("gpt2.py", "--half", half)
         self.assertEqual(output.count(": agrees with transformers"), 3, output)
 
-    @parameterized.parameters("left", "right")
-    def test_generate_has_the_tokens_of_transformers(self, side):
-        output = self.run_example("generate.py", "--padding", side, "--new-tokens", "16")
+    def test_generate_has_the_tokens_of_transformers(self):
+        output = self.run_example("generate.py", "--new-tokens", "16")
+        self.assertRegex(output, r"pages reused: [1-9].*compilations: 1,.*and decoding: [1-9]")
         self.assertIn("Paris", output)
         self.assertIn("greedy tokens are those of transformers", output)
 
