@@ -34,6 +34,7 @@ from benchmarks import (
     speed,
     sweep,
     timing,
+    variants,
 )
 from benchmarks.figures import Figure
 from maskattn._selfcheck import jobs as _jobs
@@ -127,13 +128,22 @@ PARTS = {
     "speed": Part("the kernels beside cuDNN, tokamax and jax.nn", "gpu", _speed),
     "bandwidth": Part("decoding beside a copy and cuDNN", "gpu", _bandwidth),
     "guard-time": Part("the guard's time", "gpu", _guard_time),
+    "blocks": Part(
+        "a tenth of the blocks beside no mask",
+        "gpu",
+        lambda m: {"32k tokens": functools.partial(variants.block_speed, m.clock, m.config)},
+    ),
     "cpu": Part(
         '"xla" beside jax.nn and PyTorch',
         "cpu",
         lambda m: {str(speed.CPU_CASE): functools.partial(speed.blockwise, m.clock)},
     ),
     "reads": Part("the bytes that decoding reads", None, lambda _: {"decoding": decode.reads}),
-    "tiles": Part("the tiles that each mask visits", None, lambda _: {"masks": skipping.tiles}),
+    "tiles": Part(
+        "the tiles that each mask visits",
+        None,
+        lambda _: {"masks": skipping.tiles, "blocks": variants.block_reads},
+    ),
     "code": Part(
         "H100 and A100 code beside tokamax's",
         "compiler",
@@ -144,6 +154,11 @@ PARTS = {
         "scratch at long context and in decoding",
         "compiler",
         lambda _: {"long context": machine_code.memory, "decoding": decode.scratch},
+    ),
+    "variants": Part(
+        "scratch and code of score functions, function masks, blocks and jvp",
+        "compiler",
+        lambda _: {"scratch": variants.scratch, "main loops": variants.main_loops},
     ),
     "cards": Part(
         "code for the other cards",

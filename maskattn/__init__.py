@@ -4,7 +4,7 @@ import importlib as _importlib
 import sys as _sys
 import typing as _typing
 
-from maskattn import masks
+from maskattn import masks, scores
 from maskattn._api.attention import dot_product_attention
 from maskattn._api.explain import explain
 from maskattn._api.merge import merge_attention
@@ -28,6 +28,7 @@ __all__ = [
     "merge_attention",
     "paged_attention",
     "ring_attention",
+    "scores",
     "unzigzag",
     "zigzag",
 ]

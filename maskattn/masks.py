@@ -16,14 +16,19 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from maskattn._base import checks
+from maskattn._problem import elementwise as _elementwise
 from maskattn._problem import masks as _masks
+from maskattn._problem.blocks import BlockMask
+from maskattn._problem.coordinates import MAX_LENGTH
 from maskattn._problem.masks import Mask
 
 __all__ = [
     "Mask",
+    "blocks",
     "causal",
     "chunked",
     "dense",
+    "elementwise",
     "from_function",
     "lengths",
     "padding",
@@ -111,6 +116,28 @@ def dense(array: ArrayLike) -> Mask:
     return _masks.Dense(checks.booleans("masks.dense's array", array))
 
 
+def blocks(array: ArrayLike, *, size: int | tuple[int, int]) -> Mask:
+    """`array[..., n, t // size[0], s // size[1]]`, by slot. One int stands for both sizes.
+
+    The booleans may be traced, as for blocks that are chosen at run time. Any size works, and at
+    multiples of 128 the kernels work on the chosen blocks alone.
+    """
+    sizes = tuple(size) if isinstance(size, tuple | list) else (size, size)
+    if len(sizes) != 2:
+        raise ValueError(f"masks.blocks' size must be an int or a pair of ints, got {size!r}")
+    height, width = (min(checks.count("masks.blocks' size", n, 1), MAX_LENGTH) for n in sizes)
+    return BlockMask(checks.booleans("masks.blocks' array", array), (height, width))
+
+
+def elementwise(fn: Callable[..., ArrayLike], *arrays: ArrayLike) -> Mask:
+    """`fn(i, j, *entries)`: `jnp` code that sees one pair at a time, and returns a boolean.
+
+    Each array broadcasts to `[..., N, T, S]`, and `fn` gets the pair's entry, as in
+    `scores.elementwise`. The kernels evaluate it, so nothing is stored for a pair.
+    """
+    return _elementwise.mask(fn, [checks.array("masks.elementwise's arrays", x) for x in arrays])
+
+
 def from_function(fn: Callable[..., ArrayLike], *arrays: Any) -> Mask:
     """`fn(batch, head, i, j, *arrays)`: elementwise `jnp` code that returns booleans.
 
@@ -121,7 +148,9 @@ def from_function(fn: Callable[..., ArrayLike], *arrays: Any) -> Mask:
         raise TypeError(f"masks.from_function's fn must be callable, got {type(fn).__name__}")
     arrays = jax.tree.map(lambda x: checks.array("masks.from_function's arrays", x), arrays)
     for x in jax.tree.leaves(arrays):
-        _warn_if_narrowed("masks.from_function's arrays", x, jax.dtypes.canonicalize_dtype(x.dtype))
+        checks.warn_if_narrowed(
+            "masks.from_function's arrays", x, jax.dtypes.canonicalize_dtype(x.dtype)
+        )
     with contextlib.suppress(ValueError):  # Not every callable has a signature.
         try:
             inspect.signature(fn).bind(*range(4), *arrays)
@@ -143,18 +172,8 @@ def _positions(name: str, positions: ArrayLike | None) -> checks.AnyArray | None
         return None
     name = f"{name}'s positions"
     positions = checks.integers(name, positions)
-    _warn_if_narrowed(name, positions, np.dtype(np.int32))
+    checks.warn_if_narrowed(name, positions, np.dtype(np.int32))
     return checks.int32s(name, positions)
-
-
-def _warn_if_narrowed(name: str, x: checks.AnyArray, dtype: np.dtype) -> None:
-    """Warns of known integers that do not fit the `dtype` in which they will be used."""
-    values = checks.known(x) if x.dtype != dtype and dtype.kind in "iu" else None
-    if values is not None and (values.astype(dtype) != values).any():
-        checks.warn(
-            f"{name} must fit {dtype}, got values from {values.min()} to {values.max()}, which "
-            "will change. Renumber them; masks.segments takes ids of any size."
-        )
 
 
 def _digits(ids: checks.AnyArray) -> tuple[checks.AnyArray, ...]:

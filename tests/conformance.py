@@ -77,6 +77,35 @@ class Table(Base):
         self.conform(*cases.prepared(case))
 
 
+class ForwardMode(Base):
+    def check_tangents(self, case):
+        """Tangents too hold NaN and Inf wherever their arrays may."""
+        inputs, moved = case.inputs(), case.inputs(seed=1).arrays
+        moved = {
+            name: np.where(np.abs(floats(x)) < 99, x, x.dtype.type(1)) for name, x in moved.items()
+        }
+        arrays = inputs.poisoned().arrays
+        tangents = inputs.replace(**moved)
+        tangents = tangents.replace(
+            **{n: np.where(np.isfinite(floats(x)), moved[n], np.nan) for n, x in arrays.items()}
+        )
+
+        @jax.jit
+        def run(arrays, tangents, data):
+            fn = functools.partial(oracle.attend, self.implementation, inputs.options, data=data)
+            return jax.jvp(fn, (arrays,), (tangents,))[1]
+
+        oracle.expect_tangents(inputs, moved).check(run(arrays, tangents.arrays, inputs.data))
+
+    @Tiers(slow="reproducible tma cp_async", lower_bound="xla")
+    def test_tangents_of_a_layer(self):
+        self.check_tangents(LAYER)
+
+    @each({name: case for name, case in CASES.items() if case.lse}, lambda case: case.tangent_tiers)
+    def test_tangents(self, case):
+        self.check_tangents(case)
+
+
 class WideFloats(Base):
     """For the implementations that take them."""
 
@@ -463,5 +492,5 @@ class Transforms(Base, chex.TestCase):
         expected.check(saved.lower().compile()(inputs.arrays, inputs.cotangents))
 
 
-class Suite(Table, CausalLaws, Contract, KnownFaults, Transforms):
+class Suite(Table, ForwardMode, CausalLaws, Contract, KnownFaults, Transforms):
     """All that every implementation must pass."""

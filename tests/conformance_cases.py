@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from tests import mask_twins as twins
-from tests import oracle
+from tests import oracle, score_twins
 from tests.mask_twins import runs
 from tests.tiers import ALL, KERNELS, SLOW, USUAL, Tiers
 
@@ -30,12 +30,15 @@ class Case:
       mask: Makes a `mask_twins.Twin` from a random generator.
       bias: The shape of a random bias in the inputs' dtype, or what makes one from a generator.
       learned: Which of `scale`, `sinks` and `alibi_slopes` are arrays with a gradient.
+      score_arrays: For each array of the `score_twins` in `options`, what makes it from a
+        generator, or the shape of a random one.
       lse: Whether the call returns its log-sum-exp, which then gets a cotangent.
       data: Further traced arguments.
       options: Static arguments.
       tiers: Who runs it, and when, if it is one of `CASES`.
       float32_tiers: The same for its form in float32.
       float64_tiers: The same for its form in float64.
+      tangent_tiers: The same for forward mode.
     """
 
     T: int
@@ -49,12 +52,14 @@ class Case:
     mask: Callable[[np.random.Generator], twins.Twin] | None = None
     bias: Any = None
     learned: tuple[str, ...] = ()
+    score_arrays: dict[str, Any] = dataclasses.field(default_factory=dict)
     lse: bool = True
     data: dict[str, Any] = dataclasses.field(default_factory=dict)
     options: dict[str, Any] = dataclasses.field(default_factory=dict)
     tiers: Tiers = USUAL
     float32_tiers: Tiers = SLOW
     float64_tiers: Tiers = SLOW
+    tangent_tiers: Tiers = SLOW
 
     def but(self, **changes):
         return dataclasses.replace(self, **changes)
@@ -80,6 +85,8 @@ class Case:
             arrays["bias"] = self.bias(rng)
         elif self.bias is not None:
             arrays["bias"] = rng.normal(size=self.bias).astype(self.dtype)
+        for name, make in self.score_arrays.items():
+            arrays[name] = (make(rng) if callable(make) else rng.normal(size=make)).astype(wide)
 
         data, parts = dict(self.data), _keyword_masks(**self.options, **self.data)
         if "dropout_rate" in self.options:
@@ -166,6 +173,31 @@ def _late_keys_bias(rng):
     bias = rng.normal(size=(2, 1, 1, 2048)).astype(F32)
     bias[1, ..., :1024] = -np.inf
     return bias
+
+
+def _gated(score, i, j, temperature, by_query, by_key):
+    """It is NaN for later keys, and empties every seventh row."""
+    gated = score * jax.nn.softplus(temperature) + by_query * jnp.log(1.0 + i - j) - by_key
+    return jnp.where(i % 7 == 3, -jnp.inf, gated)
+
+
+def _capped(score, i, j, bias):
+    return 3 * jnp.tanh((score + bias) / 3)
+
+
+def _near_on_a_grid(i, j, reach):
+    return (abs(i // 20 - j // 20) <= reach) & (abs(i % 20 - j % 20) <= 2 * reach) & (j != 5)
+
+
+def _chosen_blocks(shape, size):
+    """Leaves some queries without keys, and some keys without queries."""
+
+    def make(rng):
+        chosen = rng.random(shape) < 0.6
+        chosen[..., 0, :, 1], chosen[..., -1, -1, :] = False, False
+        return twins.blocks(chosen, size)
+
+    return make
 
 
 _CAUSAL = dict(is_causal=True)
@@ -279,6 +311,58 @@ CASES = dict(
         Dk=32,
         mask=lambda _: twins.padding(key=np.arange(2048) >= [[1024], [0]]),
         bias=_late_keys_bias,
+    ),
+    score_functions=Case(
+        270,
+        270,
+        N=2,
+        Dk=32,
+        learned=("scale",),
+        score_arrays=dict(temperature=(2, 1, 1), by_query=(1, 2, 270, 1), by_key=(270,)),
+        options=_CAUSAL
+        | dict(score=(score_twins.elementwise(_gated, "temperature", "by_query", "by_key"),)),
+        tiers=Tiers("xla sm90", slow="reproducible cp_async", spot_check="tma"),
+        float64_tiers=_ON_XLA,
+        tangent_tiers=_ON_XLA,
+    ),
+    relative_blocks=Case(
+        300,
+        400,
+        (2,),
+        N=2,
+        Dk=16,
+        mask=_chosen_blocks((2, 3, 4), 128),
+        score_arrays=dict(table=(2, 40)),
+        data=dict(query_offset=np.array([100, -7])),
+        options=dict(score=(score_twins.relative("table", 30),)),
+        tiers=Tiers("xla sm90", slow="tma cp_async", lower_bound="sm90", spot_check="reproducible"),
+        tangent_tiers=_ON_XLA,
+    ),
+    function_mask_capped_bias=Case(
+        280,
+        280,
+        N=2,
+        Dk=16,
+        dtype=F16,
+        mask=lambda _: twins.elementwise(_near_on_a_grid, np.array([1, 9])[:, None, None]),
+        score_arrays=dict(added=(280, 280)),
+        options=dict(score=(score_twins.elementwise(_capped, "added"),)),
+        tiers=Tiers(slow="reproducible tma cp_async"),
+    ),
+    decode_scores_blocks=Case(
+        3,
+        300,
+        (2,),
+        N=4,
+        K=2,
+        Dk=32,
+        mask=_chosen_blocks((2, 4, 2, 6), (2, 50)),
+        score_arrays=dict(table=(2, 4, 90), added=(4, 1, 300)),
+        data=dict(query_offset=np.array([297, 20])),
+        options=dict(
+            score=(score_twins.relative("table", 80), score_twins.elementwise(_capped, "added"))
+        ),
+        tiers=Tiers(quick="", slow="reproducible tma cp_async"),
     ),
     dropout=Case(
         128,

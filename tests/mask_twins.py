@@ -113,6 +113,21 @@ def dense(array):
     return Twin(masks.dense(array), lambda _: array, f"dense{list(array.shape)}")
 
 
+def blocks(array, size):
+    height, width = np.broadcast_to(size, 2)
+
+    def sees(at):
+        rows = np.take(array, at.t.ravel() // height, -2, mode="clip")
+        return np.take(rows, at.j.ravel() // width, -1, mode="clip")
+
+    return Twin(masks.blocks(array, size=size), sees, f"blocks({list(array.shape)}, {size})")
+
+
+def elementwise(fn, *arrays):
+    """`fn` may use only operators, which NumPy and JAX share."""
+    return Twin(masks.elementwise(fn, *arrays), lambda at: fn(at.i, at.j, *arrays), fn.__name__)
+
+
 def from_function(fn, *arrays):
     """`fn` may use only operators and indexing, which NumPy and JAX share."""
     sees = lambda at: fn(at.batch, at.head, at.i, at.j, *arrays)

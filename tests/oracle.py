@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import maskattn
-from tests import mask_twins
+from tests import mask_twins, score_twins
 
 # A log-sum-exp is float32 whatever the inputs are. This leaves it 256 roundings of its scores.
 _LSE_TOLERANCE = 2.0**-15
@@ -56,7 +56,22 @@ class Inputs:
 
     @property
     def visible(self):
-        return self.allowed & ~self.hidden_by_bias
+        return self.allowed & ~self.hidden_by_bias & ~self.hidden_by_score
+
+    @property
+    def twins(self):
+        return self.options.get("score", ())
+
+    @property
+    def positions(self):
+        at = mask_twins.indices(self.allowed.shape, self.data.get("query_offset"))
+        return [np.broadcast_to(x, self.allowed.shape).astype(np.int32) for x in (at.i, at.j)]
+
+    @functools.cached_property
+    def hidden_by_score(self):
+        if not self.twins:
+            return np.False_
+        return np.asarray(_hidden_by_score(self.twins, self.arrays, *self.positions))
 
     def unreached(self, pairs):
         """For each array, the entries that belong to none of `pairs`."""
@@ -65,6 +80,9 @@ class Inputs:
         found = dict(output=rows, query=rows, key=keys, value=keys)
         if "bias" in self.arrays:
             found["bias"] = _sum_to(pairs, self.arrays["bias"].shape) == 0
+        if self.twins:
+            counts = _to_arrays(self.twins, self.arrays, pairs, *self.positions)
+            found |= {name: np.asarray(x) == 0 for name, x in counts.items()}
         return found
 
     def poisoned(self):
@@ -82,10 +100,14 @@ class Inputs:
 
 def attend(implementation, options, arrays, data, *, residual=True):
     """The call under test. Its results are named as `Inputs.cotangents` are."""
+    options = dict(options)
+    if twins := options.get("score"):
+        options["score"] = tuple(twin.score(arrays) for twin in twins)
+        arrays = {n: x for n, x in arrays.items() if not any(n in twin.names for twin in twins)}
     results = maskattn.dot_product_attention(
         **arrays,
         **data,
-        **dict(options),
+        **options,
         implementation=implementation,
         return_residual=residual,
         # A GPU's default would round float32 to TF32, as only the kernels may.
@@ -157,13 +179,13 @@ def expect(inputs, *, tf32=False):
     With `tf32`, plain attention's products are a GPU's at JAX's default precision.
     """
     dtype, softcap = inputs.arrays["query"].dtype, inputs.options.get("softcap")
-    constants = _constants(inputs)
+    constants, static = _constants(inputs), (softcap, inputs.twins)
     arrays = {"scale": inputs.options.get("scale", inputs.arrays["query"].shape[-1] ** -0.5)}
     arrays |= inputs.arrays
-    values, sizes = _exact(*jax.tree.map(_wide, (arrays, inputs.cotangents)), softcap, *constants)
+    values, sizes = _exact(*jax.tree.map(_wide, (arrays, inputs.cotangents)), static, *constants)
     with np.errstate(over="ignore"):  # In bias entries that hide their pairs.
         narrow = jax.tree.map(lambda x: np.asarray(x).astype(dtype), (arrays, inputs.cotangents))
-    plain = _plain(*narrow, softcap, tf32, *constants)
+    plain = _plain(*narrow, static, tf32, *constants)
     given = inputs.cotangents | inputs.arrays
     values = {name: values[name] for name in given}
     tolerances = {}
@@ -175,7 +197,9 @@ def expect(inputs, *, tf32=False):
         size = np.abs(sizes.get(name, exact)[finite]).max(initial=0)
         rounding = max(float(jnp.finfo(x).eps) for x in (dtype, given[name].dtype))
         tolerances[name] = float(2 * error + rounding * size)
-        if name == "lse" and softcap is None:  # A GPU's tanh is good to 11 bits only.
+        if (
+            name == "lse" and softcap is None and not inputs.twins
+        ):  # A GPU's tanh is good to 11 bits only.
             tolerances[name] = min(tolerances[name], _LSE_TOLERANCE * max(size, 1))
     types = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in given.items()}
     return Expected(values, tolerances, types, inputs.unreached(inputs.visible))
@@ -187,7 +211,9 @@ def with_lse_roundings(inputs, expected):
         return expected
     arrays = {"scale": inputs.options.get("scale", inputs.arrays["query"].shape[-1] ** -0.5)}
     wide = jax.tree.map(_wide, (arrays | inputs.arrays, inputs.cotangents))
-    lse = _exact(*wide, inputs.options.get("softcap"), *_constants(inputs))[0]["lse"]
+    lse = _exact(*wide, (inputs.options.get("softcap"), inputs.twins), *_constants(inputs))[0][
+        "lse"
+    ]
     rounding = np.finfo(np.float32).eps * np.abs(expected.values["query"]).max()
     query = expected.tolerances["query"] + np.abs(lse[np.isfinite(lse)]).max() * rounding
     return expected._replace(tolerances=expected.tolerances | dict(query=query))
@@ -208,20 +234,42 @@ def _by_key_head(x, key):
 
 
 def _constants(inputs):
-    """Which pairs are visible, how far apart they are, and what dropout multiplies them by."""
+    """Which pairs are visible, their positions, and what dropout multiplies them by."""
     shape, gain = inputs.allowed.shape, np.float64(1)
-    at = mask_twins.indices(shape, inputs.data.get("query_offset"))
     if rate := inputs.options.get("dropout_rate"):
         dropout = {n: x for n, x in (inputs.options | inputs.data).items() if "dropout" in n}
         gain = dropout_pattern("reference", shape, np.float32, **dropout) / (1 - rate)
-    return inputs.visible, np.abs(at.i - at.j).astype(np.float64), gain
+    return inputs.visible, *inputs.positions, gain
 
 
-def _exact(arrays, cotangents, softcap, visible, distance, gain):
+@functools.partial(jax.jit, static_argnums=0)
+def _hidden_by_score(twins, arrays, i, j):
+    entries = score_twins.entries(twins, arrays, i, j)
+    return score_twins.apply(twins, jnp.ones(i.shape), entries, i, j) == -jnp.inf
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _to_arrays(twins, arrays, shares, i, j):
+    """Sums each pair's share into the scores' arrays. One array of `shares` may serve for all."""
+    zeros = {name: jnp.zeros(arrays[name].shape) for twin in twins for name in twin.names}
+    shares = shares if isinstance(shares, dict) else dict.fromkeys(zeros, shares.astype(float))
+    return jax.vjp(lambda arrays: score_twins.entries(twins, arrays, i, j), zeros)[1](shares)[0]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _scored(twins, x, arrays, i, j):
+    """The scores, and their partial derivatives by the old score and by each pair's entries."""
+    fn = lambda x, entries: score_twins.apply(twins, x, entries, i, j)
+    new, pull_back = jax.vjp(fn, x, score_twins.entries(twins, arrays, i, j))
+    return new, *pull_back(jnp.ones_like(new))
+
+
+def _exact(arrays, cotangents, static, visible, i, j, gain):
     """Both passes by hand. Also returns, for gradients that are long sums, their terms' size.
 
     Such a sum may cancel to nearly nothing, so its one rounding is that of the terms' 2-norm.
     """
+    (softcap, twins), distance = static, np.abs(i - j)
     group = arrays["query"].shape[-2] // arrays["key"].shape[-2]
     q, d_output = arrays["query"].swapaxes(-2, -3), cotangents["output"].swapaxes(-2, -3)
     k, v = (np.repeat(arrays[name], group, -2).swapaxes(-2, -3) for name in ("key", "value"))
@@ -233,7 +281,12 @@ def _exact(arrays, cotangents, softcap, visible, distance, gain):
         scores = softcap * np.tanh(scores / softcap)
         steepness = 1 - (scores / softcap) ** 2
     scores = scores + np.where(visible, arrays.get("bias", 0), 0)
-    scores = np.where(visible, scores - per_head("alibi_slopes", 0) * distance, -np.inf)
+    scores, slope, by_entry = scores - per_head("alibi_slopes", 0) * distance, 1, {}
+    if twins:
+        with jax.enable_x64():
+            found = _scored(twins, scores, arrays, i, j)
+        scores, slope, by_entry = jax.tree.map(lambda x: np.where(visible, x, 0), found)
+    scores = np.where(visible, scores, -np.inf)
     sink = per_head("sinks", -np.inf)
     top = np.maximum(scores.max(-1, keepdims=True), sink)
     top = np.where(top == -np.inf, 0, top)
@@ -246,6 +299,7 @@ def _exact(arrays, cotangents, softcap, visible, distance, gain):
     if "lse" in cotangents:
         delta -= cotangents["lse"].mT[..., None]
     d_scores = weights * (d_weights - delta)
+    shares, d_scores = {name: d_scores * x for name, x in by_entry.items()}, d_scores * slope
     d_dots = d_scores * steepness * arrays["scale"]
     values = dict(
         output=((weights * gain) @ v).swapaxes(-2, -3),
@@ -265,6 +319,12 @@ def _exact(arrays, cotangents, softcap, visible, distance, gain):
         terms, shape = sums[name]
         total, squares = (_sum_to(x, shape).reshape(arrays[name].shape) for x in (terms, terms**2))
         values[name], sizes[name] = total, np.maximum(np.abs(total), np.sqrt(squares))
+    if twins:
+        with jax.enable_x64():
+            both = shares, jax.tree.map(np.square, shares)
+            totals, squares = (jax.device_get(_to_arrays(twins, arrays, x, i, j)) for x in both)
+        values |= totals
+        sizes |= {name: np.maximum(np.abs(x), np.sqrt(squares[name])) for name, x in totals.items()}
     return values, sizes
 
 
@@ -284,30 +344,63 @@ _tf32_einsum.defvjp(
 )
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
-def _plain(arrays, cotangents, softcap, tf32, visible, distance, gain):
+def _textbook(arrays, static, tf32, visible, i, j, gain):
     """Textbook attention, every step in the input dtype. Empty rows are blanked afterwards."""
-    dtype, sees = arrays["query"].dtype, visible.any(-1, keepdims=True)
-    einsum = _tf32_einsum if tf32 else _exact_einsum
+    (softcap, twins), dtype = static, arrays["query"].dtype
+    sees, einsum = visible.any(-1, keepdims=True), _tf32_einsum if tf32 else _exact_einsum
+    q, k, v = arrays["query"], arrays["key"], arrays["value"]
+    k, v = (jnp.repeat(x, q.shape[-2] // x.shape[-2], -2) for x in (k, v))
+    x = einsum("...tnd,...snd->...nts", q, k) * arrays["scale"]
+    if softcap is not None:
+        x = softcap * jnp.tanh(x / softcap)
+    if "bias" in arrays:
+        x += jnp.where(visible, arrays["bias"], 0)
+    if "alibi_slopes" in arrays:
+        x -= arrays["alibi_slopes"][:, None, None] * jnp.abs(i - j).astype(dtype)
+    if twins:
+        given = x, score_twins.entries(twins, arrays, i, j)
+        given = jax.tree.map(lambda x: jnp.where(visible, x, jax.lax.stop_gradient(x)), given)
+        x = score_twins.apply(twins, *given, i, j)
+    x, live = jnp.where(visible, x, -jnp.inf), sees
+    if "sinks" in arrays:
+        sinks = jnp.broadcast_to(arrays["sinks"][:, None, None], sees.shape)
+        x, live = jnp.concatenate([x, sinks], -1), True
+    x = jnp.where(live, x, 0)
+    weights = jnp.where(sees, jax.nn.softmax(x)[..., : k.shape[-3]], 0) * gain.astype(dtype)
+    lse = jnp.where(live, jax.nn.logsumexp(x, -1, keepdims=True), -jnp.inf)
+    return dict(output=einsum("...nts,...snd->...tnd", weights, v), lse=lse[..., 0].mT)
 
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _plain(arrays, cotangents, static, tf32, *constants):
     def forward(arrays):
-        q, k, v = arrays["query"], arrays["key"], arrays["value"]
-        k, v = (jnp.repeat(x, q.shape[-2] // x.shape[-2], -2) for x in (k, v))
-        x = einsum("...tnd,...snd->...nts", q, k) * arrays["scale"]
-        if softcap is not None:
-            x = softcap * jnp.tanh(x / softcap)
-        if "bias" in arrays:
-            x += jnp.where(visible, arrays["bias"], 0)
-        if "alibi_slopes" in arrays:
-            x -= arrays["alibi_slopes"][:, None, None] * distance.astype(dtype)
-        x, live = jnp.where(visible, x, -jnp.inf), sees
-        if "sinks" in arrays:
-            sinks = jnp.broadcast_to(arrays["sinks"][:, None, None], sees.shape)
-            x, live = jnp.concatenate([x, sinks], -1), True
-        x = jnp.where(live, x, 0)
-        weights = jnp.where(sees, jax.nn.softmax(x)[..., : k.shape[-3]], 0) * gain.astype(dtype)
-        lse = jnp.where(live, jax.nn.logsumexp(x, -1, keepdims=True), -jnp.inf)
-        results = dict(output=einsum("...nts,...snd->...tnd", weights, v), lse=lse[..., 0].mT)
+        results = _textbook(arrays, static, tf32, *constants)
         return {name: results[name] for name in cotangents}
 
     return with_gradients(forward, arrays, cotangents)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _plain_tangents(arrays, tangents, static, *constants):
+    return jax.jvp(lambda x: _textbook(x, static, False, *constants), (arrays,), (tangents,))[1]
+
+
+def expect_tangents(inputs, tangents):
+    """`expect` for forward mode. `tangents` has an entry for each of the inputs' arrays."""
+    dtype, static = inputs.arrays["query"].dtype, (inputs.options.get("softcap"), inputs.twins)
+    scale = inputs.options.get("scale", inputs.arrays["query"].shape[-1] ** -0.5)
+    given, constants = (
+        (dict(scale=scale) | inputs.arrays, dict(scale=0) | tangents),
+        _constants(inputs),
+    )
+    with jax.enable_x64():
+        values = jax.device_get(_plain_tangents(*jax.tree.map(_wide, given), static, *constants))
+    with np.errstate(over="ignore"):
+        narrow = jax.tree.map(lambda x: np.asarray(x).astype(dtype), given)
+    plain, rounding = _plain_tangents(*narrow, static, *constants), float(jnp.finfo(dtype).eps)
+    tolerances = {
+        name: 2 * np.abs(_wide(plain[name]) - x).max() + rounding * np.abs(x).max()
+        for name, x in values.items()
+    }
+    types = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in inputs.cotangents.items()}
+    return Expected(values, tolerances, types, inputs.unreached(inputs.visible))

@@ -21,6 +21,10 @@ def _late_keys(batch, head, i, j, size):
     return j >= size * batch
 
 
+def _diagonals(i, j, period):
+    return (i - j) // 40 % (period % 4 + 1) == 0
+
+
 class _Draw:
     def __init__(self, rng, case):
         self.rng, self.case = rng, case
@@ -61,6 +65,12 @@ class _Draw:
         density = blocks.repeat(64, -2).repeat(64, -1)[..., : shape[-2], : shape[-1]]
         return self.rng.random(shape) < density
 
+    def blocks(self):
+        size = [self.pick(1, 7, 32, 64, 128, 1000) for _ in range(2)]
+        counts = (-(-length // n) for length, n in zip((self.case.T, self.case.S), size))
+        shape = [self.pick(1, n, n) for n in (*self.case.batch, self.case.N, *counts)]
+        return twins.blocks(self.rng.random(shape) < self.pick(0.1, 0.6), size)
+
     def leaf(self):
         sizes = self.case.T, self.case.S
         return self.pick(
@@ -72,6 +82,8 @@ class _Draw:
             lambda: twins.padding(*self.either_or_both(*(self.ids(n, 0, 3) > 0 for n in sizes))),
             lambda: twins.segments(*(self.ids(n, -1, 3) for n in sizes)),
             lambda: twins.dense(self.array()),
+            self.blocks,
+            lambda: twins.elementwise(_diagonals, self.size()[..., None, None, None]),
             lambda: twins.from_function(
                 self.pick(_checkered, _early_rows, _late_keys), self.rng.integers(1, 70)
             ),

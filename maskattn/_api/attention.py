@@ -17,6 +17,7 @@ from maskattn._base.records import maybe
 from maskattn._math import softmax
 from maskattn._problem.masks import Mask
 from maskattn._problem.problem import Results
+from maskattn._problem.scores import Scores
 from maskattn._sharding import explicit, placement
 from maskattn._sharding.layout import Layout
 from maskattn._transforms import autodiff
@@ -81,6 +82,7 @@ def dot_product_attention(
     softcap: float | None = None,
     sinks: ArrayLike | None = None,
     alibi_slopes: ArrayLike | None = None,
+    score: Scores = None,
     dropout_rate: float = 0.0,
     dropout_rng: jax.Array | None = None,
     broadcast_dropout: bool = False,
@@ -112,6 +114,7 @@ def dot_product_attention(
       softcap: Caps scaled scores as `softcap * tanh(x / softcap)`, before bias and ALiBi.
       sinks: `[N]`: a logit for each head that joins the softmax's denominator.
       alibi_slopes: `[N]`: adds `-slope * |i - j|`.
+      score: A `scores.Score`, or a tuple of them, which run in order after bias and ALiBi.
       dropout_rate: The share of weights that is dropped.
       dropout_rng: A PRNG key. One key gives the same pattern on every implementation.
       broadcast_dropout: Shares the pattern between all batch entries and heads.

@@ -18,6 +18,7 @@ from maskattn._problem.frame import Frame
 from maskattn._problem.masks import Mask
 from maskattn._problem.problem import Problem, Results
 from maskattn._problem.query_tiles import QueryTiles
+from maskattn._problem.scores import as_scores
 from maskattn._problem.scoring import Dropout, Scoring
 
 FLOAT8 = jnp.dtype(jnp.float8_e4m3fn)
@@ -209,6 +210,7 @@ def _scoring(
     if options.alibi_slopes is not None:
         frame.require_alignment("alibi_slopes")
         steps.append(terms.Alibi(_per_head("alibi_slopes", options.alibi_slopes, frame, dtype)))
+    steps += [score._compile(frame, dtype) for score in as_scores(options.score)]
     rate = checks.number("dropout_rate", options.dropout_rate)
     if not 0 <= rate < 1:
         raise ValueError(f"dropout_rate must be at least 0 and below 1, got {rate}")

@@ -15,8 +15,10 @@ from maskattn._api.options import Implementation
 from maskattn._backends.platforms import CudaOr, Refusal, WarnsOnCuda
 from maskattn._backends.xla import Xla
 from maskattn._base import checks, compat
+from maskattn._base.records import maybe
 from maskattn._config import Pallas
-from maskattn._problem.problem import Backend, Problem
+from maskattn._problem.problem import Backend, WithTangent
+from maskattn._problem.programs import programs_in
 from maskattn._transforms import symbolic
 
 if TYPE_CHECKING:
@@ -52,17 +54,20 @@ _LOWERED_FOR_GPU = (
 _warned: set[str] = set()
 
 
-class Choice(NamedTuple):
+class Choice[B: Backend](NamedTuple):
     name: str
     reason: str
-    backend: Backend | None = None  # None stands for the reference.
+    backend: B | None = None  # None stands for the reference.
     tiled: Xla | Kernels | None = None  # What is inside `backend`, and knows the tiles.
     is_fallback: bool = False
     is_interpreted: bool = False
 
 
-def choose(call: Call, implementation: object) -> Choice:
-    """`select`, with a warning the first time that a GPU has to do without the kernels."""
+def choose(call: Call, implementation: object) -> Choice[WithTangent]:
+    """`select`, with a warning the first time that a GPU has to do without the kernels.
+
+    Its backend takes symbolic sizes, and has a tangent pass.
+    """
     choice = select(call, implementation)
     if choice.is_fallback and choice.reason not in _warned:
         checks.warn(
@@ -70,10 +75,11 @@ def choose(call: Call, implementation: object) -> Choice:
             'implementation="xla" to accept that without this warning.'
         )
         _warned.add(choice.reason)
-    return choice._replace(backend=choice.backend and symbolic.AnySize(choice.backend))
+    whole = lambda backend: symbolic.AnySize(backend, Xla(call.precision))
+    return choice._replace(backend=maybe(whole, choice.backend))  # type: ignore[return-value]
 
 
-def select(call: Call, implementation: object) -> Choice:
+def select(call: Call, implementation: object) -> Choice[Backend]:
     reason = "it was asked for"
     if implementation is None and os.environ.get(DEFAULT_VARIABLE):
         implementation = _checked(DEFAULT_VARIABLE, os.environ[DEFAULT_VARIABLE])
@@ -101,7 +107,7 @@ def select(call: Call, implementation: object) -> Choice:
 
     config = implementation if isinstance(implementation, Pallas) else Pallas()
     try:
-        kernels = _kernels(config, call.unmasked)
+        kernels = _kernels(config, call)
     except UnsupportedError as why:
         if implementation is None:
             return Choice("xla", str(why), xla, xla, is_fallback=True)
@@ -133,10 +139,11 @@ def _checked(name: str, implementation: object) -> Implementation:
     return implementation
 
 
-def _kernels(config: Pallas, problem: Problem) -> Kernels:
+def _kernels(config: Pallas, call: Call) -> Kernels:
     # Importing Pallas takes a while, which a program without a GPU is spared.
     from maskattn.pallas.backend import Kernels
     from maskattn.pallas.gpu import Gpu, UnsupportedError
+    from maskattn.pallas.parts import arithmetic
 
     present = compat.device_arch()
     if present is None and config.arch is None and not config.interpret:
@@ -147,10 +154,12 @@ def _kernels(config: Pallas, problem: Problem) -> Kernels:
     is_flagged = bool(_DETERMINISTIC_FLAG.search(os.environ.get("XLA_FLAGS", "")))
     tiles = config.forward_tiles, config.backward_tiles
     kernels = Kernels(gpu, config.reproducible or is_flagged, *tiles, config.persistent)
-    problem = symbolic.piece(problem)
+    problem = symbolic.piece(call.unmasked)
     if checks.is_symbolic(*(shape := problem.source.key.shape)):
         raise UnsupportedError(
             f"the kernels need a fixed number of pages, got key_pages of shape {shape[-4:]}"
         )
+    for program in programs_in((call.mask, problem)):
+        arithmetic.check(program)
     kernels.check(problem)
     return kernels

@@ -102,8 +102,9 @@ class Explanation:
     def __repr__(self) -> str:
         batch, heads, rows, columns = self.tiles.shape
         skipped = self.empty_tiles / max(self.tiles.size, 1)
+        tangent = 'forward mode: tangents run on "xla"\n' if self.implementation == "pallas" else ""
         return (
-            f"implementation: {self.implementation}, since {self.reason}\n"
+            f"implementation: {self.implementation}, since {self.reason}\n{tangent}"
             f"tiles: {rows} x {columns} of {self.tile_shape[0]} queries x {self.tile_shape[1]} "
             f"keys, for a batch of {batch} and {heads} heads\n"
             f"{self.full_tiles} full, {self.partial_tiles} partial, {self.empty_tiles} empty"

@@ -12,6 +12,7 @@ from maskattn._base.records import record
 from maskattn._config import Pallas
 from maskattn._problem.masks import Mask
 from maskattn._problem.query_tiles import QueryTiles
+from maskattn._problem.scores import Scores
 
 type Implementation = str | Pallas | None
 type Attended = jax.Array | tuple[jax.Array, jax.Array]  # With the log-sum-exp, if it is asked for.
@@ -38,6 +39,7 @@ class Options:
     dropout_rng: jax.Array | None = None
     broadcast_dropout: bool = False
     precision: PrecisionLike = None
+    score: Scores = None
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any]) -> Self:
@@ -66,6 +68,7 @@ class ScoreKeywords(TypedDict, total=False):
     scale: ArrayLike | None
     implementation: Implementation
     softcap: float | None
+    score: Scores
     sinks: ArrayLike | None
     alibi_slopes: ArrayLike | None
     dropout_rate: float

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.lax import PrecisionLike
 
+from maskattn._base.records import OPERAND, axes_of
 from maskattn._problem.problem import Problem, Results
 from maskattn._problem.tile import ArrayTile
 
@@ -32,20 +33,30 @@ def weigh(
     visible = allowed = jnp.broadcast_to(allowed, shape)
     for shown in (term.shows() for term in scoring.terms):
         visible = visible if shown is None else visible & shown
-    seen, sees = (x.mT[..., None] for x in (allowed.any(-2), visible.any(-1)))
-
-    query = jnp.where(sees, problem.query, 0).astype(dtype)
+    pairs, seen = ArrayTile(shape, problem.coordinates), allowed.any(-2).mT[..., None]
     key = jnp.where(seen, _per_head(problem, problem.source.key), 0)
-    if einsum is None:
-        x = jnp.einsum("...tnd,...snd->...nts", query, key, precision=precision)
-    else:
-        narrow = problem.query.dtype
-        x = einsum("...qhd,...khd->...hqk", query.astype(narrow), key.astype(narrow)).astype(dtype)
-    pairs = ArrayTile(shape, problem.coordinates)
     i, j = pairs.per_query(pairs.coordinates.query_position), pairs.per_key(lambda s: s)
-    x = jnp.where(visible, x, 0) * scoring.scale
-    for term in scoring.terms:
-        x = term.define(x, i, j)
+
+    def score(visible: jax.Array, einsum: Einsum | None) -> jax.Array:
+        def cut(x: jax.Array, axes: str) -> jax.Array:
+            return jnp.where(visible, x, jax.lax.stop_gradient(x)) if axes == OPERAND else x
+
+        query = jnp.where(visible.any(-1).mT[..., None], problem.query, 0).astype(dtype)
+        if einsum is None:
+            x = jnp.einsum("...tnd,...snd->...nts", query, key, precision=precision)
+        else:
+            narrow = problem.query.dtype
+            x = einsum("...qhd,...khd->...hqk", query.astype(narrow), key.astype(narrow))
+        x = jnp.where(visible, x.astype(dtype), 0) * scoring.scale
+        for term in scoring.terms:
+            if term.may_give_infinity:  # What it gives at a hidden pair must reach no gradient.
+                x, term = jax.tree.map(cut, (x, term), axes_of((x, term)))
+            x = term.define(x, i, j)
+        return x
+
+    if any(term.may_give_infinity for term in scoring.terms):
+        visible &= score(visible, None) != -jnp.inf
+    x, sees = score(visible, einsum), visible.any(-1).mT[..., None]
 
     # No step makes an infinity, which `jax.debug_infs` would report.
     lowest, column = jnp.finfo(dtype).min, (*shape[:-1], 1)

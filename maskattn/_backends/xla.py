@@ -23,9 +23,17 @@ from maskattn._math.softmax import Base, Softmax, by_row
 from maskattn._problem import coverage, schedule
 from maskattn._problem.coordinates import Grid
 from maskattn._problem.patterns import Pattern
-from maskattn._problem.problem import Cotangent, Gradients, Problem, Results, Wanted
+from maskattn._problem.problem import (
+    Cotangent,
+    Direction,
+    Gradients,
+    Problem,
+    Results,
+    Wanted,
+    padded,
+)
 from maskattn._problem.ranges import Range
-from maskattn._problem.tile import ArrayTile
+from maskattn._problem.tile import ArrayTile, Share, Sparse
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,10 +46,19 @@ class Xla:
 
     def forward(self, problem: Problem) -> Results:
         loop = _Loop.over(problem, problem.batch, self)
-        start = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), loop.problem.result_types())
-        done = loop.each_row(_forward_row, start)
-        rows = slice(problem.queries)
-        return problem.marked(Results(done.output[..., rows, :, :], done.lse[..., rows]))
+        return problem.marked(loop.results(_forward_row, problem.query.dtype))
+
+    def tangent(self, problem: Problem, direction: Direction) -> Results:
+        loop = _Loop.over(problem, direction.batch, self)
+        queries, keys = loop.grid.padded
+        direction = Direction(
+            pad_to(direction.normaliser, -1, queries, jnp.inf),
+            maybe(lambda x: pad_to(x, -3, queries), direction.query),
+            maybe(lambda x: x.addressable(keys), direction.source),
+            padded(direction.terms, loop.grid),
+        )
+        row = functools.partial(_tangent_row, direction=direction)
+        return loop.results(row, problem.score_dtype)
 
     def backward(self, problem: Problem, cotangent: Cotangent, wanted: Wanted) -> Gradients:
         loop, batch = _Loop.over(problem, cotangent.batch, self), cotangent.batch
@@ -96,6 +113,16 @@ class _Loop:
             whole = ArrayTile((*batch, problem.heads, *grid.padded), at)
             plan = plan._replace(seen_keys=coverage.seen_keys(pattern, whole))
         return _Loop(problem, (*batch, problem.heads), box, plan, xla)
+
+    def results(self, body: Callable[[_Row, Results], Results], dtype: jnp.dtype) -> Results:
+        """Runs a `body` that puts each row's results."""
+        (*batch, heads), problem, rows = self.owners, self.problem, self.grid.padded[0]
+        start = Results(
+            jnp.zeros((*batch, rows, heads, problem.head_sizes[1]), dtype),
+            jnp.zeros((*batch, heads, rows), problem.score_dtype),
+        )
+        done, queries = self.each_row(body, start), self.grid.queries
+        return Results(done.output[..., :queries, :, :], done.lse[..., :queries])
 
     def each_row[T](self, body: Callable[[_Row, T], T], start: T) -> T:
         counts = *(n // size for n, size in zip(self.owners, self.box)), self.grid.shape[0]
@@ -222,6 +249,12 @@ def _add_at(x: jax.Array, start: list[jax.Array], sizes: list[int], block: jax.A
     return lax.dynamic_update_slice(x, total, start)
 
 
+def _add_share(x: jax.Array, tile: ArrayTile, share: Share) -> jax.Array:
+    if isinstance(share, Sparse) and share.entry is not None:
+        return tile.scatter(x, share)
+    return _add_at(x, *tile.window(x.shape), share.dense() if isinstance(share, Sparse) else share)
+
+
 def _forward_row(row: _Row, results: Results) -> Results:
     problem = row.loop.problem
     source, scoring, query = problem.source, problem.whole_scoring, row.queries(problem.query)
@@ -257,7 +290,7 @@ def _backward_row(row: _Row, sums: Gradients, cotangent: Cotangent) -> Gradients
     def step(tile: ArrayTile, pattern: Pattern | None, sums: Gradients) -> Gradients:
         keys = row.zero_unseen(row.keys(source.key, tile), tile, pattern)
         scored = scoring.score(tile, row.matmul("qd,kd->qk", query, keys), pattern, Base())
-        weights = Base().weights(scored.scores, normaliser)
+        weights = scoring.weights(scored, normaliser, Base())
         d_weights = row.matmul("qd,kd->qk", d_output, row.keys(source.value, tile))
         d_dots, shares = scoring.backward(tile, scored, weights, d_weights, delta, list(sums.terms))
         d_values = row.matmul("qk,qd->kd", scoring.drop(tile, weights), d_output)
@@ -265,10 +298,44 @@ def _backward_row(row: _Row, sums: Gradients, cotangent: Cotangent) -> Gradients
             sums.query + row.matmul("qk,kd->qd", d_dots, keys),
             row.add(sums.key, tile, row.matmul("qk,qd->kd", d_dots, query), by_key=True),
             row.add(sums.value, tile, d_values, by_key=True),
-            {n: _add_at(x, *tile.window(x.shape), shares[n]) for n, x in sums.terms.items()},
+            {n: _add_share(x, tile, shares[n]) for n, x in sums.terms.items()},
         )
 
     start = dataclasses.replace(sums, query=jnp.zeros(query.shape, problem.score_dtype))
     done = row.each_tile(step, start)
     d_query = row.add(sums.query, row.tile(0), done.query, by_key=False)
     return dataclasses.replace(done, query=d_query)
+
+
+def _tangent_row(row: _Row, results: Results, direction: Direction) -> Results:
+    problem, moved = row.loop.problem, direction.source
+    source, scoring, query = problem.source, problem.whole_scoring, row.queries(problem.query)
+    d_query, normaliser = maybe(row.queries, direction.query), direction.normaliser[..., None]
+    normaliser = row.per_query(normaliser)[..., None]
+    terms = (None,) * len(source.terms) + direction.terms
+
+    def step(tile: ArrayTile, pattern: Pattern | None, sums: Results) -> Results:
+        keys = row.keys(source.key, tile)
+        dots = row.matmul("qd,kd->qk", query, keys)
+        d_dots = jnp.zeros_like(dots) if d_query is None else row.matmul("qd,kd->qk", d_query, keys)
+        if moved is not None:
+            d_dots += row.matmul("qd,kd->qk", query, row.keys(moved.key, tile))
+        scored = scoring.score(tile, dots, pattern, Base())
+        weights = jnp.where(normaliser == jnp.inf, 0, Base().weights(scored.scores, normaliser))
+        d_scores = scoring.tangent(tile, scored, d_dots, terms)
+        # Both sums round alike, so that what is common to a row's tangents cancels.
+        narrow = jnp.finfo(query.dtype)
+        d_weights = jnp.where(weights == 0, 0, weights * d_scores)
+        d_weights = lax.reduce_precision(d_weights, narrow.nexp, narrow.nmant)
+        output = sums.output
+        for factor, stored in (d_weights, source), (weights, moved):
+            if stored is not None:
+                values = row.keys(stored.value, tile)[..., : source.value_size]
+                values = row.zero_unseen(values, tile, pattern)
+                output += row.matmul("qk,kd->qd", scoring.drop(tile, factor), values)
+        return Results(output, sums.lse + d_weights.sum(-1))
+
+    zeros = jnp.zeros((*query.shape[:-1], problem.head_sizes[1]), problem.score_dtype)
+    sums = row.each_tile(step, Results(zeros, zeros[..., 0]))
+    gain = scoring.dropout_gain * (1 if source.gain is None else row.tile(0).read(source.gain))
+    return row.put(results, sums.output * gain, sums.lse)

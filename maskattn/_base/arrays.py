@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import ArrayLike
 
 WORD = 32  # Keys in one word of a packed mask.
 
@@ -54,6 +55,12 @@ def broadcast_index(index: Sequence[Index], shape: Sequence[int]) -> tuple[Index
 def negate(x: jax.Array) -> jax.Array:
     """`~x`, which Mosaic GPU cannot lower for booleans."""
     return x ^ True
+
+
+def where(condition: ArrayLike, x: ArrayLike, y: ArrayLike) -> jax.Array:
+    """`jnp.where`. Mosaic GPU does not broadcast a scalar condition by itself."""
+    shape = jnp.broadcast_shapes(*map(jnp.shape, (condition, x, y)))
+    return jnp.where(jnp.broadcast_to(condition, shape), x, y)
 
 
 def pad_to(x: jax.Array, axis: int, size: int, fill: float | None = 0) -> jax.Array:

@@ -91,6 +91,16 @@ def int32s(name: str, x: object, low: int | None = None, high: int | None = None
     return np.asarray(x, np.int32) if isinstance(x, np.ndarray | np.generic) else x.astype(np.int32)
 
 
+def warn_if_narrowed(name: str, x: AnyArray, dtype: np.dtype) -> None:
+    """Warns of known integers that do not fit the `dtype` in which they will be used."""
+    values = known(x) if x.dtype != dtype and dtype.kind in "iu" else None
+    if values is not None and (values.astype(dtype) != values).any():
+        warn(
+            f"{name} must fit {dtype}, got values from {values.min()} to {values.max()}, which "
+            "will change. Renumber them; masks.segments takes ids of any size."
+        )
+
+
 def flags(name: str, x: object) -> AnyArray:
     """`x` as booleans. A tokenizer's integer zeros and ones are taken too."""
     x = array(name, x)

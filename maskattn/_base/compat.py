@@ -3,13 +3,14 @@
 import contextlib
 import functools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from jax._src import dispatch
 from jax.extend.backend import get_default_device
-from jax.extend.core import primitives
+from jax.extend.core import Primitive, primitives
 
 
 @contextlib.contextmanager
@@ -65,6 +66,11 @@ def einsum_by(
     return functools.partial(jax.numpy.einsum, precision=precision, _dot_general=dot_general)
 
 
+def lower_with_devices(primitive: Primitive) -> None:
+    """Tells `jit` that the primitive may lower to a `custom_partitioning`, which needs them."""
+    dispatch.prim_requires_devices_during_lowering.add(primitive)
+
+
 def parts_by_device(x: jax.ShapeDtypeStruct) -> np.ndarray:
     """`[device, axis]`: which part of each axis a device holds. One row if `x` is not split."""
     # The public `devices_indices_map` fails inside a `shard_map` over some of a mesh's axes.
@@ -105,6 +111,71 @@ def as_mma_lhs(x: jax.Array) -> jax.Array:
         registers = array.registers.reshape(target.registers_shape(array.shape))
         return mgpu.FragmentedArray(_registers=registers, _layout=target, _is_signed=None)
 
-    relabel.interpreted = lambda array: [array]  # type: ignore[attr-defined]
+    relabel.interpreted = lambda array: array  # type: ignore[attr-defined]
     result = plgpu.ShapeDtypeStruct(x.shape, x.dtype, layout=layout)
     return plgpu.inline_mgpu(arg_types=(plgpu.Layout.WGMMA,), return_type=result)(relabel)(x)
+
+
+# Pallas has no names for a load or an atomic add at an index for each pair of a tile.
+
+
+def gather(ref: Any, indices: Sequence[jax.Array]) -> jax.Array:
+    """`ref[indices]`, which must be in range, of float32 or of int8. The latter comes as int32."""
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+    from jaxlib.mlir import ir
+    from jaxlib.mlir.dialects import arith, memref
+
+    is_float, layout = ref.dtype == np.float32, plgpu.Layout.WGMMA
+    dtype = np.dtype(np.float32 if is_float else np.int32)
+
+    def load(_: object, ref: Any, *indices: Any) -> Any:
+        found = [memref.load(ref, at) for at in _own_indices(indices)]
+        if not is_float:
+            found = [arith.extsi(ir.IntegerType.get_signless(32), x) for x in found]
+        is_signed = None if is_float else True
+        return indices[0].foreach(lambda *_: found.pop(0), create_array=True, is_signed=is_signed)
+
+    load.interpreted = lambda table, *at: table[_in_range(table, at)].astype(dtype)  # type: ignore[attr-defined]
+    read_only = plgpu.RefType(write=False) if hasattr(plgpu.RefType, "write") else plgpu.RefType()
+    types = read_only, *[layout] * len(indices)
+    result = plgpu.ShapeDtypeStruct(indices[0].shape, dtype, layout=layout)
+    return plgpu.inline_mgpu(arg_types=types, return_type=result)(load)(ref, *indices)
+
+
+def scatter_add(ref: Any, indices: Sequence[jax.Array], values: jax.Array) -> None:
+    """Adds those float32 `values` that are not 0 to `ref[indices]`, atomically."""
+    from jax.experimental.mosaic.gpu import utils
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+    from jaxlib.mlir import ir
+    from jaxlib.mlir.dialects import llvm
+
+    code = "{ .reg .pred p; setp.neu.f32 p, $1, 0f00000000; @p red.global.add.f32 [$0], $1; }"
+
+    def add(_: object, ref: Any, values: Any, *indices: Any) -> None:
+        for value, at in zip(_own_values(values), _own_indices(indices), strict=True):
+            entry, void = utils.memref_ptr(utils.memref_slice(ref, at)), ir.Type.parse("!llvm.void")
+            llvm.inline_asm(void, [entry, value], code, "l,f", has_side_effects=True)
+
+    add.interpreted = lambda table, x, *at: np.add.at(table, _in_range(table, at), x)  # type: ignore[attr-defined]
+    types = plgpu.RefType(), *[plgpu.Layout.WGMMA] * (1 + len(indices))
+    plgpu.inline_mgpu(arg_types=types)(add)(ref, values, *indices)
+
+
+def _own_values(tile: Any) -> list[Any]:
+    """Those of a tile that this thread holds."""
+    found: list[Any] = []
+    tile.foreach(lambda x, _: found.append(x))
+    return found
+
+
+def _own_indices(tiles: Sequence[Any]) -> list[tuple[Any, ...]]:
+    from jaxlib.mlir import ir
+    from jaxlib.mlir.dialects import arith
+
+    cast = lambda x: arith.index_castui(ir.IndexType.get(), x)
+    return list(zip(*(map(cast, _own_values(tile)) for tile in tiles), strict=True))
+
+
+def _in_range(table: np.ndarray, at: tuple[np.ndarray, ...]) -> tuple[np.ndarray, ...]:
+    np.ravel_multi_index(at, table.shape)  # It raises even for a negative index.
+    return at

@@ -7,6 +7,7 @@ the axes that follow, one letter each:
   k  tokens of K or V  w  keys, packed into words  -  none of these
 
 An *operand* is an array with the axes "nts", each of full size or 1. That is the default.
+A *table* has the axes "nt-", and each pair looks up its own entry on the last.
 """
 
 import dataclasses
@@ -16,6 +17,7 @@ from typing import Any, dataclass_transform
 import jax
 
 OPERAND = "nts"
+TABLE = "nt-"
 
 
 def static(*, default: Any = dataclasses.MISSING) -> Any:

@@ -1,8 +1,8 @@
-"""Fits a caller's mask and bias to a step through a cache, and warns of what does not fit."""
+"""Fits a caller's mask, bias and scores to a step through a cache, and warns of misfits."""
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +10,14 @@ import numpy as np
 
 from maskattn import masks
 from maskattn._base import checks as _checks
+from maskattn._base.arrays import cdiv
 from maskattn._cache import storage
 from maskattn._problem import masks as _masks
+from maskattn._problem.blocks import BlockMask
+from maskattn._problem.elementwise import Function
+from maskattn._problem.frame import Frame
 from maskattn._problem.masks import Mask
+from maskattn._problem.scores import Score
 
 
 def parts(mask: Mask | None) -> list[Mask]:
@@ -72,9 +77,30 @@ def mask_over_slots(mask: Mask, capacity: int) -> Mask:
             case _masks.Segments():
                 digits = tuple(pad("masks.segments' key_ids", x) for x in part.key_digits)
                 return dataclasses.replace(part, key_digits=digits)
-        return part
+            case BlockMask() if part.array.shape[-1:] == (cdiv(capacity, part.size[1]),):
+                spare = cdiv(storage.num_slots(capacity), part.size[1]) - part.array.shape[-1]
+                widths = [(0, 0)] * (part.array.ndim - 1) + [(0, spare)]
+                return dataclasses.replace(part, array=jnp.pad(part.array, widths))
+        return arrays_over_slots(part, capacity)
 
     return map_parts(fit, mask)
+
+
+def arrays_over_slots[P: Mask | Score](part: P, capacity: int) -> P:
+    """`over_slots` for the arrays of an elementwise mask or score."""
+    if not isinstance(part, Function):
+        return part
+    return jax.tree.map(lambda x: over_slots(f"{part.program.name}'s arrays", x, capacity), part)
+
+
+def map_rows[P: Mask | Score](fn: Callable[[jax.Array], jax.Array], part: P, frame: Frame) -> P:
+    """Applies `fn` to what an elementwise part, or blocks, hold as `[..., N, T, :]`."""
+    if isinstance(part, Function):
+        return jax.tree.map(lambda x: fn(frame.per_pair(f"{part.program.name}'s arrays", x)), part)
+    if isinstance(part, BlockMask) and (shown := part.operand(frame)).shape[-2] > 1:
+        rows = jnp.repeat(shown, part.size[0], -2, total_repeat_length=frame.queries)
+        return dataclasses.replace(part, array=fn(rows), size=(1, part.size[1]))
+    return part
 
 
 def refuse_positions(part: Mask) -> None:
@@ -86,13 +112,22 @@ def refuse_positions(part: Mask) -> None:
         )
 
 
-def check_rolling(bias: object, mask: Mask | None, window: int) -> None:
+def check_rolling(bias: object, mask: Mask | None, scores: Sequence[Score], window: int) -> None:
     """A rolling cache has no lasting slots to address, so only a key's distance can count."""
     if bias is not None:
         raise ValueError(
             "A rolling cache takes no bias, since its slots are reused. Use alibi_slopes, or a"
             " cache with no window."
         )
+    for score in (x for x in scores if isinstance(x, Function)):
+        by_key = any(x.shape[-1:] > (1,) for x in score.arrays)
+        if by_key or not score.program.is_shift_invariant:
+            came = "an array with an entry a key" if by_key else "another use of i or j"
+            raise ValueError(
+                "With a rolling cache, whose slots are reused, scores.elementwise can tell keys"
+                f" apart only by i - j or by comparing i with j, but got {came}. Rewrite fn so, or"
+                " use a cache with no window."
+            )
     for part in parts(mask):
         if not isinstance(part, _masks.Causal | _masks.Window):
             raise ValueError(
@@ -116,12 +151,12 @@ def warn_if_padding_counts(
     """Warns where padding that takes slots makes a step differ from the run without padding.
 
     `real [..., n]` marks the real tokens among consecutive slots. `has_distances` says whether
-    ALiBi or a rolling cache's window measures distances between slots.
+    a score, ALiBi or a rolling cache's window measures distances between slots.
     """
     if real is None or real.shape[-1] < 2:
         return
     names = dict.fromkeys(filter(None, map(_counts_from_first_slot, parts(mask))))
-    has_distances |= any(isinstance(part, _masks.Window) for part in parts(mask))
+    has_distances |= any(isinstance(part, _masks.Window | Function) for part in parts(mask))
     if not names and not has_distances:
         return
     if (values := _checks.known(real)) is None:
@@ -142,9 +177,9 @@ def warn_if_padding_counts(
         )
     elif has_distances and (resumes & np.logical_or.accumulate(values, -1)[..., :-1]).any():
         _checks.warn(
-            "With a cache, windows and ALiBi count slots, and padding between the real tokens of a"
-            " step takes some, so the result is not that of the run without padding. Pad a step"
-            " only at its ends."
+            "With a cache, windows, ALiBi and scores count slots, and padding between the real"
+            " tokens of a step takes some, so the result is not that of the run without padding."
+            " Pad a step only at its ends."
         )
 
 
@@ -157,4 +192,6 @@ def _counts_from_first_slot(part: Mask) -> str | None:
             return "masks.prefix"
         case _masks.Function() if all(np.ndim(x) == 0 for x in jax.tree.leaves(part.arrays)):
             return "masks.from_function"
+        case Function() if not (part.program.is_shift_invariant or part.arrays):
+            return part.program.name
     return None

@@ -209,7 +209,7 @@ class KVCache:
                 last tokens, as in cross-attention.
             return_residual: also returns the log-sum-exp.
             **keywords: for `dot_product_attention`: `scale`, `softcap`, `sinks`, `alibi_slopes`,
-                `implementation`, `precision` and the dropout arguments.
+                `score`, `implementation`, `precision` and the dropout arguments.
 
         Returns:
             As `dot_product_attention`, but NaN for a sequence that has overflowed.

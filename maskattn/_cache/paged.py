@@ -22,6 +22,7 @@ from maskattn._problem import masks as _masks
 from maskattn._problem.frame import Frame
 from maskattn._problem.masks import Mask
 from maskattn._problem.query_tiles import QueryTiles
+from maskattn._problem.scores import Score, Scores, as_scores
 from maskattn._sharding import explicit
 
 _FAILED = -1  # The length of a sequence whose tokens could not be written.
@@ -41,6 +42,7 @@ class _PagedKeywords(TypedDict, total=False):
     softcap: float | None
     sinks: ArrayLike | None
     alibi_slopes: ArrayLike | None
+    score: Scores
     key_scale: ArrayLike | None
     value_scale: ArrayLike | None
     implementation: Implementation
@@ -86,6 +88,7 @@ def paged_attention(
     softcap: float | None = None,
     sinks: ArrayLike | None = None,
     alibi_slopes: ArrayLike | None = None,
+    score: Scores = None,
     key_scale: ArrayLike | None = None,
     value_scale: ArrayLike | None = None,
     implementation: Implementation = None,
@@ -113,7 +116,7 @@ def paged_attention(
         masks and bias, the batch is the `B` sequences, and the queries are all `tokens` rows.
       value_head_dim: With no `value_pages`, how many of the keys' first features are the values.
       causal_step: False leaves the order to `mask`, so the queries need not be the last tokens.
-      scale: As in `dot_product_attention`, as are `softcap`, `sinks` and `alibi_slopes`.
+      scale: As in `dot_product_attention`, as are `softcap`, `sinks`, `alibi_slopes` and `score`.
       local_window_size: How many tokens before itself a query sees.
       key_scale: For float8 pages, a scalar or `[K]` that the keys are multiplied by; 1 by default.
       value_scale: The same for the values.
@@ -436,7 +439,8 @@ def _move_pair_rows(x: jax.Array, rows: jax.Array) -> jax.Array:
 def _move_option_rows(options: Options, rows: jax.Array, frame: Frame) -> Options:
     pairs = lambda x: _move_pair_rows(frame.per_pair("bias", _call.check_bias(x)), rows)
     mask = addressing.map_parts(lambda part: _move_mask_rows(part, rows, frame), options.mask)
-    return dataclasses.replace(options, bias=maybe(pairs, options.bias), mask=mask)
+    score = tuple(_move_part_rows(x, rows, frame) for x in as_scores(options.score))
+    return dataclasses.replace(options, bias=maybe(pairs, options.bias), mask=mask, score=score)
 
 
 def _move_mask_rows(part: Mask, rows: jax.Array, frame: Frame) -> Mask:
@@ -458,4 +462,8 @@ def _move_mask_rows(part: Mask, rows: jax.Array, frame: Frame) -> Mask:
             return masks.padding(query=per_query(part.name, shown))
         case _masks.Dense():
             return masks.dense(_move_pair_rows(frame.per_pair("mask", part.array), rows))
-    return part
+    return _move_part_rows(part, rows, frame)
+
+
+def _move_part_rows[P: Mask | Score](part: P, rows: jax.Array, frame: Frame) -> P:
+    return addressing.map_rows(lambda x: _move_pair_rows(x, rows), part, frame)

@@ -17,6 +17,7 @@ from maskattn._api.options import Attended, Options, Stored
 from maskattn._base import checks as _checks
 from maskattn._cache import addressing, checks, fp8, storage
 from maskattn._problem.masks import Held
+from maskattn._problem.scores import as_scores
 
 if TYPE_CHECKING:
     from maskattn._cache.kv_cache import KVCache
@@ -46,15 +47,17 @@ def attend_to_cache(
     `run` stands in for `attention.attend`, and `in_order` gives it the keys oldest first.
     """
     mask, bias = addressing.step_mask(options.mask, causal_step), options.bias
-    length, has_alibi = query.shape[-3], options.alibi_slopes is not None
+    length, scores = query.shape[-3], as_scores(options.score)
+    reads_positions = options.alibi_slopes is not None or any(x._reads_positions for x in scores)
     real = None if valid is None else storage.shard_like(valid.real, cache.valid)
     end = length - cache.trailing_padding  # One past the last real query.
     failures = [cache.overflowed, fp8.unusable(cache.key_scale, cache.value_scale)]
     if cache.window is None:
         seen = _linear(cache, end, mask)
         bias = None if bias is None else addressing.over_slots("bias", bias, cache.capacity)
+        scores = tuple(addressing.arrays_over_slots(x, cache.capacity) for x in scores)
     else:
-        addressing.check_rolling(bias, mask, cache.window)
+        addressing.check_rolling(bias, mask, scores, cache.window)
         if length > longest_step(cache):
             raise ValueError(
                 f"query has {length} tokens, but a rolling cache of capacity {cache.capacity}"
@@ -63,7 +66,7 @@ def attend_to_cache(
             )
         windowed = addressing.both(masks.window(left=cache.window - 1, right=None), mask)
         by_age = _visible_by_age(cache, windowed)
-        as_it_lies = length == 1 and not (in_order or has_alibi)
+        as_it_lies = length == 1 and not (in_order or reads_positions)
         seen = _ring(cache, by_age) if as_it_lies else _unrolled(cache, end, windowed)
         failures.append(_needs_evicted(cache, end, real, by_age))
     if valid is not None:
@@ -75,10 +78,12 @@ def attend_to_cache(
     # Under `jit` the cache is traced, and only this step's padding can still be known.
     is_known = cache.window is None and not isinstance(cache.valid, jax.core.Tracer)
     tokens = cache.valid if is_known else None if valid is None else valid.given
-    has_distances = has_alibi or cache.window is not None
+    has_distances = reads_positions or cache.window is not None
     addressing.warn_if_padding_counts(mask, tokens, has_distances=has_distances)
     stored = Stored(seen.key, seen.value, None, cache.key_scale, cache.value_scale)
-    options = dataclasses.replace(options, bias=bias, mask=seen.mask, query_offset=seen.offset)
+    options = dataclasses.replace(
+        options, bias=bias, score=scores, mask=seen.mask, query_offset=seen.offset
+    )
     if in_order:  # Then `run` may make the weights itself.
         return checks.nan_where_failed(run(query, stored, options), *failures)
     given = (storage.shard_like(x, cache.overflowed) for x in failures if x is not None)

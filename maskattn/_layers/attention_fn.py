@@ -15,6 +15,7 @@ from maskattn._api.options import Implementation, Options, Stored
 from maskattn._base import checks as _checks
 from maskattn._base import compat
 from maskattn._layers import checks, core, heads
+from maskattn._problem.scores import Scores
 
 
 def flax_attention_fn(
@@ -44,6 +45,7 @@ def flax_attention_fn(
     softcap: float | None = None,
     sinks: ArrayLike | None = None,
     alibi_slopes: ArrayLike | None = None,
+    score: Scores = None,
     query_offset: ArrayLike | None = None,
 ) -> jax.Array:
     """An `attention_fn=` for `nnx.MultiHeadAttention` and `linen.MultiHeadDotProductAttention`.

@@ -19,6 +19,7 @@ from maskattn._cache import checks as cache_checks
 from maskattn._cache.kv_cache import KVCache
 from maskattn._layers import checks, heads
 from maskattn._problem.coordinates import MAX_OFFSET
+from maskattn._problem.scores import Scores, as_scores
 from maskattn._sharding import explicit
 
 type Heads = tuple[jax.Array, jax.Array, jax.Array]  # Q, K and V, each `[..., length, heads, D]`.
@@ -44,6 +45,7 @@ class Settings(Protocol):
     scale: Any
     softcap: float | None
     alibi_slopes: Any
+    score: Scores
     dropout_rate: float
     broadcast_dropout: bool
 
@@ -135,6 +137,7 @@ def options_of(
         precision=layer.precision,
         scale=value_of(layer.scale),
         softcap=layer.softcap,
+        score=as_scores(layer.score) + as_scores(call.options.score),
         sinks=sinks,
         alibi_slopes=None if slopes is None else jnp.asarray(slopes, float),
         dropout_rate=0.0 if rng is None else layer.dropout_rate,

@@ -14,6 +14,7 @@ from maskattn._base import checks as _checks
 from maskattn._cache import storage
 from maskattn._cache.kv_cache import KVCache
 from maskattn._layers import attention_fn, checks, core, heads
+from maskattn._problem.scores import Scores, as_scores
 
 _CACHE = ("cache", "kv")
 
@@ -31,6 +32,7 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
         cache_options: `capacity`, `dtype`, `window`, `key_scale`, `value_scale` and `sharding`,
             as in `KVCache.create`. The capacity defaults to `window`, or else to the length of
             the input to `init`; the dtype to the compute dtype.
+        score: as in `dot_product_attention`. Pass one that has parameters to the call.
     """
 
     num_kv_heads: int | None = None
@@ -43,6 +45,7 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
     key_norm: core.Transform | None = None
     rope: core.Rope | None = None
     cache_options: Mapping[str, object] | None = None
+    score: Scores = None
 
     def __post_init__(self) -> None:
         attention_fn.refuse_foreign(self.attention_fn)
@@ -50,6 +53,7 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
         checks.features(num_heads=self.num_heads, out_features=self.out_features)
         checks.dtypes(dtype=self.dtype, param_dtype=self.param_dtype)
         checks.dropout_rate(self.dropout_rate)
+        as_scores(self.score)
         _checks.switch("use_sinks", self.use_sinks)
         # A Linen module is often a static argument, and so has to hash.
         self.scale = checks.constant("scale", self.scale, ())
@@ -73,6 +77,7 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
         is_causal: bool = False,
         input_positions: ArrayLike | None = None,
         bias: ArrayLike | None = None,
+        score: Scores = None,
         valid: ArrayLike | None = None,
         query_offset: ArrayLike | None = None,
         causal_step: bool = True,
@@ -188,6 +193,7 @@ class _CallKeywords(TypedDict, total=False):
     is_causal: bool
     input_positions: ArrayLike | None
     bias: ArrayLike | None
+    score: Scores
     valid: ArrayLike | None
     query_offset: ArrayLike | None
     causal_step: bool

@@ -19,6 +19,7 @@ from maskattn._cache import checks as cache_checks
 from maskattn._cache import storage
 from maskattn._cache.kv_cache import KVCache
 from maskattn._layers import attention_fn, checks, core, heads
+from maskattn._problem.scores import Scores, as_scores
 
 
 class _FlaxKeywords(TypedDict, total=False):
@@ -63,6 +64,8 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         softcap: bounds the scores by `softcap * tanh(score / softcap)`.
         alibi_slopes: `[num_heads]`. This and `scale` are constants, outside the layer's state,
             unless given as an `nnx.Variable`; an `nnx.Param` is trained.
+        score: as in `dot_product_attention`. Its arrays join the layer's state, and one that is an
+            `nnx.Param` is trained.
         use_sinks: adds the parameter `sinks`, one logit a head, initially 0.
         query_norm: a module applied to the queries `[..., T, N, D]`, such as `nnx.RMSNorm(D)`.
         key_norm: the same for the keys.
@@ -74,6 +77,8 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
     Attributes:
         cache: after `init_cache`, an `nnx.Cache` whose value is a `KVCache`.
     """
+
+    score: Scores = None  # For a layer that was pickled without one.
 
     def __init__(
         self,
@@ -89,6 +94,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         scale: ArrayLike | nnx.Variable | None = None,
         softcap: float | None = None,
         alibi_slopes: ArrayLike | Sequence[float] | nnx.Variable | None = None,
+        score: Scores = None,
         use_sinks: bool = False,
         query_norm: core.Transform | None = None,
         key_norm: core.Transform | None = None,
@@ -117,6 +123,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         self.scale: Any = _setting("scale", scale, ())
         self.softcap = softcap
         self.alibi_slopes: Any = _setting("alibi_slopes", alibi_slopes, (num_heads,))
+        self.score = nnx.data(score) if as_scores(score) else None
         use_sinks = _checks.switch("use_sinks", use_sinks)
         sinks = nnx.Param(jnp.zeros(num_heads, self.param_dtype)) if use_sinks else None
         self.sinks = nnx.data(sinks)
@@ -142,6 +149,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         qkv_sharding: NamedSharding | PartitionSpec | None = None,
         input_positions: ArrayLike | None = None,
         bias: ArrayLike | None = None,
+        score: Scores = None,
         valid: ArrayLike | None = None,
         query_offset: ArrayLike | None = None,
         causal_step: bool = True,
@@ -155,6 +163,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             is_causal: hides later tokens, whatever `mask` and `causal_step` say.
             input_positions: `[..., T]`, for `rope`. By default they count real tokens.
             bias: added to the scores; broadcasts to `[..., N, T, S]`.
+            score: as in `dot_product_attention`, after any that the layer was made with.
             valid: `[..., T]`, True or 1 for real tokens. Padding neither sees nor is seen.
             query_offset: as in `dot_product_attention`, for `T != S` without a cache.
             causal_step: while decoding, adds `masks.causal()` to a mask that does not name it.

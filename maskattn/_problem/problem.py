@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -16,6 +15,7 @@ from maskattn._problem.coordinates import Coordinates, Grid
 from maskattn._problem.patterns import Pattern
 from maskattn._problem.scoring import Scoring
 from maskattn._problem.sources import Source
+from maskattn._problem.terms import Term
 
 
 @record
@@ -93,21 +93,22 @@ class Problem:
 
     def tiled(self, grid: Grid) -> Problem:
         """Extends all but Q, K and V to whole tiles, with copies, and hides the added keys."""
-        queries, keys = grid.padded
-
-        def repeat_last(size: int) -> Callable[[jax.Array, int], jax.Array]:
-            return lambda x, axis: x if x.shape[axis] == 1 else pad_to(x, axis, size, None)
-
-        parts = self.source, self.scoring, self.pattern, self.sinks
-        parts = map_axis(repeat_last(keys), "s", map_axis(repeat_last(queries), "t", parts))
-        parts = map_axis(lambda x, axis: pad_to(x, axis, cdiv(keys, WORD)), "w", parts)
-        source, scoring, pattern, sinks = parts
+        parts, keys = (self.source, self.scoring, self.pattern, self.sinks), grid.padded[1]
+        source, scoring, pattern, sinks = padded(parts, grid)
         if keys > grid.keys:
             pattern = ranges.intersect(pattern, ranges.Range(()))
         at = dataclasses.replace(self.coordinates, grid=grid, batch_rank=self.query.ndim - 3)
         return Problem(
             self.query, source.addressable(keys), at, scoring, pattern, sinks, self.failed
         )
+
+
+def padded[T](parts: T, grid: Grid) -> T:
+    """Extends the operands and tables in `parts` to whole tiles, with copies."""
+    queries, keys = grid.padded
+    extend = lambda size: lambda x, axis: x if x.shape[axis] == 1 else pad_to(x, axis, size, None)
+    parts = map_axis(extend(keys), "s", map_axis(extend(queries), "t", parts))
+    return map_axis(lambda x, axis: pad_to(x, axis, cdiv(keys, WORD)), "w", parts)
 
 
 @record
@@ -127,6 +128,20 @@ class Cotangent:
     @property
     def batch(self) -> Shape:
         return self.delta.shape[:-2]
+
+
+@record
+class Direction:
+    """What a tangent pass needs: the tangents of a problem's arrays, or None where they are 0."""
+
+    normaliser: jax.Array = array("nt")  # As in `Cotangent`.
+    query: jax.Array | None = array("tn-")
+    source: Source | None
+    terms: tuple[Term, ...]
+
+    @property
+    def batch(self) -> Shape:
+        return self.normaliser.shape[:-2]
 
 
 @record
@@ -172,3 +187,11 @@ class Backend(Protocol):
     def forward(self, problem: Problem) -> Results: ...
 
     def backward(self, problem: Problem, cotangent: Cotangent, wanted: Wanted) -> Gradients: ...
+
+
+class WithTangent(Backend, Protocol):
+    def tangent(self, problem: Problem, direction: Direction) -> Results:
+        """Two sums over keys, in the scores' dtype, with weights `p` and scores `x`.
+
+        The output is that of `p * (dx * v + dv)`, and the log-sum-exp that of `p * dx`.
+        """

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from maskattn._base.records import axes_of, record, static
+from maskattn._problem.coordinates import Runs
 from maskattn._problem.problem import Problem
 
 _ROWS = 64  # Of the decoding kernel's tile, which holds a token's queries of one key head each.
@@ -52,10 +53,9 @@ class QueryTiles:
 
     def problem(self, whole: Problem) -> Problem:
         tiled = self.take(whole)
-        offset = tiled.coordinates.query_position(self._places()[1][:, None, None, None])
-        return dataclasses.replace(
-            tiled, coordinates=dataclasses.replace(tiled.coordinates, offset=offset)
-        )
+        rows = Runs((self._places()[1][:, None, None, None],), self.size)
+        at = dataclasses.replace(tiled.coordinates, queries=(rows,))
+        return dataclasses.replace(tiled, coordinates=at)
 
     def rows(self, sequence: jax.Array, is_real: jax.Array) -> jax.Array:
         """Where each row of the step lies among the rows of all tiles, given its sequence."""

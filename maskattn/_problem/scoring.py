@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from maskattn._base.arrays import where
 from maskattn._base.records import record, static
 from maskattn._math.softmax import Base
 from maskattn._problem.patterns import Pattern
 from maskattn._problem.terms import Step, Term, times
-from maskattn._problem.tile import Tile
+from maskattn._problem.tile import Share, Sparse, Tile
 
 # Key `s` of a row draws `hash(seed + s * _COUNTER_STEP)`. This is 2**32 over the golden ratio.
 _COUNTER_STEP = np.uint32(0x9E3779B9)
@@ -55,7 +56,13 @@ class Scoring:
 
     @property
     def may_hide(self) -> bool:
-        return any(term.may_hide for term in self.terms)
+        return any(term.may_hide or term.may_give_infinity for term in self.terms)
+
+    @property
+    def is_singular(self) -> bool:
+        """Whether a pair that weighs nothing can have NaN for its score or its derivative."""
+        after_infinity = sum(term.may_give_infinity for term in self.terms[:-1])
+        return after_infinity > 0 or any(term.is_singular for term in self.terms)
 
     def fastest_base(self) -> Base:
         """Leaves the last multiplication to the softmax, unless something is added after it."""
@@ -74,6 +81,11 @@ class Scoring:
         x = times(x, last) if base.folded is None else x
         return Scored(_hide(visible, x, -jnp.inf), visible is not None, steps)
 
+    def weights(self, scored: Scored, normaliser: jax.Array, base: Base) -> jax.Array:
+        """Recomputes the weights. An empty row's query is zeroed, and a term may make NaN of it."""
+        weights = base.weights(scored.scores, normaliser)
+        return _hide(normaliser != jnp.inf if self.is_singular else None, weights, 0)
+
     def drop(self, tile: Tile, weights: jax.Array) -> jax.Array:
         return weights if self.dropout is None else _hide(self.dropout.kept(tile), weights, 0)
 
@@ -85,7 +97,7 @@ class Scoring:
         d_weights: jax.Array,
         delta: jax.Array,
         wanted: Sequence[int],
-    ) -> tuple[jax.Array, dict[int, jax.Array]]:
+    ) -> tuple[jax.Array, dict[int, Share]]:
         """The cotangent of the dots, and each pair's share in the gradients that are `wanted`.
 
         The first lacks the factor `scale`, which the caller applies to dQ and dK. `wanted` counts
@@ -98,8 +110,38 @@ class Scoring:
             d, own = step.pullback(d)
             shares[:0] = own
         # The weights tell which pairs are hidden, so a kernel need not keep the mask as well.
-        counted = weights != 0 if scored.has_hidden else None
-        return jax.tree.map(lambda x: _hide(counted, x, 0), (d, {n: shares[n]() for n in wanted}))
+        counted = weights != 0 if scored.has_hidden or self.is_singular else None
+        d = _hide(counted, d, 0)
+        counted = weights != 0 if counted is None and wanted and self.may_hide else counted
+
+        def only_counted(x: Share) -> Share:
+            if isinstance(x, Sparse):
+                return x._replace(values=_hide(counted, x.values, 0))
+            return _hide(counted, x, 0)
+
+        return d, {n: only_counted(shares[n]()) for n in wanted}
+
+    def tangent(
+        self, tile: Tile, scored: Scored, d_dots: jax.Array, moved: Sequence[Term | None]
+    ) -> jax.Array:
+        """The tangent of the scores. `moved` are the terms with tangents, or None, for arrays.
+
+        Terms work pair by pair, so a pullback of ones gives their partial derivatives.
+        """
+        d = d_dots * self.scale
+        for step, term in zip(scored.steps, moved, strict=True):
+            slope, shares = step.pullback(jnp.ones_like(d))
+            d *= slope
+            for share, x in zip(shares, jax.tree.leaves(term, is_leaf=lambda x: x is None)):
+                if share is None or x is None:
+                    continue
+                index = slopes.entry if isinstance(slopes := share(), Sparse) else None
+                slopes = slopes.dense() if isinstance(slopes, Sparse) else slopes
+                entries = (tile.read(x) if index is None else tile.lookup(x, index())).astype(
+                    d.dtype
+                )
+                d += jnp.where(slopes == 0, 0, slopes * entries)  # An unused entry may be NaN.
+        return d
 
     def _factors(self) -> list[float | None]:
         """What the scores lack before each term, and after the last."""
@@ -110,8 +152,4 @@ class Scoring:
 
 
 def _hide(visible: jax.Array | None, x: jax.Array, fill: float) -> jax.Array:
-    if visible is None:
-        return x
-    # Mosaic does not broadcast a scalar condition, as that of a mask of shape [B, 1, 1, 1] is.
-    shape = jnp.broadcast_shapes(visible.shape, x.shape)
-    return jnp.where(jnp.broadcast_to(visible, shape), x, jnp.asarray(fill, x.dtype))
+    return x if visible is None else where(visible, x, jnp.asarray(fill, x.dtype))

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 
 from maskattn._base.arrays import negate
 from maskattn._base.records import record, static
-from maskattn._problem.tile import Tile
+from maskattn._problem.tile import Share, Tile, distances
 
-type Shares = Sequence[Callable[[], jax.Array] | None]
+type Shares = Sequence[Callable[[], Share] | None]
 
 
 class Step(NamedTuple):
@@ -36,7 +36,9 @@ class Term(abc.ABC):
     yet. One that is left at the end costs nothing, since the softmax folds it into its exponent.
     """
 
-    may_hide: ClassVar[bool] = False  # Whether it can leave a row empty.
+    may_hide: ClassVar[bool] = False  # Whether its `Step.visible` can leave a row empty.
+    may_give_infinity: ClassVar[bool] = False  # Whether a visible pair's score can become -inf.
+    is_singular: ClassVar[bool] = False  # Whether its derivative can be infinite or NaN.
     is_nonlinear: ClassVar[bool] = False  # Whether it calls a function that a GPU approximates.
 
     def factor_after(self, factor: float | None) -> float | None:
@@ -117,11 +119,7 @@ class Alibi(Term):
     slopes: jax.Array
 
     def apply(self, tile: Tile, x: jax.Array, factor: float) -> Step:
-        def distance() -> jax.Array:
-            at = tile.coordinates
-            i, j = tile.per_query(at.query_position), tile.per_key(at.key_position)
-            return jnp.abs((i - j).astype(x.dtype))
-
+        distance = lambda: jnp.abs(distances(tile).astype(x.dtype))
         scores = times(x, factor) - tile.read(self.slopes) * distance()
         return Step(scores, lambda d: (d, [lambda: -d * distance()]))
 

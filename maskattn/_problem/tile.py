@@ -5,8 +5,8 @@ That code is written once against `Tile`. `ArrayTile` serves XLA, and the kernel
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Protocol
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +16,34 @@ from maskattn._base.arrays import WORD, Index, Shape, broadcast_index, cdiv
 from maskattn._problem.coordinates import Coordinates
 
 
+class Sparse(NamedTuple):
+    """A share in a gradient that only some pairs have. Most tiles need no look at each pair.
+
+    Attributes:
+      select: Gives the pairs that have it.
+      is_mixed: A scalar, which is False only if the tile's pairs all have it or all lack it.
+      is_whole: Which of those two it is.
+      entry: For a table, gives each pair's entry. Only mixed tiles add to a table.
+    """
+
+    values: jax.Array
+    select: Callable[[], jax.Array]
+    is_mixed: jax.Array
+    is_whole: jax.Array | bool = False
+    entry: Callable[[], jax.Array] | None = None
+
+    def dense(self) -> jax.Array:
+        return jnp.where(self.select(), self.values, 0)
+
+
+type Share = jax.Array | Sparse
+
+
 class Tile(Protocol):
     """Every result broadcasts against the tile's scores."""
+
+    # What stands in for the `lax` operations of these names in a caller's function.
+    operations: ClassVar[Mapping[str, Callable[..., jax.Array]]]
 
     @property
     def key_major(self) -> bool:
@@ -33,6 +59,12 @@ class Tile(Protocol):
     def read_bits(self, words: jax.Array) -> jax.Array:
         """The bit of each pair, from an array with the axes "ntw"."""
 
+    def lookup(self, table: jax.Array, index: jax.Array) -> jax.Array:
+        """Each pair's entry of a table. `index` must be in range."""
+
+    def ends(self) -> tuple[tuple[jax.Array, jax.Array], ...]:
+        """The first and last index of the tile's queries, and those of its keys."""
+
     def per_query[T](self, fn: Callable[[jax.Array], T]) -> T:
         """`fn` of each pair's query index. It must be elementwise."""
 
@@ -43,6 +75,27 @@ class Tile(Protocol):
         """Two terms of each pair's column index, of which the second is the cheaper to compare."""
 
 
+def query_positions(tile: Tile) -> jax.Array:
+    """Each pair's `i`. The queries that only fill the last tile are copies of the last real one."""
+    at, grid = tile.coordinates, tile.coordinates.grid
+    real = lambda t: jnp.minimum(t, grid.queries - 1) if grid.queries % grid.query_tile else t
+    return tile.per_query(lambda t: at.query_position(real(t)))
+
+
+def key_positions(tile: Tile) -> jax.Array:
+    return tile.per_key(tile.coordinates.key_position)
+
+
+def distances(tile: Tile) -> jax.Array:
+    """Each pair's `i - j`. Where columns are consecutive, a kernel only adds constants to rows."""
+    at, (first, further) = tile.coordinates, tile.columns()
+    if not tile.key_major and not at.keys:
+        return (query_positions(tile) - first) - further
+    if tile.key_major and not at.queries and at.grid.queries % at.grid.query_tile == 0:
+        return (at.query_position(jnp.asarray(first)) - key_positions(tile)) + further
+    return query_positions(tile) - key_positions(tile)
+
+
 @dataclasses.dataclass(frozen=True)
 class ArrayTile:
     """A box of `[*batch, head, query, key]` over ordinary arrays. With no `start`, it is all."""
@@ -51,6 +104,7 @@ class ArrayTile:
     unread: Coordinates
     start: tuple[Index, ...] | None = None
     key_major: bool = False
+    operations: ClassVar[Mapping[str, Callable[..., jax.Array]]] = {}
 
     @functools.cached_property
     def coordinates(self) -> Coordinates:
@@ -78,6 +132,24 @@ class ArrayTile:
         bits = (part[..., None] >> jnp.arange(WORD, dtype=part.dtype)) & 1 != 0
         return bits.reshape(*part.shape[:-1], -1)[..., : self.shape[-1]]
 
+    def lookup(self, table: jax.Array, index: jax.Array) -> jax.Array:
+        return self._entries(table, index).get(mode="clip", wrap_negative_indices=False)
+
+    def scatter(self, table: jax.Array, share: Sparse) -> jax.Array:
+        """`table` with the pairs' shares added."""
+
+        def add() -> jax.Array:
+            assert share.entry is not None
+            index = jnp.broadcast_to(jnp.where(share.select(), share.entry(), -1), self.shape)
+            entries = self._entries(table, index)
+            return entries.add(share.values, mode="drop", wrap_negative_indices=False)
+
+        return lax.cond(share.is_mixed, add, lambda: table)
+
+    def ends(self) -> tuple[tuple[jax.Array, jax.Array], ...]:
+        firsts = (jnp.int32(self._first(axis)) for axis in (-2, -1))
+        return tuple((x, x + (size - 1)) for x, size in zip(firsts, self.shape[-2:], strict=True))
+
     def per_query[T](self, fn: Callable[[jax.Array], T]) -> T:
         return fn(self._first(-2) + self._iota(-2))
 
@@ -86,6 +158,12 @@ class ArrayTile:
 
     def columns(self) -> tuple[Index, jax.Array]:
         return self._first(-1), self._iota(-1)
+
+    def _entries(self, table: jax.Array, index: jax.Array) -> Any:
+        axes = enumerate(table.shape[:-1], -table.ndim)
+        return table.at[
+            *(self._first(n) + self._iota(n) if size > 1 else 0 for n, size in axes), index
+        ]
 
     def _first(self, axis: int) -> Index:
         return 0 if self.start is None else self.start[axis]

@@ -11,7 +11,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 import maskattn
-from maskattn import masks
+from maskattn import masks, scores
 from maskattn._base import compat
 from maskattn._selfcheck import jobs
 from maskattn.pallas.gpu import ARCHS, Gpu, UnsupportedError
@@ -133,6 +133,32 @@ def _training(
     return Case(run, data, tuple(_arrays(1, dtype, padded, head_size, 2, 1, 1, 2)), padded)
 
 
+def _scores(head_size: int, dtype: DTypeLike) -> Case:
+    """`_training` with a table, a function for each of score and mask, and blocks."""
+    plain, rng = _training(head_size, dtype), np.random.default_rng(0)
+    chosen = (rng.random((2, 7, 7)) < 0.7) | np.eye(7, dtype=bool)
+    mask = masks.blocks(chosen, size=100) & masks.elementwise(lambda i, j: (i - j) % 9 != 4)
+    table, gain = (rng.standard_normal(shape, np.float32) for shape in ((2, 70), (2, 1, _TOKENS)))
+
+    def gated(score: Any, i: Any, j: Any, gain: Any) -> jax.Array:
+        return score * jax.nn.sigmoid(gain) - jnp.log1p(1.0 * (i - j)) / 4  # NaN for later keys.
+
+    def run(implementation: Any, data: Any, q: Any, k: Any, v: Any, cotangent: Any) -> Outputs:
+        def attend(q: Any, k: Any, v: Any, table: Any) -> jax.Array:
+            score = scores.elementwise(gated, data["gain"]), scores.relative(table, left=60)
+            options: Any = dict(mask=data["mask"], score=score, implementation=implementation)
+            return maskattn.dot_product_attention(q, k, v, **options)
+
+        output, backward = jax.vjp(attend, q, k, v, data["table"])
+        *d_qkv, d_table = backward(cotangent)
+        d_table = jnp.where(plain.empty[..., None, None], 0, d_table)  # The same for each token.
+        return dict(zip(("output", "dQ", "dK", "dV", "dTable"), (output, *d_qkv, d_table)))
+
+    return plain._replace(
+        run=run, data=dict(mask=plain.data["mask"] & mask, table=table, gain=gain)
+    )
+
+
 def _decoding(
     head_size: int, dtype: DTypeLike, *, paged: bool = False, float8: bool = False
 ) -> Case:
@@ -200,6 +226,7 @@ CHECKS = {
     "backward": Check(_both_passes),
     "reproducible": Check(_both_passes, reproducible=True),
     "features": Check(functools.partial(_both_passes, features=True)),
+    "scores": Check(_scores),
     "decode": Check(_decoding),
     "paged": Check(functools.partial(_decoding, paged=True)),
     "fp8": Check(functools.partial(_decoding, float8=True), needs_float8=True),

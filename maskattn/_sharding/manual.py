@@ -12,7 +12,15 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
-from maskattn._problem.problem import Backend, Cotangent, Gradients, Problem, Results, Wanted
+from maskattn._problem.problem import (
+    Cotangent,
+    Direction,
+    Gradients,
+    Problem,
+    Results,
+    Wanted,
+    WithTangent,
+)
 
 # The identity, and no instruction. It has no derivative: it runs only inside a `custom_jvp`.
 _untyped_p = Primitive("maskattn_per_device")
@@ -46,10 +54,14 @@ def untyped[T](tree: T) -> T:
 class PerDevice:
     """Runs a backend on arrays that may vary between devices."""
 
-    backend: Backend
+    backend: WithTangent
 
     def forward(self, problem: Problem) -> Results:
         return vary(self.backend.forward(untyped(problem)), varying_axes(problem))
+
+    def tangent(self, problem: Problem, direction: Direction) -> Results:
+        sums = self.backend.tangent(untyped(problem), untyped(direction))
+        return vary(sums, varying_axes(problem))
 
     def backward(self, problem: Problem, cotangent: Cotangent, wanted: Wanted) -> Gradients:
         gradients = self.backend.backward(untyped(problem), untyped(cotangent), wanted)

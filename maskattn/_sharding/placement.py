@@ -9,7 +9,15 @@ from typing import Any
 import jax
 
 from maskattn._base import checks, compat
-from maskattn._problem.problem import Backend, Cotangent, Gradients, Problem, Results, Wanted
+from maskattn._problem.problem import (
+    Cotangent,
+    Direction,
+    Gradients,
+    Problem,
+    Results,
+    Wanted,
+    WithTangent,
+)
 from maskattn._sharding import automatic, explicit, manual
 from maskattn._sharding.layout import Layout
 from maskattn._sharding.task import Args, Task
@@ -17,11 +25,11 @@ from maskattn._transforms import autodiff
 
 
 def run(
-    backend: Backend,
+    backend: WithTangent,
     problem: Problem,
     layout: Layout | None,
     interpreted: bool,
-    ring: Callable[[Backend], Backend] | None = None,
+    ring: Callable[[WithTangent], WithTangent] | None = None,
 ) -> Results:
     """`autodiff.attend` on any mesh.
 
@@ -54,12 +62,15 @@ def run(
 
 @dataclasses.dataclass(frozen=True)
 class _Wrapper(abc.ABC):
-    """A backend that treats both passes of another alike."""
+    """A backend that treats all passes of another alike."""
 
-    backend: Backend
+    backend: WithTangent
 
     def forward(self, problem: Problem) -> Results:
         return self._run(Task(self.backend, None), (problem,))
+
+    def tangent(self, problem: Problem, direction: Direction) -> Results:
+        return self._run(Task(self.backend, None), (problem, direction))
 
     def backward(self, problem: Problem, cotangent: Cotangent, wanted: Wanted) -> Gradients:
         return self._run(Task(self.backend, wanted), (problem, cotangent))

@@ -11,6 +11,7 @@ transfers only one would overlap the kernel.
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,11 +19,20 @@ import numpy as np
 from jax import lax
 
 from maskattn._base.arrays import Index, pad_to, round_up
+from maskattn._base.records import map_axis, maybe
 from maskattn._math.merge import Merge
 from maskattn._math.softmax import Softmax
 from maskattn._problem import pieces
 from maskattn._problem.coordinates import Runs
-from maskattn._problem.problem import Backend, Cotangent, Gradients, Problem, Results, Wanted
+from maskattn._problem.problem import (
+    Cotangent,
+    Direction,
+    Gradients,
+    Problem,
+    Results,
+    Wanted,
+    WithTangent,
+)
 from maskattn._sharding.layout import Axes
 from maskattn._sharding.manual import untyped
 
@@ -33,7 +43,7 @@ type _Pair = tuple[jax.Array, jax.Array]  # K and V, or their gradients.
 class Ring:
     """Gradients are this device's share: the caller sums those of arrays that devices share."""
 
-    backend: Backend
+    backend: WithTangent
     mesh_axes: Axes  # All of them, in the mesh's order.
     query_axes: Axes
     key_axes: Axes
@@ -57,6 +67,25 @@ class Ring:
             pair = _part(parcel, pair)
         merged = work(last, pair, merged)
         return pieces.finish_merge(problem, merged if self._turns else self._summed(merged))
+
+    def tangent(self, problem: Problem, direction: Direction) -> Results:
+        def work(step: Index, pairs: tuple[_Pair, _Pair | None]) -> Results:
+            keys = self._runs(self.key_axes, problem.keys, step) if self.key_axes else None
+            source = maybe(lambda pair: problem.source.with_storage(*pair), pairs[1])
+            terms = direction.terms if keys is None else map_axis(keys.take, "s", direction.terms)
+            moved = dataclasses.replace(direction, source=source, terms=terms)
+            return self.backend.tangent(self._block(problem, step, pairs[0]), moved)
+
+        def pass_on_and_work(step: jax.Array, carry: tuple[Any, Results]) -> tuple[Any, Results]:
+            pairs = jax.tree.map(self._pass_on, carry[0])
+            return pairs, jax.tree.map(jnp.add, carry[1], work(step, pairs))
+
+        pair_of = lambda source: (source.key, source.value)
+        pairs = pair_of(problem.source), maybe(pair_of, direction.source)
+        sums = work(0, pairs)
+        if self.key_axes and self._turns:
+            return lax.fori_loop(1, self._steps(), pass_on_and_work, (pairs, sums))[1]
+        return untyped(lax.psum(sums, self.key_axes))
 
     def backward(self, problem: Problem, cotangent: Cotangent, wanted: Wanted) -> Gradients:
         pair, wide = (problem.source.key, problem.source.value), problem.score_dtype

@@ -10,19 +10,19 @@ from jax import lax
 
 from maskattn._base.arrays import Shape
 from maskattn._base.records import axes_of
-from maskattn._problem.problem import Backend, Wanted
+from maskattn._problem.problem import Wanted, WithTangent
 from maskattn._sharding import layout as layouts
 from maskattn._sharding.layout import Axes, Layout
 from maskattn._sharding.ring import Ring
 
-type Args = tuple[Any, ...]  # A `Problem`, and for a backward pass its `Cotangent`.
+type Args = tuple[Any, ...]  # A `Problem`, and then any `Cotangent` or `Direction`.
 
 
 @dataclasses.dataclass(frozen=True)
 class Task:
-    """A forward pass if `wanted` is None, and otherwise a backward pass."""
+    """A backward pass if there is a `wanted`. Otherwise the arguments tell which pass it is."""
 
-    backend: Backend
+    backend: WithTangent
     wanted: Wanted | None
 
     def batch(self, args: Args) -> Shape:
@@ -33,7 +33,8 @@ class Task:
         problem, batch = args[0], self.batch(args)
         if self.wanted is not None:
             return self.wanted.axes(problem), self.wanted.types(problem, batch)
-        types = problem.result_types()
+        by_row = lambda x: jax.ShapeDtypeStruct(batch + x.shape[len(batch) :], x.dtype)
+        types = jax.tree.map(by_row, problem.result_types())
         return axes_of(types), types
 
     def specs(self, layout: Layout, args: Args) -> tuple[Any, Any]:
@@ -43,7 +44,7 @@ class Task:
 
     def call(self, args: Args) -> Any:
         if self.wanted is None:
-            return self.backend.forward(args[0])
+            return self.backend.forward(*args) if len(args) == 1 else self.backend.tangent(*args)
         return self.backend.backward(args[0], args[1], self.wanted)
 
     def communicates(self, layout: Layout, whole: Args) -> bool:

@@ -1,8 +1,8 @@
-"""Makes a backend differentiable, and does the parts of the backward pass that need no tiles.
+"""Makes a backend differentiable, and does the parts of the derivative that need no tiles.
 
-The derivative is one linear primitive, whose transpose is the backend's backward pass. Unlike a
-`custom_vjp`, it has a `vmap` rule of its own, so an array that the members of a `vmap` share gets
-one gradient, and not one for each member that is summed afterwards.
+The derivative is one linear primitive, which runs the backend's tangent pass, and whose transpose
+is its backward pass. Unlike a `custom_vjp`, it has a `vmap` rule of its own, so an array that the
+members of a `vmap` share gets one gradient, and not one for each member that is summed afterwards.
 """
 
 import dataclasses
@@ -21,7 +21,7 @@ from maskattn._base import compat
 from maskattn._base.arrays import sum_to
 from maskattn._base.records import record
 from maskattn._math import guard, softmax
-from maskattn._problem.problem import Backend, Cotangent, Problem, Results, Wanted
+from maskattn._problem.problem import Cotangent, Direction, Problem, Results, Wanted, WithTangent
 from maskattn._transforms.vmap import over_batch_axes
 
 RESIDUAL_NAME = "maskattn_residual"
@@ -29,13 +29,13 @@ RESIDUAL_NAME = "maskattn_residual"
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def attend(backend: Backend, problem: Problem) -> Results:
+def attend(backend: WithTangent, problem: Problem) -> Results:
     """The output, and the log-sum-exp with any sink in it, as `softmax.finite_lse` has it."""
     return _with_sinks(problem, _forward(backend, problem))
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _forward(backend: Backend, problem: Problem) -> Results:
+def _forward(backend: WithTangent, problem: Problem) -> Results:
     results = _first_order(over_batch_axes(lambda _, problem: backend.forward(problem)))(problem)
     return Results(results.output, softmax.finite_lse(results.lse))
 
@@ -55,7 +55,7 @@ class _Saved:
 class _Linear(NamedTuple):
     """The primitive's operands are the leaves of a `_Saved`, and then the tangents."""
 
-    backend: Backend
+    backend: WithTangent
     saved: jax.tree_util.PyTreeDef
     perturbed: tuple[int, ...]  # The leaves of the problem that have a tangent.
 
@@ -63,15 +63,10 @@ class _Linear(NamedTuple):
 @functools.partial(attend.defjvp, symbolic_zeros=True)
 @compat.standard_settings()
 def _(
-    backend: Backend, primals: tuple[Problem], tangents: tuple[Problem]
+    backend: WithTangent, primals: tuple[Problem], tangents: tuple[Problem]
 ) -> tuple[Results, Results]:
     # A failed sequence's NaN must not reach the gradients, so here it comes last.
     problem, tangent = (dataclasses.replace(x, failed=None) for x in (*primals, *tangents))
-    if not problem.source.is_differentiable:
-        raise TypeError(
-            "Attention over paged or float8 keys and values is for inference, and has no gradient. "
-            "To differentiate, pass dense keys and values in the query's dtype."
-        )
     results = jax.tree.map(lambda x: checkpoint_name(x, RESIDUAL_NAME), _forward(backend, problem))
     is_given = lambda x: not isinstance(x, SymbolicZero) and x.dtype != jax.dtypes.float0
     given = {n: x for n, x in enumerate(jax.tree.leaves(tangent)) if is_given(x)}
@@ -92,8 +87,8 @@ def _map_tangent(
         return _tangent_p.bind(*operands, linear=linear), [None, None]
     count = linear.saved.num_leaves
     mapped = {n for n, at in enumerate(axes) if at is not None} | {count - 2, count - 1}
-    for pair in enumerate(linear.perturbed, count):  # An array and its tangent have one shape.
-        mapped |= set(pair) if mapped & set(pair) else set()
+    for pair in enumerate(linear.perturbed, count):  # A tangent is no smaller than its array.
+        mapped |= {pair[0]} if pair[1] in mapped else set()
     moved = (
         batching.bdim_at_front(x, at, axis.size if n in mapped else 1)
         for n, (x, at) in enumerate(zip(operands, axes, strict=True))
@@ -101,10 +96,44 @@ def _map_tangent(
     return _tangent_p.bind(*moved, linear=linear), [0, 0]
 
 
+@functools.partial(jax.jit, static_argnames="linear")
+@compat.standard_settings()
+def _tangent(*operands: jax.Array, linear: _Linear) -> list[jax.Array]:
+    count = linear.saved.num_leaves
+    saved = jax.tree.unflatten(linear.saved, operands[:count])
+    given = dict(zip(linear.perturbed, operands[count:], strict=True))
+    moved = jax.tree.unflatten(linear.saved, map(given.get, range(count))).problem
+    problem, output, source = saved.problem, saved.results.output, None
+    if jax.tree.leaves(moved.source):
+        if problem.source.key.dtype != problem.query.dtype:
+            raise TypeError(
+                f"Keys and values of {problem.source.key.dtype} and their scales have no tangents. "
+                "Pass them through lax.stop_gradient, or keep them in the query's dtype."
+            )
+        pairs = ((x.key, x.value) for x in (problem.source, moved.source))
+        storage = (jnp.zeros_like(x) if dx is None else dx for x, dx in zip(*pairs, strict=True))
+        source = problem.source.with_storage(*storage)
+    empty, lse = _rows(saved)
+    direction = Direction(guard.normaliser(lse, empty), moved.query, source, moved.scoring.terms)
+    sums = linear.backend.tangent(problem, direction)
+    d_lse = sums.lse
+    if moved.sinks is not None:
+        d_lse += _times_sink_weight(problem, lse, moved.sinks[..., 0])
+    d_output = jnp.where(empty.mT[..., None], 0, sums.output - d_lse.mT[..., None] * output)
+    return [d_output.astype(output.dtype), d_lse]
+
+
 @compat.standard_settings()
 def _transpose(cotangents: Sequence[Any], *operands: Any, linear: _Linear) -> list[Any]:
-    leaves = operands[: linear.saved.num_leaves]
-    d_output, d_lse = cotangents
+    leaves, (d_output, d_lse) = list(operands[: linear.saved.num_leaves]), cotangents
+    if not jax.tree.unflatten(linear.saved, leaves).problem.source.is_differentiable:
+        raise TypeError(
+            "Attention over paged or float8 keys and values is for inference, and has no gradient. "
+            "To differentiate, pass dense keys and values in the query's dtype."
+        )
+    for n, tangent in zip(linear.perturbed, operands[len(leaves) :], strict=True):
+        if ad.is_undefined_primal(tangent):  # A `vmap` may have mapped the tangent alone.
+            leaves[n] = jnp.broadcast_to(leaves[n], tangent.aval.shape)
     d_results = Results(ad.instantiate_zeros(d_output), None if type(d_lse) is ad.Zero else d_lse)  # type: ignore[arg-type]
     found = _backward(linear, jax.tree.unflatten(linear.saved, leaves), d_results)
     return [None] * len(leaves) + found
@@ -125,9 +154,8 @@ def _backward(linear: _Linear, saved: _Saved, d_results: Results) -> list[jax.Ar
         gradients = linear.backend.backward(problem, cotangent, wanted._replace(separate=vmaps))
         found = dict(zip(*map(jax.tree.leaves, (wanted.of(numbers), gradients)), strict=True))
         if numbers.sinks in linear.perturbed:
-            sink = problem.sinks[..., 0]  # type: ignore[index]
-            shares = jnp.where(guard.is_empty(sink), 0, jnp.exp(sink - lse.total) * lse.delta)
-            shape = cotangent.batch[:vmaps] + sink.shape[vmaps:]
+            shares = _times_sink_weight(problem, lse.total, lse.delta)
+            shape = cotangent.batch[:vmaps] + problem.sinks.shape[vmaps:-1]  # type: ignore[union-attr]
             found[numbers.sinks] = sum_to(-shares, shape)[..., None]
         return [found[leaf] for leaf in linear.perturbed]
 
@@ -139,10 +167,19 @@ class _Rows(NamedTuple):
     delta: jax.Array  # As in `Cotangent`, but also where a row holds only a sink.
 
 
+def _rows(saved: _Saved) -> tuple[jax.Array, jax.Array]:
+    """Which rows see no key, and their log-sum-exp with the sink."""
+    by_keys = dataclasses.replace(saved.results, lse=softmax.true_lse(saved.results.lse))
+    return guard.is_empty(by_keys.lse), _with_sinks(saved.problem, by_keys).lse
+
+
+def _times_sink_weight(problem: Problem, lse: jax.Array, x: jax.Array) -> jax.Array:
+    sink = problem.sinks[..., 0]  # type: ignore[index]
+    return jnp.where(guard.is_empty(sink), 0, jnp.exp(sink - lse) * x)
+
+
 def _cotangent(saved: _Saved, d_results: Results) -> tuple[Cotangent, _Rows]:
-    output, key_lse = saved.results.output, softmax.true_lse(saved.results.lse)
-    lse = _with_sinks(saved.problem, dataclasses.replace(saved.results, lse=key_lse)).lse
-    empty, wide = guard.is_empty(key_lse), key_lse.dtype
+    output, (empty, lse), wide = saved.results.output, _rows(saved), saved.results.lse.dtype
     delta = jnp.where(empty, 0, (output.astype(wide) * d_results.output.astype(wide)).sum(-1).mT)
     delta = delta if d_results.lse is None else delta - d_results.lse
     d_output = jnp.broadcast_to(d_results.output, (*delta.shape[:-2], *output.shape[-3:]))
@@ -152,9 +189,9 @@ def _cotangent(saved: _Saved, d_results: Results) -> tuple[Cotangent, _Rows]:
 
 def _refuse(*_args: object, **_kwargs: object) -> NoReturn:
     raise TypeError(
-        "maskattn's blockwise implementations have first derivatives in reverse mode only, and "
-        "came under forward-mode or higher-order differentiation. Pass "
-        'implementation="reference", which is differentiable to any order.'
+        "maskattn's blockwise implementations have first derivatives only, and came under "
+        'higher-order differentiation. Pass implementation="reference", which is differentiable '
+        "to any order."
     )
 
 
@@ -168,8 +205,9 @@ def _first_order[**P, T](fn: Callable[P, T]) -> Callable[P, T]:
 _tangent_p = Primitive("maskattn_tangent")
 _tangent_p.multiple_results = True
 _tangent_p.def_abstract_eval(_tangent_types)
-_tangent_p.def_impl(_refuse)
-mlir.register_lowering(_tangent_p, _refuse)
+_tangent_p.def_impl(_tangent)
+mlir.register_lowering(_tangent_p, mlir.lower_fun(_tangent))
+compat.lower_with_devices(_tangent_p)
 ad.primitive_jvps[_tangent_p] = _refuse
 ad.primitive_transposes[_tangent_p] = _transpose
 batching.fancy_primitive_batchers[_tangent_p] = _map_tangent

@@ -16,7 +16,16 @@ from maskattn._base.records import map_axis, record
 from maskattn._math.merge import Merge
 from maskattn._problem import pieces, ranges
 from maskattn._problem.coordinates import Runs
-from maskattn._problem.problem import Backend, Cotangent, Gradients, Problem, Results, Wanted
+from maskattn._problem.problem import (
+    Backend,
+    Cotangent,
+    Direction,
+    Gradients,
+    Problem,
+    Results,
+    Wanted,
+    WithTangent,
+)
 
 BLOCK = 2048  # Tokens. The backend skips the tiles of a block that lie past the end.
 
@@ -26,6 +35,15 @@ class AnySize:
     """Runs a backend on a problem whose batch sizes and lengths may be symbolic."""
 
     backend: Backend
+    for_tangents: WithTangent
+
+    def tangent(self, problem: Problem, direction: Direction) -> Results:
+        if _has_symbolic_length(problem) or any(map(is_symbolic_dim, direction.batch)):
+            raise ValueError(
+                "Forward mode needs fixed sizes, got a symbolic batch or length. Export with "
+                'numbers for those, or pass implementation="reference".'
+            )
+        return self.for_tangents.tangent(problem, direction)
 
     def forward(self, problem: Problem) -> Results:
         return self._looped(problem, problem.batch).forward(problem)

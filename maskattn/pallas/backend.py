@@ -12,6 +12,7 @@ import jax.numpy as jnp
 
 from maskattn._base import checks
 from maskattn._base.arrays import round_up
+from maskattn._base.records import TABLE, axes_of
 from maskattn._problem import pieces
 from maskattn._problem.coordinates import Grid
 from maskattn._problem.problem import Cotangent, Gradients, Problem, Results, Wanted
@@ -34,6 +35,7 @@ PAGE_MULTIPLE = 16
 _MAX_LATENT = 576, 512  # The features of keys, and those among them that are values.
 _MAX_INDEX = 2**31 - 1
 _MAX_OPERAND_LENGTH = 2**24  # Offsets within a tile have 32 bits.
+_MAX_REPRODUCIBLE_TABLE = 1024
 _NARROWEST_SWIZZLE = 32  # Bytes.
 _BACKWARD_FEATURES = 32  # Halves of it are the narrowest that the backward kernels can cut.
 
@@ -78,7 +80,13 @@ class Kernels:
                     f"{name} can have at most {_MAX_INDEX} tokens in all, got shape {x.shape}; "
                     "split the batch"
                 )
-        for pairs in (x.shape[-2:] for x in jax.tree.leaves(problem.scoring)):
+        for x, axes in zip(*map(jax.tree.leaves, (problem.scoring, axes_of(problem.scoring)))):
+            if axes == TABLE and self.reproducible and x.shape[-1] > _MAX_REPRODUCIBLE_TABLE:
+                raise UnsupportedError(
+                    "a reproducible gradient keeps a score's table for each key, so it can have at "
+                    f"most {_MAX_REPRODUCIBLE_TABLE} entries, got {x.shape[-1]}"
+                )
+            pairs = x.shape[-2:]
             if min(pairs) > 1 and max(pairs) > _MAX_OPERAND_LENGTH:
                 raise UnsupportedError(
                     f"a bias over both queries and keys can have at most {_MAX_OPERAND_LENGTH} of "

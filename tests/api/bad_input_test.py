@@ -292,10 +292,16 @@ def _loss(implementation, x):
     ).sum()
 
 
-_OTHER_DERIVATIVES = dict(
+_FORWARD_MODE = dict(
     jvp=lambda f, x: jax.jvp(f, (x,), (x,))[1],
     jacfwd=lambda f, x: jax.jacfwd(f)(x),
     linearize=lambda f, x: jax.linearize(f, x)[1](x),
+    transposed_vmap=lambda f, x: jax.linear_transpose(
+        jax.vmap(jax.linearize(f, x)[1]), jnp.stack([x, x])
+    )(x[:2])[0],
+)
+_OTHER_DERIVATIVES = dict(
+    jvp_of_jvp=lambda f, x: jax.jacfwd(jax.jacfwd(f))(x),
     hessian=lambda f, x: jax.hessian(f)(x),
     grad_of_grad=lambda f, x: jax.grad(lambda x: jax.grad(f)(x).sum())(x),
     grad_of_jvp=lambda f, x: jax.grad(lambda x: jax.jvp(f, (x,), (x,))[1])(x),
@@ -304,6 +310,20 @@ _OTHER_DERIVATIVES = dict(
 
 
 class DerivativeTest(parameterized.TestCase):
+    @parameterized.named_parameters(*_FORWARD_MODE.items())
+    def test_forward_mode(self, derivative):
+        x = np.linspace(-1, 1, 8, dtype=np.float32)
+        of = lambda name: functools.partial(derivative, functools.partial(_loss, name))
+        np.testing.assert_allclose(jax.jit(of("xla"))(x), jax.jit(of("reference"))(x), atol=1e-5)
+
+    def test_jacfwd_copies_no_keys_for_its_members(self):
+        def by_query(q, k):
+            return jax.jacfwd(lambda q: maskattn.dot_product_attention(q, k, k))(q)
+
+        q, k = (jax.ShapeDtypeStruct((n, 1, 64), np.float32) for n in (1, 2**16))
+        memory = jax.jit(by_query).lower(q, k).compile().memory_analysis()
+        self.assertLess(memory.temp_size_in_bytes, 2 * 4 * k.size)
+
     @parameterized.named_parameters(*_OTHER_DERIVATIVES.items())
     def test_only_the_reference_has_it_and_the_error_says_so(self, derivative):
         x = np.linspace(-1, 1, 8, dtype=np.float32)

@@ -1,4 +1,4 @@
-"""The examples with real weights. They need the `examples` extra, and download two models."""
+"""The examples with real weights. They need the `examples` extra, and download three models."""
 
 import importlib.util
 import os
@@ -28,6 +28,10 @@ class ExamplesTest(parameterized.TestCase):
     def test_gpt2_has_the_logits_of_transformers(self, half):
         output = self.run_example("gpt2.py", "--half", half)
         self.assertEqual(output.count(": agrees with transformers"), 3, output)
+
+    def test_t5_has_the_logits_and_gradients_of_transformers(self):
+        output = self.run_example("t5.py")
+        self.assertEqual(output.count(": agrees with transformers"), 2, output)
 
     def test_generate_has_the_tokens_of_transformers(self):
         output = self.run_example("generate.py", "--new-tokens", "16")

@@ -21,7 +21,7 @@ _TREES = {
 }
 # Each may import those after it. `_config` is no folder, since released pickles name it.
 _ORDER = """selfcheck _selfcheck maskattn linen _layers _cache _api _sharding _transforms
-    _backends pallas masks _problem _math _config _base""".split()  # noqa: SIM905
+    _backends pallas masks scores _problem _math _config _base""".split()  # noqa: SIM905
 _MAY_KNOW_JAX = "maskattn._base.compat", "maskattn.pallas.interpreter"
 
 

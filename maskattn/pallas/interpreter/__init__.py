@@ -3,7 +3,7 @@
 `plgpu.kernel` itself traces the body, so the interpreter sees the jaxpr that the compiler sees.
 NumPy then executes that jaxpr in a single host callback.
 
-This is the only module of the package that imports from `jax._src`. It patches nothing.
+Beside `compat`, only this module imports from `jax._src`. It patches nothing.
 """
 
 import collections

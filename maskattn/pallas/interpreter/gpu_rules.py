@@ -108,6 +108,19 @@ def _atomic(eqn: Any, site: object) -> Effect:
     return atomic
 
 
+def _inline_mgpu(eqn: Any, site: object) -> Effect:
+    """Runs the function's NumPy twin. A first argument that is a ref is read, or else added to."""
+    twin = getattr(eqn.params["mgpu_fn"], "interpreted", None)
+    if twin is None:
+        raise NotImplementedError("the primitive inline_mgpu")
+    count = eqn.params["pytree_args"].num_leaves
+    transforms = eqn.params["pytree_ref_transforms"].unflatten(placeholders(eqn)[count:])[0]
+    if transforms is None:
+        return lambda thread, args: twin(*args)
+    view, operation = View(eqn, 0, transforms), _LOAD if eqn.outvars else _ATOMIC
+    return lambda thread, args: twin(_touch(thread, args, view, operation, site), *args[1:count])
+
+
 # Barriers.
 
 
@@ -311,6 +324,7 @@ RULES: dict[str, Rule] = {
     "swap": _swap,
     "store": _swap,
     "mgpu_atomic_store": _atomic,
+    "inline_mgpu": _inline_mgpu,
     "barrier_arrive": _barrier_arrive,
     "barrier_wait": _barrier_wait,
     "barrier_arrive_and_wait": _barrier_wait,

@@ -207,8 +207,6 @@ _RULES: dict[str, Callable[[Any], Function]] = {
 
 def function(eqn: Any) -> Function:
     """Returns the function from the operands of `eqn` to its result."""
-    if hasattr(eqn.params.get("mgpu_fn"), "interpreted"):  # An `inline_mgpu` with a NumPy twin.
-        return eqn.params["mgpu_fn"].interpreted
     if eqn.primitive.name not in _RULES:
         raise NotImplementedError(f"the primitive {eqn.primitive.name}")
     return _RULES[eqn.primitive.name](eqn)

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from maskattn._base.arrays import Shape, divisors, pad_to, sum_to
+from maskattn._base.records import TABLE
 from maskattn._problem.coordinates import Grid
 from maskattn._problem.problem import Cotangent, Gradients, Problem, Wanted
 from maskattn._problem.ranges import Range
@@ -46,9 +47,14 @@ def run(
     cotangent = dataclasses.replace(cotangent, normaliser=exponents)
     grid, types = problem.grid(*keys.tiles[:2]), wanted.types(problem, cotangent.batch)
     owners, elsewhere = (*cotangent.batch, problem.heads), by_query(problem, wanted)
-    terms = {n: x.shape for n, x in types.terms.items() if n not in elsewhere}
+    tables = {n: x for n, x in types.terms.items() if wanted.axes(problem).terms[n] == TABLE}
+    terms = {n: x.shape for n, x in types.terms.items() if n not in (*elsewhere, *tables)}
     inputs = _inputs(keys, problem, cotangent, grid, _fold(keys, problem, owners, terms, grid))
     results = _results(keys, problem, owners, terms, grid, inputs.fold)
+    # With a row for each key, no two pairs add to one address, and so their order does not matter.
+    room = lambda x: (*owners, grid.padded[1], x.shape[-1]) if reproducible else x.shape
+    zeros = {n: jnp.zeros(room(x), jnp.float32) for n, x in tables.items()}
+    results = dataclasses.replace(results, tables=zeros)
     results = (_in_phases if reproducible and results.pairs else _launch)(
         keys, inputs, results, owners
     )
@@ -62,6 +68,7 @@ def run(
     # Items that slice the features find the same sums. Consumers that share keys find parts.
     sums = {n: x[..., : keys.parts // keys.slices, : problem.keys] for n, x in results.sums.items()}
     sums |= {n: x.data[..., : problem.keys, : problem.queries].mT for n, x in results.pairs.items()}
+    sums |= results.tables
     if results.d_query is not None:
         d_query = keys.d_query_total(results.d_query, types.query.shape) * problem.scoring.scale
     else:
@@ -138,7 +145,7 @@ def _results(
     }
     sums = jax.ShapeDtypeStruct((*owners, kernel.parts, grid.padded[1]), jnp.float32)
     d_query = kernel.d_query_zeros((*batch, *problem.query.shape[-3:])) if kernel.fused else None
-    return Results(d_key, d_value, d_query, pairs, {n: sums for n in terms if n not in pairs})
+    return Results(d_key, d_value, d_query, pairs, {n: sums for n in terms if n not in pairs}, {})
 
 
 def _launch(kernel: KeyGradients, inputs: Inputs, results: Results, owners: Shape) -> Results:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from maskattn._base.arrays import Index, Shape, cdiv, divide
 from maskattn._problem.problem import Problem
+from maskattn._problem.programs import programs_in
 from maskattn._problem.sources import Source
 from maskattn.pallas.gpu import Gpu, UnsupportedError
 from maskattn.pallas.parts import launch, pipeline, split
@@ -124,6 +125,7 @@ class Kernel[Inputs, Results, Scratch](abc.ABC):
 
         # The GPU's fast `tanh` has 11 good bits, which is too few for float32.
         is_nonlinear = any(term.is_nonlinear for term in operands.scoring.terms)
+        is_exact = any(program.needs_exact_math for program in programs_in(operands))
         return launch.launch(
             self.gpu,
             name,
@@ -131,7 +133,7 @@ class Kernel[Inputs, Results, Scratch](abc.ABC):
             (inputs, results, self.scratch()),
             scheduler,
             warpgroups=self.consumers + (self.consumers > 1),
-            approximate=self.shapes.parts == 1 or not is_nonlinear,
+            approximate=(self.shapes.parts == 1 or not is_nonlinear) and not is_exact,
         )
 
     def _is_persistent(self, scheduler: Scheduler, operands: Operands) -> bool:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import abc
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -32,6 +32,7 @@ from maskattn.pallas.parts.registers import (
     Ref,
     RegisterTile,
     load_along,
+    row_sums,
     span,
     spread,
     zeros,
@@ -69,6 +70,7 @@ class Results:
     d_query: Tensor | None  # Added to, like the next.
     pairs: dict[int, Operand]  # The gradients of the terms' arrays that vary along both axes.
     sums: dict[int, Ref]  # Of the other shares, over queries: `[*batch, head, part, key]`.
+    tables: dict[int, Ref]  # Added to.
 
 
 @record
@@ -228,10 +230,12 @@ class KeyGradients(Kernel[Inputs, Results, Scratch]):
                 queries, tile = Factors(scratch.query.buffer[slot], cotangents), divided(whole)
                 factors = me.keys(n), queries.cut(own.start[1], own.shape[1])
                 statistic = lambda which: self._statistic(me, slot, which)
-                wanted = [*results.pairs, *results.sums]
-                found = tile_gradients(self, tile, pattern, scoring, factors, statistic, wanted)
-                terms = self._add_shares(me, tile, found.shares, sums.terms)
-                return Sums(*self.products(me, n, whole, found, queries, sums), terms)
+                wanted = [*results.pairs, *results.sums, *results.tables]
+                add = lambda shares: self._add_shares(me, tile, shares, sums.terms)
+                found = tile_gradients(
+                    self, tile, pattern, scoring, factors, statistic, wanted, add
+                )
+                return Sums(*self.products(me, n, whole, found, queries, sums), found.sums)
 
             d_key, d_value = (zeros((own.shape[0], n // self.parts)) for n in self.shapes.features)
             start = Sums(d_key, d_value, {k: zeros(own.shape[:1]) for k in results.sums})
@@ -258,15 +262,17 @@ class KeyGradients(Kernel[Inputs, Results, Scratch]):
         self,
         me: Consumer,
         tile: RegisterTile,
-        shares: dict[int, jax.Array],
+        shares: dict[int, Any],
         sums: dict[int, jax.Array],
     ) -> dict[int, jax.Array]:
         @pl.when(self.slices == 1 or me.part == 0)
         def _() -> None:
             for k, gradient in me.results.pairs.items():
                 plgpu.atomic_add(gradient.data.at[tile.window(gradient)], shares[k])
+            for k, table in me.results.tables.items():
+                tile.scatter(table, shares[k])
 
-        return {k: x + shares[k].sum(axis=1) for k, x in sums.items()}
+        return {k: x + row_sums(shares[k]) for k, x in sums.items()}
 
     def _statistic(self, me: Consumer, slot: Index, which: int) -> jax.Array:
         first = which * self.tiles.queries + me.own.start[1]

@@ -18,7 +18,7 @@ from maskattn.pallas.kernels.gradients import Factors, tile_gradients
 from maskattn.pallas.parts.global_memory import Tensor
 from maskattn.pallas.parts.operands import Operands, each_step
 from maskattn.pallas.parts.pipeline import Pipe, Stages, Work
-from maskattn.pallas.parts.registers import Operand, Ref, span, zeros
+from maskattn.pallas.parts.registers import Operand, Ref, row_sums, span, zeros
 from maskattn.pallas.parts.scheduler import Scheduler, WorkItem
 from maskattn.pallas.parts.shared_memory import Buffer
 
@@ -121,13 +121,14 @@ class QueryGradients(Kernel[Inputs, Results, tuple[Stages, ...]]):
                 (d_query, sums), tile = carry, mine.at_column(steps.column(n) * mine.shape[1])
                 values = scratch[3].buffer[pipe.wait(value, n)]
                 columns = Factors(scratch[2].buffer[pipe.wait(key, n)], values)
+                add = lambda shares: {k: x + row_sums(shares[k]) for k, x in sums.items()}
                 found = tile_gradients(
-                    self, tile, pattern, scoring, (rows, columns), statistic, list(sums)
+                    self, tile, pattern, scoring, (rows, columns), statistic, list(sums), add
                 )
                 pipe.release(value, n)
                 d_query = self.matmul(found.d_dots, columns.scored, d_query)
                 pipe.release(key, n)
-                return d_query, {k: x + found.shares[k].sum(axis=1) for k, x in sums.items()}
+                return d_query, found.sums
 
             start = (
                 zeros((height, self.shapes.key_features)),

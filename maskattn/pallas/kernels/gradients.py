@@ -9,6 +9,7 @@ import jax
 
 from maskattn._problem.patterns import Pattern
 from maskattn._problem.scoring import Scoring
+from maskattn._problem.tile import Share
 from maskattn.pallas.kernels.base import Kernel
 from maskattn.pallas.parts import split
 from maskattn.pallas.parts.matmul import Accumulator
@@ -29,7 +30,7 @@ class Factors(NamedTuple):
 class TileGradients(NamedTuple):
     weights: tuple[jax.Array, ...]  # After dropout. Like the next, they are a factor's parts.
     d_dots: tuple[jax.Array, ...]
-    shares: dict[int, jax.Array]
+    sums: dict[int, jax.Array]  # What `add_shares` gave.
 
 
 def tile_gradients(
@@ -40,6 +41,7 @@ def tile_gradients(
     factors: tuple[Factors, Factors],
     statistic: Callable[[int], jax.Array],
     wanted: Sequence[int],
+    add_shares: Callable[[dict[int, Share]], dict[int, jax.Array]],
 ) -> TileGradients:
     """`factors` are those of the tile's rows and columns.
 
@@ -51,11 +53,12 @@ def tile_gradients(
         dots.add(rows.scored, columns.scored.T)
         d_weights.add(rows.weighted, columns.weighted.T)
         scored = scoring.score(tile, dots.read(), pattern, base)
-        weights = base.weights(scored.scores, statistic(0))
+        weights = scoring.weights(scored, statistic(0), base)
         d_dots, shares = scoring.backward(
             tile, scored, weights, d_weights.read(), statistic(1), wanted
         )
         weights = scoring.drop(tile, weights)
-        return TileGradients(split.parts(weights, dtype), split.parts(d_dots, dtype), shares)
+        sums = add_shares(shares)
+        return TileGradients(split.parts(weights, dtype), split.parts(d_dots, dtype), sums)
 
     return kernel.matmul.scope(body, tile.shape, tile.shape)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +13,13 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from maskattn._base.arrays import WORD, Index, Shape, broadcast_index, divide
+from maskattn._base import compat
+from maskattn._base.arrays import WORD, Index, Shape, broadcast_index, divide, where
 from maskattn._base.records import OPERAND, axes_of, record, static
 from maskattn._problem.coordinates import Coordinates
+from maskattn._problem.programs import Operations
+from maskattn._problem.tile import Share, Sparse
+from maskattn.pallas.parts import arithmetic
 
 type Ref = Any  # A reference to memory, or outside a kernel the array or allocation behind it.
 type Layout = Any
@@ -44,6 +48,14 @@ def load_along(axis: int, ref: Ref, layout: Layout = LAYOUT) -> jax.Array:
 
 def spread(axis: int, x: jax.Array, shape: Shape, layout: Layout = LAYOUT) -> jax.Array:
     return plgpu.layout_cast(lax.broadcast_in_dim(x, shape, (axis,)), layout)
+
+
+def row_sums(share: Share) -> jax.Array:
+    if not isinstance(share, Sparse):
+        return share.sum(axis=1)
+    total = share.values.sum(axis=1)
+    alike = lambda: where(share.is_whole, total, 0)
+    return lax.cond(share.is_mixed, lambda: share.dense().sum(axis=1), alike)
 
 
 @record
@@ -85,6 +97,7 @@ class RegisterTile:
     shape: tuple[int, int]
     coordinates: Coordinates
     key_major: bool = False
+    operations: ClassVar[Operations] = arithmetic.REWRITTEN
 
     def part(self, axis: int, index: Index, count: int) -> RegisterTile:
         """One of `count` equal parts along an axis."""
@@ -148,6 +161,19 @@ class RegisterTile:
             bits = jnp.concatenate([word(n, (self.shape[0], WORD)) for n in range(count)], axis=1)
         return bits & (jnp.uint32(1) << (key & (WORD - 1)).astype(jnp.uint32)) != 0
 
+    def lookup(self, table: Ref, index: jax.Array) -> jax.Array:
+        return compat.gather(*self._entries(table, index))
+
+    def scatter(self, table: Ref, share: Sparse) -> None:
+        @pl.when(share.is_mixed)
+        def _() -> None:
+            assert share.entry is not None
+            compat.scatter_add(*self._entries(table, share.entry()), share.dense())
+
+    def ends(self) -> tuple[tuple[jax.Array, jax.Array], ...]:
+        ends = ((jnp.int32(x), jnp.int32(x + (n - 1))) for x, n in zip(self.start, self.shape))
+        return tuple(ends)[:: -1 if self.key_major else 1]
+
     def per_query[T](self, fn: Callable[[jax.Array], T]) -> T:
         return self._per_token(fn, int(self.key_major))
 
@@ -169,6 +195,13 @@ class RegisterTile:
         rows = plgpu.broadcasted_iota(jnp.int32, self.shape[:1], 0, layout=LAYOUT.reduce(1))
         found = fn(self.start[0] + rows)
         return jax.tree.map(lambda x: spread(0, x, self.shape) if x.ndim else x, found)
+
+    def _entries(self, table: Ref, index: jax.Array) -> tuple[Ref, list[jax.Array]]:
+        """A table that has rows has one for each of the tile's, be they queries or keys."""
+        owner = broadcast_index(self.owner, table.shape)
+        if table.shape[-2] == 1:
+            return table.at[(*owner, 0)], [index]
+        return table.at[(*owner, span(self.start[0], self.shape[0]))], [self._iota(0), index]
 
     def _iota(self, axis: int) -> jax.Array:
         return plgpu.broadcasted_iota(jnp.int32, self.shape, axis, layout=LAYOUT)

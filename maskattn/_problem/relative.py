@@ -1,0 +1,76 @@
+"""`scores.relative`: a bias that a table gives for each distance between query and key."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from maskattn._base import checks
+from maskattn._base.arrays import negate, where
+from maskattn._base.checks import AnyArray
+from maskattn._base.records import TABLE, array, record, static
+from maskattn._problem.frame import Frame
+from maskattn._problem.scores import Score
+from maskattn._problem.terms import Shares, Step, Term, times
+from maskattn._problem.tile import Sparse, Tile, distances
+
+
+@record
+class RelativeScore(Score):
+    table: AnyArray
+    left: int = static()
+
+    def _compile(self, frame: Frame, dtype: jnp.dtype) -> Term:
+        frame.require_alignment("scores.relative")
+        owners, table = (*frame.batch_shape, frame.heads), jnp.asarray(self.table, dtype)
+        if not checks.broadcasts(table.shape[:-1], owners):
+            raise ValueError(
+                f"scores.relative's table must have shape [..., heads, L], whose axes before L "
+                f"broadcast to {owners}, got {table.shape}"
+            )
+        table = jnp.expand_dims(table, range(len(owners) + 1 - table.ndim))[..., None, :]
+        return Relative(table[..., :1], table[..., -1:], table, self.left)
+
+
+@record
+class Relative(Term):
+    """Most pairs of a long sequence lie beyond the table, and get its `first` or `last` entry.
+
+    Those two are operands of their own. So a tile of such pairs looks nothing up, and their
+    gradients are plain sums, where atomic adds would all wait for one address.
+    """
+
+    first: jax.Array
+    last: jax.Array
+    table: jax.Array = array(TABLE)
+    left: int = static()
+    may_give_infinity = True
+
+    def apply(self, tile: Tile, x: jax.Array, factor: float) -> Step:
+        at, end = tile.coordinates, self.table.shape[-1] - 1
+        (first_query, last_query), (first_key, last_key) = tile.ends()
+        is_before = at.key_position(last_key) - at.query_position(first_query) + self.left <= 0
+        is_after = at.key_position(first_key) - at.query_position(last_query) + self.left >= max(
+            end, 1
+        )
+        is_inside = negate(is_before | is_after)
+        is_inside = is_inside.any() if is_inside.ndim else is_inside
+        index = lambda: self.left - distances(tile)
+        entry = lambda: jnp.clip(index(), 0, end)
+
+        def pullback(d: jax.Array) -> tuple[jax.Array, Shares]:
+            return d, [
+                lambda: Sparse(d, lambda: index() <= 0, is_inside, is_before),
+                lambda: Sparse(d, lambda: index() >= max(end, 1), is_inside, negate(is_before)),
+                lambda: Sparse(d, lambda: (index() > 0) & (index() < end), is_inside, entry=entry),
+            ]
+
+        scores = lax.cond(
+            is_inside,
+            lambda: times(x, factor) + tile.lookup(self.table, entry()),
+            lambda: times(x, factor) + where(is_before, *tile.read((self.first, self.last))),
+        )
+        return Step(scores, pullback)
+
+    def define(self, scores: jax.Array, i: jax.Array, j: jax.Array) -> jax.Array:
+        index = jnp.clip(j - i + self.left, 0, self.table.shape[-1] - 1)
+        return scores + jnp.take_along_axis(self.table, index, -1, mode="promise_in_bounds")

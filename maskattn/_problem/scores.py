@@ -1,0 +1,53 @@
+"""What the classes behind `maskattn.scores` have in common."""
+
+import abc
+
+import jax
+import jax.numpy as jnp
+
+from maskattn._base import checks
+from maskattn._problem.frame import Frame
+from maskattn._problem.masks import Mask
+from maskattn._problem.terms import Term
+
+type Scores = Score | tuple[Score, ...] | None
+
+
+class Score(abc.ABC):
+    """Changes each score before the softmax. Pass one, or a tuple of them, as `score=`.
+
+    A score is a pytree, so it passes through `jit`, `vmap` and `grad`, and new arrays do not
+    recompile. Make one with the functions of `maskattn.scores`; it is not meant to be subclassed.
+    """
+
+    @property
+    def _reads_positions(self) -> bool:
+        return True
+
+    @abc.abstractmethod
+    def _compile(self, frame: Frame, dtype: jnp.dtype) -> Term: ...
+
+
+def as_scores(given: object) -> tuple[Score, ...]:
+    """`score=` as a tuple, with the value of each variable in its place."""
+    parts = () if given is None else tuple(given) if isinstance(given, tuple | list) else (given,)
+    for part in (x for x in parts if not isinstance(x, Score)):
+        hint = "Pass a mask as mask=." if isinstance(part, Mask) else "An array goes in bias=."
+        hint = "Wrap a function in scores.elementwise." if callable(part) else hint
+        raise TypeError(
+            f"score must be a scores.Score or a tuple of them, got {type(part).__name__}. {hint}"
+        )
+    return jax.tree.map(value_of, parts, is_leaf=_is_variable)
+
+
+def held(name: str, x: object) -> checks.AnyArray:
+    """An array for a score to hold. A variable, such as an `nnx.Param`, stays one to be trained."""
+    return x if _is_variable(x) else checks.array(name, x)  # type: ignore[return-value]
+
+
+def value_of(x: checks.AnyArray) -> checks.AnyArray:
+    return x[...] if _is_variable(x) else x
+
+
+def _is_variable(x: object) -> bool:
+    return hasattr(x, "get_value")
