@@ -8,16 +8,16 @@ import dataclasses
 import math
 
 import jax
+import jax.numpy as jnp
+from jax import lax
 
 from maskattn._base.arrays import Index
 from maskattn._math.softmax import Softmax, by_row
-from maskattn._problem.patterns import Pattern
 from maskattn.pallas.kernels.base import stream
 from maskattn.pallas.kernels.combine import Combined, Parts
 from maskattn.pallas.kernels.decode import Decode, Inputs
 from maskattn.pallas.kernels.forward import Rows, Scratch
 from maskattn.pallas.kernels.splits import Split
-from maskattn.pallas.parts.operands import each_step
 from maskattn.pallas.parts.pipeline import Pipe, Stages, Work
 from maskattn.pallas.parts.registers import ROWS, zeros
 from maskattn.pallas.parts.shared_memory import Buffer
@@ -65,20 +65,23 @@ class Latent(Decode):
         return Work([query], [key], steps.total, consume)
 
     def main_loop(self, rows: Rows, softmax: Softmax, accumulator: jax.Array) -> _State:
-        def step(n: Index, pattern: Pattern | None, state: _State) -> _State:
+        def step(n: Index, state: _State) -> _State:
             (softmax, accumulator), keys = (
                 state,
                 rows.scratch.key.buffer[rows.pipe.wait(rows.key, n)],
             )
             dots = self.matmul(rows.query, keys.T)
-            softmax, weights, rescale = self.softmax_step(rows, n, pattern, dots, softmax)
+            softmax, weights, rescale = self.softmax_step(rows, n, rows.pattern, dots, softmax)
             values = keys.cut(1, rows.consumer * self._features, self._features)
             accumulator *= by_row(rescale, accumulator)
             accumulator = self.matmul(self.as_factor(weights), values, accumulator)
             rows.pipe.release(rows.key, n)
             return softmax, accumulator
 
-        return each_step(rows.steps, rows.pattern, step, (softmax, accumulator))
+        # Masking a full tile costs little beside these products, and a second loop would spill.
+        return lax.fori_loop(
+            jnp.int32(0), jnp.int32(rows.steps.total), step, (softmax, accumulator)
+        )
 
     def _staging(self, scratch: Scratch) -> None:
         """Shared memory is full, and the other consumer may still be reading the queries."""
