@@ -20,7 +20,7 @@ import sys
 import textwrap
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import maskattn
 from benchmarks import (
@@ -30,6 +30,7 @@ from benchmarks import (
     guard,
     machine_code,
     offline,
+    serving,
     skipping,
     speed,
     sweep,
@@ -101,9 +102,10 @@ def _speed(m: Machine) -> dict[str, Job]:
 
 
 def _bandwidth(m: Machine) -> dict[str, Job]:
+    runs: list[Any] = [(decode.bandwidth, x) for x in decode.LONG]
+    runs += [(serving.bandwidth, x) for x in serving.TIMED]
     return {
-        str(x): functools.partial(decode.bandwidth, m.clock, x, m.config, is_hopper=m.is_hopper)
-        for x in decode.LONG
+        str(x): functools.partial(fn, m.clock, x, m.config, is_hopper=m.is_hopper) for fn, x in runs
     }
 
 
@@ -138,7 +140,11 @@ PARTS = {
         "cpu",
         lambda m: {str(speed.CPU_CASE): functools.partial(speed.blockwise, m.clock)},
     ),
-    "reads": Part("the bytes that decoding reads", None, lambda _: {"decoding": decode.reads}),
+    "reads": Part(
+        "the bytes that decoding reads",
+        None,
+        lambda _: {"decoding": decode.reads, "pages": serving.reads},
+    ),
     "tiles": Part(
         "the tiles that each mask visits",
         None,
@@ -159,6 +165,11 @@ PARTS = {
         "scratch and code of score functions, function masks, blocks and jvp",
         "compiler",
         lambda _: {"scratch": variants.scratch, "main loops": variants.main_loops},
+    ),
+    "serving": Part(
+        "launches and scratch of an engine's step",
+        "compiler",
+        lambda _: {"steps": serving.compiled},
     ),
     "cards": Part(
         "code for the other cards",

@@ -111,17 +111,20 @@ def _append_and_attend(arch: str, cache: maskattn.KVCache, query: Any, key: Any,
     return cache, cache.attend(query, implementation=maskattn.Pallas(arch))
 
 
-def scratch(shape: Shape = LONG[1]) -> Iterator[list[Figure]]:
-    """Of a step that appends to a donated cache, and attends."""
-    cache = jax.eval_shape(shape.empty_cache)
+def compile_step(target: str, shape: Shape = LONG[1]) -> offline.Report:
+    """A step that appends to a donated cache, and attends."""
     query, token = (
         jax.ShapeDtypeStruct(shape.tokens(1, heads), jnp.bfloat16)
         for heads in (shape.heads, shape.kv_heads)
     )
+    step = functools.partial(_append_and_attend, offline.TARGETS[target].arch)
+    arguments = jax.eval_shape(shape.empty_cache), query, token, token
+    return offline.compile_in_worker(target, step, *arguments, donate_argnums=0)
+
+
+def scratch(shape: Shape = LONG[1]) -> Iterator[list[Figure]]:
     for target in "h100", "l4":
-        step = functools.partial(_append_and_attend, offline.TARGETS[target].arch)
-        arguments = cache, query, token, token
-        memory = offline.compile_in_worker(target, step, *arguments, donate_argnums=0).memory
+        memory = compile_step(target, shape).memory
         extra = memory.total_bytes - memory.argument_bytes
         name, note = "memory beyond the cache, over the cache", f"{extra / 2**20:.2f} MiB"
         share = 100 * extra / memory.argument_bytes

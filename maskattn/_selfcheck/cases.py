@@ -192,6 +192,28 @@ def _decoding(
     return Case(from_pages if paged else from_cache, _LENGTHS, arrays, empty, dense)
 
 
+def _serving(head_size: int, dtype: DTypeLike, *, latent: bool = False) -> Case:
+    """A ragged step: single tokens, a prefill chunk, an empty sequence and spare rows."""
+    lengths, starts = np.int32([901, 150, 0, 37]), np.int32([0, 1, 71, 71, 72])
+    spare, unused = np.arange(80)[None] >= starts[-1], np.arange(_CAPACITY) >= lengths[:, None]
+    # At head size 128 and 256, the keys have 288 and 576 features, and the values 256 and 512.
+    size, heads = (head_size * 9 // 4, (16, 1)) if latent else (head_size, (8, 2))
+    (query,) = _arrays(2, dtype, spare, size, heads[0])
+    order = np.random.default_rng(4).permutation(unused.size // _PAGE_SIZE)
+    stored = _arrays(3, dtype, unused, size, heads[1], heads[1])
+    pools = [x.reshape(-1, _PAGE_SIZE, *x.shape[2:])[order] for x in stored]
+    table = np.where(unused[:, ::_PAGE_SIZE], -1, np.argsort(order).reshape(len(lengths), -1))
+
+    def run(implementation: Any, data: Any, q: Any, k: Any, v: Any) -> Outputs:
+        options: Any = dict(data, implementation=implementation, return_residual=True)
+        options["value_head_dim"] = 2 * head_size if latent else None
+        results = maskattn.paged_attention(q[0], k, None if latent else v, **options)
+        return _named(*(x[None] for x in results))
+
+    data = dict(page_table=table, lengths=lengths, query_starts=starts)
+    return Case(run, data, (query, *pools), spare)
+
+
 @dataclasses.dataclass(frozen=True)
 class Check:
     """A line of the table. `make(head_size, dtype)` gives its case."""
@@ -201,6 +223,7 @@ class Check:
     reproducible: bool = False
     needs_float8: bool = False
     on_kernels: bool = True
+    is_latent: bool = False
 
     def case(self, head_size: int) -> Case:
         return self.make(head_size, self.dtype)._replace(repeats=3 if self.reproducible else 1)
@@ -210,6 +233,10 @@ class Check:
             return f'{arch} has no kernels, and gets "xla"'
         if self.needs_float8 and not Gpu.named(arch).converts_float8:
             return f'{arch} gets "xla" for FP8'
+        if self.is_latent and arch != "sm90":
+            return f'{arch} gets "xla" for latent attention'
+        if self.is_latent and head_size % 64:
+            return "latent attention is checked at multiples of 64"
         if self.dtype == jnp.float32 and head_size > _MAX_FLOAT32_HEAD_SIZE:
             return f'float32 gets "xla" above head size {_MAX_FLOAT32_HEAD_SIZE}'
         return None
@@ -231,6 +258,8 @@ CHECKS = {
     "paged": Check(functools.partial(_decoding, paged=True)),
     "fp8": Check(functools.partial(_decoding, float8=True), needs_float8=True),
     "paged-fp8": Check(functools.partial(_decoding, paged=True, float8=True), needs_float8=True),
+    "ragged": Check(_serving),
+    "latent": Check(functools.partial(_serving, latent=True), is_latent=True),
     "float32": Check(_both_passes, jnp.float32),
     "float32-decode": Check(_decoding, jnp.float32),
     "xla": Check(_both_passes, on_kernels=False),  # It is the remedy for a fault in the others.

@@ -136,7 +136,7 @@ class ValueTest(chex.TestCase):
         offline.skip_unless_available()
         target, config = VARIANTS[variant].target, VARIANTS[variant].config
         report = offline.run(target, compile_case, target, config, CASES[name])
-        (kernel,) = report.kernels
+        (kernel,) = (x for x in report.kernels if "combine" not in x.name)
         self.assertNotEmpty(kernel.tensor_core_opcodes)
         self.assertNotRegex(report.hlo, r"= (bf16|f8e4m3fn)\S* gather\(")
 

@@ -132,7 +132,7 @@ class FaultTest(parameterized.TestCase):
 class GpuTest(parameterized.TestCase):
     @parameterized.parameters(
         ("sm90", set()),
-        ("sm80", {"fp8", "paged-fp8"}),
+        ("sm80", {"fp8", "paged-fp8", "latent"}),
         ("sm75", set(cases.CHECKS) - {"xla"}),
     )
     def test_a_card_runs_the_checks_that_it_has_kernels_for(self, arch, skipped):
@@ -183,14 +183,18 @@ def _compile(target, arch, name, size):
 class CasesTest(parameterized.TestCase):
     @parameterized.parameters(
         ("reproducible", ["forward", "backward_dkv", "backward_dq"]),
-        ("paged-fp8", ["decode"]),
+        ("paged-fp8", ["decode", "combine"]),
+        ("latent", ["latent", "combine"]),
         ("float32", ["forward", "backward"]),
-        ("float32-decode", ["decode"]),
+        ("float32-decode", ["decode", "combine"]),
     )
     def test_a_check_runs_the_kernels_that_it_is_named_for(self, name, kernels):
         check = cases.CHECKS[name]
         with interpreter.count_reads() as launches:
-            cases.error(check.case(32), check.implementation("sm90", interpret=True))
+            cases.error(
+                check.case(64 if check.is_latent else 32),
+                check.implementation("sm90", interpret=True),
+            )
         self.assertSameElements(
             [x.name for x in launches], [f"maskattn_{k}_wgmma" for k in kernels]
         )
