@@ -21,7 +21,7 @@ _SCALES = {"bfloat16": None, "float8_e4m3fn": 1.0, "int8": 1 / 32}
 
 
 class Mix(NamedTuple):
-    """Sequences of these `lengths`. Each has one new token, unless `counts` make the step ragged."""
+    """Sequences of these `lengths`, each with one new token unless `counts` says otherwise."""
 
     name: str
     lengths: tuple[int, ...]

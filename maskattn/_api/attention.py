@@ -1,6 +1,5 @@
 """`dot_product_attention`: check, choose, run."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Literal, Unpack, overload
 
@@ -13,7 +12,6 @@ from maskattn._api import dispatch
 from maskattn._api.options import Attended, Implementation, Keywords, Options, Stored
 from maskattn._backends import reference
 from maskattn._base import checks, compat
-from maskattn._base.records import maybe
 from maskattn._math import softmax
 from maskattn._problem.masks import Mask
 from maskattn._problem.problem import Results
@@ -136,16 +134,11 @@ def attend(query: ArrayLike, stored: Stored, options: Options) -> Attended:
     def run(layout: Layout | None, query: ArrayLike, stored: Stored, options: Options) -> Results:
         call = calls.check(query, stored, options)
         choice = dispatch.choose(call, options.implementation)
-        failed = maybe(lambda x: call.frame.per_batch("failed", x), stored.failed)
-        spoilt = dataclasses.replace(call.unmasked, failed=failed)
         if choice.backend is None:
-            return spoilt.marked(call.on_reference())
-        if not is_alone:
-            problem = call.compile()
-            return spoilt.marked(
-                placement.run(choice.backend, problem, layout, choice.is_interpreted)
-            )
-        return autodiff.attend(choice.backend, dataclasses.replace(call.compile(), failed=failed))
+            return call.on_reference()
+        if is_alone:
+            return autodiff.attend(choice.backend, call.compile())
+        return placement.run(choice.backend, call.compile(), layout, choice.is_interpreted)
 
     if is_alone:
         return returned(run(None, query, stored, options), options)

@@ -50,7 +50,7 @@ class Call:
         return jnp.array(True) if self.mask is None else self._tiled(self.mask._define(self.frame))
 
     def on_reference(self) -> Results:
-        return reference.run(self.unmasked, self.allowed(), self.precision)
+        return self.unmasked.marked(reference.run(self.unmasked, self.allowed(), self.precision))
 
 
 def check(
@@ -76,7 +76,8 @@ def check(
     mask = _joined_mask(options)
     scoring = _scoring(options, frame, bias, q.shape[-1], dtype)
     sinks = maybe(lambda x: _per_head("sinks", x, frame, dtype), options.sinks)
-    problem = Problem(q, source, frame.coordinates(), scoring, None, sinks)
+    failed = maybe(lambda x: frame.per_batch("failed", x), stored.failed)
+    problem = Problem(q, source, frame.coordinates(), scoring, None, sinks, failed)
     if (tiles := stored.query_tiles) is not None:
         problem = tiles.problem(problem)
     return Call(frame, mask, problem, _check_precision(options.precision), tiles)

@@ -66,7 +66,8 @@ class Ring:
             parcel, merged = lax.fori_loop(0, last, work_and_pass_on, (_join(pair), merged))
             pair = _part(parcel, pair)
         merged = work(last, pair, merged)
-        return pieces.finish_merge(problem, merged if self._turns else self._summed(merged))
+        merged = merged if self._turns else self._summed(merged)
+        return problem.marked(pieces.finish_merge(problem, merged))  # Blocks may have been skipped.
 
     def tangent(self, problem: Problem, direction: Direction) -> Results:
         def work(step: Index, pairs: tuple[_Pair, _Pair | None]) -> Results:

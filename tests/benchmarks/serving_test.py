@@ -36,7 +36,7 @@ class CompiledTest(parameterized.TestCase):
 
 class RunTest(parameterized.TestCase):
     @parameterized.parameters(
-        serving.SMALL, serving.Mix("", (700, 1500), None, 16, 1, 96, latent=64)
+        [serving.SMALL], [serving.Mix("", (700, 1500), None, 16, 1, 96, latent=64)]
     )
     @pytest.mark.slow
     def test_a_query_tile_reads_its_keys_once(self, mix):
