@@ -150,7 +150,7 @@ def int8_attention(config, query, key, value):
     checked = dataclasses.replace(
         checked, unmasked=dataclasses.replace(checked.unmasked, source=source)
     )
-    kernels = dispatch._kernels(config, checked.unmasked)
+    kernels = dispatch._kernels(config, checked)
     return kernels.forward(checked.compile()).output, checked.on_reference().output
 
 
