@@ -37,8 +37,9 @@ PAIRS = (
 )
 TABLE = "{}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
 STACKS = "encoder", "decoder"
-# Of the largest magnitude. The kernels' float32 products have 14 bits.
-FLOAT32_TOLERANCE, KERNEL_TOLERANCE = 1e-4, 2e-3
+# For the logits and the gradients, as shares of their largest magnitude. The gradients are sums that
+# nearly cancel, in float32 on both sides. The kernels' float32 products have 14 bits.
+FLOAT32_TOLERANCES, KERNEL_TOLERANCES = (1e-5, 5e-4), (1e-4, 2e-3)
 
 
 def relative_score(embedding: jax.Array, reach: int, *, bidirectional: bool) -> scores.Score:
@@ -116,22 +117,23 @@ def main() -> int:
     on_gpu = jax.default_backend() == "gpu"
     kernels = maskattn.Pallas() if on_gpu else maskattn.Pallas(arch="sm90", interpret=True)
     agreed = True
-    for name, options, allowed in (
-        ('"xla"', dict(implementation="xla"), FLOAT32_TOLERANCE),
+    for name, options, (for_logits, for_gradients) in (
+        ('"xla"', dict(implementation="xla"), FLOAT32_TOLERANCES),
         (
             "the GPU kernels" if on_gpu else "the sm90 kernels, interpreted",
             dict(implementation=kernels, precision="default"),
-            KERNEL_TOLERANCE,
+            KERNEL_TOLERANCES,
         ),
     ):
         found = ours(weights, batch, model.config, **options)
         errors = {n: np.abs(found[n] - x).max() / np.abs(x).max() for n, x in expected.items()}
-        passed = all(error <= allowed for error in errors.values())
+        allowed = dict.fromkeys(STACKS, for_gradients) | dict(logits=for_logits)
+        passed = all(errors[n] <= allowed[n] for n in errors)
         agreed &= passed
         print(f"\n{name}: {'agrees' if passed else 'DISAGREES'} with transformers")
-        for what, error in errors.items():
-            what = what if what == "logits" else f"gradient of the {what}'s table"
-            print(f"  {what}: off by {error:.2g} of the largest, allowed {allowed:g}")
+        for n, error in errors.items():
+            what = n if n == "logits" else f"gradient of the {n}'s table"
+            print(f"  {what}: off by {error:.2g} of the largest, allowed {allowed[n]:g}")
     return 0 if agreed else 1
 
 

@@ -1,6 +1,7 @@
 """Functions as scores and masks, relative tables and blocks, beyond the conformance cases."""
 
 import functools
+import itertools
 
 import chex
 import jax
@@ -9,10 +10,12 @@ import numpy as np
 import pytest
 from absl.testing import absltest, parameterized
 from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 import maskattn
 from benchmarks import offline
 from maskattn import masks, scores
+from maskattn._base import compat
 from maskattn._problem import programs
 from maskattn.pallas.parts import arithmetic
 from tests import conformance_cases as cases
@@ -58,6 +61,41 @@ def _compile_everything(target, config, dtype):
     return offline.compile_for(target, fn, inputs.arrays, inputs.data, inputs.cotangents)
 
 
+def _lower_operations(is_tile):
+    """Operand `n` of each operation is a tile, a scalar or a constant, as `is_tile[n]` says."""
+    f, i, u, b = map(np.dtype, (np.float32, np.int32, np.uint32, bool))
+    known = {*arithmetic.NATIVE, *arithmetic.REWRITTEN} - {"input", "constant"}
+    binary = "add", "div", "eq", "ge", "gt", "le", "lt", "max", "min", "mul", "ne", "rem", "sub"
+    calls = [(name, [x] * 2, ()) for name in binary for x in (f, i, u)] + [("clamp", [f] * 3, ())]
+    calls += [(name, [x] * 2, ()) for name in ("and", "or", "xor", "eq") for x in (i, b)]
+    calls += [(name, [i, i], ()) for name in known if name.startswith("shift")]
+    calls += [("pow", [f, x], ()) for x in (f, i)] + [("select_n", [b, x, x], ()) for x in (f, b)]
+    calls += [
+        ("convert_element_type", [x], (y,)) for x, y in itertools.permutations((f, i, u, b), 2)
+    ]
+    calls += [("integer_pow", [f], (n,)) for n in (-2, 0, 3)] + [("not", [x], ()) for x in (i, b)]
+    calls += [("round", [f], (method,)) for method in lax.RoundingMethod]
+    calls += [(name, [f], ()) for name in sorted(known - {call[0] for call in calls})]
+    calls += [(name, [i], ()) for name in ("abs", "neg", "sign", "square")]
+    operations = {**programs._PLAIN, **arithmetic.REWRITTEN}
+    convert = lambda x, dtype: (
+        x if x.dtype == dtype else operations["convert_element_type"](x, dtype)
+    )
+
+    def kernel(given, result):
+        total = tile = plgpu.load(given, layout=plgpu.Layout.WGMMA, optimized=False)
+        sources = [np.float32(2) if x is None else tile if x else given[0, 0] for x in is_tile]
+        for name, dtypes, settings in calls:
+            args = (convert(jnp.asarray(x), dtype) for x, dtype in zip(sources, dtypes))
+            total += convert(jnp.asarray(operations[name](*args, *settings)), f)
+        compat.store_scattered(result, total)
+
+    x, approximate = jax.ShapeDtypeStruct((64, 8), f), plgpu.CompilerParams(approx_math=True)
+    return offline.compile_for(
+        "h100", plgpu.kernel(kernel, out_type=x, compiler_params=approximate), x
+    )
+
+
 def conform(case, implementation="xla"):
     inputs, expected = cases.prepared(case)
     expected.check(oracle.run(implementation, inputs.poisoned()))
@@ -80,6 +118,14 @@ class OperationsTest(parameterized.TestCase):
         offline.skip_unless_available()
         report = offline.run("h100", _compile_everything, "h100", maskattn.Pallas("sm90"), dtype)
         self.assertLen(report.kernels, 2)
+
+    @parameterized.parameters(
+        (True, True, True), (False, False, False), (False, True, None), (None, None, False)
+    )
+    @pytest.mark.long
+    def test_each_operation_compiles_on_tiles_scalars_and_constants(self, *is_tile):
+        offline.skip_unless_available()
+        self.assertLen(offline.run("h100", _lower_operations, is_tile).kernels, 1)
 
     def test_the_kernels_rewrites_agree_with_lax_at_the_edges(self):
         sizes = np.array([0, 1e-9, 0.06, 0.49999997, 0.5, 1, 2, 2.5, 3, 7.25, 21], np.float32)

@@ -44,14 +44,16 @@ def _rem(x: jax.Array, y: jax.Array) -> jax.Array:
 def _pow(x: jax.Array, y: jax.Array) -> jax.Array:
     y = y.astype(x.dtype)
     size = jnp.exp2(y * jnp.log2(abs(x)))
-    is_whole, has_sign = _nearest(y) == y, lax.bitcast_convert_type(x, jnp.int32) < 0
+    is_whole, has_sign = _nearest(y) == y, (x < 0) | (1 / x < 0)
     signed = where(has_sign & is_whole & (_nearest(y / 2) != y / 2), -size, size)
     return where((y == 0) | (x == 1), 1, where((x < 0) & negate(is_whole), jnp.nan, signed))
 
 
 def _integer_pow(x: jax.Array, y: int) -> jax.Array:
-    size = lax.integer_pow(x, abs(y)) if abs(y) > 1 else x if y else jnp.ones((), x.dtype)
-    return size if y >= 0 else 1 / size
+    if y < 2:
+        return x if y == 1 else jnp.ones((), x.dtype) if y == 0 else 1 / _integer_pow(x, -y)
+    half = _integer_pow(x, y // 2)
+    return half * half * x if y % 2 else half * half
 
 
 def _log1p(x: jax.Array) -> jax.Array:
@@ -89,16 +91,17 @@ REWRITTEN: Operations = {
     "rem": _rem,
     "round": _round,
     "sign": _sign,
+    "square": lambda x: x * x,
 }
-_NATIVE = """abs add and bitcast_convert_type clamp constant div eq exp exp2 ge gt input le log log2
+NATIVE = """abs add and clamp constant div eq exp exp2 ge gt input le log log2
 logistic lt max min mul ne neg or rsqrt select_n shift_left shift_right_arithmetic
-shift_right_logical sqrt square sub tanh xor""".split()  # noqa: SIM905
+shift_right_logical sqrt sub tanh xor""".split()  # noqa: SIM905
 
 
 def check(program: Program) -> None:
     """Raises `UnsupportedError` unless a kernel can run the program."""
     for op in program.used():
-        is_known = op.name in REWRITTEN or op.name in _NATIVE
+        is_known = op.name in REWRITTEN or op.name in NATIVE
         if not is_known or op.dtype not in _DTYPES:
             what = f"{op.dtype} values" if is_known else f"the operation {op.name}"
             raise UnsupportedError(
