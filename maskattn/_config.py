@@ -15,7 +15,8 @@ class Pallas:
       arch: The GPU to build for: `"sm80"`, `"sm89"`, `"sm90"`, `"sm100"`, `"sm120"` and so on. By
         default that of the default device, or `"sm90"` when interpreting without a GPU.
       interpret: Runs the real kernels on the CPU, with race detection. It is slow.
-      reproducible: Makes the backward pass bit-identical from run to run. XLA's flags
+      reproducible: Makes the backward pass bit-identical from run to run, and a decoding
+        sequence's results independent of the rest of its batch. XLA's flags
         `--xla_gpu_deterministic_ops` and `--xla_gpu_exclude_nondeterministic_ops` do so too.
       family: `"mma"` makes sm90 run the kernels of newer cards in place of its own, `"wgmma"`.
       forward_tiles: `(queries, keys, stages)`, in place of the forward pass's table entry.

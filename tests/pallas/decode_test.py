@@ -144,8 +144,9 @@ class BatchInvarianceTest(parameterized.TestCase):
 def int8_attention(config, query, key, value):
     """The kernels and the reference, on a source that stores int8."""
     scales = np.float32([2**-6]), np.float32([0.25])
+    options = Options(mask=maskattn.masks.lengths(key=250))
     stand_in = jnp.zeros(key.shape, jnp.float8_e4m3fn)
-    checked = call.check(query, Stored(stand_in, stand_in, None, *scales), Options())
+    checked = call.check(query, Stored(stand_in, stand_in, None, *scales), options)
     source = checked.unmasked.source.with_storage(key, value)
     checked = dataclasses.replace(
         checked, unmasked=dataclasses.replace(checked.unmasked, source=source)

@@ -173,6 +173,23 @@ class BatchAndHeadTest(parameterized.TestCase):
         chex.assert_trees_all_close(output, jax.jit(attend)(pools, lengths, *step), atol=1e-5)
         self.assertEmpty(sent)
 
+    @parameterized.parameters("explicit", "auto")
+    @pytest.mark.slow
+    def test_so_does_a_ragged_step(self, kind):
+        mesh, step = make_mesh(1, 2, kind), [x[0] for x in qkv()]
+        pools, table = [np.zeros((8, 16, 2, 8), F32)] * 2, np.arange(8).reshape(4, 2)
+
+        def attend(pools, lengths, starts, query, *pair):
+            ragged = dict(query_starts=starts)
+            *pools, lengths = maskattn.append_to_pages(*pools, table, lengths, *pair, **ragged)
+            return maskattn.paged_attention(query, *pools, table, lengths, **ragged)
+
+        addresses = np.array([16, 5, 0, 9]), np.array([0, 1, 11, 11, 14])
+        placed = put(pools, mesh, P(None, None, "y")), *addresses, *put(step, mesh, P(None, "y"))
+        output, sent = harness.run(attend, mesh, *placed)
+        chex.assert_trees_all_close(output, jax.jit(attend)(pools, *addresses, *step), atol=1e-5)
+        self.assertEmpty(sent)
+
     def test_explain_takes_a_sharded_mask(self):
         mesh, ids = make_mesh(2, 2), np.arange(64).reshape(4, 16) % 3
         wanted = maskattn.explain(*qkv(), mask=masks.segments(ids))

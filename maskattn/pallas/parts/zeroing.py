@@ -86,7 +86,8 @@ def _keep(tile: Shared, is_live: Callable[[Index, tuple[int, ...], Layout], jax.
         kept = jnp.where(is_live(first, x.shape, layout), wide, jnp.zeros((), wide.dtype))
         return (kept.astype(x.dtype),)
 
-    rewrite(tile, tile, keep)
+    if tile.buffer.dtype != jnp.int8:  # Which has no NaN.
+        rewrite(tile, tile, keep)
 
 
 def rewrite(
