@@ -28,6 +28,9 @@ def arange(length: int, rank: int) -> jax.Array:
 def write(stored: jax.Array, slots: jax.Array, new: jax.Array, keep: jax.Array) -> jax.Array:
     """Sets `stored[..., slots[..., t]] = new[..., t]` wherever `keep[..., t]`."""
     axis = slots.ndim - 1
+    if slots.size == 1:  # XLA would turn a scatter of one token into three launches.
+        slots, new, keep = (jnp.repeat(x, 2, axis) for x in (slots, new, keep))
+        keep &= arange(2, keep.ndim) == 0
     # Skipped tokens go past the end, each to a place of its own, so the indices stay unique.
     nowhere = stored.shape[axis] + arange(slots.shape[-1], slots.ndim)
 

@@ -66,11 +66,11 @@ class Latent(Decode):
 
     def main_loop(self, rows: Rows, softmax: Softmax, accumulator: jax.Array) -> _State:
         def step(n: Index, state: _State) -> _State:
-            (softmax, accumulator), keys = (
-                state,
-                rows.scratch.key.buffer[rows.pipe.wait(rows.key, n)],
-            )
-            dots = self.matmul(rows.query, keys.T)
+            softmax, accumulator = state
+            keys = rows.scratch.key.buffer[rows.pipe.wait(rows.key, n)]
+            # Or the compiler keeps the addresses of Q's 36 pieces in registers, and spills.
+            query = rows.query._replace(slot=lax.optimization_barrier(jnp.int32(0)))
+            dots = self.matmul(query, keys.T)
             softmax, weights, rescale = self.softmax_step(rows, n, rows.pattern, dots, softmax)
             values = keys.cut(1, rows.consumer * self._features, self._features)
             accumulator *= by_row(rescale, accumulator)
@@ -79,9 +79,8 @@ class Latent(Decode):
             return softmax, accumulator
 
         # Masking a full tile costs little beside these products, and a second loop would spill.
-        return lax.fori_loop(
-            jnp.int32(0), jnp.int32(rows.steps.total), step, (softmax, accumulator)
-        )
+        total = jnp.int32(rows.steps.total)
+        return lax.fori_loop(jnp.int32(0), total, step, (softmax, accumulator))
 
     def _staging(self, scratch: Scratch) -> None:
         """Shared memory is full, and the other consumer may still be reading the queries."""
