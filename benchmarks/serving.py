@@ -47,7 +47,7 @@ class Mix(NamedTuple):
         used = np.arange(0, lengths.max(), _PAGE_SIZE) < lengths[:, None]
         table = np.full(used.shape, -1, np.int32)
         table[used] = np.random.default_rng(0).permutation(used.sum())
-        return table, lengths, self.counts and np.cumsum([0, *self.counts], dtype=np.int32)
+        return table, lengths, np.cumsum([0, *self.counts], dtype=np.int32) if self.counts else None
 
     def tokens(self, heads: int) -> tuple[int, ...]:
         rows = (sum(self.counts),) if self.counts else (len(self.lengths), 1)
@@ -62,7 +62,7 @@ class Mix(NamedTuple):
 
     def attend(self, implementation: Any, query: Any, pools: Any, addresses: Any) -> jax.Array:
         *table_and_lengths, starts = addresses
-        options = dict(self.scales(), query_starts=starts, value_head_dim=self.latent)
+        options: Any = dict(self.scales(), query_starts=starts, value_head_dim=self.latent)
         return maskattn.paged_attention(
             query, *pools, *table_and_lengths, implementation=implementation, **options
         )
@@ -81,9 +81,9 @@ SMALL = Mix("100 + 3 tokens", (700, 1500, 650, 2100), (100, 1, 1, 1), 8, 2, 64)
 def _layers(mix: Mix, pools: list[Any], tokens: list[Any], addresses: Any) -> list[Any]:
     table, before, starts = addresses
     results = []
-    for own, (query, *step) in zip(pools, tokens, strict=True):
+    for (keys, values), (query, key, value) in zip(pools, tokens, strict=True):
         *own, lengths = maskattn.append_to_pages(
-            *own, table, before, *step, query_starts=starts, **mix.scales()
+            keys, values, table, before, key, value, query_starts=starts, **mix.scales()
         )
         results.append((own, lengths, mix.attend("pallas", query, own, (table, lengths, starts))))
     return results

@@ -136,7 +136,10 @@ def paged_attention(
     scales = _scales(key_scale, value_scale, keys, values)
     latent_size = _latent_size(value_head_dim, keys, values)
     flags = checks.valid(valid, query.shape[:-2])
-    options = dataclasses.replace(options, mask=addressing.step_mask(mask, causal_step))
+    visible = addressing.step_mask(mask, causal_step)
+    for part in addressing.parts(visible) if step is not None else ():
+        addressing.refuse_positions(part)
+    options = dataclasses.replace(options, mask=visible)
     added: Index = steps if step is None else step.counts
     if flags is not None:
         real = _by_sequence(flags.real, query)
@@ -144,7 +147,8 @@ def paged_attention(
         rows = _real_rows_last(real)
         if steps > 1:
             frame = Frame(batch, query.shape[-2], steps, table.shape[-1] * keys.shape[1])
-            query, options = _move_rows(query, rows), _move_option_rows(options, rows, frame)
+            query = _move_rows(query, rows)
+            options = _move_option_rows(options, visible, rows, frame)
         is_real = storage.arange(steps, real.ndim) >= (steps - added)[..., None]
         options = _masked(options, masks.padding(query=is_real))
 
@@ -180,8 +184,6 @@ def _attend_ragged(
         nothing = Options(mask=masks.lengths(key=0), return_residual=options.return_residual)
         nothing = dataclasses.replace(nothing, sinks=options.sinks, implementation="reference")
         return jax.tree.map(lambda x: x[0], attention.attend(query[None], stored, nothing))
-    for part in addressing.parts(options.mask):
-        addressing.refuse_positions(part)
     group = cdiv(query.shape[-2], np.shape(stored.key)[-2])
     tiles = QueryTiles.of(step.starts, step.tokens, max(group, 1))
     options = _masked(options, masks.lengths(query=step.starts[1:]))
@@ -436,9 +438,11 @@ def _move_pair_rows(x: jax.Array, rows: jax.Array) -> jax.Array:
     return _move_rows(storage.shard_like(x, rows, rows.ndim - 1), rows).swapaxes(-3, -2)
 
 
-def _move_option_rows(options: Options, rows: jax.Array, frame: Frame) -> Options:
+def _move_option_rows(
+    options: Options, mask: Mask | None, rows: jax.Array, frame: Frame
+) -> Options:
     pairs = lambda x: _move_pair_rows(frame.per_pair("bias", _call.check_bias(x)), rows)
-    mask = addressing.map_parts(lambda part: _move_mask_rows(part, rows, frame), options.mask)
+    mask = addressing.map_parts(lambda part: _move_mask_rows(part, rows, frame), mask)
     score = tuple(_move_part_rows(x, rows, frame) for x in as_scores(options.score))
     return dataclasses.replace(options, bias=maybe(pairs, options.bias), mask=mask, score=score)
 

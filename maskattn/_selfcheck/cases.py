@@ -194,7 +194,7 @@ def _decoding(
 
 def _serving(head_size: int, dtype: DTypeLike, *, latent: bool = False) -> Case:
     """A ragged step: single tokens, a prefill chunk, an empty sequence and spare rows."""
-    lengths, starts = np.int32([901, 150, 0, 37]), np.int32([0, 1, 71, 71, 72])
+    lengths, starts = np.array([901, 150, 0, 37]), np.array([0, 1, 71, 71, 72])
     spare, unused = np.arange(80)[None] >= starts[-1], np.arange(_CAPACITY) >= lengths[:, None]
     # At head size 128 and 256, the keys have 288 and 576 features, and the values 256 and 512.
     size, heads = (head_size * 9 // 4, (16, 1)) if latent else (head_size, (8, 2))

@@ -29,7 +29,8 @@ def compile_step(target, config, step):
 def check_compiles(variant, step):
     offline.skip_unless_available()
     report = offline.run(variant.target, compile_step, variant.target, variant.config, step)
-    assert report.kernel("latent" if step.latent else "decode").tensor_core_opcodes
+    name = "latent" if step.latent else "decode" if step.heads[0] <= 64 else "forward"
+    assert report.kernel(name).tensor_core_opcodes
 
 
 class ValueTest(parameterized.TestCase):

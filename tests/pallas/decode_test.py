@@ -26,7 +26,7 @@ SM90 = Pallas("sm90", interpret=True)
 
 def tiles_by_block(step, multiprocessors):
     """How many tiles of keys each block of the decoding kernel reads, with the results checked."""
-    found, end_block = [0], interpreter.GlobalBuffer.end_block
+    found, end_block = [0], interpreter.GlobalMemory.end_block
 
     def record(buffer, block):
         if buffer.name == "inputs.key.data":
@@ -35,7 +35,7 @@ def tiles_by_block(step, multiprocessors):
 
     with (
         mock.patch.object(compat, "device_multiprocessors", lambda: multiprocessors),
-        mock.patch.object(interpreter.GlobalBuffer, "end_block", record),
+        mock.patch.object(interpreter.GlobalMemory, "end_block", record),
     ):
         arguments, inputs = step.build()
         attend = functools.partial(maskattn.paged_attention, return_residual=True)

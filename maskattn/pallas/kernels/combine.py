@@ -14,7 +14,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from maskattn._base import compat
-from maskattn._base.arrays import Index, cdiv, divide
+from maskattn._base.arrays import Index, broadcast_index, cdiv, divide
 from maskattn._base.records import maybe, record
 from maskattn._math import guard
 from maskattn._math.softmax import Base, Softmax, by_row
@@ -127,7 +127,8 @@ class Combine:
             tile = RegisterTile(item.owner, (row, 0), (ROWS, width), Coordinates(None, False))
             row_sum = weights.sum(1)
             if inputs.failed is not None:
-                row_sum += jnp.where(tile.read(inputs.failed), jnp.float32(jnp.nan), 0)
+                failed = inputs.failed.data[broadcast_index(item.owner, inputs.failed.data.shape)]
+                row_sum += jnp.where(failed, jnp.float32(jnp.nan), 0)
             softmax = Softmax(largest, row_sum, self.base)
             output = softmax.finish(accumulator, maybe(tile.per_row, inputs.sinks))
             staging = maybe(lambda x: x[0], scratch.staging)

@@ -138,14 +138,8 @@ class Decode(Forward):
         output = Tensor.result(self.gpu, shape, self.shapes.dtype, ROWS, features, staging)
         rows = lambda *last: jax.ShapeDtypeStruct((*owners, grid.padded[0], *last), jnp.float32)
         scheduler = SplitScheduler(budget, owners, grid.shape[0])
-        run: Callable[[Any], Any] = lambda results: self.launch(
-            self.name,
-            inputs,
-            results,
-            operands,
-            scheduler,
-            zeroes=True,  # type: ignore[arg-type]
-        )
+        start: Callable[..., Any] = functools.partial(self.launch, self.name, inputs, zeroes=True)
+        run = lambda results: start(results, operands, scheduler)
         if budget.most == 1:
             return run(Combined(output, rows()))
         columns, places = rows(round_up(budget.most, COLUMNS)), (*problem.batch, 2)

@@ -119,7 +119,7 @@ class Forward(Kernel[Inputs, Results, Scratch]):
             for x, stages in ((source.key, scratch.key), (source.value, scratch.value))
         )
         shapes = (_ShapeOnly(x.shape) for x in (source.key, source.value))
-        return key, value, source.with_storage(*shapes)  # type: ignore[arg-type]
+        return key, value, source.with_storage(*shapes)  # type: ignore[arg-type, return-value]
 
     def scratch(self) -> Scratch:
         gpu, shapes, (queries, keys, stages) = self.gpu, self.shapes, self.tiles

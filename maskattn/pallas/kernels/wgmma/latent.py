@@ -44,9 +44,9 @@ class Latent(Decode):
         runs = keys // math.gcd(keys, shapes.page_size or 0)
         return Scratch(Stages.of(gpu, CONSUMERS, query), Stages.of(gpu, CONSUMERS, key, runs))
 
-    def work(
+    def work(  # type: ignore[override]
         self, inputs: Inputs, results: Parts | Combined, scratch: Scratch, item: Split
-    ) -> Work:  # type: ignore[override]
+    ) -> Work:
         operands, batch, head = inputs.operands, item.owner[:-1], item.owner[-1]
         tile = operands.first_tile(item.owner, item.row)
         steps, live = self.steps(operands, tile, item.row, item), operands.live_keys(tile)
