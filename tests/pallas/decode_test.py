@@ -50,16 +50,20 @@ class DivisionTest(parameterized.TestCase):
 
     @pytest.mark.long
     def test_so_it_does_in_a_batch_whose_tiles_xla_adds_up(self):
-        step = Step((64,) * 9 + (1024,) + (0, 10) * 4, None, page_size=64)
+        step = Step((64,) * 9 + (4096,) + (0, 10) * 4, None, page_size=64)
         self.assertGreater(len(step.lengths), splits._SUMMED_IN_KERNEL)
-        self.assertEqual(tiles_by_block(step, 1), [1] * 9 + [4] * 4 + [1] * 4)
+        self.assertEqual(tiles_by_block(step, 1), [1] * 9 + [10, 11, 11] * 2 + [1] * 4)
 
     @parameterized.parameters(17, 2048, 2049)
     def test_the_running_sum_of_tiles(self, entries):
         tiles = np.random.default_rng(0).integers(0, 99, entries, np.int32)
-        budget = splits.Budget.filling(entries, 99, 33, is_ragged=True)
+        budget = splits.Budget(entries, most=8, chunks=33)
         found = jax.jit(lambda x: budget.running_sum((entries,), lambda at: x[at]))(tiles)
         np.testing.assert_array_equal(found, np.cumsum([0, *tiles]))
+
+    def test_a_large_batch_of_short_sequences_is_not_split(self):
+        most = lambda entries: splits.Budget.filling(entries, 16, 33, is_ragged=True).most
+        self.assertEqual((most(8), most(1024)), (8, 1))
 
     def test_the_card_that_is_there_says_how_many_multiprocessors_it_has(self):
         self.assertEqual(

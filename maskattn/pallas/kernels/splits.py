@@ -22,6 +22,7 @@ from maskattn.pallas.parts.registers import Ref
 from maskattn.pallas.parts.scheduler import BLOCK_AXIS
 
 _LEAST_CHUNK = 2  # A block's start and end cost about a tile.
+_SHORT = 4  # The tiles that the entries of a batch are taken to have on average, at least.
 _FIXED_CHUNK = 8  # Where a sequence's splits may depend on nothing but its own length.
 _SPLITS = 8  # What an entry may always have. Each takes room for its rows' maxima and sums.
 _MOST_SPLITS = 128  # Whose weights fit the registers of `combine`.
@@ -62,8 +63,10 @@ class Budget(NamedTuple):
     @staticmethod
     def filling(entries: int, tiles: int, resident: int, *, is_ragged: bool) -> "Budget":
         """For a card that runs `resident` splits at once, and entries of up to `tiles`."""
+        if tiles * resident <= entries * _SHORT:  # Not even the longest entry would end last.
+            return Budget(entries)
         # A batch that takes several waves of blocks gets finer chunks, for an even last wave.
-        chunks = resident * (min(cdiv(2 * entries, max(resident, 1)), _SKEW) if is_ragged else 1)
+        chunks = resident * (min(cdiv(2 * entries, resident), _SKEW) if is_ragged else 1)
         even = chunks // entries
         most = min(max(_SKEW * even, _SPLITS) if is_ragged else even, chunks, tiles // _LEAST_CHUNK)
         most = min(most, _MOST_SPLITS, INT32.max // tiles)
