@@ -80,8 +80,11 @@ SMALL = Mix("100 + 3 tokens", (700, 1500, 650, 2100), (100, 1, 1, 1), 8, 2, 64)
 
 def _layers(mix: Mix, pools: list[Any], tokens: list[Any], addresses: Any) -> list[Any]:
     table, before, starts = addresses
-    results = []
-    for (keys, values), (query, key, value) in zip(pools, tokens, strict=True):
+    results: list[Any] = []
+    for (keys, values), step in zip(pools, tokens, strict=True):
+        if results:  # As in a model, a layer's tokens wait for the layer before.
+            step, results[-1] = jax.lax.optimization_barrier((step, results[-1]))
+        query, key, value = step
         *own, lengths = maskattn.append_to_pages(
             keys, values, table, before, key, value, query_starts=starts, **mix.scales()
         )
