@@ -11,14 +11,15 @@ from jax.typing import ArrayLike, DTypeLike
 from maskattn._base import checks
 from maskattn._base.checks import AnyArray
 from maskattn._base.records import record, static
-from maskattn._problem import programs
+from maskattn._problem import intervals, programs
 from maskattn._problem.frame import Frame
+from maskattn._problem.intervals import Interval
 from maskattn._problem.masks import Mask
-from maskattn._problem.patterns import Pattern
+from maskattn._problem.patterns import Coverage, Extent, Pattern, by_tile
 from maskattn._problem.programs import COTANGENT, DISTANCE, SCORE, I, J, Program, Scaled
 from maskattn._problem.scores import Score, value_of
 from maskattn._problem.terms import Shares, Step, Term
-from maskattn._problem.tile import Tile, distances, key_positions, query_positions
+from maskattn._problem.tile import ArrayTile, Tile, distances, key_positions, query_positions
 
 _INT32 = np.dtype(np.int32)
 
@@ -174,3 +175,16 @@ class Predicate(Function, Pattern):
     def visible(self, tile: Tile) -> jax.Array:
         read = functools.partial(self._read, tile)
         return self.program.run(self.program.outputs[0], {}, read, tile.operations)
+
+    def coverage(self, region: ArrayTile, extent: Extent) -> Coverage:
+        at = region.coordinates
+        i = Interval(*(at.query_position(t.clip(0, at.grid.queries - 1)) for t in extent.queries))
+        j = Interval(*map(at.key_position, extent.keys))
+
+        def read(which: str | int) -> Interval:
+            if isinstance(which, str):
+                return {I: i, J: j, DISTANCE: Interval(i.low - j.high, i.high - j.low)}[which]
+            entries = self._read(region, which).array
+            return Interval(*(by_tile(fn, entries, region) for fn in (jnp.min, jnp.max)))
+
+        return Coverage(*intervals.bounds(self.program, read)[::-1])

@@ -25,7 +25,7 @@ type Operations = Mapping[str, Callable[..., jax.Array]]
 # The inputs of a program, beside its entries, which are numbered.
 SCORE, I, J, DISTANCE, COTANGENT = "score", "i", "j", "i - j", "cotangent"  # noqa: E741
 
-_PLAIN: Operations = {
+PLAIN: Operations = {
     name: vars(lax)[name]
     for name in """abs add bitcast_convert_type ceil convert_element_type div eq exp exp2 expm1
     floor ge gt integer_pow is_finite le log log1p logistic lt max min mul ne neg pow rem round
@@ -159,13 +159,13 @@ class Program:
             args = [values[arg] for arg in op.args]
             # Gathering rounds differently, which positions and entries must not notice.
             found = self._gathered(op, args) if n in self._after_score and op.is_float else None
-            fn = operations.get(op.name) or _PLAIN.get(op.name, _other)
+            fn = operations.get(op.name) or PLAIN.get(op.name, _other)
             values[n] = found or Scaled(fn(*(x.whole() for x in args), *op.settings))
         return jnp.asarray(values[output].whole())
 
     def _gathered(self, op: Op, args: Sequence[Scaled]) -> Scaled | None:
         if op.name in ("add", "sub") and args[0].factor == args[1].factor:
-            return Scaled(_PLAIN[op.name](args[0].array, args[1].array), args[0].factor)
+            return Scaled(PLAIN[op.name](args[0].array, args[1].array), args[0].factor)
         if op.name not in ("mul", "div"):
             return None
         (a, b), (first, second) = args, (self.ops[n].value for n in op.args)
@@ -341,7 +341,7 @@ class _Builder:
         if name in _IDENTITIES:
             return args
         settings = tuple(eqn.params[x] for x in _SETTINGS if x in eqn.params)
-        if name not in _PLAIN or (name == "select_n" and self.ops[args[0]].dtype != bool):
+        if name not in PLAIN or (name == "select_n" and self.ops[args[0]].dtype != bool):
             name, settings = (
                 name.replace("select_n", "switch"),
                 ((eqn.primitive, (*eqn.params.items(),)),),

@@ -16,7 +16,10 @@ import maskattn
 from benchmarks import offline
 from maskattn import masks, scores
 from maskattn._base import compat
-from maskattn._problem import programs
+from maskattn._problem import coverage, programs
+from maskattn._problem.coordinates import Coordinates, Grid
+from maskattn._problem.frame import Frame
+from maskattn._problem.tile import ArrayTile
 from maskattn.pallas.parts import arithmetic
 from tests import conformance_cases as cases
 from tests import kernel_variants, oracle, score_twins
@@ -77,7 +80,7 @@ def _lower_operations(is_tile):
     calls += [("round", [f], (method,)) for method in lax.RoundingMethod]
     calls += [(name, [f], ()) for name in sorted(known - {call[0] for call in calls})]
     calls += [(name, [i], ()) for name in ("abs", "neg", "sign", "square")]
-    operations = {**programs._PLAIN, **arithmetic.REWRITTEN}
+    operations = {**programs.PLAIN, **arithmetic.REWRITTEN}
     convert = lambda x, dtype: (
         x if x.dtype == dtype else operations["convert_element_type"](x, dtype)
     )
@@ -143,7 +146,7 @@ class OperationsTest(parameterized.TestCase):
                     ops[name](*given, *rest[len(given) :])
                     for (name, *rest), given in zip(calls, arrays)
                 ]
-                for ops in (arithmetic.REWRITTEN, programs._PLAIN)
+                for ops in (arithmetic.REWRITTEN, programs.PLAIN)
             ]
 
         arrays = [[x for x in call if isinstance(x, np.ndarray)] for call in calls]
@@ -277,6 +280,44 @@ class TilesTest(parameterized.TestCase):
     def test_a_function_masks_empty_tiles_are_skipped(self):
         found = self.explain(masks.elementwise(lambda i, j: (i >= j) & (i - j < 256)))
         self.assertEqual(found.draw(), "+...\n#+..\n+#+.\n.+#+")
+
+
+_IDS = np.random.default_rng(0).integers(0, 3, 16).repeat(16)
+
+
+class IntervalsTest(parameterized.TestCase):
+    @parameterized.named_parameters(
+        ("window", 0, lambda i, j, a, b: (i >= j) & ~(j - i < -40)),
+        ("ids", 0, lambda i, j, a, b: (a == b) | (jnp.maximum(a, 1) != 1)),
+        (
+            "image",
+            0.1,
+            lambda i, j, a, b: (abs(i // 64 - j // 64) <= 1) & (abs(i % 64 - j % 64) < 9),
+        ),
+        ("disc", 0.05, lambda i, j, a, b: (i - 9) ** 2 + jnp.square(j - 100) < 5000),
+        (
+            "negative",
+            0.2,
+            lambda i, j, a, b: jnp.where(a > 0, (i - j) % 90, lax.rem(i - j, 70)) < 30,
+        ),
+        ("divisors", 1, lambda i, j, a, b: (i // (b - 1) > 20) ^ (j % (i - 50) > 3)),
+        ("overflow", 1, lambda i, j, a, b: (i * j * 99991 > 0) & (abs(j * 2**24) - i**5 > 0)),
+        ("floats", 1, lambda i, j, a, b: (i / 2 < j) & (j >> 4 & 1 == 0)),
+    )
+    def test_tiles_are_never_misjudged_and_seldom_in_needless_doubt(self, share, fn):
+        mask = masks.elementwise(fn, _IDS[:, None], _IDS)
+        at = Coordinates(np.full((1, 1, 1), -70, np.int32), False, grid=Grid(256, 256, 8, 8))
+
+        @jax.jit
+        def survey(mask, at):
+            pattern, whole = mask._compile(Frame((), 1, 256, 256)), ArrayTile((1, 256, 256), at)
+            return coverage.estimate(pattern, whole), mask.to_array(256, 256, query_offset=-70)
+
+        (some, full), pairs = jax.device_get(survey(mask, at))
+        tiles = pairs.reshape(1, 32, 8, 32, 8)
+        any_pair, all_pairs = tiles.any((2, 4)), tiles.all((2, 4))
+        self.assertFalse((any_pair & ~some).any() or (full & ~all_pairs).any())
+        self.assertLessEqual(((some != any_pair) | (full != all_pairs)).mean(), share)
 
 
 class BadInputTest(parameterized.TestCase):

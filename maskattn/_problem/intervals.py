@@ -1,0 +1,86 @@
+"""Interval arithmetic on a mask's program, which decides most tiles without a look at their pairs.
+
+Only int32 and boolean values are followed. All else may be anything, which errs towards partial.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from maskattn._base.checks import INT32
+from maskattn._problem.programs import PLAIN, Op, Program
+
+# While all other arguments stay, each of these only rises or only falls with one.
+_MONOTONE = {"add", "clamp", "ge", "gt", "le", "lt", "max", "min", "mul", "neg", "not", "select_n"}
+_MONOTONE |= {"sign", "sub"}
+_MAY_OVERFLOW = "abs", "add", "integer_pow", "mul", "neg", "square", "sub"
+_SAFE = 0.999 * 2**31  # Allows for float32's rounding.
+
+
+class Interval(NamedTuple):
+    low: jax.Array
+    high: jax.Array
+
+    @staticmethod
+    def anything(dtype: np.dtype) -> "Interval":
+        ends = (False, True) if dtype == np.bool_ else np.int32([INT32.min, INT32.max])
+        return Interval(*map(jnp.asarray, ends))
+
+    @staticmethod
+    def around(values: Sequence[jax.Array]) -> "Interval":
+        return Interval(*(functools.reduce(fn, values) for fn in (jnp.minimum, jnp.maximum)))
+
+    def only_if(self, holds: jax.Array, other: "Interval") -> "Interval":
+        return Interval(*(jnp.where(holds, *pair) for pair in zip(self, other, strict=True)))
+
+
+def bounds(program: Program, read: Callable[[Any], Interval]) -> Interval:
+    """Of the program's result, given those of its inputs."""
+    found: dict[int, Interval] = {}
+    for n in program.needed(program.outputs):
+        op = program.ops[n]
+        dtypes = {program.ops[m].dtype for m in (n, *op.args)}
+        if not dtypes <= {np.dtype(np.int32), np.dtype(np.bool_)}:
+            found[n] = Interval.anything(op.dtype)
+        elif op.name in ("input", "constant"):
+            found[n] = (
+                read(*op.settings) if op.value is None else Interval.around([jnp.asarray(op.value)])
+            )
+        else:
+            found[n] = _apply(op, [found[m] for m in op.args]) or Interval.anything(op.dtype)
+    return found[program.outputs[0]]
+
+
+def _apply(op: Op, args: Sequence[Interval]) -> Interval | None:
+    name, (x, *rest), anything = op.name, args, Interval.anything(op.dtype)
+    corners = list(itertools.product(*args))
+    at_corners = lambda: Interval.around([PLAIN[name](*at, *op.settings) for at in corners])
+    is_logic = op.dtype == np.bool_ and name in ("and", "or")
+    if name in _MONOTONE or is_logic or (name == "convert_element_type" and op.dtype == np.int32):
+        found = at_corners()
+    elif name in ("abs", "square", "integer_pow"):
+        at_zero = PLAIN[name](jnp.clip(0, x.low, x.high), *op.settings)
+        found = Interval.around([*at_corners(), at_zero])
+    elif name in ("eq", "ne"):
+        (y,) = rest
+        must, may = (x.low == y.high) & (x.high == y.low), (x.low <= y.high) & (y.low <= x.high)
+        return Interval(must, may) if name == "eq" else Interval(~may, ~must)
+    elif name == "div":
+        return at_corners().only_if(rest[0].low > 0, anything)
+    elif name == "rem":  # It rises with the dividend, until the quotient changes.
+        (y,), most = rest, rest[0].high - 1
+        is_one_run = (y.low == y.high) & (lax.div(x.low, y.low) == lax.div(x.high, y.low))
+        whole = Interval(jnp.where(x.low < 0, -most, 0), jnp.where(x.high > 0, most, 0))
+        return at_corners().only_if(is_one_run, whole).only_if(y.low > 0, anything)
+    else:
+        return None
+    if name not in _MAY_OVERFLOW:
+        return found
+    wide = (PLAIN[name](*(jnp.float32(v) for v in at), *op.settings) for at in corners)
+    return found.only_if(functools.reduce(jnp.maximum, map(jnp.abs, wide)) < _SAFE, anything)
