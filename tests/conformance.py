@@ -97,7 +97,7 @@ class ForwardMode(Base):
 
         oracle.expect_tangents(inputs, moved).check(run(arrays, tangents.arrays, inputs.data))
 
-    @Tiers(slow="reproducible tma cp_async", lower_bound="xla")
+    @Tiers(slow=f"reference {KERNELS}", lower_bound="xla")
     def test_tangents_of_a_layer(self):
         self.check_tangents(LAYER)
 

@@ -321,8 +321,7 @@ CASES = dict(
         score_arrays=dict(temperature=(2, 1, 1), by_query=(1, 2, 270, 1), by_key=(270,)),
         options=_CAUSAL
         | dict(score=(score_twins.elementwise(_gated, "temperature", "by_query", "by_key"),)),
-        tiers=Tiers("xla sm90", slow="reproducible cp_async", spot_check="tma"),
-        float64_tiers=_ON_XLA,
+        tiers=Tiers(slow="reproducible tma cp_async"),
         tangent_tiers=_ON_XLA,
     ),
     relative_blocks=Case(
@@ -335,8 +334,7 @@ CASES = dict(
         score_arrays=dict(table=(2, 40)),
         data=dict(query_offset=np.array([100, -7])),
         options=dict(score=(score_twins.relative("table", 30),)),
-        tiers=Tiers("xla sm90", slow="tma cp_async", lower_bound="sm90", spot_check="reproducible"),
-        tangent_tiers=_ON_XLA,
+        tiers=Tiers(slow="reference reproducible tma cp_async", lower_bound="sm90"),
     ),
     function_mask_capped_bias=Case(
         280,
@@ -347,7 +345,7 @@ CASES = dict(
         mask=lambda _: twins.elementwise(_near_on_a_grid, np.array([1, 9])[:, None, None]),
         score_arrays=dict(added=(280, 280)),
         options=dict(score=(score_twins.elementwise(_capped, "added"),)),
-        tiers=Tiers(slow="reproducible tma cp_async"),
+        tiers=_ON_XLA,
     ),
     decode_scores_blocks=Case(
         3,
@@ -362,7 +360,7 @@ CASES = dict(
         options=dict(
             score=(score_twins.relative("table", 80), score_twins.elementwise(_capped, "added"))
         ),
-        tiers=Tiers(quick="", slow="reproducible tma cp_async"),
+        tiers=Tiers(quick="", slow="xla reproducible tma cp_async"),
     ),
     dropout=Case(
         128,

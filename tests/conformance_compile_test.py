@@ -27,6 +27,7 @@ _BUILDS = dict(
 # Every feature for the H100, and ragged lengths with a mask for the other families.
 _OLDEST_JAX_TOO = [("sm90", "padding"), ("sm120", "padding"), ("sm89", "dense_bias")]
 _NOTHING_NEW = "causal_130 causal_192 decode_dense_dropout more_queries_than_keys one_token padding"
+_NOTHING_NEW += " score_functions function_mask_capped_bias decode_scores_blocks"
 _ALWAYS = [
     *(("sm90", name) for name in cases.CASES if name not in _NOTHING_NEW.split()),
     ("sm90_reproducible", "long_sums"),

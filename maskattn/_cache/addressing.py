@@ -120,7 +120,7 @@ def check_rolling(bias: object, mask: Mask | None, scores: Sequence[Score], wind
             " cache with no window."
         )
     for score in (x for x in scores if isinstance(x, Function)):
-        by_key = any(x.shape[-1:] > (1,) for x in score.arrays)
+        by_key = _has_key_axis(score)
         if by_key or not score.program.is_shift_invariant:
             came = "an array with an entry a key" if by_key else "another use of i or j"
             raise ValueError(
@@ -146,7 +146,11 @@ def check_rolling(bias: object, mask: Mask | None, scores: Sequence[Score], wind
 
 
 def warn_if_padding_counts(
-    mask: Mask | None, real: _checks.AnyArray | None, *, has_distances: bool
+    mask: Mask | None,
+    scores: Sequence[Score],
+    real: _checks.AnyArray | None,
+    *,
+    has_distances: bool,
 ) -> None:
     """Warns where padding that takes slots makes a step differ from the run without padding.
 
@@ -155,7 +159,7 @@ def warn_if_padding_counts(
     """
     if real is None or real.shape[-1] < 2:
         return
-    names = dict.fromkeys(filter(None, map(_counts_from_first_slot, parts(mask))))
+    names = dict.fromkeys(filter(None, map(_counts_from_first_slot, (*parts(mask), *scores))))
     has_distances |= any(isinstance(part, _masks.Window | Function) for part in parts(mask))
     if not names and not has_distances:
         return
@@ -183,7 +187,11 @@ def warn_if_padding_counts(
         )
 
 
-def _counts_from_first_slot(part: Mask) -> str | None:
+def _has_key_axis(part: Function) -> bool:
+    return any(x.shape[-1:] > (1,) for x in part.arrays)
+
+
+def _counts_from_first_slot(part: Mask | Score) -> str | None:
     """The name of a mask that left padding shifts. One that is given slots' data addresses them."""
     match part:
         case _masks.Chunked():
@@ -192,6 +200,6 @@ def _counts_from_first_slot(part: Mask) -> str | None:
             return "masks.prefix"
         case _masks.Function() if all(np.ndim(x) == 0 for x in jax.tree.leaves(part.arrays)):
             return "masks.from_function"
-        case Function() if not (part.program.is_shift_invariant or part.arrays):
+        case Function() if not (part.program.is_shift_invariant or _has_key_axis(part)):
             return part.program.name
     return None

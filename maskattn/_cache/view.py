@@ -79,7 +79,7 @@ def attend_to_cache(
     is_known = cache.window is None and not isinstance(cache.valid, jax.core.Tracer)
     tokens = cache.valid if is_known else None if valid is None else valid.given
     has_distances = reads_positions or cache.window is not None
-    addressing.warn_if_padding_counts(mask, tokens, has_distances=has_distances)
+    addressing.warn_if_padding_counts(mask, scores, tokens, has_distances=has_distances)
     stored = Stored(seen.key, seen.value, None, cache.key_scale, cache.value_scale)
     options = dataclasses.replace(
         options, bias=bias, score=scores, mask=seen.mask, query_offset=seen.offset

@@ -16,7 +16,18 @@ from absl.testing import absltest, parameterized
 
 import maskattn
 from benchmarks import __main__ as command
-from benchmarks import cases, decode, guard, machine_code, peers, skipping, speed, sweep, timing
+from benchmarks import (
+    cases,
+    decode,
+    guard,
+    machine_code,
+    peers,
+    skipping,
+    speed,
+    sweep,
+    timing,
+    variants,
+)
 from benchmarks.cases import Case
 from benchmarks.figures import THROUGHPUT, Figure, Target
 from maskattn._selfcheck import jobs as _jobs
@@ -212,6 +223,17 @@ class CountsTest(absltest.TestCase):
         self.assertEqual(
             [(f.value, f.note) for f in found.values()], [(1, "3 of 4"), (1, "6 of 8")]
         )
+
+    @pytest.mark.long
+    def test_only_the_chosen_blocks_are_loaded(self):
+        found = _by_name(variants.block_reads())
+        self.assertEqual([(f.value, f.note) for f in found.values()], [(1, "20 of 200")] * 2)
+
+    @pytest.mark.slow
+    def test_blocks_are_held_to_seven_times_no_mask(self):
+        clock = _Ticks({"blocks forward": 1.0, "blocks gradient": 2.0, "no mask": 8.0})
+        found = _by_name(variants.block_speed(clock, "xla", (1, 768, 2, 8)))
+        self.assertEqual([(f.value, f.met) for f in found.values()], [(8, True), (4, False)])
 
     def test_other_readers_follow_views_and_spare_kernels(self):
         self.assertEqual(machine_code.other_readers(_HLO, (1, 2)), ["%scrubbed"])

@@ -1,6 +1,7 @@
 """Scores, function masks, blocks and forward mode, through caches, pages and layers."""
 
 import functools
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -113,7 +114,18 @@ class CacheTest(parameterized.TestCase):
         with self.assertRaisesRegex(ValueError, message):
             cache.attend(Q[:, :1], score=scores.elementwise(fn, array))
 
-    @pytest.mark.long
+    def test_left_padding_warns_of_a_score_that_it_shifts(self):
+        valid = np.arange(10) >= np.array([[2], [0]])
+        empty = maskattn.KVCache.create(2, 10, 2, 8, dtype=jnp.float32)
+        step = lambda fn: empty.append(K, V, valid=valid).attend(
+            Q, valid=valid, score=scores.elementwise(fn)
+        )
+        with self.assertWarnsRegex(UserWarning, "scores.elementwise will count slots"):
+            jax.eval_shape(lambda: step(lambda s, i, j: s + jnp.log1p(j)))
+        with warnings.catch_warnings(action="error"):
+            jax.eval_shape(lambda: step(lambda s, i, j: s + jnp.log1p(i - j)))
+
+    @pytest.mark.slow
     def test_only_the_query_of_a_float8_cache_has_a_tangent(self):
         empty = maskattn.KVCache.create(
             2, 10, 2, 8, dtype=jnp.float8_e4m3fn, key_scale=2, value_scale=0.5

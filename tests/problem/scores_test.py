@@ -182,7 +182,7 @@ class GuardTest(parameterized.TestCase):
     @parameterized.named_parameters(
         ("xla", "xla"), ("reference", "reference"), ("kernels", kernel_variants.SM90)
     )
-    @pytest.mark.long
+    @pytest.mark.slow
     def test_nan_for_the_zeroed_queries_of_empty_and_padding_rows_stays_there(self, which):
         fn = lambda s, i, j: jnp.where(i == 2, -jnp.inf, s * s / s) + 0 * jnp.log(70.0 - i)
         conform(
@@ -208,7 +208,7 @@ class GuardTest(parameterized.TestCase):
             atol=1e-4,
         )
 
-    @pytest.mark.long
+    @pytest.mark.slow
     def test_functions_that_ignore_their_arguments(self):
         case = small(lambda s, i, j, x: x + 1, x=(2, 1, 1)).but(
             mask=lambda _: twins.elementwise(lambda i, j, shown: shown, HEADS == 0)
@@ -216,7 +216,7 @@ class GuardTest(parameterized.TestCase):
         conform(case, kernel_variants.SM90.implementation())
 
     @parameterized.parameters((1, 0), (2, 0), (3, -4), (150, 75))
-    @pytest.mark.long
+    @pytest.mark.slow
     def test_tables_of_any_size(self, size, left):
         score = dict(score=(score_twins.relative("table", left),))
         conform(cases.Case(70, 70, Dk=8, score_arrays=dict(table=(size,)), options=score))
@@ -242,6 +242,7 @@ class TransformsTest(absltest.TestCase):
         call(1, power=3)
         self.assertLen(traces, 2)
 
+    @pytest.mark.long
     def test_vmap_and_remat_over_scores_and_masks(self):
         def loss(implementation, table, gate, chosen):
             gated = scores.elementwise(lambda s, i, j, x: s * x, gate)

@@ -62,7 +62,7 @@ class ShardingTest(parameterized.TestCase):
         found, _ = harness.run(functools.partial(derivatives, fn), mesh, *given)
         chex.assert_trees_all_close(jax.device_get(found), expected(), atol=atol)
 
-    @pytest.mark.long
+    @pytest.mark.slow
     def test_sequence_and_heads_on_automatic_axes(self):
         mesh, spec = make_mesh(2, 2, "auto"), P(None, "x", "y")
         self.check(on("xla"), mesh, placed(mesh, spec, spec))

@@ -17,7 +17,7 @@ from maskattn._base import compat
 from maskattn._transforms import symbolic
 from tests import conformance_cases as cases
 from tests import mask_twins as twins
-from tests import oracle
+from tests import oracle, score_twins
 from tests.sharding_harness import make_mesh
 
 attend = maskattn.dot_product_attention
@@ -49,6 +49,18 @@ _EVERYTHING = cases.Case(
     data=dict(query_offset=np.array([29, 0, -2])),
     options=dict(dropout_rate=0.25, softcap=5.0),
 )
+_SCORES = _EVERYTHING.but(
+    mask=lambda _: twins.elementwise(lambda i, j: (i + j) % 5 > 0),
+    bias=None,
+    learned=(),
+    score_arrays=dict(table=(4, 9), gain=(3, 1, 1, 70)),
+    options=dict(
+        score=(
+            score_twins.relative("table", 5),
+            score_twins.elementwise(lambda s, i, j, gain: s * gain, "gain"),
+        )
+    ),
+)
 _TWO_BATCH_AXES = cases.Case(8, 8, (2, 3), Dk=8, bias=(3, 1, 1, 8), options=dict(is_causal=True))
 _DECODE = cases.Case(1, 70, (3,), N=2, Dk=8, mask=lambda _: twins.lengths(key=[70, 0, 33]))
 
@@ -78,6 +90,13 @@ class SymbolicTest(parameterized.TestCase):
     )
     @pytest.mark.lower_bound
     def test_both_passes_give_the_oracles_result(self, implementation, case, symbols):
+        self.check(implementation, case, symbols)
+
+    @pytest.mark.slow
+    def test_scores_and_function_masks(self):
+        self.check("xla", _SCORES, {3: B, 41: T, 70: S})
+
+    def check(self, implementation, case, symbols):
         inputs, expected = cases.prepared(case)
         inputs = inputs.poisoned()
         args = inputs.arrays, inputs.data, inputs.cotangents
