@@ -7,7 +7,6 @@ each row's partial and full tiles.
 from __future__ import annotations
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable
 
@@ -63,14 +62,14 @@ class Xla:
     def backward(self, problem: Problem, cotangent: Cotangent, wanted: Wanted) -> Gradients:
         loop, batch = _Loop.over(problem, cotangent.batch, self), cotangent.batch
         queries, keys = loop.grid.padded
-        cotangent = Cotangent(
+        rows = (
             pad_to(cotangent.d_output, -3, queries),
             pad_to(cotangent.normaliser, -1, queries, jnp.inf),
-            pad_to(cotangent.delta, -1, queries),
+            pad_to(cotangent.delta(), -1, queries),
         )
         types = wanted.types(_with_padded_keys(loop.problem, keys), batch)
         start = jax.tree.map(lambda x: jnp.zeros(x.shape, problem.score_dtype), types)
-        sums = loop.each_row(functools.partial(_backward_row, cotangent=cotangent), start)
+        sums = loop.each_row(lambda row, sums: _backward_row(row, sums, *rows), start)
         scale, gain = problem.scoring.scale, problem.scoring.dropout_gain
         return jax.tree.map(
             lambda x, like: lax.slice(x, (0,) * x.ndim, like.shape).astype(like.dtype),
@@ -278,13 +277,13 @@ def _forward_row(row: _Row, results: Results) -> Results:
     return row.put(results, output, softmax.lse())
 
 
-def _backward_row(row: _Row, sums: Gradients, cotangent: Cotangent) -> Gradients:
+def _backward_row(
+    row: _Row, sums: Gradients, d_output: jax.Array, *statistics: jax.Array
+) -> Gradients:
     problem = row.loop.problem
     source, scoring = problem.source, problem.whole_scoring
-    query, d_output = row.queries(problem.query), row.queries(cotangent.d_output)
-    normaliser, delta = (
-        row.per_query(x[..., None])[..., None] for x in (cotangent.normaliser, cotangent.delta)
-    )
+    query, d_output = row.queries(problem.query), row.queries(d_output)
+    normaliser, delta = (row.per_query(x[..., None])[..., None] for x in statistics)
     query, d_output = (jnp.where(normaliser == jnp.inf, 0, x) for x in (query, d_output))
 
     def step(tile: ArrayTile, pattern: Pattern | None, sums: Gradients) -> Gradients:

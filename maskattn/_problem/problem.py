@@ -122,12 +122,23 @@ class Cotangent:
     """What a backward pass needs of the forward pass and its cotangents, for the whole batch."""
 
     d_output: jax.Array = array("tn-")  # It may hold anything in an empty row.
+    output: jax.Array = array("tn-")
     normaliser: jax.Array = array("nt")  # The log-sum-exp, or +inf in an empty row.
-    delta: jax.Array = array("nt")  # The weighted mean of the weights' cotangents, or 0 there.
+    d_lse: jax.Array | None = array("nt")
 
     @property
     def batch(self) -> Shape:
-        return self.delta.shape[:-2]
+        return self.normaliser.shape[:-2]
+
+    def delta(self) -> jax.Array:
+        wide = self.normaliser.dtype
+        along = (self.output.astype(wide) * self.d_output.astype(wide)).sum(-1).mT
+        return delta_of(along, self.normaliser, self.d_lse)
+
+
+def delta_of(along: jax.Array, normaliser: jax.Array, d_lse: jax.Array | None) -> jax.Array:
+    """The weighted mean of a row's weights' cotangents, from `output . d_output`. 0 if empty."""
+    return jnp.where(normaliser == jnp.inf, 0, along if d_lse is None else along - d_lse)
 
 
 @record

@@ -11,9 +11,10 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
-from maskattn._base.arrays import Index, Shape, broadcast_index, cdiv, divide, pad_to
+from maskattn._base.arrays import WORD, Index, Shape, broadcast_index, cdiv, divide, pad_to
 from maskattn._base.records import record, static
 from maskattn._problem import coverage
 from maskattn._problem.coordinates import Coordinates
@@ -49,11 +50,40 @@ def _of_hull(hull: Hull, tile: int) -> RowSchedule:
     return RowSchedule(total - full, total, column)
 
 
+def _bit_counts(word: jax.Array) -> list[jax.Array]:
+    """`word`, and then how many bits it has set in each field of 2, 4, 8, 16 and 32 bits."""
+    counts = [word]
+    for width in 1, 2, 4, 8, 16:
+        low = np.uint32((2**WORD - 1) // (2**width + 1))
+        counts.append((counts[-1] & low) + ((counts[-1] >> width) & low))
+    return counts
+
+
+def _of_bits(partial: jax.Array, full: jax.Array) -> RowSchedule:
+    partials, fulls = (_bit_counts(word)[-1].astype(jnp.int32) for word in (partial, full))
+
+    def column(step: Index) -> Index:
+        """A binary search for the set bit that has so many before it."""
+        is_full = step >= partials
+        before = jnp.where(is_full, step - partials, step).astype(jnp.uint32)
+        found = jnp.uint32(0)
+        for level, counts in reversed(
+            list(enumerate(_bit_counts(jnp.where(is_full, full, partial))[:-1]))
+        ):
+            below = (counts >> found) & np.uint32(2**2**level - 1)
+            found += jnp.where(before >= below, np.uint32(2**level), np.uint32(0))
+            before -= jnp.where(before >= below, below, np.uint32(0))
+        return found.astype(jnp.int32)
+
+    return RowSchedule(partials, partials + fulls, column)
+
+
 @record
 class Table:
     """`rows [*batch, head, row, :]` holds a header, and then the tiles in the order of their steps.
 
-    In a row that has too many tiles, an entry stands for a group of neighbours.
+    In a row that has too many tiles, an entry stands for a group of neighbours. A short row is just
+    two words, with a bit for each partial tile and each full one. XLA makes those in one launch.
     """
 
     rows: jax.Array
@@ -63,6 +93,8 @@ class Table:
         """`owner` is an index on the batch axes and the head axis."""
         at = *broadcast_index(owner, self.rows.shape), row
         read = lambda n: self.rows[(*at, n)]
+        if self.columns <= WORD:
+            return _of_bits(read(0), read(1))
         partial, total = read(_PARTIAL), read(_TOTAL)
         if self.rows.shape[-1] - _HEADER == self.columns:
             return RowSchedule(partial, total, lambda step: read(_HEADER + step))
@@ -139,8 +171,8 @@ def plan(
         if count == rows:
             table, seen = some_rows(0, seen)
         else:
-            *shape, _, width = jax.eval_shape(some_rows, 0, seen)[0].shape
-            start = jnp.zeros((*shape, rows, width), jnp.int32), seen
+            *shape, _, width = (some := jax.eval_shape(some_rows, 0, seen)[0]).shape
+            start = jnp.zeros((*shape, rows, width), some.dtype), seen
             table, seen = lax.fori_loop(jnp.int32(0), jnp.int32(cdiv(rows, count)), step, start)
     return Plan(Table(table, columns), None if leaves_nothing_out(pattern, at) else seen)
 
@@ -158,6 +190,12 @@ def _joined(found: Coverage, box: Shape | None) -> Coverage:
 def _listed(found: Coverage) -> jax.Array:
     """Rows of a `Table`."""
     columns = found.some.shape[-1]
+    if columns <= WORD:
+        wanted = jnp.arange(2)[:, None] == 1
+        shown = found.some[..., None, :] & (found.full[..., None, :] == wanted)
+        return (shown.astype(jnp.uint32) << jnp.arange(columns, dtype=jnp.uint32)).sum(
+            -1, dtype=jnp.uint32
+        )
     exact = _in_order(found, min(columns, _LISTED))
     if columns <= _LISTED:
         return exact

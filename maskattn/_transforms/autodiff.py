@@ -154,17 +154,15 @@ def _backward(linear: _Linear, saved: _Saved, d_results: Results) -> list[jax.Ar
         gradients = linear.backend.backward(problem, cotangent, wanted._replace(separate=vmaps))
         found = dict(zip(*map(jax.tree.leaves, (wanted.of(numbers), gradients)), strict=True))
         if numbers.sinks in linear.perturbed:
-            shares = _times_sink_weight(problem, lse.total, lse.delta)
+            # A row that holds only a sink has a delta too, from its log-sum-exp alone.
+            delta = dataclasses.replace(cotangent, d_lse=None).delta()
+            delta = delta if cotangent.d_lse is None else delta - cotangent.d_lse
+            shares = _times_sink_weight(problem, lse, delta)
             shape = cotangent.batch[:vmaps] + problem.sinks.shape[vmaps:-1]  # type: ignore[union-attr]
             found[numbers.sinks] = sum_to(-shares, shape)[..., None]
         return [found[leaf] for leaf in linear.perturbed]
 
     return _first_order(over_batch_axes(run))(saved, d_results)
-
-
-class _Rows(NamedTuple):
-    total: jax.Array  # The log-sum-exp with the sink.
-    delta: jax.Array  # As in `Cotangent`, but also where a row holds only a sink.
 
 
 def _rows(saved: _Saved) -> tuple[jax.Array, jax.Array]:
@@ -178,13 +176,14 @@ def _times_sink_weight(problem: Problem, lse: jax.Array, x: jax.Array) -> jax.Ar
     return jnp.where(guard.is_empty(sink), 0, jnp.exp(sink - lse) * x)
 
 
-def _cotangent(saved: _Saved, d_results: Results) -> tuple[Cotangent, _Rows]:
-    output, (empty, lse), wide = saved.results.output, _rows(saved), saved.results.lse.dtype
-    delta = jnp.where(empty, 0, (output.astype(wide) * d_results.output.astype(wide)).sum(-1).mT)
-    delta = delta if d_results.lse is None else delta - d_results.lse
-    d_output = jnp.broadcast_to(d_results.output, (*delta.shape[:-2], *output.shape[-3:]))
-    normaliser = jnp.broadcast_to(guard.normaliser(lse, empty), delta.shape)
-    return Cotangent(d_output, normaliser, jnp.where(empty, 0, delta)), _Rows(lse, delta)
+def _cotangent(saved: _Saved, d_results: Results) -> tuple[Cotangent, jax.Array]:
+    """Also returns the log-sum-exp with the sink."""
+    empty, lse = _rows(saved)
+    normaliser = guard.normaliser(lse, empty)
+    found = Cotangent(d_results.output, saved.results.output, normaliser, d_results.lse)
+    rank = lse.ndim - 2
+    batch = jnp.broadcast_shapes(*(x.shape[:rank] for x in jax.tree.leaves(found)))
+    return jax.tree.map(lambda x: jnp.broadcast_to(x, batch + x.shape[rank:]), found), lse
 
 
 def _refuse(*_args: object, **_kwargs: object) -> NoReturn:

@@ -6,6 +6,7 @@ This module owns control flow and allocation. Calls are inlined and constants fo
 import dataclasses
 import enum
 import inspect
+import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -224,14 +225,15 @@ def _allocator(
 
         return barriers
     if type(aval).__name__ == "AbstractRefUnion":
-        # Members with the same rows of bytes overlap row by row. 0xFF bytes are NaN in any float.
+        # Members whose slots are as large overlap slot by slot. 0xFF bytes are NaN in any float.
         members = jax.tree.leaves(aval.refs, is_leaf=lambda x: hasattr(x, "transforms"))
         named = transforms or [getattr(x, "transforms", ()) for x in members]  # As in JAX 0.11.
-        shapes = [(x.shape, x.dtype.itemsize) for x in members]
-        rows = {(*shape[:-1], shape[-1] * itemsize) for shape, itemsize in shapes}
-        if len(rows) > 1 or len(shapes) > len(aval.refs) or aval.memory_space != plgpu.SMEM:
-            raise _unsupported("a RefUnion whose members differ in their rows of bytes", site)
-        return lambda _: SharedMemory(name, np.full(min(rows), 0xFF, np.uint8), named)
+        slots = {(x.shape[0], math.prod(x.shape[1:]) * x.dtype.itemsize) for x in members}
+        if len(slots) > 1 or len(members) > len(aval.refs) or aval.memory_space != plgpu.SMEM:
+            raise _unsupported(
+                "a RefUnion whose members differ in the number or size of their slots", site
+            )
+        return lambda _: SharedMemory(name, np.full(min(slots), 0xFF, np.uint8), named)
     is_plain = type(aval).__name__ == "AbstractRef" and isinstance(aval.dtype, np.dtype)
     if not is_plain or aval.memory_space != plgpu.SMEM:
         raise _unsupported(f"an allocation of {aval}", site)

@@ -119,14 +119,18 @@ class View:
 
     def window(self, buffer: Memory, box: Box) -> np.ndarray:
         """Returns the elements of `box` in the view's order, sharing the buffer's memory."""
-        data = buffer.data if self._alias is None else buffer.data.view(self._alias)
+        data = buffer.data
+        data = data if self._alias is None else data.view(self._alias).reshape(self._extents)
         return data[slices(box)].transpose(self._order)[self._squeeze]
 
     def stored(self, box: Box) -> Box:
-        """`box` in the buffer's own elements, which for a union are bytes."""
+        """`box` in the buffer's own elements. For a union, those are each slot's bytes."""
         if self._alias is None:
             return box
-        return *box[:-1], (box[-1][0] * self._alias.itemsize, box[-1][1] * self._alias.itemsize)
+        first = last = 0
+        for (start, stop), extent in zip(box[1:], self._extents[1:], strict=True):
+            first, last = first * extent + start, last * extent + stop - 1
+        return box[0], (first * self._alias.itemsize, (last + 1) * self._alias.itemsize)
 
     def _out_of_bounds(self, args: Sequence[Any], box: Box, why: str, site: object) -> KernelFault:
         name = args[self.position].name

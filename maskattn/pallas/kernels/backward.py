@@ -10,11 +10,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from maskattn._base.arrays import Shape, divisors, pad_to, sum_to
+from maskattn._base.arrays import Shape, divisors, sum_to
 from maskattn._base.records import TABLE
 from maskattn._problem.coordinates import Grid
 from maskattn._problem.problem import Cotangent, Gradients, Problem, Wanted
 from maskattn._problem.ranges import Range
+from maskattn.pallas.kernels import preprocess
+from maskattn.pallas.kernels.base import Tiles
 from maskattn.pallas.kernels.dkv import Inputs, KeyGradients, Results
 from maskattn.pallas.kernels.dq import QueryGradients
 from maskattn.pallas.parts.global_memory import Tensor
@@ -43,18 +45,17 @@ def run(
     reproducible: bool,
 ) -> Gradients:
     """`queries` is None if `keys` is fused. No two batch entries share a gradient of Q, K or V."""
-    exponents = problem.scoring.fastest_base().from_logit(cotangent.normaliser)
-    cotangent = dataclasses.replace(cotangent, normaliser=exponents)
     grid, types = problem.grid(*keys.tiles[:2]), wanted.types(problem, cotangent.batch)
     owners, elsewhere = (*cotangent.batch, problem.heads), by_query(problem, wanted)
     tables = {n: x for n, x in types.terms.items() if wanted.axes(problem).terms[n] == TABLE}
     terms = {n: x.shape for n, x in types.terms.items() if n not in (*elsewhere, *tables)}
-    inputs = _inputs(keys, problem, cotangent, grid, _fold(keys, problem, owners, terms, grid))
-    results = _results(keys, problem, owners, terms, grid, inputs.fold)
+    before, fold = _preprocess(keys, problem, cotangent), _fold(keys, problem, owners, terms, grid)
+    inputs = _inputs(keys, problem, cotangent, before.statistics, grid, fold)
+    results = _results(keys, problem, owners, terms, grid, fold)
     # With a row for each key, no two pairs add to one address, and so their order does not matter.
     room = lambda x: (*owners, grid.padded[1], x.shape[-1]) if reproducible else x.shape
     zeros = {n: jnp.zeros(room(x), jnp.float32) for n, x in tables.items()}
-    results = dataclasses.replace(results, tables=zeros)
+    results = dataclasses.replace(results, d_query=before.d_query, tables=zeros)
     results = (_in_phases if reproducible and results.pairs else _launch)(
         keys, inputs, results, owners
     )
@@ -70,10 +71,12 @@ def run(
     sums |= {n: x.data[..., : problem.keys, : problem.queries].mT for n, x in results.pairs.items()}
     sums |= results.tables
     if results.d_query is not None:
-        d_query = keys.d_query_total(results.d_query, types.query.shape) * problem.scoring.scale
+        d_query = (
+            results.d_query.unpadded(problem.queries, problem.head_sizes[0]) * problem.scoring.scale
+        )
     else:
         assert queries is not None
-        d_query, more = queries(problem, cotangent, elsewhere)
+        d_query, more = queries(problem, cotangent, before.statistics, elsewhere)
         sums |= more
     found = Gradients(
         d_query,
@@ -84,14 +87,25 @@ def run(
     return jax.tree.map(lambda x, like: x.astype(like.dtype), found, types)
 
 
+def _preprocess(keys: KeyGradients, problem: Problem, cotangent: Cotangent) -> preprocess.Results:
+    gpu, shapes, block = keys.gpu, keys.shapes, keys.statistics_block
+    staging, room = keys.d_query_staging() if keys.fused else None, None
+    if keys.fused:
+        shape, wide = (*cotangent.batch, *problem.query.shape[-3:]), jnp.dtype(jnp.float32)
+        room = Tensor.result(gpu, shape, wide, block, shapes.key_features, staging)
+    kernel = preprocess.Preprocess(gpu, keys.matmul, shapes, Tiles(block, 0, 1), staging=staging)
+    return kernel(cotangent, problem.scoring.fastest_base(), room)
+
+
 def _inputs(
-    kernel: KeyGradients, problem: Problem, cotangent: Cotangent, grid: Grid, fold: int
+    kernel: KeyGradients,
+    problem: Problem,
+    cotangent: Cotangent,
+    statistics: jax.Array,
+    grid: Grid,
+    fold: int,
 ) -> Inputs:
     gpu, scratch = kernel.gpu, kernel.scratch()
-    statistics = [
-        pad_to(x, -1, grid.padded[0], fill).reshape(*x.shape[:-1], -1, grid.query_tile)
-        for x, fill in ((cotangent.normaliser, jnp.inf), (cotangent.delta, 0))
-    ]
     live = None
     is_range = isinstance(problem.pattern, Range) and not problem.scoring.may_hide
     if problem.may_have_empty_rows and not is_range:  # A range says itself which rows are empty.
@@ -101,7 +115,7 @@ def _inputs(
         Tensor.of(gpu, cotangent.d_output, scratch.d_output.buffer),
         Tensor.of(gpu, problem.source.key, scratch.key.buffer),
         Tensor.of(gpu, problem.source.value, scratch.value.buffer),
-        pad_to(jnp.concatenate(statistics, axis=-1), -1, kernel.statistics_size),
+        statistics,
         live,
         Operands.of(problem, grid, key_major=True),
         fold,
@@ -144,8 +158,7 @@ def _results(
         if shape[-2] > 1
     }
     sums = jax.ShapeDtypeStruct((*owners, kernel.parts, grid.padded[1]), jnp.float32)
-    d_query = kernel.d_query_zeros((*batch, *problem.query.shape[-3:])) if kernel.fused else None
-    return Results(d_key, d_value, d_query, pairs, {n: sums for n in terms if n not in pairs}, {})
+    return Results(d_key, d_value, None, pairs, {n: sums for n in terms if n not in pairs}, {})
 
 
 def _launch(kernel: KeyGradients, inputs: Inputs, results: Results, owners: Shape) -> Results:

@@ -105,12 +105,12 @@ class Kernel[Inputs, Results, Scratch](abc.ABC):
         name: str,
         inputs: Inputs,
         results: Results,
-        operands: Operands,
+        operands: Operands | None,
         scheduler: Scheduler,
         *,
         zeroes: bool,
     ) -> Results:
-        if self._is_persistent(scheduler, operands):
+        if operands is not None and self._is_persistent(scheduler, operands):
             scheduler = scheduler._replace(resident=self.gpu.multiprocessors)
 
         def body(inputs: Inputs, results: Results, scratch: Scratch) -> None:
@@ -124,7 +124,8 @@ class Kernel[Inputs, Results, Scratch](abc.ABC):
                 )
 
         # The GPU's fast `tanh` has 11 good bits, which is too few for float32.
-        is_nonlinear = any(term.is_nonlinear for term in operands.scoring.terms)
+        terms = () if operands is None else operands.scoring.terms
+        is_nonlinear = any(term.is_nonlinear for term in terms)
         is_exact = any(program.needs_exact_math for program in programs_in(operands))
         return launch.launch(
             self.gpu,

@@ -28,6 +28,7 @@ from maskattn.pallas.parts.global_memory import Copy, Tensor
 from maskattn.pallas.parts.operands import Operands, each_step
 from maskattn.pallas.parts.pipeline import Pipe, Stages, Stream, Work
 from maskattn.pallas.parts.registers import (
+    ROWS,
     Operand,
     Ref,
     RegisterTile,
@@ -41,8 +42,6 @@ from maskattn.pallas.parts.scheduler import WorkItem
 from maskattn.pallas.parts.shared_memory import Buffer, Shared
 from maskattn.pallas.parts.zeroing import Live, LiveFlags, LiveSpan
 
-_SMALLEST_COPY = 128  # Elements, for cp.async.
-
 
 @record
 class Inputs:
@@ -55,7 +54,7 @@ class Inputs:
     d_output: Tensor
     key: Tensor
     value: Tensor
-    statistics: Ref  # `[*batch, head, query tile, :]`: the normalisers, then the deltas.
+    statistics: Ref  # As `preprocess` leaves them.
     live_queries: LiveFlags | None
     operands: Operands
     fold: int = static()
@@ -136,15 +135,13 @@ class KeyGradients(Kernel[Inputs, Results, Scratch]):
         return self.consumers if self.shares_keys else self.slices
 
     @property
-    def statistics_size(self) -> int:
-        return max(2 * self.tiles.queries, _SMALLEST_COPY)
+    def statistics_block(self) -> int:
+        """The queries whose statistics one copy brings. cp.async takes 128 numbers at least."""
+        return max(self.tiles.queries, ROWS)
 
-    @abc.abstractmethod
-    def d_query_zeros(self, shape: Shape) -> Tensor:
-        """What a fused kernel adds dQ to, for queries of this shape."""
-
-    def d_query_total(self, total: Tensor, shape: Shape) -> jax.Array:
-        return total.unpadded(shape[-3], shape[-1])
+    def d_query_staging(self) -> Buffer | None:
+        """What a fused kernel's parts of dQ leave through."""
+        return None
 
     @abc.abstractmethod
     def staging(self, scratch: Scratch, dtype: jnp.dtype) -> tuple[Buffer, Buffer] | None:
@@ -174,7 +171,7 @@ class KeyGradients(Kernel[Inputs, Results, Scratch]):
             value=staged(1, keys, shapes.value_features, shapes.clips_keys),
             query=staged(stages, queries, shapes.key_features, shapes.clips_queries, extra=1),
             d_output=staged(d_output_stages, queries, shapes.value_features, shapes.clips_queries),
-            statistics=plgpu.SMEM((stages, self.statistics_size), jnp.float32),
+            statistics=plgpu.SMEM((stages, 2 * self.statistics_block), jnp.float32),
         )
 
     def own_features(self, me: Consumer, block: Shared) -> Shared:
@@ -205,6 +202,7 @@ class KeyGradients(Kernel[Inputs, Results, Scratch]):
 
         def with_statistics(step: Index, slot: Index) -> list[Copy]:
             index, head = place(step)
+            index = divide(index, self.statistics_block // self.tiles.queries)[0]
             statistics = inputs.statistics.at[(*batch, head, index)], scratch.statistics.at[slot]
             return [*bare.copies(step, slot), statistics]
 
@@ -229,7 +227,7 @@ class KeyGradients(Kernel[Inputs, Results, Scratch]):
                 slot = pipe.wait(query, n)
                 queries, tile = Factors(scratch.query.buffer[slot], cotangents), divided(whole)
                 factors = me.keys(n), queries.cut(own.start[1], own.shape[1])
-                statistic = lambda which: self._statistic(me, slot, which)
+                statistic = lambda which: self._statistic(me, slot, tile.start[1], which)
                 wanted = [*results.pairs, *results.sums, *results.tables]
                 add = lambda shares: self._add_shares(me, tile, shares, sums.terms)
                 found = tile_gradients(
@@ -274,8 +272,11 @@ class KeyGradients(Kernel[Inputs, Results, Scratch]):
 
         return {k: x + row_sums(shares[k]) for k, x in sums.items()}
 
-    def _statistic(self, me: Consumer, slot: Index, which: int) -> jax.Array:
-        first = which * self.tiles.queries + me.own.start[1]
+    def _statistic(self, me: Consumer, slot: Index, query: Index, which: int) -> jax.Array:
+        block = self.statistics_block
+        first = which * block + (
+            me.own.start[1] if block == self.tiles.queries else divide(query, block)[1]
+        )
         ref = me.scratch.statistics.at[slot, span(first, me.own.shape[1])]
         return spread(1, load_along(1, ref), me.own.shape)
 

@@ -48,13 +48,18 @@ class QueryGradients(Kernel[Inputs, Results, tuple[Stages, ...]]):
     _: dataclasses.KW_ONLY
     width: int
 
-    def __call__(self, problem: Problem, cotangent: Cotangent, wanted: Sequence[int]) -> _Sums:
-        """dQ, and the sums for the `wanted` arrays. The normaliser is an exponent already."""
+    def __call__(
+        self, problem: Problem, cotangent: Cotangent, statistics: jax.Array, wanted: Sequence[int]
+    ) -> _Sums:
+        """dQ, and the sums for the `wanted` arrays. `statistics` are as `preprocess` leaves them."""
         gpu, shapes, scratch = self.gpu, self.shapes, self.scratch()
         grid, owners = problem.grid(*self.tiles[:2]), (*cotangent.batch, problem.heads)
         arrays = problem.query, cotangent.d_output, problem.source.key, problem.source.value
         query, d_output, key, value = (Tensor.of(gpu, x, s.buffer) for x, s in zip(arrays, scratch))
-        rows = (pad_to(x, -1, grid.padded[0]) for x in (cotangent.normaliser, cotangent.delta))
+        rows = (
+            pad_to(x.reshape(*owners, -1)[..., : grid.queries], -1, grid.padded[0])
+            for x in jnp.split(statistics, 2, -1)
+        )
         operands = Operands.of(problem, grid, key_major=False)
         inputs = Inputs(
             query, d_output, key, value, tuple(Operand(x, (0,)) for x in rows), operands

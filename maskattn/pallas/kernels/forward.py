@@ -253,7 +253,7 @@ class Forward(Kernel[Inputs, Results, Scratch]):
     def _staging(self, scratch: Scratch) -> Buffer | None:
         """What the output leaves through. Where it fits, a lone warpgroup reuses the queries'."""
         if scratch.staging is not None:
-            return scratch.staging.as_dtype(self.shapes.dtype)
+            return scratch.staging
         fits = self.shapes.key_features == self.shapes.value_features and self.shapes.parts == 1
         return scratch.query.buffer if fits else None
 

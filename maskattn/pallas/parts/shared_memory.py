@@ -20,7 +20,7 @@ from jax.typing import DTypeLike
 from maskattn._base.arrays import Index, divide
 from maskattn._base.records import record, static
 from maskattn.pallas.parts import split
-from maskattn.pallas.parts.registers import ROWS, Ref, span
+from maskattn.pallas.parts.registers import Ref, span
 
 TILING_ROWS = 8
 WIDEST = 128  # A swizzle's bytes at most.
@@ -36,7 +36,8 @@ class Buffer:
     swizzle: int = static()
     parts: int = static()
     has_panels: bool = static()
-    view: int | None = static(default=None)  # In a union of two dtypes, which one this is.
+    view: int | None = static(default=None)  # Its first member of a union that it shares.
+    others: tuple[Buffer, ...] = static(default=())
 
     @staticmethod
     def of(
@@ -64,22 +65,16 @@ class Buffer:
             shape, split.PART if parts > 1 else dtype, width, panels=panels, parts=parts
         )
 
-    @staticmethod
-    def for_stores(
-        count: int, row_bytes: int, swizzle: int, dtype: DTypeLike, *, panels: bool
-    ) -> Buffer:
-        """Room through which results leave, in float32 or, after `as_dtype`, in `dtype`."""
-        wide = jnp.dtype(jnp.float32)
-        dtypes = dict.fromkeys([wide, jnp.dtype(dtype)])
-        views = (v for x in dtypes for v in _views((count, ROWS, row_bytes), swizzle, x, panels))
-        shape = count, ROWS, row_bytes // wide.itemsize
-        return Buffer(plgpu.RefUnion(*views), shape, wide, swizzle, 1, panels, view=0)
+    def overlaid(self, *others: Buffer) -> Buffer:
+        """With other buffers in the same memory, whose slots have as many bytes. See `overlay`."""
+        views, placed = [], []
+        for buffer in self, *others:
+            placed.append(dataclasses.replace(buffer, ref=None, view=len(views)))
+            views += buffer.ref.refs if buffer.has_panels else [buffer.ref]
+        return dataclasses.replace(placed[0], ref=plgpu.RefUnion(*views), others=tuple(placed[1:]))
 
-    def as_dtype(self, dtype: jnp.dtype) -> Buffer:
-        if dtype == self.dtype:
-            return self
-        shape = *self.shape[:2], self.shape[2] * self.dtype.itemsize // dtype.itemsize
-        return dataclasses.replace(self, shape=shape, dtype=dtype, view=1)
+    def overlay(self, n: int) -> Buffer:
+        return dataclasses.replace(self.others[n], ref=self.ref)
 
     @property
     def width(self) -> int:
@@ -155,7 +150,7 @@ class Shared(NamedTuple):
         buffer, (row, column) = self.buffer, self.start
         rows = span(row, self.size[0])
         if buffer.has_panels:
-            view = list(buffer.ref)[2 * (buffer.view or 0) + for_copy]
+            view = list(buffer.ref)[(buffer.view or 0) + for_copy]
             panel, column = divide(column, buffer.width)
             whole = self.size[1] == buffer.width
             columns = slice(None) if whole else span(column, self.size[1], buffer.width)

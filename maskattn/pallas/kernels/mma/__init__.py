@@ -56,7 +56,7 @@ def forward(gpu: Gpu, shapes: Shapes, tiles: Tiles, *, alone: bool) -> Forward:
 
 def key_gradients(gpu: Gpu, shapes: Shapes, tiles: Tiles, *, fused: bool) -> MmaKeyGradients:
     tiles.require("backward_tiles", (32, 64, 128), (64, 128), 1)
-    return MmaKeyGradients(gpu, Mma(), shapes, tiles, fused=False)
+    return MmaKeyGradients(gpu, Mma(), shapes, tiles, fused=fused)
 
 
 def query_gradients(gpu: Gpu, shapes: Shapes, tiles: Tiles) -> QueryGradients:

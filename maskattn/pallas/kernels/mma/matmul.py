@@ -12,7 +12,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from maskattn._base import compat
 from maskattn.pallas.parts.matmul import Factor, Matmul, partners
-from maskattn.pallas.parts.registers import LAYOUT, zeros
+from maskattn.pallas.parts.registers import ROWS, zeros
 from maskattn.pallas.parts.shared_memory import Shared
 
 _DEPTH = 16  # Of one instruction, along the axis that is summed.
@@ -27,11 +27,21 @@ class Mma(Matmul):
         """Its loads are ordinary ones."""
 
 
+def short_product(a: Shared, b: Shared) -> jax.Array:
+    """`a @ b` for as few as 32 rows. Warps that would have no rows share the columns."""
+    m_warps = min(a.shape[0], ROWS) // _DEPTH
+    layout = plgpu.Layout.MMA_ACC(b.buffer.dtype, m_warps=m_warps)
+    start = plgpu.layout_cast(jnp.zeros((a.shape[0], b.shape[1]), jnp.float32), layout)
+    accumulator = _Accumulator(start, m_warps)
+    accumulator.add(a, b)
+    return accumulator.read()
+
+
 class _Accumulator:
     """Multiplies only when it is read, so that a result takes up registers no sooner."""
 
-    def __init__(self, value: jax.Array) -> None:
-        self._value = value
+    def __init__(self, value: jax.Array, m_warps: int = 4) -> None:
+        self._value, self._m_warps = value, m_warps
         self._pending: list[tuple[Factor, Shared]] = []
 
     def add(self, a: Factor, b: Shared) -> None:
@@ -48,19 +58,20 @@ class _Accumulator:
         step, width = (b.buffer.width, NARROW) if b.transposed else (_DEPTH, b.buffer.width)
         if isinstance(a, Shared) and not a.transposed:
             step = math.lcm(step, a.buffer.width)
+        result = plgpu.Layout.MMA_ACC(dtype, m_warps=self._m_warps)
         sums = [self._value[:, n : n + width] for n in range(0, columns, width)]
         for start in range(0, depth, step):
             if isinstance(a, Shared):
-                layout = plgpu.Layout.MMA_LHS(dtype)
+                layout = plgpu.Layout.MMA_LHS(dtype, m_warps=self._m_warps)
                 left = [_load(x, layout) for x in a.cut(1, start, step).parts()]
             else:
                 left = [compat.as_mma_lhs(x[:, start : start + step]) for x in a]
             for i in range(len(sums)):
                 for j, part in enumerate(b.cut(0, start, step).cut(1, i * width, width).parts()):
-                    right = _load(part, plgpu.Layout.MMA_RHS(dtype))
+                    right = _load(part, plgpu.Layout.MMA_RHS(dtype, m_warps=self._m_warps))
                     for x in partners(left, j):
-                        sums[i] = plgpu.mma(plgpu.layout_cast(sums[i], LAYOUT), x, right)
-        self._value = plgpu.layout_cast(jnp.concatenate(sums, axis=1), LAYOUT)
+                        sums[i] = plgpu.mma(plgpu.layout_cast(sums[i], result), x, right)
+        self._value = plgpu.layout_cast(jnp.concatenate(sums, axis=1), result)
 
 
 def _load(x: Shared, layout: Any) -> jax.Array:

@@ -15,15 +15,14 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from maskattn._base.arrays import Index, Shape
+from maskattn._base.arrays import Index, divisors
 from maskattn.pallas.kernels.dkv import Consumer, KeyGradients, Scratch, Sums
 from maskattn.pallas.kernels.gradients import Factors, TileGradients
-from maskattn.pallas.parts.global_memory import Tensor
 from maskattn.pallas.parts.matmul import Accumulator, Factor
 from maskattn.pallas.parts.registers import ROWS, RegisterTile
 from maskattn.pallas.parts.shared_memory import WIDEST, Buffer
 
-_STAGED_BYTES = 256  # Of a row of results at a time.
+_STAGED_FEATURES = 64  # Of dQ at a time.
 _CROWDED_FEATURES = 384  # Of K and V together.
 
 type _Pair = tuple[jax.Array, jax.Array]
@@ -49,30 +48,36 @@ class WgmmaKeyGradients(KeyGradients):
         is_crowded = sum(shapes.features) * shapes.parts > _CROWDED_FEATURES
         exchanged = Buffer.for_factor((2, keys, queries), shapes.dtype, width)
         exchanges = self.shares_keys or self.fused
-        swizzle = math.gcd(WIDEST, *(n * shapes.dtype.itemsize for n in cuts))
-        staged = min(_STAGED_BYTES, 4 * min(cuts))
-        # Only panels can be stored in part.
-        has_remainder = any(
-            n * size % staged for n in cuts[:2] for size in (4, shapes.dtype.itemsize)
-        )
-        has_remainder |= cuts[-1] * 4 % staged != 0
-        panels = shapes.clips_queries or shapes.clips_keys or has_remainder
         return dataclasses.replace(
             self.inputs_scratch(width, max(stages - is_crowded, 1)),
             weights=exchanged if self.shares_keys else None,
             d_dots=exchanged if exchanges else None,
             exchanged=plgpu.Barrier(num_arrivals=2) if exchanges else None,
-            staging=Buffer.for_stores(2, staged, swizzle, shapes.dtype, panels=panels),
+            staging=self._staging(),
         )
 
-    def d_query_zeros(self, shape: Shape) -> Tensor:
-        dtype, features = jnp.dtype(jnp.float32), self.shapes.key_features
-        room = Tensor.result(self.gpu, shape, dtype, ROWS, features, self.scratch().staging)
-        return Tensor(jnp.zeros_like(room.data), room.shape)
+    def d_query_staging(self) -> Buffer:
+        """Several panels would each keep their addresses in registers, which dK and dV need."""
+        features = next(
+            n for n in divisors(self._d_query_shape[1], _STAGED_FEATURES) if n % 16 == 0
+        )
+        panels = self.shapes.clips_queries and 4 * features <= WIDEST
+        return Buffer.of((2, ROWS, features), jnp.float32, features, panels=panels)
 
     def staging(self, scratch: Scratch, dtype: jnp.dtype) -> tuple[Buffer, Buffer]:
         assert scratch.staging is not None
-        return (scratch.staging.as_dtype(dtype),) * 2
+        return (scratch.staging.overlay(dtype == jnp.float32),) * 2
+
+    def _staging(self) -> Buffer:
+        """For dQ, and in its place for dK and dV, in the inputs' dtype and in float32."""
+        d_query, cut = self.d_query_staging(), math.gcd(*self.shapes.features) // self.parts
+
+        def like_it(dtype: jnp.dtype) -> Buffer:
+            features = d_query.shape[2] * 4 // dtype.itemsize
+            panels = self.shapes.clips_keys or cut % features != 0  # They can go in part.
+            return Buffer.of((2, ROWS, features), dtype, cut, panels=panels)
+
+        return d_query.overlaid(like_it(self.shapes.dtype), like_it(jnp.dtype(jnp.float32)))
 
     def products(
         self,
@@ -130,7 +135,7 @@ class WgmmaKeyGradients(KeyGradients):
         )
         d_dots = scratch.d_dots[me.pipe.parity(n)].T.cut(0, row, rows)
         all_keys, width = scratch.key.buffer[n >> 30], staging.shape[1]  # See `Consumer.keys`.
-        keys = lambda start: all_keys.cut(1, first + start, min(width, features - start))
+        keys = lambda start: all_keys.cut(1, first + start, width)
         if not self.shares_keys:
             plgpu.barrier_wait(scratch.exchanged)
 
@@ -140,7 +145,7 @@ class WgmmaKeyGradients(KeyGradients):
             result.store(at, head, d_query.read(), staging, first, add=True)
             return done
 
-        done = self.matmul.scope(first_piece, (rows, keys(0).shape[1]))
+        done = self.matmul.scope(first_piece, (rows, width))
         for start in range(width, features, width):
             result.store(
                 at, head, self.matmul(d_dots, keys(start)), staging, first + start, add=True

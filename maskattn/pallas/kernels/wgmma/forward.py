@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +18,7 @@ from maskattn.pallas.parts.matmul import Accumulator, Factor
 from maskattn.pallas.parts.operands import each_step
 from maskattn.pallas.parts.pipeline import THREAD_AXIS
 from maskattn.pallas.parts.registers import COLUMNS, ROWS, zeros
-from maskattn.pallas.parts.shared_memory import WIDEST, Buffer
+from maskattn.pallas.parts.shared_memory import Buffer
 
 _STAGED_BYTES = 256  # Of a row of the output at a time.
 
@@ -38,12 +37,11 @@ class PingPong(Forward):
         return 1
 
     def scratch(self) -> Scratch:
-        row_bytes = self.shapes.value_features * self.shapes.dtype.itemsize
-        staged, swizzle = min(row_bytes, _STAGED_BYTES), math.gcd(row_bytes, WIDEST)
-        panels = self.shapes.clips_queries or row_bytes % staged != 0
-        staging = Buffer.for_stores(
-            self.consumers, staged, swizzle, self.shapes.dtype, panels=panels
-        )
+        shapes = self.shapes
+        staged = min(shapes.value_features, _STAGED_BYTES // shapes.dtype.itemsize)
+        panels = shapes.clips_queries or shapes.value_features % staged != 0  # They can go in part.
+        shape = self.consumers, ROWS, staged
+        staging = Buffer.of(shape, shapes.dtype, shapes.value_features, panels=panels)
         turn = plgpu.Barrier(num_barriers=self.consumers)
         return dataclasses.replace(super().scratch(), staging=staging, turn=turn)
 

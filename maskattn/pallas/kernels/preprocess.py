@@ -1,0 +1,101 @@
+"""The pass before the backward kernels. It finds each query's delta, and zeroes the sums for dQ."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from maskattn._base import compat
+from maskattn._base.arrays import Index, divide, pad_to
+from maskattn._base.records import maybe, record, static
+from maskattn._math.softmax import Base
+from maskattn._problem.problem import Cotangent, delta_of
+from maskattn.pallas.kernels.base import Kernel, stream
+from maskattn.pallas.parts.global_memory import Tensor
+from maskattn.pallas.parts.pipeline import Pipe, Stages, Work
+from maskattn.pallas.parts.registers import LAYOUT, ROWS, Ref, load_along, span, zeros
+from maskattn.pallas.parts.scheduler import Scheduler, WorkItem
+from maskattn.pallas.parts.shared_memory import WIDEST, Buffer
+
+
+@record
+class Inputs:
+    factors: tuple[Tensor, ...]  # The output and its cotangent.
+    normaliser: Ref
+    d_lse: Ref
+    base: Base = static()
+
+
+@record
+class Results:
+    statistics: Ref  # `[*batch, head, block of queries, :]`: the normalisers, then the deltas.
+    d_query: Tensor | None
+
+
+@record
+class Scratch:
+    factors: tuple[Stages, ...]
+    staging: Buffer | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Preprocess(Kernel[Inputs, Results, Scratch]):
+    """`tiles.queries` is a block of the statistics. Zeros leave through a `staging` like this."""
+
+    _: dataclasses.KW_ONLY
+    staging: Buffer | None
+
+    def __call__(self, cotangent: Cotangent, base: Base, d_query: Tensor | None) -> Results:
+        """The normalisers come out as exponents of `base`. `d_query` is room for its sums."""
+        *owners, queries = cotangent.normaliser.shape
+        block, scratch = self.tiles.queries, self.scratch()
+        blocks = -(-queries // block)
+        arrays = zip((cotangent.output, cotangent.d_output), scratch.factors, strict=True)
+        inputs = Inputs(
+            tuple(Tensor.of(self.gpu, x, stages.buffer) for x, stages in arrays),
+            pad_to(cotangent.normaliser, -1, blocks * block, jnp.inf),
+            maybe(lambda x: pad_to(x, -1, blocks * block), cotangent.d_lse),
+            base,
+        )
+        results = Results(jax.ShapeDtypeStruct((*owners, blocks, 2 * block), jnp.float32), d_query)
+        scheduler = Scheduler((*owners,), blocks * block // ROWS, 1)
+        return self.launch("preprocess", inputs, results, None, scheduler, zeroes=False)
+
+    def scratch(self) -> Scratch:
+        shapes = self.shapes
+        shape, panels = (1, ROWS, shapes.value_features), shapes.clips_queries
+        stages = Stages.of(self.gpu, 1, Buffer.of(shape, shapes.dtype, WIDEST, panels=panels))
+        return Scratch((stages, stages), self.staging)
+
+    def work(self, inputs: Inputs, results: Results, scratch: Scratch, item: WorkItem) -> Work:
+        batch, head, first = item.owner[:-1], item.owner[-1], item.row * ROWS
+        # cp.async does not clip, and the last block of the statistics may end past its tiles.
+        last = -(-inputs.factors[0].shape[-3] // ROWS) - 1
+        place = lambda _: (jnp.minimum(item.row, last), head)
+        streams = [stream(s, x, batch, place) for s, x in zip(scratch.factors, inputs.factors)]
+
+        def consume(pipe: Pipe, _: Index) -> None:
+            if results.d_query is not None:
+                staging = maybe(lambda x: x[0], scratch.staging)
+                nothing = zeros((ROWS, self.shapes.key_features))
+                results.d_query.store((*batch, first), head, nothing, staging)
+            per_row = lambda ref: load_along(0, ref.at[(*item.owner, span(first, ROWS))])
+            normaliser, d_lse = per_row(inputs.normaliser), maybe(per_row, inputs.d_lse)
+            output, d_output = (x.stages.buffer[pipe.wait(x, 0)] for x in streams)
+            along, width = zeros((ROWS,)), output.buffer.width
+            for start in range(0, output.shape[1], width):
+                a, b = (
+                    plgpu.load(x.cut(1, start, width).ref(), layout=LAYOUT)
+                    for x in (output, d_output)
+                )
+                along += (a.astype(jnp.float32) * b.astype(jnp.float32)).sum(axis=1)
+            block, row = divide(first, self.tiles.queries)
+            found = inputs.base.from_logit(normaliser), delta_of(along, normaliser, d_lse)
+            for which, x in enumerate(found):
+                at = *item.owner, block, span(which * self.tiles.queries + row, ROWS)
+                compat.store_scattered(results.statistics.at[at], x)
+
+        return Work([], streams, 1, consume)
