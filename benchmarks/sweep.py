@@ -25,7 +25,7 @@ type Tiles = tuple[int, int, int]
 
 # Queries, keys and stages. The kernels refuse those that they cannot build or the card cannot hold.
 CHOICES: dict[Pass, list[Any]] = {
-    "forward": list(itertools.product((64, 128), (32, 64, 128, 256), (1, 2, 3, 4))),
+    "forward": list(itertools.product((64, 128, 192), (32, 64, 128, 256), (1, 2, 3, 4))),
     "backward": list(itertools.product((32, 64, 128), (64, 128), (1, 2, 3))),
     "backward_dq": list(itertools.product((64, 128), (32, 64, 128), (1, 2, 3))),
     "decode": list(itertools.product((64,), (32, 64, 128), (1, 2, 3, 4))),
@@ -105,6 +105,6 @@ class Sweep:
         """`Pallas` has no argument for the separate dQ kernel, so this edits the table."""
         family = FAMILIES[self.gpu.family]
         entry: TileTable = {"backward_dq": {size: [choice] for size in cases.HEAD_SIZES}}
-        table = {**family.tile_table(self.gpu), **entry}
-        with mock.patch.object(family, "tile_table", lambda _: table), cases.traced_afresh():
+        table = {**family.tile_table(self.gpu, True), **entry}
+        with mock.patch.object(family, "tile_table", lambda *_: table), cases.traced_afresh():
             yield

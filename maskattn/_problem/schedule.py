@@ -59,17 +59,17 @@ def _bit_counts(word: jax.Array) -> list[jax.Array]:
     return counts
 
 
-def _of_bits(partial: jax.Array, full: jax.Array) -> RowSchedule:
-    partials, fulls = (_bit_counts(word)[-1].astype(jnp.int32) for word in (partial, full))
+def _of_bits(word: Callable[[Index], jax.Array]) -> RowSchedule:
+    """`word(0)` has the partial tiles, and `word(1)` the full ones."""
+    partials, fulls = (_bit_counts(word(n))[-1].astype(jnp.int32) for n in (0, 1))
 
     def column(step: Index) -> Index:
         """A binary search for the set bit that has so many before it."""
         is_full = step >= partials
         before = jnp.where(is_full, step - partials, step).astype(jnp.uint32)
-        found = jnp.uint32(0)
-        for level, counts in reversed(
-            list(enumerate(_bit_counts(jnp.where(is_full, full, partial))[:-1]))
-        ):
+        # It reads the word again, to keep no register from step to step.
+        found, tables = jnp.uint32(0), _bit_counts(word(jnp.int32(is_full)))[:-1]
+        for level, counts in reversed(list(enumerate(tables))):
             below = (counts >> found) & np.uint32(2**2**level - 1)
             found += jnp.where(before >= below, np.uint32(2**level), np.uint32(0))
             before -= jnp.where(before >= below, below, np.uint32(0))
@@ -94,7 +94,7 @@ class Table:
         at = *broadcast_index(owner, self.rows.shape), row
         read = lambda n: self.rows[(*at, n)]
         if self.columns <= WORD:
-            return _of_bits(read(0), read(1))
+            return _of_bits(read)
         partial, total = read(_PARTIAL), read(_TOTAL)
         if self.rows.shape[-1] - _HEADER == self.columns:
             return RowSchedule(partial, total, lambda step: read(_HEADER + step))

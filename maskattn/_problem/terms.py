@@ -39,6 +39,7 @@ class Term(abc.ABC):
     may_hide: ClassVar[bool] = False  # Whether its `Step.visible` can leave a row empty.
     may_give_infinity: ClassVar[bool] = False  # Whether a visible pair's score can become -inf.
     is_singular: ClassVar[bool] = False  # Whether its derivative can be infinite or NaN.
+    takes_zeros: ClassVar[bool] = False  # Whether it stays finite where its arrays hold 0.
     is_nonlinear: ClassVar[bool] = False  # Whether it calls a function that a GPU approximates.
 
     def factor_after(self, factor: float | None) -> float | None:
@@ -99,7 +100,7 @@ class Bias(Term):
     """An entry at or below half of its dtype's most negative finite value hides its pair."""
 
     bias: jax.Array
-    may_hide = True
+    may_hide = takes_zeros = True
 
     def apply(self, tile: Tile, x: jax.Array, factor: float) -> Step:
         bias = tile.read(self.bias)

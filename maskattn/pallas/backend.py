@@ -16,6 +16,7 @@ from maskattn._base.records import TABLE, axes_of
 from maskattn._problem import pieces
 from maskattn._problem.coordinates import Grid
 from maskattn._problem.problem import Cotangent, Gradients, Problem, Results, Wanted
+from maskattn._problem.ranges import Range
 from maskattn.pallas.gpu import Gpu, UnsupportedError
 from maskattn.pallas.kernels import backward, decode, forward, mma, wgmma
 from maskattn.pallas.kernels.base import Kernel, Pass, Shapes, Tiles
@@ -23,7 +24,7 @@ from maskattn.pallas.kernels.dkv import KeyGradients
 from maskattn.pallas.kernels.dq import QueryGradients
 from maskattn.pallas.kernels.family import Family
 from maskattn.pallas.kernels.forward import Forward
-from maskattn.pallas.parts import launch, split
+from maskattn.pallas.parts import launch, pairs, split
 from maskattn.pallas.parts.global_memory import Tensor
 from maskattn.pallas.parts.registers import ROWS
 from maskattn.pallas.parts.shared_memory import TILING_ROWS
@@ -86,11 +87,11 @@ class Kernels:
                     "a reproducible gradient keeps a score's table for each key, so it can have at "
                     f"most {_MAX_REPRODUCIBLE_TABLE} entries, got {x.shape[-1]}"
                 )
-            pairs = x.shape[-2:]
-            if min(pairs) > 1 and max(pairs) > _MAX_OPERAND_LENGTH:
+            sides = x.shape[-2:]
+            if min(sides) > 1 and max(sides) > _MAX_OPERAND_LENGTH:
                 raise UnsupportedError(
                     f"a bias over both queries and keys can have at most {_MAX_OPERAND_LENGTH} of "
-                    f"either, got {pairs}"
+                    f"either, got {sides}"
                 )
         scratch = self.forward_kernel(problem).scratch()
         if source.page_size is not None and not source.is_latent:
@@ -156,8 +157,8 @@ class Kernels:
             return keys, None
         return keys, self._fitting(self._family.query_gradients, "backward_dq", shapes, None)
 
-    def tile_options(self, name: Pass, head_size: int) -> list[Tiles]:
-        entries = self._family.tile_table(self.gpu)[name]
+    def tile_options(self, name: Pass, head_size: int, is_plain: bool = True) -> list[Tiles]:
+        entries = self._family.tile_table(self.gpu, is_plain)[name]
         return [Tiles(*tiles) for tiles in entries[min(n for n in entries if n >= head_size)]]
 
     def _check_latent(self, problem: Problem) -> None:
@@ -187,7 +188,10 @@ class Kernels:
         is_ragged = (key_features, value_features) != problem.head_sizes
         clips = lambda length: self.gpu.has_tma and (is_ragged or length % TILING_ROWS != 0)
         dtypes = problem.query.dtype, problem.source.key.dtype
-        return Shapes(*dtypes, key_features, value_features, clips(queries), clips(problem.keys))
+        shapes = Shapes(*dtypes, key_features, value_features, clips(queries), clips(problem.keys))
+        scoring, is_range = problem.scoring, isinstance(problem.pattern, Range | None)
+        is_plain = is_range and scoring.dropout is None and not scoring.terms and shapes.parts == 1
+        return shapes._replace(pairs=pairs.find(problem), is_plain=is_plain)
 
     def _fitting[K: Kernel](
         self,
@@ -198,14 +202,18 @@ class Kernels:
     ) -> K:
         """The kernel with the first tiles whose real allocation fits the card."""
         size = max(shapes.features)
-        for option in [Tiles(*given)] if given else self.tile_options(name, size * shapes.parts):
+        for option in (
+            [Tiles(*given)]
+            if given
+            else self.tile_options(name, size * shapes.parts, shapes.is_plain)
+        ):
             kernel = make(self.gpu, shapes, option)
-            needed = launch.shared_bytes(kernel.scratch())
-            if needed <= self.gpu.shared_bytes:
-                is_free = kernel.persistent is None
-                return (
-                    dataclasses.replace(kernel, persistent=self.persistent) if is_free else kernel
-                )
+            if kernel.persistent is None:
+                kernel = dataclasses.replace(kernel, persistent=self.persistent)
+            for stages in (2, 1, 0) if shapes.pairs and kernel.streams_pairs else (0,):
+                kernel = dataclasses.replace(kernel, pair_stages=stages)
+                if (needed := launch.shared_bytes(kernel.scratch())) <= self.gpu.shared_bytes:
+                    return kernel
         raise UnsupportedError(
             f"the {name} kernel with {option} needs {needed} bytes of shared memory at head size "
             f"{size}, and {self.gpu.arch} has {self.gpu.shared_bytes}; take smaller tiles or "

@@ -117,7 +117,7 @@ def _inputs(
         Tensor.of(gpu, problem.source.value, scratch.value.buffer),
         statistics,
         live,
-        Operands.of(problem, grid, key_major=True),
+        Operands.of(gpu, problem, grid, zip(kernel.shapes.pairs, scratch.pairs), key_major=True),
         fold,
     )
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 import jax.numpy as jnp
 
@@ -18,6 +18,7 @@ from maskattn.pallas.parts import launch, pipeline, split
 from maskattn.pallas.parts.global_memory import Copy, Tensor
 from maskattn.pallas.parts.matmul import Matmul
 from maskattn.pallas.parts.operands import Operands
+from maskattn.pallas.parts.pairs import Pairs
 from maskattn.pallas.parts.pipeline import Stages, Stream, Work
 from maskattn.pallas.parts.scheduler import Scheduler, WorkItem
 from maskattn.pallas.parts.zeroing import Live, Zeroing
@@ -62,6 +63,10 @@ class Shapes(NamedTuple):
     clips_keys: bool  # The same for K and V.
     page_size: int | None = None
     converts: bool = False  # Whether the kernel turns K and V into factors, tile by tile.
+    pairs: tuple[Pairs, ...] = ()  # The operands that could stream.
+    is_plain: bool = (
+        True  # Whether a tile's mask and scores take few registers beside the products.
+    )
 
     @property
     def parts(self) -> int:
@@ -86,12 +91,21 @@ class Kernel[Inputs, Results, Scratch](abc.ABC):
     tiles: Tiles
     consumers: int = 1
     persistent: bool | None = None
+    pair_stages: int = 0  # With none, threads load operands straight from global memory.
+
+    streams_pairs: ClassVar[bool] = False  # Whether it can take `pair_stages`.
 
     @abc.abstractmethod
     def scratch(self) -> Scratch: ...
 
     @abc.abstractmethod
     def work(self, inputs: Inputs, results: Results, scratch: Scratch, item: WorkItem) -> Work: ...
+
+    def pair_buffers(self) -> tuple[Stages, ...]:
+        shape = self.pair_stages, *self.tiles[:2]
+        return tuple(
+            x.stages(self.gpu, self.consumers, shape) for x in self.shapes.pairs if self.pair_stages
+        )
 
     def begin(self, scratch: Scratch) -> None:  # noqa: B027
         """Runs once in each warpgroup, before its first item."""

@@ -126,7 +126,7 @@ class Decode(Forward):
     def _run(self, problem: Problem) -> Combined:
         """Of a packed problem."""
         budget, scratch, grid = self.budget, self.scratch(), problem.grid(*self.tiles[:2])
-        operands = _without_table(Operands.of(problem, grid, key_major=False))
+        operands = _without_table(Operands.of(self.gpu, problem, grid, key_major=False))
         query = problem.query.swapaxes(-2, -3)[..., None, :]
         before = budget.running_sum(problem.batch, functools.partial(_tiles, operands))
         by_head = HeadMajor(Tensor.of(self.gpu, query, scratch.query.buffer))

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -24,6 +25,7 @@ from maskattn._problem.ranges import Range
 from maskattn._problem.schedule import RowSchedule
 from maskattn.pallas.kernels.base import Kernel, stream
 from maskattn.pallas.kernels.gradients import Factors, TileGradients, tile_gradients
+from maskattn.pallas.parts import pairs
 from maskattn.pallas.parts.global_memory import Copy, Tensor
 from maskattn.pallas.parts.operands import Operands, each_step
 from maskattn.pallas.parts.pipeline import Pipe, Stages, Stream, Work
@@ -79,6 +81,7 @@ class Scratch:
     query: Stages
     d_output: Stages
     statistics: Ref
+    pairs: tuple[Stages, ...]
     # Tiles that go from registers to a product that reads them in another layout.
     weights: Buffer | None = None
     d_dots: Buffer | None = None
@@ -98,14 +101,18 @@ class Consumer(NamedTuple):
     d_output: Stream
     query: Stream
 
-    def keys(self, step: Index = 0) -> Factors:
-        """Its rows of K and V.
+    def keys(self, step: Index) -> Factors:
+        """Its rows of K and V."""
+        blocks = (x.buffer[opaque_zero(step)] for x in (self.scratch.key, self.scratch.value))
+        return Factors(*blocks).cut(self.own.start[0], self.own.shape[0])
 
-        The compiler cannot tell that their slot is 0. Otherwise it would work out the address of
-        each of their pieces before the loop, and spill accumulators to keep them all.
-        """
-        blocks = Factors(self.scratch.key.buffer[step >> 30], self.scratch.value.buffer[step >> 30])
-        return blocks.cut(self.own.start[0], self.own.shape[0])
+
+def opaque_zero(step: Index) -> jax.Array:
+    """The slot of K and V, in a form that the compiler cannot work out before the loop.
+
+    It would then keep the address of each of their pieces, and spill accumulators to do so.
+    """
+    return lax.optimization_barrier(jnp.int32(step)) >> 30
 
 
 class Sums(NamedTuple):
@@ -172,6 +179,7 @@ class KeyGradients(Kernel[Inputs, Results, Scratch]):
             query=staged(stages, queries, shapes.key_features, shapes.clips_queries, extra=1),
             d_output=staged(d_output_stages, queries, shapes.value_features, shapes.clips_queries),
             statistics=plgpu.SMEM((stages, 2 * self.statistics_block), jnp.float32),
+            pairs=self.pair_buffers(),
         )
 
     def own_features(self, me: Consumer, block: Shared) -> Shared:
@@ -206,7 +214,12 @@ class KeyGradients(Kernel[Inputs, Results, Scratch]):
             statistics = inputs.statistics.at[(*batch, head, index)], scratch.statistics.at[slot]
             return [*bare.copies(step, slot), statistics]
 
+        def of_pair(step: Index) -> tuple[tuple[Index, ...], Index, Index]:
+            column, head = place(step)
+            return (*batch, head), column, row
+
         query = dataclasses.replace(bare, copies=with_statistics)
+        by_pair = pairs.streams(scratch.pairs, operands.pairs, of_pair)
 
         def consume(pipe: Pipe, index: Index) -> None:
             divided = lambda tile: tile.part(int(self.shares_keys), index, self.consumers)
@@ -226,6 +239,8 @@ class KeyGradients(Kernel[Inputs, Results, Scratch]):
                 cotangents = scratch.d_output.buffer[pipe.wait(d_output, n)]
                 slot = pipe.wait(query, n)
                 queries, tile = Factors(scratch.query.buffer[slot], cotangents), divided(whole)
+                loads = (own_part(x.T, own).load for x in pairs.wait(pipe, by_pair, n))
+                tile = dataclasses.replace(tile, streamed=tuple(loads))
                 factors = me.keys(n), queries.cut(own.start[1], own.shape[1])
                 statistic = lambda which: self._statistic(me, slot, tile.start[1], which)
                 wanted = [*results.pairs, *results.sums, *results.tables]
@@ -233,6 +248,7 @@ class KeyGradients(Kernel[Inputs, Results, Scratch]):
                 found = tile_gradients(
                     self, tile, pattern, scoring, factors, statistic, wanted, add
                 )
+                pairs.release(pipe, by_pair, n)
                 return Sums(*self.products(me, n, whole, found, queries, sums), found.sums)
 
             d_key, d_value = (zeros((own.shape[0], n // self.parts)) for n in self.shapes.features)
@@ -242,7 +258,7 @@ class KeyGradients(Kernel[Inputs, Results, Scratch]):
             gradients = sums.d_key * scoring.scale, sums.d_value * scoring.dropout_gain
             self._epilogue(me, Sums(*gradients, sums.terms), (*batch, mine.start[0]), unit)
 
-        return Work([key, value], [d_output, query], steps.total, consume)
+        return Work([key, value], [d_output, query, *by_pair], steps.total, consume)
 
     def _epilogue(self, me: Consumer, sums: Sums, at: tuple[Index, ...], unit: Index) -> None:
         results = me.results
@@ -279,6 +295,11 @@ class KeyGradients(Kernel[Inputs, Results, Scratch]):
         )
         ref = me.scratch.statistics.at[slot, span(first, me.own.shape[1])]
         return spread(1, load_along(1, ref), me.own.shape)
+
+
+def own_part(block: Shared, own: RegisterTile) -> Shared:
+    """A consumer's part of a tile whose rows are keys."""
+    return block.cut(0, own.start[0], own.shape[0]).cut(1, own.start[1], own.shape[1])
 
 
 def _live_queries(inputs: Inputs, tile: RegisterTile) -> Live | None:

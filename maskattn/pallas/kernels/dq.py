@@ -60,7 +60,7 @@ class QueryGradients(Kernel[Inputs, Results, tuple[Stages, ...]]):
             pad_to(x.reshape(*owners, -1)[..., : grid.queries], -1, grid.padded[0])
             for x in jnp.split(statistics, 2, -1)
         )
-        operands = Operands.of(problem, grid, key_major=False)
+        operands = Operands.of(gpu, problem, grid, key_major=False)
         inputs = Inputs(
             query, d_output, key, value, tuple(Operand(x, (0,)) for x in rows), operands
         )

@@ -14,7 +14,8 @@ from maskattn.pallas.kernels.forward import Forward
 class Family(Protocol):
     """A module. Its functions raise `UnsupportedError` for tiles that they cannot take."""
 
-    def tile_table(self, gpu: Gpu) -> TileTable: ...
+    def tile_table(self, gpu: Gpu, is_plain: bool) -> TileTable:
+        """`is_plain` is as in `Shapes`."""
 
     def forward(self, gpu: Gpu, shapes: Shapes, tiles: Tiles, *, alone: bool) -> Forward:
         """With `alone`, the kernel has one warpgroup and 64 queries, as decoding needs."""

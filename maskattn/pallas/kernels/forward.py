@@ -24,7 +24,7 @@ from maskattn._problem.scoring import Scoring
 from maskattn._problem.sources import Source
 from maskattn.pallas.gpu import Gpu
 from maskattn.pallas.kernels.base import Kernel, stream
-from maskattn.pallas.parts import split, widening, zeroing
+from maskattn.pallas.parts import pairs, split, widening, zeroing
 from maskattn.pallas.parts.global_memory import Tensor
 from maskattn.pallas.parts.matmul import Factor
 from maskattn.pallas.parts.operands import Operands, each_step
@@ -57,6 +57,7 @@ class Scratch:
     key: Stages
     value: Stages = None  # type: ignore[assignment]  # Latent attention has none.
     converted: tuple[Buffer, Buffer] | None = None  # K and V as factors, if not stored so.
+    pairs: tuple[Stages, ...] = ()
     staging: Buffer | None = None  # For each consumer's output.
     turn: Ref = None
 
@@ -76,6 +77,7 @@ class Rows(NamedTuple):
     query: Shared
     key: Stream
     value: Stream
+    pairs: list[Stream]
     pipe: Pipe
     scratch: Scratch
     consumer: Index
@@ -94,7 +96,7 @@ class Forward(Kernel[Inputs, Results, Scratch]):
         inputs = Inputs(
             Tensor.of(gpu, problem.query, scratch.query.buffer),
             *self.stored(problem),
-            Operands.of(problem, grid, key_major=False),
+            Operands.of(gpu, problem, grid, zip(shapes.pairs, scratch.pairs), key_major=False),
         )
         shape = *problem.batch, problem.queries, problem.heads, problem.head_sizes[1]
         staging = self._staging(scratch)
@@ -152,6 +154,7 @@ class Forward(Kernel[Inputs, Results, Scratch]):
             (factor(shapes.key_features), factor(shapes.value_features))
             if shapes.converts
             else None,
+            self.pair_buffers(),
         )
 
     def work(self, inputs: Inputs, results: Results, scratch: Scratch, item: WorkItem) -> Work:
@@ -167,17 +170,22 @@ class Forward(Kernel[Inputs, Results, Scratch]):
             scratch.value, inputs.value, (*batch,), place, group=group, source=source, live=live
         )
         value = dataclasses.replace(value, lag=self.value_lag)
+        by_pair = pairs.streams(
+            scratch.pairs, operands.pairs, lambda n: (item.owner, row, steps.column(n))
+        )
 
         def consume(pipe: Pipe, consumer: Index) -> None:
             tile = block.part(0, consumer, self.consumers)
             own = scratch.query.buffer[0].cut(0, consumer * tile.shape[0], tile.shape[0])
             pattern, scoring = tile.hold((operands.pattern, operands.scoring))
-            rows = Rows(tile, steps, pattern, scoring, own, key, value, pipe, scratch, consumer)
+            rows = Rows(
+                tile, steps, pattern, scoring, own, key, value, by_pair, pipe, scratch, consumer
+            )
             softmax = Softmax.start(zeros(tile.shape[:1]), scoring.fastest_base())
             done = self.main_loop(rows, softmax, zeros((tile.shape[0], self.shapes.value_features)))
             self._epilogue(rows, *done, operands, results, item)
 
-        return Work([query], [key, value], steps.total, consume)
+        return Work([query], [key, value, *by_pair], steps.total, consume)
 
     def steps(
         self, operands: Operands, tile: RegisterTile, row: Index, item: WorkItem
@@ -215,7 +223,11 @@ class Forward(Kernel[Inputs, Results, Scratch]):
     ) -> tuple[Softmax, jax.Array, jax.Array]:
         """The new state, the tile's weights after dropout, and the factor for older sums."""
         tile = rows.tile.at_column(rows.steps.column(n) * rows.tile.shape[1])
+        height, streamed = tile.shape[0], pairs.wait(rows.pipe, rows.pairs, n)
+        loads = tuple(x.cut(0, rows.consumer * height, height).load for x in streamed)
+        tile = dataclasses.replace(tile, streamed=loads)
         scores = rows.scoring.score(tile, dots, pattern, softmax.base).scores
+        pairs.release(rows.pipe, rows.pairs, n)
         softmax, weights, rescale = softmax.update(scores)
         return softmax, rows.scoring.drop(tile, weights), rescale
 

@@ -6,7 +6,6 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from maskattn._base import compat
 from maskattn._base.arrays import Index, divide, pad_to
@@ -16,7 +15,7 @@ from maskattn._problem.problem import Cotangent, delta_of
 from maskattn.pallas.kernels.base import Kernel, stream
 from maskattn.pallas.parts.global_memory import Tensor
 from maskattn.pallas.parts.pipeline import Pipe, Stages, Work
-from maskattn.pallas.parts.registers import LAYOUT, ROWS, Ref, load_along, span, zeros
+from maskattn.pallas.parts.registers import ROWS, Ref, load_along, span, zeros
 from maskattn.pallas.parts.scheduler import Scheduler, WorkItem
 from maskattn.pallas.parts.shared_memory import WIDEST, Buffer
 
@@ -87,10 +86,7 @@ class Preprocess(Kernel[Inputs, Results, Scratch]):
             output, d_output = (x.stages.buffer[pipe.wait(x, 0)] for x in streams)
             along, width = zeros((ROWS,)), output.buffer.width
             for start in range(0, output.shape[1], width):
-                a, b = (
-                    plgpu.load(x.cut(1, start, width).ref(), layout=LAYOUT)
-                    for x in (output, d_output)
-                )
+                a, b = (x.cut(1, start, width).load() for x in (output, d_output))
                 along += (a.astype(jnp.float32) * b.astype(jnp.float32)).sum(axis=1)
             block, row = divide(first, self.tiles.queries)
             found = inputs.base.from_logit(normaliser), delta_of(along, normaliser, d_lse)

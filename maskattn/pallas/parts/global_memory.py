@@ -37,11 +37,13 @@ class Tensor:
     shape: Shape = static()
 
     @staticmethod
-    def of(gpu: Gpu, x: jax.Array, buffer: Buffer, *, is_paged: bool = False) -> Tensor:
+    def of(
+        gpu: Gpu, x: jax.Array, buffer: Buffer, *, is_paged: bool = False, features: int = 0
+    ) -> Tensor:
         """Splits `x` and pads it with zeros, as far as the copies into `buffer` need."""
         if buffer.parts > 1:
             x = jnp.concatenate(split.parts(pad_to(x, -1, buffer.shape[2]), x.dtype), axis=-1)
-        features = buffer.parts * buffer.shape[2]
+        features = features or buffer.parts * buffer.shape[2]
         room = Tensor.result(
             gpu, x.shape, x.dtype, buffer.shape[1] if not is_paged else 1, features, buffer
         )
@@ -82,15 +84,15 @@ class Tensor:
         return self.data.at[entry, rows, span(head * features + feature, size[1], features)]
 
     def copies(
-        self, locate: Locate, head: Index, tile: Shared, run: int | None = None
+        self, locate: Locate, head: Index, tile: Shared, run: int | None = None, feature: Index = 0
     ) -> list[Copy]:
         """What fills `tile`, of which only `run` tokens at a time may lie side by side."""
         height = math.gcd(tile.size[0], run or 0)
         blocks = ((locate(row), tile.cut(0, row, height)) for row in range(0, tile.size[0], height))
         return [
-            (self.window(at, head, feature, strip.size), strip.ref(for_copy=True))
+            (self.window(at, head, feature + first, strip.size), strip.ref(for_copy=True))
             for at, block in blocks
-            for feature, strip in block.strips()
+            for first, strip in block.strips()
         ]
 
     def store(

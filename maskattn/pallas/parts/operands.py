@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,10 @@ from maskattn._problem.problem import Problem
 from maskattn._problem.ranges import Range
 from maskattn._problem.schedule import RowSchedule, Table
 from maskattn._problem.scoring import Scoring
+from maskattn.pallas.gpu import Gpu
+from maskattn.pallas.parts.global_memory import Tensor
+from maskattn.pallas.parts.pairs import Pairs
+from maskattn.pallas.parts.pipeline import Stages
 from maskattn.pallas.parts.registers import Operand, RegisterTile, as_operands
 from maskattn.pallas.parts.zeroing import Live, LiveFlags, LiveSpan
 
@@ -31,11 +35,19 @@ class Operands:
     gain: Operand | None
     table: Table | None
     seen_keys: LiveFlags | None
+    pairs: tuple[Tensor, ...]  # The arrays of `scoring` that stream.
     key_major: bool = static()
     zero_from: int = static()  # The first key that copies fill with zeros.
 
     @staticmethod
-    def of(problem: Problem, grid: Grid, *, key_major: bool) -> Operands:
+    def of(
+        gpu: Gpu,
+        problem: Problem,
+        grid: Grid,
+        streamed: Iterable[tuple[Pairs, Stages]] = (),
+        *,
+        key_major: bool,
+    ) -> Operands:
         tiled = problem.tiled(grid)
         plan = schedule.plan(tiled.pattern, tiled.coordinates, key_major=key_major)
         parts = (
@@ -48,8 +60,15 @@ class Operands:
         # The pages that pad a table are real ones, so their keys are not zeros.
         length = grid.keys if problem.source.page_size is None else grid.padded[1]
         seen = maybe(lambda x: LiveFlags.of(x[..., 0, :], length, grid.key_tile), plan.seen_keys)
+        at, pattern, scoring, sinks, gain = as_operands(parts, key_major=key_major)
+        arrays, tree = jax.tree.flatten(scoring.terms, lambda x: isinstance(x, Operand))
+        tensors: list[Tensor] = []
+        for pairs, stages in streamed:
+            arrays[pairs.number] = Operand(None, (0, 1), stream=len(tensors))
+            tensors.append(pairs.tensor(gpu, problem, tiled, stages.buffer))
+        scoring = dataclasses.replace(scoring, terms=jax.tree.unflatten(tree, arrays))
         return Operands(
-            *as_operands(parts, key_major=key_major), plan.table, seen, key_major, length
+            at, pattern, scoring, sinks, gain, plan.table, seen, (*tensors,), key_major, length
         )
 
     @property

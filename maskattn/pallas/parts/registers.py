@@ -68,6 +68,7 @@ class Operand:
     data: Ref
     axes: tuple[int, ...] = static()
     held: bool = static(default=False)
+    stream: int | None = static(default=None)  # If `data` is None, which of a tile's `streamed`.
 
 
 def as_operands[T](tree: T, *, key_major: bool) -> T:
@@ -98,6 +99,7 @@ class RegisterTile:
     coordinates: Coordinates
     key_major: bool = False
     operations: ClassVar[Operations] = arithmetic.REWRITTEN
+    streamed: tuple[Callable[[], jax.Array], ...] = ()  # Each loads an operand from shared memory.
 
     def part(self, axis: int, index: Index, count: int) -> RegisterTile:
         """One of `count` equal parts along an axis."""
@@ -209,6 +211,8 @@ class RegisterTile:
     def _load(self, operand: Operand) -> jax.Array:
         if operand.held:
             return operand.data
+        if operand.stream is not None:
+            return self.streamed[operand.stream]()
         at = self.window(operand)
         if len(operand.axes) == 2:
             return plgpu.load(operand.data.at[at], layout=LAYOUT, optimized=False)

@@ -20,7 +20,7 @@ from jax.typing import DTypeLike
 from maskattn._base.arrays import Index, divide
 from maskattn._base.records import record, static
 from maskattn.pallas.parts import split
-from maskattn.pallas.parts.registers import Ref, span
+from maskattn.pallas.parts.registers import LAYOUT, Layout, Ref, span
 
 TILING_ROWS = 8
 WIDEST = 128  # A swizzle's bytes at most.
@@ -159,6 +159,17 @@ class Shared(NamedTuple):
             view = buffer.ref if buffer.view is None else list(buffer.ref)[buffer.view]
             ref = view.at[self.slot, rows, span(column, self.size[1], buffer.width)]
         return ref.transpose((1, 0)) if self.transposed else ref
+
+    def load(self, layout: Layout = LAYOUT) -> jax.Array:
+        """Of a window with one part."""
+        axis = int(not self.transposed)
+        size = self.contiguous(axis)
+        strips = (self.cut(axis, n, size).ref() for n in range(0, self.shape[axis], size))
+        # Only 16-bit entries can be transposed on their way without bank conflicts.
+        optimized = not self.transposed or self.buffer.dtype.itemsize == 2
+        return jnp.concatenate(
+            [plgpu.load(x, layout=layout, optimized=optimized) for x in strips], axis
+        )
 
     def store(self, *parts: jax.Array) -> None:
         for target, x in zip(self.parts(), parts, strict=True):

@@ -102,5 +102,4 @@ def rewrite(
     def _(n: jax.Array) -> None:
         for column in range(0, features, width):
             piece = lambda x, column=column: x.cut(0, n * height, height).cut(1, column, width)
-            strips = [plgpu.load(x.ref(), layout=layout) for _, x in piece(source).strips()]
-            piece(target).store(*fn(n * height, jnp.concatenate(strips, axis=1), layout))
+            piece(target).store(*fn(n * height, piece(source).load(layout), layout))

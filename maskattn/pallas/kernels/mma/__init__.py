@@ -42,7 +42,7 @@ SM80_TILES: TileTable = {
 }
 
 
-def tile_table(gpu: Gpu) -> TileTable:
+def tile_table(gpu: Gpu, is_plain: bool) -> TileTable:
     own = SM80_TILES if gpu.arch in ("sm80", "sm87") else {}
     return {name: {**entries, **own.get(name, {})} for name, entries in TILES.items()}
 

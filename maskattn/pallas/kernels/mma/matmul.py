@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -63,19 +62,12 @@ class _Accumulator:
         for start in range(0, depth, step):
             if isinstance(a, Shared):
                 layout = plgpu.Layout.MMA_LHS(dtype, m_warps=self._m_warps)
-                left = [_load(x, layout) for x in a.cut(1, start, step).parts()]
+                left = [x.load(layout) for x in a.cut(1, start, step).parts()]
             else:
                 left = [compat.as_mma_lhs(x[:, start : start + step]) for x in a]
             for i in range(len(sums)):
                 for j, part in enumerate(b.cut(0, start, step).cut(1, i * width, width).parts()):
-                    right = _load(part, plgpu.Layout.MMA_RHS(dtype, m_warps=self._m_warps))
+                    right = part.load(plgpu.Layout.MMA_RHS(dtype, m_warps=self._m_warps))
                     for x in partners(left, j):
                         sums[i] = plgpu.mma(plgpu.layout_cast(sums[i], result), x, right)
         self._value = plgpu.layout_cast(jnp.concatenate(sums, axis=1), result)
-
-
-def _load(x: Shared, layout: Any) -> jax.Array:
-    axis = int(not x.transposed)
-    size = x.contiguous(axis)
-    strips = (x.cut(axis, n, size).ref() for n in range(0, x.shape[axis], size))
-    return jnp.concatenate([plgpu.load(ref, layout=layout) for ref in strips], axis)

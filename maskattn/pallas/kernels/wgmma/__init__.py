@@ -38,8 +38,13 @@ TILES: TileTable = {
 LATENT_TILES = 64, 64, 2  # Q and two stages of 576 features take 216 KiB.
 
 
-def tile_table(gpu: Gpu) -> TileTable:
-    return TILES
+# At head size 64 the softmax takes longer than the products, so a third consumer fills the gap.
+# Each then has 160 registers, which leaves none for more than a range mask.
+PLAIN_FORWARD_TILES = {64: [(192, 128, 3)]}
+
+
+def tile_table(gpu: Gpu, is_plain: bool) -> TileTable:
+    return {**TILES, "forward": {**TILES["forward"], **PLAIN_FORWARD_TILES}} if is_plain else TILES
 
 
 # In the next two, P @ V or dS @ K contracts over keys, and wgmma needs that axis to be a multiple

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from maskattn._base.arrays import Index, divisors
-from maskattn.pallas.kernels.dkv import Consumer, KeyGradients, Scratch, Sums
+from maskattn.pallas.kernels.dkv import Consumer, KeyGradients, Scratch, Sums, opaque_zero, own_part
 from maskattn.pallas.kernels.gradients import Factors, TileGradients
 from maskattn.pallas.parts.matmul import Accumulator, Factor
 from maskattn.pallas.parts.registers import ROWS, RegisterTile
@@ -30,6 +30,8 @@ type _Pair = tuple[jax.Array, jax.Array]
 
 @dataclasses.dataclass(frozen=True)
 class WgmmaKeyGradients(KeyGradients):
+    streams_pairs = True
+
     @property
     def shares_keys(self) -> bool:
         return self.tiles.keys == ROWS
@@ -92,9 +94,7 @@ class WgmmaKeyGradients(KeyGradients):
         scratch, own, copy = me.scratch, me.own, me.pipe.parity(n)
         for buffer, x in (scratch.weights, found.weights), (scratch.d_dots, found.d_dots):
             if buffer is not None:
-                buffer[copy].cut(0, own.start[0], own.shape[0]).cut(
-                    1, own.start[1], own.shape[1]
-                ).store(*x)
+                own_part(buffer[copy], own).store(*x)
         plgpu.commit_smem()  # It also orders the reads of the statistics before their refill.
         if scratch.exchanged is not None:
             plgpu.barrier_arrive(scratch.exchanged)
@@ -134,7 +134,7 @@ class WgmmaKeyGradients(KeyGradients):
             scratch.staging[me.index],
         )
         d_dots = scratch.d_dots[me.pipe.parity(n)].T.cut(0, row, rows)
-        all_keys, width = scratch.key.buffer[n >> 30], staging.shape[1]  # See `Consumer.keys`.
+        all_keys, width = scratch.key.buffer[opaque_zero(n)], staging.shape[1]
         keys = lambda start: all_keys.cut(1, first + start, width)
         if not self.shares_keys:
             plgpu.barrier_wait(scratch.exchanged)

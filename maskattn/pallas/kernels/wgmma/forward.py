@@ -32,6 +32,8 @@ class PingPong(Forward):
     Its softmax then runs beside the second product, and beside those of the other consumers.
     """
 
+    streams_pairs = True
+
     @property
     def value_lag(self) -> int:
         return 1

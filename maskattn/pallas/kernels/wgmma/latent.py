@@ -57,7 +57,7 @@ class Latent(Decode):
         def consume(pipe: Pipe, consumer: Index) -> None:
             pattern, scoring = tile.hold((operands.pattern, operands.scoring))
             own = scratch.query.buffer[0]
-            rows = Rows(tile, steps, pattern, scoring, own, key, key, pipe, scratch, consumer)
+            rows = Rows(tile, steps, pattern, scoring, own, key, key, [], pipe, scratch, consumer)
             softmax = Softmax.start(zeros((ROWS,)), scoring.fastest_base())
             done = self.main_loop(rows, softmax, zeros((ROWS, self._features)))
             self._epilogue(rows, *done, operands, results, item)
