@@ -34,6 +34,10 @@ type Pass = Literal["forward", "decode", "backward", "backward_dq"]
 type TileTable = Mapping[Pass, Mapping[int, Sequence[tuple[int, int, int]]]]
 
 
+def extended(table: TileTable, changes: TileTable) -> TileTable:
+    return {name: {**entries, **changes.get(name, {})} for name, entries in table.items()}
+
+
 class Tiles(NamedTuple):
     queries: int
     keys: int

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -41,7 +40,7 @@ from maskattn.pallas.parts.registers import (
     zeros,
 )
 from maskattn.pallas.parts.scheduler import WorkItem
-from maskattn.pallas.parts.shared_memory import Buffer, Shared
+from maskattn.pallas.parts.shared_memory import Buffer, Shared, opaque_zero
 from maskattn.pallas.parts.zeroing import Live, LiveFlags, LiveSpan
 
 
@@ -105,14 +104,6 @@ class Consumer(NamedTuple):
         """Its rows of K and V."""
         blocks = (x.buffer[opaque_zero(step)] for x in (self.scratch.key, self.scratch.value))
         return Factors(*blocks).cut(self.own.start[0], self.own.shape[0])
-
-
-def opaque_zero(step: Index) -> jax.Array:
-    """The slot of K and V, in a form that the compiler cannot work out before the loop.
-
-    It would then keep the address of each of their pieces, and spill accumulators to do so.
-    """
-    return lax.optimization_barrier(jnp.int32(step)) >> 30
 
 
 class Sums(NamedTuple):

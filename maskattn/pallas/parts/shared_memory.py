@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
@@ -104,6 +105,14 @@ def _views(size: tuple[int, int, int], swizzle: int, dtype: jnp.dtype, panels: b
     )
     transforms = plgpu.TilingTransform((TILING_ROWS, width)), plgpu.SwizzleTransform(swizzle)  # type: ignore[abstract]
     return [plgpu.SMEM(shape, dtype, transforms=transforms[n:]) for n in range(1 + panels)]
+
+
+def opaque_zero(step: Index) -> jax.Array:
+    """The slot of a resident tile, in a form that the compiler cannot work out before a loop.
+
+    It would then keep the address of each of the tile's pieces, and spill accumulators to do so.
+    """
+    return lax.optimization_barrier(jnp.int32(step)) >> 30
 
 
 class Shared(NamedTuple):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from maskattn.pallas.gpu import Gpu
-from maskattn.pallas.kernels.base import Shapes, Tiles, TileTable
+from maskattn.pallas.kernels.base import Shapes, Tiles, TileTable, extended
 from maskattn.pallas.kernels.dq import QueryGradients
 from maskattn.pallas.kernels.forward import Forward
 from maskattn.pallas.kernels.mma.backward import MmaKeyGradients
@@ -43,8 +43,7 @@ SM80_TILES: TileTable = {
 
 
 def tile_table(gpu: Gpu, is_plain: bool) -> TileTable:
-    own = SM80_TILES if gpu.arch in ("sm80", "sm87") else {}
-    return {name: {**entries, **own.get(name, {})} for name, entries in TILES.items()}
+    return extended(TILES, SM80_TILES) if gpu.arch in ("sm80", "sm87") else TILES
 
 
 def forward(gpu: Gpu, shapes: Shapes, tiles: Tiles, *, alone: bool) -> Forward:

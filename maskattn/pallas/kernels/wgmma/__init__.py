@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from maskattn.pallas.gpu import Gpu
-from maskattn.pallas.kernels.base import Shapes, Tiles, TileTable
+from maskattn.pallas.kernels.base import Shapes, Tiles, TileTable, extended
 from maskattn.pallas.kernels.dq import QueryGradients
 from maskattn.pallas.kernels.forward import Forward
 from maskattn.pallas.kernels.wgmma.backward import WgmmaKeyGradients
@@ -38,13 +38,15 @@ TILES: TileTable = {
 LATENT_TILES = 64, 64, 2  # Q and two stages of 576 features take 216 KiB.
 
 
-# At head size 64 the softmax takes longer than the products, so a third consumer fills the gap.
-# Each then has 160 registers, which leaves none for more than a range mask.
-PLAIN_FORWARD_TILES = {64: [(192, 128, 3)]}
+# These leave no registers for more than a range mask.
+PLAIN_TILES: TileTable = {
+    "forward": {64: [(192, 128, 3)]},  # The softmax outlasts the products of two consumers.
+    "backward": {64: [(128, 128, 2)]},  # dK and dV leave registers for 128 queries.
+}
 
 
 def tile_table(gpu: Gpu, is_plain: bool) -> TileTable:
-    return {**TILES, "forward": {**TILES["forward"], **PLAIN_FORWARD_TILES}} if is_plain else TILES
+    return extended(TILES, PLAIN_TILES) if is_plain else TILES
 
 
 # In the next two, P @ V or dS @ K contracts over keys, and wgmma needs that axis to be a multiple

@@ -16,11 +16,11 @@ import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from maskattn._base.arrays import Index, divisors
-from maskattn.pallas.kernels.dkv import Consumer, KeyGradients, Scratch, Sums, opaque_zero, own_part
+from maskattn.pallas.kernels.dkv import Consumer, KeyGradients, Scratch, Sums, own_part
 from maskattn.pallas.kernels.gradients import Factors, TileGradients
 from maskattn.pallas.parts.matmul import Accumulator, Factor
 from maskattn.pallas.parts.registers import ROWS, RegisterTile
-from maskattn.pallas.parts.shared_memory import WIDEST, Buffer
+from maskattn.pallas.parts.shared_memory import WIDEST, Buffer, opaque_zero
 
 _STAGED_FEATURES = 64  # Of dQ at a time.
 _CROWDED_FEATURES = 384  # Of K and V together.

@@ -18,7 +18,7 @@ from maskattn.pallas.parts.matmul import Accumulator, Factor
 from maskattn.pallas.parts.operands import each_step
 from maskattn.pallas.parts.pipeline import THREAD_AXIS
 from maskattn.pallas.parts.registers import COLUMNS, ROWS, zeros
-from maskattn.pallas.parts.shared_memory import Buffer
+from maskattn.pallas.parts.shared_memory import Buffer, opaque_zero
 
 _STAGED_BYTES = 256  # Of a row of the output at a time.
 
@@ -87,10 +87,12 @@ class PingPong(Forward):
         (softmax, weights, accumulator), pipe, turn = state, rows.pipe, rows.scratch.turn
         keys = rows.scratch.key.buffer[pipe.slot(rows.key, n)]
         values = rows.scratch.value.buffer[pipe.wait(rows.value, n - 1)]
+        is_crowded = self.shapes.key_features > 2 * ROWS or self.shapes.clips_queries
+        query = rows.query._replace(slot=opaque_zero(n)) if is_crowded else rows.query
         plgpu.barrier_wait(turn.at[rows.consumer])
 
         def body(dots: Accumulator, sums: Accumulator) -> _State:
-            dots.add(rows.query, keys.T)
+            dots.add(query, keys.T)
             sums.add(weights, values)
             is_last = rows.consumer == self.consumers - 1
             plgpu.barrier_arrive(turn.at[jnp.where(is_last, 0, rows.consumer + 1)])
