@@ -26,7 +26,7 @@ TILES: TileTable = {
         256: [(64, 64, 3), (64, 64, 2), (64, 32, 4)],
     },
     "backward": {
-        64: [(128, 128, 2), (64, 128, 2)],  # dK and dV leave registers for 128 queries.
+        64: [(64, 128, 3), (64, 128, 2)],
         128: [(64, 128, 2)],  # dK, dV, the scores and their cotangent take 192 registers.
         256: [(64, 64, 2), (64, 64, 1)],  # The consumers share the keys, and halve the features.
     },
