@@ -30,6 +30,7 @@ from benchmarks import (
     guard,
     machine_code,
     offline,
+    overheads,
     serving,
     skipping,
     speed,
@@ -149,6 +150,11 @@ PARTS = {
         "the tiles that each mask visits",
         None,
         lambda _: {"masks": skipping.tiles, "blocks": variants.block_reads},
+    ),
+    "overheads": Part(
+        "launches, scratch, spills and compile time",
+        "compiler",
+        lambda _: {"overheads": overheads.figures},
     ),
     "code": Part(
         "H100 and A100 code beside tokamax's",

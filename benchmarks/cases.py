@@ -53,17 +53,20 @@ MASKS: dict[str, Callable[[int], masks.Mask | None]] = {
     "chunked": lambda length: masks.causal() & masks.chunked(length * 3 // 10),
     "prefix-LM": lambda length: masks.causal() | masks.prefix(length * 3 // 10),
     "left padding": _left_padding,
+    "key padding": lambda length: masks.padding(key=np.arange(length)[None] < length * 7 // 10),
 }
 
 
-def ours(implementation: Any) -> peers.JaxPeer:
+def ours(implementation: Any, **options: Any) -> peers.JaxPeer:
     """This library as a peer. Where the others take a `Masking`, it takes `Case.mask()`."""
-    return peers.JaxPeer(OURS, functools.partial(_attend, implementation))
+    return peers.JaxPeer(OURS, functools.partial(_attend, implementation, **options))
 
 
-def _attend(implementation: Any, query: Any, key: Any, value: Any, mask: Any) -> jax.Array:
+def _attend(
+    implementation: Any, query: Any, key: Any, value: Any, mask: Any, **options: Any
+) -> jax.Array:
     return maskattn.dot_product_attention(
-        query, key, value, mask=mask, implementation=implementation
+        query, key, value, mask=mask, implementation=implementation, **options
     )
 
 
@@ -74,13 +77,17 @@ class Case:
     family: str
     shape: tuple[int, int, int, int]
     dtype: str = "bfloat16"
+    model: str = ""
+    group: int = 1  # Query heads a key head.
+    dropout_rate: float = 0.0
 
     @staticmethod
     def standard(family: str, length: int = 8192, head_size: int = 128) -> Case:
         return Case(family, (TOKENS // length, length, FEATURES // head_size, head_size))
 
     def __str__(self) -> str:
-        return f"{self.family}, {' x '.join(map(str, self.shape))}, {self.dtype}"
+        parts = self.model, self.family, " x ".join(map(str, self.shape)), self.dtype
+        return ", ".join(filter(None, parts))
 
     @property
     def length(self) -> int:
@@ -89,9 +96,13 @@ class Case:
     def abstract(self) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(self.shape, jnp.dtype(self.dtype))
 
+    def abstract_inputs(self) -> list[jax.ShapeDtypeStruct]:
+        return jax.eval_shape(self.arrays)[:3] if self.group > 1 else [self.abstract()] * 3
+
     def arrays(self) -> list[jax.Array]:
         """Query, key, value, and a cotangent that is 0 in the rows that see nothing."""
-        *inputs, cotangent = normal(4, self.shape, self.dtype)
+        query, key, value, cotangent = normal(4, self.shape, self.dtype)
+        inputs = query, key[:, :, :: self.group], value[:, :, :: self.group]
         return [*inputs, jnp.where(self.visible().any(1)[:, None, None], cotangent, 0)]
 
     def mask(self) -> Any:
@@ -135,19 +146,18 @@ def traced_afresh() -> Iterator[None]:
         jax.clear_caches()
 
 
-def _last_head(x: Any) -> Any:
-    return x[-1:, :, -1:]
-
-
 class Expected:
-    """What the reference gives in float32, for the last head of the last batch entry."""
+    """What the reference gives in float32, for the last key head of the last batch entry."""
 
     def __init__(self, arrays: Sequence[jax.Array], visible: jax.Array) -> None:
-        self._dtype = arrays[0].dtype
+        self._dtype, self._key_heads = arrays[0].dtype, arrays[1].shape[2]
         # The peers give anything in a row that sees nothing.
         self._rows = np.asarray(visible.any(1))[:, None, None]
-        heads = [_last_head(x).astype(jnp.float32) for x in arrays]
+        heads = [self._last_group(x).astype(jnp.float32) for x in arrays]
         self._call = functools.partial(_reference.lower(*heads, visible).compile(), *heads, visible)
+
+    def _last_group(self, x: Any) -> Any:
+        return x[-1:, :, -(x.shape[2] // self._key_heads) :]
 
     @functools.cached_property
     def _results(self) -> Any:
@@ -155,12 +165,12 @@ class Expected:
         return jax.device_get(self._call())
 
     def check_output(self, output: Any) -> None:
-        output = np.where(self._rows, np.asarray(_last_head(output)).astype(np.float32), 0)
+        output = np.where(self._rows, np.asarray(self._last_group(output)).astype(np.float32), 0)
         require_close("output", output, self._results[0], self._dtype)
 
     def check_gradients(self, gradients: Sequence[Any]) -> None:
         for name, got, wanted in zip(("dQ", "dK", "dV"), gradients, self._results[1], strict=True):
-            require_close(name, _last_head(got), wanted, self._dtype)
+            require_close(name, self._last_group(got), wanted, self._dtype)
 
 
 # Untuned, since tuning would allocate the scores, and the reference is not timed.

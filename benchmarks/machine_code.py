@@ -36,8 +36,8 @@ def gradient(target: str, case: Case, reproducible: bool = False) -> offline.Rep
 
 def by_pass(report: offline.Report) -> dict[str, list[sass.Kernel]]:
     return {
-        "forward": [k for k in report.kernels if _FORWARD.match(k.name)],
-        "backward": [k for k in report.kernels if not _FORWARD.match(k.name)],
+        "forward": [k for k in report.attention_kernels if _FORWARD.match(k.name)],
+        "backward": [k for k in report.attention_kernels if not _FORWARD.match(k.name)],
     }
 
 
@@ -80,8 +80,8 @@ def _health(target: str, case: Case, reproducible: bool = False) -> list[Figure]
             figure(f"{name} spills", sum(k.spill_bytes for k in kernels), "B", spills),
         ]
     opcode, instruction = ("HGMMA", "wgmma") if is_h100 else ("HMMA", "mma")
-    without = sum(opcode not in kernel.opcodes for kernel in report.kernels)
-    names = f"of {len(report.kernels)}"
+    without = sum(opcode not in kernel.opcodes for kernel in report.attention_kernels)
+    names = f"of {len(report.attention_kernels)}"
     figures.append(figure(f"kernels without {instruction}", without, target=_ZERO, note=names))
     if is_h100:
         warnings = [warning for kernel in report.kernels for warning in kernel.warnings]

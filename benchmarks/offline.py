@@ -107,6 +107,11 @@ class Report:
     hlo: str = dataclasses.field(repr=False)
 
     @property
+    def attention_kernels(self) -> list[sass.Kernel]:
+        """Without those that only prepare or join rows, and multiply no matrices."""
+        return [x for x in self.kernels if not re.search("_(preprocess|combine)", x.name)]
+
+    @property
     def launches(self) -> list[str]:
         """The opcode of each instruction that gives the GPU work. One in a loop counts once."""
         found = []

@@ -7,6 +7,8 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import jax
+
 import maskattn
 from benchmarks import cases, peers
 from benchmarks.cases import OURS, Case
@@ -27,6 +29,12 @@ _GPU_TARGETS = {
 }
 FLOAT32_CASE = Case("causal", (4, 4096, 16, 128), "float32")
 _FLOAT32_TARGETS = {"jax.nn": 3.0}  # In both passes, on any GPU.
+MODELS = (
+    Case("causal", (2, 8192, 32, 128), model="Llama 3 8B", group=4),
+    Case("no mask", (128, 197, 12, 64), model="ViT-B/16"),
+    Case("key padding", (32, 512, 12, 64), model="BERT base", dropout_rate=0.1),
+    Case("window", (2, 8192, 16, 256), model="Gemma 3 12B", group=2),
+)
 CPU_CASE = Case("causal", (1, 4096, 8, 64), "float32")
 
 
@@ -64,9 +72,9 @@ class Trial:
 
     def invite(self, peer: peers.Peer) -> None:
         """Enters a peer, or notes why it cannot take part."""
-        masking, x = self.case.masking(), self.case.abstract()
+        masking, inputs = self.case.masking(), self.case.abstract_inputs()
         try:
-            if reason := peer.why_not(x, x, x, masking, gradient=True):
+            if reason := peer.why_not(*inputs, masking, gradient=True):
                 self.absent[peer.name] = reason
             else:
                 self.enter(peer.name, peer, masking)
@@ -100,6 +108,7 @@ def gpu_cases(full: bool) -> list[Case]:
         FLOAT32_CASE,
         *(Case.standard(family) for family in list(cases.MASKS)[:5]),
         *(Case.standard("causal", head_size=size) for size in cases.HEAD_SIZES),
+        *MODELS,
         *(Case.standard("causal", length) for length in (1024, 16384, *_LENGTHS)),
         *(Case.standard("no mask", head_size=size) for size in cases.HEAD_SIZES),
         *(Case.standard(family) for family in cases.MASKS if family != "dense documents"),
@@ -127,7 +136,8 @@ def kernels(
         note = f'"{chosen.implementation}", since {chosen.reason}'
         figures.append(Figure(clock.basis, str(case), "implementation", note=note))
     is_float32 = case.dtype == "float32"
-    bounds = _GPU_TARGETS.get(case.family) if is_hopper and not is_float32 else None
+    has_target = is_hopper and not is_float32 and not case.model
+    bounds = _GPU_TARGETS.get(case.family) if has_target else None
     for at, (name, work) in enumerate([("forward", 1.0), ("backward", 2.5)]):
         over_each = _FLOAT32_TARGETS if is_float32 else {}
         figures += _throughputs(clock, case, times, name, work, over_each)
@@ -181,6 +191,10 @@ def _race(
 ) -> tuple[Trial, dict[str, Passes]]:
     trial = Trial(case)
     trial.enter(OURS, cases.ours(implementation), case.mask())
+    if case.dropout_rate:  # No peer's public API has dropout, so they are timed without.
+        rng = jax.random.key(0)
+        dropping = cases.ours(implementation, dropout_rate=case.dropout_rate, dropout_rng=rng)
+        trial.enter(f"{OURS} with dropout", dropping, case.mask(), checked=False)
     for peer in others:
         if peer is peers.XLA:
             # Compiling it times XLA's candidate kernels, and its scores fill much of a card.

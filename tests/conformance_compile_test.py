@@ -61,7 +61,7 @@ class _Base(parameterized.TestCase):
     def check(self, build, name=None):
         target, config = _BUILDS[build]
         compile_it = functools.partial(_compile_case, name=name) if name else _compile_vmap
-        kernels = offline.run(target, compile_it, target, config).kernels
+        kernels = offline.run(target, compile_it, target, config).attention_kernels
         opcode = "HGMMA" if config.arch == "sm90" and config.family != "mma" else "HMMA"
         self.assertGreaterEqual(len(kernels), 2)
         for kernel in kernels:

@@ -7,6 +7,7 @@ each row's partial and full tiles.
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 

@@ -171,6 +171,14 @@ class SpeedTest(parameterized.TestCase):
         self.assertEqual([(f.value, f.met) for f in ratios], [(4, True), (2.5, False)])
         self.assertStartsWith(found["implementation"].note, '"xla", since')
 
+    def test_a_model_has_grouped_heads_and_its_dropout_is_timed_apart(self):
+        clock = _Ticks({"dropout f": 2, "dropout g": 5, "forward": 1, "gradient": 3})
+        case = Case("key padding", (1, 32, 4, 8), model="Tiny", group=2, dropout_rate=0.1)
+        self.assertEqual([x.shape[2] for x in case.arrays()], [4, 2, 2, 4])
+        found = _by_name(speed.kernels(clock, case, "xla", is_hopper=True))
+        self.assertIn("jax.nn backward", found)
+        self.assertEqual(found["forward speed over maskattn with dropout"].value, 2)
+
     def test_a_wrong_result_of_ours_is_never_timed(self):
         trial = speed.Trial(_SMALL)
         trial.enter("ours", peers.JaxPeer("ours", lambda q, k, v, _: q + k + v), None)

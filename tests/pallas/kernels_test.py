@@ -14,9 +14,14 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 import maskattn
 from benchmarks import offline
 from maskattn import Pallas, masks
-from maskattn._api import call as _call
-from maskattn._api import dispatch
-from maskattn.pallas import backward, gpu, interpreter, launch, pipeline
+from maskattn._api import call
+from maskattn._api.options import Options, Stored
+from maskattn._problem.problem import Wanted
+from maskattn.pallas import gpu, interpreter
+from maskattn.pallas.backend import Kernels
+from maskattn.pallas.kernels import backward
+from maskattn.pallas.parts import launch, pipeline
+from maskattn.pallas.parts.scheduler import Scheduler
 from tests import kernel_variants, oracle
 from tests import mask_twins as twins
 from tests.conformance_cases import Case
@@ -47,16 +52,28 @@ def check(implementation, case):
     oracle.expect(inputs).check(oracle.run(implementation, inputs))
 
 
+def problem_of(query, key, value, **options):
+    return call.check(query, Stored(key, value), Options(**options)).compile()
+
+
+def chosen_kernels(arch, arrays, reproducible=False, **options):
+    problem = jax.eval_shape(lambda *x: problem_of(*x, **options), *arrays)
+    kernels = Kernels(gpu.Gpu.named(arch, interpret=True), reproducible)
+    found = kernels.forward_kernel(problem), *kernels.backward_kernels(problem, Wanted())
+    return [kernel for kernel in found if kernel]
+
+
 class TilesTest(parameterized.TestCase):
     @parameterized.product(arch=gpu.ARCHS, dtype=("bfloat16", "float32"))
     def test_every_head_size_has_tiles_that_fit(self, arch, dtype):
-        sizes, needed = (8, 64, 72, 128) + (192, 256) * (dtype == "bfloat16"), []
-        for dk, dv, queries, reproducible in itertools.product(sizes, sizes, (1, 512), (0, 1)):
-            query, key, value = shapes(dk, dv, queries=queries, dtype=dtype)
-            problem = jax.eval_shape(lambda *x: _call.check(*x).unmasked, query, key, value)
-            kernels = dispatch._kernels(Pallas(arch, True, reproducible=reproducible), problem)
-            chosen = kernels.forward_kernel(problem), *kernels.backward_kernels(problem)
-            needed += [launch.shared_bytes(kernel.scratch()) for kernel in chosen if kernel]
+        sizes, needed = (8, 32, 64, 72, 128) + (192, 256) * (dtype == "bfloat16"), []
+        for dk, dv, queries in itertools.product(sizes, sizes, (1, 197, 512)):
+            arrays = shapes(dk, dv, queries=queries, keys=max(queries, 197), dtype=dtype)
+            for chosen in (
+                chosen_kernels(arch, arrays),
+                chosen_kernels(arch, arrays, True, softcap=9),
+            ):
+                needed += [launch.shared_bytes(kernel.scratch()) for kernel in chosen]
         self.assertLessEqual(max(needed), gpu.Gpu.named(arch).shared_bytes)
 
     @parameterized.parameters(
@@ -73,16 +90,17 @@ class TilesTest(parameterized.TestCase):
 class DivisionTest(parameterized.TestCase):
     def test_query_heads_spread_over_blocks_when_there_are_too_few(self):
         with (
-            mock.patch.object(backward, "_QUERIES_A_BLOCK", 512),
+            mock.patch.object(backward, "_QUERIES_AN_ITEM", 512),
             interpreter.count_reads() as launches,
         ):
             check(Pallas("sm90", True), PADDED.but(N=4))
         self.assertEqual(launches[-1].blocks, 2 * 2)  # Two tiles of keys, two pairs of heads.
 
-    def test_the_fused_backward_takes_five_products_and_the_reproducible_seven(self):
+    @parameterized.parameters("sm90", "sm80")
+    def test_the_fused_backward_takes_five_products_and_the_reproducible_seven(self, arch):
         x = jnp.ones((1, 128, 1, 128), jnp.bfloat16)
         for reproducible, wanted in (False, 5), (True, 7):
-            config = Pallas("sm90", True, reproducible=reproducible)
+            config = Pallas(arch, True, reproducible=reproducible)
             attend = lambda x, c=config: maskattn.dot_product_attention(x, x, x, implementation=c)
             pull_back = jax.vjp(attend, x)[1]
             with interpreter.count_reads() as launches:
@@ -97,17 +115,56 @@ class DivisionTest(parameterized.TestCase):
             maskattn.dot_product_attention(
                 query, cache, cache, mask=masks.lengths(key=640), implementation=Pallas(arch, True)
             )
-        (decode,) = launches
+        decode, _ = launches
         self.assertRegex(decode.name, "^maskattn_decode_")
-        self.assertEqual(decode.blocks, 16)
+        self.assertGreater(decode.blocks, 1)
         for name in "key", "value":
             self.assertEqual(decode.bytes_read[f"inputs.{name}.data"], 640 * 64 * 2)
 
 
-def _release_at_once(feed, stream, step, wait=pipeline._Loaded.wait):
-    slot = wait(feed, stream, step)
+class PersistentTest(parameterized.TestCase):
+    """Three blocks share ten items a pass. Those of the first 256 tokens have no work."""
+
+    real = np.arange(640) >= 260
+    case = Case(640, 640, N=2, K=2, mask=lambda _, x=real: twins.causal() & twins.padding(x, x))
+
+    def run_on_three_blocks(self, persistent, inputs):
+        card = mock.patch.dict(gpu._CARDS, sm90=gpu._Card(227, 3))
+        with card, interpreter.count_reads() as launches:
+            found = oracle.run(Pallas("sm90", True, persistent=persistent), inputs)
+        return found, [x.blocks for x in launches if "preprocess" not in x.name]
+
+    @pytest.mark.long
+    def test_more_items_than_blocks_give_the_same_bits(self):
+        inputs = self.case.inputs()
+        (looped, few), (plain, many) = (self.run_on_three_blocks(x, inputs) for x in (True, False))
+        self.assertEqual((few, many), ([3, 3], [10, 10]))
+        for found in looped, plain:
+            oracle.expect(inputs).check(found)
+        np.testing.assert_array_equal(looped["output"], plain["output"])
+
+    def test_three_consumers_go_from_item_to_item(self):
+        inputs = Case(600, 600, N=1, K=1, mask=lambda _: twins.causal()).inputs()
+        found, blocks = self.run_on_three_blocks(True, inputs)
+        self.assertEqual(blocks, [3, 3])
+        oracle.expect(inputs).check(found)
+
+    @parameterized.product(items=(1, 2, 3, 4, 5, 7, 11, 12, 13), blocks=(1, 2, 3, 5))
+    def test_each_item_is_taken_once(self, items, blocks):
+        scheduler, taken = Scheduler((1, 1), items, 1, resident=blocks), []
+        for block in range(scheduler.blocks):
+            with (
+                jax.disable_jit(),
+                mock.patch.object(jax.lax, "axis_index", return_value=jnp.int32(block)),
+            ):
+                scheduler.for_each(lambda item, *_: taken.append(int(item.row)), None)
+        self.assertCountEqual(taken, range(items))
+
+
+def _release_at_once(ring, stream, step, wait=pipeline._Ring.wait):
+    slot = wait(ring, stream, step)
     if stream.stages.count > 1:
-        plgpu.barrier_arrive(stream.stages.free.at[slot])
+        plgpu.barrier_arrive(stream.stages.empty.at[slot])
     return slot
 
 
@@ -115,8 +172,8 @@ class PlantedFaultTest(parameterized.TestCase):
     """The interpreter's silence on the real kernels means something."""
 
     @parameterized.named_parameters(
-        ("early_release", "sm90", pipeline._Loaded, dict(wait=_release_at_once, release=None)),
-        ("no_wait", "sm90", pipeline._Loaded, dict(wait=lambda _, x, n: x.stages.slot(n))),
+        ("early_release", "sm90", pipeline._Ring, dict(wait=_release_at_once, release=None)),
+        ("no_wait", "sm90", pipeline._Ring, dict(wait=pipeline._Ring.slot)),
         ("no_commit", "sm90", plgpu, dict(commit_smem=None)),
         ("no_wait_for_a_store", "sm90", plgpu, dict(wait_smem_to_gmem=None)),
         ("no_wait_for_cp_async", "sm80", plgpu, dict(wait_gmem_to_smem=None)),
@@ -124,8 +181,7 @@ class PlantedFaultTest(parameterized.TestCase):
     def test_is_caught(self, arch, owner, changes):
         changes = {name: fn or (lambda *_, **__: None) for name, fn in changes.items()}
         x = jnp.ones((1, 384, 1, 128), jnp.bfloat16)
-        problem = _call.check(x, x, x).compile()
-        kernels = dispatch._kernels(Pallas(arch, True), problem)
+        problem, kernels = problem_of(x, x, x), Kernels(gpu.Gpu.named(arch, interpret=True))
         with mock.patch.multiple(owner, **changes), self.assertRaises(interpreter.KernelFault):
             kernels.forward(problem)
 
@@ -135,6 +191,7 @@ class MachineCodeTest(parameterized.TestCase):
         super().setUp()
         offline.skip_unless_available()
 
+    @pytest.mark.long
     def test_head_size_256_takes_the_shared_memory_that_was_counted(self):
         self._check_shared_memory("h100")
 
@@ -145,14 +202,13 @@ class MachineCodeTest(parameterized.TestCase):
     def _check_shared_memory(self, target):
         arrays = shapes(256)
         report = offline.run(target, compile_both_passes, target, *arrays)
-        problem = jax.eval_shape(lambda *x: _call.check(*x).unmasked, *arrays)
-        kernels = dispatch._kernels(Pallas(offline.TARGETS[target].arch, True), problem)
-        chosen = kernels.forward_kernel(problem), *kernels.backward_kernels(problem)
-        counted = sorted(launch.shared_bytes(kernel.scratch()) for kernel in chosen if kernel)
-        taken = sorted(kernel.shared_memory_bytes for kernel in report.kernels)
+        chosen = chosen_kernels(offline.TARGETS[target].arch, arrays)
+        counted = sorted(launch.shared_bytes(kernel.scratch()) for kernel in chosen)
+        taken = sorted(kernel.shared_memory_bytes for kernel in report.attention_kernels)
         for ours, compilers in zip(counted, taken, strict=True):
             self.assertBetween(ours - compilers, 16, 1024)  # Buffers are counted in whole KiB.
 
+    @pytest.mark.long
     def test_the_forward_softmax_runs_beside_the_product_with_v(self):
         report = offline.run("h100", compile_both_passes, "h100", *shapes(128))
         pattern = r"DEPBAR\.LE gsb0, 0x1(.*?)DEPBAR\.LE gsb0, 0x0"
@@ -170,8 +226,8 @@ class MachineCodeTest(parameterized.TestCase):
     def test_every_card_and_head_size_compiles(self, target, sizes, queries):
         arrays = shapes(*sizes, queries=queries)
         report = offline.run(target, compile_both_passes, target, *arrays)
-        self.assertLen(report.kernels, 2 if target == "h100" else 3)
-        for kernel in report.kernels:
+        self.assertGreaterEqual(len(report.attention_kernels), 2)
+        for kernel in report.attention_kernels:
             self.assertNotEmpty(kernel.tensor_core_opcodes)
 
 

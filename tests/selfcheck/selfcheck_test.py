@@ -182,10 +182,10 @@ def _compile(target, arch, name, size):
 
 class CasesTest(parameterized.TestCase):
     @parameterized.parameters(
-        ("reproducible", ["forward", "backward_dkv", "backward_dq"]),
+        ("reproducible", ["forward", "preprocess", "backward_dkv", "backward_dq"]),
         ("paged-fp8", ["decode", "combine"]),
         ("latent", ["latent", "combine"]),
-        ("float32", ["forward", "backward"]),
+        ("float32", ["forward", "preprocess", "backward"]),
         ("float32-decode", ["decode", "combine"]),
     )
     def test_a_check_runs_the_kernels_that_it_is_named_for(self, name, kernels):

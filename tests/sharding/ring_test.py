@@ -226,7 +226,7 @@ class RingAttentionTest(parameterized.TestCase):
             _ring_attention(case, 4, order, maskattn.Pallas("sm90", interpret=True))
         backward = [launch for launch in launches if "backward" in launch.name]
         self.assertLen(backward, steps)
-        self.assertLen(launches, 2 * steps)
+        self.assertLen(launches, 3 * steps)  # With the forward kernel and the preprocessing.
 
     def test_a_hidden_block_adds_exactly_nothing(self):
         arrays = [x.astype(F32) for x in prepared(CAUSAL)[0].arrays.values()]

@@ -1,4 +1,4 @@
-"""The kernel for dK and dV. A work item keeps one tile of keys, and streams the queries that see it.
+"""The kernel for dK and dV. A work item keeps one tile of keys, and streams its queries.
 
 Its tiles have keys for rows. When it is `fused`, it also adds up dQ, atomically and in float32,
 which makes five products a tile in place of seven. The order of that sum differs from run to run.

@@ -1,4 +1,4 @@
-"""The kernel for dQ alone. A work item keeps one tile of queries, so its sums have a fixed order."""
+"""The kernel for dQ alone. A work item keeps one tile of queries, so it sums in a fixed order."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ class QueryGradients(Kernel[Inputs, Results, tuple[Stages, ...]]):
     def __call__(
         self, problem: Problem, cotangent: Cotangent, statistics: jax.Array, wanted: Sequence[int]
     ) -> _Sums:
-        """dQ, and the sums for the `wanted` arrays. `statistics` are as `preprocess` leaves them."""
+        """dQ, and the sums for the `wanted` arrays. `statistics` come from `preprocess`."""
         gpu, shapes, scratch = self.gpu, self.shapes, self.scratch()
         grid, owners = problem.grid(*self.tiles[:2]), (*cotangent.batch, problem.heads)
         arrays = problem.query, cotangent.d_output, problem.source.key, problem.source.value

@@ -51,8 +51,7 @@ def launch[I, R, S](
     """
     if scheduler.items > _MAX_ITEMS:
         raise UnsupportedError(
-            f"a kernel can have at most {_MAX_ITEMS} blocks, and this call needs {scheduler.items}; "
-            "split the batch"
+            f"a kernel can have at most {_MAX_ITEMS} blocks, got {scheduler.items}; split the batch"
         )
     inputs, results, scratch = arguments
     is_new = lambda x: isinstance(x, jax.ShapeDtypeStruct)

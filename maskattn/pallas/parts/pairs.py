@@ -1,4 +1,4 @@
-"""Score operands with an entry a pair, such as a bias, which stream through shared memory like K."""
+"""Score operands with an entry a pair, such as a bias, which stream like K."""
 
 from __future__ import annotations
 

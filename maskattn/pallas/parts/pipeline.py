@@ -32,7 +32,7 @@ THREAD_AXIS = "warpgroup"
 
 @record
 class Stages:
-    """A buffer and the barriers of its slots. cp.async has none, and a lone warpgroup only `full`."""
+    """A buffer and the barriers of its slots. cp.async has none; a lone warpgroup, only `full`."""
 
     buffer: Buffer
     copies: int = static()  # That fill one slot.
