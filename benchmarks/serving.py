@@ -88,8 +88,8 @@ def _layers(mix: Mix, pools: list[Any], tokens: list[Any], addresses: Any) -> li
         *own, lengths = maskattn.append_to_pages(
             keys, values, table, before, key, value, query_starts=starts, **mix.scales()
         )
-        results.append((own, lengths, mix.attend("pallas", query, own, (table, lengths, starts))))
-    return results
+        results.append((own, mix.attend("pallas", query, own, (table, lengths, starts))))
+    return [results, lengths]
 
 
 def compile_step(mix: Mix, layers: int = 1) -> offline.Report:

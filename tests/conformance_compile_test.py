@@ -64,7 +64,7 @@ class _Base(parameterized.TestCase):
         kernels = offline.run(target, compile_it, target, config).attention_kernels
         opcode = "HGMMA" if config.arch == "sm90" and config.family != "mma" else "HMMA"
         self.assertGreaterEqual(len(kernels), 2)
-        for kernel in kernels:
+        for kernel in (x for x in kernels if "combine" not in x.name):  # It has no products.
             self.assertIn(opcode, kernel.tensor_core_opcodes, kernel.name)
 
 
