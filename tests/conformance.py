@@ -113,10 +113,13 @@ class WideFloats(Base):
     def test_in_float32(self, case):
         # Twice plain attention's error in one number, such as the scale's gradient, is a matter of
         # luck. So those numbers are taken from several draws, and held to the rule as one array.
-        draws = [case.but(dtype=cases.F32).inputs(seed) for seed in range(4 if case.learned else 1)]
+        sums = *case.learned, *case.score_arrays
+        draws = [case.but(dtype=cases.F32).inputs(seed) for seed in range(4 if sums else 1)]
         expectations = [oracle.expect(inputs) for inputs in draws]
-        pooled = {name: max(x.tolerances[name] for x in expectations) for name in case.learned}
+        pooled = {name: max(x.tolerances[name] for x in expectations) for name in sums}
         for inputs, expected in zip(draws, expectations):
+            for name in ("query", "key") if case.score_arrays else ():  # The others need none.
+                expected = oracle.with_lse_roundings(inputs, expected, name)
             self.conform(inputs, expected._replace(tolerances=expected.tolerances | pooled))
 
     @each(CASES, lambda case: case.float64_tiers)

@@ -205,18 +205,17 @@ def expect(inputs, *, tf32=False):
     return Expected(values, tolerances, types, inputs.unreached(inputs.visible))
 
 
-def with_lse_roundings(inputs, expected):
-    """Gives a float32 dQ the contract's further roundings: as many as the largest `|lse|`."""
+def with_lse_roundings(inputs, expected, name="query"):
+    """Gives a float32 dQ or dK the contract's further roundings: as many as the largest `|lse|`."""
     if inputs.arrays["query"].dtype != np.float32:
         return expected
     arrays = {"scale": inputs.options.get("scale", inputs.arrays["query"].shape[-1] ** -0.5)}
     wide = jax.tree.map(_wide, (arrays | inputs.arrays, inputs.cotangents))
-    lse = _exact(*wide, (inputs.options.get("softcap"), inputs.twins), *_constants(inputs))[0][
-        "lse"
-    ]
-    rounding = np.finfo(np.float32).eps * np.abs(expected.values["query"]).max()
-    query = expected.tolerances["query"] + np.abs(lse[np.isfinite(lse)]).max() * rounding
-    return expected._replace(tolerances=expected.tolerances | dict(query=query))
+    static = inputs.options.get("softcap"), inputs.twins
+    lse = _exact(*wide, static, *_constants(inputs))[0]["lse"]
+    rounding = np.finfo(np.float32).eps * np.abs(expected.values[name]).max()
+    bound = expected.tolerances[name] + np.abs(lse[np.isfinite(lse)]).max() * rounding
+    return expected._replace(tolerances=expected.tolerances | {name: bound})
 
 
 def _wide(x):

@@ -89,10 +89,12 @@ def key_positions(tile: Tile) -> jax.Array:
 def distances(tile: Tile) -> jax.Array:
     """Each pair's `i - j`. Where columns are consecutive, a kernel only adds constants to rows."""
     at, (first, further) = tile.coordinates, tile.columns()
+    # This changes no value. It keeps the compiler from regrouping the sum into one register a pair.
+    apart = lambda x: jnp.maximum(x, -(2**31 - 1))
     if not tile.key_major and not at.keys:
-        return (query_positions(tile) - first) - further
+        return apart(query_positions(tile) - first) - further
     if tile.key_major and not at.queries and at.grid.queries % at.grid.query_tile == 0:
-        return (at.query_position(jnp.asarray(first)) - key_positions(tile)) + further
+        return apart(at.query_position(jnp.asarray(first)) - key_positions(tile)) + further
     return query_positions(tile) - key_positions(tile)
 
 
