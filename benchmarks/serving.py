@@ -74,6 +74,7 @@ LATENT = Mix("latent, 128 sequences of 4,096", (4096,) * 128, None, 128, 1, 576,
 TIMED = (
     Mix("ragged, 131,072 beside 63 of 2,048", (2048,) * 63 + (131072,), (1,) * 64),
     EVEN._replace(stored="float8_e4m3fn"),
+    EVEN._replace(stored="int8"),
 )
 SMALL = Mix("100 + 3 tokens", (700, 1500, 650, 2100), (100, 1, 1, 1), 8, 2, 64)
 

@@ -21,7 +21,7 @@ from maskattn._problem.query_tiles import QueryTiles
 from maskattn._problem.scores import as_scores
 from maskattn._problem.scoring import Dropout, Scoring
 
-FLOAT8 = jnp.dtype(jnp.float8_e4m3fn)
+FLOAT8, INT8 = QUANTISED = jnp.dtype(jnp.float8_e4m3fn), jnp.dtype(jnp.int8)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,11 +83,20 @@ def check(
     return Call(frame, mask, problem, _check_precision(options.precision), tiles)
 
 
+def check_storage(name: str, x: object) -> jax.Array:
+    """Keys or values in a dtype that a cache may hold: a floating-point one, or int8."""
+    x = checks.array(name, x)
+    if x.dtype != INT8 and not jnp.issubdtype(x.dtype, jnp.floating):
+        raise TypeError(f"{name} must have a floating-point dtype or int8, got {x.dtype}")
+    return jnp.asarray(x)
+
+
 def _check_arrays(
     query: object, key: object, value: object, quantised: bool, paged: bool
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     names = ("query", "key_pages", "value_pages") if paged else ("query", "key", "value")
-    q, k, v = arrays = list(map(checks.floats, names, (query, key, value)))
+    storage = check_storage if quantised else checks.floats
+    q, k, v = arrays = checks.floats("query", query), *map(storage, names[1:], (key, value))
     for name, x in zip(names, arrays, strict=True):
         if x.ndim < 3 or 0 in x.shape[-2:]:
             raise ValueError(
@@ -102,8 +111,8 @@ def _check_arrays(
             )
     if q.dtype not in checks.FLOATS:
         raise TypeError(f"query must be bfloat16, float16, float32 or float64, got {q.dtype}")
-    if k.dtype != v.dtype or k.dtype != (FLOAT8 if quantised else q.dtype):
-        wanted = "be float8_e4m3fn where scales are given" if quantised else "have query's dtype"
+    if k.dtype != v.dtype or k.dtype not in (QUANTISED if quantised else (q.dtype,)):
+        wanted = "both be float8_e4m3fn or both int8" if quantised else "have query's dtype"
         raise TypeError(
             f"{names[1]} and {names[2]} must {wanted}, got query {q.dtype}, {names[1]} {k.dtype} "
             f"and {names[2]} {v.dtype}; cast them yourself"

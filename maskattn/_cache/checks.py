@@ -8,7 +8,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
-from maskattn._api.call import FLOAT8
+from maskattn._api.call import QUANTISED
 from maskattn._base import checks as _checks
 from maskattn._cache import storage
 from maskattn._problem.coordinates import MAX_LENGTH
@@ -36,12 +36,12 @@ def fixed(name: str, n: Any, limit: int = MAX_LENGTH) -> int:
 
 
 def storage_dtype(dtype: DTypeLike) -> np.dtype:
-    wanted = "dtype must be float16, bfloat16, float32, float64 or float8_e4m3fn"
+    wanted = "dtype must be float16, bfloat16, float32, float64, float8_e4m3fn or int8"
     try:
         result = jnp.dtype(dtype)
     except TypeError:
         raise TypeError(f"{wanted}, but got {dtype!r}.") from None
-    if dtype is None or result not in (*_checks.FLOATS, FLOAT8):
+    if dtype is None or result not in (*_checks.FLOATS, *QUANTISED):
         raise TypeError(f"{wanted}, but got {dtype and result}.")
     stored = jax.dtypes.canonicalize_dtype(result)
     if stored != result and dtype is not float:
@@ -87,7 +87,7 @@ def step(name: str, x: object, stored: jax.Array, length: int | None = None) -> 
     x = jnp.asarray(x)
     if x.dtype not in (*_checks.FLOATS, stored.dtype):
         raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, but got {x.dtype}.")
-    if stored.dtype not in (x.dtype, FLOAT8):
+    if stored.dtype not in (x.dtype, *QUANTISED):
         raise TypeError(
             f"{name} has dtype {x.dtype}, but the cache holds {stored.dtype}. Create the cache"
             f" with dtype={x.dtype}, or compute in {stored.dtype}."

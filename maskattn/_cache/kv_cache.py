@@ -15,7 +15,7 @@ from jax.typing import ArrayLike, DTypeLike
 from maskattn import masks
 from maskattn._api.options import Attended, Options, ScoreKeywords, require_known
 from maskattn._base import checks as _checks
-from maskattn._cache import checks, fp8, storage, view
+from maskattn._cache import checks, quantised, storage, view
 
 
 @struct.dataclass
@@ -36,9 +36,10 @@ class KVCache:
         evicted: `[...]`, how many slots a rolling cache has forgotten; 0 in any other.
         trailing_padding: `[...]`, how many tokens of the last step came after its last real one.
             It lines that step's queries up with their slots.
-        overflowed: `[...]`, True where a step did not fit, or a rolling cache was truncated to
-            tokens that it had forgotten. Such a sequence takes no tokens, and attends to NaN.
-        key_scale: `[..., K]` for an FP8 cache, whose keys are `key * key_scale`; otherwise None.
+        overflowed: `[...]`, True where a step did not fit or could not be stored, or a rolling
+            cache was truncated to tokens that it had forgotten. Such a sequence takes no tokens,
+            and attends to NaN.
+        key_scale: `[..., K]` in FP8 or int8, where the keys are `key * key_scale`; otherwise None.
         value_scale: the same for the values.
         window: for a rolling cache, how many tokens a query sees, its own included. Static.
     """
@@ -82,12 +83,13 @@ class KVCache:
             capacity: the most tokens that a sequence can hold, left padding included.
             num_kv_heads: `K`.
             head_dim: `Dk`.
-            dtype: that of the keys and values to come, or `jnp.float8_e4m3fn` to quantise them.
+            dtype: that of the keys and values to come, or `jnp.float8_e4m3fn` or `jnp.int8` to
+                quantise them.
             value_head_dim: `Dv`, if it is not `Dk`.
             window: makes the cache roll. Each query sees itself and the `window - 1` tokens before
                 it, the last `capacity` tokens are kept, and a sequence can grow to 2^31 - 1.
-            key_scale: for FP8, a positive scalar, `[K]` or `[..., K]`; 1 by default. Keys are
-                divided by it, and saturate at 448 times it.
+            key_scale: for those two, a positive scalar, `[K]` or `[..., K]`; 1 by default. Keys are
+                divided by it, and saturate at 448 times it in FP8 and 127 times it in int8.
             value_scale: the same for the values.
             sharding: how to split `[..., slots, K, D]` over a mesh, by batch and head. The other
                 fields follow.
@@ -108,7 +110,7 @@ class KVCache:
             return storage.zeros(batch + tail, dtype, placement)
 
         def scale(name: str, given: ArrayLike | None) -> jax.Array | None:
-            full = fp8.checked_scale(name, given, dtype, heads, batch)
+            full = quantised.checked_scale(name, given, dtype, heads, batch)
             # Adding to zeros gives it the batch's sharding.
             return None if full is None else zeros((1,), jnp.float32) + full
 
@@ -135,15 +137,16 @@ class KVCache:
         step takes no slot. The exception is the left padding of an empty sequence, which keeps its
         slots, so that those of a left-padded batch line up with its columns.
 
-        A step that does not fit writes nothing to that sequence, and sets its `overflowed`.
+        A step that does not fit writes nothing to that sequence, and sets its `overflowed`. So
+        does a real token that is not finite in an int8 cache, which has no NaN.
 
         Args:
-            key: `[..., T, K, Dk]`, in the cache's dtype, or in any for an FP8 cache.
+            key: `[..., T, K, Dk]`, in the cache's dtype, or in any for a quantised cache.
             value: `[..., T, K, Dv]`.
             valid: `[..., T]`, True or 1 for real tokens. By default all are.
 
         Raises:
-            ValueError: the step does not fit, and that is known here rather than traced.
+            ValueError: the step cannot be stored, and that is known here rather than traced.
         """
         key = checks.step("key", key, self.key)
         value = checks.step("value", value, self.value, length=key.shape[-3])
@@ -155,7 +158,12 @@ class KVCache:
             )
         flags = checks.valid(valid, key.shape[:-2])
         real = jnp.ones(key.shape[:-2], jnp.bool_) if flags is None else flags.real
-        appended = _append(self, key, value, real, None if flags is None else flags.failed)
+        faults = [
+            quantised.unstorable("key", key, self.key.dtype, real),
+            quantised.unstorable("value", value, self.value.dtype, real),
+            None if flags is None or flags.failed is None else flags.failed[..., None],
+        ]
+        appended = _append(self, key, value, real, [x for x in faults if x is not None])
         checks.fits(appended.overflowed, self.lengths, self.capacity, length)
         return appended
 
@@ -249,16 +257,17 @@ class KVCache:
 
 @jax.jit
 def _append(
-    cache: KVCache, key: jax.Array, value: jax.Array, valid: jax.Array, failed: jax.Array | None
+    cache: KVCache, key: jax.Array, value: jax.Array, valid: jax.Array, faults: list[jax.Array]
 ) -> KVCache:
+    """`faults` are `[..., T]` or `[..., 1]`, and True where a sequence's step is refused."""
     cache = _adopt_sharding(cache, key)
     valid = storage.shard_like(valid, cache.valid)
     first, end = storage.real_span(valid)
     start = jnp.where(cache.lengths > 0, cache.lengths - first, 0)
     longest = cache.capacity if cache.window is None else _checks.INT32.max
     overflowed = cache.overflowed | (start > longest - end)
-    if failed is not None:
-        overflowed |= storage.shard_like(failed, overflowed)
+    for faulty in faults:
+        overflowed |= storage.shard_like(faulty.any(-1), overflowed)
     lengths = jnp.where(overflowed, cache.lengths, start + end)
     evicted = jnp.maximum(cache.evicted, lengths - cache.capacity)
 
@@ -272,8 +281,8 @@ def _append(
     if cache.window is not None:  # A slot that padding takes over must lose its old token.
         held = storage.held_index(lengths, cache.capacity)
         still_valid &= held < cache.lengths[..., None]
-    key = fp8.quantise(key, cache.key_scale)
-    value = fp8.quantise(value, cache.value_scale)
+    key = quantised.quantise(key, cache.key_scale, cache.key.dtype)
+    value = quantised.quantise(value, cache.value_scale, cache.value.dtype)
     return dataclasses.replace(
         cache,
         key=storage.write(cache.key, slots, key, keep),

@@ -17,7 +17,7 @@ from maskattn._base import checks as _checks
 from maskattn._base.arrays import Index, Shape, cdiv
 from maskattn._base.checks import AnyArray
 from maskattn._base.records import maybe
-from maskattn._cache import addressing, checks, fp8, ragged, storage
+from maskattn._cache import addressing, checks, quantised, ragged, storage
 from maskattn._problem import masks as _masks
 from maskattn._problem.frame import Frame
 from maskattn._problem.masks import Mask
@@ -101,7 +101,7 @@ def paged_attention(
 
     Args:
       query: `[..., T, N, Dk]`. If a sequence is shorter than `T`, its first rows give 0.
-      key_pages: `[P, page_size, K, Dk]`, in the query's dtype or `float8_e4m3fn`.
+      key_pages: `[P, page_size, K, Dk]`, in the query's dtype, `float8_e4m3fn` or `int8`.
       value_pages: `[P, page_size, K, Dv]`, likewise. None for latent attention.
       page_table: `[..., pages]`: the page of each `page_size` tokens. Entries past a sequence's
         end, or wholly before `local_window_size`, may hold anything.
@@ -118,7 +118,7 @@ def paged_attention(
       causal_step: False leaves the order to `mask`, so the queries need not be the last tokens.
       scale: As in `dot_product_attention`, as are `softcap`, `sinks`, `alibi_slopes` and `score`.
       local_window_size: How many tokens before itself a query sees.
-      key_scale: For float8 pages, a scalar or `[K]` that the keys are multiplied by; 1 by default.
+      key_scale: For quantised pages, a scalar or `[K]` that multiplies the keys; 1 by default.
       value_scale: The same for the values.
       implementation: The kernels need a page size that is a multiple of 16.
       return_residual: Also returns the log-sum-exp.
@@ -211,19 +211,20 @@ def append_to_pages(
 
     A step that outruns its table, or meets an entry that is out of range, raises `ValueError` where
     that is known. Where it is traced, nothing is written for that sequence and its length becomes
-    -1, which later steps keep and `paged_attention` answers with NaN.
+    -1, which later steps keep and `paged_attention` answers with NaN. The same goes for a real
+    token that is not finite in int8 pages, which have no NaN.
 
     Args:
       key_pages: `[P, page_size, K, Dk]`.
       value_pages: `[P, page_size, K, Dv]`. For latent attention None, like `value` and the result.
       page_table: `[..., pages]`. The caller has given each sequence the pages that it needs.
       lengths: `[...]`: the tokens of each sequence before this step.
-      key: `[..., T, K, Dk]`, in the pages' dtype, or in any for float8 pages.
+      key: `[..., T, K, Dk]`, in the pages' dtype, or in any for float8 or int8 pages.
       value: `[..., T, K, Dv]`.
       valid: `[..., T]`, True or 1 for real tokens. Only those are written, with no gaps. Pass it
         to `paged_attention` too, which needs it to line the step's queries up with them.
       query_starts: As for `paged_attention`, with `key` and `value` as `[tokens, K, D]`.
-      key_scale: For float8 pages, a scalar or `[K]` that the keys are divided by; 1 by default.
+      key_scale: For quantised pages, a scalar or `[K]` that the keys are divided by; 1 by default.
       value_scale: The same for the values.
 
     Returns:
@@ -236,8 +237,8 @@ def append_to_pages(
             "value and value_pages must both be None, for latent attention, or neither, got None "
             f"only for {'value' if value is None else 'value_pages'}"
         )
-    key = _step("key", key, keys, scales[0])
-    value = None if values is None else _step("value", value, values, scales[1])
+    key = _step("key", key, keys)
+    value = None if values is None else _step("value", value, values)
     shape = key.shape[:-2]
     if value is not None and value.shape[:-2] != shape:
         raise ValueError(f"key and value must have the same tokens, got {key.shape}, {value.shape}")
@@ -253,23 +254,31 @@ def append_to_pages(
     after = jnp.where(before < 0, before, before + jnp.minimum(added, _checks.INT32.max - before))
     failed = _out_of_range(keys, table, before, after, "lengths plus the step's tokens", shape[-1])
     failed = _or_refused(failed, flags, scales) | (step is not None and step.failed)
+    if step is not None and step.is_empty:
+        return keys, values, jnp.where(failed, _FAILED, after)
+    if step is not None:
+        sequence, real = step.owners()
+    for name, x, pool in ("key", key, keys), ("value", value, values):
+        if x is None or pool is None:
+            continue
+        if (faulty := quantised.unstorable(name, x, pool.dtype, real)) is not None:
+            failed |= faulty.any(-1) if step is None else step.any(faulty)
     # All below follows from the new lengths, so that XLA need not copy old ones that are donated.
     after, page_size = jnp.where(failed, _FAILED, after), keys.shape[1]
     if step is None:
         token = (after - added)[..., None] + jnp.cumsum(real, -1, dtype=jnp.int32) - 1
         page = jnp.take_along_axis(table, jnp.maximum(token, 0) // page_size, -1, mode="clip")
-    elif step.is_empty:
-        return keys, values, after
     else:
-        sequence, real = step.owners()
         token = (after - step.starts[1:])[sequence] + jnp.arange(step.tokens, dtype=jnp.int32)
         page = jnp.asarray(table).at[sequence, token // page_size].get(mode="clip")
     at = jnp.where(real & (token >= 0), page, len(keys)), token % page_size  # Negative if failed.
 
-    def write(pool: jax.Array, x: jax.Array) -> jax.Array:
+    def write(pool: jax.Array, x: jax.Array, scale: jax.Array | None) -> jax.Array:
+        x = quantised.quantise(x, scale, pool.dtype)
         return pool.at[at].set(x, mode="drop", out_sharding=explicit.same_sharding(pool))
 
-    return write(keys, key), jax.tree.map(write, values, value), after
+    values = jax.tree.map(lambda pool, x: write(pool, x, scales[1]), values, value)
+    return write(keys, key, scales[0]), values, after
 
 
 def _pools(key_pages: Any, value_pages: Any) -> tuple[jax.Array, jax.Array | None]:
@@ -282,8 +291,8 @@ def _pools(key_pages: Any, value_pages: Any) -> tuple[jax.Array, jax.Array | Non
         )
     slots = keys.shape[0] * keys.shape[1]
     checks.fixed("key_pages' number of pages times their size", slots, _checks.INT32.max)
-    keys = _checks.floats("key_pages", keys)
-    return keys, None if value_pages is None else _checks.floats("value_pages", values)
+    keys = _call.check_storage("key_pages", keys)
+    return keys, None if value_pages is None else _call.check_storage("value_pages", values)
 
 
 def _latent_size(given: object, keys: jax.Array, values: jax.Array | None) -> int | None:
@@ -325,19 +334,21 @@ def _by_sequence(x: Any, step: jax.Array) -> jax.Array:
     return storage.shard_like(x, step, step.ndim - 3)
 
 
-def _tokens(name: str, x: Any) -> jax.Array:
+def _tokens(name: str, x: Any, may_be_int8: bool = False) -> jax.Array:
     x = _checks.array(name, x)
     if x.ndim >= 3:
         checks.fixed(f"The number of tokens in {name}", x.shape[-3])
-    return _checks.floats(name, x)
+    return _call.check_storage(name, x) if may_be_int8 else _checks.floats(name, x)
 
 
 def _scales(
     key_scale: Any, value_scale: Any, keys: jax.Array, values: jax.Array | None
 ) -> tuple[jax.Array | None, jax.Array | None]:
-    key_scale = fp8.checked_scale("key_scale", key_scale, keys.dtype, keys.shape[2])
+    key_scale = quantised.checked_scale("key_scale", key_scale, keys.dtype, keys.shape[2])
     if values is not None:
-        return key_scale, fp8.checked_scale("value_scale", value_scale, values.dtype, keys.shape[2])
+        return key_scale, quantised.checked_scale(
+            "value_scale", value_scale, values.dtype, keys.shape[2]
+        )
     if value_scale is not None:
         raise ValueError("value_scale must be None with no value_pages: key_scale scales both")
     return key_scale, key_scale
@@ -347,16 +358,18 @@ def _masked(options: Options, mask: Mask) -> Options:
     return dataclasses.replace(options, mask=addressing.both(mask, options.mask))
 
 
-def _step(name: str, x: Any, pages: jax.Array, scale: jax.Array | None) -> jax.Array:
-    """A step's keys or values, as they are stored."""
-    x = _tokens(name, x)
+def _step(name: str, x: Any, pages: jax.Array) -> jax.Array:
+    """A step's keys or values, which `pages` must be able to take."""
+    x = _tokens(name, x, may_be_int8=pages.dtype == _call.INT8)
     if x.ndim < 3 or x.shape[-2:] != pages.shape[2:]:
         heads, size = pages.shape[2:]
         raise ValueError(f"{name} must have shape [..., T, {heads}, {size}], got {x.shape}")
-    stored = fp8.quantise(x, scale)
-    if stored.dtype != pages.dtype:
+    # A step in one quantised dtype has scales of its own, so pages in the other cannot take it.
+    if x.dtype != pages.dtype and (
+        pages.dtype not in _call.QUANTISED or x.dtype in _call.QUANTISED
+    ):
         raise TypeError(f"{name} must have the pages' dtype {pages.dtype}, got {x.dtype}; cast it")
-    return stored
+    return x
 
 
 def _out_of_range(
@@ -411,7 +424,7 @@ def _or_refused(
     failed: jax.Array, valid: checks.Valid | None, scales: tuple[jax.Array | None, jax.Array | None]
 ) -> jax.Array:
     """`failed`, and the sequences that a traced `valid` or scale fails."""
-    if (unusable := fp8.unusable(*scales)) is not None:
+    if (unusable := quantised.unusable(*scales)) is not None:
         failed |= unusable
     if valid is not None and valid.failed is not None:
         failed |= storage.shard_like(valid.failed, failed)

@@ -37,6 +37,12 @@ class Ragged(NamedTuple):
         sequence = (self.starts[1:-1] <= row[:, None]).sum(-1, dtype=jnp.int32)
         return sequence, (self.starts[0] <= row) & (row < self.starts[-1])
 
+    def any(self, flags: jax.Array) -> jax.Array:
+        """`[sequences]`: whether `flags [tokens]` marks one of a sequence's rows."""
+        flags, row = jnp.asarray(explicit.whole_along(flags, 0)), jnp.arange(self.tokens)[None]
+        owned = (self.starts[:-1, None] <= row) & (row < self.starts[1:, None])
+        return (owned & flags[None]).any(-1)
+
 
 def check(given: ArrayLike | None, name: str, step: jax.Array, valid: object) -> Ragged | None:
     """For a step whose queries or keys are `step`, the argument `name`."""

@@ -15,7 +15,7 @@ from maskattn import masks
 from maskattn._api import attention
 from maskattn._api.options import Attended, Options, Stored
 from maskattn._base import checks as _checks
-from maskattn._cache import addressing, checks, fp8, storage
+from maskattn._cache import addressing, checks, quantised, storage
 from maskattn._problem.masks import Held
 from maskattn._problem.scores import as_scores
 
@@ -51,7 +51,7 @@ def attend_to_cache(
     reads_positions = options.alibi_slopes is not None or any(x._reads_positions for x in scores)
     real = None if valid is None else storage.shard_like(valid.real, cache.valid)
     end = length - cache.trailing_padding  # One past the last real query.
-    failures = [cache.overflowed, fp8.unusable(cache.key_scale, cache.value_scale)]
+    failures = [cache.overflowed, quantised.unusable(cache.key_scale, cache.value_scale)]
     if cache.window is None:
         seen = _linear(cache, end, mask)
         bias = None if bias is None else addressing.over_slots("bias", bias, cache.capacity)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from maskattn._api import attention
 from maskattn._api.options import Attended, Options, Stored
 from maskattn._base import checks as _checks
-from maskattn._cache import fp8
+from maskattn._cache import quantised
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,8 +46,8 @@ class WeightHooks:
                 ' einsums need the T x S weights, so this call runs on "reference".'
             )
         options = dataclasses.replace(options, implementation="reference")
-        key = fp8.dequantise(jnp.asarray(stored.key), stored.key_scale, query.dtype)
-        value = fp8.dequantise(jnp.asarray(stored.value), stored.value_scale, query.dtype)
+        key = quantised.dequantise(jnp.asarray(stored.key), stored.key_scale, query.dtype)
+        value = quantised.dequantise(jnp.asarray(stored.value), stored.value_scale, query.dtype)
         weights = lambda options: attention.attention_weights(query, key, options, self.qk_einsum)
 
         # A custom einsum may keep state, so it runs a second time only if there is no other way.

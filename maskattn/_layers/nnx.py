@@ -207,7 +207,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
 
         Args:
             input_shape: `[..., max_length, features]`.
-            dtype: the layer's compute dtype by default; or `jnp.float8_e4m3fn`.
+            dtype: the layer's compute dtype by default; or `jnp.float8_e4m3fn` or `jnp.int8`.
             **options: `capacity`, `window`, `key_scale`, `value_scale` and `sharding`, as in
                 `KVCache.create`. The capacity defaults to `window`, or else to `max_length`.
         """

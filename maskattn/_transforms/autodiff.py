@@ -128,8 +128,8 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, linear: _Linear) -> li
     leaves, (d_output, d_lse) = list(operands[: linear.saved.num_leaves]), cotangents
     if not jax.tree.unflatten(linear.saved, leaves).problem.source.is_differentiable:
         raise TypeError(
-            "Attention over paged or float8 keys and values is for inference, and has no gradient. "
-            "To differentiate, pass dense keys and values in the query's dtype."
+            "Attention over paged, float8 or int8 keys and values is for inference, and has no "
+            "gradient. To differentiate, pass dense keys and values in the query's dtype."
         )
     for n, tangent in zip(linear.perturbed, operands[len(leaves) :], strict=True):
         if ad.is_undefined_primal(tangent):  # A `vmap` may have mapped the tangent alone.

@@ -319,7 +319,7 @@ class BadInputTest(parameterized.TestCase):
         (dict(head_dim=None), TypeError, "head_dim must be a Python int"),
         (dict(value_head_dim=0), ValueError, "value_head_dim must be at least 1"),
         (dict(window=5), ValueError, "window must be at most the capacity, 4"),
-        (dict(dtype=jnp.int8), TypeError, "dtype must be .* got int8"),
+        (dict(dtype=jnp.uint8), TypeError, "dtype must be .* got uint8"),
         (dict(dtype=jnp.float8_e5m2), TypeError, "dtype must be .* got float8_e5m2"),
         (dict(dtype="half float"), TypeError, "dtype must be"),
         (dict(key_scale=2.0), ValueError, "key_scale is for .* but got float32"),

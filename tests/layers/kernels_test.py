@@ -18,6 +18,7 @@ CACHES = dict(
     linear={},
     rolling=dict(window=4),
     fp8=dict(dtype=jnp.float8_e4m3fn, key_scale=np.array([0.02, 0.5]), value_scale=0.03),
+    int8=dict(dtype=jnp.int8, key_scale=np.array([0.04, 0.5]), value_scale=0.03),
 )
 
 
@@ -88,6 +89,7 @@ class CompiledStepTest(parameterized.TestCase):
         ("h100", dict(head_dim=128, cache_dtype="float8_e4m3fn")),
         ("h100", dict(head_dim=128, window=8192)),
         ("a100", dict(head_dim=128)),
+        ("a100", dict(head_dim=128, cache_dtype="int8")),
     )
     @pytest.mark.slow
     def test_other_cards_and_caches(self, target, shape):

@@ -13,8 +13,6 @@ from absl.testing import absltest, parameterized
 import maskattn
 from benchmarks import offline, skipping
 from maskattn import Pallas
-from maskattn._api import call, dispatch
-from maskattn._api.options import Options, Stored
 from maskattn._base import compat
 from maskattn.pallas import gpu, interpreter
 from maskattn.pallas.kernels import splits
@@ -146,17 +144,10 @@ class BatchInvarianceTest(parameterized.TestCase):
 
 
 def int8_attention(config, query, key, value):
-    """The kernels and the reference, on a source that stores int8."""
-    scales = np.float32([2**-6]), np.float32([0.25])
-    options = Options(mask=maskattn.masks.lengths(key=250))
-    stand_in = jnp.zeros(key.shape, jnp.float8_e4m3fn)
-    checked = call.check(query, Stored(stand_in, stand_in, None, *scales), options)
-    source = checked.unmasked.source.with_storage(key, value)
-    checked = dataclasses.replace(
-        checked, unmasked=dataclasses.replace(checked.unmasked, source=source)
-    )
-    kernels = dispatch._kernels(config, checked)
-    return kernels.forward(checked.compile()).output, checked.on_reference().output
+    """The kernels and the reference, on a cache that stores int8."""
+    scales = dict(key_scale=2**-6, value_scale=0.25)
+    cache = maskattn.KVCache.create(*key.shape, dtype=jnp.int8, **scales).append(key, value)
+    return [cache.truncate(250).attend(query, implementation=x) for x in (config, "reference")]
 
 
 def compile_int8(target, *arrays):

@@ -1,23 +1,30 @@
-"""FP8 (e4m3) storage for keys and values: a real value is the stored one times its head's scale."""
+"""Keys and values in FP8 (e4m3) or int8: a real value is the stored one times its head's scale."""
+
+import functools
+from typing import NoReturn
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from maskattn._api.call import FLOAT8
+from maskattn._api.call import FLOAT8, INT8, QUANTISED
 from maskattn._base import checks as _checks
+from maskattn._cache import checks, storage
 
-_LARGEST = float(jnp.finfo(FLOAT8).max)
+_LARGEST_FLOAT8 = float(jnp.finfo(FLOAT8).max)
+_LARGEST_INT8 = 127
 
 
 def checked_scale(
     name: str, scale: ArrayLike | None, dtype: np.dtype, num_heads: int, batch: tuple[int, ...] = ()
 ) -> jax.Array | None:
     """The float32 `[*batch, K]` scale of storage in `dtype`, or None if that takes none."""
-    if dtype != FLOAT8:
+    if dtype not in QUANTISED:
         if scale is not None:
-            raise ValueError(f"{name} is for a cache of dtype float8_e4m3fn, but got {dtype}.")
+            raise ValueError(
+                f"{name} is for a cache of dtype float8_e4m3fn or int8, but got {dtype}."
+            )
         return None
     array = _checks.array(name, 1.0 if scale is None else scale)
     if array.dtype == bool or jnp.iscomplexobj(array):
@@ -50,15 +57,49 @@ def _per_entry(scale: jax.Array, rank: int) -> jax.Array:
     return jnp.expand_dims(scale[..., None, :, None], range(rank - scale.ndim - 2))
 
 
-@jax.jit  # As one step, so that `jax.debug_infs` does not see an outlier before it saturates.
-def quantise(x: jax.Array, scale: jax.Array | None) -> jax.Array:
-    """The form in which `[..., T, K, D]` is stored. FP8 input is taken to be in it already."""
-    if scale is None or x.dtype == FLOAT8:
+def unstorable(name: str, x: jax.Array, dtype: np.dtype, real: jax.Array) -> jax.Array | None:
+    """`[..., T]`: the `real` tokens of `[..., T, K, D]` that `dtype` cannot stand for.
+
+    Int8 has no NaN, so it would pass a fault on as a number. Raises if there is one that is known.
+    """
+    if dtype != INT8 or x.dtype == INT8:
+        return None
+    faulty = storage.shard_like(~jnp.isfinite(x).all((-2, -1)), real) & real
+    if (index := checks.first_known(faulty)) is not None:
+        raise ValueError(
+            f"{name} must be finite to be stored in int8, but token {list(index)} holds NaN or an"
+            " infinity. If that token is padding, mark it with valid=."
+        )
+    return faulty
+
+
+# As one step, so that `jax.debug_infs` does not see an outlier before it saturates.
+@functools.partial(jax.jit, static_argnames="dtype")
+def quantise(x: jax.Array, scale: jax.Array | None, dtype: np.dtype) -> jax.Array:
+    """`[..., T, K, D]` as storage in `dtype` holds it. Input in `dtype` is taken to be scaled."""
+    if scale is None or x.dtype == dtype:
         return x
     scaled = x.astype(jnp.float32) / _per_entry(scale, x.ndim)
+    if dtype == INT8:
+        return _to_int8(scaled)
     # e4m3 has no infinity, and a plain cast turns an outlier into NaN. So outliers saturate, but
     # an infinite input, which is a fault, still becomes NaN.
-    return jnp.where(jnp.isinf(x), jnp.nan, jnp.clip(scaled, -_LARGEST, _LARGEST)).astype(FLOAT8)
+    saturated = jnp.clip(scaled, -_LARGEST_FLOAT8, _LARGEST_FLOAT8)
+    return jnp.where(jnp.isinf(x), jnp.nan, saturated).astype(FLOAT8)
+
+
+@jax.custom_jvp
+def _to_int8(x: jax.Array) -> jax.Array:
+    return jnp.rint(jnp.clip(x, -_LARGEST_INT8, _LARGEST_INT8)).astype(INT8)
+
+
+@_to_int8.defjvp
+def _refuse_tangent(primals: object, tangents: object) -> NoReturn:
+    """JAX would give an integer a derivative of 0, silently."""
+    raise TypeError(
+        "Keys and values stored in int8 are for inference, and have no derivative. To"
+        " differentiate, keep them in the query's dtype, or pass them through stop_gradient."
+    )
 
 
 def dequantise(stored: jax.Array, scale: jax.Array | None, dtype: np.dtype) -> jax.Array:
