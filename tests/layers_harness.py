@@ -79,6 +79,12 @@ class Layer:
         output, state = self._linen(decode=True).apply(variables, *inputs, mutable="cache", **call)
         return output, state["cache"]["kv"]
 
+    def project_kv(self, *inputs, params=None, **options):
+        params = self.params if params is None else params
+        if self.api == "nnx":
+            return self._nnx(params).project_kv(*inputs, **options)
+        return self._linen().apply({"params": params}, *inputs, method="project_kv", **options)
+
     def project(self, name, x):
         weights = jax.tree.map(lambda w: np.asarray(w).astype(np.float64), self.params[name])
         spec = "...nd,ndf->...f" if name == "out" else "...f,fnd->...nd"

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from maskattn import masks
 from maskattn._api import attention
@@ -22,6 +23,8 @@ from maskattn._problem.scores import as_scores
 if TYPE_CHECKING:
     from maskattn._cache.kv_cache import KVCache
 
+type _Run = Callable[[jax.Array, Stored, Options], Attended]
+
 
 class _View(NamedTuple):
     """Keys and values as a step's queries meet them."""
@@ -29,7 +32,7 @@ class _View(NamedTuple):
     key: jax.Array
     value: jax.Array
     mask: masks.Mask
-    offset: jax.Array | None  # Of the queries.
+    offset: ArrayLike | None  # Of the queries.
 
 
 def attend_to_cache(
@@ -39,25 +42,23 @@ def attend_to_cache(
     valid: checks.Valid | None,
     causal_step: bool,
     *,
-    run: Callable[[jax.Array, Stored, Options], Attended] = attention.attend,
+    run: _Run = attention.attend,
     in_order: bool = False,
 ) -> Attended:
     """`KVCache.attend`, whose arguments these are, once `query` and `valid` are checked.
 
     `run` stands in for `attention.attend`, and `in_order` gives it the keys oldest first.
     """
-    mask, bias = addressing.step_mask(options.mask, causal_step), options.bias
+    mask = addressing.step_mask(options.mask, causal_step)
     length, scores = query.shape[-3], as_scores(options.score)
     reads_positions = options.alibi_slopes is not None or any(x._reads_positions for x in scores)
     real = None if valid is None else storage.shard_like(valid.real, cache.valid)
     end = length - cache.trailing_padding  # One past the last real query.
-    failures = [cache.overflowed, quantised.unusable(cache.key_scale, cache.value_scale)]
+    failures: list[jax.Array | None] = []
     if cache.window is None:
-        seen = _linear(cache, end, mask)
-        bias = None if bias is None else addressing.over_slots("bias", bias, cache.capacity)
-        scores = tuple(addressing.arrays_over_slots(x, cache.capacity) for x in scores)
+        seen, options = _linear(cache, mask, cache.lengths - end), _over_slots(cache, options)
     else:
-        addressing.check_rolling(bias, mask, scores, cache.window)
+        addressing.check_rolling(options.bias, mask, scores, cache.window)
         if length > longest_step(cache):
             raise ValueError(
                 f"query has {length} tokens, but a rolling cache of capacity {cache.capacity}"
@@ -80,10 +81,39 @@ def attend_to_cache(
     tokens = cache.valid if is_known else None if valid is None else valid.given
     has_distances = reads_positions or cache.window is not None
     addressing.warn_if_padding_counts(mask, scores, tokens, has_distances=has_distances)
+    return _attend(cache, query, seen, options, failures, run, in_order)
+
+
+def attend_to_projected(
+    cache: KVCache,
+    query: jax.Array,
+    options: Options,
+    failed: jax.Array | None,
+    *,
+    run: _Run,
+    in_order: bool,
+) -> Attended:
+    """Attention over a cache that one step has filled, as over that step's keys without a cache."""
+    mask, offset = addressing.step_mask(options.mask, causal_step=False), options.query_offset
+    if offset is None and query.shape[-3] == cache.capacity:
+        offset = 0  # The call cannot see that, since the storage is longer.
+    seen = _linear(cache, mask, offset)
+    return _attend(cache, query, seen, _over_slots(cache, options), [failed], run, in_order)
+
+
+def _attend(
+    cache: KVCache,
+    query: jax.Array,
+    seen: _View,
+    options: Options,
+    failures: list[jax.Array | None],
+    run: _Run,
+    in_order: bool,
+) -> Attended:
+    """Runs attention. The sequences that the cache or `failures [...]` mark give NaN."""
+    failures = [cache.overflowed, quantised.unusable(cache.key_scale, cache.value_scale), *failures]
     stored = Stored(seen.key, seen.value, None, cache.key_scale, cache.value_scale)
-    options = dataclasses.replace(
-        options, bias=bias, score=scores, mask=seen.mask, query_offset=seen.offset
-    )
+    options = dataclasses.replace(options, mask=seen.mask, query_offset=seen.offset)
     if in_order:  # Then `run` may make the weights itself.
         return checks.nan_where_failed(run(query, stored, options), *failures)
     given = (storage.shard_like(x, cache.overflowed) for x in failures if x is not None)
@@ -118,14 +148,24 @@ def _warn_if_not_appended(valid: checks.Valid, end: jax.Array) -> None:
         )
 
 
-def _linear(cache: KVCache, end: jax.Array, mask: masks.Mask | None) -> _View:
+def _over_slots(cache: KVCache, options: Options) -> Options:
+    """Extends the key axes of the bias and the scores from the capacity to the storage."""
+    bias, capacity = options.bias, cache.capacity
+    return dataclasses.replace(
+        options,
+        bias=None if bias is None else addressing.over_slots("bias", bias, capacity),
+        score=tuple(addressing.arrays_over_slots(x, capacity) for x in as_scores(options.score)),
+    )
+
+
+def _linear(cache: KVCache, mask: masks.Mask | None, offset: ArrayLike | None) -> _View:
     """The storage itself, never a slice of it: the mask keeps an implementation to live tiles."""
     live = masks.lengths(key=cache.lengths) & Held(
         storage.rounded_up(cache.valid), cache.num_tokens
     )
     if mask is not None:
         live &= addressing.mask_over_slots(mask, cache.capacity)
-    return _View(cache.key, cache.value, live, cache.lengths - end)
+    return _View(cache.key, cache.value, live, offset)
 
 
 def _visible_by_age(cache: KVCache, mask: masks.Mask) -> jax.Array:

@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 from maskattn import masks
 from maskattn._base import checks as _checks
 from maskattn._cache import checks as cache_checks
+from maskattn._cache.kv_cache import KVCache
 
 
 def head_dim(qkv_features: int, num_heads: int, num_kv_heads: int | None) -> int:
@@ -103,6 +104,30 @@ def inputs(inputs_q: object, inputs_k: object, inputs_v: object) -> tuple[Any, A
             f" {value.shape}. If it is a mask, pass it as mask=."
         )
     return query, key, value
+
+
+def memory(inputs_k: object, inputs_v: object) -> KVCache | None:
+    """`inputs_k`, if it is keys and values that are projected already."""
+    if not isinstance(inputs_k, KVCache):
+        return None
+    if inputs_v is not None:
+        raise ValueError("inputs_k is a KVCache, which holds the values too. Leave inputs_v out.")
+    if inputs_k.window is not None:
+        raise ValueError(
+            "A KVCache as inputs_k must be one that project_kv returned, but got a rolling one,"
+            f" with window={inputs_k.window}."
+        )
+    return inputs_k
+
+
+def memory_heads(memory: KVCache | None, num_kv_heads: int, head_dim: int) -> None:
+    wanted = num_kv_heads, head_dim
+    if memory is not None and not memory.key.shape[-2:] == memory.value.shape[-2:] == wanted:
+        raise ValueError(
+            f"A KVCache as inputs_k must have the layer's {num_kv_heads} key/value heads of size"
+            f" {head_dim}, but holds keys {memory.key.shape} and values {memory.value.shape}."
+            " Make it with this layer's project_kv."
+        )
 
 
 def positions(given: object, shape: tuple[int, ...]) -> jax.Array:

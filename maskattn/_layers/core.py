@@ -14,7 +14,7 @@ from jax.typing import ArrayLike, DTypeLike
 from maskattn import masks
 from maskattn._api.options import Implementation, Options, Stored
 from maskattn._base import checks as _checks
-from maskattn._cache import addressing, view
+from maskattn._cache import addressing, storage, view
 from maskattn._cache import checks as cache_checks
 from maskattn._cache.kv_cache import KVCache
 from maskattn._layers import checks, heads
@@ -22,19 +22,25 @@ from maskattn._problem.coordinates import MAX_OFFSET
 from maskattn._problem.scores import Scores, as_scores
 from maskattn._sharding import explicit
 
-type Heads = tuple[jax.Array, jax.Array, jax.Array]  # Q, K and V, each `[..., length, heads, D]`.
+# Q, K and V, each `[..., length, heads, D]`. Q alone, in a call that is given `project_kv`'s result.
+type Heads = tuple[jax.Array, ...]
 type Transform = Callable[[jax.Array], jax.Array]
 type Rope = Callable[[jax.Array, jax.Array], jax.Array]
 
 
-class CacheOptions(TypedDict, total=False):
-    """The keywords of `KVCache.create` that a layer leaves to its user, beside `dtype`."""
+class StorageOptions(TypedDict, total=False):
+    """The keywords of `KVCache.create` that `project_kv` leaves to its user, beside `dtype`."""
 
-    capacity: int | None
-    window: int | None
     key_scale: ArrayLike | None
     value_scale: ArrayLike | None
     sharding: NamedSharding | PartitionSpec | None
+
+
+class CacheOptions(StorageOptions, total=False):
+    """The same for a layer's own cache."""
+
+    capacity: int | None
+    window: int | None
 
 
 class Settings(Protocol):
@@ -58,12 +64,15 @@ class LayerCall:
     valid: cache_checks.Valid | None
     positions: jax.Array | None
     causal_step: bool
+    memory: KVCache | None  # What `project_kv` returned, if that came as `inputs_k`.
 
 
 def check_call(arguments: Mapping[str, Any], decode: bool) -> tuple[LayerCall, Heads]:
     """Checks the `locals()` of a layer's call. Returns also its inputs, with padding zeroed."""
-    inputs = checks.inputs(arguments["inputs_q"], arguments["inputs_k"], arguments["inputs_v"])
-    options, shape, keys = Options.among(arguments), inputs[0].shape[:-1], inputs[1].shape[-2]
+    x_q, x_k, x_v = arguments["inputs_q"], arguments["inputs_k"], arguments["inputs_v"]
+    memory = checks.memory(x_k, x_v)
+    inputs = checks.inputs(x_q, x_k, x_v) if memory is None else checks.inputs(x_q, None, None)[:1]
+    options, shape, keys = Options.among(arguments), inputs[0].shape[:-1], inputs[-1].shape[-2]
     valid, positions = arguments["valid"], arguments["input_positions"]
     causal_step = _checks.switch("causal_step", arguments["causal_step"])
     paired = dict(valid=valid, input_positions=positions, decode=(decode and causal_step) or None)
@@ -82,12 +91,44 @@ def check_call(arguments: Mapping[str, Any], decode: bool) -> tuple[LayerCall, H
     _checks.switch("is_causal", options.is_causal)
     valid = cache_checks.valid(valid, shape)
     positions = None if positions is None else checks.positions(positions, shape)
-    blank = lambda x: x if valid is None else jnp.where(valid.real[..., None], x, 0)
-    # Zeroed, since a NaN in the padding would reach the projections' gradients.
-    return LayerCall(options, valid, positions, causal_step), jax.tree.map(blank, inputs)
+    return LayerCall(options, valid, positions, causal_step, memory), _blank(inputs, valid)
 
 
-def compute_dtype(dtype: DTypeLike | None, projected: Heads) -> jnp.dtype:
+def check_kv(inputs_k: object, inputs_v: object, valid: object) -> Heads:
+    """Checks the arguments of `project_kv`. Returns its inputs, with padding zeroed."""
+    key = _checks.array("inputs_k", inputs_k)
+    if key.ndim < 2:
+        raise ValueError(f"inputs_k must have shape [..., S, features], but got {key.shape}.")
+    inputs = checks.inputs(key, key, inputs_v)[1:]
+    return _blank(inputs, cache_checks.valid(valid, key.shape[:-1]))
+
+
+def store_kv(
+    projected: Heads,
+    valid: ArrayLike | None,
+    options: Mapping[str, Any],
+    *,
+    norm: Transform | None,
+    rope: Rope | None,
+    dtype: jnp.dtype,
+) -> KVCache:
+    """A cache of K and V as `prepare` would leave them, in which token `s` has slot `s`."""
+    key, value = projected
+    _require_known("project_kv", options, StorageOptions)
+    key = _normed("key_norm", norm, key)
+    if rope is not None:
+        key = _same_shape("rope", key, rope(key, _slots(key)))
+    capacity = 1 if key.shape[-3] == 0 else key.shape[-3]
+    defaults = dict(dtype=dtype, sharding=storage.storage_sharding(key), capacity=capacity)
+    cache = create_cache(key.shape, defaults, options)
+    return cache.append(key.astype(dtype), value.astype(dtype), valid=valid)
+
+
+def compute_dtype(
+    dtype: DTypeLike | None, projected: Heads, memory: KVCache | None = None
+) -> jnp.dtype:
+    if memory is not None and memory.key_scale is None:
+        projected = *projected, memory.key
     return jax.dtypes.canonicalize_dtype(jnp.result_type(*projected) if dtype is None else dtype)
 
 
@@ -101,27 +142,28 @@ def prepare(
     dtype: jnp.dtype,
 ) -> Heads:
     """Norm, then rope, then a cast to the compute dtype."""
-    query, key, value = projected
-    if cache is not None and key.shape[:-3] != cache.lengths.shape:
+    query, read = projected[0], cache if call.memory is None else call.memory
+    if read is not None and query.shape[:-3] != read.lengths.shape:
         raise ValueError(
-            f"inputs_q has batch axes {key.shape[:-3]}, but the cache was made for"
-            f" {cache.lengths.shape}."
+            f"inputs_q has batch axes {query.shape[:-3]}, but the cache was made for"
+            f" {read.lengths.shape}."
         )
-    if norms[0] is not None:
-        query = _same_shape("query_norm", query, norms[0](query))
-    if norms[1] is not None:
-        key = _same_shape("key_norm", key, norms[1](key))
+    query = _normed("query_norm", norms[0], query)
     if rope is None:
         checks.unused_positions(call.positions)
     else:
-        query_start, key_start = call.options.query_offset, None
-        if query_start is not None:
-            query_start = _checks.int32s("query_offset", query_start).clip(-MAX_OFFSET, MAX_OFFSET)
+        start = call.options.query_offset
+        if start is not None:
+            start = _checks.int32s("query_offset", start).clip(-MAX_OFFSET, MAX_OFFSET)
         if cache is not None:  # As for masks, the last query sits on the last key.
-            key_start = cache.num_tokens
-            query_start = key_start + (key.shape[-3] - query.shape[-3])
-        query = _same_shape("rope", query, rope(query, _positions(query, call, query_start)))
-        key = _same_shape("rope", key, rope(key, _positions(key, call, key_start)))
+            start = cache.num_tokens + (projected[1].shape[-3] - query.shape[-3])
+        query = _same_shape("rope", query, rope(query, _positions(query, call, start)))
+    if call.memory is not None:
+        return (query.astype(dtype),)
+    key, value = _normed("key_norm", norms[1], projected[1]), projected[2]
+    if rope is not None:
+        positions = _positions(key, call, None if cache is None else cache.num_tokens)
+        key = _same_shape("rope", key, rope(key, positions))
     return query.astype(dtype), key.astype(dtype), value.astype(dtype)
 
 
@@ -154,12 +196,24 @@ def run(
     hooks: heads.WeightHooks,
 ) -> tuple[jax.Array, KVCache | None]:
     """The output `[..., T, N, D]`, and the cache, if there is one, with this step added."""
-    (query, key, value), valid, mask = prepared, call.valid, checks.mask(options.mask)
+    query, valid, mask = prepared[0], call.valid, checks.mask(options.mask)
+    failed = None if valid is None else valid.failed
+    if call.memory is not None:
+        if valid is not None:
+            mask = addressing.both(masks.padding(query=valid.real), mask)
+        query = cache_checks.step("query", query, call.memory.key)
+        masked, run = dataclasses.replace(options, mask=mask), _sowing(hooks, call.memory).run
+        output = view.attend_to_projected(
+            call.memory, query, masked, failed, run=run, in_order=hooks.any
+        )
+        return checks.nan_where_additive(output, options.mask), None
+
+    _, key, value = prepared
     if cache is None:
         if valid is not None:
             mask = addressing.both(masks.padding(query=valid.real, key=valid.real), mask)
         output = hooks.run(query, Stored(key, value), dataclasses.replace(options, mask=mask))
-        output = cache_checks.nan_where_failed(output, None if valid is None else valid.failed)
+        output = cache_checks.nan_where_failed(output, failed)
         return checks.nan_where_additive(output, options.mask), None
 
     given, length = None if valid is None else valid.given, query.shape[-3]
@@ -167,8 +221,7 @@ def run(
     if cache.window is not None and length > view.longest_step(cache):
         # The step has pushed out keys that its own first queries see.
         source = view.widened(cache, length).append(key, value, valid=given)
-    if (sow := hooks.sow) is not None:
-        hooks = dataclasses.replace(hooks, sow=lambda weights: sow(weights[..., : source.capacity]))
+    hooks = _sowing(hooks, source)
     mask = addressing.both(masks.causal(), mask) if options.is_causal else mask
     masked = dataclasses.replace(options, mask=mask, is_causal=False)
     query = cache_checks.step("query", query, cache.key)
@@ -178,13 +231,18 @@ def run(
     return checks.nan_where_additive(output, options.mask), appended
 
 
+def _sowing(hooks: heads.WeightHooks, cache: KVCache) -> heads.WeightHooks:
+    """Hooks that sow the weights of a cache's capacity, and not of all its storage."""
+    if (sow := hooks.sow) is None:
+        return hooks
+    return dataclasses.replace(hooks, sow=lambda weights: sow(weights[..., : cache.capacity]))
+
+
 def create_cache(
     key_shape: tuple[int, ...], defaults: Mapping[str, Any], options: Mapping[str, Any]
 ) -> KVCache:
     """A cache for keys `[..., max_length, K, D]`. By default a rolling one is just its window."""
-    known = "dtype", *CacheOptions.__annotations__
-    for name in options.keys() - known:
-        raise TypeError(f"A layer's cache takes the options {', '.join(known)}, but got {name!r}.")
+    _require_known("A layer's cache", options, CacheOptions)
     *batch, length, num_kv_heads, head_dim = key_shape
     if options.get("window") is not None:
         length = cache_checks.size("window", options["window"])
@@ -202,12 +260,31 @@ def checked_cache(stored: object) -> KVCache:
     return stored
 
 
+def _require_known(who: str, options: Mapping[str, Any], listed: type) -> None:
+    known = "dtype", *listed.__annotations__
+    for name in options.keys() - known:
+        raise TypeError(f"{who} takes the options {', '.join(known)}, but got {name!r}.")
+
+
+def _blank(inputs: Heads, valid: cache_checks.Valid | None) -> Heads:
+    """Zeroes padding, since a NaN there would reach the projections' gradients."""
+    return tuple(x if valid is None else jnp.where(valid.real[..., None], x, 0) for x in inputs)
+
+
+def _normed(name: str, norm: Transform | None, x: jax.Array) -> jax.Array:
+    return x if norm is None else _same_shape(name, x, norm(x))
+
+
+def _slots(x: jax.Array) -> jax.Array:
+    return jnp.broadcast_to(jnp.arange(x.shape[-3], dtype=jnp.int32), x.shape[:-2])
+
+
 def _positions(x: jax.Array, call: LayerCall, start: _checks.AnyArray | None) -> jax.Array:
     """The caller's positions, or else `start` plus the number of real tokens before each."""
     if call.positions is not None:
         return call.positions
     if call.valid is None:
-        positions = jnp.broadcast_to(jnp.arange(x.shape[-3], dtype=jnp.int32), x.shape[:-2])
+        positions = _slots(x)
     else:
         real = explicit.whole_along(call.valid.real, -1).astype(jnp.int32)
         positions = jnp.cumsum(real, -1, dtype=jnp.int32) - real

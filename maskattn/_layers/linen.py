@@ -6,7 +6,7 @@ from typing import Any, TypedDict, Unpack
 
 import jax
 from flax import linen as nn
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from maskattn import masks
 from maskattn._api.options import Implementation
@@ -66,10 +66,10 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
     def __call__(  # type: ignore[override]
         self,
         inputs_q: ArrayLike,
-        inputs_k: ArrayLike | None = None,
+        inputs_k: ArrayLike | KVCache | None = None,
         inputs_v: ArrayLike | None = None,
         *,
-        inputs_kv: ArrayLike | None = None,
+        inputs_kv: ArrayLike | KVCache | None = None,
         mask: masks.Mask | ArrayLike | None = None,
         deterministic: bool | None = None,
         dropout_rng: jax.Array | None = None,
@@ -90,10 +90,14 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
             if inputs_k is not None or inputs_v is not None:
                 raise ValueError("Got inputs_kv as well as inputs_k or inputs_v. Leave it out.")
             inputs_k = inputs_kv
-        cache = self._read_cache() if self.decode else None
-        call, (x_q, x_k, x_v) = core.check_call(locals(), decode=cache is not None)
-        projected = self._project(x_q, x_k, x_v)
-        dtype, norms = core.compute_dtype(self.dtype, projected), self._norms()
+        decode = self.decode and not isinstance(inputs_k, KVCache)
+        cache = self._read_cache() if decode else None
+        call, inputs = core.check_call(locals(), decode=cache is not None)
+        features = inputs[0].shape[-1]
+        head_dim = checks.head_dim(self.qkv_features or features, self.num_heads, self.num_kv_heads)
+        checks.memory_heads(call.memory, self.num_kv_heads or self.num_heads, head_dim)
+        projected = self._project(dict(zip(("query", "key", "value"), inputs)), head_dim)
+        dtype, norms = core.compute_dtype(self.dtype, projected, call.memory), self._norms()
         prepared = core.prepare(projected, call, cache, norms=norms, rope=self.rope, dtype=dtype)
 
         shape = (self.num_heads,), self.param_dtype
@@ -104,11 +108,11 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
             rng = self.make_rng("dropout") if dropout_rng is None else dropout_rng
         options = core.options_of(self, call, sinks, rng)
         output, cache = core.run(prepared, call, cache, options, self._hooks(sow_weights))
-        if self.decode:
+        if decode:
             # As in Flax, the call that finds no cache makes an empty one, and attends without it.
             self.put_variable(*_CACHE, self._new_cache(prepared[1]) if cache is None else cache)
         return self._dense(
-            features=self.out_features or x_q.shape[-1],
+            features=self.out_features or features,
             axis=(-2, -1),
             kernel_init=self.out_kernel_init or self.kernel_init,
             bias_init=self.out_bias_init or self.bias_init,
@@ -116,6 +120,37 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
             dot_general_cls=self.out_dot_general_cls,
             name="out",
         )(output)
+
+    @nn.compact
+    def project_kv(
+        self,
+        inputs_k: ArrayLike,
+        inputs_v: ArrayLike | None = None,
+        *,
+        valid: ArrayLike | None = None,
+        dtype: DTypeLike | None = None,
+        **options: Unpack[core.StorageOptions],
+    ) -> KVCache:
+        """Projects an encoder's output once, for any number of calls to take as `inputs_k`.
+
+        The arguments are those of `maskattn.MultiHeadAttention.project_kv`.
+        """
+        inputs = core.check_kv(inputs_k, inputs_v, valid)
+        # The default width is the queries', which are not here, so the parameters have to say it.
+        if self.qkv_features is None and self.has_variable("params", "key"):
+            head_dim = nn.unbox(self.get_variable("params", "key"))["kernel"].shape[-1]
+        else:
+            features = self.qkv_features or inputs[0].shape[-1]
+            head_dim = checks.head_dim(features, self.num_heads, self.num_kv_heads)
+        projected = self._project(dict(zip(("key", "value"), inputs)), head_dim)
+        return core.store_kv(
+            projected,
+            valid,
+            dict(options, dtype=dtype),
+            norm=self._norms()[1],
+            rope=self.rope,
+            dtype=core.compute_dtype(self.dtype, projected),
+        )
 
     # The helpers are `nowrap` so that they stay out of name stacks and `capture_intermediates`.
 
@@ -130,10 +165,9 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
         )
 
     @nn.nowrap
-    def _project(self, x_q: jax.Array, x_k: jax.Array, x_v: jax.Array) -> core.Heads:
-        features = self.qkv_features or x_q.shape[-1]
-        head_dim = checks.head_dim(features, self.num_heads, self.num_kv_heads)
-        kv_features = (self.num_kv_heads or self.num_heads, head_dim)
+    def _project(self, inputs: Mapping[str, jax.Array], head_dim: int) -> core.Heads:
+        """Applies the projection of each name to its input."""
+        kv_heads = self.num_kv_heads or self.num_heads
         dense = functools.partial(
             self._dense,
             kernel_init=self.kernel_init,
@@ -141,10 +175,11 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
             dot_general=self.qkv_dot_general,
             dot_general_cls=self.qkv_dot_general_cls,
         )
-        return (
-            dense(features=(self.num_heads, head_dim), name="query")(x_q),
-            dense(features=kv_features, name="key")(x_k),
-            dense(features=kv_features, name="value")(x_v),
+        return tuple(
+            dense(features=(self.num_heads if name == "query" else kv_heads, head_dim), name=name)(
+                x
+            )
+            for name, x in inputs.items()
         )
 
     @nn.nowrap

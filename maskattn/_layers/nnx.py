@@ -136,7 +136,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
     def __call__(  # type: ignore[override]
         self,
         inputs_q: ArrayLike,
-        inputs_k: ArrayLike | None = None,
+        inputs_k: ArrayLike | KVCache | None = None,
         inputs_v: ArrayLike | None = None,
         *,
         mask: masks.Mask | ArrayLike | None = None,
@@ -157,6 +157,8 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         """Attends from `inputs_q [..., T, features]`. The arguments are Flax's, and the following.
 
         Args:
+            inputs_k: may be what `project_kv` returned. The layer then leaves its own cache alone,
+                whatever `decode` says, and `valid` and `input_positions` describe only the queries.
             mask: a `masks.Mask`, or an array as in Flax. While decoding, key `j` is cache slot `j`.
             decode: appends any number of tokens to the cache, and attends over it.
             sow_weights: stores the dense weights, and so uses the reference implementation.
@@ -169,22 +171,13 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             causal_step: while decoding, adds `masks.causal()` to a mask that does not name it.
                 False leaves the order to `mask` and `is_causal`, as it is without a cache.
         """
-        decode = _flag("decode", decode, self.decode)
-        call, (x_q, x_k, x_v) = core.check_call(locals(), decode)
-        for name, x in dict(inputs_q=x_q, inputs_k=x_k, inputs_v=x_v).items():
-            size = "in_features" if name == "inputs_q" else "in_kv_features"
-            if x.shape[-1] != (wanted := getattr(self, size)):
-                raise ValueError(f"{name} must have {size}={wanted} features, but got {x.shape}.")
-        projected = (
-            self.query(x_q, out_sharding=qkv_sharding),
-            self.key(x_k, out_sharding=qkv_sharding),
-            self.value(x_v, out_sharding=qkv_sharding),
-        )
-        dtype = core.compute_dtype(self.dtype, projected)
+        decode = not isinstance(inputs_k, KVCache) and _flag("decode", decode, self.decode)
+        call, inputs = core.check_call(locals(), decode)
+        checks.memory_heads(call.memory, self.num_kv_heads, self.head_dim)
+        projected = self._project(dict(zip(("query", "key", "value"), inputs)), qkv_sharding)
+        dtype = core.compute_dtype(self.dtype, projected, call.memory)
         cache = self._read_cache(dtype) if decode else None
-        own_norms = self.query_norm, self.key_norm
-        norms = (self.query_ln, self.key_ln) if self.normalize_qk else own_norms
-        rope = _adapt_flax_rope(self.rope) if isinstance(self.rope, nnx.RoPE) else self.rope
+        norms, rope = self._norms(), self._rope()
         prepared = core.prepare(projected, call, cache, norms=norms, rope=rope, dtype=dtype)
 
         sinks = None if self.sinks is None else self.sinks[...]
@@ -196,6 +189,40 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             is_open = jax.typeof(before).weak_type and before.dtype == cache.key.dtype
             self.cache.set_value(_weakly_typed(cache) if is_open else cache)
         return self.out(output, out_sharding=out_sharding)
+
+    def project_kv(
+        self,
+        inputs_k: ArrayLike,
+        inputs_v: ArrayLike | None = None,
+        *,
+        valid: ArrayLike | None = None,
+        qkv_sharding: NamedSharding | PartitionSpec | None = None,
+        dtype: DTypeLike | None = None,
+        **options: Unpack[core.StorageOptions],
+    ) -> KVCache:
+        """Projects an encoder's output once, for any number of calls to take as `inputs_k`.
+
+        Args:
+            inputs_k: `[..., S, features]`.
+            inputs_v: the same shape; `inputs_k` by default.
+            valid: `[..., S]`, True or 1 for real tokens. No call sees the others.
+            qkv_sharding: as in the call.
+            dtype: the layer's compute dtype by default; or `jnp.float8_e4m3fn` or `jnp.int8`.
+            **options: `key_scale`, `value_scale` and `sharding`, as in `KVCache.create`.
+
+        Returns:
+            The keys, after `key_norm` and `rope`, and the values. Token `s` has slot `s`.
+        """
+        inputs = core.check_kv(inputs_k, inputs_v, valid)
+        projected = self._project(dict(zip(("key", "value"), inputs)), qkv_sharding)
+        return core.store_kv(
+            projected,
+            valid,
+            dict(options, dtype=dtype),
+            norm=self._norms()[1],
+            rope=self._rope(),
+            dtype=core.compute_dtype(self.dtype, projected),
+        )
 
     def init_cache(  # type: ignore[override]
         self,
@@ -255,6 +282,26 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
                 f" its cache of batch shape {cache.lengths.shape} and capacity {cache.capacity}."
                 " Call init_cache for a new one."
             )
+
+    def _project(
+        self, inputs: Mapping[str, jax.Array], sharding: NamedSharding | PartitionSpec | None
+    ) -> core.Heads:
+        """Applies the projection of each name to its input."""
+        for name, x in inputs.items():
+            size = "in_features" if name == "query" else "in_kv_features"
+            if x.shape[-1] != (wanted := getattr(self, size)):
+                raise ValueError(
+                    f"inputs_{name[0]} must have {size}={wanted} features, but got {x.shape}."
+                )
+        return tuple(getattr(self, name)(x, out_sharding=sharding) for name, x in inputs.items())
+
+    def _norms(self) -> tuple[core.Transform | None, core.Transform | None]:
+        if self.normalize_qk:
+            return self.query_ln, self.key_ln
+        return self.query_norm, self.key_norm
+
+    def _rope(self) -> core.Rope | None:
+        return _adapt_flax_rope(self.rope) if isinstance(self.rope, nnx.RoPE) else self.rope
 
     def _read_cache(self, dtype: jnp.dtype) -> KVCache:
         if self.cache is None:

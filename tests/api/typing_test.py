@@ -42,6 +42,7 @@ _OTHERS = [
     "maskattn.KVCache.create(1, 1, 1, 1, window",
     "layer(x, query_offset",
     "layer.init_cache((1, 1), window",
+    "layer.project_kv(x, key_scale",
     "self_attention(x, query_offset",
 ]
 
