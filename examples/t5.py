@@ -2,11 +2,17 @@
 
     pip install ".[examples]"
     python examples/t5.py
+    python examples/t5.py --translate
 
 It compares the logits, and the gradients of both tables of relative biases, on "xla" in full
 float32 and on the GPU kernels. Without a GPU those are the H100's, interpreted.
+
+`--translate` instead decodes greedily with the NNX layer, which projects the encoder's keys and
+values once, and compares the tokens.
 """
 
+import argparse
+import functools
 import sys
 from typing import Any
 
@@ -15,6 +21,7 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 import transformers
+from flax import nnx
 
 import maskattn
 from maskattn import masks, scores
@@ -35,6 +42,12 @@ PAIRS = (
         " insisted on its being received.",
     ),
 )
+SENTENCES = (
+    "translate English to German: The house is wonderful.",
+    "translate English to French: We walked along the river until it was too dark to see the path.",
+    "translate English to Romanian: Where is the nearest railway station?",
+)
+MOST_TOKENS = 48
 TABLE = "{}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
 STACKS = "encoder", "decoder"
 # For the logits and the gradients, as shares of their largest magnitude. The gradients are sums
@@ -52,10 +65,18 @@ def relative_score(embedding: jax.Array, reach: int, *, bidirectional: bool) -> 
     return scores.relative(embedding[bucket + count * (ahead > 0)].T, left=reach)
 
 
+def rms_norm(weights: Any, epsilon: float, x: jax.Array, name: str) -> jax.Array:
+    variance = (x * x).mean(-1, keepdims=True) + epsilon
+    return x * jax.lax.rsqrt(variance) * weights[f"{name}layer_norm.weight"]
+
+
+def feed_forward(weights: Any, x: jax.Array, name: str) -> jax.Array:
+    up, down = (weights[f"{name}DenseReluDense.{w}.weight"] for w in ("wi", "wo"))
+    return jax.nn.relu(x @ up.T) @ down.T
+
+
 def logits_of(tables: Any, weights: Any, batch: Any, config: Any, **options: Any) -> jax.Array:
-    def norm(x: jax.Array, name: str) -> jax.Array:
-        variance = (x * x).mean(-1, keepdims=True) + config.layer_norm_epsilon
-        return x * jax.lax.rsqrt(variance) * weights[f"{name}layer_norm.weight"]
+    norm = functools.partial(rms_norm, weights, config.layer_norm_epsilon)
 
     def attend(x: jax.Array, memory: jax.Array, name: str, **keywords: Any) -> jax.Array:
         q, k, v = (
@@ -76,8 +97,7 @@ def logits_of(tables: Any, weights: Any, batch: Any, config: Any, **options: Any
             if memory is not None:
                 x += attend(norm(x, layer + "1."), memory, layer + "1.EncDecAttention", mask=source)
             layer += "1." if memory is None else "2."
-            up, down = (weights[f"{layer}DenseReluDense.{w}.weight"] for w in ("wi", "wo"))
-            x += jax.nn.relu(norm(x, layer) @ up.T) @ down.T
+            x += feed_forward(weights, norm(x, layer), layer)
         return norm(x, f"{name}.final_")
 
     x = stack("decoder", batch["decoder_input_ids"], stack("encoder", batch["input_ids"], None))
@@ -95,13 +115,96 @@ def ours(weights: Any, batch: Any, config: Any, **options: Any) -> dict[str, np.
     return jax.device_get(dict(gradients, logits=logits))
 
 
+class Stack(nnx.Module):
+    """T5's encoder or decoder, on maskattn's layer. `weights` has the parameters outside those."""
+
+    def __init__(self, name: str, weights: Any, config: Any) -> None:
+        self.name, self.epsilon = name, config.layer_norm_epsilon
+        reach, is_encoder = config.relative_attention_max_distance, name == "encoder"
+        score = relative_score(weights[TABLE.format(name)], reach, bidirectional=is_encoder)
+
+        def layer(path: str, **settings: Any) -> maskattn.MultiHeadAttention:
+            sizes = config.num_heads, config.d_model, config.num_heads * config.d_kv
+            made = maskattn.MultiHeadAttention(
+                *sizes, use_bias=False, scale=1.0, rngs=nnx.Rngs(0), **settings
+            )
+            for part, letter in zip((made.query, made.key, made.value, made.out), "qkvo"):
+                kernel = weights[f"{name}.block.{path}.{letter}.weight"].T
+                part.kernel[...] = jnp.asarray(kernel).reshape(part.kernel.shape)
+            return made
+
+        blocks, own = range(config.num_layers), dict(score=score, decode=not is_encoder)
+        self.own = nnx.List(layer(f"{i}.layer.0.SelfAttention", **own) for i in blocks)
+        self.cross = nnx.List(
+            layer(f"{i}.layer.1.EncDecAttention") for i in blocks if not is_encoder
+        )
+
+    def __call__(self, weights: Any, tokens: Any, memories: Any = (), **call: Any) -> jax.Array:
+        x = weights["shared.weight"][tokens]
+        norm = functools.partial(rms_norm, weights, self.epsilon)
+        for block, own in enumerate(self.own):
+            path = f"{self.name}.block.{block}.layer."
+            x += own(norm(x, path + "0."), **call)
+            if memories:
+                x += self.cross[block](norm(x, path + "1."), memories[block])
+            path += "2." if memories else "1."
+            x += feed_forward(weights, norm(x, path), path)
+        return norm(x, f"{self.name}.final_")
+
+
+@nnx.jit
+def encode(encoder: Stack, decoder: Stack, weights: Any, tokens: Any, valid: Any) -> Any:
+    """Each decoder layer's keys and values of the sources."""
+    encoded = encoder(weights, tokens, valid=valid)
+    return [layer.project_kv(encoded, valid=valid) for layer in decoder.cross]
+
+
+@nnx.jit
+def next_token(decoder: Stack, weights: Any, token: Any, memories: Any) -> jax.Array:
+    x = decoder(weights, token[:, None], memories)
+    return (x[:, 0] @ weights["shared.weight"].T).argmax(-1)
+
+
+def translate(model: Any, tokenizer: Any) -> bool:
+    """Translates the sentences as one padded batch. `transformers` gets each alone."""
+    config, weights = model.config, {n: x.numpy() for n, x in model.state_dict().items()}
+    encoder, decoder = (Stack(name, weights, config) for name in STACKS)
+    weights = jax.device_put({n: x for n, x in weights.items() if "Attention" not in n})
+    for layer in decoder.own:
+        layer.init_cache((len(SENTENCES), MOST_TOKENS, config.d_model))
+    sources = tokenizer(list(SENTENCES), padding=True, return_tensors="np")
+    memories = encode(encoder, decoder, weights, sources["input_ids"], sources["attention_mask"])
+    steps = [np.full(len(SENTENCES), config.decoder_start_token_id, np.int32)]
+    while len(steps) <= MOST_TOKENS and not np.equal(steps, config.eos_token_id).any(0).all():
+        steps.append(np.asarray(next_token(decoder, weights, steps[-1], memories)))
+
+    agreed = True
+    for sentence, found in zip(SENTENCES, np.transpose(steps).tolist()):
+        if config.eos_token_id in found:
+            found = found[: found.index(config.eos_token_id) + 1]
+        source = tokenizer(sentence, return_tensors="pt")
+        greedy = dict(max_new_tokens=MOST_TOKENS, num_beams=1, do_sample=False)
+        same = found == model.generate(**source, **greedy)[0].tolist()
+        agreed &= same
+        print(f"{sentence}\n  {tokenizer.decode(found, skip_special_tokens=True)}")
+        print(
+            f"  {len(found) - 1} tokens, {'the same as' if same else 'NOT'} those of transformers"
+        )
+    return agreed
+
+
 def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--translate", action="store_true")
+    arguments = parser.parse_args()
     # A GPU would otherwise multiply float32 with 10 bits of mantissa in the dense layers.
     jax.config.update("jax_default_matmul_precision", "highest")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     model: Any = transformers.AutoModelForSeq2SeqLM.from_pretrained(MODEL, dtype=torch.float32)
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(MODEL)
+    if arguments.translate:
+        return 0 if translate(model, tokenizer) else 1
     sources, targets = map(list, zip(*PAIRS))
     given = dict(tokenizer(sources, text_target=targets, padding=True, return_tensors="pt"))
     given["labels"][given["labels"] == tokenizer.pad_token_id] = -100

@@ -33,6 +33,11 @@ class ExamplesTest(parameterized.TestCase):
         output = self.run_example("t5.py")
         self.assertEqual(output.count(": agrees with transformers"), 2, output)
 
+    def test_t5_translates_with_the_tokens_of_transformers(self):
+        output = self.run_example("t5.py", "--translate")
+        self.assertIn("Das Haus ist wunderbar.", output)
+        self.assertEqual(output.count("the same as those of transformers"), 3, output)
+
     def test_generate_has_the_tokens_of_transformers(self):
         output = self.run_example("generate.py", "--new-tokens", "16")
         self.assertRegex(output, r"pages reused: [1-9].*compilations: 1,.*and decoding: [1-9]")
