@@ -22,7 +22,7 @@ from maskattn._problem.coordinates import MAX_OFFSET
 from maskattn._problem.scores import Scores, as_scores
 from maskattn._sharding import explicit
 
-# Q, K and V, each `[..., length, heads, D]`. Q alone, in a call that is given `project_kv`'s result.
+# Q, K and V, each `[..., length, heads, D]`, or those of them that a call projects.
 type Heads = tuple[jax.Array, ...]
 type Transform = Callable[[jax.Array], jax.Array]
 type Rope = Callable[[jax.Array, jax.Array], jax.Array]

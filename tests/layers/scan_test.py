@@ -28,14 +28,14 @@ def recipe(graph):
 
 
 def stack(heads, features, capacity=None, **settings):
-    def make(seed):
-        rngs = nnx.Rngs(seed)
+    def make(key):
+        rngs = nnx.Rngs(key)
         layer = maskattn.MultiHeadAttention(heads, features, num_kv_heads=2, rngs=rngs, **settings)
         if capacity is not None:
             layer.init_cache((4, capacity, features), layer.param_dtype)
         return layer
 
-    return nnx.vmap(make)(jnp.arange(LAYERS))
+    return nnx.vmap(make)(jax.random.split(jax.random.key(0), LAYERS))
 
 
 def sliced_step(graph, stacked, caches, x):
