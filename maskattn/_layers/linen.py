@@ -1,5 +1,6 @@
 """The Linen layers."""
 
+import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict, Unpack
@@ -45,7 +46,8 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
     key_norm: core.Transform | None = None
     rope: core.Rope | None = None
     cache_options: Mapping[str, object] | None = None
-    score: Scores = None
+    # By keyword only, so that `parent` and `name` keep their released places.
+    score: Scores = dataclasses.field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         attention_fn.refuse_foreign(self.attention_fn)
