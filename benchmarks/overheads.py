@@ -125,8 +125,12 @@ def _attend(features: tuple[str, ...], data: dict[str, jax.Array], *arrays: jax.
         padding=lambda x: masks.padding(key=x), segments=masks.segments, dense=masks.dense
     )
     parts = [makers[name](x) for name, x in data.items() if name in makers]
+    query, key, value, *bias = arrays
     return maskattn.dot_product_attention(
-        *arrays,
+        query,
+        key,
+        value,
+        bias[0] if bias else None,
         mask=functools.reduce(operator.and_, parts) if parts else None,
         is_causal="causal" in features,
         local_window_size=(511, 0) if "window" in features else None,

@@ -72,9 +72,9 @@ class Trial:
 
     def invite(self, peer: peers.Peer) -> None:
         """Enters a peer, or notes why it cannot take part."""
-        masking, inputs = self.case.masking(), self.case.abstract_inputs()
+        masking, (query, key, value) = self.case.masking(), self.case.abstract_inputs()
         try:
-            if reason := peer.why_not(*inputs, masking, gradient=True):
+            if reason := peer.why_not(query, key, value, masking, gradient=True):
                 self.absent[peer.name] = reason
             else:
                 self.enter(peer.name, peer, masking)

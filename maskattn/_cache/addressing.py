@@ -159,7 +159,8 @@ def warn_if_padding_counts(
     """
     if real is None or real.shape[-1] < 2:
         return
-    names = dict.fromkeys(filter(None, map(_counts_from_first_slot, (*parts(mask), *scores))))
+    counted = (*map(_counts_from_first_slot, parts(mask)), *map(_counts_from_first_slot, scores))
+    names = dict.fromkeys(filter(None, counted))
     has_distances |= any(isinstance(part, _masks.Window | Function) for part in parts(mask))
     if not names and not has_distances:
         return

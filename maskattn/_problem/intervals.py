@@ -29,7 +29,8 @@ class Interval(NamedTuple):
 
     @staticmethod
     def anything(dtype: np.dtype) -> "Interval":
-        ends = (False, True) if dtype == np.bool_ else np.int32([INT32.min, INT32.max])
+        ends = np.array((0, 1) if dtype == np.bool_ else (INT32.min, INT32.max))
+        ends = ends.astype(bool if dtype == np.bool_ else np.int32)
         return Interval(*map(jnp.asarray, ends))
 
     @staticmethod

@@ -86,8 +86,11 @@ class Scoring:
         weights = base.weights(scored.scores, normaliser)
         return _hide(normaliser != jnp.inf if self.is_singular else None, weights, 0)
 
-    def drop(self, tile: Tile, weights: jax.Array) -> jax.Array:
-        return weights if self.dropout is None else _hide(self.dropout.kept(tile), weights, 0)
+    def drop(self, tile: Tile, weights: jax.Array, kept: jax.Array | None = None) -> jax.Array:
+        """`kept` is for a caller that has `Dropout.kept` already."""
+        if self.dropout is None:
+            return weights
+        return _hide(self.dropout.kept(tile) if kept is None else kept, weights, 0)
 
     def backward(
         self,
@@ -97,6 +100,7 @@ class Scoring:
         d_weights: jax.Array,
         delta: jax.Array,
         wanted: Sequence[int],
+        kept: jax.Array | None = None,
     ) -> tuple[jax.Array, dict[int, Share]]:
         """The cotangent of the dots, and each pair's share in the gradients that are `wanted`.
 
@@ -104,7 +108,7 @@ class Scoring:
         through the arrays of the terms. Hidden pairs are selected away, not multiplied away:
         theirs may be infinite or NaN.
         """
-        d = weights * (times(self.drop(tile, d_weights), self.dropout_gain) - delta)
+        d = weights * (times(self.drop(tile, d_weights, kept), self.dropout_gain) - delta)
         shares: list = []
         for step in reversed(scored.steps):
             d, own = step.pullback(d)

@@ -91,7 +91,7 @@ class Scratch:
 class Consumer(NamedTuple):
     """What one consumer has of a work item. It sums one `part` of the features of dK and dV."""
 
-    index: Index
+    number: Index
     part: Index
     own: RegisterTile  # Its keys and queries, counted within a tile.
     scratch: Scratch
@@ -231,7 +231,9 @@ class KeyGradients(Kernel[Inputs, Results, Scratch]):
                 slot = pipe.wait(query, n)
                 queries, tile = Factors(scratch.query.buffer[slot], cotangents), divided(whole)
                 loads = (own_part(x.T, own).load for x in pairs.wait(pipe, by_pair, n))
-                tile = dataclasses.replace(tile, streamed=tuple(loads))
+                # What depends on the keys alone is worked out anew, and so holds no registers.
+                first = tile.start[0] + opaque_zero(n), tile.start[1]
+                tile = dataclasses.replace(tile, start=first, streamed=tuple(loads))
                 factors = me.keys(n), queries.cut(own.start[1], own.shape[1])
                 statistic = lambda which: self._statistic(me, slot, tile.start[1], which)
                 wanted = [*results.pairs, *results.sums, *results.tables]
@@ -254,9 +256,9 @@ class KeyGradients(Kernel[Inputs, Results, Scratch]):
     def _epilogue(self, me: Consumer, sums: Sums, at: tuple[Index, ...], unit: Index) -> None:
         results = me.results
         buffers = self.staging(me.scratch, results.d_key.data.dtype) or (None, None)
-        for result, x, buffer in zip((results.d_key, results.d_value), sums, buffers):
+        for result, x, buffer in zip((results.d_key, results.d_value), sums[:2], buffers):
             result.store(
-                at, unit, x, None if buffer is None else buffer[me.index], me.part * x.shape[1]
+                at, unit, x, None if buffer is None else buffer[me.number], me.part * x.shape[1]
             )
         for k, x in sums.terms.items():
             compat.store_scattered(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -120,7 +121,7 @@ class QueryGradients(Kernel[Inputs, Results, tuple[Stages, ...]]):
             pattern, scoring, held = mine.hold(
                 (operands.pattern, operands.scoring, inputs.statistics)
             )
-            statistic = lambda which: mine.read(held[which])
+            statistic = lambda which: cast(jax.Array, mine.read(held[which]))
 
             def step(n: jax.Array, pattern: Pattern | None, carry: _Sums) -> _Sums:
                 (d_query, sums), tile = carry, mine.at_column(steps.column(n) * mine.shape[1])

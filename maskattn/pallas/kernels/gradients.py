@@ -6,7 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
+from jax import lax
 
+from maskattn._base.arrays import negate
 from maskattn._problem.patterns import Pattern
 from maskattn._problem.scoring import Scoring
 from maskattn._problem.tile import Share
@@ -54,10 +57,15 @@ def tile_gradients(
         d_weights.add(rows.weighted, columns.weighted.T)
         scored = scoring.score(tile, dots.read(), pattern, base)
         weights = scoring.weights(scored, statistic(0), base)
+        kept = None
+        if scoring.dropout is not None:  # Dropout travels in the weights' signs: flags would spill.
+            signed = jnp.where(scoring.dropout.kept(tile), weights, -weights)
+            signed = lax.optimization_barrier(signed)
+            weights, kept = jnp.abs(signed), negate(signed <= 0)
         d_dots, shares = scoring.backward(
-            tile, scored, weights, d_weights.read(), statistic(1), wanted
+            tile, scored, weights, d_weights.read(), statistic(1), wanted, kept
         )
-        weights = scoring.drop(tile, weights)
+        weights = scoring.drop(tile, weights, kept)
         sums = add_shares(shares)
         return TileGradients(split.parts(weights, dtype), split.parts(d_dots, dtype), sums)
 

@@ -71,7 +71,8 @@ class Tensor:
     def window(self, at: tuple[Index, ...], head: Index, feature: Index, size: Shape) -> Ref:
         """A block of tokens and features, from the token with the index `at`."""
         *outer, length, _, features = self.shape
-        entry, first = 0, at[-1]
+        entry: Index = 0
+        first = at[-1]
         for index, count in zip(broadcast_index(at, outer), outer, strict=True):
             entry = entry * count + index
         if len(self.data.shape) == 2:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -50,7 +51,7 @@ class Operands:
     ) -> Operands:
         tiled = problem.tiled(grid)
         plan = schedule.plan(tiled.pattern, tiled.coordinates, key_major=key_major)
-        parts = (
+        parts: tuple[Any, ...] = (
             tiled.coordinates,
             tiled.pattern,
             tiled.whole_scoring,

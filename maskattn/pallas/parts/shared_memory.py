@@ -68,7 +68,8 @@ class Buffer:
 
     def overlaid(self, *others: Buffer) -> Buffer:
         """With other buffers in the same memory, whose slots have as many bytes. See `overlay`."""
-        views, placed = [], []
+        views: list[Ref] = []
+        placed = []
         for buffer in self, *others:
             placed.append(dataclasses.replace(buffer, ref=None, view=len(views)))
             views += buffer.ref.refs if buffer.has_panels else [buffer.ref]

@@ -127,11 +127,11 @@ class WgmmaKeyGradients(KeyGradients):
         """Adds this consumer's half of a tile of dQ, and returns `meanwhile()`."""
         scratch, result, (rows, features) = me.scratch, me.results.d_query, self._d_query_shape
         assert scratch.d_dots is not None and scratch.staging is not None and result is not None
-        row, first = (me.index * rows, 0) if rows < tile.shape[1] else (0, me.index * features)
+        row, first = (me.number * rows, 0) if rows < tile.shape[1] else (0, me.number * features)
         at, head, staging = (
             (*tile.owner[:-1], tile.start[1] + row),
             tile.owner[-1],
-            scratch.staging[me.index],
+            scratch.staging[me.number],
         )
         d_dots = scratch.d_dots[me.pipe.parity(n)].T.cut(0, row, rows)
         all_keys, width = scratch.key.buffer[opaque_zero(n)], staging.shape[1]
