@@ -76,6 +76,12 @@ class TilesTest(parameterized.TestCase):
                 needed += [launch.shared_bytes(kernel.scratch()) for kernel in chosen]
         self.assertLessEqual(max(needed), gpu.Gpu.named(arch).shared_bytes)
 
+    @parameterized.product(variant=kernel_variants.ALL, size=(24, 96, 160, 192, 216))
+    @pytest.mark.slow
+    def test_head_sizes_that_are_no_power_of_two(self, variant, size):
+        case = Case(70, 70, N=1, K=1, Dk=size, Dv=size, mask=lambda _: twins.causal())
+        check(variant.implementation(), case)
+
     @parameterized.parameters(
         (kernel_variants.SM90, (64, 32, 1), (64, 64, 1)),
         (kernel_variants.SM90, (128, 64, 3), (64, 128, 3)),

@@ -60,9 +60,9 @@ class WgmmaKeyGradients(KeyGradients):
 
     def d_query_staging(self) -> Buffer:
         """Several panels would each keep their addresses in registers, which dK and dV need."""
-        features = next(
-            n for n in divisors(self._d_query_shape[1], _STAGED_FEATURES) if n % 16 == 0
-        )
+        half = self._d_query_shape[1]
+        strip = math.gcd(half, _STAGED_FEATURES)  # K can be cut at multiples of this.
+        features = next(n for n in divisors(half, _STAGED_FEATURES) if n % strip == 0)
         panels = self.shapes.clips_queries and 4 * features <= WIDEST
         return Buffer.of((2, ROWS, features), jnp.float32, features, panels=panels)
 
