@@ -295,6 +295,7 @@ def _loss(implementation, x):
 _FORWARD_MODE = dict(
     jvp=lambda f, x: jax.jvp(f, (x,), (x,))[1],
     jacfwd=lambda f, x: jax.jacfwd(f)(x),
+    vmap_and_remat=lambda f, x: jax.jvp(jax.vmap(jax.checkpoint(f)), (x[None],), (x[None],))[1],
     linearize=lambda f, x: jax.linearize(f, x)[1](x),
     transposed_vmap=lambda f, x: jax.linear_transpose(
         jax.vmap(jax.linearize(f, x)[1]), jnp.stack([x, x])
@@ -311,10 +312,13 @@ _OTHER_DERIVATIVES = dict(
 
 class DerivativeTest(parameterized.TestCase):
     @parameterized.named_parameters(*_FORWARD_MODE.items())
+    @pytest.mark.long
     def test_forward_mode(self, derivative):
         x = np.linspace(-1, 1, 8, dtype=np.float32)
         of = lambda name: functools.partial(derivative, functools.partial(_loss, name))
-        np.testing.assert_allclose(jax.jit(of("xla"))(x), jax.jit(of("reference"))(x), atol=1e-5)
+        wanted = jax.jit(of("reference"))(x)
+        for transform in jax.jit, lambda fn: fn:
+            np.testing.assert_allclose(transform(of("xla"))(x), wanted, atol=1e-5)
 
     def test_jacfwd_copies_no_keys_for_its_members(self):
         def by_query(q, k):
