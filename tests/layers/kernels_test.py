@@ -89,7 +89,8 @@ class CompiledStepTest(parameterized.TestCase):
         ("h100", dict(head_dim=128, cache_dtype="float8_e4m3fn")),
         ("h100", dict(head_dim=128, window=8192)),
         ("a100", dict(head_dim=128)),
-        ("a100", dict(head_dim=128, cache_dtype="int8")),
+        # As many bytes as the last, since about 4 MiB of scratch come with any capacity.
+        ("a100", dict(head_dim=128, cache_dtype="int8", capacity=16384)),
     )
     @pytest.mark.slow
     def test_other_cards_and_caches(self, target, shape):

@@ -175,6 +175,36 @@ class CacheTest(parameterized.TestCase):
     def test_other_caches(self, kind, options):
         self._check(kind, **options)
 
+    @parameterized.parameters("explicit", "auto")
+    @pytest.mark.slow
+    def test_all_heads_agree_on_what_int8_refuses(self, kind):
+        query, key = (_RNG.normal(size=(4, n, 2, 8)).astype(np.float32) for n in (1, 16))
+        key[1, -1, 1, 0] = np.nan
+        options = dict(dtype=jnp.int8, key_scale=0.05, value_scale=0.05)
+        create = functools.partial(maskattn.KVCache.create, 4, 24, 2, 8, **options)
+        wanted, _ = jax.jit(_prefill_and_step)(create(), query, key, key, VALID)
+        mesh = make_mesh(2, 2, kind)
+        arrays = put((query, key, key), mesh, HEADS)
+        cache, valid = create(sharding=arrays[1].sharding), put(VALID, mesh, P("x"))
+        (output, cache), _ = harness.run(_prefill_and_step, mesh, cache, *arrays, valid)
+        self.assertEqual(cache.overflowed.tolist(), [False, True, False, False])
+        np.testing.assert_allclose(output, wanted, atol=1e-5)
+
+    @parameterized.parameters("explicit", "auto")
+    @pytest.mark.slow
+    def test_an_encoders_cache_follows_the_batch(self, kind):
+        layer = maskattn.MultiHeadAttention(4, 16, decode=False, rngs=nnx.Rngs(0))
+        graph, parameters = jax.device_get(nnx.split(layer))
+
+        def cross(x, valid):
+            layer = nnx.merge(graph, parameters, copy=True)
+            return layer(x[:, :1], layer.project_kv(x, valid=valid))
+
+        mesh = make_mesh(2, 2, kind)
+        got, sent = harness.run(cross, mesh, *put((X, VALID), mesh, P("x")))
+        chex.assert_trees_all_close(got, jax.jit(cross)(X, VALID), atol=1e-5)
+        self.assertEmpty(sent)
+
 
 class ExampleTest(absltest.TestCase):
     def _train(self, data, context, steps):
