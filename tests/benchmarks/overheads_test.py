@@ -26,6 +26,7 @@ class OverheadsTest(parameterized.TestCase):
         self.assertLessEqual(call.scratch_over_query(), overheads.SCRATCH[call])
 
     @_each(overheads.NO_SPILLS)
+    @pytest.mark.lower_bound
     def test_no_spills(self, call):
         self.assertEqual(call.spill_bytes(), 0)
 
