@@ -154,7 +154,7 @@ PARTS = {
     "overheads": Part(
         "launches, scratch, spills and compile time",
         "compiler",
-        lambda _: {"overheads": overheads.figures},
+        lambda _: overheads.JOBS,
     ),
     "code": Part(
         "H100 and A100 code beside tokamax's",

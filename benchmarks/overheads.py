@@ -77,24 +77,38 @@ NO_SPILLS = (
 HMMA = {Call(_SHORT, ("causal",), target=target): 10 for target in ("a100", "rtx5090")}
 
 
-def figures() -> Iterator[list[Figure]]:
-    def figure(call: Call, name: str, value: float, unit: str, bound: float) -> list[Figure]:
-        return [Figure("compiled", str(call), name, value, unit, Target("<=", bound))]
-
+def launches() -> Iterator[list[Figure]]:
     for call, most in LAUNCHES.items():
-        yield figure(call, "launches", len(call.launches()), "", most)
+        yield _figure(call, "launches", len(call.launches()), "", most)
+
+
+def scratch() -> Iterator[list[Figure]]:
     for call, bound in SCRATCH.items():
-        yield figure(call, "scratch over Q's bytes", call.scratch_over_query(), "x", bound)
+        yield _figure(call, "scratch over Q's bytes", call.scratch_over_query(), "x", bound)
+
+
+def kernels() -> Iterator[list[Figure]]:
     for call in NO_SPILLS:
-        yield figure(call, "spills", call.spill_bytes(), "B", 0)
+        yield _figure(call, "spills", call.spill_bytes(), "B", 0)
     for call, most in HMMA.items():
-        yield figure(call, "HMMA a score, backward", call.backward_hmma_a_score(), "", most)
+        yield _figure(call, "HMMA a score, backward", call.backward_hmma_a_score(), "", most)
+
+
+def long_context() -> Iterator[list[Figure]]:
+    Call(_BERT, gradient=False).compile()  # The first in a process also loads the compiler.
     for features in ("causal",), ("causal", "segments"):
         short, long = (Call((1, 2**n, 8, 128), features) for n in (14, 20))
         seconds = short.compile()[1]
-        yield figure(long, "compile time over 2^14 tokens'", long.compile()[1] / seconds, "x", 1.5)
+        yield _figure(long, "compile time over 2^14 tokens'", long.compile()[1] / seconds, "x", 1.5)
         growth = long.scratch_over_query() / short.scratch_over_query()
-        yield figure(long, "scratch a token over 2^14 tokens'", growth, "x", 1.1)
+        yield _figure(long, "scratch a token over 2^14 tokens'", growth, "x", 1.1)
+
+
+JOBS = {"launches": launches, "scratch": scratch, "kernels": kernels, "long context": long_context}
+
+
+def _figure(call: Call, name: str, value: float, unit: str, bound: float) -> list[Figure]:
+    return [Figure("compiled", str(call), name, value, unit, Target("<=", bound))]
 
 
 def _compile(call: Call) -> tuple[offline.Report, float]:

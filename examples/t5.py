@@ -52,7 +52,7 @@ TABLE = "{}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
 STACKS = "encoder", "decoder"
 # For the logits and the gradients, as shares of their largest magnitude. The gradients are sums
 # that nearly cancel, in float32 on both sides. The kernels' float32 products have 14 bits.
-FLOAT32_TOLERANCES, KERNEL_TOLERANCES = (1e-5, 5e-4), (1e-4, 2e-3)
+FLOAT32_TOLERANCES, KERNEL_TOLERANCES = (1e-5, 1e-4), (1e-4, 2e-3)
 
 
 def relative_score(embedding: jax.Array, reach: int, *, bidirectional: bool) -> scores.Score:

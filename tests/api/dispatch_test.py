@@ -27,7 +27,9 @@ def arrays(dtype=jnp.bfloat16, head_size=64):
 def on(capability, version="cuda 13000", platform="gpu"):
     """Makes dispatch take the default device for this one."""
     client = types.SimpleNamespace(platform_version=version)
-    device = types.SimpleNamespace(platform=platform, client=client, compute_capability=capability)
+    device = types.SimpleNamespace(
+        platform=platform, client=client, compute_capability=capability, core_count=100
+    )
     return mock.patch.object(compat, "get_default_device", lambda: device)
 
 

@@ -231,9 +231,9 @@ class KeyGradients(Kernel[Inputs, Results, Scratch]):
                 slot = pipe.wait(query, n)
                 queries, tile = Factors(scratch.query.buffer[slot], cotangents), divided(whole)
                 loads = (own_part(x.T, own).load for x in pairs.wait(pipe, by_pair, n))
-                # What depends on the keys alone is worked out anew, and so holds no registers.
-                first = tile.start[0] + opaque_zero(n), tile.start[1]
-                tile = dataclasses.replace(tile, start=first, streamed=tuple(loads))
+                # Where registers are short, what depends on the keys alone is worked out anew.
+                first = tile.start[0] + (0 if self.shapes.is_plain else opaque_zero(n))
+                tile = dataclasses.replace(tile, start=(first, tile.start[1]), streamed=(*loads,))
                 factors = me.keys(n), queries.cut(own.start[1], own.shape[1])
                 statistic = lambda which: self._statistic(me, slot, tile.start[1], which)
                 wanted = [*results.pairs, *results.sums, *results.tables]

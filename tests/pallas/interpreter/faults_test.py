@@ -431,7 +431,7 @@ class FaultTest(parameterized.TestCase):
         np.testing.assert_array_equal(np.asarray(run(True)).view(X.dtype), X[0])
         with self.assert_faults("no commit_smem lies between them"):
             run(False)
-        with self.assertRaisesRegex(NotImplementedError, "differ in their rows of bytes"):
+        with self.assertRaisesRegex(NotImplementedError, "differ in the number or size"):
             run(True, other=(N // 2, N))
 
 
