@@ -32,16 +32,18 @@ class ExplainTest(parameterized.TestCase):
         found = explain(mask=mask, implementation=implementation)
         queries, keys = found.tile_shape
         dense = np.broadcast_to(mask.to_array(512, 512, batch_shape=(2,)), (2, 3, 512, 512))
-        dense = dense.reshape(2, 3, -1, queries, 512 // keys, keys)
-        wanted = dense.any((3, 5)).astype(int) + dense.all((3, 5))
+        rows, columns = np.arange(0, 512, queries), np.arange(0, 512, keys)
+        by_tile = lambda op: op.reduceat(op.reduceat(dense, rows, 2), columns, 3)
+        wanted = by_tile(np.logical_or).astype(int) + by_tile(np.logical_and)
         np.testing.assert_array_equal(found.tiles, wanted)
         counts = found.empty_tiles, found.partial_tiles, found.full_tiles
         self.assertSequenceEqual(counts, np.bincount(wanted.ravel(), minlength=3).tolist())
 
     def test_report_and_map(self):
         found = explain(is_causal=True, implementation=H100)
-        self.assertEqual(found.draw(), "+...\n#+..\n##+.\n###+")
-        self.assertContainsInOrder(["pallas", "4 x 4", "36 full, 24 partial, 36 empty"], str(found))
+        self.assertEqual(found.tile_shape, (192, 128))
+        self.assertEqual(found.draw(), "++..\n#++.\n###+")
+        self.assertContainsInOrder(["pallas", "3 x 4", "24 full, 30 partial, 18 empty"], str(found))
         with self.assertRaisesRegex(ValueError, "head must be below 3, got 3"):
             found.draw(head=3)
 

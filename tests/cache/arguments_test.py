@@ -148,7 +148,7 @@ class WarningTest(parameterized.TestCase):
         for valid, mask, message in (
             ([0, 1, 1], masks.chunked(2), "masks.chunked will count slots"),
             ([0, 1, 1], PREFIX_LM, "masks.prefix will count slots"),
-            ([1, 0, 1], masks.window(left=1, right=0), "windows and ALiBi count slots"),
+            ([1, 0, 1], masks.window(left=1, right=0), "windows, ALiBi and scores count slots"),
         ):
             with self.assertWarnsRegex(UserWarning, message):
                 trace(valid, mask)
