@@ -22,6 +22,7 @@ from maskattn._problem.patterns import Coverage, Pattern
 from maskattn._problem.ranges import Hull, Range
 from maskattn._problem.tile import ArrayTile, Tile
 
+_MAPPED = WORD  # A row of up to so many tiles is two words of bits, and not a list.
 _LISTED = 512  # Entries a row, at most. A row with more tiles lists them in groups.
 _TILES_A_PASS = 2**22  # A table is made a few rows at a time, once it has more tiles than this.
 _PARTIAL, _TOTAL, _GROUP, _HEADER = range(4)  # What a row of a table starts with.
@@ -93,7 +94,7 @@ class Table:
         """`owner` is an index on the batch axes and the head axis."""
         at = *broadcast_index(owner, self.rows.shape), row
         read = lambda n: self.rows[(*at, n)]
-        if self.columns <= WORD:
+        if self.columns <= _MAPPED:
             return _of_bits(read)
         partial, total = read(_PARTIAL), read(_TOTAL)
         if self.rows.shape[-1] - _HEADER == self.columns:
@@ -190,7 +191,7 @@ def _joined(found: Coverage, box: Shape | None) -> Coverage:
 def _listed(found: Coverage) -> jax.Array:
     """Rows of a `Table`."""
     columns = found.some.shape[-1]
-    if columns <= WORD:
+    if columns <= _MAPPED:
         wanted = jnp.arange(2)[:, None] == 1
         shown = found.some[..., None, :] & (found.full[..., None, :] == wanted)
         return (shown.astype(jnp.uint32) << jnp.arange(columns, dtype=jnp.uint32)).sum(

@@ -118,7 +118,7 @@ class LongSequenceTest(parameterized.TestCase):
                 joined = tile_kinds(problem)
             return tile_kinds(problem), tile_kinds(problem, key_major=True), joined, seen
 
-        limits = dict(_LISTED=listed, _TILES_A_PASS=80)
+        limits = dict(_MAPPED=0, _LISTED=listed, _TILES_A_PASS=80)
         with mock.patch.multiple(schedule, plan=schedule.plan.__wrapped__, **limits):
             results = run(np.zeros((2, 48, 1, 1)), np.zeros((2, 64, 1, 1)))
         by_query, by_key, joined, seen = jax.device_get(results)
