@@ -18,18 +18,20 @@ class Pallas:
       reproducible: Makes the backward pass bit-identical from run to run, and a decoding
         sequence's results independent of the rest of its batch. XLA's flags
         `--xla_gpu_deterministic_ops` and `--xla_gpu_exclude_nondeterministic_ops` do so too.
-      family: `"mma"` makes sm90 run the kernels of newer cards in place of its own, `"wgmma"`.
+      family: `"mma"` runs the kernels that serve every card, in place of sm90's `"wgmma"` or of
+        sm100's and sm103's `"tcgen05"`.
       forward_tiles: `(queries, keys, stages)`, in place of the forward pass's table entry.
       backward_tiles: The same for the backward pass.
-      persistent: On sm90, True launches one block a multiprocessor, which takes several work items,
-        and False one block an item. None chooses. The forward pass gives the same bits either way.
+      persistent: With `"wgmma"` and `"tcgen05"`, True launches one block a multiprocessor, which
+        takes several work items, and False one block an item. None chooses. The forward pass gives
+        the same bits either way.
     """
 
     arch: str | None = None
     interpret: bool = False
     _: dataclasses.KW_ONLY
     reproducible: bool = False
-    family: Literal["wgmma", "mma"] | None = None
+    family: Literal["tcgen05", "wgmma", "mma"] | None = None
     forward_tiles: tuple[int, int, int] | None = None
     backward_tiles: tuple[int, int, int] | None = None
     persistent: bool | None = None
@@ -38,8 +40,10 @@ class Pallas:
         arch = self.arch
         if arch is not None and not (isinstance(arch, str) and re.fullmatch(r"sm\d{2,3}", arch)):
             raise ValueError(f"Pallas' arch must be None or a name such as 'sm90', got {arch!r}")
-        if self.family not in (None, "wgmma", "mma"):
-            raise ValueError(f"Pallas' family must be None, 'wgmma' or 'mma', got {self.family!r}")
+        if self.family not in (None, "tcgen05", "wgmma", "mma"):
+            raise ValueError(
+                f"Pallas' family must be None, 'tcgen05', 'wgmma' or 'mma', got {self.family!r}"
+            )
         for name in ("interpret", "reproducible") + ("persistent",) * (self.persistent is not None):
             object.__setattr__(self, name, checks.switch(f"Pallas' {name}", getattr(self, name)))
         for name in "forward_tiles", "backward_tiles":

@@ -116,16 +116,36 @@ def as_mma_lhs(x: jax.Array) -> jax.Array:
     return plgpu.inline_mgpu(arg_types=(plgpu.Layout.WGMMA,), return_type=result)(relabel)(x)
 
 
+def any_differs(x: jax.Array, value: float, layout: Any) -> jax.Array:
+    """`(x != value).any()` as one vote of the warpgroup. A reduction takes shared memory."""
+    from jax.experimental.mosaic import gpu as mgpu
+    from jax.experimental.mosaic.gpu import utils
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+    from jaxlib.mlir.dialects import arith, llvm
+
+    def vote(_: object, x: Any) -> Any:
+        differs = lambda x: arith.cmpf(arith.CmpFPredicate.UNE, x, mgpu.c(value, x.type))
+        own = functools.reduce(arith.ori, map(differs, _own_values(x)))
+        operands = [utils.warpgroup_barrier_idx(sync=False), own]
+        code = "bar.red.or.pred $0, $1, 128, $2;"
+        found = llvm.inline_asm(own.type, operands, code, "=b,r,b", has_side_effects=True)
+        return mgpu.FragmentedArray.splat(found, (), is_signed=False)
+
+    vote.interpreted = lambda x: (x != value).any()  # type: ignore[attr-defined]
+    result = plgpu.ShapeDtypeStruct((), np.dtype(bool), layout=plgpu.Layout.WG_SPLAT(()))
+    return plgpu.inline_mgpu(arg_types=(layout,), return_type=result)(vote)(x)
+
+
 # Pallas has no names for a load or an atomic add at an index for each pair of a tile.
 
 
-def gather(ref: Any, indices: Sequence[jax.Array]) -> jax.Array:
+def gather(ref: Any, indices: Sequence[jax.Array], layout: Any) -> jax.Array:
     """`ref[indices]`, which must be in range, of float32 or of int8. The latter comes as int32."""
     from jax.experimental.pallas import mosaic_gpu as plgpu
     from jaxlib.mlir import ir
     from jaxlib.mlir.dialects import arith, memref
 
-    is_float, layout = ref.dtype == np.float32, plgpu.Layout.WGMMA
+    is_float = ref.dtype == np.float32
     dtype = np.dtype(np.float32 if is_float else np.int32)
 
     def load(_: object, ref: Any, *indices: Any) -> Any:
@@ -142,7 +162,7 @@ def gather(ref: Any, indices: Sequence[jax.Array]) -> jax.Array:
     return plgpu.inline_mgpu(arg_types=types, return_type=result)(load)(ref, *indices)
 
 
-def scatter_add(ref: Any, indices: Sequence[jax.Array], values: jax.Array) -> None:
+def scatter_add(ref: Any, indices: Sequence[jax.Array], values: jax.Array, layout: Any) -> None:
     """Adds those float32 `values` that are not 0 to `ref[indices]`, atomically."""
     from jax.experimental.mosaic.gpu import utils
     from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -157,7 +177,7 @@ def scatter_add(ref: Any, indices: Sequence[jax.Array], values: jax.Array) -> No
             llvm.inline_asm(void, [entry, value], code, "l,f", has_side_effects=True)
 
     add.interpreted = lambda table, x, *at: np.add.at(table, _in_range(table, at), x)  # type: ignore[attr-defined]
-    types = plgpu.RefType(), *[plgpu.Layout.WGMMA] * (1 + len(indices))
+    types = plgpu.RefType(), *[layout] * (1 + len(indices))
     plgpu.inline_mgpu(arg_types=types)(add)(ref, values, *indices)
 
 

@@ -45,7 +45,7 @@ class Base(NamedTuple):
     def exp(self, exponent: jax.Array) -> jax.Array:
         return jnp.exp(exponent) if self.folded is None else jnp.exp2(exponent)
 
-    def from_logit(self, logit: jax.Array) -> jax.Array:
+    def from_logit[T: (jax.Array, float)](self, logit: T) -> T:
         return logit if self.folded is None else logit * (1 / math.log(2))
 
     def to_logit(self, exponent: jax.Array) -> jax.Array:
@@ -74,13 +74,20 @@ class Softmax:
         return Softmax(zeros + guard.initial_maximum(zeros.dtype), zeros, base)
 
     def update(
-        self, scores: jax.Array, *, autodiff: bool = False
+        self, scores: jax.Array, *, autodiff: bool = False, slack: float = 0
     ) -> tuple[Softmax, jax.Array, jax.Array]:
-        """Takes in a tile. Returns the state, the tile's weights, and the factor for older sums."""
+        """Takes in a tile. Returns the state, the tile's weights, and the factor for older sums.
+
+        A row keeps its maximum, and so has the factor 1, while no logit exceeds it by over `slack`.
+        Each row decides for itself, so that no key changes a bit of a row that it is hidden from.
+        """
         largest = self.base.exponent(scores.max(axis=-1))
         if autodiff:  # No result depends on the maximum. Kernels cannot lower this primitive.
             largest = lax.stop_gradient(largest)
         row_max = jnp.maximum(self.row_max, largest)
+        if slack:
+            is_near = row_max - self.row_max <= self.base.from_logit(slack)
+            row_max = jnp.where(is_near, self.row_max, row_max)
         rescale = self.base.exp(self.row_max - row_max)
         weights = self.base.weights(scores, by_row(row_max, scores))
         if self.row_sum.ndim < scores.ndim:

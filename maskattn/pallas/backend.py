@@ -18,7 +18,7 @@ from maskattn._problem.coordinates import Grid
 from maskattn._problem.problem import Cotangent, Gradients, Problem, Results, Wanted
 from maskattn._problem.ranges import Range
 from maskattn.pallas.gpu import Gpu, UnsupportedError
-from maskattn.pallas.kernels import backward, decode, forward, mma, wgmma
+from maskattn.pallas.kernels import backward, decode, forward, mma, tcgen05, wgmma
 from maskattn.pallas.kernels.base import Kernel, Pass, Shapes, Tiles
 from maskattn.pallas.kernels.dkv import KeyGradients
 from maskattn.pallas.kernels.dq import QueryGradients
@@ -29,7 +29,7 @@ from maskattn.pallas.parts.global_memory import Tensor
 from maskattn.pallas.parts.registers import ROWS
 from maskattn.pallas.parts.shared_memory import TILING_ROWS
 
-FAMILIES: dict[str, Family] = {"mma": mma, "wgmma": wgmma}
+FAMILIES: dict[str, Family] = {"mma": mma, "wgmma": wgmma, "tcgen05": tcgen05}
 
 MAX_HEAD_SIZE = 256
 PAGE_MULTIPLE = 16
@@ -125,7 +125,34 @@ class Kernels:
         keys, queries = self.backward_kernels(problem, wanted)
         return backward.run(keys, queries, problem, cotangent, wanted, self.reproducible)
 
+    def families(self, problem: Problem) -> dict[str, tuple[str, str | None]]:
+        """Each pass's family, and if that is not the card's first choice, why."""
+        forward, why = self._first_served(Kernels._forward_kernel, problem)
+        found = {"forward": (forward.gpu.family, why)}
+        if problem.source.is_differentiable:
+            (keys, _), why = self._first_served(Kernels._backward_kernels, problem, Wanted())
+            found["backward"] = keys.gpu.family, why
+        return found  # type: ignore[return-value]
+
     def forward_kernel(self, problem: Problem) -> Forward:
+        return self._first_served(Kernels._forward_kernel, problem)[0]
+
+    def backward_kernels(
+        self, problem: Problem, wanted: Wanted
+    ) -> tuple[KeyGradients, QueryGradients | None]:
+        return self._first_served(Kernels._backward_kernels, problem, wanted)[0]
+
+    def _first_served[T, *Ts](
+        self, make: Callable[[Kernels, *Ts], T], *args: *Ts
+    ) -> tuple[T, str | None]:
+        try:
+            return make(self, *args), None
+        except UnsupportedError as why:
+            if self.gpu.fallback is None:
+                raise
+            return make(dataclasses.replace(self, gpu=self.gpu.fallback), *args), str(why)
+
+    def _forward_kernel(self, problem: Problem) -> Forward:
         page_size, stored = problem.source.page_size, problem.source.key.dtype
         row_bytes = _NARROWEST_SWIZZLE * forward.column_tiles(self.gpu, page_size)
         is_decoding = decode.suits(problem)
@@ -146,7 +173,7 @@ class Kernels:
             decode.Decode(**vars(plain), reproducible=self.reproducible) if is_decoding else plain
         )
 
-    def backward_kernels(
+    def _backward_kernels(
         self, problem: Problem, wanted: Wanted
     ) -> tuple[KeyGradients, QueryGradients | None]:
         fused = not (self.reproducible or backward.by_query(problem, wanted))
@@ -201,6 +228,7 @@ class Kernels:
         given: tuple[int, int, int] | None,
     ) -> K:
         """The kernel with the first tiles whose real allocation fits the card."""
+        self._family.require(name, shapes)
         size = max(shapes.features)
         for option in (
             [Tiles(*given)]

@@ -7,12 +7,13 @@ from typing import Literal, NamedTuple
 
 from maskattn._base import compat
 
-type Family = Literal["wgmma", "mma"]
+type Family = Literal["tcgen05", "wgmma", "mma"]
 
 
 class _Card(NamedTuple):
     shared_kib: int  # The most that one block may have.
     multiprocessors: int  # Of the largest such card, for when there is none to ask.
+    family: Family = "mma"  # The fastest. Every card can run `mma`.
 
 
 _CARDS = {
@@ -20,9 +21,9 @@ _CARDS = {
     "sm86": _Card(99, 84),
     "sm87": _Card(163, 16),
     "sm89": _Card(99, 142),
-    "sm90": _Card(227, 132),
-    "sm100": _Card(227, 148),
-    "sm103": _Card(227, 160),
+    "sm90": _Card(227, 132, "wgmma"),
+    "sm100": _Card(227, 148, "tcgen05"),
+    "sm103": _Card(227, 160, "tcgen05"),
     "sm110": _Card(227, 20),
     "sm120": _Card(99, 188),
     "sm121": _Card(99, 48),
@@ -45,10 +46,11 @@ class Gpu:
     def named(arch: str, family: Family | None = None, interpret: bool = False) -> Gpu:
         if arch not in _CARDS:
             raise UnsupportedError(f"there is no kernel for {arch}, only for {', '.join(ARCHS)}")
-        if family == "wgmma" and arch != "sm90":
-            raise UnsupportedError(f"family='wgmma' needs sm90, got {arch}; leave family out")
+        if family not in (None, "mma", _CARDS[arch].family):
+            cards = " or ".join(name for name, card in _CARDS.items() if card.family == family)
+            raise UnsupportedError(f"family={family!r} needs {cards}, got {arch}; leave family out")
         cores = compat.device_multiprocessors() or _CARDS[arch].multiprocessors
-        return Gpu(arch, family or ("wgmma" if arch == "sm90" else "mma"), interpret, cores)
+        return Gpu(arch, family or _CARDS[arch].family, interpret, cores)
 
     def require_runs_on(self, arch: str) -> None:
         """The compiler builds for the card that is there, whatever a kernel was laid out for."""
@@ -58,6 +60,11 @@ class Gpu:
             raise UnsupportedError(
                 f"{self.arch}'s kernels do not run on this GPU, which is {arch}; leave arch out"
             )
+
+    @property
+    def fallback(self) -> Gpu | None:
+        """The same card with the family that takes what this one does not serve, if any."""
+        return dataclasses.replace(self, family="mma") if self.family == "tcgen05" else None
 
     @property
     def has_tma(self) -> bool:

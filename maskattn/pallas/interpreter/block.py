@@ -22,7 +22,7 @@ class Launch:
     # What copies and loads read of each operand and output, named as in the body: `inputs.key`.
     # What TMA fills in out of bounds does not count.
     bytes_read: dict[str, int]
-    products: collections.Counter[tuple[str, int, int, int]]  # By `("wgmma" or "mma", m, n, k)`.
+    products: collections.Counter[tuple[str, int, int, int]]  # By `(family, m, n, k)`.
 
 
 class Registers(Memory):
@@ -59,11 +59,16 @@ class Warpgroup:
         self.loads: collections.deque[Group] = collections.deque()
         self.stores: collections.deque[Group] = collections.deque()
         self.uncommitted_stores = Group()
+        self.tensor_loads: collections.deque[Group] = collections.deque()
+        self.tensor_stores: collections.deque[Group] = collections.deque()
+        self.commits: list[list[Epoch]] = []  # For each `tcgen05` commit, the waits that saw it.
+        self.warp: int | None = None  # Inside a `warp_map`.
         self.scopes_entered: collections.Counter[object] = collections.Counter()
 
     def tick(self) -> Epoch:
         """Returns a new moment, later than all that this warpgroup has told anyone of."""
         self.clock.seen[self.index] += 1
+        self.clock.tensor[self.index] += 1
         return self.index, self.clock.seen[self.index]
 
     def commit_smem(self) -> None:
@@ -110,20 +115,24 @@ class Barrier:
     the end of the phase before, and no phase ends until all waits for the one before have.
     """
 
-    def __init__(self, name: str, num_arrivals: int, num_threads: int) -> None:
+    def __init__(
+        self, name: str, num_arrivals: int, num_threads: int, orders_tensor_core: bool
+    ) -> None:
         self.name = name
         self._num_arrivals = num_arrivals
         self._num_threads = num_threads
         self._phases = [_Phase(Clock(num_threads))]  # The last one is incomplete.
         self._waits_done = [0] * num_threads
+        self._orders_tensor_core = orders_tensor_core
+        self._waiting_warps: dict[int, int | None] = {}
 
     def arrive(self, thread: Warpgroup, site: object, *, copy: list[Epoch] | None = None) -> None:
-        """Arrives. For a TMA load, `copy` collects the waits that see this phase end."""
+        """Arrives. For a TMA load or a commit, `copy` collects the waits that see this phase end."""
         phase = self._phases[-1]
         if len(self._phases) > 1:
             self._check_previous_phase_ended(thread, site)
         phase.arrivals.append((thread.tick(), site))
-        phase.clock.join(thread.clock)
+        phase.clock.join(thread.clock, self._orders_tensor_core)
         if copy is not None:
             phase.copies.append(copy)
         if len(phase.arrivals) == self._num_arrivals:
@@ -138,6 +147,11 @@ class Barrier:
         return self._waits_done[thread.index] < len(self._phases) - 1
 
     def wait(self, thread: Warpgroup, site: object) -> Coroutine[None]:
+        if self._waiting_warps.setdefault(thread.index, thread.warp) != thread.warp:
+            raise KernelFault(
+                f"the warps of warpgroup {thread.index} disagree on the phase of {self.name}: only "
+                f"some have waited for it before.\n  barrier_wait at {site}"
+            )
         while not self.is_ready(thread):
             yield self, site
         number = self._waits_done[thread.index]
@@ -147,11 +161,19 @@ class Barrier:
         if phase.ambiguity is not None:
             raise phase.ambiguity
         self._waits_done[thread.index] += 1
-        thread.clock.join(phase.clock)
+        thread.clock.join(phase.clock, self._orders_tensor_core)
         phase.waits.append(thread.tick())
         phase.wait_sites.append(site)
         for copy in phase.copies:
             copy.append(phase.waits[-1])
+
+    def require_idle(self) -> None:
+        for phase in self._phases[-2:]:
+            if phase.copies and not phase.waits:
+                raise KernelFault(
+                    f"an arrival is still in flight when {self.name} is freed: it needs a "
+                    f"barrier_wait.\n  at {phase.arrivals[-1][1]}"
+                )
 
     def describe_wait(self, thread: Warpgroup) -> str:
         return (
@@ -182,6 +204,12 @@ class Barrier:
             f"phase in turn.\n  barrier_wait at {site}\n"
             f"  arrival by warpgroup {arriver} at {arrival_site}"
         )
+
+
+class Barriers(Memory):
+    def free(self) -> None:
+        for barrier in self.data.flat:
+            barrier.require_idle()
 
 
 @dataclasses.dataclass

@@ -6,7 +6,7 @@ unless a rule says otherwise: any access that could tell the difference is a fau
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -38,13 +38,13 @@ _TMA_REDUCE = Operation("copy_smem_to_gmem", Mode.ATOMIC, "wait_smem_to_gmem", a
 _MAX_SERIAL_PRODUCT = 1 << 18
 
 
-def _touch(
+def touch(
     thread: Warpgroup,
     args: Args,
     view: View,
     operation: Operation,
     site: object,
-    ended: list[Epoch] | None = None,
+    ended: Iterable[Epoch] | None = None,
     box: Box | None = None,
 ) -> np.ndarray:
     """Checks and records an access, and returns its memory. By default it ends at once."""
@@ -70,8 +70,8 @@ def _at_run_time(fn: Callable[[Any, object, Warpgroup, Args], Any]) -> Rule:
     return lambda eqn, site: functools.partial(fn, eqn.params, site)
 
 
-def _predicated(eqn: Any, effect: Effect) -> Effect:
-    if not eqn.params["has_user_predicate"]:
+def predicated(eqn: Any, effect: Effect) -> Effect:
+    if not eqn.params.get("has_user_predicate"):
         return effect
     return lambda thread, args: effect(thread, args) if args[-1] else None
 
@@ -81,14 +81,14 @@ def _predicated(eqn: Any, effect: Effect) -> Effect:
 
 def _load(eqn: Any, site: object) -> Effect:
     (view,) = views(eqn, eqn.params["tree"])
-    return lambda thread, args: _value(_touch(thread, args, view, _LOAD, site))
+    return lambda thread, args: _value(touch(thread, args, view, _LOAD, site))
 
 
 def _swap(eqn: Any, site: object) -> Effect:
     (view,) = views(eqn, eqn.params["tree"], first_leaf=2)
 
     def swap(thread: Warpgroup, args: Args) -> Any:
-        window = _touch(thread, args, view, _STORE, site)
+        window = touch(thread, args, view, _STORE, site)
         old = _value(window)
         window[...] = args[1]
         return old
@@ -102,7 +102,7 @@ def _atomic(eqn: Any, site: object) -> Effect:
     reduce = _reduction(eqn.params["atomic_type"].name.lower())
 
     def atomic(thread: Warpgroup, args: Args) -> None:
-        window = _touch(thread, args, view, _ATOMIC, site)
+        window = touch(thread, args, view, _ATOMIC, site)
         reduce(window, args[value.position], out=window)
 
     return atomic
@@ -118,19 +118,19 @@ def _inline_mgpu(eqn: Any, site: object) -> Effect:
     if transforms is None:
         return lambda thread, args: twin(*args)
     view, operation = View(eqn, 0, transforms), _LOAD if eqn.outvars else _ATOMIC
-    return lambda thread, args: twin(_touch(thread, args, view, operation, site), *args[1:count])
+    return lambda thread, args: twin(touch(thread, args, view, operation, site), *args[1:count])
 
 
 # Barriers.
 
 
-def _barrier(view: View, args: Args, site: object) -> Barrier:
+def barrier_at(view: View, args: Args, site: object) -> Barrier:
     return args[view.position].data[tuple(start for start, _ in view.box(args, site))]
 
 
 def _barrier_arrive(eqn: Any, site: object) -> Effect:
     (view,) = views(eqn, eqn.params["transforms_treedef"])
-    return _predicated(eqn, lambda thread, args: _barrier(view, args, site).arrive(thread, site))
+    return predicated(eqn, lambda thread, args: barrier_at(view, args, site).arrive(thread, site))
 
 
 def _barrier_wait(eqn: Any, site: object) -> Effect:
@@ -138,7 +138,7 @@ def _barrier_wait(eqn: Any, site: object) -> Effect:
     arrives_first = eqn.primitive.name == "barrier_arrive_and_wait"
 
     def wait(thread: Warpgroup, args: Args) -> Coroutine[Args]:
-        barrier = _barrier(view, args, site)
+        barrier = barrier_at(view, args, site)
         if arrives_first:
             barrier.arrive(thread, site)
         yield from barrier.wait(thread, site)
@@ -185,7 +185,7 @@ def _copy_gmem_to_smem(eqn: Any, site: object) -> Effect:
         raise NotImplementedError("a collective copy")
     trees = params["src_transforms_treedef"], params["dst_transforms_treedef"]
     if not params["has_barrier"]:
-        return _predicated(eqn, _cp_async(*views(eqn, *trees), site=site))
+        return predicated(eqn, _cp_async(*views(eqn, *trees), site=site))
     src, dst, barrier = views(eqn, *trees, params["barrier_transforms_treedef"])
     oob_mode = "ZEROS" if params["oob_mode"] is None else params["oob_mode"].name
 
@@ -195,21 +195,21 @@ def _copy_gmem_to_smem(eqn: Any, site: object) -> Effect:
         _check_tile_alignment(src, dst, args, site)
         box, part = src.clip(args, site)
         ended: list[Epoch] = []
-        source = _touch(thread, args, src, _TMA_LOAD_READ, site, ended, box)
-        target = _touch(thread, args, dst, _TMA_LOAD_WRITE, site, ended)
-        _barrier(barrier, args, site).arrive(thread, site, copy=ended)
+        source = touch(thread, args, src, _TMA_LOAD_READ, site, ended, box)
+        target = touch(thread, args, dst, _TMA_LOAD_WRITE, site, ended)
+        barrier_at(barrier, args, site).arrive(thread, site, copy=ended)
         if source.shape != target.shape:
             target[...] = 0 if oob_mode == "ZEROS" else memory.unwritten((), target.dtype)
         target[part] = source
 
-    return _predicated(eqn, tma_load)
+    return predicated(eqn, tma_load)
 
 
 def _cp_async(src: View, dst: View, *, site: object) -> Effect:
     def cp_async(thread: Warpgroup, args: Args) -> None:
         group = Group()
-        source = _touch(thread, args, src, _CP_ASYNC_READ, site, group.ended)
-        target = _touch(thread, args, dst, _CP_ASYNC_WRITE, site, group.ended)
+        source = touch(thread, args, src, _CP_ASYNC_READ, site, group.ended)
+        target = touch(thread, args, dst, _CP_ASYNC_WRITE, site, group.ended)
         group.deliver = lambda: np.copyto(target, source)
         thread.loads.append(group)
 
@@ -228,11 +228,11 @@ def _copy_smem_to_gmem(eqn: Any, site: object) -> Effect:
         box, part = dst.clip(args, site)
         if reduce is None and not args[src.position].transforms[src.member]:
             _check_store_is_clipped(dst, args, box, site)
-        source = _touch(thread, args, src, _TMA_STORE_READ, site, group.read)[part]
-        target = _touch(thread, args, dst, operation, site, group.ended, box)
+        source = touch(thread, args, src, _TMA_STORE_READ, site, group.read)[part]
+        target = touch(thread, args, dst, operation, site, group.ended, box)
         target[...] = source if reduce is None else reduce(target, source)
 
-    issue = _predicated(eqn, tma_store)
+    issue = predicated(eqn, tma_store)
 
     def issue_and_commit(thread: Warpgroup, args: Args) -> None:
         issue(thread, args)
@@ -251,7 +251,7 @@ def _wait_smem_to_gmem(params: Any, site: object, thread: Warpgroup, args: Args)
 # Matrix products.
 
 
-def _multiply_add(thread: Warpgroup, instruction: str, acc: Any, a: Any, b: Any) -> np.ndarray:
+def multiply_add(thread: Warpgroup, instruction: str, acc: Any, a: Any, b: Any) -> np.ndarray:
     (m, k), n = a.shape, b.shape[1]
     thread.block.launch.products[instruction, m, n, k] += 1
     wide = np.promote_types(acc.dtype, np.float32) if acc.dtype.kind == "f" else acc.dtype
@@ -269,10 +269,10 @@ def _wgmma(eqn: Any, site: object) -> Effect:
         group = Group()
         accumulator, a = args[:2]
         if not isinstance(a, np.ndarray):
-            a = _touch(thread, args, lhs, _WGMMA, site, group.ended)
-        b = _touch(thread, args, rhs, _WGMMA, site, group.ended)
+            a = touch(thread, args, lhs, _WGMMA, site, group.ended)
+        b = touch(thread, args, rhs, _WGMMA, site, group.ended)
         window = acc.window(accumulator, acc.box(args, site))
-        window[...] = _multiply_add(thread, "wgmma", window, a, b)
+        window[...] = multiply_add(thread, "wgmma", window, a, b)
         accumulator.last_product = Access(_WGMMA, thread.index, site, group.ended)
         thread.products.append(group)
 
@@ -334,7 +334,7 @@ RULES: dict[str, Rule] = {
     "copy_smem_to_gmem": _copy_smem_to_gmem,
     "wait_gmem_to_smem": lambda eqn, site: lambda wg, _: wg.wait(wg.loads, eqn.params["n"]),
     "wait_smem_to_gmem": _at_run_time(_wait_smem_to_gmem),
-    "mma": lambda eqn, site: lambda thread, args: _multiply_add(thread, "mma", *args),
+    "mma": lambda eqn, site: lambda thread, args: multiply_add(thread, "mma", *args),
     "wgmma_ref": _wgmma,
     "wgmma_wait": lambda eqn, site: lambda wg, _: wg.wait(wg.products, eqn.params["n"]),
     "wgmma_accumulator_deref": _at_run_time(_accumulator_load),

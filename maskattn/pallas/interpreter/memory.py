@@ -7,7 +7,7 @@ the start of the other. That is a property of the program, whichever access happ
 import dataclasses
 import enum
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -48,6 +48,7 @@ class Operation:
     # TMA and the tensor cores see plain accesses to shared memory only through a `commit_smem`.
     async_proxy: bool = False
     in_order: bool = True  # Whether one warpgroup's accesses to one place end in order.
+    pipelined: bool = False  # Whether they may follow each other there without a wait.
 
 
 class Clock:
@@ -56,17 +57,23 @@ class Clock:
     def __init__(self, size: int) -> None:
         self.seen = [0] * size  # For each warpgroup, its latest time that happens before now.
         self.fenced = [0] * size  # The same, over chains that pass through a `commit_smem`.
+        self.tensor = [0] * size  # The same, over barriers that all have `orders_tensor_core`.
 
-    def join(self, other: "Clock") -> None:
+    def join(self, other: "Clock", orders_tensor_core: bool = False) -> None:
+        if orders_tensor_core:
+            self.tensor = list(map(max, self.tensor, other.tensor))
         self.seen = list(map(max, self.seen, other.seen))
         self.fenced = list(map(max, self.fenced, other.fenced))
 
-    def follows(self, epochs: Sequence[Epoch]) -> bool:
+    def follows(self, epochs: Iterable[Epoch]) -> bool:
         """Whether any of `epochs` happens before now."""
         return any(self.seen[thread] >= time for thread, time in epochs)
 
-    def follows_with_fence(self, epochs: Sequence[Epoch]) -> bool:
+    def follows_with_fence(self, epochs: Iterable[Epoch]) -> bool:
         return any(self.fenced[thread] >= time for thread, time in epochs)
+
+    def follows_for_tensor_memory(self, epochs: Iterable[Epoch]) -> bool:
+        return any(self.tensor[thread] >= time for thread, time in epochs)
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -76,7 +83,7 @@ class Access:
     operation: Operation
     thread: int
     site: object
-    ended: list[Epoch]  # When a warpgroup knew it to be over: each wait that covers it appends.
+    ended: Iterable[Epoch]  # When a warpgroup knew it to be over: each wait that covers it.
 
     def __str__(self) -> str:
         return f"{self.operation.name} by warpgroup {self.thread} at {self.site}"
@@ -121,8 +128,6 @@ class Memory:
 class _RacingMemory(Memory):
     """Memory that the warpgroups and copy engines of a block share."""
 
-    _needs_fences = False
-
     def __init__(self, name: str, data: np.ndarray) -> None:
         super().__init__(name, data)
         # Of the accesses to a box that end in order, the last stands for all.
@@ -134,24 +139,41 @@ class _RacingMemory(Memory):
             self._add_box(box)
         operation = access.operation
         conflicts = _CONFLICTS[operation.mode]
-        needs_fence = self._needs_fences and operation.async_proxy
         for other in self._overlapping[box]:
             for earlier in self._latest[other].values():
                 if not conflicts & int(earlier.operation.mode):
+                    continue
+                is_repeat = (earlier.operation, earlier.thread, other) == (
+                    operation,
+                    access.thread,
+                    box,
+                )
+                if is_repeat and operation.pipelined:
                     continue
                 if not clock.follows(earlier.ended):
                     wait, name = earlier.operation.wait, earlier.operation.name
                     what = f"the end of the {name} first" if wait else "these accesses"
                     raise self._race(box, access, earlier, f"no {wait or 'barrier'} orders {what}")
-                crosses_proxies = needs_fence and not earlier.operation.async_proxy
-                if crosses_proxies and not clock.follows_with_fence(earlier.ended):
-                    raise self._race(box, access, earlier, "no commit_smem lies between them")
+                if why := self._missing_fence(earlier, operation, clock):
+                    raise self._race(box, access, earlier, why)
         self._latest[box][(access.thread, operation) if operation.in_order else access] = access
 
     def accesses(self) -> Iterator[tuple[Box, Access]]:
         for box, latest in self._latest.items():
             for access in latest.values():
                 yield box, access
+
+    def free(self) -> None:
+        for box, access in self.accesses():
+            if not any(access.ended):
+                raise KernelFault(
+                    f"a {access.operation.name} is still in flight when {self.name}{show(box)} is "
+                    f"freed: it needs a {access.operation.wait}.\n  {access}"
+                )
+
+    def _missing_fence(self, earlier: Access, operation: Operation, clock: Clock) -> str | None:
+        """What else this memory needs between two accesses that waits have ordered."""
+        return None
 
     def _add_box(self, box: Box) -> None:
         self._latest[box], self._overlapping[box] = {}, []
@@ -167,19 +189,22 @@ class _RacingMemory(Memory):
 class SharedMemory(_RacingMemory):
     """Shared memory, which TMA and the tensor cores see only through fences."""
 
-    _needs_fences = True
-
     def __init__(self, name: str, data: np.ndarray, transforms: Sequence[Sequence[object]]) -> None:
         super().__init__(name, data)
         self.transforms = transforms  # The tiling and swizzle of each member, if it is a union.
 
-    def free(self) -> None:
-        for box, access in self.accesses():
-            if not access.ended:
-                raise KernelFault(
-                    f"a {access.operation.name} is still in flight when {self.name}{show(box)} is "
-                    f"freed: it needs a {access.operation.wait}.\n  {access}"
-                )
+    def _missing_fence(self, earlier: Access, operation: Operation, clock: Clock) -> str | None:
+        crosses_proxies = operation.async_proxy and not earlier.operation.async_proxy
+        is_missing = crosses_proxies and not clock.follows_with_fence(earlier.ended)
+        return "no commit_smem lies between them" if is_missing else None
+
+
+class TensorMemory(_RacingMemory):
+    """Blackwell's memory for accumulators. Every access is asynchronous."""
+
+    def _missing_fence(self, earlier: Access, operation: Operation, clock: Clock) -> str | None:
+        is_ordered = clock.follows_for_tensor_memory(earlier.ended)
+        return None if is_ordered else "a barrier between them lacks orders_tensor_core"
 
 
 class GlobalMemory(_RacingMemory):

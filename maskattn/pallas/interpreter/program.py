@@ -16,10 +16,17 @@ import numpy as np
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend import core
 
-from maskattn.pallas.interpreter import gpu_rules, lax_rules
-from maskattn.pallas.interpreter.block import Barrier, Coroutine, Registers, Scope, Warpgroup
+from maskattn.pallas.interpreter import gpu_rules, lax_rules, tensor_rules
+from maskattn.pallas.interpreter.block import (
+    Barrier,
+    Barriers,
+    Coroutine,
+    Registers,
+    Scope,
+    Warpgroup,
+)
 from maskattn.pallas.interpreter.gpu_rules import Args, Effect
-from maskattn.pallas.interpreter.memory import Memory, SharedMemory, unwritten
+from maskattn.pallas.interpreter.memory import Memory, SharedMemory, TensorMemory, unwritten
 from maskattn.pallas.interpreter.views import logical_shape
 
 # For each primitive that only calls a jaxpr, the parameter that holds it.
@@ -30,6 +37,8 @@ _CALLS = {
     "jit": "jaxpr",
     "remat2": "jaxpr",
 }
+_WARPS = 4
+_RULES = gpu_rules.RULES | tensor_rules.RULES
 
 
 class Origin(NamedTuple):
@@ -151,8 +160,8 @@ class _Builder:
 
     def _leaf(self, name: str, eqn: Any, site: object) -> tuple[_Kind, Callable[..., Any]]:
         try:
-            if name in gpu_rules.RULES:
-                effect = gpu_rules.RULES[name](eqn, site)
+            if name in _RULES:
+                effect = _RULES[name](eqn, site)
                 blocks = inspect.isgeneratorfunction(effect)
                 return _Kind.BLOCKING if blocks else _Kind.EFFECT, effect
             kind = _Kind.VALUES if eqn.primitive.multiple_results else _Kind.VALUE
@@ -220,8 +229,9 @@ def _allocator(
         def barriers(num_threads: int) -> Memory:
             data = np.empty(aval.shape, object)
             for i in np.ndindex(*aval.shape):
-                data[i] = Barrier(f"{name}{list(i) or ''}", aval.dtype.num_arrivals, num_threads)
-            return Memory(name, data)
+                kind = aval.dtype.num_arrivals, num_threads, aval.dtype.orders_tensor_core
+                data[i] = Barrier(f"{name}{list(i) or ''}", *kind)
+            return Barriers(name, data)
 
         return barriers
     if type(aval).__name__ == "AbstractRefUnion":
@@ -229,11 +239,15 @@ def _allocator(
         members = jax.tree.leaves(aval.refs, is_leaf=lambda x: hasattr(x, "transforms"))
         named = transforms or [getattr(x, "transforms", ()) for x in members]  # As in JAX 0.11.
         slots = {(x.shape[0], math.prod(x.shape[1:]) * x.dtype.itemsize) for x in members}
-        if len(slots) > 1 or len(members) > len(aval.refs) or aval.memory_space != plgpu.SMEM:
+        if len(slots) > 1 or len(members) > len(aval.refs):
             raise _unsupported(
                 "a RefUnion whose members differ in the number or size of their slots", site
             )
+        if aval.memory_space == plgpu.TMEM:
+            return lambda _: TensorMemory(name, np.full(min(slots), 0xFF, np.uint8))
         return lambda _: SharedMemory(name, np.full(min(slots), 0xFF, np.uint8), named)
+    if aval.memory_space == plgpu.TMEM and len(aval.shape) == 2 and not transforms:
+        return lambda _: TensorMemory(name, unwritten(aval.shape, aval.dtype))
     is_plain = type(aval).__name__ == "AbstractRef" and isinstance(aval.dtype, np.dtype)
     if not is_plain or aval.memory_space != plgpu.SMEM:
         raise _unsupported(f"an allocation of {aval}", site)
@@ -280,8 +294,28 @@ def _run_state(eqn: Any, source: Origin) -> Effect:
     return run_state
 
 
+def _warp_map(eqn: Any, source: Origin) -> Effect:
+    """The warps run in turn on their warpgroup's clock, which is sound if only one does anything."""
+    (mesh,), (jaxpr,), site = eqn.params["meshes"], eqn.params["jaxprs"], source.here()
+    body = translate(jaxpr, source)
+
+    def warp_map(thread: Warpgroup, args: Args) -> Coroutine[Args]:
+        busy = 0
+        for thread.warp in range(_WARPS):
+            thread.axes[mesh.axis_name], before = np.int32(thread.warp), thread.tick()
+            yield from body.run(thread, args)
+            busy += thread.clock.seen[thread.index] > before[1]
+        thread.warp = None
+        if busy > 1:
+            raise _unsupported("a warp_map in which several warps use memory or barriers", site)
+        return ()
+
+    return warp_map
+
+
 _CONTROL_FLOW: dict[str, Callable[[Any, Origin], Effect]] = {
     "cond": _cond,
+    "mpmd_map": _warp_map,
     "run_scoped": _run_scoped,
     "run_state": _run_state,
     "scan": _scan,

@@ -20,6 +20,7 @@ from maskattn.pallas.parts.matmul import Matmul
 from maskattn.pallas.parts.operands import Operands
 from maskattn.pallas.parts.pairs import Pairs
 from maskattn.pallas.parts.pipeline import Stages, Stream, Work
+from maskattn.pallas.parts.registers import LAYOUT, Layout
 from maskattn.pallas.parts.scheduler import Scheduler, WorkItem
 from maskattn.pallas.parts.zeroing import Live, Zeroing
 
@@ -87,7 +88,10 @@ class Shapes(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Kernel[Inputs, Results, Scratch](abc.ABC):
-    """`consumers` warpgroups compute. If there are several, one more loads for them."""
+    """`consumers` warpgroups compute. If there are several, one more loads for them.
+
+    `matmul` serves the products that are summed in registers.
+    """
 
     gpu: Gpu
     matmul: Matmul
@@ -98,6 +102,12 @@ class Kernel[Inputs, Results, Scratch](abc.ABC):
     pair_stages: int = 0  # With none, threads load operands straight from global memory.
 
     streams_pairs: ClassVar[bool] = False  # Whether it can take `pair_stages`.
+    has_issuer: ClassVar[bool] = False  # Whether a last warpgroup runs each `Work.issue`.
+
+    @property
+    def layout(self) -> Layout:
+        """Of a consumer's scores."""
+        return LAYOUT
 
     @abc.abstractmethod
     def scratch(self) -> Scratch: ...
@@ -138,7 +148,7 @@ class Kernel[Inputs, Results, Scratch](abc.ABC):
                 pipeline.run_alone(self.gpu, self.matmul, self.inside(scheduler, inputs), plan)
             else:
                 pipeline.run_specialised(
-                    self.consumers, zeroes, self.inside(scheduler, inputs), plan
+                    self.consumers, zeroes, self.has_issuer, self.inside(scheduler, inputs), plan
                 )
 
         # The GPU's fast `tanh` has 11 good bits, which is too few for float32.
@@ -151,7 +161,7 @@ class Kernel[Inputs, Results, Scratch](abc.ABC):
             body,
             (inputs, results, self.scratch()),
             scheduler,
-            warpgroups=self.consumers + (self.consumers > 1),
+            warpgroups=self.consumers + (self.consumers > 1) + self.has_issuer,
             approximate=(self.shapes.parts == 1 or not is_nonlinear) and not is_exact,
         )
 

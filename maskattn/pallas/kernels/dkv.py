@@ -2,13 +2,15 @@
 
 Its tiles have keys for rows. When it is `fused`, it also adds up dQ, atomically and in float32,
 which makes five products a tile in place of seven. The order of that sum differs from run to run.
-A family brings the products that follow the scores, and the way out for the results.
+A family brings the products, and the way out for the results.
 """
 
 from __future__ import annotations
 
 import abc
 import dataclasses
+import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -22,8 +24,9 @@ from maskattn._base.records import record, static
 from maskattn._problem.patterns import Pattern
 from maskattn._problem.ranges import Range
 from maskattn._problem.schedule import RowSchedule
+from maskattn._problem.scoring import Scoring
 from maskattn.pallas.kernels.base import Kernel, stream
-from maskattn.pallas.kernels.gradients import Factors, TileGradients, tile_gradients
+from maskattn.pallas.kernels.gradients import Derivative, Factors, TileGradients
 from maskattn.pallas.parts import pairs
 from maskattn.pallas.parts.global_memory import Copy, Tensor
 from maskattn.pallas.parts.operands import Operands, each_step
@@ -84,7 +87,7 @@ class Scratch:
     # Tiles that go from registers to a product that reads them in another layout.
     weights: Buffer | None = None
     d_dots: Buffer | None = None
-    exchanged: Ref = None
+    exchange: Ref = None  # What a family has for its warpgroups to hand tiles over.
     staging: Buffer | None = None
 
 
@@ -94,11 +97,16 @@ class Consumer(NamedTuple):
     number: Index
     part: Index
     own: RegisterTile  # Its keys and queries, counted within a tile.
+    steps: RowSchedule
+    whole: Callable[[Index], RegisterTile]  # A step's tile, of all consumers.
+    pattern: Pattern | None
+    scoring: Scoring
     scratch: Scratch
     results: Results
     pipe: Pipe
     d_output: Stream
     query: Stream
+    pairs: list[Stream]
 
     def keys(self, step: Index) -> Factors:
         """Its rows of K and V."""
@@ -141,21 +149,25 @@ class KeyGradients(Kernel[Inputs, Results, Scratch]):
         """What a fused kernel's parts of dQ leave through."""
         return None
 
-    @abc.abstractmethod
     def staging(self, scratch: Scratch, dtype: jnp.dtype) -> tuple[Buffer, Buffer] | None:
         """What dK and dV of this dtype leave through."""
+        assert scratch.staging is not None
+        return (scratch.staging.overlay(dtype == jnp.float32),) * 2
+
+    def common_staging(self, d_query: Buffer) -> Buffer:
+        """For dQ, and in its place for dK and dV, in the inputs' dtype and in float32."""
+        cut = math.gcd(*self.shapes.features) // self.parts
+
+        def like_it(dtype: jnp.dtype) -> Buffer:
+            count, rows, features = *d_query.shape[:2], d_query.shape[2] * 4 // dtype.itemsize
+            panels = self.shapes.clips_keys or cut % features != 0  # They can go in part.
+            return Buffer.of((count, rows, features), dtype, cut, panels=panels)
+
+        return d_query.overlaid(like_it(self.shapes.dtype), like_it(jnp.dtype(jnp.float32)))
 
     @abc.abstractmethod
-    def products(
-        self,
-        me: Consumer,
-        n: Index,
-        tile: RegisterTile,
-        found: TileGradients,
-        queries: Factors,
-        sums: Sums,
-    ) -> tuple[jax.Array, jax.Array]:
-        """Adds a step to dK, dV and any dQ, and releases it. `tile` is that of all consumers."""
+    def main_loop(self, me: Consumer, terms: dict[int, jax.Array]) -> Sums:
+        """Runs all steps, adding their shares to `terms`. Its dK and dV lack their factors."""
 
     def inputs_scratch(self, width: int, d_output_stages: int) -> Scratch:
         gpu, shapes, (queries, keys, stages) = self.gpu, self.shapes, self.tiles
@@ -183,7 +195,7 @@ class KeyGradients(Kernel[Inputs, Results, Scratch]):
         if inputs.phase is not None:
             owner = tuple(a + b for a, b in zip(owner, unravel(inputs.phase[0], inputs.phases)))
         batch, unit = owner[:-1], owner[-1]
-        block = operands.first_tile((*batch, unit * fold), row)
+        block = operands.first_tile((*batch, unit * fold), row, self.layout)
         tiles = operands.row_schedule(block, row)
         steps = RowSchedule(tiles.partial * fold, tiles.total * fold, tiles.column)
 
@@ -218,40 +230,42 @@ class KeyGradients(Kernel[Inputs, Results, Scratch]):
                 index if self.shares_keys else slice_,
                 divided(dataclasses.replace(block, start=(0, 0))),
             )
-            me, mine = (
-                Consumer(index, part, own, scratch, results, pipe, d_output, query),
-                divided(block),
-            )
+            mine = divided(block)
             pattern, scoring = mine.hold((operands.pattern, operands.scoring), one_head=fold == 1)
 
-            def step(n: jax.Array, pattern: Pattern | None, sums: Sums) -> Sums:
+            def whole(n: Index) -> RegisterTile:
                 column, head = place(n)
-                whole = block.at_head(head).at_column(column * block.shape[1])
-                cotangents = scratch.d_output.buffer[pipe.wait(d_output, n)]
-                slot = pipe.wait(query, n)
-                queries, tile = Factors(scratch.query.buffer[slot], cotangents), divided(whole)
-                loads = (own_part(x.T, own).load for x in pairs.wait(pipe, by_pair, n))
-                # Where registers are short, what depends on the keys alone is worked out anew.
-                first = tile.start[0] + (0 if self.shapes.is_plain else opaque_zero(n))
-                tile = dataclasses.replace(tile, start=(first, tile.start[1]), streamed=(*loads,))
-                factors = me.keys(n), queries.cut(own.start[1], own.shape[1])
-                statistic = lambda which: self._statistic(me, slot, tile.start[1], which)
-                wanted = [*results.pairs, *results.sums, *results.tables]
-                add = lambda shares: self._add_shares(me, tile, shares, sums.terms)
-                found = tile_gradients(
-                    self, tile, pattern, scoring, factors, statistic, wanted, add
-                )
-                pairs.release(pipe, by_pair, n)
-                return Sums(*self.products(me, n, whole, found, queries, sums), found.sums)
+                return block.at_head(head).at_column(column * block.shape[1])
 
-            d_key, d_value = (zeros((own.shape[0], n // self.parts)) for n in self.shapes.features)
-            start = Sums(d_key, d_value, {k: zeros(own.shape[:1]) for k in results.sums})
-            sums = each_step(steps, pattern, step, start)
-            pipe.release_resident()
+            streams = d_output, query, by_pair
+            me = Consumer(
+                index, part, own, steps, whole, pattern, scoring, scratch, results, pipe, *streams
+            )
+            sums = self.main_loop(me, {k: zeros(own.shape[:1], own.layout) for k in results.sums})
             gradients = sums.d_key * scoring.scale, sums.d_value * scoring.dropout_gain
             self._epilogue(me, Sums(*gradients, sums.terms), (*batch, mine.start[0]), unit)
 
         return Work([key, value], [d_output, query, *by_pair], steps.total, consume)
+
+    def derivative(
+        self,
+        me: Consumer,
+        n: Index,
+        whole: RegisterTile,
+        pattern: Pattern | None,
+        terms: dict[int, jax.Array],
+    ) -> Derivative:
+        """Waits for a step's queries, their statistics and its pairs."""
+        results, slot = me.results, me.pipe.wait(me.query, n)
+        tile = whole.part(int(self.shares_keys), me.number, self.consumers)
+        loads = (own_part(x.T, me.own).load for x in pairs.wait(me.pipe, me.pairs, n))
+        # Where registers are short, what depends on the keys alone is worked out anew.
+        first = tile.start[0] + (0 if self.shapes.is_plain else opaque_zero(n))
+        tile = dataclasses.replace(tile, start=(first, tile.start[1]), streamed=(*loads,))
+        statistic = lambda which: self._statistic(me, slot, tile.start[1], which)
+        wanted = [*results.pairs, *results.sums, *results.tables]
+        add = lambda shares: self._add_shares(me, tile, shares, terms)
+        return Derivative(tile, pattern, me.scoring, statistic, wanted, add)
 
     def _epilogue(self, me: Consumer, sums: Sums, at: tuple[Index, ...], unit: Index) -> None:
         results = me.results
@@ -287,7 +301,42 @@ class KeyGradients(Kernel[Inputs, Results, Scratch]):
             me.own.start[1] if block == self.tiles.queries else divide(query, block)[1]
         )
         ref = me.scratch.statistics.at[slot, span(first, me.own.shape[1])]
-        return spread(1, load_along(1, ref), me.own.shape)
+        return spread(1, load_along(1, ref, self.layout), me.own.shape, self.layout)
+
+
+@dataclasses.dataclass(frozen=True)
+class KeyGradientsInRegisters(KeyGradients):
+    """A family brings the products that follow the scores."""
+
+    @abc.abstractmethod
+    def products(
+        self,
+        me: Consumer,
+        n: Index,
+        tile: RegisterTile,
+        found: TileGradients,
+        queries: Factors,
+        sums: Sums,
+    ) -> tuple[jax.Array, jax.Array]:
+        """Adds a step to dK, dV and any dQ, and releases it. `tile` is that of all consumers."""
+
+    def main_loop(self, me: Consumer, terms: dict[int, jax.Array]) -> Sums:
+        own, scratch, pipe = me.own, me.scratch, me.pipe
+
+        def step(n: jax.Array, pattern: Pattern | None, sums: Sums) -> Sums:
+            whole, cotangents = me.whole(n), scratch.d_output.buffer[pipe.wait(me.d_output, n)]
+            derivative = self.derivative(me, n, whole, pattern, sums.terms)
+            queries = Factors(scratch.query.buffer[pipe.slot(me.query, n)], cotangents)
+            found = derivative.in_registers(
+                self, me.keys(n), queries.cut(own.start[1], own.shape[1])
+            )
+            pairs.release(pipe, me.pairs, n)
+            return Sums(*self.products(me, n, whole, found, queries, sums), found.sums)
+
+        d_key, d_value = (zeros((own.shape[0], n // self.parts)) for n in self.shapes.features)
+        sums = each_step(me.steps, me.pattern, step, Sums(d_key, d_value, terms))
+        pipe.release_resident()
+        return sums
 
 
 def own_part(block: Shared, own: RegisterTile) -> Shared:

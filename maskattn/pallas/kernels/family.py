@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Protocol
 
 from maskattn.pallas.gpu import Gpu
-from maskattn.pallas.kernels.base import Shapes, Tiles, TileTable
+from maskattn.pallas.kernels.base import Pass, Shapes, Tiles, TileTable
 from maskattn.pallas.kernels.dkv import KeyGradients
 from maskattn.pallas.kernels.dq import QueryGradients
 from maskattn.pallas.kernels.forward import Forward
@@ -13,6 +13,9 @@ from maskattn.pallas.kernels.forward import Forward
 
 class Family(Protocol):
     """A module. Its functions raise `UnsupportedError` for tiles that they cannot take."""
+
+    def require(self, name: Pass, shapes: Shapes) -> None:
+        """Raises `UnsupportedError` for what it leaves to the card's `fallback`."""
 
     def tile_table(self, gpu: Gpu, is_plain: bool) -> TileTable:
         """`is_plain` is as in `Shapes`."""

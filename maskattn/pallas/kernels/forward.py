@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -59,7 +59,7 @@ class Scratch:
     converted: tuple[Buffer, Buffer] | None = None  # K and V as factors, if not stored so.
     pairs: tuple[Stages, ...] = ()
     staging: Buffer | None = None  # For each consumer's output.
-    turn: Ref = None
+    turns: Ref = None  # What a family has for its consumers to take turns.
 
 
 @record
@@ -89,6 +89,8 @@ class Forward(Kernel[Inputs, Results, Scratch]):
 
     _: dataclasses.KW_ONLY
     width: int
+
+    slack: ClassVar[float] = 0  # As in `Softmax.update`.
 
     def __call__(self, problem: Problem) -> problems.Results:
         gpu, shapes, scratch = self.gpu, self.shapes, self.scratch()
@@ -160,7 +162,7 @@ class Forward(Kernel[Inputs, Results, Scratch]):
     def work(self, inputs: Inputs, results: Results, scratch: Scratch, item: WorkItem) -> Work:
         operands, (*batch, head) = inputs.operands, item.owner
         row = operands.coordinates.grid.shape[0] - 1 - item.row  # Late queries see the most.
-        block = operands.first_tile(item.owner, row)
+        block = operands.first_tile(item.owner, row, self.layout)
         steps = self.steps(operands, block, row, item)
         place, source = lambda step: (steps.column(step), head), inputs.addresses
         group, live = inputs.query.shape[-2] // inputs.key.shape[-2], operands.live_keys(block)
@@ -181,8 +183,9 @@ class Forward(Kernel[Inputs, Results, Scratch]):
             rows = Rows(
                 tile, steps, pattern, scoring, own, key, value, by_pair, pipe, scratch, consumer
             )
-            softmax = Softmax.start(zeros(tile.shape[:1]), scoring.fastest_base())
-            done = self.main_loop(rows, softmax, zeros((tile.shape[0], self.shapes.value_features)))
+            softmax = Softmax.start(zeros(tile.shape[:1], tile.layout), scoring.fastest_base())
+            nothing = zeros((tile.shape[0], self.shapes.value_features), tile.layout)
+            done = self.main_loop(rows, softmax, nothing)
             self._epilogue(rows, *done, operands, results, item)
 
         return Work([query], [key, value, *by_pair], steps.total, consume)
@@ -218,6 +221,14 @@ class Forward(Kernel[Inputs, Results, Scratch]):
 
         return each_step(rows.steps, rows.pattern, step, (softmax, accumulator))
 
+    def output_staging(self, rows: int, row_bytes: int) -> Buffer:
+        """Room for each consumer's output to leave through, so many bytes of a row at a time."""
+        shapes = self.shapes
+        staged = min(shapes.value_features, row_bytes // shapes.dtype.itemsize)
+        panels = shapes.clips_queries or shapes.value_features % staged != 0  # They can go in part.
+        shape = self.consumers, rows, staged
+        return Buffer.of(shape, shapes.dtype, shapes.value_features, panels=panels)
+
     def softmax_step(
         self, rows: Rows, n: Index, pattern: Pattern | None, dots: jax.Array, softmax: Softmax
     ) -> tuple[Softmax, jax.Array, jax.Array]:
@@ -228,7 +239,7 @@ class Forward(Kernel[Inputs, Results, Scratch]):
         tile = dataclasses.replace(tile, streamed=loads)
         scores = rows.scoring.score(tile, dots, pattern, softmax.base).scores
         pairs.release(rows.pipe, rows.pairs, n)
-        softmax, weights, rescale = softmax.update(scores)
+        softmax, weights, rescale = softmax.update(scores, slack=self.slack)
         return softmax, rows.scoring.drop(tile, weights), rescale
 
     def as_factor(self, weights: jax.Array) -> Factor:

@@ -11,7 +11,7 @@ from jax import lax
 
 from maskattn._base.arrays import negate
 from maskattn._problem.patterns import Pattern
-from maskattn._problem.scoring import Scoring
+from maskattn._problem.scoring import Scored, Scoring
 from maskattn._problem.tile import Share
 from maskattn.pallas.kernels.base import Kernel
 from maskattn.pallas.parts import split
@@ -36,37 +36,57 @@ class TileGradients(NamedTuple):
     sums: dict[int, jax.Array]  # What `add_shares` gave.
 
 
-def tile_gradients(
-    kernel: Kernel,
-    tile: RegisterTile,
-    pattern: Pattern | None,
-    scoring: Scoring,
-    factors: tuple[Factors, Factors],
-    statistic: Callable[[int], jax.Array],
-    wanted: Sequence[int],
-    add_shares: Callable[[dict[int, Share]], dict[int, jax.Array]],
-) -> TileGradients:
-    """`factors` are those of the tile's rows and columns.
+class Recomputed(NamedTuple):
+    scored: Scored
+    weights: jax.Array  # Before dropout.
+    kept: jax.Array | None
+
+
+class Derivative(NamedTuple):
+    """The backward pass of one tile, between its products.
 
     `statistic(0)` loads each query's normaliser, as an exponent, and `statistic(1)` its delta.
     """
-    (rows, columns), base, dtype = factors, scoring.fastest_base(), kernel.shapes.dtype
 
-    def body(dots: Accumulator, d_weights: Accumulator) -> TileGradients:
-        dots.add(rows.scored, columns.scored.T)
-        d_weights.add(rows.weighted, columns.weighted.T)
-        scored = scoring.score(tile, dots.read(), pattern, base)
-        weights = scoring.weights(scored, statistic(0), base)
-        kept = None
-        if scoring.dropout is not None:  # Dropout travels in the weights' signs: flags would spill.
-            signed = jnp.where(scoring.dropout.kept(tile), weights, -weights)
-            signed = lax.optimization_barrier(signed)
-            weights, kept = jnp.abs(signed), negate(signed <= 0)
-        d_dots, shares = scoring.backward(
-            tile, scored, weights, d_weights.read(), statistic(1), wanted, kept
+    tile: RegisterTile
+    pattern: Pattern | None
+    scoring: Scoring
+    statistic: Callable[[int], jax.Array]
+    wanted: Sequence[int]
+    add_shares: Callable[[dict[int, Share]], dict[int, jax.Array]]
+
+    def recompute(self, dots: jax.Array) -> Recomputed:
+        tile, scoring, base = self.tile, self.scoring, self.scoring.fastest_base()
+        scored = scoring.score(tile, dots, self.pattern, base)
+        weights = scoring.weights(scored, self.statistic(0), base)
+        if scoring.dropout is None:
+            return Recomputed(scored, weights, None)
+        # Dropout travels in the weights' signs: flags would spill.
+        signed = lax.optimization_barrier(jnp.where(scoring.dropout.kept(tile), weights, -weights))
+        return Recomputed(scored, jnp.abs(signed), negate(signed <= 0))
+
+    def dropped(self, found: Recomputed) -> jax.Array:
+        return self.scoring.drop(self.tile, found.weights, found.kept)
+
+    def pull_back(
+        self, found: Recomputed, d_weights: jax.Array
+    ) -> tuple[jax.Array, dict[int, jax.Array]]:
+        """The cotangent of the dots, and what `add_shares` gives."""
+        scored, weights, kept = found
+        d_dots, shares = self.scoring.backward(
+            self.tile, scored, weights, d_weights, self.statistic(1), self.wanted, kept
         )
-        weights = scoring.drop(tile, weights, kept)
-        sums = add_shares(shares)
-        return TileGradients(split.parts(weights, dtype), split.parts(d_dots, dtype), sums)
+        return d_dots, self.add_shares(shares)
 
-    return kernel.matmul.scope(body, tile.shape, tile.shape)
+    def in_registers(self, kernel: Kernel, rows: Factors, columns: Factors) -> TileGradients:
+        """The whole step, from the factors of the tile's rows and columns."""
+
+        def body(dots: Accumulator, d_weights: Accumulator) -> TileGradients:
+            dots.add(rows.scored, columns.scored.T)
+            d_weights.add(rows.weighted, columns.weighted.T)
+            found = self.recompute(dots.read())
+            d_dots, sums = self.pull_back(found, d_weights.read())
+            factors = (split.parts(x, kernel.shapes.dtype) for x in (self.dropped(found), d_dots))
+            return TileGradients(next(factors), next(factors), sums)
+
+        return kernel.matmul.scope(body, self.tile.shape, self.tile.shape)

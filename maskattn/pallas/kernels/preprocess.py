@@ -78,7 +78,7 @@ class Preprocess(Kernel[Inputs, Results, Scratch]):
 
         def consume(pipe: Pipe, _: Index) -> None:
             if results.d_query is not None:
-                staging = maybe(lambda x: x[0], scratch.staging)
+                staging = maybe(lambda x: x[0].cut(0, 0, ROWS), scratch.staging)
                 nothing = zeros((ROWS, self.shapes.key_features))
                 results.d_query.store((*batch, first), head, nothing, staging)
             per_row = lambda ref: load_along(0, ref.at[(*item.owner, span(first, ROWS))])

@@ -25,14 +25,16 @@ _STATIC_BYTES = 16  # That every kernel has, and that count towards the card's l
 
 
 def shared_bytes(scratch: object) -> int:
-    """What the compiler allocates for a kernel's scratch."""
-    total, barriers = _STATIC_BYTES, 0
+    """What the compiler allocates for a kernel's scratch, and for the address of tensor memory."""
+    total, barriers, address = _STATIC_BYTES, 0, 0
     for x in jax.tree.leaves(scratch):
         if isinstance(x, plgpu.Barrier):
             barriers += int(np.prod(x.num_barriers)) * _BARRIER_BYTES
+        elif x.memory_space == plgpu.TMEM:
+            address = _BARRIER_BYTES  # All of it is one allocation.
         else:
             total += round_up(math.prod(x.shape) * jnp.dtype(x.dtype).itemsize, _SHARED_ALIGNMENT)
-    return total + barriers
+    return total + barriers + address
 
 
 def launch[I, R, S](

@@ -23,7 +23,7 @@ from maskattn.pallas.gpu import Gpu
 from maskattn.pallas.parts.global_memory import Tensor
 from maskattn.pallas.parts.pairs import Pairs
 from maskattn.pallas.parts.pipeline import Stages
-from maskattn.pallas.parts.registers import Operand, RegisterTile, as_operands
+from maskattn.pallas.parts.registers import LAYOUT, Layout, Operand, RegisterTile, as_operands
 from maskattn.pallas.parts.zeroing import Live, LiveFlags, LiveSpan
 
 
@@ -77,12 +77,14 @@ class Operands:
         """Whether the mask may leave a query without keys, or a key without queries."""
         return not schedule.leaves_nothing_out(self.pattern, self.coordinates)
 
-    def first_tile(self, owner: tuple[Index, ...], row: Index) -> RegisterTile:
+    def first_tile(
+        self, owner: tuple[Index, ...], row: Index, layout: Layout = LAYOUT
+    ) -> RegisterTile:
         """Of a row of tiles."""
         queries, keys = self.coordinates.grid[2:]
         shape = (keys, queries) if self.key_major else (queries, keys)
         tile = RegisterTile(owner, (row * shape[0], 0), shape, self.coordinates, self.key_major)
-        return dataclasses.replace(tile, coordinates=tile.read(self.coordinates))
+        return dataclasses.replace(tile, coordinates=tile.read(self.coordinates), layout=layout)
 
     def row_schedule(self, tile: RegisterTile, row: Index) -> RowSchedule:
         return schedule.of_row(self.pattern, self.table, tile, tile.owner, row)

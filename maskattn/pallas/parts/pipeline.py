@@ -2,6 +2,7 @@
 
 A kernel declares `Stream`s, and its consumer warpgroups call `wait` and `release`. Either a
 producer warpgroup keeps the streams full, or a lone warpgroup refills each stage as it releases it.
+Where one warp issues all products, that *issuer* waits for and releases their factors.
 """
 
 from __future__ import annotations
@@ -39,6 +40,7 @@ class Stages:
     full: Ref = None
     empty: Ref = None
     landed: Ref = None  # Stands in for `full` while the producer has yet to zero rows of a tile.
+    is_issued: bool = static(default=False)
 
     @staticmethod
     def of(gpu: Gpu, consumers: int, buffer: Buffer, runs: int = 1, extra: int = 0) -> Stages:
@@ -50,6 +52,11 @@ class Stages:
             barriers["empty"] = plgpu.Barrier(num_arrivals=consumers, num_barriers=count)
             barriers["landed"] = plgpu.Barrier(num_arrivals=copies)
         return Stages(buffer, copies, **barriers)
+
+    def issued(self) -> Stages:
+        """The issuer releases a slot, which is empty once its products so far have ended."""
+        empty = plgpu.Barrier(num_barriers=self.count, orders_tensor_core=True)
+        return dataclasses.replace(self, empty=empty, is_issued=True)
 
     @property
     def count(self) -> int:
@@ -103,6 +110,7 @@ class Work(NamedTuple):
     streams: Sequence[Stream]
     steps: Index
     consume: Callable[[Pipe, Index], None]
+    issue: Callable[[Pipe], None] | None = None
 
 
 def run_alone(
@@ -120,20 +128,29 @@ def run_alone(
 
 
 def run_specialised(
-    consumers: int, zeroes: bool, scheduler: Scheduler, plan: Callable[[WorkItem], Work]
+    consumers: int,
+    zeroes: bool,
+    has_issuer: bool,
+    scheduler: Scheduler,
+    plan: Callable[[WorkItem], Work],
 ) -> None:
-    """Runs a block of `consumers` warpgroups and one producer, which `zeroes` rows or does not."""
+    """Runs a block of `consumers` warpgroups, a producer that `zeroes` rows or not, and any issuer."""
     # The warpgroups share 512 registers a thread, and 504 if they are three.
     registers = (32, 160) if consumers == 3 else (40, 232) if zeroes else (24, 240)
-    warpgroup = lax.axis_index(THREAD_AXIS)
+    registers = (40, 216) if has_issuer else registers
+    warpgroup, is_persistent = lax.axis_index(THREAD_AXIS), scheduler.resident is not None
 
-    def each_item(fn: Callable[[_Ring, Index], None]) -> None:
+    def each_item(fn: Callable[[_Ring, Index], None]) -> _Ring:
+        """Returns the ring after the last item. Only the stages of its `work` can still be used."""
+        traced: list[Work] = []
+
         def run(item: WorkItem, number: Index, done: Index) -> Index:
-            work = plan(item)
-            fn(_Ring(work, done, scheduler.resident is not None), number)
+            traced.append(work := plan(item))
+            fn(_Ring(work, done, is_persistent), number)
             return done + work.steps
 
-        scheduler.for_each(run, 0 if scheduler.resident is None else jnp.int32(0))
+        done = scheduler.for_each(run, jnp.int32(0) if is_persistent else 0)
+        return _Ring(traced[0], done, is_persistent)
 
     def consume() -> None:
         plgpu.set_max_registers(registers[1], action="increase")
@@ -142,9 +159,14 @@ def run_specialised(
 
     def produce() -> None:
         plgpu.set_max_registers(registers[0], action="decrease")
-        each_item(_Ring.produce)
+        each_item(_Ring.produce).await_issued_releases()
 
-    lax.cond(warpgroup < consumers, consume, produce)
+    def issue() -> None:
+        plgpu.set_max_registers(registers[0], action="decrease")
+        each_item(lambda ring, _: plgpu.warp_map(lambda warp: pl.when(warp == 0)(ring.issue)))
+
+    serve = (lambda: lax.cond(warpgroup == consumers, produce, issue)) if has_issuer else produce
+    lax.cond(warpgroup < consumers, consume, serve)
 
 
 class _Ring(NamedTuple):
@@ -166,16 +188,33 @@ class _Ring(NamedTuple):
         return slot
 
     def release(self, stream: Stream, step: Index) -> None:
-        plgpu.barrier_arrive(stream.stages.empty.at[self.slot(stream, step)])
+        arrive = plgpu.tcgen05_commit_arrive if stream.stages.is_issued else plgpu.barrier_arrive
+        arrive(stream.stages.empty.at[self.slot(stream, step)])
 
     def release_resident(self) -> None:
         for stream in self.work.resident if self.is_persistent else ():
             self.release(stream, 0)
 
     def consume(self, consumer: Index) -> None:
-        for stream in self.work.resident:
-            self.wait(stream, 0)
+        # An issuer's releases do not wait for the consumers, who could then miss a phase.
+        if self.work.issue is None or not self.is_persistent:
+            self._await_resident()
         self.work.consume(self, consumer)
+
+    def issue(self) -> None:
+        assert self.work.issue is not None
+        self._await_resident()
+        self.work.issue(self)
+
+    def await_issued_releases(self) -> None:
+        """They arrive late, and the block, and so its barriers, must outlive them."""
+        for stream in self.work.resident if self.is_persistent else ():
+            if stream.stages.is_issued:
+                plgpu.barrier_wait(stream.stages.empty.at[0])
+        for stages in (stream.stages for stream in self.work.streams if stream.stages.is_issued):
+            for slot in range(stages.count):
+                wait = functools.partial(plgpu.barrier_wait, stages.empty.at[slot])
+                pl.when(self.done > slot)(wait)
 
     def produce(self, number: Index) -> None:
         for stream in self.work.resident:
@@ -189,6 +228,10 @@ class _Ring(NamedTuple):
                 was_used = self.done + step >= stream.stages.count
                 load = functools.partial(self._load, stream, step, was_used)
                 pl.when(not lag or (step >= 0) & (step < steps))(load)
+
+    def _await_resident(self) -> None:
+        for stream in self.work.resident:
+            self.wait(stream, 0)
 
     def _load(self, stream: Stream, step: Index, was_used: bool | jax.Array) -> None:
         stages, slot = stream.stages, self.slot(stream, step)

@@ -26,12 +26,14 @@ type Layout = Any
 
 LAYOUT = plgpu.Layout.WGMMA  # `mma` lays its results out in the same way.
 ROWS, COLUMNS = 64, 8  # The smallest tile of that layout.
-_LANE_BITS = 0b110  # The bits of a column's index that differ from thread to thread.
+TALL_LAYOUT = plgpu.Layout.TCGEN05  # The same pattern over 128 rows, which tensor memory has.
+ROW_LAYOUT = plgpu.Layout.TCGEN05_TMEM_NATIVE  # Each thread has one of those rows, whole.
+_LANE_BITS = 0b110  # But for that one, the bits of a column's index that differ among threads.
 
 
-def zeros(shape: Shape) -> jax.Array:
+def zeros(shape: Shape, layout: Layout = LAYOUT) -> jax.Array:
     """A float32 tile, or one number for each of its rows."""
-    layout = LAYOUT if len(shape) == 2 else LAYOUT.reduce(1)
+    layout = layout if len(shape) == 2 else layout.reduce(1)
     return plgpu.layout_cast(jnp.zeros(shape, jnp.float32), layout)
 
 
@@ -99,7 +101,8 @@ class RegisterTile:
     coordinates: Coordinates
     key_major: bool = False
     operations: ClassVar[Operations] = arithmetic.REWRITTEN
-    streamed: tuple[Callable[[], jax.Array], ...] = ()  # Each loads an operand from shared memory.
+    streamed: tuple[Callable[[Layout], jax.Array], ...] = ()  # Loads from shared memory.
+    layout: Layout = LAYOUT
 
     def part(self, axis: int, index: Index, count: int) -> RegisterTile:
         """One of `count` equal parts along an axis."""
@@ -130,16 +133,13 @@ class RegisterTile:
 
     def per_row(self, operand: Any) -> jax.Array:
         """An operand that varies along the rows at most, as a vector."""
-        x = self._load(operand)
-        return (
-            x if operand.axes else plgpu.layout_cast(jnp.full(self.shape[:1], x), LAYOUT.reduce(1))
-        )
+        x, layout = self._load(operand), self.layout.reduce(1)
+        return x if operand.axes else plgpu.layout_cast(jnp.full(self.shape[:1], x), layout)
 
     def read[T](self, operands: T) -> T:
         def read(x: Operand) -> jax.Array:
-            return (
-                spread(x.axes[0], self._load(x), self.shape) if len(x.axes) == 1 else self._load(x)
-            )
+            value = self._load(x)
+            return spread(x.axes[0], value, self.shape, self.layout) if len(x.axes) == 1 else value
 
         return map_operands(read, operands)
 
@@ -150,9 +150,9 @@ class RegisterTile:
         def word(n: int, shape: tuple[int, int]) -> jax.Array:
             at = *broadcast_index(self.owner, words.shape), first + n
             if words.shape[-1] == 1:
-                return plgpu.layout_cast(jnp.full(shape, words[(*at, 0)]), LAYOUT)
+                return plgpu.layout_cast(jnp.full(shape, words[(*at, 0)]), self.layout)
             ref = words.at[(*at, span(self.start[queries], shape[queries]))]
-            return spread(queries, load_along(queries, ref), shape)
+            return spread(queries, load_along(queries, ref, self.layout), shape, self.layout)
 
         count, key = self.shape[keys] // WORD, self._iota(keys)
         if self.key_major:  # A word's keys are fewer than the layout's rows, so no concatenation.
@@ -164,13 +164,13 @@ class RegisterTile:
         return bits & (jnp.uint32(1) << (key & (WORD - 1)).astype(jnp.uint32)) != 0
 
     def lookup(self, table: Ref, index: jax.Array) -> jax.Array:
-        return compat.gather(*self._entries(table, index))
+        return compat.gather(*self._entries(table, index), self.layout)
 
     def scatter(self, table: Ref, share: Sparse) -> None:
         @pl.when(share.is_mixed)
         def _() -> None:
             assert share.entry is not None
-            compat.scatter_add(*self._entries(table, share.entry()), share.dense())
+            compat.scatter_add(*self._entries(table, share.entry()), share.dense(), self.layout)
 
     def ends(self) -> tuple[tuple[jax.Array, jax.Array], ...]:
         ends = ((jnp.int32(x), jnp.int32(x + (n - 1))) for x, n in zip(self.start, self.shape))
@@ -182,9 +182,11 @@ class RegisterTile:
     def per_key[T](self, fn: Callable[[jax.Array], T]) -> T:
         return self._per_token(fn, int(not self.key_major))
 
-    def columns(self) -> tuple[jax.Array, jax.Array]:
+    def columns(self) -> tuple[Index, jax.Array]:
         """Split so that each distance is the same in all threads, and so a constant."""
         column = self._iota(1)
+        if self.layout is ROW_LAYOUT:
+            return self.start[1], column
         return self.start[1] + (column & _LANE_BITS), column & ~_LANE_BITS
 
     def _per_token[T](self, fn: Callable[[jax.Array], T], axis: int) -> T:
@@ -194,9 +196,9 @@ class RegisterTile:
         if not any(x.ndim for x in jax.tree.leaves(types)):
             # An iota that nothing reads sends Mosaic's search for layouts astray for minutes.
             return fn(jnp.int32(self.start[0]))
-        rows = plgpu.broadcasted_iota(jnp.int32, self.shape[:1], 0, layout=LAYOUT.reduce(1))
+        rows = plgpu.broadcasted_iota(jnp.int32, self.shape[:1], 0, layout=self.layout.reduce(1))
         found = fn(self.start[0] + rows)
-        return jax.tree.map(lambda x: spread(0, x, self.shape) if x.ndim else x, found)
+        return jax.tree.map(lambda x: spread(0, x, self.shape, self.layout) if x.ndim else x, found)
 
     def _entries(self, table: Ref, index: jax.Array) -> tuple[Ref, list[jax.Array]]:
         """A table that has rows has one for each of the tile's, be they queries or keys."""
@@ -206,16 +208,16 @@ class RegisterTile:
         return table.at[(*owner, span(self.start[0], self.shape[0]))], [self._iota(0), index]
 
     def _iota(self, axis: int) -> jax.Array:
-        return plgpu.broadcasted_iota(jnp.int32, self.shape, axis, layout=LAYOUT)
+        return plgpu.broadcasted_iota(jnp.int32, self.shape, axis, layout=self.layout)
 
     def _load(self, operand: Operand) -> jax.Array:
         if operand.held:
             return operand.data
         if operand.stream is not None:
-            return self.streamed[operand.stream]()
+            return self.streamed[operand.stream](self.layout)
         at = self.window(operand)
         if len(operand.axes) == 2:
-            return plgpu.load(operand.data.at[at], layout=LAYOUT, optimized=False)
-        return (
-            load_along(operand.axes[0], operand.data.at[at]) if operand.axes else operand.data[at]
-        )
+            return plgpu.load(operand.data.at[at], layout=self.layout, optimized=False)
+        if operand.axes:
+            return load_along(operand.axes[0], operand.data.at[at], self.layout)
+        return operand.data[at]

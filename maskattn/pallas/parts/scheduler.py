@@ -50,12 +50,11 @@ class Scheduler(NamedTuple):
         """How much of a persistent grid's time is lost to its last round, if rows differ."""
         return 1 - self.items / (2 * resident * cdiv(self.items, 2 * resident))
 
-    def for_each[T](self, body: Callable[[WorkItem, Index, T], T], carry: T) -> None:
+    def for_each[T](self, body: Callable[[WorkItem, Index, T], T], carry: T) -> T:
         """Calls `body(item, how many came before it, carry)` for this block's items."""
         block, blocks = lax.axis_index(BLOCK_AXIS), self.blocks
         if self.resident is None:
-            body(self._item(block), 0, carry)
-            return
+            return body(self._item(block), 0, carry)
         rounds, rest = divmod(self.items, 2 * blocks)
         pairs = max(rest - blocks, 0)  # The last round has as few as it can.
 
@@ -65,7 +64,7 @@ class Scheduler(NamedTuple):
             return body(self._item(2 * blocks * turn + first + second), n, carry)
 
         last = (block < rest).astype(jnp.int32) + (block < pairs).astype(jnp.int32)
-        lax.fori_loop(jnp.int32(0), 2 * rounds + last, step, carry)
+        return lax.fori_loop(jnp.int32(0), 2 * rounds + last, step, carry)
 
     def _item(self, index: Index) -> WorkItem:
         together = divisors(math.prod(self.owners), _L2_BYTES // self.bytes_a_head)[0]

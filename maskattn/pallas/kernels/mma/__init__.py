@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from maskattn.pallas.gpu import Gpu
-from maskattn.pallas.kernels.base import Shapes, Tiles, TileTable, extended
+from maskattn.pallas.kernels.base import Pass, Shapes, Tiles, TileTable, extended
 from maskattn.pallas.kernels.dq import QueryGradients
 from maskattn.pallas.kernels.forward import Forward
 from maskattn.pallas.kernels.mma.backward import MmaKeyGradients
@@ -40,6 +40,10 @@ SM80_TILES: TileTable = {
     "backward": {64: [(64, 64, 2)], 128: [(32, 64, 2)]},
     "backward_dq": {128: [(64, 64, 1)]},
 }
+
+
+def require(name: Pass, shapes: Shapes) -> None:
+    """It serves all that the kernels do."""
 
 
 def tile_table(gpu: Gpu, is_plain: bool) -> TileTable:

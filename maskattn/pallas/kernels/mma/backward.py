@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from maskattn._base.arrays import Index
-from maskattn.pallas.kernels.dkv import Consumer, KeyGradients, Scratch, Sums
+from maskattn.pallas.kernels.dkv import Consumer, KeyGradientsInRegisters, Scratch, Sums
 from maskattn.pallas.kernels.gradients import Factors, TileGradients
 from maskattn.pallas.kernels.mma.matmul import NARROW, short_product
 from maskattn.pallas.parts.registers import RegisterTile
@@ -21,7 +21,7 @@ _D_QUERY_ENTRIES = 2048  # At a time, which take 16 registers a thread.
 
 
 @dataclasses.dataclass(frozen=True)
-class MmaKeyGradients(KeyGradients):
+class MmaKeyGradients(KeyGradientsInRegisters):
     """dQ contracts over the keys, which lie across warps, so dS goes through shared memory.
 
     It takes the place of dO where it fits. Beside it, a multiprocessor would hold one block fewer.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from maskattn.pallas.gpu import Gpu
-from maskattn.pallas.kernels.base import Shapes, Tiles, TileTable, extended
+from maskattn.pallas.kernels.base import Pass, Shapes, Tiles, TileTable, extended
 from maskattn.pallas.kernels.dq import QueryGradients
 from maskattn.pallas.kernels.forward import Forward
 from maskattn.pallas.kernels.wgmma.backward import WgmmaKeyGradients
@@ -43,6 +43,10 @@ PLAIN_TILES: TileTable = {
     "forward": {64: [(192, 128, 3)]},  # The softmax outlasts the products of two consumers.
     "backward": {64: [(128, 128, 2)]},  # dK and dV leave registers for 128 queries.
 }
+
+
+def require(name: Pass, shapes: Shapes) -> None:
+    """It serves all that the kernels do."""
 
 
 def tile_table(gpu: Gpu, is_plain: bool) -> TileTable:

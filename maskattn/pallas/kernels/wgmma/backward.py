@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from maskattn._base.arrays import Index, divisors
-from maskattn.pallas.kernels.dkv import Consumer, KeyGradients, Scratch, Sums, own_part
+from maskattn.pallas.kernels.dkv import Consumer, KeyGradientsInRegisters, Scratch, Sums, own_part
 from maskattn.pallas.kernels.gradients import Factors, TileGradients
 from maskattn.pallas.parts.matmul import Accumulator, Factor
 from maskattn.pallas.parts.registers import ROWS, RegisterTile
@@ -29,7 +29,7 @@ type _Pair = tuple[jax.Array, jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
-class WgmmaKeyGradients(KeyGradients):
+class WgmmaKeyGradients(KeyGradientsInRegisters):
     streams_pairs = True
 
     @property
@@ -54,8 +54,8 @@ class WgmmaKeyGradients(KeyGradients):
             self.inputs_scratch(width, max(stages - is_crowded, 1)),
             weights=exchanged if self.shares_keys else None,
             d_dots=exchanged if exchanges else None,
-            exchanged=plgpu.Barrier(num_arrivals=2) if exchanges else None,
-            staging=self._staging(),
+            exchange=plgpu.Barrier(num_arrivals=2) if exchanges else None,
+            staging=self.common_staging(self.d_query_staging()),
         )
 
     def d_query_staging(self) -> Buffer:
@@ -65,21 +65,6 @@ class WgmmaKeyGradients(KeyGradients):
         features = next(n for n in divisors(half, _STAGED_FEATURES) if n % strip == 0)
         panels = self.shapes.clips_queries and 4 * features <= WIDEST
         return Buffer.of((2, ROWS, features), jnp.float32, features, panels=panels)
-
-    def staging(self, scratch: Scratch, dtype: jnp.dtype) -> tuple[Buffer, Buffer]:
-        assert scratch.staging is not None
-        return (scratch.staging.overlay(dtype == jnp.float32),) * 2
-
-    def _staging(self) -> Buffer:
-        """For dQ, and in its place for dK and dV, in the inputs' dtype and in float32."""
-        d_query, cut = self.d_query_staging(), math.gcd(*self.shapes.features) // self.parts
-
-        def like_it(dtype: jnp.dtype) -> Buffer:
-            features = d_query.shape[2] * 4 // dtype.itemsize
-            panels = self.shapes.clips_keys or cut % features != 0  # They can go in part.
-            return Buffer.of((2, ROWS, features), dtype, cut, panels=panels)
-
-        return d_query.overlaid(like_it(self.shapes.dtype), like_it(jnp.dtype(jnp.float32)))
 
     def products(
         self,
@@ -96,12 +81,12 @@ class WgmmaKeyGradients(KeyGradients):
             if buffer is not None:
                 own_part(buffer[copy], own).store(*x)
         plgpu.commit_smem()  # It also orders the reads of the statistics before their refill.
-        if scratch.exchanged is not None:
-            plgpu.barrier_arrive(scratch.exchanged)
+        if scratch.exchange is not None:
+            plgpu.barrier_arrive(scratch.exchange)
         weights: Factor = found.weights
         d_dots: Factor = found.d_dots
         if scratch.weights is not None:
-            plgpu.barrier_wait(scratch.exchanged)
+            plgpu.barrier_wait(scratch.exchange)
             weights = scratch.weights[copy]
         if scratch.d_dots is not None:  # Keeping it in registers as well would spill.
             d_dots = scratch.d_dots[copy].cut(0, own.start[0], own.shape[0])
@@ -137,7 +122,7 @@ class WgmmaKeyGradients(KeyGradients):
         all_keys, width = scratch.key.buffer[opaque_zero(n)], staging.shape[1]
         keys = lambda start: all_keys.cut(1, first + start, width)
         if not self.shares_keys:
-            plgpu.barrier_wait(scratch.exchanged)
+            plgpu.barrier_wait(scratch.exchange)
 
         def first_piece(d_query: Accumulator) -> _Pair:
             d_query.add(d_dots, keys(0))

@@ -18,7 +18,7 @@ from maskattn.pallas.parts.matmul import Accumulator, Factor
 from maskattn.pallas.parts.operands import each_step
 from maskattn.pallas.parts.pipeline import THREAD_AXIS
 from maskattn.pallas.parts.registers import COLUMNS, ROWS, zeros
-from maskattn.pallas.parts.shared_memory import Buffer, opaque_zero
+from maskattn.pallas.parts.shared_memory import opaque_zero
 
 _STAGED_BYTES = 256  # Of a row of the output at a time.
 
@@ -39,17 +39,13 @@ class PingPong(Forward):
         return 1
 
     def scratch(self) -> Scratch:
-        shapes = self.shapes
-        staged = min(shapes.value_features, _STAGED_BYTES // shapes.dtype.itemsize)
-        panels = shapes.clips_queries or shapes.value_features % staged != 0  # They can go in part.
-        shape = self.consumers, ROWS, staged
-        staging = Buffer.of(shape, shapes.dtype, shapes.value_features, panels=panels)
+        staging = self.output_staging(ROWS, _STAGED_BYTES)
         turn = plgpu.Barrier(num_barriers=self.consumers)
-        return dataclasses.replace(super().scratch(), staging=staging, turn=turn)
+        return dataclasses.replace(super().scratch(), staging=staging, turns=turn)
 
     def begin(self, scratch: Scratch) -> None:
         is_last = lax.axis_index(THREAD_AXIS) == self.consumers - 1
-        pl.when(is_last)(lambda: plgpu.barrier_arrive(scratch.turn.at[0]))
+        pl.when(is_last)(lambda: plgpu.barrier_arrive(scratch.turns.at[0]))
 
     def main_loop(
         self, rows: Rows, softmax: Softmax, accumulator: jax.Array
@@ -84,7 +80,7 @@ class PingPong(Forward):
         return softmax, self.as_factor(weights)
 
     def _step(self, rows: Rows, n: Index, pattern: Pattern | None, state: _State) -> _State:
-        (softmax, weights, accumulator), pipe, turn = state, rows.pipe, rows.scratch.turn
+        (softmax, weights, accumulator), pipe, turn = state, rows.pipe, rows.scratch.turns
         keys = rows.scratch.key.buffer[pipe.slot(rows.key, n)]
         values = rows.scratch.value.buffer[pipe.wait(rows.value, n - 1)]
         is_crowded = self.shapes.key_features > 2 * ROWS or self.shapes.clips_queries

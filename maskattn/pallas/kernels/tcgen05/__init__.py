@@ -1,0 +1,58 @@
+"""The `tcgen05` family, for sm100 and sm103. Products are summed in tensor memory.
+
+One warpgroup loads, one warp issues all products, and two warpgroups work on the scores.
+"""
+
+from __future__ import annotations
+
+from maskattn.pallas.gpu import Gpu, UnsupportedError
+from maskattn.pallas.kernels.base import Pass, Shapes, Tiles, TileTable
+from maskattn.pallas.kernels.mma.matmul import Mma
+from maskattn.pallas.kernels.tcgen05.dkv import Tcgen05KeyGradients
+from maskattn.pallas.kernels.tcgen05.dq import Tcgen05QueryGradients
+from maskattn.pallas.kernels.tcgen05.forward import Tcgen05Forward
+from maskattn.pallas.kernels.tcgen05.tensor_memory import CONSUMERS
+
+MAX_HEAD_SIZE = 128  # Two sums of so many features take half of tensor memory.
+
+# The reasons come from the compiler's report: no entry has been timed on hardware.
+TILES: TileTable = {
+    "forward": {
+        64: [(256, 128, 3)],
+        128: [(256, 128, 2)],  # With Q and the output's staging, 224 KiB.
+    },
+    "backward": {
+        64: [(128, 128, 3)],
+        128: [(128, 128, 2)],  # 226 KiB, with one stage of dO.
+    },
+    "backward_dq": {128: [(256, 64, 3)]},  # A tile of K serves two steps. Q and dO take 128 KiB.
+}
+
+
+def require(name: Pass, shapes: Shapes) -> None:
+    if shapes.parts > 1:
+        raise UnsupportedError(f"tcgen05 takes bfloat16 and float16, got {shapes.dtype}")
+    if shapes.converts:
+        raise UnsupportedError(f"tcgen05 does not convert keys from {shapes.stored_dtype}")
+    if name == "decode":
+        raise UnsupportedError("so few queries would leave tcgen05's tiles mostly empty")
+    if max(shapes.features) > MAX_HEAD_SIZE:
+        raise UnsupportedError(f"tcgen05 takes head sizes up to {MAX_HEAD_SIZE}")
+
+
+def tile_table(gpu: Gpu, is_plain: bool) -> TileTable:
+    return TILES
+
+
+def forward(gpu: Gpu, shapes: Shapes, tiles: Tiles, *, alone: bool) -> Tcgen05Forward:
+    tiles.require("tcgen05's forward_tiles", (256,), (64, 128), 2)
+    return Tcgen05Forward(gpu, Mma(), shapes, tiles, CONSUMERS, width=tiles.keys)
+
+
+def key_gradients(gpu: Gpu, shapes: Shapes, tiles: Tiles, *, fused: bool) -> Tcgen05KeyGradients:
+    tiles.require("tcgen05's backward_tiles", (128,), (128,), 2)
+    return Tcgen05KeyGradients(gpu, Mma(), shapes, tiles, CONSUMERS, fused=fused)
+
+
+def query_gradients(gpu: Gpu, shapes: Shapes, tiles: Tiles) -> Tcgen05QueryGradients:
+    return Tcgen05QueryGradients(gpu, Mma(), shapes, tiles, CONSUMERS, False, width=tiles.keys)

@@ -1,0 +1,222 @@
+"""The loop of sm100's kernel for dK and dV, and with `fused` for dQ.
+
+Each consumer has half of a tile's queries, and half of the features of each gradient. dK and dV
+take half of tensor memory, so P takes the place of the dots, and dQ that of dP. A step is:
+
+    the consumers                  meanwhile, the tensor cores
+    turn the dots into P           the last step's dK and dQ
+    take out the last step's dQ    dV
+    turn dP into dS                dP, and then the next step's dots
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from maskattn._base.arrays import Index
+from maskattn._base.records import record
+from maskattn._problem.patterns import Pattern
+from maskattn.pallas.kernels.dkv import (
+    Consumer,
+    Inputs,
+    KeyGradients,
+    Results,
+    Scratch,
+    Sums,
+    own_part,
+)
+from maskattn.pallas.kernels.tcgen05.tensor_memory import CONSUMERS, LANES, Columns, barrier, matrix
+from maskattn.pallas.parts import pairs
+from maskattn.pallas.parts.operands import each_step
+from maskattn.pallas.parts.pipeline import Pipe, Stream, Work
+from maskattn.pallas.parts.registers import ROW_LAYOUT, TALL_LAYOUT, Layout, Ref, zeros
+from maskattn.pallas.parts.scheduler import WorkItem
+from maskattn.pallas.parts.shared_memory import WIDEST, Buffer
+
+_STAGED_FEATURES = 32  # Of dQ at a time.
+_CROWDED_FEATURES = 192  # Of K and V together.
+
+
+@record
+class TensorMemory:
+    """The matrices, and the barriers in the order in which a step passes them."""
+
+    dots_or_weights: Ref
+    d_weights_or_d_query: Ref
+    d_key: Ref
+    d_value: Ref
+    has_dots: Ref
+    has_weights: Ref
+    used_weights: Ref
+    took_d_query: Ref
+    has_d_weights: Ref
+    has_d_dots: Ref
+    used_d_dots: Ref
+
+    def dots(self) -> Columns:
+        return Columns.part(list(self.dots_or_weights)[0])
+
+    def weights(self, consumer: Index) -> Columns:
+        """They cover only the consumer's own dots, since the other may still be loading."""
+        room = Columns.part(list(self.dots_or_weights)[1], consumer, CONSUMERS)
+        return room.cut(0, room.size // 2)
+
+
+@dataclasses.dataclass(frozen=True)
+class Tcgen05KeyGradients(KeyGradients):
+    has_issuer = True
+
+    @property
+    def layout(self) -> Layout:
+        return TALL_LAYOUT
+
+    @property
+    def shares_keys(self) -> bool:
+        return True
+
+    def scratch(self) -> Scratch:
+        shapes, (queries, keys, stages) = self.shapes, self.tiles
+        width = math.gcd(WIDEST, queries // CONSUMERS, *shapes.features)  # One swizzle for all.
+        # dO is done with sooner than Q, so at the largest sizes it gives up a stage.
+        scratch = self.inputs_scratch(width, stages - (sum(shapes.features) > _CROWDED_FEATURES))
+        by_issuer, by_consumers = barrier(), barrier(CONSUMERS)
+        memory = TensorMemory(
+            plgpu.RefUnion(matrix(queries), matrix(2 * queries, shapes.dtype)),
+            matrix(queries),
+            matrix(shapes.key_features),
+            matrix(shapes.value_features),
+            *[by_issuer, by_consumers] * 3,
+            by_issuer,
+        )
+        return dataclasses.replace(
+            scratch,
+            key=scratch.key.issued(),
+            value=scratch.value.issued(),
+            query=scratch.query.issued(),
+            d_output=scratch.d_output.issued(),
+            d_dots=Buffer.for_factor((1, keys, queries), shapes.dtype, width),
+            staging=self.common_staging(self.d_query_staging()),
+            exchange=memory,
+        )
+
+    def d_query_staging(self) -> Buffer:
+        features = math.gcd(self.shapes.key_features // CONSUMERS, _STAGED_FEATURES)
+        shape = CONSUMERS, LANES, features
+        return Buffer.of(shape, jnp.float32, features, panels=self.shapes.clips_queries)
+
+    def work(self, inputs: Inputs, results: Results, scratch: Scratch, item: WorkItem) -> Work:
+        work = super().work(inputs, results, scratch, item)
+        d_output, query, *others = work.streams
+        issue = functools.partial(self._issue, scratch, query, d_output, work.steps)
+        return work._replace(streams=[query, d_output, *others], issue=issue)
+
+    def _issue(
+        self, scratch: Scratch, query: Stream, d_output: Stream, steps: Index, pipe: Pipe
+    ) -> None:
+        assert scratch.d_dots is not None
+        memory: TensorMemory = scratch.exchange
+        keys, values, d_dots = scratch.key.buffer[0], scratch.value.buffer[0], scratch.d_dots[0]
+        reused, half = Columns.part(memory.d_weights_or_d_query), self.tiles.queries // CONSUMERS
+
+        def start_dots(n: Index) -> None:
+            @pl.when(n < steps)
+            def _() -> None:
+                memory.dots().multiply(keys, scratch.query.buffer[pipe.wait(query, n)].T)
+                plgpu.tcgen05_commit_arrive(memory.has_dots)
+
+        start_dots(jnp.int32(0))
+
+        @pl.loop(jnp.int32(0), jnp.int32(steps))
+        def _(n: jax.Array) -> None:
+            cotangents = scratch.d_output.buffer[pipe.wait(d_output, n)]
+            plgpu.barrier_wait(memory.has_weights)
+            for part in range(CONSUMERS):
+                factors = memory.weights(part), cotangents.cut(0, part * half, half)
+                Columns.part(memory.d_value).multiply(*factors, add=part > 0 or n > 0)
+            plgpu.tcgen05_commit_arrive(memory.used_weights)
+
+            plgpu.barrier_wait(memory.took_d_query)
+            reused.multiply(values, cotangents.T)
+            plgpu.tcgen05_commit_arrive(memory.has_d_weights)
+            pipe.release(d_output, n)
+
+            plgpu.barrier_wait(memory.used_weights)  # dP keeps the tensor cores busy meanwhile.
+            start_dots(n + 1)
+
+            plgpu.barrier_wait(memory.has_d_dots)
+            queries = scratch.query.buffer[pipe.slot(query, n)]
+            Columns.part(memory.d_key).multiply(d_dots, queries, add=n > 0)
+            pipe.release(query, n)
+            if self.fused:
+                reused.cut(0, keys.shape[1]).multiply(d_dots.T, keys)
+            plgpu.tcgen05_commit_arrive(memory.used_d_dots)
+
+        pipe.release_resident()
+
+    def main_loop(self, me: Consumer, terms: dict[int, jax.Array]) -> Sums:
+        memory: TensorMemory = me.scratch.exchange
+        d_dots_buffer, first, count = me.scratch.d_dots, me.own.start[1], me.own.shape[1]
+        assert d_dots_buffer is not None
+        took_d_query = lambda: plgpu.barrier_arrive(memory.took_d_query)
+
+        def step(n: jax.Array, pattern: Pattern | None, terms: dict[int, jax.Array]) -> dict:
+            plgpu.barrier_wait(memory.has_dots)
+            derivative = self.derivative(me, n, me.whole(n), pattern, terms)
+            found = derivative.recompute(memory.dots().cut(first, count).load(self.layout))
+            plgpu.wait_load_tmem()
+            memory.weights(me.number).store(derivative.dropped(found))
+            plgpu.commit_tmem()
+            plgpu.barrier_arrive(memory.has_weights)
+
+            lax.cond(n > 0, lambda: self._end_step(me, n - 1, took_d_query), took_d_query)
+
+            plgpu.barrier_wait(memory.has_d_weights)
+            d_weights = Columns(memory.d_weights_or_d_query, first, count).load(self.layout)
+            d_dots, terms = derivative.pull_back(found, d_weights)
+            own_part(d_dots_buffer[0], me.own).store(d_dots.astype(self.shapes.dtype))
+            plgpu.wait_load_tmem()
+            plgpu.commit_smem()  # It also orders the reads of the statistics before their refill.
+            plgpu.barrier_arrive(memory.has_d_dots)
+            pairs.release(me.pipe, me.pairs, n)
+            return terms
+
+        terms = each_step(me.steps, me.pattern, step, terms)
+        sums = [Columns.part(x, me.part, CONSUMERS) for x in (memory.d_key, memory.d_value)]
+
+        def load() -> list[jax.Array]:
+            self._end_step(me, me.steps.total - 1, lambda: None)
+            found = [x.load(self.layout) for x in sums]
+            plgpu.wait_load_tmem()
+            return found
+
+        nothing = lambda: [zeros((LANES, x.size), self.layout) for x in sums]
+        d_key, d_value = lax.cond(me.steps.total > 0, load, nothing)
+        return Sums(d_key, d_value, terms)
+
+    def _end_step(self, me: Consumer, n: Index, when_taken: Callable[[], None]) -> None:
+        """Waits for a step's last products, and adds this consumer's half of its dQ."""
+        memory: TensorMemory = me.scratch.exchange
+        plgpu.barrier_wait(memory.used_d_dots)
+        result, staging = me.results.d_query, me.scratch.staging
+        if result is None or staging is None:
+            when_taken()
+            return
+        tile, half, width = me.whole(n), self.shapes.key_features // CONSUMERS, staging.shape[2]
+        for start in range(0, half, width):
+            first = me.part * half + start
+            piece = Columns(memory.d_weights_or_d_query, first, width).load(ROW_LAYOUT)
+            if start + width == half:
+                plgpu.wait_load_tmem()
+                when_taken()
+            piece = plgpu.layout_cast(piece, ROW_LAYOUT(4))  # 16 bytes a thread, for the banks.
+            at = *tile.owner[:-1], tile.start[1]
+            result.store(at, tile.owner[-1], piece, staging[me.number], first, add=True)

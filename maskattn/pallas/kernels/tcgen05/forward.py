@@ -1,0 +1,110 @@
+"""The forward loop of sm100, where the softmax takes longer than the products."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+
+import jax
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from maskattn._base import compat
+from maskattn._base.arrays import Index
+from maskattn._math.softmax import Softmax
+from maskattn._problem.patterns import Pattern
+from maskattn.pallas.kernels import forward
+from maskattn.pallas.kernels.forward import Forward, Inputs, Results, Rows
+from maskattn.pallas.kernels.tcgen05.tensor_memory import LANES, Columns
+from maskattn.pallas.kernels.tcgen05.turns import Turns
+from maskattn.pallas.parts.operands import Operands, each_step
+from maskattn.pallas.parts.pipeline import Work
+from maskattn.pallas.parts.registers import ROW_LAYOUT, TALL_LAYOUT, Layout, Operand, spread
+from maskattn.pallas.parts.scheduler import WorkItem
+from maskattn.pallas.parts.shared_memory import opaque_zero
+
+_STAGED_BYTES = 128  # Of a row of the output at a time.
+_RESCALED = 16  # Features at a time.
+
+
+@dataclasses.dataclass(frozen=True)
+class Tcgen05Forward(Forward):
+    """A rescale is a round trip to tensor memory, so it waits until a weight would pass 256."""
+
+    streams_pairs = has_issuer = True
+    slack = math.log(256)
+
+    @property
+    def layout(self) -> Layout:
+        """A thread with a whole row needs no shuffles, but would load every column's operands."""
+        return ROW_LAYOUT if self.shapes.is_plain else TALL_LAYOUT
+
+    @property
+    def value_lag(self) -> int:
+        return 1
+
+    def scratch(self) -> forward.Scratch:
+        shapes, scratch = self.shapes, super().scratch()
+        return dataclasses.replace(
+            scratch,
+            query=scratch.query.issued(),
+            key=scratch.key.issued(),
+            value=scratch.value.issued(),
+            staging=self.output_staging(LANES, _STAGED_BYTES),
+            turns=Turns.of(1, self.tiles.keys, shapes.value_features, shapes.dtype),
+        )
+
+    def begin(self, scratch: forward.Scratch) -> None:
+        scratch.turns.begin()
+
+    def work(
+        self, inputs: Inputs, results: Results, scratch: forward.Scratch, item: WorkItem
+    ) -> Work:
+        work = super().work(inputs, results, scratch, item)
+        (query,), (key, value, *_) = work.resident, work.streams
+        issue = functools.partial(scratch.turns.issue, [(query, key)], value, work.steps)
+        return work._replace(issue=issue)
+
+    def main_loop(
+        self, rows: Rows, softmax: Softmax, accumulator: jax.Array
+    ) -> tuple[Softmax, jax.Array]:
+        turns: Turns = rows.scratch.turns
+
+        def step(n: Index, pattern: Pattern | None, softmax: Softmax) -> Softmax:
+            (dots,) = turns.take(rows.consumer, self.layout)
+            softmax, weights, rescale = self.softmax_step(rows, n, pattern, dots, softmax)
+            weights = lax.optimization_barrier(weights)
+            turns.give(rows.consumer, n, weights, functools.partial(self._rescale, n, rescale))
+            return softmax
+
+        softmax = each_step(rows.steps, rows.pattern, step, softmax)
+        return softmax, turns.total(rows.consumer, rows.steps.total, accumulator, self.layout)
+
+    def finish(
+        self,
+        rows: Rows,
+        softmax: Softmax,
+        accumulator: jax.Array,
+        operands: Operands,
+        sinks: Operand | None,
+    ) -> jax.Array:
+        output = super().finish(rows, softmax, accumulator, operands, sinks)
+        if self.layout is not ROW_LAYOUT:
+            return output
+        # Only stores of 16 bytes a thread avoid bank conflicts.
+        return plgpu.layout_cast(output.astype(self.shapes.dtype), ROW_LAYOUT(8))
+
+    def _rescale(self, step: Index, factor: jax.Array, total: Columns) -> None:
+        """A row whose maximum has stayed is multiplied by 1, and so keeps its bits."""
+
+        @pl.when(compat.any_differs(factor, 1, self.layout.reduce(1)))
+        def _() -> None:
+            # The compiler would unroll known bounds, into much code that seldom runs.
+            @pl.loop(opaque_zero(step), total.size // _RESCALED)
+            def _(n: jax.Array) -> None:
+                piece = total.cut(n * _RESCALED, _RESCALED)
+                x = piece.load(self.layout)
+                plgpu.wait_load_tmem()
+                piece.store(x * spread(0, factor, x.shape, self.layout))
