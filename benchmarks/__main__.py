@@ -72,7 +72,7 @@ class Machine:
 
     @property
     def config(self) -> maskattn.Pallas:
-        return maskattn.Pallas(family=self.flags.family or ("wgmma" if self.is_hopper else "mma"))
+        return maskattn.Pallas(family=self.flags.family)
 
 
 class Part(NamedTuple):
@@ -324,7 +324,11 @@ def _parser() -> argparse.ArgumentParser:
     add("--traces", action=argparse.BooleanOptionalAction, help="keep profiles (default on a GPU)")
     add("--repeats", type=int, help="timed calls (20 on a GPU, 3 on a CPU)")
     add("--full", action="store_true", help="speed: every mask, length and head size")
-    add("--family", choices=("wgmma", "mma"), help="the kernels to time, in place of the card's")
+    add(
+        "--family",
+        choices=("tcgen05", "wgmma", "mma"),
+        help="the kernels to time, in place of the card's",
+    )
     sizes, passes = cases.HEAD_SIZES, tuple(sweep.CHOICES)
     add("--head-sizes", nargs="+", type=int, choices=sizes, default=sizes, help="speed, sweep")
     add("--passes", nargs="+", choices=passes, default=passes, help="sweep")

@@ -21,6 +21,7 @@ _SCRATCH_MIB = Target("<=", 256)
 # At head size 128: instructions a score over tokamax's, forward and backward.
 _RATIOS = {"h100": (1.0, 0.65), "a100": (1.0, 1.0)}
 _CARDS = "a100", "l4", "b200", "rtx5090"
+TCGEN05_A_SCORE = {"forward": 3.6, "backward": 10}  # Instructions, at most.
 
 
 def ours(target: str, **options: Any) -> peers.JaxPeer:
@@ -51,14 +52,15 @@ def per_score(kernels: Iterable[sass.Kernel]) -> float:
 
 
 def main_cards() -> Iterator[list[Figure]]:
-    """An H100 at each head size, and an A100 at 128."""
-    for target, size in ("h100", 128), ("a100", 128), ("h100", 64), ("h100", 256):
+    """An H100 at each head size, a B200 at those of its own kernels, and an A100 at 128."""
+    cards = ("h100", 128), ("b200", 128), ("a100", 128), ("h100", 64), ("b200", 64), ("h100", 256)
+    for target, size in cards:
         case = Case.standard("causal", head_size=size)
         yield _health(target, case) + _beside_tokamax(target, case)
 
 
 def other_cards() -> Iterator[list[Figure]]:
-    """The `mma` kernels on each card, and an H100's reproducible backward pass."""
+    """Each head size on the other cards, and an H100's reproducible backward pass."""
     for size in cases.HEAD_SIZES:
         case = Case.standard("causal", head_size=size)
         for target in _CARDS:
@@ -71,15 +73,18 @@ def _health(target: str, case: Case, reproducible: bool = False) -> list[Figure]
     label = f"{target}{', reproducible' * reproducible}, {case}"
     figure, figures = functools.partial(Figure, "compiled", label), []
     spills = _ZERO if is_h100 or case.shape[3] < 256 else None
+    is_tcgen05 = target == "b200" and case.shape[3] <= 128
     for name, kernels in by_pass(report).items():
+        most = Target("<=", TCGEN05_A_SCORE[name]) if is_tcgen05 else None
         loops = " + ".join(f"{full_tile_loop(kernel).per_exp:.2f}" for kernel in kernels)
         note = f"{', '.join(str(kernel.registers) for kernel in kernels)} registers"
         note += f"; {loops}" * (len(kernels) > 1)
         figures += [
-            figure(f"{name} instructions a score", per_score(kernels), note=note),
+            figure(f"{name} instructions a score", per_score(kernels), target=most, note=note),
             figure(f"{name} spills", sum(k.spill_bytes for k in kernels), "B", spills),
         ]
     opcode, instruction = ("HGMMA", "wgmma") if is_h100 else ("HMMA", "mma")
+    opcode, instruction = ("UTCHMMA", "tcgen05") if is_tcgen05 else (opcode, instruction)
     without = sum(opcode not in kernel.opcodes for kernel in report.attention_kernels)
     names = f"of {len(report.attention_kernels)}"
     figures.append(figure(f"kernels without {instruction}", without, target=_ZERO, note=names))
@@ -93,7 +98,9 @@ def _health(target: str, case: Case, reproducible: bool = False) -> list[Figure]
 
 def _beside_tokamax(target: str, case: Case) -> list[Figure]:
     figure = functools.partial(Figure, "compiled", f"{target}, {case}")
-    bounds: Sequence[float | None] = _RATIOS[target] if case.shape[3] == 128 else (None, None)
+    bounds: Sequence[float | None] = (None, None)
+    if case.shape[3] == 128:
+        bounds = _RATIOS.get(target, bounds)
     mine, theirs = by_pass(gradient(target, case)), None
     if importlib.util.find_spec("tokamax"):
         x, attend = case.abstract(), peers.TOKAMAX.both_passes

@@ -71,6 +71,7 @@ TARGETS = {
     "l4": Target("NVIDIA L4", (8, 9), 58, 99 * 1024, 24),
     "h100": Target("NVIDIA H100 80GB HBM3", (9, 0), 132, 227 * 1024, 80),
     "b200": Target("NVIDIA B200", (10, 0), 148, 227 * 1024, 180),
+    "b300": Target("NVIDIA B300", (10, 3), 160, 227 * 1024, 288),
     "rtx5090": Target("NVIDIA GeForce RTX 5090", (12, 0), 170, 99 * 1024, 32),
     "gb10": Target("NVIDIA GB10", (12, 1), 48, 99 * 1024, 128),
 }

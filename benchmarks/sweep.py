@@ -18,16 +18,16 @@ from benchmarks.cases import Case
 from benchmarks.figures import Figure
 from benchmarks.timing import Clock
 from maskattn.pallas.backend import FAMILIES, Kernels
-from maskattn.pallas.gpu import Gpu
+from maskattn.pallas.gpu import Family, Gpu
 from maskattn.pallas.kernels.base import Pass, TileTable
 
 type Tiles = tuple[int, int, int]
 
 # Queries, keys and stages. The kernels refuse those that they cannot build or the card cannot hold.
 CHOICES: dict[Pass, list[Any]] = {
-    "forward": list(itertools.product((64, 128, 192), (32, 64, 128, 256), (1, 2, 3, 4))),
+    "forward": list(itertools.product((64, 128, 192, 256), (32, 64, 128, 256), (1, 2, 3, 4))),
     "backward": list(itertools.product((32, 64, 128), (64, 128), (1, 2, 3))),
-    "backward_dq": list(itertools.product((64, 128), (32, 64, 128), (1, 2, 3))),
+    "backward_dq": list(itertools.product((64, 128, 256), (32, 64, 128), (1, 2, 3))),
     "decode": list(itertools.product((64,), (32, 64, 128), (1, 2, 3, 4))),
 }
 
@@ -47,7 +47,10 @@ class Sweep:
 
     @property
     def gpu(self) -> Gpu:
-        return Gpu.named(self.arch, self.config.family)
+        """With the family whose table has this entry."""
+        gpu = Gpu.named(self.arch, self.config.family)
+        sizes = FAMILIES[gpu.family].tile_table(gpu, True).get(self.name, [0])
+        return gpu.fallback if gpu.fallback and self.size > max(sizes) else gpu
 
     def __str__(self) -> str:
         return f"({self.gpu.family!r}, {self.name!r}), head size {self.size}"
@@ -56,7 +59,9 @@ class Sweep:
         """A backward kernel's time includes the forward pass, which is the same for each."""
         label = str(self)
         try:
-            call = self._build(choice)
+            family = self.gpu.family
+            with mock.patch.object(Gpu, "fallback", None):  # It would time another family.
+                call = self._build(choice, family)
         except (cases.WrongResultError, jax.errors.JaxRuntimeError):
             raise
         except Exception as error:  # The kernels' refusal, or Mosaic's.
@@ -79,9 +84,9 @@ class Sweep:
         note = f"{self.size}: {ranked},  # The fastest of {len(timed)} on {self.arch}."
         return [dataclasses.replace(best, name="table entry", note=note)]
 
-    def _build(self, choice: Tiles) -> Callable[[], Any]:
+    def _build(self, choice: Tiles, family: Family) -> Callable[[], Any]:
         """Compiles a choice, and checks its values."""
-        config = functools.partial(dataclasses.replace, self.config)
+        config = functools.partial(dataclasses.replace, self.config, family=family)
         if self.name == "decode":
             step = decode.Step(self.step._replace(head_size=self.size))
             return step.ours(config(forward_tiles=choice))
@@ -95,15 +100,15 @@ class Sweep:
         if self.name == "backward":
             call = cases.ours(config(backward_tiles=choice)).gradient(*inputs, cotangent)
         else:
-            with self._dq_tiles(choice):
+            with self._dq_tiles(choice, family):
                 call = cases.ours(config(reproducible=True)).gradient(*inputs, cotangent)
         expected.check_gradients(call())
         return call
 
     @contextlib.contextmanager
-    def _dq_tiles(self, choice: Tiles) -> Iterator[None]:
+    def _dq_tiles(self, choice: Tiles, name: Family) -> Iterator[None]:
         """`Pallas` has no argument for the separate dQ kernel, so this edits the table."""
-        family = FAMILIES[self.gpu.family]
+        family = FAMILIES[name]
         entry: TileTable = {"backward_dq": {size: [choice] for size in cases.HEAD_SIZES}}
         table = {**family.tile_table(self.gpu, True), **entry}
         with mock.patch.object(family, "tile_table", lambda *_: table), cases.traced_afresh():

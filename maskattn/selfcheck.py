@@ -66,7 +66,7 @@ def _main(argv: Sequence[str] | None = None) -> int:
         cells = row.check, outcome.verdict, row.head_size, round(seconds), outcome.detail
         print(_ROW.format(*cells), flush=True)
         outcomes[row] = outcome
-    return _conclude(outcomes)
+    return _conclude(outcomes, arch)
 
 
 def _run(
@@ -137,7 +137,7 @@ def _gpus() -> list[str]:
     return sorted(set(listed.splitlines()))
 
 
-def _conclude(outcomes: dict[_Row, Outcome]) -> int:
+def _conclude(outcomes: dict[_Row, Outcome], arch: str) -> int:
     faults = {row: outcome for row, outcome in outcomes.items() if outcome.is_fault}
     passed = sum(outcome.verdict == "ok" for outcome in outcomes.values())
     for (name, size), outcome in faults.items():
@@ -148,9 +148,15 @@ def _conclude(outcomes: dict[_Row, Outcome]) -> int:
     if not faults:
         return 0
     remedy = "reference" if any(row.check == "xla" for row in faults) else "xla"
+    print("Please paste all of this into a bug report.")
+    if all(CHECKS[name].runs_tcgen05(arch, size) for name, size in faults):
+        print(
+            "Only the tcgen05 kernels failed. Meanwhile, the others are the fastest remedy:\n\n"
+            '    implementation=maskattn.Pallas(family="mma")\n'
+        )
     print(
-        "Please paste all of this into a bug report. Meanwhile, this keeps a whole program off\n"
-        "the code that failed, in every call that does not name an implementation:\n\n"
+        "This keeps a whole program off the code that failed, in every call that does not name\n"
+        "an implementation:\n\n"
         f"    export {dispatch.DEFAULT_VARIABLE}={remedy}"
     )
     return 1

@@ -118,9 +118,11 @@ class WideFloats(Base):
         expectations = [oracle.expect(inputs) for inputs in draws]
         pooled = {name: max(x.tolerances[name] for x in expectations) for name in sums}
         for inputs, expected in zip(draws, expectations):
-            for name in ("query", "key") if case.score_arrays else ():  # The others need none.
+            expected = expected._replace(tolerances=expected.tolerances | pooled)
+            names = [name for name, x in inputs.arrays.items() if oracle.sums_rows(name, x)]
+            for name in names + ["query", "key"] * bool(case.score_arrays):  # No other needs them.
                 expected = oracle.with_lse_roundings(inputs, expected, name)
-            self.conform(inputs, expected._replace(tolerances=expected.tolerances | pooled))
+            self.conform(inputs, expected)
 
     @each(CASES, lambda case: case.float64_tiers)
     def test_in_float64(self, case):

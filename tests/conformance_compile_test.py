@@ -11,7 +11,14 @@ import maskattn
 from benchmarks import offline
 from tests import conformance, oracle
 from tests import conformance_cases as cases
-from tests.kernel_variants import MMA_CP_ASYNC, MMA_TMA, SM90, SM90_REPRODUCIBLE
+from tests.kernel_variants import (
+    MMA_CP_ASYNC,
+    MMA_TMA,
+    SM90,
+    SM90_REPRODUCIBLE,
+    SM100,
+    SM100_REPRODUCIBLE,
+)
 
 _CASES = cases.CASES | cases.BIAS_CASES | dict(long_sums=cases.LONG_SUMS, layer=cases.LAYER)
 _CASES |= {f"float32_{name}": case for name, case in cases.FLOAT32_CASES.items()}
@@ -22,14 +29,19 @@ _BUILDS = dict(
     sm120=(MMA_TMA.target, MMA_TMA.config),
     sm89=(MMA_CP_ASYNC.target, MMA_CP_ASYNC.config),
     sm80=("a100", maskattn.Pallas("sm80")),
-    sm100=("b200", maskattn.Pallas("sm100")),
+    sm100=(SM100.target, SM100.config),
+    sm100_reproducible=(SM100_REPRODUCIBLE.target, SM100_REPRODUCIBLE.config),
 )
-# Every feature for the H100, and ragged lengths with a mask for the other families.
+_FAMILIES = dict(sm90=["wgmma"], sm100=["tcgen05", "mma"])
+# Every feature for the H100 and the B200, and ragged lengths with a mask for the other families.
 _OLDEST_JAX_TOO = [("sm90", "padding"), ("sm120", "padding"), ("sm89", "dense_bias")]
+_OLDEST_JAX_TOO += [("sm100", "padding"), ("sm100_reproducible", "padding")]
 _NOTHING_NEW = "causal_130 causal_192 decode_dense_dropout more_queries_than_keys one_token padding"
 _NOTHING_NEW += " score_functions function_mask_capped_bias decode_scores_blocks"
 _ALWAYS = [
-    *(("sm90", name) for name in cases.CASES if name not in _NOTHING_NEW.split()),
+    *itertools.product(
+        ("sm90", "sm100"), (x for x in cases.CASES if x not in _NOTHING_NEW.split())
+    ),
     ("sm90_reproducible", "long_sums"),
     *((build, "float32_causal_192") for build in ("sm90", "sm120", "sm89")),
     ("sm90", "float32_decode_drafts"),
@@ -62,10 +74,12 @@ class _Base(parameterized.TestCase):
         target, config = _BUILDS[build]
         compile_it = functools.partial(_compile_case, name=name) if name else _compile_vmap
         kernels = offline.run(target, compile_it, target, config).attention_kernels
-        opcode = "HGMMA" if config.arch == "sm90" and config.family != "mma" else "HMMA"
+        opcodes = dict(mma="HMMA", wgmma="HGMMA", tcgen05="UTCHMMA")
         self.assertGreaterEqual(len(kernels), 2)
-        for kernel in (x for x in kernels if "combine" not in x.name):  # It has no products.
-            self.assertIn(opcode, kernel.tensor_core_opcodes, kernel.name)
+        for kernel in kernels:
+            family = kernel.name.rpartition("_")[2]
+            self.assertIn(family, _FAMILIES.get(build.removesuffix("_reproducible"), ["mma"]))
+            self.assertIn(opcodes[family], kernel.tensor_core_opcodes, kernel.name)
 
 
 @pytest.mark.lower_bound

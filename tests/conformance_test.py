@@ -11,7 +11,7 @@ from tests.tiers import Tiers
 pytestmark = pytest.mark.optimised
 
 _ON_CPU = jax.default_backend() == "cpu"
-_ON_SM90 = getattr(jax.devices()[0], "compute_capability", None) == "9.0"
+_HAS_OWN_FAMILY = getattr(jax.devices()[0], "compute_capability", None) in ("9.0", "10.0", "10.3")
 
 
 @tiers.of("reference")
@@ -65,7 +65,21 @@ class Sm90ReproducibleTest(_Kernels):
 
 
 @pytest.mark.gpu
-@tiers.of("tma", on_gpu=not _ON_CPU, is_first_choice=not _ON_SM90)
+@tiers.of("sm90", on_gpu=not _ON_CPU)
+class Sm100Test(_Kernels):
+    kernels = kernel_variants.SM100
+    tile = 256
+
+
+@pytest.mark.gpu
+@tiers.of("reproducible", on_gpu=not _ON_CPU, is_first_choice=False)
+class Sm100ReproducibleTest(_Kernels):
+    kernels = kernel_variants.SM100_REPRODUCIBLE
+    tile = 256
+
+
+@pytest.mark.gpu
+@tiers.of("tma", on_gpu=not _ON_CPU, is_first_choice=not _HAS_OWN_FAMILY)
 class MmaTmaTest(_Kernels):
     kernels = kernel_variants.MMA_TMA
 

@@ -35,6 +35,8 @@ class Variant:
 
 SM90 = Variant(maskattn.Pallas("sm90"), "h100", {9: None})
 SM90_REPRODUCIBLE = Variant(maskattn.Pallas("sm90", reproducible=True), "h100", {9: None})
-MMA_TMA = Variant(maskattn.Pallas("sm120"), "rtx5090", {9: "mma", 10: None, 11: None, 12: None})
+MMA_TMA = Variant(maskattn.Pallas("sm120"), "rtx5090", {9: "mma", 10: "mma", 11: None, 12: None})
 MMA_CP_ASYNC = Variant(maskattn.Pallas("sm89"), "l4", {8: None})
-ALL = SM90, SM90_REPRODUCIBLE, MMA_TMA, MMA_CP_ASYNC
+SM100 = Variant(maskattn.Pallas("sm100"), "b200", {10: None})
+SM100_REPRODUCIBLE = Variant(maskattn.Pallas("sm100", reproducible=True), "b200", {10: None})
+ALL = SM90, SM90_REPRODUCIBLE, SM100, SM100_REPRODUCIBLE, MMA_TMA, MMA_CP_ASYNC

@@ -13,6 +13,7 @@ from tests import mask_twins, score_twins
 
 # A log-sum-exp is float32 whatever the inputs are. This leaves it 256 roundings of its scores.
 _LSE_TOLERANCE = 2.0**-15
+_SPLIT_PRODUCT_ROUNDING = 2.0**-14
 
 
 @dataclasses.dataclass(frozen=True)
@@ -196,6 +197,8 @@ def expect(inputs, *, tf32=False):
             raise OverflowError(f"Plain attention overflows in {name}, so it bounds nothing.")
         size = np.abs(sizes.get(name, exact)[finite]).max(initial=0)
         rounding = max(float(jnp.finfo(x).eps) for x in (dtype, given[name].dtype))
+        if tf32 and name in sizes and sums_rows(name, given[name]):
+            rounding = max(rounding, _SPLIT_PRODUCT_ROUNDING)
         tolerances[name] = float(2 * error + rounding * size)
         if (
             name == "lse" and softcap is None and not inputs.twins
@@ -205,8 +208,13 @@ def expect(inputs, *, tf32=False):
     return Expected(values, tolerances, types, inputs.unreached(inputs.visible))
 
 
+def sums_rows(name, x):
+    """Whether this is a bias or a score's array of one entry a query, which all keys share."""
+    return (name == "bias" and x.shape[-1:] in ((), (1,))) or name == "by_query"
+
+
 def with_lse_roundings(inputs, expected, name="query"):
-    """Gives a float32 dQ or dK the contract's further roundings: as many as the largest `|lse|`."""
+    """Gives a float32 gradient the contract's further roundings: as many as the largest `|lse|`."""
     if inputs.arrays["query"].dtype != np.float32:
         return expected
     arrays = {"scale": inputs.options.get("scale", inputs.arrays["query"].shape[-1] ** -0.5)}

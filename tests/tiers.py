@@ -9,7 +9,7 @@ import functools
 import pytest
 from absl.testing import parameterized
 
-KERNELS = "sm90 reproducible tma cp_async"
+KERNELS = "sm90 reproducible tma cp_async"  # The `tcgen05` kernels go by the first two.
 ALL = f"reference xla {KERNELS}"
 
 

@@ -150,6 +150,8 @@ def _kernels(config: Pallas, call: Call) -> Kernels:
         raise ValueError(_NEEDS_GPU)
     gpu = Gpu.named(config.arch or present or "sm90", config.family, config.interpret)
     if present is not None and not config.interpret:
+        if config.family is None and Gpu.named(present).fallback is None:
+            gpu = gpu.fallback or gpu  # Another card can run sm100's `mma` kernels.
         gpu.require_runs_on(present)
     is_flagged = bool(_DETERMINISTIC_FLAG.search(os.environ.get("XLA_FLAGS", "")))
     tiles = config.forward_tiles, config.backward_tiles

@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 from maskattn._api import call as calls
 from maskattn._api import dispatch
 from maskattn._api.options import Keywords, Options, Stored, require_known
+from maskattn._backends.xla import Xla
 from maskattn._base import checks, compat
 from maskattn._base.arrays import unravel
 from maskattn._problem import coverage, schedule
@@ -48,12 +49,16 @@ class Explanation:
       tile_shape: The queries and keys of a tile in the forward pass.
       tiles: `[batch, head, query tile, key tile]`, with the batch axes flattened: 0 for an empty
         tile, which is skipped, 1 for a partial one, which evaluates the mask, and 2 for a full one.
+      family: For `"pallas"`, the forward pass's kernels: `"tcgen05"`, `"wgmma"` or `"mma"`.
+      backward_family: The same for the backward pass.
     """
 
     implementation: str
     reason: str
     tile_shape: tuple[int, int]
     tiles: np.ndarray
+    family: str | None = None
+    backward_family: str | None = None
 
     @property
     def empty_tiles(self) -> int:
@@ -102,9 +107,13 @@ class Explanation:
     def __repr__(self) -> str:
         batch, heads, rows, columns = self.tiles.shape
         skipped = self.empty_tiles / max(self.tiles.size, 1)
-        tangent = 'forward mode: tangents run on "xla"\n' if self.implementation == "pallas" else ""
+        kernels = (
+            f"kernels: {self.family} forward, {self.backward_family} backward\n"
+            'forward mode: tangents run on "xla"\n'
+        )
         return (
-            f"implementation: {self.implementation}, since {self.reason}\n{tangent}"
+            f"implementation: {self.implementation}, since {self.reason}\n"
+            f"{kernels if self.implementation == 'pallas' else ''}"
             f"tiles: {rows} x {columns} of {self.tile_shape[0]} queries x {self.tile_shape[1]} "
             f"keys, for a batch of {batch} and {heads} heads\n"
             f"{self.full_tiles} full, {self.partial_tiles} partial, {self.empty_tiles} empty"
@@ -159,18 +168,22 @@ def explain(
             kind = TileKind.FULL if call.mask is None else TileKind.PARTIAL
             return jnp.full((int(not call.is_empty),) * 2, int(kind), jnp.int8)
         grid = choice.tiled.grid(problem)
-        found.extend([choice, call.frame, grid[2:]])
+        families: list[str | None] = []
+        if not isinstance(choice.tiled, Xla):
+            *families, why = choice.tiled.families(problem)
+            choice = choice._replace(reason=choice.reason + (f"; {why}" if why else ""))
+        found.extend([choice, call.frame, grid[2:], *families])
         return tile_kinds(problem.tiled(grid))
 
     # The compiler drops the stand-ins, so they take no memory.
     tiles = np.asarray(jax.jit(kinds).lower().compile()())
-    choice, frame, tile_shape = found
+    choice, frame, tile_shape, *families = found
     *batch, heads, rows, columns = (1,) * (len(frame.batch_shape) + 3 - tiles.ndim) + tiles.shape
     if math.prod(batch) > 1:
         tiles = np.broadcast_to(tiles, (*frame.batch_shape, heads, rows, columns))
     tiles = tiles.reshape(frame.batch if math.prod(batch) > 1 else 1, heads, rows, columns)
     tiles = np.broadcast_to(tiles, (frame.batch, frame.heads, rows, columns))
-    return Explanation(choice.name, choice.reason, tile_shape, tiles)
+    return Explanation(choice.name, choice.reason, tile_shape, tiles, *families)
 
 
 def tile_kinds(problem: Problem, *, key_major: bool = False) -> jax.Array:

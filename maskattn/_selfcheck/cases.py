@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ from maskattn import masks, scores
 from maskattn._base import compat
 from maskattn._selfcheck import jobs
 from maskattn.pallas.gpu import ARCHS, Gpu, UnsupportedError
+from maskattn.pallas.kernels.tcgen05 import MAX_HEAD_SIZE
 
 type Outputs = dict[str, Any]
 
@@ -26,6 +27,7 @@ _MAX_FLOAT32_HEAD_SIZE = 128
 # More tiles than any pipeline has stages, and a last one that is not a multiple of 8 rows.
 _TOKENS = 651
 _PADDING = 150  # Leaves a whole tile of queries empty, and a part of the next.
+_SEQUENCES, _SHORT = 60, 300
 _CAPACITY, _PAGE_SIZE = 1024, 16
 _LENGTHS = np.array([901, 37, 0], np.int32)
 _FLOAT8_SCALE = 0.25
@@ -104,10 +106,20 @@ def _named(output: jax.Array, lse: jax.Array) -> Outputs:
 
 
 def _training(
-    head_size: int, dtype: DTypeLike, *, gradients: bool = False, features: bool = False
+    head_size: int,
+    dtype: DTypeLike,
+    *,
+    gradients: bool = False,
+    features: bool = False,
+    many: bool = False,
 ) -> Case:
-    """Causal attention with grouped heads, over a left-padded sequence and a full one."""
+    """Causal attention with grouped heads, over a left-padded sequence and a full one.
+
+    With `many`, there are more work items than any card has multiprocessors, and some are empty.
+    """
     padded = np.arange(_TOKENS) < np.array([[_PADDING], [0]])
+    if many:
+        padded = np.arange(_SHORT) < np.arange(_SEQUENCES)[:, None] * 37 % _SHORT
     data: dict[str, Any] = dict(mask=masks.causal() & masks.padding(key=~padded))
     options: dict[str, Any] = dict(softcap=20.0, dropout_rate=0.1) if features else {}
     if features:
@@ -131,6 +143,18 @@ def _training(
         return dict(zip(("output", "dQ", "dK", "dV"), (output, *backward(cotangent))))
 
     return Case(run, data, tuple(_arrays(1, dtype, padded, head_size, 2, 1, 1, 2)), padded)
+
+
+def _rising(head_size: int, dtype: DTypeLike) -> Case:
+    """Keys that grow, so that some rows of a tile find a much larger score and others do not."""
+    nothing = np.zeros((1, _TOKENS), bool)
+    q, k, v = _arrays(5, dtype, nothing, head_size, 2, 2, 2)
+    k = (k * np.linspace(1, 12, _TOKENS)[:, None, None]).astype(dtype)
+
+    def run(implementation: Any, _: None, *arrays: Any) -> Outputs:
+        return {"output": maskattn.dot_product_attention(*arrays, implementation=implementation)}
+
+    return Case(run, None, (q, k, v), nothing)
 
 
 def _scores(head_size: int, dtype: DTypeLike) -> Case:
@@ -224,6 +248,9 @@ class Check:
     needs_float8: bool = False
     on_kernels: bool = True
     is_latent: bool = False
+    persistent: bool | None = None
+    family: Literal["mma"] | None = None
+    is_step: bool = False  # Whether it only decodes.
 
     def case(self, head_size: int) -> Case:
         return self.make(head_size, self.dtype)._replace(repeats=3 if self.reproducible else 1)
@@ -233,6 +260,10 @@ class Check:
             return f'{arch} has no kernels, and gets "xla"'
         if self.needs_float8 and not Gpu.named(arch).converts_float8:
             return f'{arch} gets "xla" for FP8'
+        if self.persistent and Gpu.named(arch).family == "mma":
+            return f"{arch} has no persistent blocks"
+        if self.family and Gpu.named(arch).fallback is None:
+            return f"{arch} has no tcgen05 kernels for mma to stand in for"
         if self.is_latent and arch != "sm90":
             return f'{arch} gets "xla" for latent attention'
         if self.is_latent and head_size % 64:
@@ -242,8 +273,13 @@ class Check:
         return None
 
     def implementation(self, arch: str | None, interpret: bool) -> maskattn.Pallas | str:
-        kernels = maskattn.Pallas(arch, interpret, reproducible=self.reproducible)
-        return kernels if self.on_kernels else "xla"
+        options: Any = {x: getattr(self, x) for x in ("reproducible", "persistent", "family")}
+        return maskattn.Pallas(arch, interpret, **options) if self.on_kernels else "xla"
+
+    def runs_tcgen05(self, arch: str, head_size: int) -> bool:
+        is_served = self.dtype != jnp.float32 and not self.is_step and head_size <= MAX_HEAD_SIZE
+        has_it = arch in ARCHS and Gpu.named(arch, self.family).family == "tcgen05"
+        return self.on_kernels and is_served and has_it
 
 
 _both_passes = functools.partial(_training, gradients=True)
@@ -252,17 +288,23 @@ CHECKS = {
     "forward": Check(_training),
     "backward": Check(_both_passes),
     "reproducible": Check(_both_passes, reproducible=True),
+    "persistent": Check(functools.partial(_both_passes, many=True), persistent=True),
+    "rescale": Check(_rising),
     "features": Check(functools.partial(_both_passes, features=True)),
     "scores": Check(_scores),
-    "decode": Check(_decoding),
-    "paged": Check(functools.partial(_decoding, paged=True)),
-    "fp8": Check(functools.partial(_decoding, float8=True), needs_float8=True),
-    "paged-fp8": Check(functools.partial(_decoding, paged=True, float8=True), needs_float8=True),
-    "ragged": Check(_serving),
+    "decode": Check(_decoding, is_step=True),
+    "paged": Check(functools.partial(_decoding, paged=True), is_step=True),
+    "fp8": Check(functools.partial(_decoding, float8=True), needs_float8=True, is_step=True),
+    "paged-fp8": Check(
+        functools.partial(_decoding, paged=True, float8=True), needs_float8=True, is_step=True
+    ),
+    "ragged": Check(_serving, is_step=True),
     "latent": Check(functools.partial(_serving, latent=True), is_latent=True),
     "float32": Check(_both_passes, jnp.float32),
     "float32-decode": Check(_decoding, jnp.float32),
-    "xla": Check(_both_passes, on_kernels=False),  # It is the remedy for a fault in the others.
+    # The remedies for a fault in the others.
+    "mma": Check(_both_passes, family="mma"),
+    "xla": Check(_both_passes, on_kernels=False),
 }
 
 

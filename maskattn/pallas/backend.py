@@ -125,14 +125,11 @@ class Kernels:
         keys, queries = self.backward_kernels(problem, wanted)
         return backward.run(keys, queries, problem, cotangent, wanted, self.reproducible)
 
-    def families(self, problem: Problem) -> dict[str, tuple[str, str | None]]:
-        """Each pass's family, and if that is not the card's first choice, why."""
+    def families(self, problem: Problem) -> tuple[str, str, str | None]:
+        """Those of the two passes, and if either is not the card's first choice, why."""
         forward, why = self._first_served(Kernels._forward_kernel, problem)
-        found = {"forward": (forward.gpu.family, why)}
-        if problem.source.is_differentiable:
-            (keys, _), why = self._first_served(Kernels._backward_kernels, problem, Wanted())
-            found["backward"] = keys.gpu.family, why
-        return found  # type: ignore[return-value]
+        (keys, _), why_too = self._first_served(Kernels._backward_kernels, problem, Wanted())
+        return forward.gpu.family, keys.gpu.family, why or why_too
 
     def forward_kernel(self, problem: Problem) -> Forward:
         return self._first_served(Kernels._forward_kernel, problem)[0]
@@ -150,7 +147,11 @@ class Kernels:
         except UnsupportedError as why:
             if self.gpu.fallback is None:
                 raise
-            return make(dataclasses.replace(self, gpu=self.gpu.fallback), *args), str(why)
+            reason = str(why)
+        try:
+            return make(dataclasses.replace(self, gpu=self.gpu.fallback), *args), reason
+        except UnsupportedError as why:
+            raise UnsupportedError(f"{reason}, and for mma {why}") from None
 
     def _forward_kernel(self, problem: Problem) -> Forward:
         page_size, stored = problem.source.page_size, problem.source.key.dtype

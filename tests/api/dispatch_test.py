@@ -53,7 +53,9 @@ class DispatchTest(parameterized.TestCase):
         ("8.6", "mma", False),
         ("8.9", "mma", False),
         ("9.0", "wgmma", True),
-        ("10.0", "mma", True),
+        ("10.0", "tcgen05", True),
+        ("10.3", "tcgen05", True),
+        ("11.0", "mma", True),
         ("12.0", "mma", True),
         ("12.1", "mma", True),
     )
@@ -141,6 +143,12 @@ class DispatchTest(parameterized.TestCase):
     def test_a_named_implementation_says_why_it_cannot_serve(self, card, implementation, how, why):
         with on(card), self.assertRaisesRegex(ValueError, why):
             select(implementation, **how)
+
+    def test_another_card_runs_sm100s_mma_kernels_unless_tcgen05_is_named(self):
+        with on("9.0"):
+            self.assertEqual(select(maskattn.Pallas("sm100")).tiled.gpu.family, "mma")
+            with self.assertRaisesRegex(ValueError, "'tcgen05' needs sm100 or sm103, got sm90"):
+                select(maskattn.Pallas("sm100", family="tcgen05"))
 
     def test_the_tma_variant_of_mma_can_be_forced_on_an_h100(self):
         with on("9.0"):

@@ -197,7 +197,9 @@ class SpeedTest(parameterized.TestCase):
 
     def test_short_run_covers_every_length_and_head_size(self):
         chosen = speed.gpu_cases(full=False)
-        self.assertEqual({case.length for case in chosen}, {1024, 2048, 4096, 8192, 16384})
+        lengths = {case.length for case in chosen if not case.model}
+        self.assertEqual(lengths, {1024, 2048, 4096, 8192, 16384})
+        self.assertContainsSubset(speed.MODELS, chosen)
         self.assertEqual({case.shape[3] for case in chosen}, {64, 128, 256})
         self.assertContainsSubset(chosen, speed.gpu_cases(full=True))
 

@@ -85,6 +85,7 @@ class TilesTest(parameterized.TestCase):
     @parameterized.parameters(
         (kernel_variants.SM90, (64, 32, 1), (64, 64, 1)),
         (kernel_variants.SM90, (128, 64, 3), (64, 128, 3)),
+        (kernel_variants.SM100, (256, 64, 3), (128, 128, 2)),
         (kernel_variants.MMA_TMA, (64, 128, 2), (32, 128, 1)),
         (kernel_variants.MMA_CP_ASYNC, (128, 32, 3), (128, 64, 1)),
     )
@@ -102,9 +103,9 @@ class DivisionTest(parameterized.TestCase):
             check(Pallas("sm90", True), PADDED.but(N=4))
         self.assertEqual(launches[-1].blocks, 2 * 2)  # Two tiles of keys, two pairs of heads.
 
-    @parameterized.parameters("sm90", "sm80")
+    @parameterized.parameters("sm90", "sm100", "sm80")
     def test_the_fused_backward_takes_five_products_and_the_reproducible_seven(self, arch):
-        x = jnp.ones((1, 128, 1, 128), jnp.bfloat16)
+        x = jnp.ones((1, 256, 1, 128), jnp.bfloat16)
         for reproducible, wanted in (False, 5), (True, 7):
             config = Pallas(arch, True, reproducible=reproducible)
             attend = lambda x, c=config: maskattn.dot_product_attention(x, x, x, implementation=c)
@@ -112,7 +113,7 @@ class DivisionTest(parameterized.TestCase):
             with interpreter.count_reads() as launches:
                 pull_back(x)
             work = [m * n * k * c for x in launches for (_, m, n, k), c in x.products.items()]
-            self.assertEqual(sum(work), wanted * 128**3)
+            self.assertEqual(sum(work), wanted * 256**2 * 128)
 
     @parameterized.parameters("sm90", "sm80")
     def test_decoding_splits_the_live_keys_and_reads_them_once(self, arch):
@@ -129,22 +130,24 @@ class DivisionTest(parameterized.TestCase):
 
 
 class PersistentTest(parameterized.TestCase):
-    """Three blocks share ten items a pass. Those of the first 256 tokens have no work."""
+    """Three blocks share the items of a pass. Those of the first 256 tokens have no work."""
 
     real = np.arange(640) >= 260
     case = Case(640, 640, N=2, K=2, mask=lambda _, x=real: twins.causal() & twins.padding(x, x))
 
-    def run_on_three_blocks(self, persistent, inputs):
-        card = mock.patch.dict(gpu._CARDS, sm90=gpu._Card(227, 3))
+    def run_on_three_blocks(self, persistent, inputs, arch="sm90"):
+        card = mock.patch.dict(gpu._CARDS, {arch: gpu._CARDS[arch]._replace(multiprocessors=3)})
         with card, interpreter.count_reads() as launches:
-            found = oracle.run(Pallas("sm90", True, persistent=persistent), inputs)
+            found = oracle.run(Pallas(arch, True, persistent=persistent), inputs)
         return found, [x.blocks for x in launches if "preprocess" not in x.name]
 
+    @parameterized.parameters(("sm90", [10, 10]), ("sm100", [6, 10]))
     @pytest.mark.long
-    def test_more_items_than_blocks_give_the_same_bits(self):
+    def test_more_items_than_blocks_give_the_same_bits(self, arch, items):
         inputs = self.case.inputs()
-        (looped, few), (plain, many) = (self.run_on_three_blocks(x, inputs) for x in (True, False))
-        self.assertEqual((few, many), ([3, 3], [10, 10]))
+        runs = (self.run_on_three_blocks(x, inputs, arch) for x in (True, False))
+        (looped, few), (plain, many) = runs
+        self.assertEqual((few, many), ([3, 3], items))
         for found in looped, plain:
             oracle.expect(inputs).check(found)
         np.testing.assert_array_equal(looped["output"], plain["output"])
@@ -205,8 +208,12 @@ class MachineCodeTest(parameterized.TestCase):
     def test_so_it_does_without_barriers(self):
         self._check_shared_memory("a100")
 
-    def _check_shared_memory(self, target):
-        arrays = shapes(256)
+    @pytest.mark.long
+    def test_so_does_head_size_128_beside_tensor_memory(self):
+        self._check_shared_memory("b200", 128)
+
+    def _check_shared_memory(self, target, size=256):
+        arrays = shapes(size)
         report = offline.run(target, compile_both_passes, target, *arrays)
         chosen = chosen_kernels(offline.TARGETS[target].arch, arrays)
         counted = sorted(launch.shared_bytes(kernel.scratch()) for kernel in chosen)

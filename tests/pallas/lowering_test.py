@@ -109,7 +109,7 @@ class LoweringTest(parameterized.TestCase):
     def test_a_random_call(self, target, seed):
         self.check(target, seed)
 
-    @parameterized.product(target=_TARGETS, seed=list(range(16, 80)))
+    @parameterized.product(target=(*_TARGETS, "b200"), seed=list(range(16, 80)))
     @pytest.mark.slow
     def test_many_more(self, target, seed):
         self.check(target, seed)

@@ -237,14 +237,14 @@ def _layers_gradient(implementation, join, rows, x, ids):
 
 class SharingTest(parameterized.TestCase):
     def work(self, join, rows, target=None):
-        """The loops and running sums that build schedules, which no fusion copies."""
+        """The loops and reductions that build schedules."""
         fn = functools.partial(_layers_gradient, "pallas" if target else "xla", join, rows)
         arguments = np.zeros((2048, 1, 64), jnp.bfloat16), np.zeros((2, 2048), np.int32)
         if target:
             hlo = offline.compile_in_worker(target, fn, *arguments).hlo
         else:
             hlo = jax.jit(fn).lower(*arguments).compile().as_text()
-        return collections.Counter(re.findall(r" (while|reduce-window)\(.*maskattn_schedule", hlo))
+        return collections.Counter(re.findall(r" (while|reduce)\(.*maskattn_schedule", hlo))
 
     @parameterized.parameters((operator.and_, 0), (operator.or_, 1))
     @pytest.mark.long

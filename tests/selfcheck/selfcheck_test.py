@@ -69,7 +69,7 @@ class CommandTest(parameterized.TestCase):
     def test_one_check(self):
         self.assertEqual(_rows(self.command("decode", "--head-sizes", "64")), [("decode", "ok")])
 
-    @parameterized.parameters("sm89", "sm90", "sm120")
+    @parameterized.parameters("sm89", "sm90", "sm100", "sm120")
     @pytest.mark.slow
     def test_every_check(self, arch):
         output = self.command("--interpret", arch, "--head-sizes", "64", "256")
@@ -123,6 +123,19 @@ class FaultTest(parameterized.TestCase):
         self.assertEqual(status, 1)
         self.assertEndsWith(output.strip(), "MASKATTN_IMPLEMENTATION=reference")
 
+    @parameterized.parameters(
+        ("sm100", "backward --head-sizes 64 128", True),
+        ("sm103", "forward --head-sizes 64", True),
+        ("sm100", "backward mma --head-sizes 64", False),
+        ("sm100", "backward decode --head-sizes 64", False),
+        ("sm100", "backward --head-sizes 256", False),
+        ("sm90", "backward --head-sizes 64", False),
+    )
+    def test_mma_is_advised_where_only_tcgen05_fails(self, arch, argv, is_advised):
+        card = cases.Device("Some card", arch, 2**36)
+        status, output, _ = _pretend(*argv.split(), end="TIMEOUT", device=card)
+        self.assertEqual((status, 'Pallas(family="mma")' in output), (1, is_advised))
+
     def test_a_jax_that_cannot_start(self):
         status, output = _run(device=_jobs.End("ERROR", "RuntimeError", "no such driver"))
         self.assertEqual(status, 1)
@@ -131,8 +144,9 @@ class FaultTest(parameterized.TestCase):
 
 class GpuTest(parameterized.TestCase):
     @parameterized.parameters(
-        ("sm90", set()),
-        ("sm80", {"fp8", "paged-fp8", "latent"}),
+        ("sm90", {"mma"}),
+        ("sm100", {"latent"}),
+        ("sm80", {"fp8", "paged-fp8", "latent", "persistent", "mma"}),
         ("sm75", set(cases.CHECKS) - {"xla"}),
     )
     def test_a_card_runs_the_checks_that_it_has_kernels_for(self, arch, skipped):
@@ -160,11 +174,11 @@ class GpuTest(parameterized.TestCase):
             _, output, _ = _pretend("forward")
         self.assertRegex(output, r"(?s)Some card, 580.1.*interpreted.*JAX does not see")
 
-    @parameterized.product(target=("a100", "h100", "rtx5090"), name=tuple(cases.CHECKS))
+    @parameterized.product(target=("a100", "h100", "b200", "rtx5090"), name=tuple(cases.CHECKS))
     @pytest.mark.slow
     def test_the_checks_compile(self, target, name):
         offline.skip_unless_available()
-        arch = dict(a100="sm80", h100="sm90", rtx5090="sm120")[target]
+        arch = offline.TARGETS[target].arch
         sizes = [x for x in selfcheck._HEAD_SIZES if not cases.CHECKS[name].why_not(arch, x)]
         if not sizes:
             self.skipTest(f"{arch} has no such kernel.")
@@ -198,6 +212,14 @@ class CasesTest(parameterized.TestCase):
         self.assertSameElements(
             [x.name for x in launches], [f"maskattn_{k}_wgmma" for k in kernels]
         )
+
+    @parameterized.parameters(x for x, check in cases.CHECKS.items() if not check.is_latent)
+    def test_a_check_knows_whether_it_runs_tcgen05(self, name):
+        check = cases.CHECKS[name]
+        case, implementation = check.case(32), check.implementation("sm100", interpret=True)
+        program = jax.make_jaxpr(functools.partial(case.run, implementation))
+        has_it = "_tcgen05" in str(program(case.data, *case.arrays))
+        self.assertEqual(check.runs_tcgen05("sm100", 32), has_it)
 
     @parameterized.parameters(
         (np.s_[1, 3], 1.03, r"off by 3% at \[1, 3, 0\]"),

@@ -127,7 +127,7 @@ class Barrier:
         self._waiting_warps: dict[int, int | None] = {}
 
     def arrive(self, thread: Warpgroup, site: object, *, copy: list[Epoch] | None = None) -> None:
-        """Arrives. For a TMA load or a commit, `copy` collects the waits that see this phase end."""
+        """Arrives. For a TMA load or a commit, `copy` collects the waits that see it land."""
         phase = self._phases[-1]
         if len(self._phases) > 1:
             self._check_previous_phase_ended(thread, site)

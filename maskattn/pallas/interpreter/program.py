@@ -295,7 +295,7 @@ def _run_state(eqn: Any, source: Origin) -> Effect:
 
 
 def _warp_map(eqn: Any, source: Origin) -> Effect:
-    """The warps run in turn on their warpgroup's clock, which is sound if only one does anything."""
+    """The warps run in turn on their warpgroup's clock, which is sound if only one works."""
     (mesh,), (jaxpr,), site = eqn.params["meshes"], eqn.params["jaxprs"], source.here()
     body = translate(jaxpr, source)
 

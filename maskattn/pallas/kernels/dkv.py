@@ -26,7 +26,7 @@ from maskattn._problem.ranges import Range
 from maskattn._problem.schedule import RowSchedule
 from maskattn._problem.scoring import Scoring
 from maskattn.pallas.kernels.base import Kernel, stream
-from maskattn.pallas.kernels.gradients import Derivative, Factors, TileGradients
+from maskattn.pallas.kernels.gradients import Derivative, Factors, Terms, TileGradients
 from maskattn.pallas.parts import pairs
 from maskattn.pallas.parts.global_memory import Copy, Tensor
 from maskattn.pallas.parts.operands import Operands, each_step
@@ -117,7 +117,7 @@ class Consumer(NamedTuple):
 class Sums(NamedTuple):
     d_key: jax.Array
     d_value: jax.Array
-    terms: dict[int, jax.Array]
+    terms: Terms
 
 
 @dataclasses.dataclass(frozen=True)
@@ -166,7 +166,7 @@ class KeyGradients(Kernel[Inputs, Results, Scratch]):
         return d_query.overlaid(like_it(self.shapes.dtype), like_it(jnp.dtype(jnp.float32)))
 
     @abc.abstractmethod
-    def main_loop(self, me: Consumer, terms: dict[int, jax.Array]) -> Sums:
+    def main_loop(self, me: Consumer, terms: Terms) -> Sums:
         """Runs all steps, adding their shares to `terms`. Its dK and dV lack their factors."""
 
     def inputs_scratch(self, width: int, d_output_stages: int) -> Scratch:
@@ -253,7 +253,7 @@ class KeyGradients(Kernel[Inputs, Results, Scratch]):
         n: Index,
         whole: RegisterTile,
         pattern: Pattern | None,
-        terms: dict[int, jax.Array],
+        terms: Terms,
     ) -> Derivative:
         """Waits for a step's queries, their statistics and its pairs."""
         results, slot = me.results, me.pipe.wait(me.query, n)
@@ -284,8 +284,8 @@ class KeyGradients(Kernel[Inputs, Results, Scratch]):
         me: Consumer,
         tile: RegisterTile,
         shares: dict[int, Any],
-        sums: dict[int, jax.Array],
-    ) -> dict[int, jax.Array]:
+        sums: Terms,
+    ) -> Terms:
         @pl.when(self.slices == 1 or me.part == 0)
         def _() -> None:
             for k, gradient in me.results.pairs.items():
@@ -320,7 +320,7 @@ class KeyGradientsInRegisters(KeyGradients):
     ) -> tuple[jax.Array, jax.Array]:
         """Adds a step to dK, dV and any dQ, and releases it. `tile` is that of all consumers."""
 
-    def main_loop(self, me: Consumer, terms: dict[int, jax.Array]) -> Sums:
+    def main_loop(self, me: Consumer, terms: Terms) -> Sums:
         own, scratch, pipe = me.own, me.scratch, me.pipe
 
         def step(n: jax.Array, pattern: Pattern | None, sums: Sums) -> Sums:

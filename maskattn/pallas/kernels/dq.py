@@ -16,7 +16,7 @@ from maskattn._problem.patterns import Pattern
 from maskattn._problem.problem import Cotangent, Problem
 from maskattn._problem.schedule import RowSchedule
 from maskattn.pallas.kernels.base import Kernel, stream
-from maskattn.pallas.kernels.gradients import Derivative, Factors
+from maskattn.pallas.kernels.gradients import Derivative, Factors, Terms
 from maskattn.pallas.parts.global_memory import Tensor
 from maskattn.pallas.parts.operands import Operands, each_step
 from maskattn.pallas.parts.pipeline import Pipe, Stages, Stream, Work
@@ -24,7 +24,6 @@ from maskattn.pallas.parts.registers import Operand, Ref, row_sums, span, zeros
 from maskattn.pallas.parts.scheduler import Scheduler, WorkItem
 from maskattn.pallas.parts.shared_memory import Buffer
 
-type Terms = dict[int, jax.Array]  # A sum for each query, of shares in the terms' gradients.
 type Sums = tuple[jax.Array, Terms]
 
 

@@ -19,6 +19,8 @@ from maskattn.pallas.parts.matmul import Accumulator
 from maskattn.pallas.parts.registers import RegisterTile
 from maskattn.pallas.parts.shared_memory import Shared
 
+type Terms = dict[int, jax.Array]  # For each row, the sums of its shares in the terms' gradients.
+
 
 class Factors(NamedTuple):
     """Blocks of tokens: Q and the output's cotangent, or K and V."""
@@ -33,7 +35,7 @@ class Factors(NamedTuple):
 class TileGradients(NamedTuple):
     weights: tuple[jax.Array, ...]  # After dropout. Like the next, they are a factor's parts.
     d_dots: tuple[jax.Array, ...]
-    sums: dict[int, jax.Array]  # What `add_shares` gave.
+    sums: Terms  # What `add_shares` gave.
 
 
 class Recomputed(NamedTuple):
@@ -53,7 +55,7 @@ class Derivative(NamedTuple):
     scoring: Scoring
     statistic: Callable[[int], jax.Array]
     wanted: Sequence[int]
-    add_shares: Callable[[dict[int, Share]], dict[int, jax.Array]]
+    add_shares: Callable[[dict[int, Share]], Terms]
 
     def recompute(self, dots: jax.Array) -> Recomputed:
         tile, scoring, base = self.tile, self.scoring, self.scoring.fastest_base()
@@ -68,9 +70,7 @@ class Derivative(NamedTuple):
     def dropped(self, found: Recomputed) -> jax.Array:
         return self.scoring.drop(self.tile, found.weights, found.kept)
 
-    def pull_back(
-        self, found: Recomputed, d_weights: jax.Array
-    ) -> tuple[jax.Array, dict[int, jax.Array]]:
+    def pull_back(self, found: Recomputed, d_weights: jax.Array) -> tuple[jax.Array, Terms]:
         """The cotangent of the dots, and what `add_shares` gives."""
         scored, weights, kept = found
         d_dots, shares = self.scoring.backward(

@@ -45,7 +45,8 @@ class Stages:
     @staticmethod
     def of(gpu: Gpu, consumers: int, buffer: Buffer, runs: int = 1, extra: int = 0) -> Stages:
         """A tile comes in `runs` of tokens, and with `extra` copies into other buffers."""
-        barriers, count, copies = {}, buffer.shape[0], buffer.copies * runs + extra
+        count, copies = buffer.shape[0], buffer.copies * runs + extra
+        barriers: dict[str, Ref] = {}
         if gpu.has_tma:
             barriers["full"] = plgpu.Barrier(num_arrivals=copies, num_barriers=count)
         if consumers > 1:
@@ -134,7 +135,7 @@ def run_specialised(
     scheduler: Scheduler,
     plan: Callable[[WorkItem], Work],
 ) -> None:
-    """Runs a block of `consumers` warpgroups, a producer that `zeroes` rows or not, and any issuer."""
+    """Runs `consumers` warpgroups, a producer that `zeroes` rows or does not, and any issuer."""
     # The warpgroups share 512 registers a thread, and 504 if they are three.
     registers = (32, 160) if consumers == 3 else (40, 232) if zeroes else (24, 240)
     registers = (40, 216) if has_issuer else registers

@@ -51,7 +51,8 @@ def tile_table(gpu: Gpu, is_plain: bool) -> TileTable:
 
 
 def forward(gpu: Gpu, shapes: Shapes, tiles: Tiles, *, alone: bool) -> Forward:
-    tiles.require("forward_tiles", (64, 128), (32, 64, 128, 256), 1)
+    # A step also comes here with the tiles that were given for tcgen05's prefill.
+    tiles.require("forward_tiles", (64, 128, 256) if alone else (64, 128), (32, 64, 128, 256), 1)
     return Forward(
         gpu, Mma(), shapes, tiles._replace(queries=ROWS) if alone else tiles, width=NARROW
     )

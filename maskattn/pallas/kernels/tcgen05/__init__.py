@@ -55,4 +55,5 @@ def key_gradients(gpu: Gpu, shapes: Shapes, tiles: Tiles, *, fused: bool) -> Tcg
 
 
 def query_gradients(gpu: Gpu, shapes: Shapes, tiles: Tiles) -> Tcgen05QueryGradients:
+    tiles.require("tcgen05's tiles for dQ", (256,), (32, 64), 2)
     return Tcgen05QueryGradients(gpu, Mma(), shapes, tiles, CONSUMERS, False, width=tiles.keys)

@@ -34,6 +34,7 @@ from maskattn.pallas.kernels.dkv import (
     Sums,
     own_part,
 )
+from maskattn.pallas.kernels.gradients import Terms
 from maskattn.pallas.kernels.tcgen05.tensor_memory import CONSUMERS, LANES, Columns, barrier, matrix
 from maskattn.pallas.parts import pairs
 from maskattn.pallas.parts.operands import each_step
@@ -63,11 +64,13 @@ class TensorMemory:
     used_d_dots: Ref
 
     def dots(self) -> Columns:
-        return Columns.part(list(self.dots_or_weights)[0])
+        wide, _ = self.dots_or_weights
+        return Columns.part(wide)
 
     def weights(self, consumer: Index) -> Columns:
         """They cover only the consumer's own dots, since the other may still be loading."""
-        room = Columns.part(list(self.dots_or_weights)[1], consumer, CONSUMERS)
+        _, narrow = self.dots_or_weights
+        room = Columns.part(narrow, consumer, CONSUMERS)
         return room.cut(0, room.size // 2)
 
 
@@ -94,8 +97,13 @@ class Tcgen05KeyGradients(KeyGradients):
             matrix(queries),
             matrix(shapes.key_features),
             matrix(shapes.value_features),
-            *[by_issuer, by_consumers] * 3,
-            by_issuer,
+            has_dots=by_issuer,
+            has_weights=by_consumers,
+            used_weights=by_issuer,
+            took_d_query=by_consumers,
+            has_d_weights=by_issuer,
+            has_d_dots=by_consumers,
+            used_d_dots=by_issuer,
         )
         return dataclasses.replace(
             scratch,
@@ -162,13 +170,17 @@ class Tcgen05KeyGradients(KeyGradients):
 
         pipe.release_resident()
 
-    def main_loop(self, me: Consumer, terms: dict[int, jax.Array]) -> Sums:
+    def main_loop(self, me: Consumer, terms: Terms) -> Sums:
         memory: TensorMemory = me.scratch.exchange
         d_dots_buffer, first, count = me.scratch.d_dots, me.own.start[1], me.own.shape[1]
         assert d_dots_buffer is not None
-        took_d_query = lambda: plgpu.barrier_arrive(memory.took_d_query)
+        make_room = lambda: plgpu.barrier_arrive(memory.took_d_query)
 
-        def step(n: jax.Array, pattern: Pattern | None, terms: dict[int, jax.Array]) -> dict:
+        def took_d_query() -> None:
+            plgpu.wait_load_tmem()
+            make_room()
+
+        def step(n: jax.Array, pattern: Pattern | None, terms: Terms) -> Terms:
             plgpu.barrier_wait(memory.has_dots)
             derivative = self.derivative(me, n, me.whole(n), pattern, terms)
             found = derivative.recompute(memory.dots().cut(first, count).load(self.layout))
@@ -177,7 +189,7 @@ class Tcgen05KeyGradients(KeyGradients):
             plgpu.commit_tmem()
             plgpu.barrier_arrive(memory.has_weights)
 
-            lax.cond(n > 0, lambda: self._end_step(me, n - 1, took_d_query), took_d_query)
+            lax.cond(n > 0, lambda: self._end_step(me, n - 1, took_d_query), make_room)
 
             plgpu.barrier_wait(memory.has_d_weights)
             d_weights = Columns(memory.d_weights_or_d_query, first, count).load(self.layout)
@@ -202,21 +214,20 @@ class Tcgen05KeyGradients(KeyGradients):
         d_key, d_value = lax.cond(me.steps.total > 0, load, nothing)
         return Sums(d_key, d_value, terms)
 
-    def _end_step(self, me: Consumer, n: Index, when_taken: Callable[[], None]) -> None:
+    def _end_step(self, me: Consumer, n: Index, when_loaded: Callable[[], None]) -> None:
         """Waits for a step's last products, and adds this consumer's half of its dQ."""
         memory: TensorMemory = me.scratch.exchange
         plgpu.barrier_wait(memory.used_d_dots)
         result, staging = me.results.d_query, me.scratch.staging
         if result is None or staging is None:
-            when_taken()
+            when_loaded()
             return
         tile, half, width = me.whole(n), self.shapes.key_features // CONSUMERS, staging.shape[2]
         for start in range(0, half, width):
             first = me.part * half + start
             piece = Columns(memory.d_weights_or_d_query, first, width).load(ROW_LAYOUT)
             if start + width == half:
-                plgpu.wait_load_tmem()
-                when_taken()
+                when_loaded()
             piece = plgpu.layout_cast(piece, ROW_LAYOUT(4))  # 16 bytes a thread, for the banks.
             at = *tile.owner[:-1], tile.start[1]
             result.store(at, tile.owner[-1], piece, staging[me.number], first, add=True)

@@ -7,7 +7,8 @@ import functools
 
 from maskattn._base.arrays import Index
 from maskattn._problem.patterns import Pattern
-from maskattn.pallas.kernels.dq import Inputs, QueryGradients, Results, Rows, Scratch, Sums, Terms
+from maskattn.pallas.kernels.dq import Inputs, QueryGradients, Results, Rows, Scratch, Sums
+from maskattn.pallas.kernels.gradients import Terms
 from maskattn.pallas.kernels.tcgen05.turns import Turns
 from maskattn.pallas.parts.operands import each_step
 from maskattn.pallas.parts.pipeline import Work
