@@ -121,14 +121,15 @@ def any_differs(x: jax.Array, value: float, layout: Any) -> jax.Array:
     from jax.experimental.mosaic import gpu as mgpu
     from jax.experimental.mosaic.gpu import utils
     from jax.experimental.pallas import mosaic_gpu as plgpu
-    from jaxlib.mlir.dialects import arith, llvm
+    from jaxlib.mlir.dialects import arith
 
     def vote(_: object, x: Any) -> Any:
         differs = lambda x: arith.cmpf(arith.CmpFPredicate.UNE, x, mgpu.c(value, x.type))
         own = functools.reduce(arith.ori, map(differs, _own_values(x)))
-        operands = [utils.warpgroup_barrier_idx(sync=False), own]
-        code = "bar.red.or.pred $0, $1, 128, $2;"
-        found = llvm.inline_asm(own.type, operands, code, "=b,r,b", has_side_effects=True)
+        code, barrier = "bar.red.or.pred $0, $1, 128, $2;", utils.warpgroup_barrier_idx(sync=False)
+        found: Any = utils.inline_ptx(
+            code, barrier, own, result_types=own.type, has_side_effects=True, convergent=True
+        )
         return mgpu.FragmentedArray.splat(found, (), is_signed=False)
 
     vote.interpreted = lambda x: (x != value).any()  # type: ignore[attr-defined]

@@ -158,6 +158,16 @@ class PersistentTest(parameterized.TestCase):
         self.assertEqual(blocks, [3, 3])
         oracle.expect(inputs).check(found)
 
+    @parameterized.parameters(False, True)
+    @pytest.mark.long
+    def test_tcgen05_streams_a_bias_from_item_to_item(self, ragged):
+        size = 640 - 3 * ragged
+        case = Case(size, size, N=2, K=2, bias=(2, size, size), mask=lambda _: twins.causal())
+        inputs = case.inputs()
+        found, blocks = self.run_on_three_blocks(True, inputs, "sm100")
+        self.assertEqual(blocks, [3, 3])
+        oracle.expect(inputs).check(found)
+
     @parameterized.product(items=(1, 2, 3, 4, 5, 7, 11, 12, 13), blocks=(1, 2, 3, 5))
     def test_each_item_is_taken_once(self, items, blocks):
         scheduler, taken = Scheduler((1, 1), items, 1, resident=blocks), []

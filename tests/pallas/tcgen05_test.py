@@ -176,6 +176,24 @@ class MachineCodeTest(parameterized.TestCase):
                 machine_code.per_score(kernels), machine_code.TCGEN05_A_SCORE[name]
             )
 
+    def test_the_issuers_waits_are_not_copied_for_its_idle_lanes(self):
+        offline.skip_unless_available()
+        hidden, known = (offline.run("b200", _waits_in_one_step, x) for x in (True, False))
+        self.assertLess(hidden, known)
+
+
+def _waits_in_one_step(hides_steps):
+    x = jax.ShapeDtypeStruct((1, 128, 2, 64), jnp.bfloat16)
+    lax = mock.Mock(wraps=jax.lax)
+    if not hides_steps:
+        lax.optimization_barrier = lambda x: x
+    jax.clear_caches()
+    with mock.patch.object(pipeline, "lax", lax):
+        both_passes = lambda *x: jax.vjp(maskattn.dot_product_attention, *x)[1](x[0])
+        report = offline.compile_for("b200", both_passes, x, x, x)
+    jax.clear_caches()
+    return report.kernel("backward").sass.count("TRYWAIT")
+
 
 if __name__ == "__main__":
     absltest.main()

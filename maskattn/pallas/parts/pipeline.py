@@ -111,7 +111,7 @@ class Work(NamedTuple):
     streams: Sequence[Stream]
     steps: Index
     consume: Callable[[Pipe, Index], None]
-    issue: Callable[[Pipe], None] | None = None
+    issue: Callable[[jax.Array, Pipe], None] | None = None  # Takes `steps`.
 
 
 def run_alone(
@@ -138,7 +138,8 @@ def run_specialised(
     """Runs `consumers` warpgroups, a producer that `zeroes` rows or does not, and any issuer."""
     # The warpgroups share 512 registers a thread, and 504 if they are three.
     registers = (32, 160) if consumers == 3 else (40, 232) if zeroes else (24, 240)
-    registers = (40, 216) if has_issuer else registers
+    if has_issuer:  # Which takes what the others leave.
+        registers = (40, 216) if zeroes else (24, 224)
     warpgroup, is_persistent = lax.axis_index(THREAD_AXIS), scheduler.resident is not None
 
     def each_item(fn: Callable[[_Ring, Index], None]) -> _Ring:
@@ -163,8 +164,8 @@ def run_specialised(
         each_item(_Ring.produce).await_issued_releases()
 
     def issue() -> None:
-        plgpu.set_max_registers(registers[0], action="decrease")
-        each_item(lambda ring, _: plgpu.warp_map(lambda warp: pl.when(warp == 0)(ring.issue)))
+        plgpu.set_max_registers(512 - registers[0] - consumers * registers[1], action="decrease")
+        each_item(lambda ring, _: ring.issue())
 
     serve = (lambda: lax.cond(warpgroup == consumers, produce, issue)) if has_issuer else produce
     lax.cond(warpgroup < consumers, consume, serve)
@@ -203,9 +204,16 @@ class _Ring(NamedTuple):
         self.work.consume(self, consumer)
 
     def issue(self) -> None:
-        assert self.work.issue is not None
-        self._await_resident()
-        self.work.issue(self)
+        # One lane issues, and all 32 wait. Given a known count, LLVM copies the waits into both
+        # branches, and the idle lanes could then miss a phase.
+        steps = lax.optimization_barrier(jnp.int32(self.work.steps))
+
+        def run() -> None:
+            assert self.work.issue is not None
+            self._await_resident()
+            self.work.issue(steps, self)
+
+        plgpu.warp_map(lambda warp: pl.when(warp == 0)(run))
 
     def await_issued_releases(self) -> None:
         """They arrive late, and the block, and so its barriers, must outlive them."""

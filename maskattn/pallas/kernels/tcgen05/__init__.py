@@ -22,8 +22,7 @@ TILES: TileTable = {
         128: [(256, 128, 2)],  # With Q and the output's staging, 224 KiB.
     },
     "backward": {
-        64: [(128, 128, 3)],
-        128: [(128, 128, 2)],  # 226 KiB, with one stage of dO.
+        128: [(128, 128, 2)],  # 226 KiB, with one stage of dO. At 64, a bias fits beside it.
     },
     "backward_dq": {128: [(256, 64, 3)]},  # A tile of K serves two steps. Q and dO take 128 KiB.
 }

@@ -79,6 +79,11 @@ class Tcgen05KeyGradients(KeyGradients):
     has_issuer = True
 
     @property
+    def streams_pairs(self) -> bool:  # type: ignore[override]
+        """A tile's keys are the rows of one load, and so must not lie in several panels."""
+        return not any(x.clips for x in self.shapes.pairs)
+
+    @property
     def layout(self) -> Layout:
         return TALL_LAYOUT
 
@@ -124,11 +129,11 @@ class Tcgen05KeyGradients(KeyGradients):
     def work(self, inputs: Inputs, results: Results, scratch: Scratch, item: WorkItem) -> Work:
         work = super().work(inputs, results, scratch, item)
         d_output, query, *others = work.streams
-        issue = functools.partial(self._issue, scratch, query, d_output, work.steps)
+        issue = functools.partial(self._issue, scratch, query, d_output)
         return work._replace(streams=[query, d_output, *others], issue=issue)
 
     def _issue(
-        self, scratch: Scratch, query: Stream, d_output: Stream, steps: Index, pipe: Pipe
+        self, scratch: Scratch, query: Stream, d_output: Stream, steps: jax.Array, pipe: Pipe
     ) -> None:
         assert scratch.d_dots is not None
         memory: TensorMemory = scratch.exchange
@@ -143,7 +148,7 @@ class Tcgen05KeyGradients(KeyGradients):
 
         start_dots(jnp.int32(0))
 
-        @pl.loop(jnp.int32(0), jnp.int32(steps))
+        @pl.loop(jnp.int32(0), steps)
         def _(n: jax.Array) -> None:
             cotangents = scratch.d_output.buffer[pipe.wait(d_output, n)]
             plgpu.barrier_wait(memory.has_weights)
@@ -222,7 +227,9 @@ class Tcgen05KeyGradients(KeyGradients):
         if result is None or staging is None:
             when_loaded()
             return
-        tile, half, width = me.whole(n), self.shapes.key_features // CONSUMERS, staging.shape[2]
+        tile, half = me.whole(n), self.shapes.key_features // CONSUMERS
+        # dP waits for the loads, so they all go first if there are registers for that.
+        width = half if self.shapes.is_plain else staging.shape[2]
         for start in range(0, half, width):
             first = me.part * half + start
             piece = Columns(memory.d_weights_or_d_query, first, width).load(ROW_LAYOUT)

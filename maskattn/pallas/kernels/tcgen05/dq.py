@@ -35,7 +35,7 @@ class Tcgen05QueryGradients(QueryGradients):
         work = super().work(inputs, results, scratch, item)
         (query, d_output), (value, key) = work.resident, work.streams
         pairs = (query, key), (d_output, value)
-        return work._replace(issue=functools.partial(scratch.turns.issue, pairs, key, work.steps))
+        return work._replace(issue=functools.partial(scratch.turns.issue, pairs, key))
 
     def main_loop(self, rows: Rows, sums: Terms) -> Sums:
         turns: Turns = rows.scratch.turns

@@ -64,7 +64,7 @@ class Tcgen05Forward(Forward):
     ) -> Work:
         work = super().work(inputs, results, scratch, item)
         (query,), (key, value, *_) = work.resident, work.streams
-        issue = functools.partial(scratch.turns.issue, [(query, key)], value, work.steps)
+        issue = functools.partial(scratch.turns.issue, [(query, key)], value)
         return work._replace(issue=issue)
 
     def main_loop(
@@ -75,7 +75,7 @@ class Tcgen05Forward(Forward):
         def step(n: Index, pattern: Pattern | None, softmax: Softmax) -> Softmax:
             (dots,) = turns.take(rows.consumer, self.layout)
             softmax, weights, rescale = self.softmax_step(rows, n, pattern, dots, softmax)
-            weights = lax.optimization_barrier(weights)
+            weights = lax.optimization_barrier(weights)  # Or dropout's flags would spill.
             turns.give(rows.consumer, n, weights, functools.partial(self._rescale, n, rescale))
             return softmax
 

@@ -45,7 +45,7 @@ class Turns:
         pl.when(lax.axis_index(THREAD_AXIS) == 0)(lambda: plgpu.barrier_arrive(self.taken))
 
     def issue(
-        self, pairs: Sequence[tuple[Stream, Stream]], summed: Stream, steps: Index, pipe: Pipe
+        self, pairs: Sequence[tuple[Stream, Stream]], summed: Stream, steps: jax.Array, pipe: Pipe
     ) -> None:
         """A step's dots are those of `pairs` of a resident and a stream. Its sum takes `summed`."""
         streams = [stream for _, stream in pairs]
@@ -72,7 +72,7 @@ class Turns:
             if consumer == CONSUMERS - 1:
                 pipe.release(summed, n)
 
-        @pl.loop(jnp.int32(0), jnp.int32(steps) + 1)
+        @pl.loop(jnp.int32(0), steps + 1)
         def _(n: jax.Array) -> None:
             pl.when(n == steps)(pipe.release_resident)
             for consumer in range(CONSUMERS):
