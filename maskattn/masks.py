@@ -120,7 +120,8 @@ def blocks(array: ArrayLike, *, size: int | tuple[int, int]) -> Mask:
     """`array[..., n, t // size[0], s // size[1]]`, by slot. One int stands for both sizes.
 
     The booleans may be traced, as for blocks that are chosen at run time. Any size works, and at
-    multiples of 128 the kernels work on the chosen blocks alone.
+    multiples of 128 the kernels work on the chosen blocks alone. On sm100 and sm103 that takes
+    multiples of `(256, 128)`.
     """
     sizes = tuple(size) if isinstance(size, tuple | list) else (size, size)
     if len(sizes) != 2:

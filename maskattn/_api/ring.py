@@ -76,6 +76,7 @@ def ring_attention(
       key: `[..., S / n, K, Dk]`.
       value: `[..., S / n, K, Dv]`.
       bias: Broadcasts to `[..., N, T / n, S]`: this device's queries, and all keys in true order.
+        So do the arrays of `masks.elementwise` and `scores.elementwise`.
       mask: A `masks.Mask`, or a boolean array of the bias's shape. Arrays with an entry a token,
         such as those of `masks.padding` and `masks.segments`, are split as the tokens are.
       axis_name: The mesh axis that splits the sequence, or a tuple of them, major first.

@@ -88,8 +88,8 @@ class KVCache:
             value_head_dim: `Dv`, if it is not `Dk`.
             window: makes the cache roll. Each query sees itself and the `window - 1` tokens before
                 it, the last `capacity` tokens are kept, and a sequence can grow to 2^31 - 1.
-            key_scale: for those two, a positive scalar, `[K]` or `[..., K]`; 1 by default. Keys are
-                divided by it, and saturate at 448 times it in FP8 and 127 times it in int8.
+            key_scale: in FP8 or int8, a positive scalar, `[K]` or `[..., K]`; 1 by default. Keys
+                are divided by it, and saturate at 448 times it in FP8 and 127 times it in int8.
             value_scale: the same for the values.
             sharding: how to split `[..., slots, K, D]` over a mesh, by batch and head. The other
                 fields follow.

@@ -94,7 +94,7 @@ def paged_attention(
     implementation: Implementation = None,
     return_residual: bool = False,
 ) -> Attended:
-    """Attention of each sequence's last step over its pages. It has no gradient.
+    """Attention of each sequence's last step over its pages. It has forward mode, but no gradient.
 
     A length, or a table entry in use, that is out of range raises `ValueError` where it is known.
     Where it is traced, that sequence's results are NaN, and the others' are untouched.
