@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -93,6 +94,13 @@ def store_scattered(target: Any, x: jax.Array) -> None:
         plgpu.store(target, x, optimized=False)
     else:
         target[...] = x
+
+
+def ref_union(*members: Any) -> Any:
+    """An allocation whose members share their memory. JAX 0.12.2 moved it to `jax.pallas`."""
+    has_moved = jax.version.__version_info__ >= (0, 12, 2)
+    home = "jax.pallas" if has_moved else "jax.experimental.pallas.mosaic_gpu"
+    return importlib.import_module(home).RefUnion(*members)
 
 
 def as_mma_lhs(x: jax.Array) -> jax.Array:

@@ -30,7 +30,7 @@ _PADDING = 150  # Leaves a whole tile of queries empty, and a part of the next.
 _SEQUENCES, _SHORT = 60, 300
 _CAPACITY, _PAGE_SIZE = 1024, 16
 _LENGTHS = np.array([901, 37, 0], np.int32)
-_FLOAT8_SCALE = 0.25
+_QUANTISED_SCALE = 2.0**-5
 _UNTUNED = {"xla_gpu_autotune_level": 0}  # Tuning the reference would take longer than running it.
 
 
@@ -184,14 +184,16 @@ def _scores(head_size: int, dtype: DTypeLike) -> Case:
 
 
 def _decoding(
-    head_size: int, dtype: DTypeLike, *, paged: bool = False, float8: bool = False
+    head_size: int, dtype: DTypeLike, *, paged: bool = False, narrow: DTypeLike | None = None
 ) -> Case:
     """One step over a long sequence, a short one and an empty one."""
     empty, unused = _LENGTHS[:, None] == 0, np.arange(_CAPACITY) >= _LENGTHS[:, None]
     (query,) = _arrays(2, dtype, empty, head_size, 8)
     stored = _arrays(3, dtype, unused, head_size, 2, 2)
-    cache_dtype, scale = (jnp.float8_e4m3fn, _FLOAT8_SCALE) if float8 else (dtype, 1.0)
-    scales: dict[str, Any] = dict(key_scale=scale, value_scale=scale) if float8 else {}
+    cache_dtype, scale = (narrow, _QUANTISED_SCALE) if narrow else (dtype, 1.0)
+    if narrow == jnp.int8:  # Which has no NaN.
+        stored = [np.nan_to_num(x.astype(np.float32), nan=3).clip(-3, 3) for x in stored]
+    scales: dict[str, Any] = dict(key_scale=scale, value_scale=scale) if narrow else {}
     # Rounded beforehand, so that the reference sees the numbers that the cache holds.
     stored = [(x / scale).astype(cache_dtype).astype(np.float32) * scale for x in stored]
     arrays = query, *(x.astype(dtype) for x in stored)
@@ -294,10 +296,15 @@ CHECKS = {
     "scores": Check(_scores),
     "decode": Check(_decoding, is_step=True),
     "paged": Check(functools.partial(_decoding, paged=True), is_step=True),
-    "fp8": Check(functools.partial(_decoding, float8=True), needs_float8=True, is_step=True),
-    "paged-fp8": Check(
-        functools.partial(_decoding, paged=True, float8=True), needs_float8=True, is_step=True
+    "fp8": Check(
+        functools.partial(_decoding, narrow=jnp.float8_e4m3fn), needs_float8=True, is_step=True
     ),
+    "paged-fp8": Check(
+        functools.partial(_decoding, paged=True, narrow=jnp.float8_e4m3fn),
+        needs_float8=True,
+        is_step=True,
+    ),
+    "int8": Check(functools.partial(_decoding, narrow=jnp.int8), is_step=True),
     "ragged": Check(_serving, is_step=True),
     "latent": Check(functools.partial(_serving, latent=True), is_latent=True),
     "float32": Check(_both_passes, jnp.float32),

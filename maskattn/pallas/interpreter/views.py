@@ -48,8 +48,9 @@ class View:
         self.position = position
         self._alias, self.member, stored = None, 0, eqn.invars[position].aval
         if transforms and type(transforms[0]).__name__ == "ExtractAliasedRef":
-            stored, *transforms = transforms
-            self._alias, self.member = np.dtype(stored.dtype), stored.alias_group_idx
+            alias, *transforms = transforms
+            stored = alias.transform_type(stored)
+            self._alias, self.member = np.dtype(stored.dtype), alias.alias_group_idx
         self._extents = logical_shape(stored.shape, transforms)
         self.dims = list(range(len(self._extents)))
         # For each dimension, the start and size of every index applied to it, outermost first.
@@ -148,4 +149,5 @@ def views(eqn: Any, *trees: Any, first_leaf: int | None = None) -> list[View]:
 
 
 def placeholders(eqn: Any) -> list[Placeholder]:
-    return [Placeholder(i, var.aval.shape) for i, var in enumerate(eqn.invars)]
+    # A union has no shape.
+    return [Placeholder(i, getattr(x.aval, "shape", ())) for i, x in enumerate(eqn.invars)]

@@ -33,7 +33,9 @@ def shared_bytes(scratch: object) -> int:
         elif x.memory_space == plgpu.TMEM:
             address = _BARRIER_BYTES  # All of it is one allocation.
         else:
-            total += round_up(math.prod(x.shape) * jnp.dtype(x.dtype).itemsize, _SHARED_ALIGNMENT)
+            members = getattr(x, "refs", [x])  # Of a union.
+            size = max(math.prod(m.shape) * jnp.dtype(m.dtype).itemsize for m in members)
+            total += round_up(size, _SHARED_ALIGNMENT)
     return total + barriers + address
 
 

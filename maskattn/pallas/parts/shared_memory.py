@@ -18,6 +18,7 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
+from maskattn._base import compat
 from maskattn._base.arrays import Index, divide
 from maskattn._base.records import record, static
 from maskattn.pallas.parts import split
@@ -53,7 +54,7 @@ class Buffer:
         dtype, (count, rows, features) = jnp.dtype(dtype), shape
         swizzle = math.gcd(math.gcd(features, width) * dtype.itemsize, WIDEST)
         views = _views((count, rows, parts * features * dtype.itemsize), swizzle, dtype, panels)
-        ref = plgpu.RefUnion(*views) if panels else views[0]
+        ref = compat.ref_union(*views) if panels else views[0]
         return Buffer(ref, shape, dtype, swizzle, parts, panels)
 
     @staticmethod
@@ -73,7 +74,9 @@ class Buffer:
         for buffer in self, *others:
             placed.append(dataclasses.replace(buffer, ref=None, view=len(views)))
             views += buffer.ref.refs if buffer.has_panels else [buffer.ref]
-        return dataclasses.replace(placed[0], ref=plgpu.RefUnion(*views), others=tuple(placed[1:]))
+        return dataclasses.replace(
+            placed[0], ref=compat.ref_union(*views), others=tuple(placed[1:])
+        )
 
     def overlay(self, n: int) -> Buffer:
         return dataclasses.replace(self.others[n], ref=self.ref)
