@@ -224,7 +224,7 @@ def _allocator(
     """Returns a function from the number of warpgroups to a fresh allocation."""
     if _is_accumulator(aval):
         return lambda _: Registers("accumulator", np.zeros(aval.shape, aval.dtype))
-    if type(aval.dtype).__name__ == "BarrierType":
+    if type(getattr(aval, "dtype", None)).__name__ == "BarrierType":
 
         def barriers(num_threads: int) -> Memory:
             data = np.empty(aval.shape, object)
