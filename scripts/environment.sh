@@ -102,7 +102,7 @@ def order(version):
 
 
 def bounds(requirements):
-    return dict(line.partition(">=")[::2] for line in requirements.split())
+    return dict(line.split(",")[0].partition(">=")[::2] for line in requirements.split())
 
 
 config = configparser.ConfigParser()

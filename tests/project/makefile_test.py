@@ -14,7 +14,7 @@ from absl.testing import absltest, parameterized
 _ROOT = pathlib.Path(__file__).resolve().parents[2]
 _CONFIG = configparser.ConfigParser()
 _CONFIG.read(_ROOT / "setup.cfg")
-_BOUNDS = dict(line.split(">=") for line in _CONFIG["options"]["install_requires"].split())
+_BOUNDS = dict(x.split(",")[0].split(">=") for x in _CONFIG["options"]["install_requires"].split())
 
 _SUITE = """
 import jax, pytest
