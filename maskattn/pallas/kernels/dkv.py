@@ -324,7 +324,9 @@ class KeyGradientsInRegisters(KeyGradients):
         own, scratch, pipe = me.own, me.scratch, me.pipe
 
         def step(n: jax.Array, pattern: Pattern | None, sums: Sums) -> Sums:
-            whole, cotangents = me.whole(n), scratch.d_output.buffer[pipe.wait(me.d_output, n)]
+            whole, slot = me.whole(n), pipe.wait(me.d_output, n)
+            is_fixed = scratch.d_output.count == 1  # Its addresses are then those of every step.
+            cotangents = scratch.d_output.buffer[opaque_zero(n) if is_fixed else slot]
             derivative = self.derivative(me, n, whole, pattern, sums.terms)
             queries = Factors(scratch.query.buffer[pipe.slot(me.query, n)], cotangents)
             found = derivative.in_registers(

@@ -18,7 +18,7 @@ from maskattn.pallas.parts.matmul import Accumulator, Factor
 from maskattn.pallas.parts.operands import each_step
 from maskattn.pallas.parts.pipeline import THREAD_AXIS
 from maskattn.pallas.parts.registers import COLUMNS, ROWS, zeros
-from maskattn.pallas.parts.shared_memory import opaque_zero
+from maskattn.pallas.parts.shared_memory import Shared, opaque_zero
 
 _STAGED_BYTES = 256  # Of a row of the output at a time.
 
@@ -69,7 +69,8 @@ class PingPong(Forward):
 
     def _first_step(self, rows: Rows, softmax: Softmax) -> tuple[Softmax, Factor]:
         softmax = dataclasses.replace(softmax, row_sum=zeros((ROWS, COLUMNS)))
-        dots = self.matmul(rows.query, rows.scratch.key.buffer[rows.pipe.wait(rows.key, 0)].T)
+        keys = rows.scratch.key.buffer[rows.pipe.wait(rows.key, 0)]
+        dots = self.matmul(self._query(rows, rows.steps.total), keys.T)
         rows.pipe.release(rows.key, 0)
         weigh = lambda pattern: lambda: self.softmax_step(rows, 0, pattern, dots, softmax)[:2]
         if rows.pattern is None:
@@ -83,8 +84,7 @@ class PingPong(Forward):
         (softmax, weights, accumulator), pipe, turn = state, rows.pipe, rows.scratch.turns
         keys = rows.scratch.key.buffer[pipe.slot(rows.key, n)]
         values = rows.scratch.value.buffer[pipe.wait(rows.value, n - 1)]
-        is_crowded = self.shapes.key_features > 2 * ROWS or self.shapes.clips_queries
-        query = rows.query._replace(slot=opaque_zero(n)) if is_crowded else rows.query
+        query = self._query(rows, n)
         plgpu.barrier_wait(turn.at[rows.consumer])
 
         def body(dots: Accumulator, sums: Accumulator) -> _State:
@@ -104,6 +104,11 @@ class PingPong(Forward):
             return new_softmax, self.as_factor(new_weights), total * by_row(rescale, total)
 
         return self.matmul.scope(body, rows.tile.shape, accumulator)
+
+    def _query(self, rows: Rows, varying: Index) -> Shared:
+        """Where registers are short, Q's addresses are worked out anew with each `varying`."""
+        is_crowded = self.shapes.key_features > 2 * ROWS or self.shapes.clips_queries
+        return rows.query._replace(slot=opaque_zero(varying)) if is_crowded else rows.query
 
 
 def _await_keys(rows: Rows, step: Index) -> None:
