@@ -96,6 +96,14 @@ def store_scattered(target: Any, x: jax.Array) -> None:
         target[...] = x
 
 
+def add_scattered(target: Any, x: jax.Array) -> None:
+    """Adds atomically from a kernel's registers, whether or not that fills whole cache lines."""
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    must_fill = jax.version.__version_info__ >= (0, 12)
+    plgpu.atomic_add(target, x, **(dict(optimized=False) if must_fill else {}))
+
+
 def ref_union(*members: Any) -> Any:
     """An allocation whose members share their memory. JAX 0.12.2 moved it to `jax.pallas`."""
     has_moved = jax.version.__version_info__ >= (0, 12, 2)

@@ -16,13 +16,14 @@ from maskattn._api import dispatch
 
 _TARGETS = "h100", "a100", "rtx5090"
 _BROADCASTS = list(itertools.product((False, True), repeat=4))  # Of [B, N, T, S].
+_FLOAT32_CACHE, _HALF_GRADIENT = 17, 68  # Seeds that draw such calls.
 
 
 def _by_head(batch, head, i, j):
     return (j + head) % 3 != 0
 
 
-def random_call(seed):
+def random_call(seed, head_size=None):
     """A function and its arguments. Any 16 seeds in a row have every shape of mask and of bias."""
     rng = np.random.default_rng(seed)
     pick = lambda *options: options[rng.integers(len(options))]
@@ -31,6 +32,7 @@ def random_call(seed):
     stored = pick(dtype, dtype, jnp.float8_e4m3fn)
     B, (N, K), T = pick(1, 2, 3), pick((1, 1), (2, 2), (4, 2), (6, 1)), pick(1, 1, 3, 40, 130)
     Dk = pick(8, 20, 32, 64, 72, 136)
+    Dk = head_size or Dk
     Dv = pick(Dk, Dk, 16)
     page_size = pick(8, 16, 16, 48, 64)
     S = dict(cache=pick(130, 256), pages=page_size * pick(1, 9)).get(entry, pick(1, 5, 128, 200))
@@ -85,9 +87,9 @@ def random_call(seed):
     return fn, (learned, data), [reason for reason, holds in reasons.items() if holds]
 
 
-def _lower(target, seed):
+def _lower(target, seed, head_size=None):
     """Whether the program holds a kernel, its fallback warnings, and the reasons allowed."""
-    fn, arguments, reasons = random_call(seed)
+    fn, arguments, reasons = random_call(seed, head_size)
     dispatch._warned.clear()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -97,9 +99,9 @@ def _lower(target, seed):
 
 
 class LoweringTest(parameterized.TestCase):
-    def check(self, target, seed):
+    def check(self, target, seed, head_size=None):
         offline.skip_unless_available()
-        has_kernel, fallbacks, reasons = offline.run(target, _lower, target, seed)
+        has_kernel, fallbacks, reasons = offline.run(target, _lower, target, seed, head_size)
         self.assertLen(fallbacks, 0 if has_kernel else 1)
         for message in fallbacks:
             self.assertTrue(any(reason in message for reason in reasons), message)
@@ -108,6 +110,22 @@ class LoweringTest(parameterized.TestCase):
     @pytest.mark.long
     def test_a_random_call(self, target, seed):
         self.check(target, seed)
+
+    @parameterized.named_parameters(
+        ("float32_cache_with_narrow_strips", _FLOAT32_CACHE, 72),
+        ("dq_in_parts_of_a_cache_line", _HALF_GRADIENT, 136),
+    )
+    @pytest.mark.long
+    def test_an_odd_head_size(self, seed, head_size):
+        self.check("rtx5090", seed, head_size)
+
+    @parameterized.parameters(
+        *((_FLOAT32_CACHE, n) for n in range(8, 128, 16)),
+        *((_HALF_GRADIENT, n) for n in range(8, 256, 32)),
+    )
+    @pytest.mark.slow
+    def test_head_sizes_with_little_shared_memory(self, seed, head_size):
+        self.check("rtx5090", seed, head_size)
 
     @parameterized.product(target=(*_TARGETS, "b200"), seed=list(range(16, 80)))
     @pytest.mark.slow

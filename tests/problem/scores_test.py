@@ -120,7 +120,7 @@ class OperationsTest(parameterized.TestCase):
     def test_every_listed_operation_compiles(self, dtype):
         offline.skip_unless_available()
         report = offline.run("h100", _compile_everything, "h100", maskattn.Pallas("sm90"), dtype)
-        self.assertLen(report.kernels, 2)
+        self.assertLen(report.attention_kernels, 2)
 
     @parameterized.parameters(
         (True, True, True), (False, False, False), (False, True, None), (None, None, False)

@@ -289,7 +289,7 @@ class KeyGradients(Kernel[Inputs, Results, Scratch]):
         @pl.when(self.slices == 1 or me.part == 0)
         def _() -> None:
             for k, gradient in me.results.pairs.items():
-                plgpu.atomic_add(gradient.data.at[tile.window(gradient)], shares[k])
+                compat.add_scattered(gradient.data.at[tile.window(gradient)], shares[k])
             for k, table in me.results.tables.items():
                 tile.scatter(table, shares[k])
 

@@ -18,6 +18,10 @@ from maskattn.pallas.parts.registers import ROWS, Layout, Ref, load_along, span,
 from maskattn.pallas.parts.shared_memory import Shared
 
 _ROWS_A_WARP = 16
+# Of 32 rows, 8 a warp. Warps that split a narrow strip's float32 columns would conflict in banks.
+_SHORT_LAYOUT = plgpu.Layout.TILED(
+    plgpu.Tiling(((32, 8), (8, 8), (2,))), warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1
+)
 
 
 class Zeroing(NamedTuple):
@@ -97,6 +101,8 @@ def rewrite(
     rows, features = source.size
     height, width = math.gcd(rows, ROWS), max(source.buffer.width, target.buffer.width)
     layout = plgpu.Layout.MMA_ACC(target.buffer.dtype, m_warps=height // _ROWS_A_WARP)
+    if height < ROWS and source.buffer.dtype == jnp.float32:
+        layout = _SHORT_LAYOUT
 
     @pl.loop(0, rows // height)
     def _(n: jax.Array) -> None:

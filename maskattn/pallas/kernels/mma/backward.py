@@ -7,8 +7,8 @@ import math
 
 import jax
 import jax.numpy as jnp
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from maskattn._base import compat
 from maskattn._base.arrays import Index
 from maskattn.pallas.kernels.dkv import Consumer, KeyGradientsInRegisters, Scratch, Sums
 from maskattn.pallas.kernels.gradients import Factors, TileGradients
@@ -85,4 +85,4 @@ class MmaKeyGradients(KeyGradientsInRegisters):
         at, head = (*tile.owner[:-1], tile.start[1]), tile.owner[-1]
         for first in range(0, own.shape[1], step):
             target = result.window(at, head, own.start[1] + first, (queries, step))
-            plgpu.atomic_add(target, short_product(room.T, own.cut(1, first, step)))
+            compat.add_scattered(target, short_product(room.T, own.cut(1, first, step)))
