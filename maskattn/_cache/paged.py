@@ -6,7 +6,6 @@ from typing import Any, Literal, TypedDict, Unpack, overload
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.typing import ArrayLike
 
 from maskattn import masks
@@ -14,15 +13,12 @@ from maskattn._api import attention
 from maskattn._api import call as _call
 from maskattn._api.options import Attended, Implementation, Options, Stored
 from maskattn._base import checks as _checks
-from maskattn._base.arrays import Index, Shape, cdiv
-from maskattn._base.checks import AnyArray
-from maskattn._base.records import maybe
-from maskattn._cache import addressing, checks, quantised, ragged, storage
-from maskattn._problem import masks as _masks
+from maskattn._base.arrays import Index, cdiv
+from maskattn._cache import addressing, checks, padded_step, page_checks, quantised, ragged, storage
 from maskattn._problem.frame import Frame
 from maskattn._problem.masks import Mask
 from maskattn._problem.query_tiles import QueryTiles
-from maskattn._problem.scores import Score, Scores, as_scores
+from maskattn._problem.scores import Scores
 from maskattn._sharding import explicit
 
 _FAILED = -1  # The length of a sequence whose tokens could not be written.
@@ -124,17 +120,17 @@ def paged_attention(
       return_residual: Also returns the log-sum-exp.
     """
     options = Options.among(locals())
-    query = _tokens("query", query)
+    query = page_checks.tokens("query", query)
     if query.ndim < 3:
         raise ValueError(f"query must have shape [..., T, heads, head_size], got {query.shape}")
-    keys, values = _pools(key_pages, value_pages)
+    keys, values = page_checks.pools(key_pages, value_pages)
     step = ragged.check(query_starts, "query", query, valid)
     batch, steps = query.shape[:-3] if step is None else step.batch, query.shape[-3]
-    table, counts = _addresses(page_table, lengths, batch, keys)
+    table, counts = page_checks.addresses(page_table, lengths, batch, keys)
     if step is None:
         table, counts = _by_sequence(table, query), _by_sequence(counts, query)
-    scales = _scales(key_scale, value_scale, keys, values)
-    latent_size = _latent_size(value_head_dim, keys, values)
+    scales = page_checks.scales(key_scale, value_scale, keys, values)
+    latent_size = page_checks.latent_size(value_head_dim, keys, values)
     flags = checks.valid(valid, query.shape[:-2])
     visible = addressing.step_mask(mask, causal_step)
     for part in addressing.parts(visible) if step is not None else ():
@@ -144,11 +140,11 @@ def paged_attention(
     if flags is not None:
         real = _by_sequence(flags.real, query)
         added = real.sum(-1, dtype=jnp.int32)
-        rows = _real_rows_last(real)
+        rows = padded_step.real_rows_last(real)
         if steps > 1:
             frame = Frame(batch, query.shape[-2], steps, table.shape[-1] * keys.shape[1])
-            query = _move_rows(query, rows)
-            options = _move_option_rows(options, visible, rows, frame)
+            query = padded_step.move_rows(query, rows)
+            options = padded_step.move_option_rows(options, visible, rows, frame)
         is_real = storage.arange(steps, real.ndim) >= (steps - added)[..., None]
         options = _masked(options, masks.padding(query=is_real))
 
@@ -156,10 +152,11 @@ def paged_attention(
     if local_window_size is not None:
         left = jnp.maximum(_call.window_sizes(local_window_size)[0], 0)
         first = jnp.maximum(jnp.maximum(counts, added) - added - left, 0)
-    failed = _out_of_range(keys, table, first, counts, "lengths")
+    failed = page_checks.out_of_range(keys, table, first, counts, "lengths")
     if causal_step and (flags is not None or step is not None):
-        failed |= _too_short(counts, added, "valid marks" if step is None else "query_starts gives")
-    failed = _or_refused(failed, flags, scales)
+        says = "valid marks" if step is None else "query_starts gives"
+        failed |= page_checks.too_short(counts, added, says)
+    failed = page_checks.or_refused(failed, flags, scales)
     # A sequence that has failed needs only to stay in bounds, which spares waiting for `failed`.
     counts = jnp.clip(counts, 0, table.shape[-1] * keys.shape[1])
     end = steps if step is None else step.starts[1:]  # One past each sequence's last row.
@@ -230,20 +227,20 @@ def append_to_pages(
     Returns:
       The key pages, the value pages and the lengths after the step.
     """
-    keys, values = _pools(key_pages, value_pages)
-    scales = _scales(key_scale, value_scale, keys, values)
+    keys, values = page_checks.pools(key_pages, value_pages)
+    scales = page_checks.scales(key_scale, value_scale, keys, values)
     if (values is None) != (value is None):
         raise ValueError(
             "value and value_pages must both be None, for latent attention, or neither, got None "
             f"only for {'value' if value is None else 'value_pages'}"
         )
-    key = _step("key", key, keys)
-    value = None if values is None else _step("value", value, values)
+    key = page_checks.new_tokens("key", key, keys)
+    value = None if values is None else page_checks.new_tokens("value", value, values)
     shape = key.shape[:-2]
     if value is not None and value.shape[:-2] != shape:
         raise ValueError(f"key and value must have the same tokens, got {key.shape}, {value.shape}")
     step = ragged.check(query_starts, "key", key, valid)
-    table, before = _addresses(
+    table, before = page_checks.addresses(
         page_table, lengths, shape[:-1] if step is None else step.batch, keys
     )
     flags = checks.valid(valid, shape)
@@ -252,8 +249,10 @@ def append_to_pages(
         real = _by_sequence(jnp.ones(shape, jnp.bool_) if flags is None else flags.real, key)
     added = real.sum(-1, dtype=jnp.int32) if step is None else step.counts
     after = jnp.where(before < 0, before, before + jnp.minimum(added, _checks.INT32.max - before))
-    failed = _out_of_range(keys, table, before, after, "lengths plus the step's tokens", shape[-1])
-    failed = _or_refused(failed, flags, scales) | (step is not None and step.failed)
+    failed = page_checks.out_of_range(
+        keys, table, before, after, "lengths plus the step's tokens", shape[-1]
+    )
+    failed = page_checks.or_refused(failed, flags, scales) | (step is not None and step.failed)
     if step is not None and step.is_empty:
         return keys, values, jnp.where(failed, _FAILED, after)
     if step is not None:
@@ -281,52 +280,6 @@ def append_to_pages(
     return write(keys, key, scales[0]), values, after
 
 
-def _pools(key_pages: Any, value_pages: Any) -> tuple[jax.Array, jax.Array | None]:
-    keys = _checks.array("key_pages", key_pages)
-    values = keys if value_pages is None else _checks.array("value_pages", value_pages)
-    if keys.ndim != 4 or keys.shape[:3] != values.shape[:-1] or 0 in keys.shape + values.shape:
-        raise ValueError(
-            "key_pages and value_pages must be [pages, page_size, heads, head_size], not empty, "
-            f"and differ only in head size, got {keys.shape} and {values.shape}"
-        )
-    slots = keys.shape[0] * keys.shape[1]
-    checks.fixed("key_pages' number of pages times their size", slots, _checks.INT32.max)
-    keys = _call.check_storage("key_pages", keys)
-    return keys, None if value_pages is None else _call.check_storage("value_pages", values)
-
-
-def _latent_size(given: object, keys: jax.Array, values: jax.Array | None) -> int | None:
-    size = maybe(lambda x: _checks.count("value_head_dim", x, low=1), given)
-    if values is not None:
-        if size not in (None, values.shape[-1]):
-            raise ValueError(
-                f"value_head_dim is for latent attention, with value_pages=None, got {size} and "
-                f"value_pages of shape {values.shape}"
-            )
-        return None
-    if size is None or size > keys.shape[-1]:
-        raise ValueError(
-            "With value_pages=None the values are the first features of the keys, so "
-            f"value_head_dim must be from 1 to {keys.shape[-1]}, got {size}"
-        )
-    return size
-
-
-def _addresses(
-    page_table: Any, lengths: Any, batch: Shape, pool: jax.Array
-) -> tuple[AnyArray, AnyArray]:
-    table, counts = _checks.integers("page_table", page_table), _checks.int32s("lengths", lengths)
-    if table.ndim != len(batch) + 1 or table.shape[:-1] != batch or table.shape[-1] == 0:
-        raise ValueError(
-            f"page_table must have the batch axes {batch} and then at least one entry, got shape "
-            f"{table.shape}"
-        )
-    if counts.shape != batch:
-        raise ValueError(f"lengths must have the batch's shape {batch}, got {counts.shape}")
-    checks.fixed("page_table's entries times the page size", table.shape[-1] * pool.shape[1])
-    return _checks.int32s("page_table", table), counts
-
-
 def _by_sequence(x: Any, step: jax.Array) -> jax.Array:
     """`x`, split over a mesh as the batch of `step [..., T, heads, D]` is."""
     if jax.sharding.get_abstract_mesh().empty and not isinstance(step, jax.core.Tracer):
@@ -334,153 +287,5 @@ def _by_sequence(x: Any, step: jax.Array) -> jax.Array:
     return storage.shard_like(x, step, step.ndim - 3)
 
 
-def _tokens(name: str, x: Any, may_be_int8: bool = False) -> jax.Array:
-    x = _checks.array(name, x)
-    if x.ndim >= 3:
-        checks.fixed(f"The number of tokens in {name}", x.shape[-3])
-    return _call.check_storage(name, x) if may_be_int8 else _checks.floats(name, x)
-
-
-def _scales(
-    key_scale: Any, value_scale: Any, keys: jax.Array, values: jax.Array | None
-) -> tuple[jax.Array | None, jax.Array | None]:
-    key_scale = quantised.checked_scale("key_scale", key_scale, keys.dtype, keys.shape[2])
-    if values is not None:
-        return key_scale, quantised.checked_scale(
-            "value_scale", value_scale, values.dtype, keys.shape[2]
-        )
-    if value_scale is not None:
-        raise ValueError("value_scale must be None with no value_pages: key_scale scales both")
-    return key_scale, key_scale
-
-
 def _masked(options: Options, mask: Mask) -> Options:
     return dataclasses.replace(options, mask=addressing.both(mask, options.mask))
-
-
-def _step(name: str, x: Any, pages: jax.Array) -> jax.Array:
-    """A step's keys or values, which `pages` must be able to take."""
-    x = _tokens(name, x, may_be_int8=pages.dtype == _call.INT8)
-    if x.ndim < 3 or x.shape[-2:] != pages.shape[2:]:
-        heads, size = pages.shape[2:]
-        raise ValueError(f"{name} must have shape [..., T, {heads}, {size}], got {x.shape}")
-    # A step in one quantised dtype has scales of its own, so pages in the other cannot take it.
-    if x.dtype != pages.dtype and (
-        pages.dtype not in _call.QUANTISED or x.dtype in _call.QUANTISED
-    ):
-        raise TypeError(f"{name} must have the pages' dtype {pages.dtype}, got {x.dtype}; cast it")
-    return x
-
-
-def _out_of_range(
-    pool: jax.Array, table: AnyArray, start: Any, stop: Any, name: str, most: int | None = None
-) -> jax.Array:
-    """Which sequences lack a page for a token in `[start, stop)`. Raises if that is known.
-
-    With the `most` tokens that such a span can have, only the entries near it are read.
-    """
-    (count, page_size), width = pool.shape[:2], table.shape[-1]
-    capacity = width * page_size
-    beyond = jnp.asarray((stop < 0) | (stop > capacity))
-    if (at := checks.first_known(beyond)) is not None:
-        raise ValueError(
-            f"{name} must be from 0 to {capacity}, which is {width} pages of {page_size}, got "
-            f"{np.asarray(stop)[at]}"
-        )
-    first = (jnp.clip(start, 0, capacity - 1) // page_size)[..., None]
-    entry = storage.arange(width, table.ndim)
-    # A span that is `beyond` the table counts as one whose pages are all out of range.
-    end = jnp.where(beyond, width, jnp.where(start < stop, cdiv(stop, page_size), 0))
-    pages = jnp.where(beyond, 0, jnp.uint32(count))
-    if most is None:  # Or XLA works these out for each entry, in a launch of its own.
-        end, pages = lax.optimization_barrier((end, pages))
-    elif (near := max(cdiv(most - 1, page_size), 0) + 1) < width:
-        entry = first + storage.arange(near, table.ndim)
-        table = jnp.take_along_axis(table, entry, -1, mode="clip")
-    used = (first <= entry) & (entry < end[..., None])
-    wrong = used & (jnp.asarray(table).astype(jnp.uint32) >= pages[..., None])
-    if (at := checks.first_known(wrong)) is not None:
-        where = [*at[:-1], int(np.broadcast_to(entry, wrong.shape)[at])]
-        raise ValueError(
-            f"page_table{where} is in use, so it must be a page from 0 to {count - 1}, got "
-            f"{np.asarray(table)[at]}"
-        )
-    return wrong.any(-1)
-
-
-def _too_short(counts: AnyArray, added: Index, says: str) -> jax.Array:
-    """Which sequences have fewer tokens than their own step. Raises if that is known."""
-    short = jnp.asarray(added > counts)
-    if (index := checks.first_known(short)) is not None:
-        raise ValueError(
-            f"lengths must include the step's real tokens, but sequence {list(index)} has length "
-            f"{np.asarray(counts)[index]} and {says} {np.asarray(added)[index]}. Pass the "
-            "lengths that append_to_pages returned, or causal_step=False for other queries"
-        )
-    return short
-
-
-def _or_refused(
-    failed: jax.Array, valid: checks.Valid | None, scales: tuple[jax.Array | None, jax.Array | None]
-) -> jax.Array:
-    """`failed`, and the sequences that a traced `valid` or scale fails."""
-    if (unusable := quantised.unusable(*scales)) is not None:
-        failed |= unusable
-    if valid is not None and valid.failed is not None:
-        failed |= storage.shard_like(valid.failed, failed)
-    return failed
-
-
-def _real_rows_last(real: jax.Array) -> jax.Array:
-    """`[..., T]`: where each row goes so that the real ones come last, in their order."""
-    padding = jnp.cumsum(~real, -1, dtype=jnp.int32)
-    later = padding[..., -1:] - padding
-    return jnp.where(real, storage.arange(real.shape[-1], real.ndim) + later, padding - 1)
-
-
-def _move_rows(x: jax.Array, rows: jax.Array) -> jax.Array:
-    """Moves row `t` of `[..., T, *rest]` to `rows[..., t]`."""
-    return storage.write(x, rows, x, jnp.ones_like(rows, jnp.bool_))
-
-
-def _move_pair_rows(x: jax.Array, rows: jax.Array) -> jax.Array:
-    """`_move_rows` for an operand `[..., N, T, S]`."""
-    if x.shape[-2] == 1:
-        return x
-    x = jnp.broadcast_to(x, rows.shape[:-1] + x.shape[-3:]).swapaxes(-3, -2)
-    return _move_rows(storage.shard_like(x, rows, rows.ndim - 1), rows).swapaxes(-3, -2)
-
-
-def _move_option_rows(
-    options: Options, mask: Mask | None, rows: jax.Array, frame: Frame
-) -> Options:
-    pairs = lambda x: _move_pair_rows(frame.per_pair("bias", _call.check_bias(x)), rows)
-    mask = addressing.map_parts(lambda part: _move_mask_rows(part, rows, frame), mask)
-    score = tuple(_move_part_rows(x, rows, frame) for x in as_scores(options.score))
-    return dataclasses.replace(options, bias=maybe(pairs, options.bias), mask=mask, score=score)
-
-
-def _move_mask_rows(part: Mask, rows: jax.Array, frame: Frame) -> Mask:
-    """`_move_rows` for what a mask holds for each query. Other masks go by its position."""
-
-    def per_query(name: str, x: AnyArray) -> jax.Array:
-        x = jnp.broadcast_to(checks.per_token(name, x, rows.shape), rows.shape)
-        return _move_rows(storage.shard_like(x, rows), rows)
-
-    addressing.refuse_positions(part)
-    match part:
-        case _masks.Padding() if part.query is not None:
-            return dataclasses.replace(part, query=per_query("masks.padding's query", part.query))
-        case _masks.Segments():
-            digits = tuple(per_query("masks.segments' query_ids", x) for x in part.query_digits)
-            return dataclasses.replace(part, query_digits=digits)
-        case _masks.FirstQueries():
-            shown = part.to_array(frame.queries, 1, batch_shape=frame.batch_shape)[..., 0, :, 0]
-            return masks.padding(query=per_query(part.name, shown))
-        case _masks.Dense():
-            return masks.dense(_move_pair_rows(frame.per_pair("mask", part.array), rows))
-    return _move_part_rows(part, rows, frame)
-
-
-def _move_part_rows[P: Mask | Score](part: P, rows: jax.Array, frame: Frame) -> P:
-    return addressing.map_rows(lambda x: _move_pair_rows(x, rows), part, frame)
