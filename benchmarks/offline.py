@@ -193,6 +193,12 @@ def compile_in_worker(target: str, fn: Callable[..., Any], /, *args: Any, **opti
     return run(target, compile_for, target, fn, *shapes, **options)
 
 
+def close_workers() -> None:
+    """Ends the subprocesses of `run`, to free their memory. The next call starts a new one."""
+    for target in TARGETS:
+        _worker(target).close()
+
+
 @functools.cache
 def devices(target: str, count: int = 1) -> tuple[Any, ...]:
     """`count` compile-only devices, from which a caller can make a mesh for `compile_for`."""

@@ -1,5 +1,7 @@
-"""Devices and time limits for every test, and how `make test-gpu` outlives a bad kernel."""
+"""Devices, time and memory for every test, and how `make test-gpu` outlives a bad kernel."""
 
+import gc
+import itertools
 import os
 import shutil
 
@@ -17,10 +19,13 @@ if not shutil.which("nvidia-smi") and not os.path.exists("/dev/nvidiactl"):
 import jax
 import numpy as np
 
+from benchmarks import offline
 from maskattn._selfcheck.watchdog import Limits, Watchdog
 
 _TIMEOUT_S = 300
 _SLOW_TIMEOUT_S = 1800
+_FREE_EVERY = 50
+_SLOW_TESTS_RUN = itertools.count(1)
 _STDERR = pytest.StashKey[int]()
 _WATCHDOG = pytest.StashKey[Watchdog]()
 
@@ -64,6 +69,21 @@ def pytest_runtest_protocol(item):
     jax.config.update("jax_disable_most_optimizations", not optimised)
     with Watchdog(limits, item.config.stash[_STDERR]) as item.stash[_WATCHDOG]:
         return (yield)
+
+
+@pytest.fixture(autouse=True)
+def _free_compiled_programs(request):
+    """JAX keeps what it compiles, here and in the offline compiler's subprocesses.
+
+    Over the slow tier that would pass 22 GB, and near the 65,530 memory mappings that Linux allows
+    a process. The other tiers are short enough to keep their programs, and faster for it.
+    """
+    yield
+    is_slow = request.node.get_closest_marker("slow")
+    if is_slow and next(_SLOW_TESTS_RUN) % _FREE_EVERY == 0:
+        offline.close_workers()
+        jax.clear_caches()
+        gc.collect()
 
 
 class _BadKernels:
