@@ -114,8 +114,9 @@ class Kernels:
         return problem.grid(*self.forward_kernel(problem).tiles[:2])
 
     def forward(self, problem: Problem) -> Results:
-        results = self.forward_kernel(problem)(problem)
-        return results if decode.suits(problem) else problem.marked(results)
+        kernel = self.forward_kernel(problem)
+        results = kernel(problem)
+        return results if isinstance(kernel, decode.Decode) else problem.marked(results)
 
     def backward(self, problem: Problem, cotangent: Cotangent, wanted: Wanted) -> Gradients:
         types = wanted.types(problem, cotangent.batch)
@@ -170,9 +171,10 @@ class Kernels:
         alone = is_decoding or converts  # A warpgroup converts tiles for itself.
         make = functools.partial(self._family.forward, alone=alone)
         plain = self._fitting(make, "decode" if alone else "forward", shapes, self.forward_tiles)
-        return (
-            decode.Decode(**vars(plain), reproducible=self.reproducible) if is_decoding else plain
-        )
+        if not is_decoding:
+            return plain
+        decoding = decode.Decode(**vars(plain), reproducible=self.reproducible)
+        return decoding if decoding.is_worthwhile(problem) else plain
 
     def _backward_kernels(
         self, problem: Problem, wanted: Wanted

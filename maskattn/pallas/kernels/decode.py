@@ -115,6 +115,16 @@ class Decode(Forward):
         )
         return problem.marked(results) if budget.most == 1 else results
 
+    def is_worthwhile(self, problem: Problem) -> bool:
+        """Whether there is a GQA group to pack, or keys to split.
+
+        Otherwise the forward kernel does the same work without transposing Q and O, which costs
+        nothing only for a single query.
+        """
+        if problem.group > 1 or problem.queries == 1 or problem.source.page_size is not None:
+            return True
+        return self._budget(problem).most > 1
+
     def _budget(self, packed: Problem) -> Budget:
         entries, (rows, tiles) = math.prod(packed.batch), packed.grid(*self.tiles[:2]).shape
         if self.reproducible:  # A page table is as wide as its batch needs, so that may not count.

@@ -1,0 +1,43 @@
+"""Which kernel, which tiles and which grid a shape gets."""
+
+import pytest
+from absl.testing import absltest, parameterized
+
+from maskattn import Pallas
+from maskattn.pallas import interpreter
+from maskattn.pallas.kernels.decode import Decode
+from tests import mask_twins as twins
+from tests.conformance_cases import Case
+from tests.pallas.kernels_test import check, chosen_kernels, shapes
+
+
+class ShortSequenceTest(parameterized.TestCase):
+    @parameterized.product(
+        [
+            dict(batch=256, queries=64, keys=64, group=1, is_decode=False),
+            dict(batch=512, queries=49, keys=49, group=1, is_decode=False),
+            dict(batch=256, queries=32, keys=257, group=1, is_decode=False),
+            dict(batch=1, queries=32, keys=4096, group=1, is_decode=True),
+            dict(batch=256, queries=8, keys=64, group=4, is_decode=True),
+            dict(batch=256, queries=1, keys=64, group=1, is_decode=True),
+        ],
+        arch=("sm80", "sm90", "sm100"),
+    )
+    def test_the_decode_kernel_needs_a_group_to_pack_or_keys_to_split(
+        self, arch, batch, queries, keys, group, is_decode
+    ):
+        query = shapes(64, batch=batch, queries=queries, heads=12)[0]
+        _, key, value = shapes(64, batch=batch, keys=keys, heads=12 // group)
+        self.assertEqual(type(chosen_kernels(arch, (query, key, value))[0]) is Decode, is_decode)
+
+    @parameterized.parameters("sm90", "sm89")
+    @pytest.mark.long
+    def test_a_window_of_49_tokens_on_the_forward_kernel(self, arch):
+        case = Case(49, 49, (2,), N=2, K=2, Dk=32, mask=lambda _: twins.lengths(key=[49, 20]))
+        with interpreter.count_reads() as launches:
+            check(Pallas(arch, True), case)
+        self.assertStartsWith(launches[0].name, "maskattn_forward_")
+
+
+if __name__ == "__main__":
+    absltest.main()
