@@ -56,6 +56,22 @@ MASKS: dict[str, Callable[[int], masks.Mask | None]] = {
     "key padding": lambda length: masks.padding(key=np.arange(length)[None] < length * 7 // 10),
 }
 
+# Masks that differ from one sequence to the next. Both are causal.
+UNEVEN_DOCUMENTS, RAGGED_PADDING = "uneven documents", "ragged padding"
+
+
+def lognormal_documents(batch: int, length: int, mean: float, seed: int = 0) -> np.ndarray:
+    """`[batch, length]` ids of packed documents whose lengths are lognormal with sigma 1."""
+    sizes = np.random.default_rng(seed).lognormal(np.log(mean) - 0.5, 1, (batch, length))
+    ends = np.maximum(sizes, 16).astype(np.int64).cumsum(-1)
+    return np.stack([np.searchsorted(x, np.arange(length), "right") for x in ends]).astype(np.int32)
+
+
+def ragged_lengths(batch: int, length: int, seed: int = 0) -> np.ndarray:
+    """`[batch]` lengths, uniform between a tenth of `length` and all of it."""
+    shares = np.random.default_rng(seed).uniform(0.1, 1, batch)
+    return np.ceil(shares * length).astype(np.int32)
+
 
 def ours(implementation: Any, **options: Any) -> peers.JaxPeer:
     """This library as a peer. Where the others take a `Masking`, it takes `Case.mask()`."""
@@ -72,7 +88,10 @@ def _attend(
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    """Self-attention over `[batch, length, heads, head_size]`, under one of `MASKS`."""
+    """Self-attention over `[batch, length, heads, head_size]`, under the mask `family`.
+
+    That is one of `MASKS`, `UNEVEN_DOCUMENTS` or `RAGGED_PADDING`.
+    """
 
     family: str
     shape: tuple[int, int, int, int]
@@ -80,6 +99,8 @@ class Case:
     model: str = ""
     group: int = 1  # Query heads a key head.
     dropout_rate: float = 0.0
+    documents: int = _DOCUMENTS  # How many uneven documents of the mean length fill a sequence.
+    seed: int = 0  # Of uneven documents and ragged padding.
 
     @staticmethod
     def standard(family: str, length: int = 8192, head_size: int = 128) -> Case:
@@ -103,10 +124,17 @@ class Case:
         """Query, key, value, and a cotangent that is 0 in the rows that see nothing."""
         query, key, value, cotangent = normal(4, self.shape, self.dtype)
         inputs = query, key[:, :, :: self.group], value[:, :, :: self.group]
-        return [*inputs, jnp.where(self.visible().any(1)[:, None, None], cotangent, 0)]
+        return [*inputs, jnp.where(self._visible().any(-1)[..., None, None], cotangent, 0)]
 
     def mask(self) -> Any:
-        return MASKS[self.family](self.length)
+        batch, length = self.shape[:2]
+        if self.family == UNEVEN_DOCUMENTS:
+            ids = lognormal_documents(batch, length, length / self.documents, self.seed)
+            return masks.causal() & masks.segments(ids)
+        if self.family == RAGGED_PADDING:
+            lengths = ragged_lengths(batch, length, self.seed)
+            return masks.causal() & masks.lengths(query=lengths, key=lengths)
+        return MASKS[self.family](length)
 
     def masking(self) -> peers.Masking:
         """The mask in the cheapest form that the peers take."""
@@ -115,19 +143,27 @@ class Case:
                 return peers.Masking(causal=self.family == "causal")
             case "window":
                 return peers.Masking(window=(self.length // 8, 0))
-        return peers.Masking(dense=self.visible()[None, None])
+        if self.family == RAGGED_PADDING:
+            lengths = jnp.asarray(ragged_lengths(*self.shape[:2], self.seed))
+            return peers.Masking(causal=True, lengths=lengths)
+        return peers.Masking(dense=self._visible()[:, None])
 
     def visible(self) -> jax.Array:
-        """Boolean `[T, S]`, which every batch entry and head share."""
-        size = self.length, self.length
+        """Boolean `[T, S]` of the last batch entry, which is the one that `Expected` checks."""
+        return self._visible()[-1]
+
+    def _visible(self) -> jax.Array:
+        """Boolean `[B or 1, T, S]`, which all heads share."""
+        size, batch = (self.length,) * 2, 1 if self.family in MASKS else self.shape[0]
         if (mask := self.mask()) is None:
-            return jnp.ones(size, bool)
-        return mask.to_array(*size, batch_shape=(1,)).reshape(size)
+            return jnp.ones((batch, *size), bool)
+        return mask.to_array(*size, batch_shape=(batch,)).reshape(batch, *size)
 
     def forward_flops(self) -> float:
         """Of the two products, over visible pairs only. The backward pass counts as five."""
         batch, _, heads, head_size = self.shape
-        return 4.0 * batch * heads * head_size * int(self.visible().sum())
+        pairs = np.asarray(self._visible().sum((1, 2))).mean()
+        return 4.0 * batch * heads * head_size * float(pairs)
 
 
 def normal(count: int, shape: tuple[int, ...], dtype: str) -> list[jax.Array]:

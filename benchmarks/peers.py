@@ -36,12 +36,14 @@ class Masking:
       documents: `[B, T]` ids of packed documents, for T = S: when the ids are equal. No peer's
         public API takes ids, so each is given the dense form.
       dense: A boolean `[B or 1, N or 1, T, S]` array.
+      lengths: `[B]`: when both `i` and `j` are below the sequence's length.
     """
 
     causal: bool = dataclasses.field(default=False, metadata=dict(static=True))
     window: tuple[int, int] | None = dataclasses.field(default=None, metadata=dict(static=True))
     documents: jax.Array | None = None
     dense: jax.Array | None = None
+    lengths: jax.Array | None = None
 
     def data_mask(self) -> jax.Array | None:
         """`documents` and `dense` as one four-dimensional boolean array."""
@@ -58,6 +60,9 @@ class Masking:
             visible &= ahead <= 0
         if self.window is not None:
             visible &= (-self.window[0] <= ahead) & (ahead <= self.window[1])
+        if self.lengths is not None:
+            later = jnp.maximum(jnp.arange(key_length), jnp.arange(query_length)[:, None])
+            visible &= later < self.lengths[:, None, None, None]
         return visible if (data := self.data_mask()) is None else visible & data
 
 
@@ -145,7 +150,13 @@ def _keywords(masking: Masking) -> dict[str, Any]:
     """The masking arguments that `jax.nn` and tokamax have in common."""
     # A window with no right side is causal, and cuDNN slides a window only over a causal mask.
     causal = masking.causal or (masking.window is not None and masking.window[1] == 0)
-    return dict(mask=masking.data_mask(), is_causal=causal, local_window_size=masking.window)
+    return dict(
+        mask=masking.data_mask(),
+        is_causal=causal,
+        local_window_size=masking.window,
+        query_seq_lengths=masking.lengths,
+        key_value_seq_lengths=masking.lengths,
+    )
 
 
 def _jax_nn(implementation: Any, query: Any, key: Any, value: Any, masking: Masking) -> jax.Array:
@@ -206,7 +217,7 @@ class TorchPeer:
         import torch
 
         options: dict[str, Any] = dict(enable_gqa=query.shape[2] != key.shape[2])
-        if masking.window is None and masking.data_mask() is None:
+        if all(x is None for x in (masking.window, masking.lengths, masking.data_mask())):
             options["is_causal"] = masking.causal
         else:  # It has no window, and takes either `is_causal` or an array.
             visible = masking.to_array(query.shape[1], key.shape[1])

@@ -35,6 +35,15 @@ MODELS = (
     Case("key padding", (32, 512, 12, 64), model="BERT base", dropout_rate=0.1),
     Case("window", (2, 8192, 16, 256), model="Gemma 3 12B", group=2),
 )
+UNEVEN = (
+    Case.standard(cases.UNEVEN_DOCUMENTS),
+    Case.standard(cases.RAGGED_PADDING, 4096),
+    Case.standard(cases.UNEVEN_DOCUMENTS, 16384),
+    Case.standard(cases.RAGGED_PADDING, 1024),
+)
+GROUPED = MODELS[0], Case("causal", (1, 8192, 64, 128), model="Llama 3 70B", group=8)
+SHORT = Case("no mask", (256, 64, 12, 64)), MODELS[1], Case("no mask", (32, 512, 12, 64))
+_LEVEL_WITH_CUDNN = *UNEVEN, *GROUPED, *SHORT  # In both passes, on an H100 or H200.
 CPU_CASE = Case("causal", (1, 4096, 8, 64), "float32")
 
 
@@ -109,6 +118,7 @@ def gpu_cases(full: bool) -> list[Case]:
         *(Case.standard(family) for family in list(cases.MASKS)[:5]),
         *(Case.standard("causal", head_size=size) for size in cases.HEAD_SIZES),
         *MODELS,
+        *_LEVEL_WITH_CUDNN,
         *(Case.standard("causal", length) for length in (1024, 16384, *_LENGTHS)),
         *(Case.standard("no mask", head_size=size) for size in cases.HEAD_SIZES),
         *(Case.standard(family) for family in cases.MASKS if family != "dense documents"),
@@ -136,10 +146,12 @@ def kernels(
         note = f'"{chosen.implementation}", since {chosen.reason}'
         figures.append(Figure(clock.basis, str(case), "implementation", note=note))
     is_float32 = case.dtype == "float32"
-    has_target = is_hopper and not is_float32 and not case.model
+    has_target = is_hopper and not is_float32 and not case.model and case not in SHORT
     bounds = _GPU_TARGETS.get(case.family) if has_target else None
+    over_each = _FLOAT32_TARGETS if is_float32 else {}
+    if is_hopper and case in _LEVEL_WITH_CUDNN:
+        over_each = {"cudnn": 1.0}
     for at, (name, work) in enumerate([("forward", 1.0), ("backward", 2.5)]):
-        over_each = _FLOAT32_TARGETS if is_float32 else {}
         figures += _throughputs(clock, case, times, name, work, over_each)
         figures.append(against_rivals(clock, case, times, name, bounds and bounds[at]))
     yield figures

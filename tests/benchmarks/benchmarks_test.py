@@ -179,6 +179,21 @@ class SpeedTest(parameterized.TestCase):
         self.assertIn("jax.nn backward", found)
         self.assertEqual(found["forward speed over maskattn with dropout"].value, 2)
 
+    @parameterized.parameters(cases.UNEVEN_DOCUMENTS, cases.RAGGED_PADDING)
+    def test_uneven_batches_count_each_sequence_and_are_held_to_cudnn(self, family):
+        clock = _Ticks({"maskattn f": 1, "maskattn g": 3, "forward": 4, "gradient": 5})
+        case = Case(family, (3, 64, 2, 8), documents=3)
+        with (
+            mock.patch.object(peers, "CUDNN", peers.JaxPeer("cudnn", peers.XLA.attend)),
+            mock.patch.object(speed, "_LEVEL_WITH_CUDNN", [case]),
+        ):
+            found = _by_name(speed.kernels(clock, case, "xla", is_hopper=True))
+        pairs = np.asarray(case.masking().to_array(64, 64)).sum((1, 2, 3))
+        self.assertGreater(len(set(pairs)), 1)
+        self.assertAlmostEqual(found["maskattn forward"].value * 1e12, 4 * 2 * 8 * pairs.sum())
+        ratios = [found[f"{name} speed over cudnn"] for name in ("forward", "backward")]
+        self.assertEqual([(f.value, f.met) for f in ratios], [(4, True), (0.5, False)])
+
     def test_a_wrong_result_of_ours_is_never_timed(self):
         trial = speed.Trial(_SMALL)
         trial.enter("ours", peers.JaxPeer("ours", lambda q, k, v, _: q + k + v), None)
@@ -197,8 +212,8 @@ class SpeedTest(parameterized.TestCase):
 
     def test_short_run_covers_every_length_and_head_size(self):
         chosen = speed.gpu_cases(full=False)
-        lengths = {case.length for case in chosen if not case.model}
-        self.assertEqual(lengths, {1024, 2048, 4096, 8192, 16384})
+        lengths = {case.length for case in chosen}
+        self.assertEqual(lengths, {64, 197, 512, 1024, 2048, 4096, 8192, 16384})
         self.assertContainsSubset(speed.MODELS, chosen)
         self.assertEqual({case.shape[3] for case in chosen}, {64, 128, 256})
         self.assertContainsSubset(chosen, speed.gpu_cases(full=True))
