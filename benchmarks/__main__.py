@@ -39,9 +39,9 @@ from benchmarks import (
     variants,
 )
 from benchmarks.figures import Figure
-from maskattn._selfcheck import jobs as _jobs
+from maskattn._processes import jobs as _jobs
+from maskattn._processes.watchdog import Limits
 from maskattn._selfcheck.cases import Device, find_device
-from maskattn._selfcheck.watchdog import Limits
 
 type Job = _jobs.Job[list[Figure]]
 

@@ -14,7 +14,7 @@ from benchmarks import cases, peers
 from benchmarks.cases import OURS, Case
 from benchmarks.figures import THROUGHPUT, Figure, Target
 from benchmarks.timing import Clock, Time
-from maskattn._selfcheck import jobs
+from maskattn._processes import jobs
 
 _LENGTHS = 1024, 2048, 4096, 8192, 16384
 _RIVALS = "cudnn", "tokamax"

@@ -15,7 +15,7 @@ import jax
 
 from benchmarks import peers
 from benchmarks.figures import Basis, Figure
-from maskattn._selfcheck import jobs
+from maskattn._processes import jobs
 
 
 class Time(NamedTuple):

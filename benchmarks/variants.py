@@ -13,7 +13,7 @@ from benchmarks import cases, machine_code, offline, peers, skipping
 from benchmarks.figures import Figure, Target
 from benchmarks.timing import Clock
 from maskattn import masks, scores
-from maskattn._selfcheck import jobs
+from maskattn._processes import jobs
 from maskattn.pallas import interpreter
 
 _LONG = 1, 65536, 16, 64

@@ -1,7 +1,6 @@
 """Flash attention for JAX and Flax that is exact under every mask."""
 
 import importlib as _importlib
-import sys as _sys
 import typing as _typing
 
 from maskattn import masks, scores
@@ -32,19 +31,6 @@ __all__ = [
     "unzigzag",
     "zigzag",
 ]
-
-# Pickles of release 0.1 name masks and functions by modules that have moved since.
-_MOVED = {
-    "_attention": "_api.attention",
-    "_explain": "_api.explain",
-    "_masks": "_problem.masks",
-    "_merge": "_api.merge",
-    "_paged": "_cache.paged",
-    "_sharding.order": "_api.zigzag",
-    "_sharding.ring_attention": "_api.ring",
-}
-for _old, _new in _MOVED.items():
-    _sys.modules[f"maskattn.{_old}"] = _sys.modules[f"maskattn.{_new}"]
 
 # These names need Flax, any part of which imports `flax.linen`, so they load on first use.
 _NEEDS_FLAX = {

@@ -17,9 +17,9 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from maskattn._api import dispatch
-from maskattn._selfcheck import jobs
+from maskattn._processes import jobs
+from maskattn._processes.watchdog import Limits
 from maskattn._selfcheck.cases import CHECKS, Outcome, find_device, judge
-from maskattn._selfcheck.watchdog import Limits
 from maskattn.pallas.gpu import ARCHS
 
 __all__: list[str] = []  # It is a command, not a library.

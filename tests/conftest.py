@@ -20,7 +20,7 @@ import jax
 import numpy as np
 
 from benchmarks import offline
-from maskattn._selfcheck.watchdog import Limits, Watchdog
+from maskattn._processes.watchdog import Limits, Watchdog
 
 _TIMEOUT_S = 300
 _SLOW_TIMEOUT_S = 1800

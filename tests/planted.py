@@ -10,7 +10,8 @@ import jax
 import numpy as np
 
 from maskattn._math import guard
-from maskattn._selfcheck import cases, jobs
+from maskattn._processes import jobs
+from maskattn._selfcheck import cases
 
 
 def launch_endless_program():

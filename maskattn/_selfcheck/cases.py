@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 import maskattn
 from maskattn import masks, scores
 from maskattn._base import compat
-from maskattn._selfcheck import jobs
+from maskattn._processes import jobs
 from maskattn.pallas.gpu import ARCHS, Gpu, UnsupportedError
 from maskattn.pallas.kernels.tcgen05 import MAX_HEAD_SIZE
 

@@ -30,9 +30,9 @@ from benchmarks import (
 )
 from benchmarks.cases import Case
 from benchmarks.figures import THROUGHPUT, Figure, Target
-from maskattn._selfcheck import jobs as _jobs
+from maskattn._processes import jobs as _jobs
+from maskattn._processes.watchdog import Limits
 from maskattn._selfcheck.cases import Device
-from maskattn._selfcheck.watchdog import Limits
 from tests import planted
 
 _PROFILE = """

@@ -28,7 +28,6 @@ import orbax.checkpoint as ocp
 from flax import linen, nnx, serialization
 
 import maskattn
-from maskattn import masks
 
 FOLDER = pathlib.Path(__file__).parent
 BATCH, PROMPT, CAPACITY, HEADS, HEAD_SIZE = 2, 5, 8, 2, 4
@@ -125,13 +124,6 @@ def _after_a_prompt(name):
     elif isinstance(holder, tuple):
         holder[1]["params"] = fill(holder[1]["params"])
     return step(holder, TOKENS[:, :PROMPT], VALID)[1]
-
-
-def every_mask():
-    ids = np.arange(CAPACITY) // 3
-    first = masks.causal() & masks.window(left=5, right=None) & masks.segments(ids)
-    second = masks.prefix(2) & ~masks.chunked(2) & masks.lengths(query=7, key=6)
-    return (first | second) & masks.padding(key=ids != 1) & masks.dense(numbers(CAPACITY) > -0.9)
 
 
 def public(module=maskattn):
@@ -235,12 +227,10 @@ def write(version):
     (folder / "orbax/commit_success.txt").write_text("")  # It names the writer's own folder.
     (folder / "flax.msgpack").write_bytes(serialization.to_bytes(states))
     (folder / "holders.pickle").write_bytes(pickle.dumps(holders))
-    (folder / "others.pickle").write_bytes(pickle.dumps((every_mask(), dict(public()))))
 
     expected = {name: dict(arrays=arrays(holder)) for name, holder in holders.items()}
     for name, holder in holders.items():
         expected[name]["next_output"] = np.asarray(step(holder, TOKENS[:, PROMPT:])[0])
-    expected["mask"] = np.asarray(every_mask().to_array(CAPACITY, CAPACITY))
     (folder / "expected.msgpack").write_bytes(serialization.msgpack_serialize(expected))
 
     forwarded = {name: list(_taken(*found)) for name, found in forwarded_keywords().items()}

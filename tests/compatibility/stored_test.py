@@ -51,16 +51,10 @@ class StoredTest(parameterized.TestCase):
                 np.float32(output), np.float32(wanted), 0, atol, err_msg=form
             )
 
+    @pytest.mark.lower_bound
     def test_a_pickled_layer_keeps_its_kernels(self):
         kernels = opened("pickle")["nnx_dense"].implementation
         self.assertEqual(kernels, maskattn.Pallas("sm90", interpret=True))
-
-    @pytest.mark.lower_bound
-    def test_pickled_masks_and_functions(self):
-        mask, functions = pickle.loads((FOLDER / "others.pickle").read_bytes())
-        shown = mask.to_array(release.CAPACITY, release.CAPACITY)
-        np.testing.assert_array_equal(shown, EXPECTED["mask"])
-        self.assertDictContainsSubset(functions, dict(release.public()))
 
 
 if __name__ == "__main__":

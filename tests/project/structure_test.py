@@ -21,7 +21,7 @@ _TREES = {
 }
 # Each may import those after it. `_config` is no folder, since released pickles name it.
 _ORDER = """selfcheck _selfcheck maskattn linen _layers _cache _api _sharding _transforms
-    _backends pallas masks scores _problem _math _config _base""".split()  # noqa: SIM905
+    _firstuse _backends pallas masks scores _problem _math _config _processes _base""".split()  # noqa: SIM905
 _MAY_KNOW_JAX = "maskattn._base.compat", "maskattn.pallas.interpreter"
 
 

@@ -10,8 +10,8 @@ from unittest import mock
 import pytest
 from absl.testing import absltest
 
-from maskattn._selfcheck import jobs as _jobs
-from maskattn._selfcheck.watchdog import Limits
+from maskattn._processes import jobs as _jobs
+from maskattn._processes.watchdog import Limits
 from tests import planted
 
 

@@ -16,8 +16,8 @@ from absl.testing import absltest, parameterized
 
 from benchmarks import offline
 from maskattn import selfcheck
+from maskattn._processes import jobs as _jobs
 from maskattn._selfcheck import cases
-from maskattn._selfcheck import jobs as _jobs
 from maskattn.pallas import gpu, interpreter
 from tests import planted
 

@@ -13,6 +13,7 @@ from maskattn._base.arrays import Index, Shape, cdiv, divide
 from maskattn._problem.problem import Problem
 from maskattn._problem.programs import programs_in
 from maskattn._problem.sources import Source
+from maskattn.pallas import kinds
 from maskattn.pallas.gpu import Gpu, UnsupportedError
 from maskattn.pallas.parts import launch, pipeline, split
 from maskattn.pallas.parts.global_memory import Copy, Tensor
@@ -155,6 +156,8 @@ class Kernel[Inputs, Results, Scratch](abc.ABC):
         terms = () if operands is None else operands.scoring.terms
         is_nonlinear = any(term.is_nonlinear for term in terms)
         is_exact = any(program.needs_exact_math for program in programs_in(operands))
+        persistent = scheduler.resident is not None
+        kinds.note(self, name, results, operands, persistent=persistent, zeroes=zeroes)
         return launch.launch(
             self.gpu,
             name,

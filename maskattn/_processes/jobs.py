@@ -21,7 +21,7 @@ from typing import IO, Any, Literal, NamedTuple
 
 import jax
 
-from maskattn._selfcheck.watchdog import Limits, Watchdog
+from maskattn._processes.watchdog import Limits, Watchdog
 
 type Job[T] = Callable[[], Iterable[T]]  # It travels by pickle, as does each result.
 
@@ -31,7 +31,7 @@ import os, pickle, sys
 messages = os.fdopen(os.dup(1), "wb")
 os.dup2(2, 1)
 sys.path[:] = pickle.load(sys.stdin.buffer)
-from maskattn._selfcheck import jobs
+from maskattn._processes import jobs
 jobs._serve(messages)
 """
 _ENVIRONMENT = dict(

@@ -1,0 +1,1 @@
+"""Runs work that may crash or hang in processes of its own."""

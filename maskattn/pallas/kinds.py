@@ -1,0 +1,104 @@
+"""Kinds of kernel: what tells two launches apart as code, whatever their lengths and batch sizes.
+
+A kind is recorded where the kernel is launched, so it cannot disagree with the selection code.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import dataclasses
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from maskattn._problem.patterns import Pattern
+from maskattn._problem.terms import Term
+
+if TYPE_CHECKING:
+    from maskattn.pallas.kernels.base import Kernel
+    from maskattn.pallas.parts.operands import Operands
+
+
+class Kind(NamedTuple):
+    """One kernel, as far as its machine code goes."""
+
+    name: str  # As in a profile: "forward", "decode", "backward", ...
+    family: str
+    dtype: str
+    stored_dtype: str  # Of K and V.
+    head_sizes: tuple[int, int]  # Of K and V, padded.
+    page_size: int | None
+    layout: tuple[str, ...]  # The main loop's class, and how tiles are copied in and out.
+    tiles: tuple[int, int, int]
+    persistent: bool
+    # The classes of its mask's parts and score terms, and "dropout", "sinks" and "zeroing".
+    features: tuple[str, ...] = ()
+
+    @property
+    def is_backward(self) -> bool:
+        return self.name.startswith(("preprocess", "backward"))
+
+    def without_features(self) -> Kind:
+        return self._replace(features=())
+
+
+_recorded = contextvars.ContextVar[list[Kind] | None]("recorded", default=None)
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[list[Kind]]:
+    """Lists the kernels that this thread traces. Those in `jit`'s cache are not traced again."""
+    token = _recorded.set(found := [])
+    try:
+        yield found
+    finally:
+        _recorded.reset(token)
+
+
+def note(
+    kernel: Kernel[Any, Any, Any],
+    name: str,
+    results: object,
+    operands: Operands | None,
+    *,
+    persistent: bool,
+    zeroes: bool,
+) -> None:
+    """Adds a launch to the current recording, if there is one."""
+    if (found := _recorded.get()) is None:
+        return
+    shapes = kernel.shapes
+    layout = [type(kernel).__name__, f"writes {type(results).__name__}"]
+    layout += ["clips queries"] * shapes.clips_queries + ["clips keys"] * shapes.clips_keys
+    if kernel.pair_stages:
+        layout += [f"streams {x.dtype} bias" + " with clipping" * x.clips for x in shapes.pairs]
+    features = {"zeroing"} if zeroes else set()
+    if operands is not None:
+        features |= {*_classes(operands.pattern), *_classes(operands.scoring.terms)}
+        optional = dict(dropout=operands.scoring.dropout, sinks=operands.sinks)
+        features |= {feature for feature, x in optional.items() if x is not None}
+    queries, keys, stages = kernel.tiles
+    found.append(
+        Kind(
+            name,
+            kernel.gpu.family,
+            shapes.dtype.name,
+            shapes.stored_dtype.name,
+            shapes.features,
+            shapes.page_size,
+            tuple(dict.fromkeys(layout)),
+            (queries, keys, stages),
+            persistent,
+            tuple(sorted(features)),
+        )
+    )
+
+
+def _classes(x: object) -> Iterator[str]:
+    """The class names of the patterns and terms in a tree of them."""
+    if isinstance(x, Pattern | Term):
+        yield type(x).__name__
+        x = tuple(getattr(x, field.name) for field in dataclasses.fields(x))  # type: ignore[arg-type]
+    if isinstance(x, tuple):
+        for part in x:
+            yield from _classes(part)
