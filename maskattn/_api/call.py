@@ -68,9 +68,8 @@ def check(
             source = sources.Latent(table, k[shared], stored.latent_size)
     frame = make_frame(tuple(batch_shape), heads, queries, source.length, options.query_offset)
     dtype = jnp.dtype(jnp.float64 if q.dtype == jnp.float64 else jnp.float32)
-    if stored.key_scale is not None and stored.value_scale is not None:
-        per_head = lambda x: frame.per_head(jnp.repeat(x, heads // k.shape[-2], -1).astype(dtype))
-        source = sources.Quantised(source, per_head(stored.key_scale), per_head(stored.value_scale))
+    if quantised:
+        source = _with_scales(source, stored, frame, dtype)
 
     bias = maybe(lambda x: frame.per_pair("bias", check_bias(x)), options.bias)
     mask = _joined_mask(options)
@@ -81,6 +80,25 @@ def check(
     if (tiles := stored.query_tiles) is not None:
         problem = tiles.problem(problem)
     return Call(frame, mask, problem, _check_precision(options.precision), tiles)
+
+
+def _with_scales(
+    source: sources.Source, stored: Stored, frame: Frame, dtype: jnp.dtype
+) -> sources.Quantised:
+    scales = {}
+    for name, x in ("key", stored.key_scale), ("value", stored.value_scale):
+        assert x is not None
+        if is_per_token(x, stored.key):
+            scales[f"{name}_token_scale"] = x[..., None, :].astype(dtype)
+        else:
+            group = frame.heads // source.key.shape[-2]
+            scales[f"{name}_scale"] = frame.per_head(jnp.repeat(x, group, -1).astype(dtype))
+    return sources.Quantised(source, **scales)
+
+
+def is_per_token(scale: jax.Array | None, storage: Any) -> bool:
+    """Whether the scale of `storage [..., S, K, D]` is `[..., K, S]`, and not one a head."""
+    return scale is not None and scale.ndim == np.ndim(storage) - 1
 
 
 def check_storage(name: str, x: object) -> jax.Array:

@@ -55,7 +55,7 @@ class Stored:
     key: ArrayLike
     value: ArrayLike
     page_table: jax.Array | None = None
-    key_scale: jax.Array | None = None
+    key_scale: jax.Array | None = None  # `[..., K]`, or `[..., K, S]` with one for each token.
     value_scale: jax.Array | None = None
     failed: jax.Array | None = None  # `[...]`: the sequences that a traced value has spoilt.
     latent_size: int | None = None  # With it, `value` is `key`, and only so many features count.

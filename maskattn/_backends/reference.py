@@ -81,6 +81,8 @@ def run(problem: Problem, allowed: jax.Array, precision: PrecisionLike) -> Resul
     weights, lse, seen, sees = weigh(problem, allowed, precision)
     if problem.source.gain is not None:
         weights *= problem.source.gain
+    if (token_gain := problem.whole_scoring.token_gain) is not None:
+        weights *= jnp.where(jnp.moveaxis(seen, -3, -1), token_gain, 0)
     value = jnp.where(seen, _per_head(problem, problem.source.value), 0)[
         ..., : problem.head_sizes[1]
     ]

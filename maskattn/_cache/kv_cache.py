@@ -13,6 +13,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from maskattn import masks
+from maskattn._api.call import QUANTISED, is_per_token
 from maskattn._api.options import Attended, Options, ScoreKeywords, require_known
 from maskattn._base import checks as _checks
 from maskattn._cache import checks, quantised, storage, view
@@ -39,7 +40,8 @@ class KVCache:
         overflowed: `[...]`, True where a step did not fit or could not be stored, or a rolling
             cache was truncated to tokens that it had forgotten. Such a sequence takes no tokens,
             and attends to NaN.
-        key_scale: `[..., K]` in FP8 or int8, where the keys are `key * key_scale`; otherwise None.
+        key_scale: in FP8 or int8, what `key` is multiplied by to give the keys: `[..., K]` if
+            `create` was given it, and otherwise `[..., K, slots]`. None in other dtypes.
         value_scale: the same for the values.
         window: for a rolling cache, how many tokens a query sees, its own included. Static.
     """
@@ -88,8 +90,9 @@ class KVCache:
             value_head_dim: `Dv`, if it is not `Dk`.
             window: makes the cache roll. Each query sees itself and the `window - 1` tokens before
                 it, the last `capacity` tokens are kept, and a sequence can grow to 2^31 - 1.
-            key_scale: in FP8 or int8, a positive scalar, `[K]` or `[..., K]`; 1 by default. Keys
-                are divided by it, and saturate at 448 times it in FP8 and 127 times it in int8.
+            key_scale: in FP8 or int8, the cache by default finds a scale for each token and head
+                as it appends, and never saturates. Or give a positive scalar, `[K]` or `[..., K]`:
+                keys are divided by it, and saturate at 448 times it in FP8 and 127 times in int8.
             value_scale: the same for the values.
             sharding: how to split `[..., slots, K, D]` over a mesh, by batch and head. The other
                 fields follow.
@@ -110,6 +113,10 @@ class KVCache:
             return storage.zeros(batch + tail, dtype, placement)
 
         def scale(name: str, given: ArrayLike | None) -> jax.Array | None:
+            if given is None and dtype in QUANTISED:
+                return storage.zeros(
+                    (*batch, heads, slots), jnp.float32, _heads_first(placement, len(batch))
+                )
             full = quantised.checked_scale(name, given, dtype, heads, batch)
             # Adding to zeros gives it the batch's sharding.
             return None if full is None else zeros((1,), jnp.float32) + full
@@ -135,7 +142,8 @@ class KVCache:
 
         A step's real tokens follow directly on those already held: padding at either end of the
         step takes no slot. The exception is the left padding of an empty sequence, which keeps its
-        slots, so that those of a left-padded batch line up with its columns.
+        slots, so that those of a left-padded batch line up with its columns. Padding between two
+        real tokens keeps its slot in a dense cache, and takes none in a rolling one.
 
         A step that does not fit writes nothing to that sequence, and sets its `overflowed`. So
         does a real token that is not finite in an int8 cache, which has no NaN.
@@ -262,7 +270,13 @@ def _append(
     """`faults` are `[..., T]` or `[..., 1]`, and True where a sequence's step is refused."""
     cache = _adopt_sharding(cache, key)
     valid = storage.shard_like(valid, cache.valid)
-    first, end = storage.real_span(valid)
+    first, last_end = storage.real_span(valid)
+    # Where each token goes within the step, which of those places are real, and where they end.
+    place, filled, end = storage.arange(valid.shape[-1], valid.ndim), valid, last_end
+    if cache.window is not None and valid.shape[-1] > 2:  # Close the gaps between real tokens.
+        end = first + valid.sum(-1, dtype=jnp.int32)
+        filled = (first[..., None] <= place) & (place < end[..., None])
+        place = first[..., None] + jnp.cumsum(valid, -1, dtype=jnp.int32) - 1
     start = jnp.where(cache.lengths > 0, cache.lengths - first, 0)
     longest = cache.capacity if cache.window is None else _checks.INT32.max
     overflowed = cache.overflowed | (start > longest - end)
@@ -274,24 +288,26 @@ def _append(
     accepted = valid & ~overflowed[..., None]
     # From the new lengths, so that XLA need not copy the old ones that it updates in place.
     start = (lengths - end)[..., None]
-    index = start + storage.arange(valid.shape[-1], valid.ndim)
+    index = start + place
     keep = accepted & (index >= evicted[..., None])
     slots = index % cache.capacity
     held, still_valid = storage.arange(cache.capacity, valid.ndim), cache.valid
     if cache.window is not None:  # A slot that padding takes over must lose its old token.
         held = storage.held_index(lengths, cache.capacity)
         still_valid &= held < cache.lengths[..., None]
-    key = quantised.quantise(key, cache.key_scale, cache.key.dtype)
-    value = quantised.quantise(value, cache.value_scale, cache.value.dtype)
+    key, key_scale = quantised.write(cache.key, cache.key_scale, slots, key, keep)
+    value, value_scale = quantised.write(cache.value, cache.value_scale, slots, value, keep)
     return dataclasses.replace(
         cache,
-        key=storage.write(cache.key, slots, key, keep),
-        value=storage.write(cache.value, slots, value, keep),
-        valid=still_valid | storage.read_or_false(accepted, held - start),
+        key=key,
+        value=value,
+        key_scale=key_scale,
+        value_scale=value_scale,
+        valid=still_valid | storage.read_or_false(filled & ~overflowed[..., None], held - start),
         lengths=lengths,
         num_tokens=cache.num_tokens + accepted.sum(-1, dtype=jnp.int32),
         evicted=evicted,
-        trailing_padding=valid.shape[-1] - end,
+        trailing_padding=valid.shape[-1] - last_end,
         overflowed=overflowed,
     )
 
@@ -322,4 +338,14 @@ def _adopt_sharding(cache: KVCache, key: jax.Array) -> KVCache:
     sharding = storage.storage_sharding(key)
     if sharding is None or storage.storage_sharding(cache.key) is not None:
         return cache
-    return jax.tree.map(lambda x: storage.reshard(x, sharding), cache)
+    heads_first = _heads_first(sharding, cache.lengths.ndim)
+    split = lambda x: storage.reshard(x, heads_first if is_per_token(x, key) else sharding)
+    return jax.tree.map(split, cache)
+
+
+def _heads_first[S: NamedSharding | None](sharding: S, batch_rank: int) -> S:
+    """The sharding of per-token scales `[..., K, slots]`, from that of `[..., slots, K, D]`."""
+    if sharding is None:
+        return sharding
+    spec = tuple(sharding.spec)
+    return sharding.update(spec=PartitionSpec(*spec[:batch_rank], *spec[batch_rank + 1 :]))  # type: ignore[return-value]

@@ -144,10 +144,13 @@ def too_short(counts: AnyArray, added: Index, says: str) -> jax.Array:
 
 
 def or_refused(
-    failed: jax.Array, valid: checks.Valid | None, scales: tuple[jax.Array | None, jax.Array | None]
+    failed: jax.Array,
+    valid: checks.Valid | None,
+    pool: jax.Array,
+    scales: tuple[jax.Array | None, jax.Array | None],
 ) -> jax.Array:
     """`failed`, and the sequences that a traced `valid` or scale fails."""
-    if (unusable := quantised.unusable(*scales)) is not None:
+    if (unusable := quantised.unusable(pool, *scales)) is not None:
         failed |= unusable
     if valid is not None and valid.failed is not None:
         failed |= storage.shard_like(valid.failed, failed)

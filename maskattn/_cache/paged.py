@@ -114,7 +114,7 @@ def paged_attention(
       causal_step: False leaves the order to `mask`, so the queries need not be the last tokens.
       scale: As in `dot_product_attention`, as are `softcap`, `sinks`, `alibi_slopes` and `score`.
       local_window_size: How many tokens before itself a query sees.
-      key_scale: For quantised pages, a scalar or `[K]` that multiplies the keys; 1 by default.
+      key_scale: Required for quantised pages: the scalar or `[K]` given to `append_to_pages`.
       value_scale: The same for the values.
       implementation: The kernels need a page size that is a multiple of 16.
       return_residual: Also returns the log-sum-exp.
@@ -156,7 +156,7 @@ def paged_attention(
     if causal_step and (flags is not None or step is not None):
         says = "valid marks" if step is None else "query_starts gives"
         failed |= page_checks.too_short(counts, added, says)
-    failed = page_checks.or_refused(failed, flags, scales)
+    failed = page_checks.or_refused(failed, flags, keys, scales)
     # A sequence that has failed needs only to stay in bounds, which spares waiting for `failed`.
     counts = jnp.clip(counts, 0, table.shape[-1] * keys.shape[1])
     end = steps if step is None else step.starts[1:]  # One past each sequence's last row.
@@ -221,7 +221,7 @@ def append_to_pages(
       valid: `[..., T]`, True or 1 for real tokens. Only those are written, with no gaps. Pass it
         to `paged_attention` too, which needs it to line the step's queries up with them.
       query_starts: As for `paged_attention`, with `key` and `value` as `[tokens, K, D]`.
-      key_scale: For quantised pages, a scalar or `[K]` that the keys are divided by; 1 by default.
+      key_scale: Required for quantised pages: a scalar or `[K]` that the keys are divided by.
       value_scale: The same for the values.
 
     Returns:
@@ -252,7 +252,8 @@ def append_to_pages(
     failed = page_checks.out_of_range(
         keys, table, before, after, "lengths plus the step's tokens", shape[-1]
     )
-    failed = page_checks.or_refused(failed, flags, scales) | (step is not None and step.failed)
+    failed = page_checks.or_refused(failed, flags, keys, scales)
+    failed |= step is not None and step.failed
     if step is not None and step.is_empty:
         return keys, values, jnp.where(failed, _FAILED, after)
     if step is not None:

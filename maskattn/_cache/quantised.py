@@ -1,6 +1,13 @@
-"""Keys and values in FP8 (e4m3) or int8: a real value is the stored one times its head's scale."""
+"""Keys and values in FP8 (e4m3) or int8: a real value is the stored one times a float32 scale.
 
+A scale that the caller gives has one entry a head, `[..., K]`. A `KVCache` without one finds a
+scale for each token and head as it appends, and keeps them as `[..., K, slots]`: with the slots
+last, a kernel loads a tile's scales as one contiguous vector.
+"""
+
+import dataclasses
 import functools
+from collections.abc import Callable
 from typing import NoReturn
 
 import jax
@@ -8,12 +15,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from maskattn._api.call import FLOAT8, INT8, QUANTISED
+from maskattn._api.call import FLOAT8, INT8, QUANTISED, is_per_token
+from maskattn._api.options import Attended, Options, Stored
 from maskattn._base import checks as _checks
 from maskattn._cache import checks, storage
 
 _LARGEST_FLOAT8 = float(jnp.finfo(FLOAT8).max)
 _LARGEST_INT8 = 127
+
+
+def _largest(dtype: np.dtype) -> int:
+    return _LARGEST_INT8 if dtype == INT8 else int(_LARGEST_FLOAT8)
 
 
 def checked_scale(
@@ -26,7 +38,12 @@ def checked_scale(
                 f"{name} is for a cache of dtype float8_e4m3fn or int8, but got {dtype}."
             )
         return None
-    array = _checks.array(name, 1.0 if scale is None else scale)
+    if scale is None:
+        raise ValueError(
+            f"{name} is required for {dtype} pages, and must be the same in append_to_pages and"
+            f" paged_attention. Pass the largest magnitude that you expect, over {_largest(dtype)}."
+        )
+    array = _checks.array(name, scale)
     if array.dtype == bool or jnp.iscomplexobj(array):
         raise TypeError(f"{name} must hold real numbers, but got {array.dtype}.")
     shape = (*batch, num_heads)
@@ -44,16 +61,21 @@ def checked_scale(
     return jnp.array(jnp.broadcast_to(array, shape), jnp.float32, copy=True)
 
 
-def unusable(key_scale: jax.Array | None, value_scale: jax.Array | None) -> jax.Array | None:
-    """`[...]`: where scales `[..., K]` hold a value that would have been refused if known."""
-    if not (scales := [scale for scale in (key_scale, value_scale) if scale is not None]):
+def unusable(
+    key: jax.Array, key_scale: jax.Array | None, value_scale: jax.Array | None
+) -> jax.Array | None:
+    """`[...]`: where given scales `[..., K]` hold a value that would have been refused if known."""
+    given = (x for x in (key_scale, value_scale) if not is_per_token(x, key))
+    if not (scales := [scale for scale in given if scale is not None]):
         return None
     both, limits = jnp.stack(scales, -1), np.finfo(np.float32)
     return ~((both >= limits.tiny) & (both <= limits.max)).all((-2, -1))
 
 
 def _per_entry(scale: jax.Array, rank: int) -> jax.Array:
-    """A scale `[..., K]` or `[K]` with the `rank` axes of `[..., T, K, D]`."""
+    """A scale `[K]`, `[..., K]` or `[..., K, T]` with the `rank` axes of `[..., T, K, D]`."""
+    if scale.ndim == rank - 1:
+        return scale.mT[..., None]
     return jnp.expand_dims(scale[..., None, :, None], range(rank - scale.ndim - 2))
 
 
@@ -64,7 +86,8 @@ def unstorable(name: str, x: jax.Array, dtype: np.dtype, real: jax.Array) -> jax
     """
     if dtype != INT8 or x.dtype == INT8:
         return None
-    faulty = storage.shard_like(~jnp.isfinite(x).all((-2, -1)), real) & real
+    finite = jnp.isfinite(x.astype(jnp.float32) if x.dtype == jnp.float64 else x)
+    faulty = storage.shard_like(~finite.all((-2, -1)), real) & real
     if (index := checks.first_known(faulty)) is not None:
         raise ValueError(
             f"{name} must be finite to be stored in int8, but token {list(index)} holds NaN or an"
@@ -85,7 +108,69 @@ def quantise(x: jax.Array, scale: jax.Array | None, dtype: np.dtype) -> jax.Arra
     # e4m3 has no infinity, and a plain cast turns an outlier into NaN. So outliers saturate, but
     # an infinite input, which is a fault, still becomes NaN.
     saturated = jnp.clip(scaled, -_LARGEST_FLOAT8, _LARGEST_FLOAT8)
-    return jnp.where(jnp.isinf(x), jnp.nan, saturated).astype(FLOAT8)
+    return jnp.where(jnp.isinf(x.astype(jnp.float32)), jnp.nan, saturated).astype(FLOAT8)
+
+
+def _token_scales(x: jax.Array, dtype: np.dtype) -> jax.Array:
+    """`[..., K, T]`: the scales that take each head's largest finite entry to the dtype's largest.
+
+    They are finite and positive whatever `x [..., T, K, D]` holds. Input in `dtype` gets 1.
+    """
+    size = jnp.abs(jax.lax.stop_gradient(x).astype(jnp.float32))
+    largest = jnp.where(jnp.isfinite(size), size, 0).max(-1).mT
+    if x.dtype == dtype:
+        return jnp.ones_like(largest)
+    # The upper bound keeps the largest float32 finite when it is dequantised.
+    limits = np.finfo(np.float32)
+    most = np.nextafter(limits.max / np.float32(_largest(dtype)), np.float32(0))
+    return jnp.clip(largest / _largest(dtype), limits.tiny, most)
+
+
+def write(
+    stored: jax.Array, scale: jax.Array | None, slots: jax.Array, new: jax.Array, keep: jax.Array
+) -> tuple[jax.Array, jax.Array | None]:
+    """`storage.write` for a cache's keys or values in any dtype. Also returns their scale."""
+    if scale is None or not is_per_token(scale, stored):
+        return storage.write(stored, slots, quantise(new, scale, stored.dtype), keep), scale
+    new = storage.shard_like(new, stored)
+    own = _token_scales(new, stored.dtype)
+    scale = storage.write(scale, _each_head(slots, own), own, _each_head(keep, own))
+    return storage.write(stored, slots, quantise(new, own, stored.dtype), keep), scale
+
+
+def read(
+    stored: jax.Array, scale: jax.Array | None, slots: jax.Array
+) -> tuple[jax.Array, jax.Array | None]:
+    """`storage.read` for a cache's keys or values, and the scale that goes with the result."""
+    if scale is not None and is_per_token(scale, stored):
+        scale = storage.read(scale, _each_head(slots, scale))
+    return storage.read(stored, slots), scale
+
+
+def _each_head(x: jax.Array, scale: jax.Array) -> jax.Array:
+    """`[..., T]` as `[..., K, T]`, sharded like `scale`."""
+    x = jnp.broadcast_to(x[..., None, :], (*scale.shape[:-1], x.shape[-1]))
+    return storage.shard_like(x, scale)
+
+
+def attend(
+    run: Callable[[jax.Array, Stored, Options], Attended],
+    query: jax.Array,
+    stored: Stored,
+    options: Options,
+) -> Attended:
+    """`run`, in float32 if the query is float16 and the values have a scale for each token.
+
+    That scale multiplies P before PV, and float16 has too few exponent bits for the product.
+    """
+    if query.dtype != jnp.float16 or not is_per_token(stored.value_scale, stored.value):
+        return run(query, stored, options)
+    # TF32 and the kernels' split products both hold float16 exactly, so no more is needed.
+    options = dataclasses.replace(options, precision=jax.lax.Precision.HIGH)
+    found = run(query.astype(jnp.float32), stored, options)
+    if isinstance(found, tuple):
+        return found[0].astype(query.dtype), found[1]
+    return found.astype(query.dtype)
 
 
 @jax.custom_jvp

@@ -29,8 +29,7 @@ type _Run = Callable[[jax.Array, Stored, Options], Attended]
 class _View(NamedTuple):
     """Keys and values as a step's queries meet them."""
 
-    key: jax.Array
-    value: jax.Array
+    stored: Stored
     mask: masks.Mask
     offset: ArrayLike | None  # Of the queries.
 
@@ -111,14 +110,22 @@ def _attend(
     in_order: bool,
 ) -> Attended:
     """Runs attention. The sequences that the cache or `failures [...]` mark give NaN."""
-    failures = [cache.overflowed, quantised.unusable(cache.key_scale, cache.value_scale), *failures]
-    stored = Stored(seen.key, seen.value, None, cache.key_scale, cache.value_scale)
+    unusable = quantised.unusable(cache.key, cache.key_scale, cache.value_scale)
+    failures, stored = [cache.overflowed, unusable, *failures], seen.stored
     options = dataclasses.replace(options, mask=seen.mask, query_offset=seen.offset)
     if in_order:  # Then `run` may make the weights itself.
         return checks.nan_where_failed(run(query, stored, options), *failures)
     given = (storage.shard_like(x, cache.overflowed) for x in failures if x is not None)
     failed = functools.reduce(jnp.logical_or, given)
-    return run(query, dataclasses.replace(stored, failed=failed), options)
+    return quantised.attend(run, query, dataclasses.replace(stored, failed=failed), options)
+
+
+def _stored(cache: KVCache, slots: jax.Array | None = None) -> Stored:
+    """The cache's keys and values with their scales: all, or a copy of `slots [..., S]`."""
+    key, value = (cache.key, cache.key_scale), (cache.value, cache.value_scale)
+    if slots is not None:
+        key, value = quantised.read(*key, slots), quantised.read(*value, slots)
+    return Stored(key[0], value[0], key_scale=key[1], value_scale=value[1])
 
 
 def longest_step(cache: KVCache) -> int:
@@ -130,8 +137,9 @@ def widened(cache: KVCache, extra: int) -> KVCache:
     """A copy of a rolling cache with room for `extra` more tokens."""
     capacity = cache.capacity + extra
     index = storage.held_index(cache.lengths, capacity)
-    key, value, valid = _read_tokens(cache, storage.rounded_up(index, fill=-1))
-    return dataclasses.replace(cache, key=key, value=value, valid=valid[..., :capacity])
+    stored, valid = _read_tokens(cache, storage.rounded_up(index, fill=-1))
+    fields = {name: getattr(stored, name) for name in ("key", "value", "key_scale", "value_scale")}
+    return dataclasses.replace(cache, valid=valid[..., :capacity], **fields)
 
 
 def _warn_if_not_appended(valid: checks.Valid, end: jax.Array) -> None:
@@ -165,7 +173,7 @@ def _linear(cache: KVCache, mask: masks.Mask | None, offset: ArrayLike | None) -
     )
     if mask is not None:
         live &= addressing.mask_over_slots(mask, cache.capacity)
-    return _View(cache.key, cache.value, live, offset)
+    return _View(_stored(cache), live, offset)
 
 
 def _visible_by_age(cache: KVCache, mask: masks.Mask) -> jax.Array:
@@ -202,20 +210,19 @@ def _ring(cache: KVCache, by_age: jax.Array) -> _View:
     in_reach = storage.read(by_age, age)
     live = masks.lengths(key=jnp.minimum(cache.lengths, cache.capacity))
     live &= masks.padding(key=storage.rounded_up(cache.valid & in_reach))
-    return _View(cache.key, cache.value, live, None)
+    return _View(_stored(cache), live, None)
 
 
 def _unrolled(cache: KVCache, end: jax.Array, mask: masks.Mask) -> _View:
     """A copy of the last `capacity` tokens, oldest first."""
     back = storage.arange(cache.key.shape[-3], cache.valid.ndim) - cache.capacity
-    key, value, valid = _read_tokens(cache, cache.lengths[..., None] + back)
+    stored, valid = _read_tokens(cache, cache.lengths[..., None] + back)
     live = mask & masks.padding(key=valid)
-    return _View(key, value, live, cache.capacity - end)
+    return _View(stored, live, cache.capacity - end)
 
 
-def _read_tokens(cache: KVCache, index: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+def _read_tokens(cache: KVCache, index: jax.Array) -> tuple[Stored, jax.Array]:
     """The keys, values and validity at the given indices of each sequence."""
     held = (index >= cache.evicted[..., None]) & (index < cache.lengths[..., None])
     slots = index % cache.capacity
-    key, value, valid = (storage.read(x, slots) for x in (cache.key, cache.value, cache.valid))
-    return key, value, valid & held
+    return _stored(cache, slots), storage.read(cache.valid, slots) & held

@@ -66,8 +66,13 @@ class Problem:
 
     @property
     def whole_scoring(self) -> Scoring:
-        """With the terms that the source needs, which come first."""
-        return dataclasses.replace(self.scoring, terms=self.source.terms + self.scoring.terms)
+        """With the source's dequantisation scales, whose terms come first."""
+
+        def per_query_head(x: jax.Array) -> jax.Array:
+            return x if x.shape[-3] in (1, self.heads) else jnp.repeat(x, self.group, -3)
+
+        terms, gain = jax.tree.map(per_query_head, (self.source.terms, self.source.token_gain))
+        return dataclasses.replace(self.scoring, terms=terms + self.scoring.terms, token_gain=gain)
 
     @property
     def may_have_empty_rows(self) -> bool:

@@ -48,6 +48,7 @@ class Scoring:
     scale: float = static()
     terms: tuple[Term, ...] = ()
     dropout: Dropout | None = None
+    token_gain: jax.Array | None = None  # As `Source.token_gain`. It has no backward pass.
 
     @property
     def dropout_gain(self) -> float:
@@ -87,7 +88,12 @@ class Scoring:
         return _hide(normaliser != jnp.inf if self.is_singular else None, weights, 0)
 
     def drop(self, tile: Tile, weights: jax.Array, kept: jax.Array | None = None) -> jax.Array:
-        """`kept` is for a caller that has `Dropout.kept` already."""
+        """P as it enters PV, after the row sum: with dropout, and V's scale for each token.
+
+        `kept` is for a caller that has `Dropout.kept` already.
+        """
+        if self.token_gain is not None:  # The scale of a hidden token may be NaN.
+            weights = _hide(weights != 0, weights * tile.read(self.token_gain), 0)
         if self.dropout is None:
             return weights
         return _hide(self.dropout.kept(tile) if kept is None else kept, weights, 0)

@@ -44,12 +44,17 @@ class Source(abc.ABC):
 
     @property
     def terms(self) -> tuple[Term, ...]:
-        """The score terms that turn a product with stored keys into one with real keys."""
+        """The score terms that dequantise QK^T. Their operands may have one entry a KV head."""
         return ()
 
     @property
+    def token_gain(self) -> jax.Array | None:
+        """`[*batch, K, 1, S]`: each value's dequantisation scale, which multiplies P before PV."""
+        return None
+
+    @property
     def gain(self) -> jax.Array | None:
-        """An operand that does the same for the output."""
+        """An operand with each head's dequantisation scale for V, which multiplies the output."""
         return None
 
     @abc.abstractmethod
@@ -170,11 +175,18 @@ class Latent(_Pages):
 
 @record
 class Quantised(Source):
-    """A stored key or value stands for itself times a scale, an operand with an entry a head."""
+    """FP8 or int8 storage, in which a key or value stands for itself times a scale.
+
+    K and V each have one kind of scale: an operand with an entry a query head, or
+    `[*batch, K, 1, S]` with an entry for each token and KV head. The latter is not repeated over
+    a GQA group here, so that the decoding kernel reads it where the cache holds it.
+    """
 
     stored: Source
-    key_scale: jax.Array
-    value_scale: jax.Array
+    key_scale: jax.Array | None = None
+    value_scale: jax.Array | None = None
+    key_token_scale: jax.Array | None = array("n-s", default=None)
+    value_token_scale: jax.Array | None = array("n-s", default=None)
 
     key = property(lambda self: self.stored.key)  # type: ignore[assignment]
     value = property(lambda self: self.stored.value)  # type: ignore[assignment]
@@ -182,8 +194,12 @@ class Quantised(Source):
     page_size = property(lambda self: self.stored.page_size)
     value_size = property(lambda self: self.stored.value_size)
     is_latent = property(lambda self: self.stored.is_latent)
-    terms = property(lambda self: (Scale(self.key_scale),))
     gain = property(lambda self: self.value_scale)
+    token_gain = property(lambda self: self.value_token_scale)
+
+    @property
+    def terms(self) -> tuple[Term, ...]:
+        return tuple(Scale(x) for x in (self.key_scale, self.key_token_scale) if x is not None)
 
     def locate(self, batch: tuple[Index, ...], token: Index) -> tuple[Index, ...]:
         return self.stored.locate(batch, token)

@@ -251,7 +251,8 @@ class TracedTest(absltest.TestCase):
         run = jax.jit(lambda s: dense(*ValidTest.TWICE, create=dict(dtype=FP8, key_scale=s)))
         assert_close(run(np.float32([[1], [0]])).reshape(2, 3), [[1, 1.5, 3], [np.nan] * 3])
         pool = np.zeros((1, 4, 1, 1), FP8)
-        _, values, lengths = jax.jit(append_to_pages)(pool, pool, [[0]], [0], V, V, key_scale=0.0)
+        scales = dict(key_scale=0.0, value_scale=1.0)
+        _, values, lengths = jax.jit(append_to_pages)(pool, pool, [[0]], [0], V, V, **scales)
         self.assertEqual((lengths.tolist(), values.astype(float).any()), ([-1], False))
 
     def test_a_negative_window_counts_as_0_for_the_pages_in_use_too(self):

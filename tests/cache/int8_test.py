@@ -113,8 +113,9 @@ class Int8Test(parameterized.TestCase):
 
     def test_other_dtypes_are_refused(self):
         pool, fp8 = np.zeros((4, 4, 2, 8), np.int8), jnp.float8_e4m3fn
-        attend = lambda *pools: maskattn.paged_attention(Q, *pools, TABLE, EMPTY)
-        append = lambda pool, k: maskattn.append_to_pages(pool, None, TABLE, EMPTY, k, None)
+        attend = lambda *pools: maskattn.paged_attention(Q, *pools, TABLE, EMPTY, **SCALES)
+        write = functools.partial(maskattn.append_to_pages, key_scale=1)
+        append = lambda pool, k: write(pool, None, TABLE, EMPTY, k, None)
         for message, call in (
             ("key must be .* got int32", lambda: dense(Q, np.int32(K), V)),
             ("key must be .* got float8", lambda: dense(Q, K.astype(fp8), V)),

@@ -266,6 +266,22 @@ class ShardingTest(parameterized.TestCase):
             check(jax.NamedSharding(mesh, spec))
 
 
+class RollingHolesTest(absltest.TestCase):
+    def test_padding_between_real_tokens_takes_no_slot(self):
+        """Each sequence stores what it would if its steps' holes were at their ends."""
+        rng, append = np.random.default_rng(0), jax.jit(KVCache.append)
+        with_holes = closed = KVCache.create(32, 5, 1, 1, window=3)
+        for _ in range(3):
+            valid, x = rng.random((32, 7)) < 0.6, rng.normal(size=(32, 7, 1, 1)).astype(np.float32)
+            is_hole = ~valid & np.logical_or.accumulate(valid, -1)
+            order = np.argsort(is_hole, -1, kind="stable")
+            moved = np.take_along_axis(x, order[..., None, None], 1)
+            with_holes = append(with_holes, x, -x, valid=valid)
+            closed = append(closed, moved, -moved, valid=np.take_along_axis(valid, order, 1))
+            for name in "key", "value", "valid", "lengths", "num_tokens", "evicted":
+                np.testing.assert_array_equal(getattr(with_holes, name), getattr(closed, name))
+
+
 class Fp8Test(absltest.TestCase):
     def test_attends_over_the_rounded_values(self):
         q, k, v = qkv(0, (2,), 6)

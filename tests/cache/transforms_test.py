@@ -62,7 +62,7 @@ PROGRAMS = (
     ("dense", through_cache),
     ("rolling_fp8", functools.partial(through_cache, window=2, dtype=FP8, key_scale=0.5)),
     ("pages", through_pages),
-    ("fp8_pages", functools.partial(through_pages, dtype=FP8, value_scale=0.5)),
+    ("fp8_pages", functools.partial(through_pages, dtype=FP8, key_scale=1, value_scale=0.5)),
     ("nnx", functools.partial(through_layer, "nnx")),
     ("linen_rolling", functools.partial(through_layer, "linen", window=2)),
 )

@@ -103,8 +103,8 @@ class CheckpointTest(absltest.TestCase):
             "evicted": "int32[2]",
             "trailing_padding": "int32[2]",
             "overflowed": "bool[2]",
-            "key_scale": "float32[2, 1]",
-            "value_scale": "float32[2, 1]",
+            "key_scale": "float32[2, 1]",  # Given.
+            "value_scale": "float32[2, 1, 128]",  # Found.
         }
         under = lambda prefix, tree: {prefix + path: x for path, x in tree.items()}
         settings = dict(
@@ -114,12 +114,12 @@ class CheckpointTest(absltest.TestCase):
         rngs = nnx.Rngs(0)
         norms = dict(query_norm=nnx.RMSNorm(4, rngs=rngs), key_norm=nnx.RMSNorm(4, rngs=rngs))
         layer = maskattn.MultiHeadAttention(2, 8, rngs=rngs, **norms, **settings)
-        layer.init_cache(X.shape, jnp.float8_e4m3fn)
+        layer.init_cache(X.shape, jnp.float8_e4m3fn, key_scale=1)
         expected = {f"{path}/value": x for path, x in parameters.items()}
         self.assertEqual(layout(nnx.state(layer)), expected | under("cache/value/", cache))
 
         settings |= dict(query_norm=nn.RMSNorm(), key_norm=nn.RMSNorm(), decode=True)
-        settings |= dict(cache_options=dict(dtype=jnp.float8_e4m3fn))
+        settings |= dict(cache_options=dict(dtype=jnp.float8_e4m3fn, key_scale=1))
         module = maskattn.linen.MultiHeadDotProductAttention(2, **settings)
         variables = jax.eval_shape(module.init, jax.random.key(0), X)
         self.assertEqual(
@@ -130,9 +130,9 @@ class CheckpointTest(absltest.TestCase):
         tokens = jnp.arange(1.0, 8.0).reshape(7, 1, 1)
         valid = np.array([0, 1, 1, 1, 1, 0, 1])
         cache = maskattn.KVCache.create((), 4, 1, 1, window=3).append(tokens, -tokens, valid=valid)
-        self.assertEqual(cache.key[:4, 0, 0].tolist(), [5, 0, 7, 4])
-        self.assertEqual(cache.valid[:4].tolist(), [True, False, True, True])
-        self.assertEqual((cache.lengths, cache.num_tokens, cache.evicted), (7, 5, 3))
+        self.assertEqual(cache.key[:4, 0, 0].tolist(), [5, 7, 3, 4])  # The hole takes no slot.
+        self.assertEqual(cache.valid[:4].tolist(), [True] * 4)
+        self.assertEqual((cache.lengths, cache.num_tokens, cache.evicted), (6, 5, 2))
 
     @pytest.mark.lower_bound
     def test_a_cache_as_the_first_release_stored_it_goes_on_decoding(self):

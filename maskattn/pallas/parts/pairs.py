@@ -37,7 +37,7 @@ class Pairs(NamedTuple):
 
 
 def find(problem: Problem) -> tuple[Pairs, ...]:
-    terms = problem.whole_scoring.terms
+    terms = problem.source.terms + problem.scoring.terms
     arrays = [
         (x, term) for term in terms for x in zip(*map(jax.tree.leaves, (term, axes_of(term))))
     ]
