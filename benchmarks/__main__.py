@@ -29,6 +29,7 @@ from benchmarks import (
     figures,
     guard,
     machine_code,
+    modelled,
     offline,
     overheads,
     serving,
@@ -55,6 +56,7 @@ _BASES = {
     "CPU time": "the least wall-clock time of rounds in which the calls take turns",
     "compiled": "read from the compiler's output for that GPU; not run, and not a time",
     "interpreted": "counted while the kernel ran in the interpreter; not a time",
+    "modelled": "the kernels' real work order in a model of an H100; not run, and not a time",
 }
 
 
@@ -150,6 +152,11 @@ PARTS = {
         "the tiles that each mask visits",
         None,
         lambda _: {"masks": skipping.tiles, "blocks": variants.block_reads},
+    ),
+    "model": Part(
+        "load balance and L2 misses in a model of an H100",
+        None,
+        lambda _: {"load balance": modelled.balance, "L2": modelled.locality},
     ),
     "overheads": Part(
         "launches, scratch, spills and compile time",

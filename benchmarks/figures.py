@@ -9,7 +9,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
-type Basis = Literal["GPU time", "GPU wall time", "CPU time", "compiled", "interpreted"]
+type Basis = Literal["GPU time", "GPU wall time", "CPU time", "compiled", "interpreted", "modelled"]
 
 THROUGHPUT = "TFLOP/s"
 _RELATIONS = {"<=": operator.le, ">=": operator.ge, ">": operator.gt, "==": operator.eq}

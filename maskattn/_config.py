@@ -22,9 +22,9 @@ class Pallas:
         sm100's and sm103's `"tcgen05"`.
       forward_tiles: `(queries, keys, stages)`, in place of the forward pass's table entry.
       backward_tiles: The same for the backward pass.
-      persistent: With `"wgmma"` and `"tcgen05"`, True launches one block a multiprocessor, which
-        takes several work items, and False one block an item. None chooses. The forward pass gives
-        the same bits either way.
+      persistent: With `"wgmma"` and `"tcgen05"`, True launches at most one block a
+        multiprocessor, which takes several work items, and False one block an item. None chooses.
+        The forward pass gives the same bits either way.
     """
 
     arch: str | None = None

@@ -41,6 +41,15 @@ def device_multiprocessors() -> int | None:
     return None if device_arch() is None else get_default_device().core_count
 
 
+# True while `custom_partitioning` traces one device's part, which it does without a mesh.
+partitioning = jax.make_user_context(False)
+
+
+def spans_devices() -> bool:
+    """Whether the code that is being traced belongs to a program for several devices."""
+    return partitioning.value or jax.sharding.get_abstract_mesh().size > 1
+
+
 def mesh_of(tree: object) -> jax.sharding.AbstractMesh:
     """The current mesh, or else that of the first array that has one. It may be empty."""
     current = jax.sharding.get_abstract_mesh()

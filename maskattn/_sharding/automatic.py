@@ -74,6 +74,7 @@ def _current_settings() -> list[Callable[[], AbstractContextManager[Any]]]:
         functools.partial(jax.default_matmul_precision, config.jax_default_matmul_precision),
         functools.partial(jax.default_device, config.jax_default_device),
         functools.partial(jax.sharding.use_abstract_mesh, AbstractMesh((), ())),
+        functools.partial(compat.partitioning, True),
     ]
 
 

@@ -22,7 +22,7 @@ from maskattn.pallas.kernels.dq import QueryGradients
 from maskattn.pallas.parts.global_memory import Tensor
 from maskattn.pallas.parts.operands import Operands
 from maskattn.pallas.parts.registers import Operand
-from maskattn.pallas.parts.scheduler import Scheduler
+from maskattn.pallas.parts.scheduler import Balance, Scheduler
 from maskattn.pallas.parts.zeroing import LiveFlags
 
 # A key head's query heads are spread over items until there are this many a multiprocessor, ...
@@ -110,6 +110,9 @@ def _inputs(
     is_range = isinstance(problem.pattern, Range) and not problem.scoring.may_hide
     if problem.may_have_empty_rows and not is_range:  # A range says itself which rows are empty.
         live = LiveFlags.of(cotangent.normaliser != jnp.inf, problem.queries, grid.query_tile)
+    operands = Operands.of(
+        gpu, problem, grid, zip(kernel.shapes.pairs, scratch.pairs), key_major=True
+    )
     return Inputs(
         Tensor.of(gpu, problem.query, scratch.query.buffer),
         Tensor.of(gpu, cotangent.d_output, scratch.d_output.buffer),
@@ -117,9 +120,23 @@ def _inputs(
         Tensor.of(gpu, problem.source.value, scratch.value.buffer),
         statistics,
         live,
-        Operands.of(gpu, problem, grid, zip(kernel.shapes.pairs, scratch.pairs), key_major=True),
+        dataclasses.replace(operands, descending=_descending(operands, fold)),
         fold,
     )
+
+
+def _descending(operands: Operands, fold: int) -> int:
+    """How many of the first key tiles walk their queries downwards, to share Q, dO and dQ in L2.
+
+    Walking up from the diagonal, each block trails its neighbour by a key tile's worth of queries.
+    With several heads folded into an item, L2 has dropped a tile by then. Walking down, the blocks
+    start at the same query. Under a causal mask the short rows still walk up: a persistent block
+    starts its short row as its long row ends, which puts all blocks at the same query again.
+    """
+    if fold == 1 or operands.balance is Balance.EQUAL:
+        return 0
+    rows = operands.coordinates.grid.shape[1]
+    return rows // 2 if operands.balance is Balance.PAIRED else rows
 
 
 def _fold(
@@ -165,9 +182,10 @@ def _launch(kernel: KeyGradients, inputs: Inputs, results: Results, owners: Shap
     shapes, grid = kernel.shapes, inputs.operands.coordinates.grid
     streamed = shapes.dtype.itemsize * sum(shapes.features) + 4 * shapes.key_features * kernel.fused
     units = *owners[:-1], owners[-1] // inputs.fold
-    scheduler = Scheduler(
-        units, grid.shape[1] * kernel.slices, grid.queries * inputs.fold * streamed
-    )
+    rows = grid.shape[1] * kernel.slices
+    scheduler = Scheduler(units, rows, grid.queries * inputs.fold * streamed)
+    if inputs.operands.descending:  # The long half of a section's rows then starts all at once.
+        scheduler = scheduler._replace(least_heads=2 * kernel.gpu.multiprocessors // rows)
     name = "backward" if kernel.fused else "backward_dkv"
     zeroes = inputs.live_queries is not None or inputs.operands.hides_tokens
     return kernel.launch(name, inputs, results, inputs.operands, scheduler, zeroes=zeroes)

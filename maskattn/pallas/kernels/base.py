@@ -9,6 +9,7 @@ from typing import ClassVar, Literal, NamedTuple
 
 import jax.numpy as jnp
 
+from maskattn._base import compat
 from maskattn._base.arrays import Index, Shape, cdiv, divide
 from maskattn._problem.problem import Problem
 from maskattn._problem.programs import programs_in
@@ -26,9 +27,6 @@ from maskattn.pallas.parts.scheduler import Scheduler, WorkItem
 from maskattn.pallas.parts.zeroing import Live, Zeroing
 
 _MAX_STAGES = 8
-# A persistent grid is chosen if its last round idles for less than this share of the time, plus
-# the share that it saves: the start and end of a block, which take about as long as so many steps.
-_IDLE_SHARE, _STEPS_SAVED = 0.05, 2
 
 type Pass = Literal["forward", "decode", "backward", "backward_dq"]
 # For head sizes up to the key: (queries, keys, stages), best first. The first that fits is taken.
@@ -139,8 +137,8 @@ class Kernel[Inputs, Results, Scratch](abc.ABC):
         *,
         zeroes: bool,
     ) -> Results:
-        if operands is not None and self._is_persistent(scheduler, operands):
-            scheduler = scheduler._replace(resident=self.gpu.multiprocessors)
+        if operands is not None:
+            scheduler = self._choose_grid(scheduler, operands)
 
         def body(inputs: Inputs, results: Results, scratch: Scratch) -> None:
             plan = lambda item: self.work(inputs, results, scratch, item)
@@ -168,16 +166,19 @@ class Kernel[Inputs, Results, Scratch](abc.ABC):
             approximate=(self.shapes.parts == 1 or not is_nonlinear) and not is_exact,
         )
 
-    def _is_persistent(self, scheduler: Scheduler, operands: Operands) -> bool:
-        """Blocks of one warpgroup overlap each other, and gain nothing."""
-        if self.consumers == 1 or self.persistent is not None:
-            return self.consumers > 1 and bool(self.persistent)
-        resident, steps = (
-            self.gpu.multiprocessors,
-            operands.coordinates.grid.shape[not operands.key_major],
+    def _choose_grid(self, scheduler: Scheduler, operands: Operands) -> Scheduler:
+        """Persistent blocks, or the no-loop grid in which each item has a block."""
+        if self.consumers == 1 or self.persistent is False:  # Small blocks overlap each other.
+            return scheduler
+        persistent = scheduler.persistent(self.gpu.multiprocessors, operands.balance)
+        if self.persistent:
+            return persistent
+        if compat.spans_devices():  # Persistent blocks would leave NCCL no multiprocessor.
+            return scheduler
+        steps = operands.coordinates.grid.shape[not operands.key_major]
+        return (
+            persistent if persistent.beats_a_block_an_item(steps, operands.balance) else scheduler
         )
-        idle = 0 if operands.pattern is None else scheduler.idle_share(resident)
-        return scheduler.items > resident and idle < _IDLE_SHARE + _STEPS_SAVED / steps
 
 
 def stream(

@@ -24,6 +24,7 @@ from maskattn.pallas.parts.global_memory import Tensor
 from maskattn.pallas.parts.pairs import Pairs
 from maskattn.pallas.parts.pipeline import Stages
 from maskattn.pallas.parts.registers import LAYOUT, Layout, Operand, RegisterTile, as_operands
+from maskattn.pallas.parts.scheduler import Balance
 from maskattn.pallas.parts.zeroing import Live, LiveFlags, LiveSpan
 
 
@@ -39,6 +40,8 @@ class Operands:
     pairs: tuple[Tensor, ...]  # The arrays of `scoring` that stream.
     key_major: bool = static()
     zero_from: int = static()  # The first key that copies fill with zeros.
+    balance: Balance = static()
+    descending: int = static(default=0)  # So many first rows visit their full tiles backwards.
 
     @staticmethod
     def of(
@@ -68,9 +71,8 @@ class Operands:
             arrays[pairs.number] = Operand(None, (0, 1), stream=len(tensors))
             tensors.append(pairs.tensor(gpu, problem, tiled, stages.buffer))
         scoring = dataclasses.replace(scoring, terms=jax.tree.unflatten(tree, arrays))
-        return Operands(
-            at, pattern, scoring, sinks, gain, plan.table, seen, (*tensors,), key_major, length
-        )
+        facts = key_major, length, _balance(tiled, key_major)
+        return Operands(at, pattern, scoring, sinks, gain, plan.table, seen, (*tensors,), *facts)
 
     @property
     def hides_tokens(self) -> bool:
@@ -87,12 +89,32 @@ class Operands:
         return dataclasses.replace(tile, coordinates=tile.read(self.coordinates), layout=layout)
 
     def row_schedule(self, tile: RegisterTile, row: Index) -> RowSchedule:
-        return schedule.of_row(self.pattern, self.table, tile, tile.owner, row)
+        steps = schedule.of_row(self.pattern, self.table, tile, tile.owner, row)
+        if not self.descending:
+            return steps
+        turn = jnp.where(row < self.descending, steps.partial, steps.total)
+        mirror = steps.partial + steps.total - 1
+        column = lambda step: steps.column(jnp.where(step < turn, step, mirror - step))
+        return steps._replace(column=column)
 
     def live_keys(self, tile: RegisterTile) -> Live | None:
         if not (isinstance(self.pattern, Range) and self.hides_tokens):
             return self.seen_keys
         return LiveSpan(*tile.read(self.pattern).seen_span(tile.coordinates), self.zero_from)
+
+
+def _balance(tiled: Problem, key_major: bool) -> Balance:
+    pattern = tiled.pattern
+    if pattern is None or (isinstance(pattern, Range) and not pattern.rules):
+        return Balance.EQUAL
+    is_shared = all(x.size == 1 for x in jax.tree.leaves((pattern, tiled.coordinates)))
+    if is_shared and isinstance(pattern, Range):
+        if not jax.tree.leaves(pattern):  # Only a causal range has no parameter.
+            return Balance.PAIRED
+        # In the backward pass, persistent blocks that drift apart on a wide band also miss L2.
+        if not key_major and not all(rule.is_staircase for rule in pattern.rules):
+            return Balance.BANDED
+    return Balance.UNEVEN if pattern.is_reflexive else Balance.RAGGED
 
 
 def each_step[T](

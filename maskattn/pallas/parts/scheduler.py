@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import enum
+import itertools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -15,6 +17,23 @@ from maskattn._base.arrays import Index, Shape, cdiv, divide, divisors, unravel
 BLOCK_AXIS = "block"
 # What the blocks that run together may stream. It leaves room in an A100's 40 MiB of L2.
 _L2_BYTES = 24 * 2**20
+# A persistent grid is chosen if its last round idles for less than this share of the time, plus
+# the share that it saves: the start and end of a block, which take about as long as so many steps.
+_IDLE_SHARE, _STEPS_SAVED = 0.05, 2
+
+
+class Balance(enum.Enum):
+    """What tracing can tell of how the work is spread over the items."""
+
+    EQUAL = enum.auto()  # There is no mask.
+    PAIRED = enum.auto()  # Causal: a long row and a short one always add up to the same.
+    BANDED = enum.auto()  # One window or chunk size for the batch: rows are short and alike.
+    UNEVEN = enum.auto()  # It depends on the mask's data, as with documents or key padding.
+    RAGGED = enum.auto()  # The same, and whole rows may be empty, as with padded queries.
+
+
+# The most steps squared for each item of a block. Fitted with `benchmarks/modelled.py`.
+_TOLERANCE = {Balance.UNEVEN: 24, Balance.RAGGED: 8}
 
 
 class WorkItem(NamedTuple):
@@ -29,14 +48,16 @@ class Scheduler(NamedTuple):
     and the GPU hands out blocks in that order.
 
     A persistent grid has `resident` blocks, which take turns at pairs of items: the longest and the
-    shortest that a section has left. Under a causal mask all pairs cost the same. Each sequence's
-    pairs are dealt to many blocks, which evens out a ragged batch.
+    shortest that a section has left. Under a causal mask all pairs cost the same. Under
+    other masks the order balances only on average, over many short items.
     """
 
     owners: Shape
     rows: int
     bytes_a_head: int
     resident: int | None = None
+    rotates: bool = False  # Whether each section starts its deal at another pair of rows.
+    least_heads: int = 1  # Of a section, for a kernel that shares its tiles in L2 by other means.
 
     @property
     def items(self) -> int:
@@ -46,31 +67,86 @@ class Scheduler(NamedTuple):
     def blocks(self) -> int:
         return min(self.items, self.resident or self.items)
 
-    def idle_share(self, resident: int) -> float:
-        """How much of a persistent grid's time is lost to its last round, if rows differ."""
-        return 1 - self.items / (2 * resident * cdiv(self.items, 2 * resident))
+    def persistent(self, multiprocessors: int, balance: Balance) -> Scheduler:
+        """The same items on a persistent grid.
+
+        Unless all pairs cost the same, the deal rotates, so that a block samples the rows evenly.
+        That works best if a section is exactly a round, for which it gives up a few blocks.
+        """
+        if balance in (Balance.EQUAL, Balance.PAIRED) or self.rows % 2:
+            return self._replace(resident=multiprocessors)
+        pairs = self._together * self.rows // 2
+        if (1 - _IDLE_SHARE) * multiprocessors <= pairs <= multiprocessors:
+            return self._replace(resident=pairs, rotates=True)
+        return self._replace(resident=multiprocessors, rotates=balance is Balance.BANDED)
+
+    def beats_a_block_an_item(self, steps: int, balance: Balance) -> bool:
+        """Of a persistent grid whose rows have up to `steps`.
+
+        It saves each item's launch and prologue, but its static order loses what the GPU's own
+        block scheduler would have balanced.
+        """
+        if self.items == self.blocks:
+            return False
+        if balance is Balance.EQUAL:
+            return True
+        idle = 1 - self.items / (2 * self.blocks * cdiv(self.items, 2 * self.blocks))
+        if idle >= _IDLE_SHARE + _STEPS_SAVED / steps:
+            return False
+        if balance not in _TOLERANCE:
+            return True
+        # The saving shrinks as 1 / steps, and the imbalance as 1 / sqrt(items a block).
+        tolerance = _TOLERANCE[Balance.UNEVEN if self.rotates else balance]
+        return steps**2 * self.blocks <= tolerance * self.items
 
     def for_each[T](self, body: Callable[[WorkItem, Index, T], T], carry: T) -> T:
         """Calls `body(item, how many came before it, carry)` for this block's items."""
-        block, blocks = lax.axis_index(BLOCK_AXIS), self.blocks
+        block = lax.axis_index(BLOCK_AXIS)
         if self.resident is None:
-            return body(self._item(block), 0, carry)
-        rounds, rest = divmod(self.items, 2 * blocks)
-        pairs = max(rest - blocks, 0)  # The last round has as few as it can.
+            return body(self.item(block, 0), 0, carry)
+        step = lambda n, carry: body(self.item(block, n), n, carry)
+        return lax.fori_loop(jnp.int32(0), self.count(block), step, carry)
 
-        def step(n: jax.Array, carry: T) -> T:
-            turn, second = n >> 1, n & 1
-            first = block + lax.select(turn < rounds, block, jnp.minimum(block, pairs))
-            return body(self._item(2 * blocks * turn + first + second), n, carry)
+    def count(self, block: jax.Array) -> Index:
+        """How many items a block takes."""
+        if self.resident is None:
+            return 1
+        rounds, rest, pairs = self._rounds()
+        return 2 * rounds + ((block < rest).astype(jnp.int32) + (block < pairs).astype(jnp.int32))
 
-        last = (block < rest).astype(jnp.int32) + (block < pairs).astype(jnp.int32)
-        return lax.fori_loop(jnp.int32(0), 2 * rounds + last, step, carry)
+    def item(self, block: jax.Array, n: Index) -> WorkItem:
+        """A block's `n`th item."""
+        if self.resident is None:
+            return self._item(block)
+        (rounds, _, pairs), turn, second = self._rounds(), n >> 1, n & 1
+        first = block + lax.select(turn < rounds, block, jnp.minimum(block, pairs))
+        return self._item(2 * self.blocks * turn + first + second)
+
+    def _rounds(self) -> tuple[int, int, int]:
+        """The full rounds of pairs, the items left over, and the fewest pairs that those need."""
+        rounds, rest = divmod(self.items, 2 * self.blocks)
+        return rounds, rest, max(rest - self.blocks, 0)
+
+    @property
+    def _together(self) -> int:
+        """The heads of a section."""
+        most = max(_L2_BYTES // self.bytes_a_head, self.least_heads)
+        return divisors(math.prod(self.owners), most)[0]
 
     def _item(self, index: Index) -> WorkItem:
-        together = divisors(math.prod(self.owners), _L2_BYTES // self.bytes_a_head)[0]
+        together = self._together
         section, place = divide(index, together * self.rows)
         if self.resident is not None:
             half, is_short = divide(place, 2)
+            if self.rotates:
+                pairs = self.rows // 2
+                turn = divide(section * _golden_stride(pairs), pairs)[1]
+                half = divide(half + turn * together, pairs * together)[1]
             place = jnp.where(is_short == 1, together * self.rows - 1 - half, half)
         row, member = divide(place, together)
         return WorkItem(unravel(section * together + member, self.owners), row)
+
+
+def _golden_stride(count: int) -> int:
+    """A stride whose multiples spread evenly modulo `count`, and in the end reach every value."""
+    return next(n for n in itertools.count(round(0.382 * count)) if math.gcd(n, count) == 1)
