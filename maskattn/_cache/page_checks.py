@@ -12,7 +12,9 @@ from maskattn._base import checks as _checks
 from maskattn._base.arrays import Index, Shape, cdiv
 from maskattn._base.checks import AnyArray
 from maskattn._base.records import maybe
-from maskattn._cache import checks, quantised, storage
+from maskattn._cache import checks, page_owners, quantised, storage
+from maskattn._cache.ragged import Ragged
+from maskattn._problem import masks as _masks
 
 
 def pools(key_pages: Any, value_pages: Any) -> tuple[jax.Array, jax.Array | None]:
@@ -95,12 +97,53 @@ def new_tokens(name: str, x: Any, pages: jax.Array) -> jax.Array:
     return x
 
 
-def out_of_range(
-    pool: jax.Array, table: AnyArray, start: Any, stop: Any, name: str, most: int | None = None
-) -> jax.Array:
-    """Which sequences lack a page for a token in `[start, stop)`. Raises if that is known.
+def first_live(mask: object, local_window_size: Any, counts: AnyArray, added: Index) -> jax.Array:
+    """`[...]`: each sequence's first token that is not behind the window or chunk of its step."""
+    query = jnp.maximum(counts, added) - added  # The position of the step's first query.
+    first, parts = jnp.zeros_like(query), [mask]
+    if local_window_size is not None:
+        parts.append(_masks.Window(_call.window_sizes(local_window_size)[0], None, ""))
+    # A size of the wrong shape is reported when the mask is compiled.
+    fits = lambda size: size is not None and _checks.broadcasts(np.shape(size), query.shape)
+    each = lambda size, low: jnp.maximum(jnp.broadcast_to(size, query.shape), low)
+    while parts:
+        match part := parts.pop():
+            case _masks.Intersection():
+                parts += [part.a, part.b]
+            case _masks.Window() if fits(part.left):
+                first = jnp.maximum(first, query - each(part.left, 0))
+            case _masks.Chunked() if part.positions is None and fits(part.size):
+                first = jnp.maximum(first, query - query % each(part.size, 1))
+    return first
 
-    With the `most` tokens that such a span can have, only the entries near it are read.
+
+def unreadable(pool: jax.Array, table: AnyArray, start: jax.Array, stop: Any) -> jax.Array:
+    """Which sequences lack a slot of its own for a token in `[start, stop)`. Raises if known."""
+    faults = _out_of_range(pool, table, start, stop, "lengths")
+    return page_owners.read_twice(pool.shape[1], table, start, stop, *faults)
+
+
+def unwritable(
+    pool: jax.Array,
+    table: AnyArray,
+    before: AnyArray,
+    after: jax.Array,
+    added: jax.Array,
+    rows: int,
+    step: Ragged | None,
+) -> jax.Array:
+    """The same for the tokens that each sequence has `added` in a step of so many `rows`."""
+    _, missing = _out_of_range(pool, table, before, after, "lengths plus the step's tokens", rows)
+    return page_owners.written_twice(pool, table, before, added, rows, step, missing.any(-1))
+
+
+def _out_of_range(
+    pool: jax.Array, table: AnyArray, start: Any, stop: Any, name: str, most: int | None = None
+) -> tuple[jax.Array, jax.Array]:
+    """Where `stop [...]` is beyond the table, and which entries lack a page for `[start, stop)`.
+
+    Raises if either is known. With the `most` tokens that such a span can have, only the entries
+    near it are read.
     """
     (count, page_size), width = pool.shape[:2], table.shape[-1]
     capacity = width * page_size
@@ -116,7 +159,7 @@ def out_of_range(
     end = jnp.where(beyond, width, jnp.where(start < stop, cdiv(stop, page_size), 0))
     pages = jnp.where(beyond, 0, jnp.uint32(count))
     if most is None:  # Or XLA works these out for each entry, in a launch of its own.
-        end, pages = lax.optimization_barrier((end, pages))
+        end, pages, beyond = lax.optimization_barrier((end, pages, beyond))
     elif (near := max(cdiv(most - 1, page_size), 0) + 1) < width:
         entry = first + storage.arange(near, table.ndim)
         table = jnp.take_along_axis(table, entry, -1, mode="clip")
@@ -128,7 +171,7 @@ def out_of_range(
             f"page_table{where} is in use, so it must be a page from 0 to {count - 1}, got "
             f"{np.asarray(table)[at]}"
         )
-    return wrong.any(-1)
+    return beyond, wrong
 
 
 def too_short(counts: AnyArray, added: Index, says: str) -> jax.Array:

@@ -10,7 +10,6 @@ from jax.typing import ArrayLike
 
 from maskattn import masks
 from maskattn._api import attention
-from maskattn._api import call as _call
 from maskattn._api.options import Attended, Implementation, Options, Stored
 from maskattn._base import checks as _checks
 from maskattn._base.arrays import Index, cdiv
@@ -93,14 +92,15 @@ def paged_attention(
     """Attention of each sequence's last step over its pages. It has forward mode, but no gradient.
 
     A length, or a table entry in use, that is out of range raises `ValueError` where it is known.
-    Where it is traced, that sequence's results are NaN, and the others' are untouched.
+    So do two live tokens of one sequence in one slot. Where either is traced, that sequence's
+    results are NaN, and the others' are untouched.
 
     Args:
       query: `[..., T, N, Dk]`. If a sequence is shorter than `T`, its first rows give 0.
       key_pages: `[P, page_size, K, Dk]`, in the query's dtype, `float8_e4m3fn` or `int8`.
       value_pages: `[P, page_size, K, Dv]`, likewise. None for latent attention.
       page_table: `[..., pages]`: the page of each `page_size` tokens. Entries past a sequence's
-        end, or wholly before `local_window_size`, may hold anything.
+        end, or wholly behind its window, may hold anything.
       lengths: `[...]`: the tokens of each sequence, those of `query` included.
       bias: Broadcasts to `[..., N, T, pages * page_size]`.
       mask: Key `j` is a sequence's token `j`, of `pages * page_size`. `masks.causal()` is added to
@@ -148,11 +148,8 @@ def paged_attention(
         is_real = storage.arange(steps, real.ndim) >= (steps - added)[..., None]
         options = _masked(options, masks.padding(query=is_real))
 
-    first = jnp.zeros_like(counts)
-    if local_window_size is not None:
-        left = jnp.maximum(_call.window_sizes(local_window_size)[0], 0)
-        first = jnp.maximum(jnp.maximum(counts, added) - added - left, 0)
-    failed = page_checks.out_of_range(keys, table, first, counts, "lengths")
+    first = page_checks.first_live(mask, local_window_size, counts, added)
+    failed = page_checks.unreadable(keys, table, first, counts)
     if causal_step and (flags is not None or step is not None):
         says = "valid marks" if step is None else "query_starts gives"
         failed |= page_checks.too_short(counts, added, says)
@@ -206,10 +203,10 @@ def append_to_pages(
 ) -> tuple[jax.Array, Any, jax.Array]:
     """Writes a step's tokens after those that each sequence has. Donate the pools to `jit`.
 
-    A step that outruns its table, or meets an entry that is out of range, raises `ValueError` where
-    that is known. Where it is traced, nothing is written for that sequence and its length becomes
-    -1, which later steps keep and `paged_attention` answers with NaN. The same goes for a real
-    token that is not finite in int8 pages, which have no NaN.
+    A step that outruns its table, meets an entry that is out of range, or sends two tokens to one
+    slot raises `ValueError` where that is known. Where it is traced, nothing is written for those
+    sequences and their lengths become -1, which later steps keep and `paged_attention` answers with
+    NaN. The same goes for a real token that is not finite in int8 pages, which have no NaN.
 
     Args:
       key_pages: `[P, page_size, K, Dk]`.
@@ -249,9 +246,7 @@ def append_to_pages(
         real = _by_sequence(jnp.ones(shape, jnp.bool_) if flags is None else flags.real, key)
     added = real.sum(-1, dtype=jnp.int32) if step is None else step.counts
     after = jnp.where(before < 0, before, before + jnp.minimum(added, _checks.INT32.max - before))
-    failed = page_checks.out_of_range(
-        keys, table, before, after, "lengths plus the step's tokens", shape[-1]
-    )
+    failed = page_checks.unwritable(keys, table, before, after, added, shape[-1], step)
     failed = page_checks.or_refused(failed, flags, keys, scales)
     failed |= step is not None and step.failed
     if step is not None and step.is_empty:

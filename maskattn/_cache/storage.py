@@ -55,6 +55,16 @@ def read_or_false(flags: jax.Array, index: jax.Array) -> jax.Array:
     return inside & read(flags, jnp.where(inside, index, 0))
 
 
+def or_any(failed: jax.Array, flags: jax.Array) -> jax.Array:
+    """`failed [...]`, or whether any of a sequence's `flags [..., *rest]` is True.
+
+    As a scatter, since XLA fuses whatever computes `flags` into one, in a single launch. A
+    reduction over a small batch would take two or three.
+    """
+    mark = lambda x, flags: x[None].at[jnp.where(flags, 0, 1)].max(True, mode="drop")[0]
+    return _per_sequence(mark, failed.ndim)(shard_like(failed, flags, failed.ndim), flags)
+
+
 def held_index(lengths: jax.Array, capacity: int) -> jax.Array:
     """The index in its sequence of the token that each slot holds, or a negative number.
 
