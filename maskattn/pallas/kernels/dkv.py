@@ -82,7 +82,7 @@ class Scratch:
     value: Stages
     query: Stages
     d_output: Stages
-    statistics: Ref
+    statistics: Ref  # None unless the kernel `stages_statistics`.
     pairs: tuple[Stages, ...]
     # Tiles that go from registers to a product that reads them in another layout.
     weights: Buffer | None = None
@@ -101,6 +101,7 @@ class Consumer(NamedTuple):
     whole: Callable[[Index], RegisterTile]  # A step's tile, of all consumers.
     pattern: Pattern | None
     scoring: Scoring
+    statistics: Ref  # In global memory.
     scratch: Scratch
     results: Results
     pipe: Pipe
@@ -124,6 +125,8 @@ class Sums(NamedTuple):
 class KeyGradients(Kernel[Inputs, Results, Scratch]):
     _: dataclasses.KW_ONLY
     fused: bool
+    # Whether each query's log-sum-exp and delta come through SMEM with Q, or straight from GMEM.
+    stages_statistics: bool = True
 
     @property
     def slices(self) -> int:
@@ -176,12 +179,14 @@ class KeyGradients(Kernel[Inputs, Results, Scratch]):
             buffer = Buffer.for_factor((count, rows, features), shapes.dtype, width, panels=clips)
             return Stages.of(gpu, self.consumers, buffer, extra=extra)
 
+        statistics = plgpu.SMEM((stages, 2 * self.statistics_block), jnp.float32)
+        extra = int(self.stages_statistics)
         return Scratch(
             key=staged(1, keys, shapes.key_features, shapes.clips_keys),
             value=staged(1, keys, shapes.value_features, shapes.clips_keys),
-            query=staged(stages, queries, shapes.key_features, shapes.clips_queries, extra=1),
+            query=staged(stages, queries, shapes.key_features, shapes.clips_queries, extra),
             d_output=staged(d_output_stages, queries, shapes.value_features, shapes.clips_queries),
-            statistics=plgpu.SMEM((stages, 2 * self.statistics_block), jnp.float32),
+            statistics=statistics if self.stages_statistics else None,
             pairs=self.pair_buffers(),
         )
 
@@ -221,7 +226,8 @@ class KeyGradients(Kernel[Inputs, Results, Scratch]):
             column, head = place(step)
             return (*batch, head), column, row
 
-        query = dataclasses.replace(bare, copies=with_statistics)
+        copies = with_statistics if self.stages_statistics else bare.copies
+        query = dataclasses.replace(bare, copies=copies)
         by_pair = pairs.streams(scratch.pairs, operands.pairs, of_pair)
 
         def consume(pipe: Pipe, index: Index) -> None:
@@ -237,10 +243,8 @@ class KeyGradients(Kernel[Inputs, Results, Scratch]):
                 column, head = place(n)
                 return block.at_head(head).at_column(column * block.shape[1])
 
-            streams = d_output, query, by_pair
-            me = Consumer(
-                index, part, own, steps, whole, pattern, scoring, scratch, results, pipe, *streams
-            )
+            memory, streams = (inputs.statistics, scratch, results), (d_output, query, by_pair)
+            me = Consumer(index, part, own, steps, whole, pattern, scoring, *memory, pipe, *streams)
             sums = self.main_loop(me, {k: zeros(own.shape[:1], own.layout) for k in results.sums})
             gradients = sums.d_key * scoring.scale, sums.d_value * scoring.dropout_gain
             self._epilogue(me, Sums(*gradients, sums.terms), (*batch, mine.start[0]), unit)
@@ -256,13 +260,25 @@ class KeyGradients(Kernel[Inputs, Results, Scratch]):
         terms: Terms,
     ) -> Derivative:
         """Waits for a step's queries, their statistics and its pairs."""
-        results, slot = me.results, me.pipe.wait(me.query, n)
+        me.pipe.wait(me.query, n)
+        return self.derivative_of_loaded(me, n, whole, pattern, terms)
+
+    def derivative_of_loaded(
+        self,
+        me: Consumer,
+        n: Index,
+        whole: RegisterTile,
+        pattern: Pattern | None,
+        terms: Terms,
+    ) -> Derivative:
+        """For a caller that has waited for the step's queries."""
+        results, slot = me.results, me.pipe.slot(me.query, n)
         tile = whole.part(int(self.shares_keys), me.number, self.consumers)
         loads = (own_part(x.T, me.own).load for x in pairs.wait(me.pipe, me.pairs, n))
         # Where registers are short, what depends on the keys alone is worked out anew.
         first = tile.start[0] + (0 if self.shapes.is_plain else opaque_zero(n))
         tile = dataclasses.replace(tile, start=(first, tile.start[1]), streamed=(*loads,))
-        statistic = lambda which: self._statistic(me, slot, tile.start[1], which)
+        statistic = lambda which: self._statistic(me, slot, tile, which)
         wanted = [*results.pairs, *results.sums, *results.tables]
         add = lambda shares: self._add_shares(me, tile, shares, terms)
         return Derivative(tile, pattern, me.scoring, statistic, wanted, add)
@@ -295,12 +311,15 @@ class KeyGradients(Kernel[Inputs, Results, Scratch]):
 
         return {k: x + row_sums(shares[k]) for k, x in sums.items()}
 
-    def _statistic(self, me: Consumer, slot: Index, query: Index, which: int) -> jax.Array:
-        block = self.statistics_block
-        first = which * block + (
-            me.own.start[1] if block == self.tiles.queries else divide(query, block)[1]
-        )
-        ref = me.scratch.statistics.at[slot, span(first, me.own.shape[1])]
+    def _statistic(self, me: Consumer, slot: Index, tile: RegisterTile, which: int) -> jax.Array:
+        size = self.statistics_block
+        block, first = divide(tile.start[1], size)
+        first = me.own.start[1] if size == self.tiles.queries else first  # Which is a constant.
+        queries = span(which * size + first, me.own.shape[1])
+        if self.stages_statistics:
+            ref = me.scratch.statistics.at[slot, queries]
+        else:
+            ref = me.statistics.at[(*tile.owner, block, queries)]
         return spread(1, load_along(1, ref, self.layout), me.own.shape, self.layout)
 
 

@@ -22,6 +22,8 @@ _MAX_ITEMS = 2**31 - 1
 _SHARED_ALIGNMENT = 1024
 _BARRIER_BYTES = 8
 _STATIC_BYTES = 16  # That every kernel has, and that count towards the card's limit.
+_DRIVER_BYTES = 1024  # That the driver reserves for each block, beyond that limit.
+_ALLOCATION_BYTES = 128  # A multiprocessor hands out its shared memory in such units.
 
 
 def shared_bytes(scratch: object) -> int:
@@ -37,6 +39,12 @@ def shared_bytes(scratch: object) -> int:
             size = max(math.prod(m.shape) * jnp.dtype(m.dtype).itemsize for m in members)
             total += round_up(size, _SHARED_ALIGNMENT)
     return total + barriers + address
+
+
+def blocks_in_smem(gpu: Gpu, scratch: object) -> int:
+    """How many blocks with this scratch a multiprocessor's shared memory holds."""
+    block = round_up(shared_bytes(scratch) + _DRIVER_BYTES, _ALLOCATION_BYTES)
+    return (gpu.shared_bytes + _DRIVER_BYTES) // block
 
 
 def launch[I, R, S](

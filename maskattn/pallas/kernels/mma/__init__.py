@@ -24,8 +24,8 @@ TILES: TileTable = {
         256: [(64, 64, 2), (64, 32, 2), (64, 32, 1)],
     },
     "backward": {
-        64: [(32, 64, 2)],  # With 64 queries, two blocks would miss by a few bytes.
-        128: [(32, 64, 1)],  # dK and dV take 128 registers.
+        64: [(32, 64, 2)],  # In float32, dS of 64 queries would not fit in the place of Q.
+        128: [(32, 64, 1)],  # 48 KiB. dK and dV take 128 registers.
         256: [(32, 64, 2), (32, 64, 1)],  # K and V take 64 KiB. Two blocks halve the features.
     },
     "backward_dq": {
@@ -34,10 +34,14 @@ TILES: TileTable = {
         256: [(64, 32, 2), (64, 32, 1)],  # Q and dO take 64 KiB.
     },
 }
-# Where a multiprocessor has 164 KiB, two blocks of 64 KiB fit.
+PLAIN_TILES: TileTable = {"backward": {64: [(64, 64, 2)]}}  # 48 KiB. Float32 is never plain.
+# Where a multiprocessor has 164 KiB, two blocks of 80 KiB fit.
 SM80_TILES: TileTable = {
     "forward": {128: [(128, 64, 1)]},
-    "backward": {64: [(64, 64, 2)], 128: [(32, 64, 2)]},
+    "backward": {
+        64: [(64, 64, 2)],
+        128: [(64, 64, 1)],  # 73 KiB. dQ's product overlaps the next loads.
+    },
     "backward_dq": {128: [(64, 64, 1)]},
 }
 
@@ -47,7 +51,8 @@ def require(name: Pass, shapes: Shapes) -> None:
 
 
 def tile_table(gpu: Gpu, is_plain: bool) -> TileTable:
-    return extended(TILES, SM80_TILES) if gpu.arch in ("sm80", "sm87") else TILES
+    table = extended(TILES, PLAIN_TILES) if is_plain else TILES
+    return extended(table, SM80_TILES) if gpu.arch in ("sm80", "sm87") else table
 
 
 def forward(gpu: Gpu, shapes: Shapes, tiles: Tiles, *, alone: bool) -> Forward:
@@ -60,7 +65,7 @@ def forward(gpu: Gpu, shapes: Shapes, tiles: Tiles, *, alone: bool) -> Forward:
 
 def key_gradients(gpu: Gpu, shapes: Shapes, tiles: Tiles, *, fused: bool) -> MmaKeyGradients:
     tiles.require("backward_tiles", (32, 64, 128), (64, 128), 1)
-    return MmaKeyGradients(gpu, Mma(), shapes, tiles, fused=fused)
+    return MmaKeyGradients(gpu, Mma(), shapes, tiles, fused=fused).fitted()
 
 
 def query_gradients(gpu: Gpu, shapes: Shapes, tiles: Tiles) -> QueryGradients:

@@ -1,4 +1,13 @@
-"""The products of the `mma` family's backward pass that follow a tile's scores."""
+"""The `mma` family's dK/dV kernel. One step of its main loop, for a tile of queries:
+
+for each strip of 32 or 64 queries:
+    S = Q K^T;  dP = dO V^T;  P and dS from those
+    dV += P^T dO
+    dK += dS^T Q
+    store dS to SMEM, since dQ contracts over the keys, which lie across warps
+start to load the next dO and Q
+dQ += dS K, atomically
+"""
 
 from __future__ import annotations
 
@@ -9,27 +18,45 @@ import jax
 import jax.numpy as jnp
 
 from maskattn._base import compat
-from maskattn._base.arrays import Index
-from maskattn.pallas.kernels.dkv import Consumer, KeyGradientsInRegisters, Scratch, Sums
-from maskattn.pallas.kernels.gradients import Factors, TileGradients
-from maskattn.pallas.kernels.mma.matmul import NARROW, short_product
-from maskattn.pallas.parts.registers import RegisterTile
-from maskattn.pallas.parts.shared_memory import Buffer
+from maskattn._base.arrays import Index, divisors
+from maskattn._problem.patterns import Pattern
+from maskattn.pallas.kernels.dkv import Consumer, KeyGradients, Scratch, Sums
+from maskattn.pallas.kernels.gradients import Factors, Terms
+from maskattn.pallas.kernels.mma.matmul import NARROW, product_for_atomics
+from maskattn.pallas.parts import launch
+from maskattn.pallas.parts.operands import each_step
+from maskattn.pallas.parts.pipeline import Stream
+from maskattn.pallas.parts.registers import ROWS, RegisterTile, zeros
+from maskattn.pallas.parts.shared_memory import Buffer, Shared
 
 _FEATURES_IN_REGISTERS = 256  # Of dK and dV together.
-_D_QUERY_ENTRIES = 2048  # At a time, which take 16 registers a thread.
+_D_QUERY_ENTRIES = 8192  # Added at a time. They take the 64 registers that S and dP have left.
+_BLOCKS = 2  # Resident on a multiprocessor. With 255 registers a thread, no more fit.
 
 
 @dataclasses.dataclass(frozen=True)
-class MmaKeyGradients(KeyGradientsInRegisters):
-    """dQ contracts over the keys, which lie across warps, so dS goes through shared memory.
+class MmaKeyGradients(KeyGradients):
+    """With `overlays_d_dots`, dS takes the place of Q or dO, whose next load then waits for dQ."""
 
-    It takes the place of dO where it fits. Beside it, a multiprocessor would hold one block fewer.
-    """
+    _: dataclasses.KW_ONLY
+    overlays_d_dots: bool = True
+
+    def fitted(self) -> MmaKeyGradients:
+        """Gives dS and the statistics SMEM of their own, unless that costs a resident block."""
+        options = [self, dataclasses.replace(self, stages_statistics=False)]
+        if self.tiles.stages == 1:  # With more, a load that starts late still has a whole step.
+            options.insert(0, dataclasses.replace(self, overlays_d_dots=False))
+        return max(options, key=lambda x: min(launch.blocks_in_smem(x.gpu, x.scratch()), _BLOCKS))
 
     @property
     def slices(self) -> int:
         return 2 if sum(self.shapes.features) > _FEATURES_IN_REGISTERS else 1
+
+    @property
+    def strips(self) -> int:
+        """Where dK and dV take over 64 registers, S and dP have room for only 32 queries."""
+        (queries, keys, _), features = self.tiles, sum(self.shapes.features) * self.shapes.parts
+        return queries // min(queries, ROWS if keys * features <= ROWS * 128 else NARROW)
 
     def scratch(self) -> Scratch:
         shapes, (queries, keys, stages) = self.shapes, self.tiles
@@ -38,51 +65,71 @@ class MmaKeyGradients(KeyGradientsInRegisters):
         )
         if not self.fused:
             return scratch
-        if keys > shapes.value_features:
-            return dataclasses.replace(
-                scratch, d_dots=Buffer.for_factor((1, keys, queries), shapes.dtype, NARROW)
-            )
-        d_dots = Buffer.for_factor((stages, shapes.value_features, queries), shapes.dtype, NARROW)
-        d_output = dataclasses.replace(
-            scratch.d_output, buffer=scratch.d_output.buffer.overlaid(d_dots)
-        )
-        return dataclasses.replace(scratch, d_output=d_output)
+        if not self.overlays_d_dots or keys > max(shapes.features):
+            d_dots = Buffer.for_factor((1, keys, queries), shapes.dtype, NARROW)
+            return dataclasses.replace(scratch, d_dots=d_dots)
+        name = "query" if keys <= shapes.key_features else "d_output"  # Q is released later anyway.
+        host = getattr(scratch, name)
+        d_dots = Buffer.for_factor((stages, host.buffer.shape[2], queries), shapes.dtype, NARROW)
+        host = dataclasses.replace(host, buffer=host.buffer.overlaid(d_dots))
+        return dataclasses.replace(scratch, **{name: host})
 
     def staging(self, scratch: Scratch, dtype: jnp.dtype) -> tuple[Buffer, Buffer] | None:
         """The buffers of K and V, if their gradients fit them."""
         fits = self.parts == 1 and dtype == scratch.key.buffer.dtype
         return (scratch.key.buffer, scratch.value.buffer) if fits else None
 
-    def products(
-        self,
-        me: Consumer,
-        n: Index,
-        tile: RegisterTile,
-        found: TileGradients,
-        queries: Factors,
-        sums: Sums,
-    ) -> tuple[jax.Array, jax.Array]:
-        d_value = self.matmul(found.weights, self.own_features(me, queries.weighted), sums.d_value)
-        if self.fused:
-            self._add_d_query(me, n, tile, found.d_dots)
-        me.pipe.release(me.d_output, n)
-        d_key = self.matmul(found.d_dots, self.own_features(me, queries.scored), sums.d_key)
-        me.pipe.release(me.query, n)
-        return d_key, d_value
+    def main_loop(self, me: Consumer, terms: Terms) -> Sums:
+        pipe, scratch, strips = me.pipe, me.scratch, self.strips
+        # Streams are released in this order. From one that dS overlays, that happens after dQ.
+        streams = [me.d_output, me.query]
+        held = next((streams[i:] for i, x in enumerate(streams) if x.stages.buffer.others), [])
+
+        def step(n: jax.Array, pattern: Pattern | None, sums: Sums) -> Sums:
+            (d_key, d_value, terms), whole, unstored = sums, me.whole(n), []
+            d_output, query = (x.stages.buffer[pipe.wait(x, n)] for x in streams)
+            for i in range(strips):
+                own, is_last = me.own.part(1, i, strips), i == strips - 1
+                queries = Factors(query, d_output).cut(own.start[1], own.shape[1])
+                strip = me._replace(own=own), n, whole.part(1, i, strips)
+                # With a number of its own, a strip loads K and V anew, and keeps no registers.
+                derivative = self.derivative_of_loaded(*strip, pattern, terms)
+                weights, d_dots, terms = derivative.in_registers(self, me.keys(n + i), queries)
+                d_value = self.matmul(weights, self.own_features(me, queries.weighted), d_value)
+                if is_last and me.d_output not in held:
+                    pipe.release(me.d_output, n)
+                d_key = self.matmul(d_dots, self.own_features(me, queries.scored), d_key)
+                if is_last and me.query not in held:
+                    pipe.release(me.query, n)
+                if held:
+                    unstored.append(d_dots)
+                elif scratch.d_dots is not None:
+                    scratch.d_dots[0].cut(1, own.start[1], own.shape[1]).store(*d_dots)
+            if held:
+                room = held[0].stages.buffer.overlay(0)[pipe.slot(held[0], n)]
+                room = room.cut(0, 0, self.tiles.keys)
+                room.store(*(jnp.concatenate(part, axis=1) for part in zip(*unstored)))
+                self._add_d_query(me, n, whole, room, held)
+            elif scratch.d_dots is not None:
+                self._add_d_query(me, n, whole, scratch.d_dots[0], held)
+            return Sums(d_key, d_value, terms)
+
+        d_key, d_value = (zeros((self.tiles.keys, n // self.parts)) for n in self.shapes.features)
+        return each_step(me.steps, me.pattern, step, Sums(d_key, d_value, terms))
 
     def _add_d_query(
-        self, me: Consumer, n: Index, tile: RegisterTile, d_dots: tuple[jax.Array, ...]
+        self, me: Consumer, n: Index, tile: RegisterTile, d_dots: Shared, held: list[Stream]
     ) -> None:
-        scratch, result, (keys, queries) = me.scratch, me.results.d_query, tile.shape
+        """Releases the `held` streams before the last atomics, which then overlap their loads."""
+        result, queries = me.results.d_query, tile.shape[1]
         assert result is not None
-        if scratch.d_dots is None:
-            room = scratch.d_output.buffer.overlay(0)[me.pipe.slot(me.d_output, n)].cut(0, 0, keys)
-        else:
-            room = scratch.d_dots[0]
-        room.store(*d_dots)
-        own = self.own_features(me, me.keys(n).scored)
-        step = max(math.gcd(own.shape[1], _D_QUERY_ENTRIES // queries), own.buffer.width)
+        keys = self.own_features(me, me.keys(n).scored)
+        features, unit = keys.shape[1], keys.buffer.width
+        width = unit * divisors(features // unit, _D_QUERY_ENTRIES // (queries * unit))[0]
         at, head = (*tile.owner[:-1], tile.start[1]), tile.owner[-1]
-        for first in range(0, own.shape[1], step):
-            target = result.window(at, head, own.start[1] + first, (queries, step))
-            compat.add_scattered(target, short_product(room.T, own.cut(1, first, step)))
+        for first in range(0, features, width):
+            d_query = product_for_atomics(d_dots.T, keys.cut(1, first, width))
+            for stream in held if first + width == features else ():
+                me.pipe.release(stream, n)
+            target = result.window(at, head, keys.start[1] + first, d_query.shape)
+            compat.add_scattered(target, d_query)
