@@ -9,15 +9,27 @@ import jax.numpy as jnp
 import numpy as np
 
 import maskattn
-from benchmarks import cases, decode, offline, peers, skipping
+from benchmarks import cases, decode, machine_code, offline, peers, skipping
 from benchmarks.cases import OURS
 from benchmarks.figures import Figure, Target
 from benchmarks.timing import Clock
-from maskattn.pallas import interpreter
+from maskattn.pallas import interpreter, kinds
 
 _PAGE_SIZE = 64
 _TILE_ROWS = 64
 _SCALES = {"bfloat16": None, "float8_e4m3fn": 1.0, "int8": 1 / 32}
+_WARPS, _HMMA_PRODUCTS = 4, 16 * 8 * 16
+_A_TILE = Target("<=", 450)  # A thread's instructions for 16 KiB of FP8 or int8.
+_MAIN_LOOPS = (
+    ("h100", "float8_e4m3fn"),
+    ("h100", "int8"),
+    ("l4", "bfloat16"),
+    ("l4", "float8_e4m3fn"),
+    ("a100", "bfloat16"),
+    ("a100", "int8"),
+    ("rtx5090", "bfloat16"),
+    ("rtx5090", "float8_e4m3fn"),
+)
 
 
 class Mix(NamedTuple):
@@ -121,6 +133,32 @@ def compiled() -> Iterator[list[Figure]]:
             figure("scratch", mib, "MiB", None if most_mib is None else Target("<=", most_mib)),
             figure("spilled", spilled, "B", Target("<=", 0)),
         ]
+
+
+def main_loop(target: str, mix: Mix) -> list[Figure]:
+    """One token a sequence. Every instruction of the loop over full tiles counts, branches too."""
+    attend = functools.partial(mix.attend, maskattn.Pallas(offline.TARGETS[target].arch))
+    pool = jax.ShapeDtypeStruct(mix.pool(), mix.stored)
+    query = jax.ShapeDtypeStruct(mix.tokens(mix.heads), jnp.bfloat16)
+    arguments = query, (pool, pool), mix.addresses()
+    with cases.traced_afresh(), kinds.recording() as launched:
+        jax.eval_shape(attend, *arguments)
+    entries = launched[0].tiles[1] * 2 * mix.head_size  # Of K and V, in one iteration.
+    kernel = offline.compile_in_worker(target, attend, *arguments).kernel("decode")
+    loop, is_quantised = machine_code.full_tile_loop(kernel), mix.stored != "bfloat16"
+    rows = loop.opcodes["HMMA"] * _WARPS * _HMMA_PRODUCTS / entries
+    instructions = loop.instructions * 16 * 1024 / (entries * pool.dtype.itemsize)
+    figure = functools.partial(Figure, "compiled", f"{target}, {mix}")
+    return [
+        figure("rows of products", rows, "", Target("==", 16)),
+        figure("instructions for 16 KiB", instructions, "", _A_TILE if is_quantised else None),
+        figure("spilled", kernel.spill_bytes, "B", Target("<=", 0)),
+    ]
+
+
+def main_loops() -> Iterator[list[Figure]]:
+    for target, stored in _MAIN_LOOPS:
+        yield main_loop(target, EVEN._replace(stored=stored))
 
 
 class Step:

@@ -18,7 +18,7 @@ from maskattn._problem.coordinates import Grid
 from maskattn._problem.problem import Cotangent, Gradients, Problem, Results, Wanted
 from maskattn._problem.ranges import Range
 from maskattn.pallas.gpu import Gpu, UnsupportedError
-from maskattn.pallas.kernels import backward, decode, forward, mma, tcgen05, wgmma
+from maskattn.pallas.kernels import backward, decode, forward, mma, narrow_decode, tcgen05, wgmma
 from maskattn.pallas.kernels.base import Kernel, Pass, Shapes, Tiles
 from maskattn.pallas.kernels.dkv import KeyGradients
 from maskattn.pallas.kernels.dq import QueryGradients
@@ -174,7 +174,9 @@ class Kernels:
         if not is_decoding:
             return plain
         decoding = decode.Decode(**vars(plain), reproducible=self.reproducible)
-        return decoding if decoding.is_worthwhile(problem) else plain
+        if not decoding.is_worthwhile(problem):
+            return plain
+        return narrow_decode.in_place_of(decoding, rows, keeps_tiles=bool(self.forward_tiles))
 
     def _backward_kernels(
         self, problem: Problem, wanted: Wanted

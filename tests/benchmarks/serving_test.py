@@ -28,6 +28,12 @@ class CompiledTest(parameterized.TestCase):
         self.assertLessEqual(report.memory.temp_bytes, mib * 2**20)
         self.assertEqual([kernel.spill_bytes for kernel in report.kernels], [0, 0])
 
+    @parameterized.parameters(("h100", "float8_e4m3fn"), ("h100", "int8"), ("l4", "bfloat16"))
+    @pytest.mark.long
+    def test_the_loop_for_one_token_meets_its_targets(self, target, stored):
+        figures = serving.main_loop(target, serving.EVEN._replace(stored=stored))
+        self.assertEmpty([x.describe() for x in figures if x.met is False])
+
     @pytest.mark.slow
     def test_each_further_layer_of_a_ragged_step_takes_six_launches(self):
         one, two = (len(serving.compile_step(serving.MIXED, n).launches) for n in (1, 2))

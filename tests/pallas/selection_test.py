@@ -28,7 +28,8 @@ class ShortSequenceTest(parameterized.TestCase):
     ):
         query = shapes(64, batch=batch, queries=queries, heads=12)[0]
         _, key, value = shapes(64, batch=batch, keys=keys, heads=12 // group)
-        self.assertEqual(type(chosen_kernels(arch, (query, key, value))[0]) is Decode, is_decode)
+        kernel = chosen_kernels(arch, (query, key, value))[0]
+        self.assertEqual(isinstance(kernel, Decode), is_decode)
 
     @parameterized.parameters("sm90", "sm89")
     @pytest.mark.long

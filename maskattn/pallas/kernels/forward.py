@@ -179,7 +179,7 @@ class Forward(Kernel[Inputs, Results, Scratch]):
         def consume(pipe: Pipe, consumer: Index) -> None:
             tile = block.part(0, consumer, self.consumers)
             own = scratch.query.buffer[0].cut(0, consumer * tile.shape[0], tile.shape[0])
-            pattern, scoring = tile.hold((operands.pattern, operands.scoring))
+            pattern, scoring = self.score_tile(tile).hold((operands.pattern, operands.scoring))
             rows = Rows(
                 tile, steps, pattern, scoring, own, key, value, by_pair, pipe, scratch, consumer
             )
@@ -233,14 +233,22 @@ class Forward(Kernel[Inputs, Results, Scratch]):
         self, rows: Rows, n: Index, pattern: Pattern | None, dots: jax.Array, softmax: Softmax
     ) -> tuple[Softmax, jax.Array, jax.Array]:
         """The new state, the tile's weights after dropout, and the factor for older sums."""
-        tile = rows.tile.at_column(rows.steps.column(n) * rows.tile.shape[1])
+        tile = self.score_tile(rows.tile).at_column(rows.steps.column(n) * rows.tile.shape[1])
         height, streamed = tile.shape[0], pairs.wait(rows.pipe, rows.pairs, n)
         loads = tuple(x.cut(0, rows.consumer * height, height).load for x in streamed)
         tile = dataclasses.replace(tile, streamed=loads)
         scores = rows.scoring.score(tile, dots, pattern, softmax.base).scores
         pairs.release(rows.pipe, rows.pairs, n)
-        softmax, weights, rescale = softmax.update(scores, slack=self.slack)
+        softmax, weights, rescale = self.update(softmax, scores)
         return softmax, rows.scoring.drop(tile, weights), rescale
+
+    def score_tile(self, tile: RegisterTile) -> RegisterTile:
+        """The rows of a consumer's tile for which it computes scores, and their layout."""
+        return tile
+
+    def update(self, softmax: Softmax, scores: jax.Array) -> tuple[Softmax, jax.Array, jax.Array]:
+        """`Softmax.update`, for scores and weights in the layout of `score_tile`."""
+        return softmax.update(scores, slack=self.slack)
 
     def as_factor(self, weights: jax.Array) -> Factor:
         return split.parts(weights, self.shapes.dtype)

@@ -94,8 +94,8 @@ class Pipe(Protocol):
     def parity(self, step: Index) -> Index:
         """0 and 1 in turn, from step to step and on into the next item."""
 
-    def wait(self, stream: Stream, step: Index) -> Index:
-        """Returns the slot that holds `step`."""
+    def wait(self, stream: Stream, step: Index, *, is_full: bool = False) -> Index:
+        """Returns the slot that holds `step`. A tile that `is_full` has no unseen row to zero."""
 
     def release(self, stream: Stream, step: Index) -> None:
         """Within a step, streams are released in the order in which they were declared."""
@@ -184,7 +184,7 @@ class _Ring(NamedTuple):
     def parity(self, step: Index) -> Index:
         return (self.done + step) & 1
 
-    def wait(self, stream: Stream, step: Index) -> Index:
+    def wait(self, stream: Stream, step: Index, *, is_full: bool = False) -> Index:
         slot = self.slot(stream, step)
         plgpu.barrier_wait(stream.stages.full.at[slot])
         return slot
@@ -275,7 +275,7 @@ class _SelfServed:
             for stream in work.streams:
                 self._refill(stream, step)
         for stream in work.resident:
-            self._await(stream, 0, self._copies(self._streams) * self._stages)
+            self._zero(stream, 0, self._await(stream, 0, self._copies(work.streams) * self._stages))
 
     def slot(self, stream: Stream, step: Index) -> Index:
         return divide(step, stream.stages.count)[1]
@@ -283,10 +283,13 @@ class _SelfServed:
     def parity(self, step: Index) -> Index:
         return step & 1
 
-    def wait(self, stream: Stream, step: Index) -> Index:
+    def wait(self, stream: Stream, step: Index, *, is_full: bool = False) -> Index:
         older = self._streams[self._released : self._streams.index(stream) + 1]
         newer = self._copies(self._streams) * self._stages - self._copies(older)
-        return self._await(stream, step, newer)
+        slot = self._await(stream, step, newer)
+        if not is_full:
+            self._zero(stream, step, slot)
+        return slot
 
     def release(self, stream: Stream, step: Index) -> None:
         self._released = (self._streams.index(stream) + 1) % len(self._streams)
@@ -311,6 +314,9 @@ class _SelfServed:
                 lambda: plgpu.wait_gmem_to_smem(newer),
                 lambda: plgpu.wait_gmem_to_smem(0),
             )
+        return slot
+
+    def _zero(self, stream: Stream, step: Index, slot: Index) -> None:
         if stream.zeroing is not None:
             zeroing = stream.zeroing(step, slot)
 
@@ -318,8 +324,6 @@ class _SelfServed:
             def _() -> None:
                 zeroing.apply()
                 self._matmul.publish()
-
-        return slot
 
     @staticmethod
     def _copies(streams: Sequence[Stream]) -> int:
