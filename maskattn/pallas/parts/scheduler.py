@@ -143,8 +143,19 @@ class Scheduler(NamedTuple):
                 turn = divide(section * _golden_stride(pairs), pairs)[1]
                 half = divide(half + turn * together, pairs * together)[1]
             place = jnp.where(is_short == 1, together * self.rows - 1 - half, half)
-        row, member = divide(place, together)
+        row, member = _divide_in_32_bits(place, together)
         return WorkItem(unravel(section * together + member, self.owners), row)
+
+
+def _divide_in_32_bits(index: Index, size: int) -> tuple[Index, Index]:
+    """`divide` of an index that LLVM knows to be small.
+
+    It would divide in 16 bits, which uniform registers cannot. Every address of the item would then
+    take a register in each thread.
+    """
+    extra = 0 if size.bit_count() == 1 else cdiv(2**16, size)
+    quotient, rest = divide(index + extra * size, size)
+    return quotient - extra, rest
 
 
 def _golden_stride(count: int) -> int:

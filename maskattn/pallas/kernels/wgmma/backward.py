@@ -3,6 +3,12 @@
 Each of two consumers has half of the keys. dQ contracts over all of them, so the consumers exchange
 their parts of dS through shared memory, and each then works out half of dQ. At large head sizes
 they have the same keys instead, exchange P as well, and each sums half of the features.
+
+The order is FlashAttention-3's, so that the tensor cores run during the exchange and dQ's store:
+
+    issue dV += P^T dO;  wait for the other consumer's dS
+    issue dQ = dS K;     issue dK += dS^T Q
+    wait for dQ, and add it to global memory;  wait for dK
 """
 
 from __future__ import annotations
@@ -17,7 +23,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from maskattn._base.arrays import Index, divisors
 from maskattn.pallas.kernels.dkv import Consumer, KeyGradientsInRegisters, Scratch, Sums, own_part
-from maskattn.pallas.kernels.gradients import Factors, TileGradients
+from maskattn.pallas.kernels.gradients import Factors, Terms, TileGradients
 from maskattn.pallas.parts.matmul import Accumulator, Factor
 from maskattn.pallas.parts.registers import ROWS, RegisterTile
 from maskattn.pallas.parts.shared_memory import WIDEST, Buffer, opaque_zero
@@ -66,6 +72,19 @@ class WgmmaKeyGradients(KeyGradientsInRegisters):
         panels = self.shapes.clips_queries and 4 * features <= WIDEST
         return Buffer.of((2, ROWS, features), jnp.float32, features, panels=panels)
 
+    def main_loop(self, me: Consumer, terms: Terms) -> Sums:
+        def whole(n: Index) -> RegisterTile:
+            tile = me.whole(n)
+            return dataclasses.replace(
+                tile, start=(tile.start[0] + self._unhoisted(n), tile.start[1])
+            )
+
+        return super().main_loop(me._replace(whole=whole), terms)
+
+    def _unhoisted(self, n: Index) -> Index:
+        """0. With 128 queries, registers are short, so what uses it is recomputed each step."""
+        return opaque_zero(n) if self.tiles.queries > ROWS else 0
+
     def products(
         self,
         me: Consumer,
@@ -93,46 +112,51 @@ class WgmmaKeyGradients(KeyGradientsInRegisters):
 
         def body(d_key: Accumulator, d_value: Accumulator) -> _Pair:
             d_value.add(weights, self.own_features(me, queries.weighted))
-            d_key.add(d_dots, self.own_features(me, queries.scored))
 
-            def end() -> _Pair:
+            def start_d_key() -> jax.Array:
+                """Issues dK's product, and waits for dV's."""
+                d_key.add(d_dots, self.own_features(me, queries.scored))
                 values = d_value.read()
                 me.pipe.release(me.d_output, n)
-                keys = d_key.read()
-                me.pipe.release(me.query, n)
-                return keys, values
+                return values
 
-            return self._add_d_query(me, n, tile, end) if self.fused else end()
+            values = self._add_d_query(me, n, tile, start_d_key) if self.fused else start_d_key()
+            keys = d_key.read()
+            me.pipe.release(me.query, n)
+            return keys, values
 
         return self.matmul.scope(body, sums.d_key, sums.d_value)
 
-    def _add_d_query(
-        self, me: Consumer, n: Index, tile: RegisterTile, meanwhile: Callable[[], _Pair]
-    ) -> _Pair:
-        """Adds this consumer's half of a tile of dQ, and returns `meanwhile()`."""
+    def _add_d_query[T](
+        self, me: Consumer, n: Index, tile: RegisterTile, issue_next: Callable[[], T]
+    ) -> T:
+        """Adds this consumer's half of a tile of dQ to global memory, by TMA.
+
+        It calls `issue_next` between its last product and that product's store, so that the tensor
+        cores have work during the store, and returns what that gives.
+        """
         scratch, result, (rows, features) = me.scratch, me.results.d_query, self._d_query_shape
         assert scratch.d_dots is not None and scratch.staging is not None and result is not None
         row, first = (me.number * rows, 0) if rows < tile.shape[1] else (0, me.number * features)
         at, head, staging = (
             (*tile.owner[:-1], tile.start[1] + row),
             tile.owner[-1],
-            scratch.staging[me.number],
+            scratch.staging[me.number + self._unhoisted(n)],
         )
         d_dots = scratch.d_dots[me.pipe.parity(n)].T.cut(0, row, rows)
         all_keys, width = scratch.key.buffer[opaque_zero(n)], staging.shape[1]
         keys = lambda start: all_keys.cut(1, first + start, width)
+        store = lambda start, x: result.store(at, head, x, staging, first + start, add=True)
         if not self.shares_keys:
             plgpu.barrier_wait(scratch.exchange)
+        *others, last = range(0, features, width)
+        for start in others:
+            store(start, self.matmul(d_dots, keys(start)))
 
-        def first_piece(d_query: Accumulator) -> _Pair:
-            d_query.add(d_dots, keys(0))
-            done = meanwhile()
-            result.store(at, head, d_query.read(), staging, first, add=True)
+        def last_piece(d_query: Accumulator) -> T:
+            d_query.add(d_dots, keys(last))
+            done = issue_next()
+            store(last, d_query.read())
             return done
 
-        done = self.matmul.scope(first_piece, (rows, width))
-        for start in range(width, features, width):
-            result.store(
-                at, head, self.matmul(d_dots, keys(start)), staging, first + start, add=True
-            )
-        return done
+        return self.matmul.scope(last_piece, (rows, width))
