@@ -257,9 +257,6 @@ def main() -> int:
     parser.add_argument("--places", type=int, default=3, help="how many requests run at once")
     parser.add_argument("--rows", type=int, default=24, help="how many tokens a step takes")
     parser.add_argument(
-        "--padding", choices=("left", "right"), help="has no effect: ragged steps pad no prompt"
-    )
-    parser.add_argument(
         "--dtype",
         choices=("float32", "bfloat16"),
         default="float32",

@@ -39,7 +39,7 @@ class ExamplesTest(parameterized.TestCase):
         self.assertEqual(output.count("the same as those of transformers"), 3, output)
 
     def test_generate_has_the_tokens_of_transformers(self):
-        output = self.run_example("generate.py", "--padding", "right", "--new-tokens", "16")
+        output = self.run_example("generate.py", "--new-tokens", "16")
         self.assertRegex(output, r"pages reused: [1-9].*compilations: 1,.*and decoding: [1-9]")
         self.assertIn("Paris", output)
         self.assertIn("greedy tokens are those of transformers", output)

@@ -76,7 +76,10 @@ def random_call(seed, head_size=None):
         query, *pools = (learned.pop(name) for name in ("query", "key", "value"))
         pools = (x.reshape(-1, page_size, *x.shape[2:]).astype(stored) for x in pools)
         table, lengths = np.arange(B * S // page_size).reshape(B, -1), np.full(B, S)
-        return maskattn.paged_attention(query, *pools, table, lengths, **learned, **data, **options)
+        keywords = options | ({} if stored == dtype else dict(key_scale=1.0, value_scale=1.0))
+        return maskattn.paged_attention(
+            query, *pools, table, lengths, **learned, **data, **keywords
+        )
 
     reasons = {
         "float32 head sizes": dtype == jnp.float32 and Dk > 128,
