@@ -57,6 +57,8 @@ class Call:
 _SHORT, _BERT = (16, 1024, 16, 128), (32, 512, 12, 64)
 LAUNCHES = {
     Call(_SHORT, ("causal",), gradient=False): 2,
+    Call((256, 64, 12, 64), gradient=False): 1,
+    Call((512, 49, 3, 32), gradient=False): 1,
     Call(_SHORT, ("causal",)): 5,
     Call(_SHORT, ("causal", "padding")): 9,
     Call(_SHORT, ("causal", "segments")): 9,

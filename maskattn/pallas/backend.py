@@ -19,7 +19,7 @@ from maskattn._problem.problem import Cotangent, Gradients, Problem, Results, Wa
 from maskattn._problem.ranges import Range
 from maskattn.pallas.gpu import Gpu, UnsupportedError
 from maskattn.pallas.kernels import backward, decode, forward, mma, narrow_decode, tcgen05, wgmma
-from maskattn.pallas.kernels.base import Kernel, Pass, Shapes, Tiles
+from maskattn.pallas.kernels.base import Kernel, Pass, Shapes, Tiles, by_padded_work
 from maskattn.pallas.kernels.dkv import KeyGradients
 from maskattn.pallas.kernels.dq import QueryGradients
 from maskattn.pallas.kernels.family import Family
@@ -170,12 +170,17 @@ class Kernels:
             return dataclasses.replace(kernel, reproducible=self.reproducible)
         alone = is_decoding or converts  # A warpgroup converts tiles for itself.
         make = functools.partial(self._family.forward, alone=alone)
-        plain = self._fitting(make, "decode" if alone else "forward", shapes, self.forward_tiles)
+        # A step's tiles may not follow its keys, since a page table's width depends on the batch.
+        name, lengths = ("decode", None) if alone else ("forward", (problem.queries, problem.keys))
+        plain = self._fitting(make, name, shapes, self.forward_tiles, lengths)  # type: ignore[arg-type]
         if not is_decoding:
             return plain
         decoding = decode.Decode(**vars(plain), reproducible=self.reproducible)
         if not decoding.is_worthwhile(problem):
-            return plain
+            if self.forward_tiles or problem.keys > plain.tiles.keys:
+                return plain
+            # One tile of keys needs one stage, which leaves SMEM for more resident blocks.
+            return dataclasses.replace(plain, tiles=plain.tiles._replace(stages=1))
         return narrow_decode.in_place_of(decoding, rows, keeps_tiles=bool(self.forward_tiles))
 
     def _backward_kernels(
@@ -184,7 +189,8 @@ class Kernels:
         fused = not (self.reproducible or backward.by_query(problem, wanted))
         shapes = self._shapes(problem, problem.queries, _BACKWARD_FEATURES)
         make = functools.partial(self._family.key_gradients, fused=fused)
-        keys = self._fitting(make, "backward", shapes, self.backward_tiles)
+        lengths = problem.queries, problem.keys
+        keys = self._fitting(make, "backward", shapes, self.backward_tiles, lengths)
         if keys.fused:
             return keys, None
         return keys, self._fitting(self._family.query_gradients, "backward_dq", shapes, None)
@@ -231,15 +237,20 @@ class Kernels:
         name: Pass,
         shapes: Shapes,
         given: tuple[int, int, int] | None,
+        lengths: tuple[int, int] | None = None,
     ) -> K:
-        """The kernel with the first tiles whose real allocation fits the card."""
+        """The kernel with the first tiles whose real allocation fits the card.
+
+        Tiles that would pad the `lengths` of queries and keys by much come last.
+        """
         self._family.require(name, shapes)
         size = max(shapes.features)
-        for option in (
+        options = (
             [Tiles(*given)]
             if given
             else self.tile_options(name, size * shapes.parts, shapes.is_plain)
-        ):
+        )
+        for option in by_padded_work(options, *lengths) if lengths else options:
             kernel = make(self.gpu, shapes, option)
             if kernel.persistent is None:
                 kernel = dataclasses.replace(kernel, persistent=self.persistent)

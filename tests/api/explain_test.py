@@ -41,9 +41,11 @@ class ExplainTest(parameterized.TestCase):
 
     def test_report_and_map(self):
         found = explain(is_causal=True, implementation=H100)
-        self.assertEqual(found.tile_shape, (192, 128))
-        self.assertEqual(found.draw(), "++..\n#++.\n###+")
-        self.assertContainsInOrder(["pallas", "3 x 4", "24 full, 30 partial, 18 empty"], str(found))
+        self.assertEqual(found.tile_shape, (128, 128))
+        self.assertEqual(found.draw(), "+...\n#+..\n##+.\n###+")
+        self.assertContainsInOrder(["pallas", "4 x 4", "36 full, 24 partial, 36 empty"], str(found))
+        wide = explain(384, is_causal=True, implementation=H100)
+        self.assertEqual((wide.tile_shape, wide.draw()), ((192, 128), "++.\n#++"))
         with self.assertRaisesRegex(ValueError, "head must be below 3, got 3"):
             found.draw(head=3)
 

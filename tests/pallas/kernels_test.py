@@ -153,7 +153,8 @@ class PersistentTest(parameterized.TestCase):
         np.testing.assert_array_equal(looped["output"], plain["output"])
 
     def test_three_consumers_go_from_item_to_item(self):
-        inputs = Case(600, 600, N=1, K=1, mask=lambda _: twins.causal()).inputs()
+        self.assertEqual(chosen_kernels("sm90", shapes(64, queries=650, keys=650))[0].consumers, 3)
+        inputs = Case(650, 650, N=1, K=1, mask=lambda _: twins.causal()).inputs()
         found, blocks = self.run_on_three_blocks(True, inputs)
         self.assertEqual(blocks, [3, 3])
         oracle.expect(inputs).check(found)

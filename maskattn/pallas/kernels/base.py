@@ -10,7 +10,7 @@ from typing import ClassVar, Literal, NamedTuple
 import jax.numpy as jnp
 
 from maskattn._base import compat
-from maskattn._base.arrays import Index, Shape, cdiv, divide
+from maskattn._base.arrays import Index, Shape, cdiv, divide, round_up
 from maskattn._problem.problem import Problem
 from maskattn._problem.programs import programs_in
 from maskattn._problem.sources import Source
@@ -27,9 +27,11 @@ from maskattn.pallas.parts.scheduler import Scheduler, WorkItem
 from maskattn.pallas.parts.zeroing import Live, Zeroing
 
 _MAX_STAGES = 8
+_PADDING_ALLOWED = 1.1  # What a table's better tiles are taken to gain over its next ones.
 
 type Pass = Literal["forward", "decode", "backward", "backward_dq"]
-# For head sizes up to the key: (queries, keys, stages), best first. The first that fits is taken.
+# For head sizes up to the key: (queries, keys, stages), best first. The first that fits is taken,
+# after `by_padded_work` has put back those that are too coarse for a call's lengths.
 # Float32 takes the entries of twice its head size, whose tiles have as many bytes.
 type TileTable = Mapping[Pass, Mapping[int, Sequence[tuple[int, int, int]]]]
 
@@ -54,6 +56,13 @@ class Tiles(NamedTuple):
                 f"{name} must have queries in {queries}, keys in {keys} and {stages} to "
                 f"{_MAX_STAGES} stages, got {tuple(self)}"
             )
+
+
+def by_padded_work(options: Sequence[Tiles], queries: int, keys: int) -> list[Tiles]:
+    """`options` in their order, but those last that pad QK^T clearly more than another does."""
+    work = lambda tiles: round_up(queries, tiles.queries) * round_up(keys, tiles.keys)
+    most = _PADDING_ALLOWED * min(map(work, options))
+    return sorted(options, key=lambda tiles: work(tiles) > most)
 
 
 class Shapes(NamedTuple):

@@ -40,8 +40,11 @@ LATENT_TILES = 64, 64, 2  # Q and two stages of 576 features take 216 KiB.
 
 # These leave no registers for more than a range mask.
 PLAIN_TILES: TileTable = {
-    "forward": {64: [(192, 128, 3)]},  # The softmax outlasts the products of two consumers.
-    "backward": {64: [(128, 128, 2)]},  # dK and dV leave registers for 128 queries.
+    "forward": {
+        64: [(192, 128, 3), (128, 128, 4)],  # The softmax outlasts the products of two consumers.
+        192: [(128, 128, 2), (128, 64, 2)],  # The first fits MLA's head sizes, 192 and 128.
+    },
+    "backward": {64: [(128, 128, 2), (64, 128, 3)]},  # dK and dV leave registers for 128 queries.
 }
 
 

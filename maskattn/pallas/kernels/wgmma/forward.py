@@ -39,7 +39,9 @@ class PingPong(Forward):
         return 1
 
     def scratch(self) -> Scratch:
-        staging = self.output_staging(ROWS, _STAGED_BYTES)
+        key_features, value_features = self.shapes.features
+        is_crowded = value_features <= 128 < key_features  # Half leaves room for 128 keys a tile.
+        staging = self.output_staging(ROWS, _STAGED_BYTES // 2 if is_crowded else _STAGED_BYTES)
         turn = plgpu.Barrier(num_barriers=self.consumers)
         return dataclasses.replace(super().scratch(), staging=staging, turns=turn)
 
