@@ -122,7 +122,12 @@ def compiled() -> Iterator[list[Figure]]:
     launches = len(decode.compile_step("h100").launches)
     case, six = f"h100, {decode.LONG[1]}", Target("<=", 6)
     yield [Figure("compiled", case, "launches, with the append", launches, "", six)]
-    for mix, most_launches, most_mib in (EVEN, six, None), (MIXED, six, 96), (LATENT, None, 160):
+    seven = Target("<=", 7)  # One more, to check that no slot of a pool has two owners.
+    for mix, most_launches, most_mib in (
+        (EVEN, seven, None),
+        (MIXED, seven, 96),
+        (LATENT, None, 160),
+    ):
         report, figure = compile_step(mix), functools.partial(Figure, "compiled", f"h100, {mix}")
         further = len(compile_step(mix, layers=2).launches) - len(report.launches)
         spilled = sum(kernel.spill_bytes for kernel in report.kernels)

@@ -18,8 +18,10 @@ class CompiledTest(parameterized.TestCase):
         self.assertLessEqual(len(decode.compile_step("h100").launches), 6)
 
     @pytest.mark.long
-    def test_so_does_one_over_pages(self):
-        self.assertLessEqual(len(serving.compile_step(serving.EVEN).launches), 6)
+    def test_one_over_pages_takes_one_more_to_check_their_owners_which_layers_share(self):
+        one, two = (len(serving.compile_step(serving.EVEN, n).launches) for n in (1, 2))
+        self.assertLessEqual(one, 7)
+        self.assertLessEqual(two - one, 4)  # Two writes, the decoding kernel and the combine.
 
     @parameterized.parameters((serving.MIXED, 96), (serving.LATENT, 160))
     @pytest.mark.long
