@@ -108,7 +108,7 @@ class NarrowDecode(Decode):
             dots = warp_mma.qk(load_queries() if held is None else held, keys)
             pipe.release(rows.key, n)
             softmax, weights, rescale = self.softmax_step(rows, n, pattern, dots, softmax)
-            (weights,) = self.as_factor(weights)
+            weights = weights.astype(shapes.dtype)
             values = rows.scratch.value.buffer[pipe.wait(rows.value, n, is_full=pattern is None)]
             strips = [
                 warp_mma.pv(

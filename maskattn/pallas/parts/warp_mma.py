@@ -99,7 +99,7 @@ def qk(query: jax.Array, keys: Shared) -> jax.Array:
     def product(dots: Any, q: Any, k: Any) -> Any:
         return _mma(dots, _own(dots), q, k, _own(k).T, *dtypes)
 
-    twin = lambda dots, q, k: dots + np.float32(q) @ np.float32(k).T
+    twin = lambda dots, q, k: dots + q.astype(np.float32) @ k.astype(np.float32).T
     dots = plgpu.layout_cast(jnp.zeros((QUERIES, keys.shape[0]), jnp.float32), SCORES)
     for first in range(0, keys.shape[1], width):
         strip = keys.cut(1, first, width)
@@ -120,7 +120,7 @@ def pv(sums: jax.Array, weights: jax.Array, values: Shared, vector: int) -> jax.
         return _mma(sums, order, p, v, _own(v), *dtypes)
 
     def twin(sums: np.ndarray, p: np.ndarray, v: np.ndarray) -> np.ndarray:
-        p, v = (_by_warp(np.float32(x)).reshape(WARPS, len(x), -1) for x in (p, v.T))
+        p, v = (_by_warp(x.astype(np.float32)).reshape(WARPS, len(x), -1) for x in (p, v.T))
         return sums + (p @ v.mT).reshape(sums.shape)
 
     for first in range(0, values.shape[0], KEYS):
