@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import maskattn
-from benchmarks import cases, offline, peers, sass
+from benchmarks import atomics, cases, offline, peers, residency, sass
 from benchmarks.cases import Case
 from benchmarks.figures import Figure, Target
 from maskattn import masks
@@ -22,6 +22,8 @@ _SCRATCH_MIB = Target("<=", 256)
 _RATIOS = {"h100": (1.0, 0.65), "a100": (1.0, 1.0)}
 _CARDS = "a100", "l4", "b200", "rtx5090"
 TCGEN05_A_SCORE = {"forward": 3.6, "backward": 10}  # Instructions, at most.
+# The cards of the `mma` family, each with the most barriers for 32 scores, if that is a target.
+MMA_BARRIERS = {"a100": Target("<=", 13), "l4": None, "rtx5090": None}
 
 
 def ours(target: str, **options: Any) -> peers.JaxPeer:
@@ -57,6 +59,26 @@ def main_cards() -> Iterator[list[Figure]]:
     for target, size in cards:
         case = Case.standard("causal", head_size=size)
         yield _health(target, case) + _beside_tokamax(target, case)
+    yield from map(mma_backward, MMA_BARRIERS)
+
+
+def mma_backward(target: str) -> list[Figure]:
+    """What the `mma` family's backward kernel waits for, at head size 128."""
+    case = Case.standard("causal", head_size=128)
+    (kernel,) = by_pass(gradient(target, case))["backward"]
+    x, loop = case.abstract(), full_tile_loop(kernel)
+    arguments = ours(target).both_passes, x, x, x, case.mask(), x
+    sectors = max(offline.run(target, atomics.sectors_an_atomic, target, *arguments))
+    figure = functools.partial(Figure, "compiled", f"{target}, backward, {case}")
+    warps = residency.compiled_warps(target, kernel)
+    room = f"{kernel.shared_memory_bytes} B of shared memory, {kernel.registers} registers"
+    return [
+        figure("resident warps", warps, target=Target(">=", 8), note=room),
+        figure("barriers for 32 scores", loop.barriers_for_32_scores, target=MMA_BARRIERS[target]),
+        figure("sectors an atomic", sectors, target=Target("<=", 4)),
+        figure("ldmatrix a score", loop.opcodes["LDSM"] / loop.exponentials),
+        figure("spills", kernel.spill_bytes, "B", _ZERO),
+    ]
 
 
 def other_cards() -> Iterator[list[Figure]]:
@@ -78,7 +100,8 @@ def _health(target: str, case: Case, reproducible: bool = False) -> list[Figure]
         most = Target("<=", TCGEN05_A_SCORE[name]) if is_tcgen05 else None
         loops = " + ".join(f"{full_tile_loop(kernel).per_exp:.2f}" for kernel in kernels)
         note = f"{', '.join(str(kernel.registers) for kernel in kernels)} registers"
-        note += f"; {loops}" * (len(kernels) > 1)
+        warps = ", ".join(str(residency.compiled_warps(target, kernel)) for kernel in kernels)
+        note += f"; {warps} resident warps" + f"; {loops}" * (len(kernels) > 1)
         figures += [
             figure(f"{name} instructions a score", per_score(kernels), target=most, note=note),
             figure(f"{name} spills", sum(k.spill_bytes for k in kernels), "B", spills),

@@ -22,7 +22,7 @@ _DUMP = re.compile(
 # Its first ten integers are the grid, the cluster, the block, and the bytes of shared memory.
 _LAUNCH = re.compile(
     r"call \w+ @mosaic_gpu_(?:launch_kernel|build_kernel_spec)\(ptr [^,]+"
-    r"(?:, i32 [^,]+){9}, i32 (\d+)"
+    r"(?:, i32 [^,]+){6}, i32 (?P<threads>\d+)(?:, i32 [^,]+){2}, i32 (?P<shared>\d+)"
 )
 _LABEL = re.compile(r"\.L_x_\d+")
 _LINE = re.compile(
@@ -65,6 +65,11 @@ class Loop:
         """The same along `shortest_path`. Compare it with its like only, never with `per_exp`."""
         return self.shortest_path.total() / self.shortest_path[_EXP]
 
+    @property
+    def barriers_for_32_scores(self) -> float:
+        """`bar.sync`s for 32 scores of a thread, which is a step of FlashAttention-2's backward."""
+        return 32 * self.opcodes["BAR"] / self.exponentials
+
     def describe(self) -> str:
         mix = " ".join(f"{opcode}={count}" for opcode, count in self.opcodes.most_common(12))
         return (
@@ -80,9 +85,11 @@ class Kernel:
     Attributes:
       name: The kernel's name, without the suffix that Mosaic adds.
       arch: What ptxas compiled for, such as "sm_90a".
+      threads: Threads a block.
       registers: Registers a thread at launch, before any `set_max_registers`.
       spill_bytes: Bytes of spill stores.
       shared_memory_bytes: Dynamic shared memory a block, barriers included.
+      static_shared_bytes: Static shared memory a block, of which Mosaic's kernels have a byte.
       warnings: ptxas' warnings and performance notes. Serialised `wgmma` and an ignored
         `setmaxnreg` are among them, and both cost dearly.
       sass: The disassembly.
@@ -90,9 +97,11 @@ class Kernel:
 
     name: str
     arch: str
+    threads: int
     registers: int
     spill_bytes: int
     shared_memory_bytes: int
+    static_shared_bytes: int
     warnings: tuple[str, ...]
     sass: str = dataclasses.field(repr=False)
 
@@ -128,17 +137,19 @@ def parse_kernels(dump: str) -> tuple[Kernel, ...]:
 
 
 def _parse_kernel(ptxas: str, sass: str, host: str) -> Kernel:
-    def field(pattern: str | re.Pattern[str], text: str = ptxas) -> str:
+    def field(pattern: str | re.Pattern[str], text: str = ptxas, group: int | str = 1) -> str:
         if match := re.search(pattern, text):
-            return match[1]
+            return match[group]
         raise ValueError(f"The compiler's output has changed: no {pattern!r} in\n{text[-2000:]}")
 
     return Kernel(
         name=field(r"entry function '([^']+)'").removesuffix("_mosaic_gpu_kernel"),
         arch=field(r"entry function '[^']+' for '(\w+)'"),
+        threads=int(field(_LAUNCH, host, "threads")),
         registers=int(field(r"Used (\d+) registers")),
         spill_bytes=int(field(r"(\d+) bytes spill stores")),
-        shared_memory_bytes=int(field(_LAUNCH, host)),
+        shared_memory_bytes=int(field(_LAUNCH, host, "shared")),
+        static_shared_bytes=sum(map(int, re.findall(r"(\d+) bytes smem", ptxas))),
         warnings=tuple(re.findall(r"ptxas .*(?:warning\s*:|Performance Loss|\(C7\d+\)).*", ptxas)),
         sass=sass.strip("\n"),
     )

@@ -57,15 +57,18 @@ class SassTest(absltest.TestCase):
                 "ptxas info    : 0 bytes gmem\n"
                 f"ptxas info    : Compiling entry function '{name}' for 'sm_90a'\n"
                 f"    8 bytes stack frame, {spilled} bytes spill stores, 4 bytes spill loads\n"
-                "ptxas info    : Used 168 registers, used 2 barriers\n\n"
+                "ptxas info    : Used 168 registers, used 2 barriers, 1 bytes smem\n\n"
                 "\t.target\tsm_90a\n\n; ModuleID = 'LLVMDialectModule'\n"
-                f"  call void @mosaic_gpu_build_kernel_spec(ptr %0{', i32 1' * 9}, i32 512)\n"
+                f"  call void @mosaic_gpu_build_kernel_spec(ptr %0{', i32 1' * 6}, "
+                "i32 384, i32 1, i32 1, i32 512)\n"
             )
 
         warning = "ptxas info    : (C7510) Potential Performance Loss: wgmma are serialized"
         first, second = sass.parse_kernels(f"{dump('first', 0)}{warning}\n{dump('second', 152)}")
         self.assertEqual((first.name, first.spill_bytes, first.warnings), ("first", 0, ()))
         self.assertEqual((second.spill_bytes, second.warnings), (152, (warning,)))
+        sizes = first.threads, first.shared_memory_bytes, first.static_shared_bytes
+        self.assertEqual(sizes, (384, 512, 1))
 
 
 class WorkerTest(absltest.TestCase):

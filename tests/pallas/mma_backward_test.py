@@ -6,7 +6,9 @@ import jax
 import numpy as np
 import pytest
 from absl.testing import absltest, parameterized
+from jax.experimental.mosaic import gpu as mgpu
 
+from benchmarks import atomics, machine_code, offline
 from maskattn._api import call
 from maskattn._api.options import Options, Stored
 from maskattn._problem.problem import Wanted
@@ -73,6 +75,19 @@ class LayoutTest(parameterized.TestCase):
     @pytest.mark.long
     def test_the_others(self, name):
         self.check(name)
+
+
+class MachineCodeTest(parameterized.TestCase):
+    def test_an_atomic_in_the_accumulators_own_layout_would_touch_8_sectors(self):
+        self.assertEqual(atomics.sectors(mgpu.WGMMA_LAYOUT, (2048, 1)), 8)
+
+    @parameterized.parameters(*machine_code.MMA_BARRIERS)
+    @pytest.mark.long
+    def test_warps_barriers_sectors_and_spills_meet_their_targets(self, target):
+        offline.skip_unless_available()
+        figures = [x for x in machine_code.mma_backward(target) if x.target is not None]
+        self.assertLen(figures, 4 if target == "a100" else 3)
+        self.assertEmpty([x.describe() for x in figures if not x.met])
 
 
 if __name__ == "__main__":

@@ -41,9 +41,9 @@ def shared_bytes(scratch: object) -> int:
     return total + barriers + address
 
 
-def blocks_in_smem(gpu: Gpu, scratch: object) -> int:
-    """How many blocks with this scratch a multiprocessor's shared memory holds."""
-    block = round_up(shared_bytes(scratch) + _DRIVER_BYTES, _ALLOCATION_BYTES)
+def blocks_in_smem(gpu: Gpu, block_bytes: int) -> int:
+    """How many blocks a multiprocessor's shared memory holds, each of so many `shared_bytes`."""
+    block = round_up(block_bytes + _DRIVER_BYTES, _ALLOCATION_BYTES)
     return (gpu.shared_bytes + _DRIVER_BYTES) // block
 
 

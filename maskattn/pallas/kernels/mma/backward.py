@@ -46,7 +46,8 @@ class MmaKeyGradients(KeyGradients):
         options = [self, dataclasses.replace(self, stages_statistics=False)]
         if self.tiles.stages == 1:  # With more, a load that starts late still has a whole step.
             options.insert(0, dataclasses.replace(self, overlays_d_dots=False))
-        return max(options, key=lambda x: min(launch.blocks_in_smem(x.gpu, x.scratch()), _BLOCKS))
+        blocks = lambda x: launch.blocks_in_smem(x.gpu, launch.shared_bytes(x.scratch()))
+        return max(options, key=lambda x: min(blocks(x), _BLOCKS))  # The first of the best.
 
     @property
     def slices(self) -> int:
