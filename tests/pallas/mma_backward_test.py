@@ -37,6 +37,7 @@ _TERMS = _PADDED.but(
 LAYOUTS = dict(
     a100=(A100, _PADDED, None, ("apart", True, 2)),
     l4=(L4, _PADDED, None, ("query", False, 1)),
+    l4_64=(L4, Case(150, 150, mask=lambda _: twins.causal()), None, ("query", False, 1)),
     a100_terms=(A100, _TERMS, None, ("apart", True, 2)),
     a100_float32=(A100, _PADDED.but(Dk=64, dtype=F32), None, ("query", True, 2)),
     rtx5090_clipped=(RTX5090, _PADDED.but(Dk=120), None, ("query", False, 1)),

@@ -2,7 +2,7 @@
 
 Its tiles have keys for rows. When it is `fused`, it also adds up dQ, atomically and in float32,
 which makes five products a tile in place of seven. The order of that sum differs from run to run.
-A family brings the products, and the way out for the results.
+A family brings the main loop, and the way out for the results.
 """
 
 from __future__ import annotations
@@ -26,10 +26,10 @@ from maskattn._problem.ranges import Range
 from maskattn._problem.schedule import RowSchedule
 from maskattn._problem.scoring import Scoring
 from maskattn.pallas.kernels.base import Kernel, stream
-from maskattn.pallas.kernels.gradients import Derivative, Factors, Terms, TileGradients
+from maskattn.pallas.kernels.gradients import Derivative, Factors, Terms
 from maskattn.pallas.parts import pairs
 from maskattn.pallas.parts.global_memory import Copy, Tensor
-from maskattn.pallas.parts.operands import Operands, each_step
+from maskattn.pallas.parts.operands import Operands
 from maskattn.pallas.parts.pipeline import Pipe, Stages, Stream, Work
 from maskattn.pallas.parts.registers import (
     ROWS,
@@ -321,43 +321,6 @@ class KeyGradients(Kernel[Inputs, Results, Scratch]):
         else:
             ref = me.statistics.at[(*tile.owner, block, queries)]
         return spread(1, load_along(1, ref, self.layout), me.own.shape, self.layout)
-
-
-@dataclasses.dataclass(frozen=True)
-class KeyGradientsInRegisters(KeyGradients):
-    """A family brings the products that follow the scores."""
-
-    @abc.abstractmethod
-    def products(
-        self,
-        me: Consumer,
-        n: Index,
-        tile: RegisterTile,
-        found: TileGradients,
-        queries: Factors,
-        sums: Sums,
-    ) -> tuple[jax.Array, jax.Array]:
-        """Adds a step to dK, dV and any dQ, and releases it. `tile` is that of all consumers."""
-
-    def main_loop(self, me: Consumer, terms: Terms) -> Sums:
-        own, scratch, pipe = me.own, me.scratch, me.pipe
-
-        def step(n: jax.Array, pattern: Pattern | None, sums: Sums) -> Sums:
-            whole, slot = me.whole(n), pipe.wait(me.d_output, n)
-            is_fixed = scratch.d_output.count == 1  # Its addresses are then those of every step.
-            cotangents = scratch.d_output.buffer[opaque_zero(n) if is_fixed else slot]
-            derivative = self.derivative(me, n, whole, pattern, sums.terms)
-            queries = Factors(scratch.query.buffer[pipe.slot(me.query, n)], cotangents)
-            found = derivative.in_registers(
-                self, me.keys(n), queries.cut(own.start[1], own.shape[1])
-            )
-            pairs.release(pipe, me.pairs, n)
-            return Sums(*self.products(me, n, whole, found, queries, sums), found.sums)
-
-        d_key, d_value = (zeros((own.shape[0], n // self.parts)) for n in self.shapes.features)
-        sums = each_step(me.steps, me.pattern, step, Sums(d_key, d_value, terms))
-        pipe.release_resident()
-        return sums
 
 
 def own_part(block: Shared, own: RegisterTile) -> Shared:

@@ -1,4 +1,4 @@
-"""The products of sm90's backward pass that follow a tile's scores.
+"""The main loop of sm90's dK/dV kernel.
 
 Each of two consumers has half of the keys. dQ contracts over all of them, so the consumers exchange
 their parts of dS through shared memory, and each then works out half of dQ. At large head sizes
@@ -22,10 +22,13 @@ import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from maskattn._base.arrays import Index, divisors
-from maskattn.pallas.kernels.dkv import Consumer, KeyGradientsInRegisters, Scratch, Sums, own_part
+from maskattn._problem.patterns import Pattern
+from maskattn.pallas.kernels.dkv import Consumer, KeyGradients, Scratch, Sums, own_part
 from maskattn.pallas.kernels.gradients import Factors, Terms, TileGradients
+from maskattn.pallas.parts import pairs
 from maskattn.pallas.parts.matmul import Accumulator, Factor
-from maskattn.pallas.parts.registers import ROWS, RegisterTile
+from maskattn.pallas.parts.operands import each_step
+from maskattn.pallas.parts.registers import ROWS, RegisterTile, zeros
 from maskattn.pallas.parts.shared_memory import WIDEST, Buffer, opaque_zero
 
 _STAGED_FEATURES = 64  # Of dQ at a time.
@@ -35,7 +38,7 @@ type _Pair = tuple[jax.Array, jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
-class WgmmaKeyGradients(KeyGradientsInRegisters):
+class WgmmaKeyGradients(KeyGradients):
     streams_pairs = True
 
     @property
@@ -79,13 +82,30 @@ class WgmmaKeyGradients(KeyGradientsInRegisters):
                 tile, start=(tile.start[0] + self._unhoisted(n), tile.start[1])
             )
 
-        return super().main_loop(me._replace(whole=whole), terms)
+        own, scratch, pipe = me.own, me.scratch, me.pipe
+
+        def step(n: jax.Array, pattern: Pattern | None, sums: Sums) -> Sums:
+            tile, slot = whole(n), pipe.wait(me.d_output, n)
+            is_fixed = scratch.d_output.count == 1  # Its addresses are then those of every step.
+            cotangents = scratch.d_output.buffer[opaque_zero(n) if is_fixed else slot]
+            derivative = self.derivative(me, n, tile, pattern, sums.terms)
+            queries = Factors(scratch.query.buffer[pipe.slot(me.query, n)], cotangents)
+            found = derivative.in_registers(
+                self, me.keys(n), queries.cut(own.start[1], own.shape[1])
+            )
+            pairs.release(pipe, me.pairs, n)
+            return Sums(*self._products(me, n, tile, found, queries, sums), found.sums)
+
+        d_key, d_value = (zeros((own.shape[0], n // self.parts)) for n in self.shapes.features)
+        sums = each_step(me.steps, me.pattern, step, Sums(d_key, d_value, terms))
+        pipe.release_resident()
+        return sums
 
     def _unhoisted(self, n: Index) -> Index:
         """0. With 128 queries, registers are short, so what uses it is recomputed each step."""
         return opaque_zero(n) if self.tiles.queries > ROWS else 0
 
-    def products(
+    def _products(
         self,
         me: Consumer,
         n: Index,
@@ -94,6 +114,7 @@ class WgmmaKeyGradients(KeyGradientsInRegisters):
         queries: Factors,
         sums: Sums,
     ) -> _Pair:
+        """Adds a step to dK, dV and any dQ, and releases it. `tile` is that of all consumers."""
         # Steps use two copies in turn, so one consumer can be a step ahead of the other.
         scratch, own, copy = me.scratch, me.own, me.pipe.parity(n)
         for buffer, x in (scratch.weights, found.weights), (scratch.d_dots, found.d_dots):
