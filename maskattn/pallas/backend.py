@@ -120,8 +120,9 @@ class Kernels:
 
     def backward(self, problem: Problem, cotangent: Cotangent, wanted: Wanted) -> Gradients:
         types = wanted.types(problem, cotangent.batch)
-        for axis, size in enumerate(cotangent.batch):  # An item owns its tile of each gradient.
-            if any(x.shape[axis] != size for x in (types.query, types.key, types.value)):
+        for axis, size in enumerate(cotangent.batch):
+            # Entries that share K or V add to its gradient atomically, in an order that varies.
+            if self.reproducible and any(x.shape[axis] != size for x in (types.key, types.value)):
                 return pieces.ByEntry(self, axis).backward(problem, cotangent, wanted)
         keys, queries = self.backward_kernels(problem, wanted)
         return backward.run(keys, queries, problem, cotangent, wanted, self.reproducible)

@@ -23,6 +23,7 @@ from maskattn.pallas.parts.global_memory import Tensor
 from maskattn.pallas.parts.operands import Operands
 from maskattn.pallas.parts.registers import Operand
 from maskattn.pallas.parts.scheduler import Balance, Scheduler
+from maskattn.pallas.parts.shared_memory import Buffer
 from maskattn.pallas.parts.zeroing import LiveFlags
 
 # A key head's query heads are spread over items until there are this many a multiprocessor, ...
@@ -44,14 +45,14 @@ def run(
     wanted: Wanted,
     reproducible: bool,
 ) -> Gradients:
-    """`queries` is None if `keys` is fused. No two batch entries share a gradient of Q, K or V."""
+    """`queries` is None if `keys` is fused. Batch entries that share K or V add atomically."""
     grid, types = problem.grid(*keys.tiles[:2]), wanted.types(problem, cotangent.batch)
     owners, elsewhere = (*cotangent.batch, problem.heads), by_query(problem, wanted)
     tables = {n: x for n, x in types.terms.items() if wanted.axes(problem).terms[n] == TABLE}
     terms = {n: x.shape for n, x in types.terms.items() if n not in (*elsewhere, *tables)}
     before, fold = _preprocess(keys, problem, cotangent), _fold(keys, problem, owners, terms, grid)
     inputs = _inputs(keys, problem, cotangent, before.statistics, grid, fold)
-    results = _results(keys, problem, owners, terms, grid, fold)
+    results = _results(keys, problem, owners, types, terms, grid, fold)
     # With a row for each key, no two pairs add to one address, and so their order does not matter.
     room = lambda x: (*owners, grid.padded[1], x.shape[-1]) if reproducible else x.shape
     zeros = {n: jnp.zeros(room(x), jnp.float32) for n, x in tables.items()}
@@ -79,7 +80,7 @@ def run(
         d_query, more = queries(problem, cotangent, before.statistics, elsewhere)
         sums |= more
     found = Gradients(
-        d_query,
+        sum_to(d_query.astype(jnp.float32), types.query.shape),
         by_key_head(results.d_key, types.key),
         by_key_head(results.d_value, types.value),
         {n: sum_to(x, types.terms[n].shape) for n, x in sums.items()},
@@ -156,19 +157,25 @@ def _results(
     kernel: KeyGradients,
     problem: Problem,
     owners: Shape,
+    types: Gradients,
     terms: dict[int, Shape],
     grid: Grid,
     fold: int,
 ) -> Results:
     gpu, shapes, (*batch, heads) = kernel.gpu, kernel.shapes, owners
-    dtype = shapes.dtype if fold == problem.group else jnp.dtype(jnp.float32)
+    is_shared = lambda like: like.shape[:-3] != (*batch,)
+    is_whole = fold == problem.group and not is_shared(types.key) and not is_shared(types.value)
+    dtype = shapes.dtype if is_whole else jnp.dtype(jnp.float32)
+
+    def room(like: jax.Array, features: int, buffer: Buffer | None) -> Tensor:
+        shape = *like.shape[:-2], heads // fold, like.shape[-1]
+        result = Tensor.result(gpu, shape, dtype, grid.key_tile, features, buffer)
+        return result.accumulating() if is_shared(like) else result
+
     staging: Sequence = kernel.staging(kernel.scratch(), dtype) or (None, None)
-    d_key, d_value = (
-        Tensor.result(
-            gpu, (*batch, problem.keys, heads // fold, real), dtype, grid.key_tile, padded, buffer
-        )
-        for real, padded, buffer in zip(problem.head_sizes, shapes.features, staging, strict=True)
-    )
+    d_key, d_value = map(room, (types.key, types.value), shapes.features, staging)
+    if d_key.accumulates and d_value.accumulates:  # XLA would merge their zeros, and log a warning.
+        d_key, d_value = lax.optimization_barrier((d_key, d_value))
     pairs = {
         n: Operand(jnp.zeros((*shape[:-2], *grid.padded[::-1]), jnp.float32), (0, 1))
         for n, shape in terms.items()

@@ -35,6 +35,7 @@ class Tensor:
 
     data: Ref
     shape: Shape = static()
+    accumulates: bool = static(default=False)  # Whether every store adds atomically.
 
     @staticmethod
     def of(
@@ -64,6 +65,10 @@ class Tensor:
             tokens = (math.prod(outer), length) if gpu.has_tma else (math.prod(outer) * length,)
             folded = *tokens, heads * features
         return Tensor(jax.ShapeDtypeStruct(folded, dtype), (*outer, length, heads, features))
+
+    def accumulating(self) -> Tensor:
+        """The same room, zeroed, for a result to which several work items add."""
+        return Tensor(jnp.zeros(self.data.shape, self.data.dtype), self.shape, accumulates=True)
 
     def unpadded(self, length: int, features: int) -> jax.Array:
         return self.data.reshape(self.shape)[..., :length, :, :features]
@@ -107,9 +112,10 @@ class Tensor:
         add: bool = False,
     ) -> None:
         """Writes a tile, in whole lines if it can go by way of `staging`, or adds it atomically."""
-        x = x.astype(self.data.dtype)
+        x, add = x.astype(self.data.dtype), add or self.accumulates
         if staging is None:
-            compat.store_scattered(self.window(at, head, feature, x.shape), x)
+            write = compat.add_scattered if add else compat.store_scattered
+            write(self.window(at, head, feature, x.shape), x)
         elif len(self.data.shape) == 2:  # There is no TMA.
             staging.store(x)
             lines = plgpu.Layout.SMEM_GMEM_COPY(x.shape, x.dtype, swizzle=staging.buffer.swizzle)
