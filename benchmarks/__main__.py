@@ -52,7 +52,7 @@ _CPU_LIMITS = Limits(total=600)
 _JOB_BYTES = 4 * 2**30  # A waiting case holds a third of this. The rest is for the one being timed.
 _BASES = {
     "GPU time": "the device's busy time in a profile, schedule included",
-    "GPU wall time": "the least wall-clock time of a call, launch included, as profiling failed",
+    "GPU wall time": "the least wall-clock time of a call, launch included",
     "CPU time": "the least wall-clock time of rounds in which the calls take turns",
     "compiled": "read from the compiler's output for that GPU; not run, and not a time",
     "interpreted": "counted while the kernel ran in the interpreter; not a time",
@@ -84,14 +84,12 @@ class Part(NamedTuple):
       needs: "gpu" and "cpu" are for parts that time that device.
       jobs: By the name of their case, the most telling first.
       by_default: Whether it runs when no part is named.
-      conclude: Gives the figures that follow from those of all cases.
     """
 
     help: str
     needs: Literal["gpu", "cpu", "compiler", None]
     jobs: Callable[[Machine], Mapping[str, Job]]
     by_default: bool = True
-    conclude: Callable[[Machine, list[Figure]], list[Figure]] = lambda machine, figures: []
 
 
 def _speed(m: Machine) -> dict[str, Job]:
@@ -116,16 +114,10 @@ def _guard_time(m: Machine) -> dict[str, Job]:
     return {str(c): functools.partial(guard.times, m.clock, c, m.config) for c in guard.CASES}
 
 
-def _sweeps(m: Machine) -> list[sweep.Sweep]:
-    entries = itertools.product(m.flags.passes, m.flags.head_sizes)
-    return [sweep.Sweep(m.clock, m.config, str(m.device.arch), *entry) for entry in entries]
-
-
-def _tile_choices(m: Machine) -> dict[str, Job]:
+def _sweeps(m: Machine) -> dict[str, Job]:
     return {
-        f"{one}, tiles {choice}": functools.partial(one.time, choice)
-        for one in _sweeps(m)
-        for choice in sweep.CHOICES[one.name]
+        f"{name}, head size {size}": functools.partial(sweep.tune, m.config, name, size)
+        for name, size in itertools.product(m.flags.passes, m.flags.head_sizes)
     }
 
 
@@ -190,13 +182,7 @@ PARTS = {
         lambda _: {"other cards": machine_code.other_cards},
         by_default=False,
     ),
-    "sweep": Part(
-        "entries for the tile table",
-        "gpu",
-        _tile_choices,
-        by_default=False,
-        conclude=lambda m, figures: [f for one in _sweeps(m) for f in one.entry(figures)],
-    ),
+    "sweep": Part("maskattn.autotune for each tile table entry", "gpu", _sweeps, by_default=False),
 }
 
 
@@ -225,6 +211,7 @@ class Record:
         self.incomplete: dict[str, str] = {}
         self.title = ", ".join(f"{name} {value}" for name, value in self.environment.items())
         self._heading: tuple[str, ...] = ()
+        self._save()
 
     def add(self, part: str, new: Sequence[Figure]) -> None:
         for figure in new:
@@ -304,8 +291,6 @@ def _run_together(
         elif event.verdict != "done":
             record.stop(f"{name}: {case}", f"FAILED, {event.verdict}: {event.detail}", event.log)
             passed = False
-    for name, part in parts.items():
-        record.add(name, part.conclude(machine, record.figures))
     return passed
 
 
@@ -336,7 +321,7 @@ def _parser() -> argparse.ArgumentParser:
         choices=("tcgen05", "wgmma", "mma"),
         help="the kernels to time, in place of the card's",
     )
-    sizes, passes = cases.HEAD_SIZES, tuple(sweep.CHOICES)
+    sizes, passes = cases.HEAD_SIZES, sweep.PASSES
     add("--head-sizes", nargs="+", type=int, choices=sizes, default=sizes, help="speed, sweep")
     add("--passes", nargs="+", choices=passes, default=passes, help="sweep")
     return parser

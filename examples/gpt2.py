@@ -4,13 +4,15 @@
     python examples/gpt2.py
 
 The prompts are padded on the left, so under the causal mask every padding row is empty. The model
-runs on "xla" in full float32, and then twice through the GPU kernel: with Flax's default dtypes,
-which are float32, and with half-precision attention. Without a GPU that is the H100's kernel,
-interpreted.
+runs on "xla" in full float32, and then twice in layers that name no implementation, and so take the
+GPU kernel once it has passed its first-use check: with Flax's default dtypes, which are float32,
+and with half-precision attention. Without a GPU that is the H100's kernel, interpreted.
 """
 
 import argparse
+import os
 import sys
+import warnings
 from typing import Any
 
 import jax
@@ -38,6 +40,8 @@ PROMPTS = (
 )
 FLOAT32_TOLERANCE = 1e-3  # The logits are near -100, where one float32 step is 8e-6.
 KERNEL_TOLERANCE = 0.05  # Its float32 products have 14 bits.
+# A GPU would otherwise multiply float32 with 10 bits of mantissa in the dense layers.
+HIGHEST = jax.lax.Precision.HIGHEST
 
 
 class Block(nnx.Module):
@@ -48,8 +52,8 @@ class Block(nnx.Module):
             config.n_head, width, decode=False, rngs=rngs, **attention
         )
         self.ln_2 = nnx.LayerNorm(width, epsilon=epsilon, rngs=rngs)
-        self.c_fc = nnx.Linear(width, 4 * width, rngs=rngs)
-        self.c_proj = nnx.Linear(4 * width, width, rngs=rngs)
+        self.c_fc = nnx.Linear(width, 4 * width, precision=HIGHEST, rngs=rngs)
+        self.c_proj = nnx.Linear(4 * width, width, precision=HIGHEST, rngs=rngs)
 
     def __call__(self, x: jax.Array, valid: jax.Array) -> jax.Array:
         x += self.attn(self.ln_1(x), is_causal=True, valid=valid)
@@ -67,7 +71,7 @@ class GPT2(nnx.Module):
         x = self.wte(tokens) + self.wpe(jnp.cumsum(valid, -1) - valid)
         for block in self.h:
             x = block(x, valid)
-        return self.wte.attend(self.ln_f(x))
+        return jnp.dot(self.ln_f(x), self.wte.embedding[...].T, precision=HIGHEST)
 
 
 def load_parameters(config: Any) -> dict[str, Any]:
@@ -127,8 +131,8 @@ def main() -> int:
     parser.add_argument("prompts", nargs="*", default=PROMPTS)
     parser.add_argument("--half", choices=("float16", "bfloat16"), default="float16")
     args = parser.parse_args()
-    # A GPU would otherwise multiply float32 with 10 bits of mantissa in the dense layers.
-    jax.config.update("jax_default_matmul_precision", "highest")
+    # A fallback to "xla" would agree with transformers too, and prove nothing of the kernel.
+    warnings.filterwarnings("error", "maskattn falls back")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
 
@@ -148,17 +152,17 @@ def main() -> int:
     def error(logits: np.ndarray) -> float:
         return float(np.abs(logits - expected)[real].max())
 
-    on_gpu = jax.default_backend() == "gpu"
-    kernel = maskattn.Pallas() if on_gpu else maskattn.Pallas(arch="sm90", interpret=True)
-    kernel_name = "the GPU kernel" if on_gpu else "the sm90 kernel, interpreted"
-    on_kernel = dict(implementation=kernel, precision="default")
+    kernel_name = "the GPU kernel"
+    if jax.default_backend() != "gpu":
+        arch = os.environ.setdefault("MASKATTN_INTERPRET", "sm90")
+        kernel_name = f"the {arch} kernel, interpreted"
     runs = (
-        ('float32 on "xla"', dict(implementation="xla"), FLOAT32_TOLERANCE),
-        (f"Flax's default dtypes on {kernel_name}", on_kernel, KERNEL_TOLERANCE),
+        ('float32 on "xla"', dict(implementation="xla", precision=HIGHEST), FLOAT32_TOLERANCE),
+        (f"Flax's default dtypes on {kernel_name}", {}, KERNEL_TOLERANCE),
         # Half-precision error is what `transformers` itself has in that dtype.
         (
             f"{args.half} on {kernel_name}",
-            dict(on_kernel, dtype=jnp.dtype(args.half)),
+            dict(dtype=jnp.dtype(args.half)),
             error(their_logits(batch, args.half)),
         ),
     )

@@ -5,6 +5,7 @@ import typing as _typing
 
 from maskattn import masks, scores
 from maskattn._api.attention import dot_product_attention
+from maskattn._api.autotune import autotune
 from maskattn._api.explain import explain
 from maskattn._api.merge import merge_attention
 from maskattn._api.ring import ring_attention
@@ -19,6 +20,7 @@ __all__ = [
     "MultiHeadAttention",
     "Pallas",
     "append_to_pages",
+    "autotune",
     "dot_product_attention",
     "explain",
     "flax_attention_fn",

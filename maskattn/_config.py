@@ -54,3 +54,10 @@ class Pallas:
                 raise ValueError(f"Pallas' {name} must be (queries, keys, stages), got {tiles!r}")
             tiles = tuple(checks.count(f"Pallas' {name}", size, low=1) for size in tiles)
             object.__setattr__(self, name, tiles)
+
+
+@dataclasses.dataclass(frozen=True)
+class OnPartOfCard(Pallas):
+    """Plans for so few multiprocessors that a small check has persistent blocks loop over items."""
+
+    multiprocessors: int = 1

@@ -2,10 +2,11 @@
 
 The checks run side by side, in a process for each head size, so that a crash or a hang is reported
 like a wrong result. Without an NVIDIA GPU the kernels are interpreted. The exit status is 1 if any
-check fails.
+check fails. The outcomes renew the record of first-use checks, which programs go by.
 """
 
 import argparse
+import collections
 import functools
 import importlib.metadata
 import os
@@ -14,39 +15,54 @@ import re
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from maskattn._api import dispatch
+from maskattn._firstuse import gate
+from maskattn._firstuse.card import Card
+from maskattn._firstuse.record import FOLDER_VARIABLE, NOT_RUN, Outcome, Record
+from maskattn._firstuse.sketch import Sketch
 from maskattn._processes import jobs
 from maskattn._processes.watchdog import Limits
-from maskattn._selfcheck.cases import CHECKS, Outcome, find_device, judge
+from maskattn._selfcheck.cases import CHECKS, find_device, judge
 from maskattn.pallas.gpu import ARCHS
+from maskattn.pallas.kinds import Kind
 
 __all__: list[str] = []  # It is a command, not a library.
 
 _HEAD_SIZES = 128, 64, 256  # Each has tiles of its own. The most used comes first.
-_TIMEOUT_S = 300.0
-_HANG_S = 20.0
+_RECORDED = "recorded"  # Stands for each first-use check that a program has asked for on this card.
+_NAMES = *CHECKS, _RECORDED
 _JOB_BYTES = 2**30  # Of the GPU's memory, most of it for the CUDA context.
 _PACKAGES = re.compile(r"maskattn|jax|jaxlib|flax|numpy|jax-cuda\d+-plugin|nvidia-cuda-nvcc.*")
-_VARIABLES = "JAX_PLATFORMS", "XLA_FLAGS", "CUDA_VISIBLE_DEVICES", dispatch.DEFAULT_VARIABLE
+_VARIABLES = (
+    *("JAX_PLATFORMS", "XLA_FLAGS", "CUDA_VISIBLE_DEVICES"),
+    *(dispatch.DEFAULT_VARIABLE, dispatch.INTERPRET_VARIABLE, FOLDER_VARIABLE),
+)
 _ROW = "| {:<16} | {:<7} | {:>9} | {:>7} | {}"
 
 
 class _Row(NamedTuple):
     check: str
     head_size: int
+    sketch: Sketch | None = None  # Of a recorded check.
+
+    def runs_tcgen05(self, arch: str) -> bool:
+        if self.sketch is not None:
+            return any(kind.family == "tcgen05" for kind in self.sketch.kinds)
+        return CHECKS[self.check].runs_tcgen05(arch, self.head_size)
 
 
 def _main(argv: Sequence[str] | None = None) -> int:
     args = _parse(argv)
     _describe_software()
     # In a process of its own, so that this one never holds the device.
-    device = jobs.call(find_device, Limits(_TIMEOUT_S), on_cpu=args.interpret is not None)
+    device = jobs.call(find_device, Limits(gate.TIMEOUT_S), on_cpu=args.interpret is not None)
     if isinstance(device, jobs.End):
         print(f"\nJAX cannot start here. {device.verdict}: {device.detail}\n\n{device.log}")
         return 1
-    interpret, arch = device.arch is None, device.arch or args.interpret or "sm90"
+    card = device.card or Card.interpreted(args.interpret or "sm90")
+    interpret, arch, record = card.is_interpreted, card.arch, Record(card)
     print(f"Device: {device.kind}" + ("" if interpret else f", {arch}"))
     if interpret:
         print(f"Kernels: those for {arch}, interpreted on the CPU. This says nothing of any GPU.")
@@ -54,60 +70,88 @@ def _main(argv: Sequence[str] | None = None) -> int:
             print("JAX does not see this machine's GPU. Install the cuda13 or cuda12 extra.")
 
     head_sizes = args.head_sizes or ([128] if interpret else _HEAD_SIZES)
-    rows = [_Row(name, size) for size in dict.fromkeys(head_sizes) for name in args.checks]
-    # The interpreter takes long over a sound kernel, and reports a deadlock by itself.
-    limits = Limits(args.timeout, args.hang_timeout or (None if interpret else _HANG_S))
+    fixed = [name for name in args.checks if name != _RECORDED]
+    rows = [_Row(name, size) for size in dict.fromkeys(head_sizes) for name in fixed]
+    if _RECORDED in args.checks:
+        rows += [_Row(_RECORDED, sketch.head_sizes[0], sketch) for sketch in record.sketches()]
+    limits = Limits(args.timeout, args.hang_timeout or gate.limits(card).hang)
     workers = args.workers or jobs.default_workers(device.memory_bytes, _JOB_BYTES)
     print(f"Running {len(rows)} checks, up to {workers} at a time.\n")
     print(_ROW.format("Check", "Result", "Head size", "Seconds", "Detail"))
     print(_ROW.format("-" * 16, "-" * 7, "-" * 9, "-" * 7, "-" * 6), flush=True)
     outcomes = {}
-    for row, outcome, seconds in _run(rows, arch, interpret, limits, workers):
-        cells = row.check, outcome.verdict, row.head_size, round(seconds), outcome.detail
+    faulty: set[Kind] = set()
+    for row, events in _run(rows, card, limits, workers):
+        outcomes[row] = outcome = gate.outcome_of(events)
+        detail = f"{row.sketch}: {outcome.detail}" if row.sketch else outcome.detail
+        cells = row.check, outcome.verdict, row.head_size, round(events[-1].seconds), detail
         print(_ROW.format(*cells), flush=True)
-        outcomes[row] = outcome
+        _renew(record, row, events, faulty)
+    print(f"\nThe record of first-use checks is in {record.folder}")
     return _conclude(outcomes, arch)
 
 
 def _run(
-    rows: Sequence[_Row], arch: str, interpret: bool, limits: Limits, workers: int
-) -> Iterator[tuple[_Row, Outcome, float]]:
-    """Each row as it ends, with its seconds. The skipped ones come last."""
-    reasons = {row: CHECKS[row.check].why_not(arch, row.head_size) for row in rows}
-    runnable = (row for row in rows if not reasons[row])
-    work = {row: functools.partial(judge, *row, arch, interpret) for row in runnable}
-    answers = {}
-    for row, event in jobs.run(work, limits, workers=workers, on_cpu=interpret):
-        if not isinstance(event, jobs.End):
-            answers[row] = event  # It counts only if the process then exits cleanly.
-        elif event.verdict == "done":
-            yield row, answers[row], event.seconds
+    rows: Sequence[_Row], card: Card, limits: Limits, workers: int
+) -> Iterator[tuple[_Row, list[Any]]]:
+    """Each row as it ends, with all that its job gave. The skipped ones come last."""
+    work: dict[_Row, jobs.Job[Any]] = {}
+    skipped = {}
+    for row in rows:
+        if row.sketch is not None:
+            work[row] = gate.job(card, row.sketch)
+        elif reason := CHECKS[row.check].why_not(card.arch, row.head_size):
+            skipped[row] = [Outcome("skipped", reason), jobs.End("done")]
         else:
-            yield row, Outcome(event.verdict, event.detail, event.log), event.seconds
-    for row, reason in reasons.items():
-        if reason:
-            yield row, Outcome("skipped", reason), 0
+            work[row] = functools.partial(judge, *row[:2], card.arch, card.is_interpreted)
+    events = collections.defaultdict(list)
+    for row, event in jobs.run(work, limits, workers=workers, environment=card.environment()):
+        events[row].append(event)
+        if isinstance(event, jobs.End):
+            yield row, events.pop(row)
+    yield from skipped.items()
+
+
+def _renew(record: Record, row: _Row, events: list[Any], faulty: set[Kind]) -> None:
+    """Writes a row's outcome for its kernels, but no pass over a fault of this same run."""
+    outcome = gate.for_the_record(events)
+    launched = [x.kinds for x in events if isinstance(x, gate.Launching)]
+    if row.sketch is not None:
+        launched = [row.sketch.kinds]
+    if outcome.verdict in ("skipped", NOT_RUN):
+        return
+    # The cases before a faulty one have passed.
+    kinds = {kind for kinds in (launched[-1:] if outcome.is_fault else launched) for kind in kinds}
+    for kind in kinds - faulty:
+        record.write(kind, outcome, row.sketch)
+    faulty |= kinds if outcome.is_fault else set()
 
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m maskattn.selfcheck", description=__doc__)
     add = parser.add_argument
-    add("checks", nargs="*", metavar="CHECK", help=f"of {', '.join(CHECKS)}; by default all")
+    add("checks", nargs="*", metavar="CHECK", help=f"of {', '.join(_NAMES)}; by default all")
     add("--head-sizes", nargs="+", type=int, metavar="N", help="64 128 256, or 128 if interpreted")
     add("--interpret", choices=ARCHS, metavar="ARCH", help="interprets that GPU's kernels: sm120")
-    add("--timeout", type=float, default=_TIMEOUT_S, help="seconds a check; %(default)g by default")
-    stall = f"seconds that a check may wait while not compiling; {_HANG_S:g} on a GPU"
+    add(
+        "--timeout",
+        type=float,
+        default=gate.TIMEOUT_S,
+        help="seconds a check; %(default)g by default",
+    )
+    stall = f"seconds that a check may wait while not compiling; {gate.HANG_S:g} on a GPU"
     add("--hang-timeout", type=float, metavar="SECONDS", help=stall)
     add("--workers", type=int, metavar="N", help="checks at a time; by default one for each core")
     args = parser.parse_args(argv)
-    if unknown := [name for name in args.checks if name not in CHECKS]:
-        parser.error(f"a check must be one of {', '.join(CHECKS)}, got {', '.join(unknown)}")
+    if unknown := [name for name in args.checks if name not in _NAMES]:
+        parser.error(f"a check must be one of {', '.join(_NAMES)}, got {', '.join(unknown)}")
     if not all(1 <= size <= max(_HEAD_SIZES) for size in args.head_sizes or ()):
         parser.error(f"--head-sizes must be from 1 to {max(_HEAD_SIZES)}, got {args.head_sizes}")
     for name in "timeout", "hang_timeout", "workers":
         if (value := getattr(args, name)) is not None and not value > 0:
             parser.error(f"--{name.replace('_', '-')} must be positive, got {value}")
-    args.checks = list(dict.fromkeys(args.checks or CHECKS))
+    args.interpret = args.interpret or dispatch.interpreted_arch()
+    args.checks = list(dict.fromkeys(args.checks or _NAMES))
     return args
 
 
@@ -140,7 +184,7 @@ def _gpus() -> list[str]:
 def _conclude(outcomes: dict[_Row, Outcome], arch: str) -> int:
     faults = {row: outcome for row, outcome in outcomes.items() if outcome.is_fault}
     passed = sum(outcome.verdict == "ok" for outcome in outcomes.values())
-    for (name, size), outcome in faults.items():
+    for (name, size, _), outcome in faults.items():
         if outcome.log:
             print(f"\nThe log of {name} at head size {size} ends:\n```\n{outcome.log}\n```")
     skipped = len(outcomes) - passed - len(faults)
@@ -149,7 +193,7 @@ def _conclude(outcomes: dict[_Row, Outcome], arch: str) -> int:
         return 0
     remedy = "reference" if any(row.check == "xla" for row in faults) else "xla"
     print("Please paste all of this into a bug report.")
-    if all(CHECKS[name].runs_tcgen05(arch, size) for name, size in faults):
+    if all(row.runs_tcgen05(arch) for row in faults):
         print(
             "Only the tcgen05 kernels failed. Meanwhile, the others are the fastest remedy:\n\n"
             '    implementation=maskattn.Pallas(family="mma")\n'

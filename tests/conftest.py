@@ -3,6 +3,7 @@
 import gc
 import itertools
 import os
+import pathlib
 import shutil
 
 import pytest
@@ -12,6 +13,10 @@ from absl import flags
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 # Test workers and their subprocesses share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# First-use checks are recorded in the checkout, and not in the user's own cache.
+os.environ.setdefault(
+    "MASKATTN_CACHE_DIR", str(pathlib.Path(__file__).parents[1] / ".pytest_cache")
+)
 if not shutil.which("nvidia-smi") and not os.path.exists("/dev/nvidiactl"):
     # The CUDA plugin is here for offline compiling only, and would print a traceback at start-up.
     os.environ.setdefault("JAX_PLATFORMS", "cpu")

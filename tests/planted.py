@@ -1,6 +1,7 @@
 """Faults for the tests of what survives them. Each is meant for a process of its own."""
 
 import atexit
+import dataclasses
 import os
 import resource
 import sys
@@ -9,9 +10,11 @@ import time
 import jax
 import numpy as np
 
+from maskattn._firstuse.gate import Launching
+from maskattn._firstuse.record import Outcome
 from maskattn._math import guard
 from maskattn._processes import jobs
-from maskattn._selfcheck import cases
+from maskattn._selfcheck import cases, sketched
 
 
 def launch_endless_program():
@@ -86,4 +89,55 @@ def judge_refusing_kernel(*args):
 
 def judge_badly(name, *_):
     dict(backward=hang, decode=crash).get(name, lambda: None)()
-    yield cases.Outcome("ok", "fine")
+    yield Outcome("ok", "fine")
+
+
+# Jobs in place of `sketched.check`, the first-use check's own.
+
+
+def check_passing(card, sketch):
+    yield Launching(sketch.kinds)
+    yield Outcome("ok", "fine")
+
+
+def _check_with(name, spoil, card, sketch):
+    """The real check, of kernels whose pass `name` has its results go through `spoil`."""
+    from maskattn.pallas.backend import Kernels
+
+    sound = getattr(Kernels, name)
+    setattr(Kernels, name, lambda *args, **kwargs: spoil(sound(*args, **kwargs)))
+    return sketched.check(card, sketch)
+
+
+def one_wrong_row(results, name="output"):
+    x = getattr(results, name)
+    return dataclasses.replace(results, **{name: x.at[..., -1, 0, :].multiply(1.5)})
+
+
+def _calling(fault):
+    def spoil(results):
+        output = results.output
+        spoilt = jax.pure_callback(lambda _: fault(), jax.typeof(output), output)
+        return dataclasses.replace(results, output=spoilt)
+
+    return spoil
+
+
+def check_wrong(card, sketch):
+    return _check_with("forward", one_wrong_row, card, sketch)
+
+
+def check_wrong_backward(card, sketch):
+    if not sketch.backward:
+        return check_passing(card, sketch)
+    return _check_with("backward", lambda x: one_wrong_row(x, "query"), card, sketch)
+
+
+def check_crashing(card, sketch):
+    return _check_with("forward", _calling(crash), card, sketch)
+
+
+def check_hanging(card, sketch):
+    """It hangs ahead of the kernel, so that the short limit need not allow for the interpreter."""
+    yield Launching(sketch.kinds)
+    hang()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import re
 from typing import TYPE_CHECKING, NamedTuple
@@ -16,7 +17,8 @@ from maskattn._backends.platforms import CudaOr, Refusal, WarnsOnCuda
 from maskattn._backends.xla import Xla
 from maskattn._base import checks, compat
 from maskattn._base.records import maybe
-from maskattn._config import Pallas
+from maskattn._config import OnPartOfCard, Pallas
+from maskattn._firstuse.card import Card
 from maskattn._problem.problem import Backend, WithTangent
 from maskattn._problem.programs import programs_in
 from maskattn._transforms import symbolic
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
     from maskattn.pallas.backend import Kernels
 
 DEFAULT_VARIABLE = "MASKATTN_IMPLEMENTATION"  # In the environment: what None stands for.
+INTERPRET_VARIABLE = "MASKATTN_INTERPRET"  # A GPU that the interpreter plays for None.
 
 _NAMES = "pallas", "cudnn", "xla", "reference"
 _DETERMINISTIC_FLAG = re.compile(
@@ -61,6 +64,7 @@ class Choice[B: Backend](NamedTuple):
     tiled: Xla | Kernels | None = None  # What is inside `backend`, and knows the tiles.
     is_fallback: bool = False
     is_interpreted: bool = False
+    card: Card | None = None  # On which the kernels must pass their first-use check, if they must.
 
 
 def choose(call: Call, implementation: object) -> Choice[WithTangent]:
@@ -90,7 +94,8 @@ def select(call: Call, implementation: object) -> Choice[Backend]:
     xla = Xla(call.precision)
     if implementation == "xla":
         return Choice("xla", reason, xla, xla)
-    if implementation is None and compat.device_arch() is None:
+    played = interpreted_arch() if implementation is None else None
+    if implementation is None and played is None and compat.device_arch() is None:
         backend = WarnsOnCuda(xla, _LOWERED_FOR_GPU)
         return Choice("xla", "the default device is not an NVIDIA GPU", backend, xla)
 
@@ -105,20 +110,45 @@ def select(call: Call, implementation: object) -> Choice[Backend]:
 
     from maskattn.pallas.gpu import UnsupportedError
 
-    config = implementation if isinstance(implementation, Pallas) else Pallas()
+    config = implementation if isinstance(implementation, Pallas) else Pallas(played, bool(played))
     try:
         kernels = _kernels(config, call)
+        if implementation is None:
+            kernels.gpu.require_suitable_jax()
     except UnsupportedError as why:
         if implementation is None:
             return Choice("xla", str(why), xla, xla, is_fallback=True)
         raise ValueError(
             f"implementation={implementation!r} cannot serve this call: {why}."
         ) from None
+    if implementation is None:
+        return _by_default(kernels, xla)
     if config.interpret:
         return Choice("pallas", reason, kernels, kernels, is_interpreted=True)
-    if implementation is None:  # Arrays that are placed on a GPU's host take "xla".
-        return Choice("pallas", "it is the fastest that fits", CudaOr(kernels, xla), kernels)
     return Choice("pallas", reason, CudaOr(kernels, Refusal(_NEEDS_GPU)), kernels)
+
+
+def _by_default(kernels: Kernels, xla: Xla) -> Choice[Backend]:
+    """The kernels behind their first-use check, unless the GPU is only described."""
+    from maskattn._firstuse.gate import Checked
+
+    gpu = kernels.gpu
+    card = Card.interpreted(gpu.arch) if gpu.interpret else Card.present()
+    backend: Backend = kernels if card is None else Checked(kernels, xla, card)
+    if not gpu.interpret:
+        backend = CudaOr(backend, xla)  # Arrays that are placed on a GPU's host take "xla".
+    reason = f"{INTERPRET_VARIABLE} is set" if gpu.interpret else "it is the fastest that fits"
+    return Choice("pallas", reason, backend, kernels, is_interpreted=gpu.interpret, card=card)
+
+
+def interpreted_arch() -> str | None:
+    if not (arch := os.environ.get(INTERPRET_VARIABLE)):
+        return None
+    from maskattn.pallas.gpu import ARCHS
+
+    if arch not in ARCHS:
+        raise ValueError(f"{INTERPRET_VARIABLE} must be one of {', '.join(ARCHS)}, got {arch!r}")
+    return arch
 
 
 def _wants_full_float32(precision: lax.PrecisionLike) -> bool:
@@ -153,6 +183,8 @@ def _kernels(config: Pallas, call: Call) -> Kernels:
         if config.family is None and Gpu.named(present).fallback is None:
             gpu = gpu.fallback or gpu  # Another card can run sm100's `mma` kernels.
         gpu.require_runs_on(present)
+    if isinstance(config, OnPartOfCard):
+        gpu = dataclasses.replace(gpu, multiprocessors=config.multiprocessors)
     is_flagged = bool(_DETERMINISTIC_FLAG.search(os.environ.get("XLA_FLAGS", "")))
     tiles = config.forward_tiles, config.backward_tiles
     kernels = Kernels(gpu, config.reproducible or is_flagged, *tiles, config.persistent)

@@ -11,7 +11,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from maskattn._api import call as calls
-from maskattn._api import dispatch
+from maskattn._api import dispatch, launches
 from maskattn._api.options import Keywords, Options, Stored, require_known
 from maskattn._backends.xla import Xla
 from maskattn._base import checks, compat
@@ -51,6 +51,10 @@ class Explanation:
         tile, which is skipped, 1 for a partial one, which evaluates the mask, and 2 for a full one.
       family: For `"pallas"`, the forward pass's kernels: `"tcgen05"`, `"wgmma"` or `"mma"`.
       backward_family: The same for the backward pass.
+      check: The forward kernels' first-use check on this card: `"passed"`, `"failed"`, `"due"` if
+        the call would run it, or `"skipped"` if the kernels are named or the GPU only described.
+        None where the call would not get the kernels anyway.
+      backward_check: The same for the backward pass.
     """
 
     implementation: str
@@ -59,6 +63,8 @@ class Explanation:
     tiles: np.ndarray
     family: str | None = None
     backward_family: str | None = None
+    check: str | None = None
+    backward_check: str | None = None
 
     @property
     def empty_tiles(self) -> int:
@@ -108,7 +114,8 @@ class Explanation:
         batch, heads, rows, columns = self.tiles.shape
         skipped = self.empty_tiles / max(self.tiles.size, 1)
         kernels = (
-            f"kernels: {self.family} forward, {self.backward_family} backward\n"
+            f"kernels: {self.family} forward, {self.backward_family or 'xla'} backward\n"
+            f"first-use check: {self.check} forward, {self.backward_check} backward\n"
             'forward mode: tangents run on "xla"\n'
         )
         return (
@@ -157,33 +164,58 @@ def explain(
             raise ValueError(f"explain counts tiles, so {name} needs fixed sizes, got {shape}")
     options = explicit.on_host(options)
     found: list[Any] = []
+    kernels: dict[str, str | None] = {}
 
     @compat.standard_settings()
     def kinds() -> jax.Array:
         q, k, v, added = map(_stand_in, (query, key, value, bias))
         call = calls.check(q, Stored(k, v), dataclasses.replace(options, bias=added))
         choice, problem = dispatch.select(call, options.implementation), call.compile()
+        if choice.name == "pallas":
+            choice = _describe_kernels(choice, call, problem, kernels)
         if choice.tiled is None:  # The reference works on every pair, as one tile.
             found.extend([choice, call.frame, (problem.queries, problem.keys)])
             kind = TileKind.FULL if call.mask is None else TileKind.PARTIAL
             return jnp.full((int(not call.is_empty),) * 2, int(kind), jnp.int8)
         grid = choice.tiled.grid(problem)
-        families: list[str | None] = []
-        if not isinstance(choice.tiled, Xla):
-            *families, why = choice.tiled.families(problem)
-            choice = choice._replace(reason=choice.reason + (f"; {why}" if why else ""))
-        found.extend([choice, call.frame, grid[2:], *families])
+        found.extend([choice, call.frame, grid[2:]])
         return tile_kinds(problem.tiled(grid))
 
     # The compiler drops the stand-ins, so they take no memory.
     tiles = np.asarray(jax.jit(kinds).lower().compile()())
-    choice, frame, tile_shape, *families = found
+    choice, frame, tile_shape = found
     *batch, heads, rows, columns = (1,) * (len(frame.batch_shape) + 3 - tiles.ndim) + tiles.shape
     if math.prod(batch) > 1:
         tiles = np.broadcast_to(tiles, (*frame.batch_shape, heads, rows, columns))
     tiles = tiles.reshape(frame.batch if math.prod(batch) > 1 else 1, heads, rows, columns)
     tiles = np.broadcast_to(tiles, (frame.batch, frame.heads, rows, columns))
-    return Explanation(choice.name, choice.reason, tile_shape, tiles, *families)
+    return Explanation(choice.name, choice.reason, tile_shape, tiles, **kernels)
+
+
+def _describe_kernels(
+    choice: dispatch.Choice[Any], call: calls.Call, problem: Problem, fields: dict[str, str | None]
+) -> dispatch.Choice[Any]:
+    """Fills in the `fields` on kernels, and returns the choice as their checks leave it."""
+    from maskattn._firstuse import gate
+
+    assert choice.tiled is not None and not isinstance(choice.tiled, Xla)
+    fields["family"], fields["backward_family"], why = choice.tiled.families(problem)
+    fields.update(check="skipped", backward_check="skipped")
+    reasons = [choice.reason, why]
+    if choice.card is not None:
+        for prefix, sketch in zip(("", "backward_"), launches.sketches(choice.tiled, problem)):
+            outcome = gate.known(choice.card, sketch)
+            fields[f"{prefix}check"] = "due" if outcome is None else "passed"
+            if outcome is None or not outcome.is_fault:
+                continue
+            fields[f"{prefix}check"], fields[f"{prefix}family"] = "failed", None
+            reasons.append(f"the {sketch} {gate.describe(outcome)}")
+            if not sketch.backward:
+                fields.update(backward_family=None, backward_check=None)
+                return choice._replace(
+                    name="xla", reason=str(reasons[-1]), tiled=Xla(call.precision)
+                )
+    return choice._replace(reason="; ".join(filter(None, reasons)))
 
 
 def tile_kinds(problem: Problem, *, key_major: bool = False) -> jax.Array:

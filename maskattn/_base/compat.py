@@ -13,6 +13,9 @@ from jax._src import dispatch
 from jax.extend.backend import get_default_device
 from jax.extend.core import Primitive, primitives
 
+# Whether each TMA load of a kernel for sm120 also compiles to a call into the driver.
+SM120_TMA_CALLS_DRIVER = jax.version.__version_info__ < (0, 12)
+
 
 @contextlib.contextmanager
 def standard_settings() -> Iterator[None]:

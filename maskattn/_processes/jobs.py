@@ -74,12 +74,14 @@ def run[K, T](
     workers: int = 1,
     on_cpu: bool = False,
     seconds: float = math.inf,
+    environment: Mapping[str, str] = os.environ,
 ) -> Iterator[tuple[K, T | End]]:
     """Starts the jobs in order. Yields each one's results as they come, and then its `End`.
 
     Each job has the `limits`, which count anew after each result. `on_cpu` hides the GPU from them.
     After `seconds`, all that have not ended are "out of time".
     """
+    variables = {**_ENVIRONMENT, **environment, **({"JAX_PLATFORMS": "cpu"} if on_cpu else {})}
     pending, stop = list(jobs), time.time() + seconds
     running: dict[_Process, K] = {}
     inbox: queue.SimpleQueue[tuple[_Process, str, Any]] = queue.SimpleQueue()
@@ -89,7 +91,7 @@ def run[K, T](
             if all(process.state == "sharing" for process in running):
                 while pending and len(running) < workers:
                     key = pending.pop(0)
-                    running[_Process(jobs[key], limits, on_cpu, inbox)] = key
+                    running[_Process(jobs[key], limits, variables, inbox)] = key
             elif all(process.state == "waiting" for process in running):
                 next(iter(running)).give_turn()
             due = min(running, key=lambda process: process.deadline)
@@ -131,7 +133,11 @@ class _Process:
     """A job, as its parent sees it."""
 
     def __init__(
-        self, job: Job[Any], limits: Limits, on_cpu: bool, inbox: queue.SimpleQueue[Any]
+        self,
+        job: Job[Any],
+        limits: Limits,
+        variables: dict[str, str],
+        inbox: queue.SimpleQueue[Any],
     ) -> None:
         request = pickle.dumps(sys.path) + pickle.dumps((job, limits))
         self.state: Literal["sharing", "waiting", "alone"] = "sharing"
@@ -142,8 +148,8 @@ class _Process:
         self._is_done = False
         self._log = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
         self._child: Any = subprocess.Popen(
-            [sys.executable, "-c", _CHILD],
-            env={**_ENVIRONMENT, **os.environ, **({"JAX_PLATFORMS": "cpu"} if on_cpu else {})},
+            [sys.executable, "-P", "-c", _CHILD],  # -P: no module comes from the working folder.
+            env=variables,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
@@ -243,6 +249,11 @@ def report_progress() -> None:
     """The calling job's limits count anew. Outside a job, it does nothing."""
     if _self is not None:
         _self.watchdog.restart()
+
+
+def on_host() -> contextlib.AbstractContextManager[None]:
+    """Marks work that waits for no kernel, so that the short limit on hangs does not apply."""
+    return contextlib.nullcontext() if _self is None else _self.watchdog.without_hang_limit()
 
 
 def _serve(messages: IO[bytes]) -> None:

@@ -1,9 +1,10 @@
 """Ends a process that hangs, without taking a slow compile for a hang."""
 
+import contextlib
 import faulthandler
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple, Self
 
 import jax
@@ -58,6 +59,17 @@ class Watchdog:
         """Both limits count from now."""
         self._end = time.time() + self._limits.total
         self._arm()
+
+    @contextlib.contextmanager
+    def without_hang_limit(self) -> Iterator[None]:
+        """Treats the block like a compile."""
+        self._depth += 1
+        self._arm()
+        try:
+            yield
+        finally:
+            self._depth -= 1
+            self._arm()
 
     def _arm(self) -> None:
         total, hang = self._limits

@@ -1,4 +1,4 @@
-"""The calls that `python -m maskattn.selfcheck` makes, and how it judges their results."""
+"""The calls that `python -m maskattn.selfcheck` makes."""
 
 import dataclasses
 import functools
@@ -13,99 +13,39 @@ from jax.typing import DTypeLike
 import maskattn
 from maskattn import masks, scores
 from maskattn._base import compat
+from maskattn._config import OnPartOfCard
+from maskattn._firstuse.card import Card
+from maskattn._firstuse.gate import Launching
+from maskattn._firstuse.record import Outcome
+from maskattn._firstuse.sketch import Sketch
 from maskattn._processes import jobs
+from maskattn._selfcheck import judging, sketched
+from maskattn._selfcheck.judging import Case, Outputs, Trial, with_lse
 from maskattn.pallas.gpu import ARCHS, Gpu, UnsupportedError
 from maskattn.pallas.kernels.tcgen05 import MAX_HEAD_SIZE
 
-type Outputs = dict[str, Any]
-
-# Rounding the weights and the result to bfloat16 costs about a quarter of this.
-_TOLERANCE = 2.0**-6
-_FLOAT32_TOLERANCE = 2.0**-11  # One rounding to TF32. Plain bfloat16 is several times that.
 _MAX_FLOAT32_HEAD_SIZE = 128
 
 # More tiles than any pipeline has stages, and a last one that is not a multiple of 8 rows.
 _TOKENS = 651
 _PADDING = 150  # Leaves a whole tile of queries empty, and a part of the next.
 _SEQUENCES, _SHORT = 60, 300
-_CAPACITY, _PAGE_SIZE = 1024, 16
+_ALIGNED = 768  # A multiple of every tile.
+_MANY = (
+    14  # Such sequences, of 4 query heads, are more work items than any card has multiprocessors.
+)
+_CAPACITY, _PAGE_SIZES = 1024, (16, 64)  # A tile of keys spans several pages, or one.
 _LENGTHS = np.array([901, 37, 0], np.int32)
 _QUANTISED_SCALE = 2.0**-5
-_UNTUNED = {"xla_gpu_autotune_level": 0}  # Tuning the reference would take longer than running it.
-
-
-class WrongResultError(Exception):
-    """A kernel ran, and gave something else than the reference."""
-
-
-class Case(NamedTuple):
-    """A call whose inputs hold NaN wherever the contract says that it changes nothing."""
-
-    run: Callable[..., Outputs]  # Of `(implementation, data, *arrays)`. Each is `[B, token, ...]`.
-    data: Any  # Masks and the like. As constants, they would let the compiler build the schedule.
-    arrays: tuple[np.ndarray, ...]  # In bfloat16 or float32.
-    empty: np.ndarray  # `[B, token]`: where every result must be exactly 0.
-    dense: Callable[..., Outputs] | None = None  # The reference's `run`, where that has a cache.
-    repeats: int = 1  # How many runs must give the same bits.
-
-    @property
-    def tolerance(self) -> float:
-        is_float32 = any(x.dtype == np.float32 for x in self.arrays)
-        return _FLOAT32_TOLERANCE if is_float32 else _TOLERANCE
-
-
-def error(case: Case, implementation: Any) -> float:
-    """The largest relative error of any row. Raises `WrongResultError` if it is too large."""
-    clean = [np.nan_to_num(x.astype(np.float32)) for x in case.arrays]
-    with jax.default_matmul_precision("highest"):
-        reference = functools.partial(case.dense or case.run, "reference")
-        wanted = jax.jit(reference, compiler_options=_UNTUNED)(case.data, *clean)
-    run = jax.jit(functools.partial(case.run, implementation))
-    got, *others = (jax.device_get(run(case.data, *case.arrays)) for _ in range(case.repeats))
-    worst = max(_row_error(name, got, wanted, case) for name in wanted)
-    for name, x in got.items():
-        if any(other[name].tobytes() != x.tobytes() for other in others):
-            raise WrongResultError(f"{name} differs from run to run")
-    return worst
-
-
-def _row_error(name: str, results: Outputs, reference: Outputs, case: Case) -> float:
-    got, wanted = (np.asarray(x[name], np.float64) for x in (results, reference))
-    if not np.isfinite(got).all():
-        raise WrongResultError(f"{name} is not finite")
-    if got[case.empty].any():
-        raise WrongResultError(f"{name} is not 0 in an empty row")
-    # A row whose terms cancel still has their rounding errors, so none counts as smaller than the
-    # mean. Those of dQ are as large as the row's output, and cancel fully if it sees one key.
-    sizes = np.linalg.norm(wanted, axis=-1)
-    sizes = np.maximum(sizes, sizes[~case.empty].mean())
-    if name == "dQ":
-        sizes = np.maximum(sizes, np.linalg.norm(reference["output"], axis=-1))
-    errors = np.linalg.norm(got - wanted, axis=-1) / sizes
-    if not errors.max() <= case.tolerance:
-        where = [int(i) for i in np.unravel_index(errors.argmax(), errors.shape)]
-        raise WrongResultError(f"{name} is off by {_percent(errors.max())} at {where}")
-    return float(errors.max())
-
-
-def _percent(share: float) -> str:
-    return f"{100 * share:.3g}%"
 
 
 def _arrays(
     seed: int, dtype: DTypeLike, hidden: np.ndarray, head_size: int, *heads: int
 ) -> list[np.ndarray]:
-    rng = np.random.default_rng(seed)
-    normals = [rng.standard_normal((*hidden.shape, n, head_size)) for n in heads]
-    return [np.where(hidden[..., None, None], np.nan, x).astype(dtype) for x in normals]
+    return judging.normals(seed, dtype, hidden, *((n, head_size) for n in heads))
 
 
-def _named(output: jax.Array, lse: jax.Array) -> Outputs:
-    # An empty row's -inf becomes 0, and an absolute error a relative one.
-    return {"output": output, "exp(lse)": jnp.exp(lse)[..., None]}
-
-
-def _training(
+def _padded(
     head_size: int,
     dtype: DTypeLike,
     *,
@@ -138,7 +78,7 @@ def _training(
             maskattn.dot_product_attention, implementation=implementation, **data, **options
         )
         if not gradients:
-            return _named(*attend(q, k, v, return_residual=True))
+            return with_lse(*attend(q, k, v, return_residual=True))
         output, backward = jax.vjp(attend, q, k, v)
         return dict(zip(("output", "dQ", "dK", "dV"), (output, *backward(cotangent))))
 
@@ -158,8 +98,8 @@ def _rising(head_size: int, dtype: DTypeLike) -> Case:
 
 
 def _scores(head_size: int, dtype: DTypeLike) -> Case:
-    """`_training` with a table, a function for each of score and mask, and blocks."""
-    plain, rng = _training(head_size, dtype), np.random.default_rng(0)
+    """`_padded` with a table, a function for each of score and mask, and blocks."""
+    plain, rng = _padded(head_size, dtype), np.random.default_rng(0)
     chosen = (rng.random((2, 7, 7)) < 0.7) | np.eye(7, dtype=bool)
     mask = masks.blocks(chosen, size=100) & masks.elementwise(lambda i, j: (i - j) % 9 != 4)
     table, gain = (rng.standard_normal(shape, np.float32) for shape in ((2, 70), (2, 1, _TOKENS)))
@@ -184,7 +124,7 @@ def _scores(head_size: int, dtype: DTypeLike) -> Case:
 
 
 def _decoding(
-    head_size: int, dtype: DTypeLike, *, paged: bool = False, narrow: DTypeLike | None = None
+    head_size: int, dtype: DTypeLike, page_size: int = 0, *, narrow: DTypeLike | None = None
 ) -> Case:
     """One step over a long sequence, a short one and an empty one."""
     empty, unused = _LENGTHS[:, None] == 0, np.arange(_CAPACITY) >= _LENGTHS[:, None]
@@ -200,51 +140,72 @@ def _decoding(
 
     def dense(implementation: Any, lengths: Any, q: Any, k: Any, v: Any) -> Outputs:
         options = dict(mask=masks.lengths(key=lengths), implementation=implementation)
-        return _named(*maskattn.dot_product_attention(q, k, v, return_residual=True, **options))
+        return with_lse(*maskattn.dot_product_attention(q, k, v, return_residual=True, **options))
 
     def from_cache(implementation: Any, lengths: Any, q: Any, k: Any, v: Any) -> Outputs:
         cache = maskattn.KVCache.create(len(q), *k.shape[1:], dtype=cache_dtype, **scales)
         cache = cache.append(k, v).truncate(lengths)
-        return _named(*cache.attend(q, implementation=implementation, return_residual=True))
+        return with_lse(*cache.attend(q, implementation=implementation, return_residual=True))
 
     def from_pages(implementation: Any, lengths: Any, q: Any, k: Any, v: Any) -> Outputs:
-        order = np.random.default_rng(4).permutation(unused.size // _PAGE_SIZE)
-        cut = lambda x: (x / scale).astype(cache_dtype).reshape(-1, _PAGE_SIZE, *x.shape[2:])
-        table = np.where(unused[:, ::_PAGE_SIZE], -1, np.argsort(order).reshape(len(q), -1))
+        order = np.random.default_rng(4).permutation(unused.size // page_size)
+        cut = lambda x: (x / scale).astype(cache_dtype).reshape(-1, page_size, *x.shape[2:])
+        table = np.where(unused[:, ::page_size], -1, np.argsort(order).reshape(len(q), -1))
         options: Any = dict(scales, implementation=implementation, return_residual=True)
         keys, values = cut(k)[order], cut(v)[order]
-        return _named(*maskattn.paged_attention(q, keys, values, table, lengths, **options))
+        return with_lse(*maskattn.paged_attention(q, keys, values, table, lengths, **options))
 
-    return Case(from_pages if paged else from_cache, _LENGTHS, arrays, empty, dense)
+    return Case(from_pages if page_size else from_cache, _LENGTHS, arrays, empty, dense)
 
 
-def _serving(head_size: int, dtype: DTypeLike, *, latent: bool = False) -> Case:
+def _serving(head_size: int, dtype: DTypeLike, page_size: int, *, latent: bool = False) -> Case:
     """A ragged step: single tokens, a prefill chunk, an empty sequence and spare rows."""
     lengths, starts = np.array([901, 150, 0, 37]), np.array([0, 1, 71, 71, 72])
     spare, unused = np.arange(80)[None] >= starts[-1], np.arange(_CAPACITY) >= lengths[:, None]
     # At head size 128 and 256, the keys have 288 and 576 features, and the values 256 and 512.
     size, heads = (head_size * 9 // 4, (16, 1)) if latent else (head_size, (8, 2))
     (query,) = _arrays(2, dtype, spare, size, heads[0])
-    order = np.random.default_rng(4).permutation(unused.size // _PAGE_SIZE)
+    order = np.random.default_rng(4).permutation(unused.size // page_size)
     stored = _arrays(3, dtype, unused, size, heads[1], heads[1])
-    pools = [x.reshape(-1, _PAGE_SIZE, *x.shape[2:])[order] for x in stored]
-    table = np.where(unused[:, ::_PAGE_SIZE], -1, np.argsort(order).reshape(len(lengths), -1))
+    pools = [x.reshape(-1, page_size, *x.shape[2:])[order] for x in stored]
+    table = np.where(unused[:, ::page_size], -1, np.argsort(order).reshape(len(lengths), -1))
 
     def run(implementation: Any, data: Any, q: Any, k: Any, v: Any) -> Outputs:
         options: Any = dict(data, implementation=implementation, return_residual=True)
         options["value_head_dim"] = 2 * head_size if latent else None
         results = maskattn.paged_attention(q[0], k, None if latent else v, **options)
-        return _named(*(x[None] for x in results))
+        return with_lse(*(x[None] for x in results))
 
     data = dict(page_table=table, lengths=lengths, query_starts=starts)
     return Case(run, data, (query, *pools), spare)
 
 
+def _on_both_grids(sketch: Sketch, config: maskattn.Pallas) -> Iterator[tuple[Case, Any]]:
+    """With a block for each work item, and with persistent blocks where the card has them.
+
+    The interpreter would take minutes over a full card's work, so it gets a part of the card.
+    """
+    has_persistent_blocks = Gpu.named(str(config.arch)).family != "mma"
+    entries = _MANY * _ALIGNED // max(sketch.queries, 128) * 2 // sketch.group
+    if config.interpret:
+        entries = 2
+        config = OnPartOfCard(**vars(config), multiprocessors=sketched.FEW_MULTIPROCESSORS)
+    for persistent in (False, True) if has_persistent_blocks else (False,):
+        yield sketched.case(sketch, entries), dataclasses.replace(config, persistent=persistent)
+
+
+def _self_attention(
+    *features: str, tokens: int = _ALIGNED, group: int = 2, dtype: str = "bfloat16"
+) -> Sketch:
+    """Both passes."""
+    return Sketch(dtype, dtype, (0, 0), tokens, tokens, group, features=features, backward=True)
+
+
 @dataclasses.dataclass(frozen=True)
 class Check:
-    """A line of the table. `make(head_size, dtype)` gives its case."""
+    """A line of the table: the case of `make(head_size, dtype)`, or one for each of `sketches`."""
 
-    make: Callable[[int, DTypeLike], Case]
+    make: Callable[..., Case] | None = None
     dtype: DTypeLike = jnp.bfloat16
     reproducible: bool = False
     needs_float8: bool = False
@@ -253,9 +214,21 @@ class Check:
     persistent: bool | None = None
     family: Literal["mma"] | None = None
     is_step: bool = False  # Whether it only decodes.
+    is_paged: bool = False  # Then `make` also takes each page size.
+    sketches: tuple[Sketch, ...] = ()  # Each gets the head size that is checked.
 
-    def case(self, head_size: int) -> Case:
-        return self.make(head_size, self.dtype)._replace(repeats=3 if self.reproducible else 1)
+    def runs(self, head_size: int, arch: str, interpret: bool) -> Iterator[tuple[Case, Any]]:
+        """Each case, with its implementation."""
+        options: Any = {x: getattr(self, x) for x in ("reproducible", "persistent", "family")}
+        config = maskattn.Pallas(arch, interpret, **options)
+        if self.make is not None:
+            for paging in zip(_PAGE_SIZES) if self.is_paged else [()]:
+                case = self.make(head_size, self.dtype, *paging)
+                repeated = case._replace(repeats=3 if self.reproducible else 1)
+                yield repeated, config if self.on_kernels else "xla"
+        for sketch in self.sketches:
+            sized = sketch._replace(head_sizes=(head_size, head_size))
+            yield from _on_both_grids(sized, config)
 
     def why_not(self, arch: str, head_size: int) -> str | None:
         if self.on_kernels and arch not in ARCHS:
@@ -274,40 +247,38 @@ class Check:
             return f'float32 gets "xla" above head size {_MAX_FLOAT32_HEAD_SIZE}'
         return None
 
-    def implementation(self, arch: str | None, interpret: bool) -> maskattn.Pallas | str:
-        options: Any = {x: getattr(self, x) for x in ("reproducible", "persistent", "family")}
-        return maskattn.Pallas(arch, interpret, **options) if self.on_kernels else "xla"
-
     def runs_tcgen05(self, arch: str, head_size: int) -> bool:
         is_served = self.dtype != jnp.float32 and not self.is_step and head_size <= MAX_HEAD_SIZE
         has_it = arch in ARCHS and Gpu.named(arch, self.family).family == "tcgen05"
         return self.on_kernels and is_served and has_it
 
 
-_both_passes = functools.partial(_training, gradients=True)
+_both_passes = functools.partial(_padded, gradients=True)
+_from_float8 = functools.partial(_decoding, narrow=jnp.float8_e4m3fn)
+_from_int8 = functools.partial(_decoding, narrow=jnp.int8)
 
 CHECKS = {
-    "forward": Check(_training),
+    "training": Check(sketches=(_self_attention("Range"), _self_attention())),
+    "documents": Check(sketches=(_self_attention("Range", "Ids"),)),
+    "forward": Check(_padded),
     "backward": Check(_both_passes),
+    "short": Check(sketches=tuple(_self_attention(tokens=n, group=1) for n in (64, 197, 512))),
     "reproducible": Check(_both_passes, reproducible=True),
     "persistent": Check(functools.partial(_both_passes, many=True), persistent=True),
     "rescale": Check(_rising),
     "features": Check(functools.partial(_both_passes, features=True)),
     "scores": Check(_scores),
     "decode": Check(_decoding, is_step=True),
-    "paged": Check(functools.partial(_decoding, paged=True), is_step=True),
-    "fp8": Check(
-        functools.partial(_decoding, narrow=jnp.float8_e4m3fn), needs_float8=True, is_step=True
+    "paged": Check(_decoding, is_step=True, is_paged=True),
+    "fp8": Check(_from_float8, needs_float8=True, is_step=True),
+    "paged-fp8": Check(_from_float8, needs_float8=True, is_step=True, is_paged=True),
+    "int8": Check(_from_int8, is_step=True),
+    "paged-int8": Check(_from_int8, is_step=True, is_paged=True),
+    "ragged": Check(_serving, is_step=True, is_paged=True),
+    "latent": Check(functools.partial(_serving, latent=True), is_latent=True, is_paged=True),
+    "float32": Check(
+        _both_passes, jnp.float32, sketches=(_self_attention("Range", dtype="float32"),)
     ),
-    "paged-fp8": Check(
-        functools.partial(_decoding, paged=True, narrow=jnp.float8_e4m3fn),
-        needs_float8=True,
-        is_step=True,
-    ),
-    "int8": Check(functools.partial(_decoding, narrow=jnp.int8), is_step=True),
-    "ragged": Check(_serving, is_step=True),
-    "latent": Check(functools.partial(_serving, latent=True), is_latent=True),
-    "float32": Check(_both_passes, jnp.float32),
     "float32-decode": Check(_decoding, jnp.float32),
     # The remedies for a fault in the others.
     "mma": Check(_both_passes, family="mma"),
@@ -319,31 +290,19 @@ class Device(NamedTuple):
     kind: str
     arch: str | None  # Of an NVIDIA GPU.
     memory_bytes: int | None
+    card: Card | None = None
 
 
 def find_device() -> Device:
-    return Device(jax.local_devices()[0].device_kind, compat.device_arch(), jobs.device_bytes())
+    kind = jax.local_devices()[0].device_kind
+    return Device(kind, compat.device_arch(), jobs.device_bytes(), Card.present())
 
 
-class Outcome(NamedTuple):
-    verdict: str  # "ok" or "skipped", or else a fault: "WRONG", "ERROR", "CRASH" or "TIMEOUT".
-    detail: str
-    log: str = ""
-
-    @property
-    def is_fault(self) -> bool:
-        return self.verdict not in ("ok", "skipped")
-
-
-def judge(name: str, head_size: int, arch: str, interpret: bool) -> Iterator[Outcome]:
+def judge(name: str, head_size: int, arch: str, interpret: bool) -> Iterator[Launching | Outcome]:
     """The job that runs one check at one head size."""
     check = CHECKS[name]
-    case = check.case(head_size)
     try:
-        with jax.default_matmul_precision("default"):  # A higher one keeps float32 off the kernels.
-            worst = error(case, check.implementation(arch, interpret))
-    except WrongResultError as fault:
-        yield Outcome("WRONG", str(fault))
+        yield from judging.judge(Trial.of(*run) for run in check.runs(head_size, arch, interpret))
     except ValueError as fault:
         # Only float32, whose tiles are twice as large, may be more than a card can hold.
         refusal = fault if isinstance(fault, UnsupportedError) else fault.__context__
@@ -351,6 +310,3 @@ def judge(name: str, head_size: int, arch: str, interpret: bool) -> Iterator[Out
         if not (too_large and check.dtype == jnp.float32):
             raise
         yield Outcome("skipped", str(refusal))
-    else:
-        allowed = _percent(case.tolerance)
-        yield Outcome("ok", f"largest error of a row {_percent(worst)}, of {allowed} allowed")

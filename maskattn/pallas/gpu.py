@@ -61,6 +61,15 @@ class Gpu:
                 f"{self.arch}'s kernels do not run on this GPU, which is {arch}; leave arch out"
             )
 
+    def require_suitable_jax(self) -> None:
+        """Refuses what compiles and should be right, but is too costly to be a default."""
+        if self.arch in ("sm120", "sm121") and compat.SM120_TMA_CALLS_DRIVER and not self.interpret:
+            raise UnsupportedError(
+                f"on {self.arch}, JAX 0.11 compiles each TMA load to a call into the driver, which "
+                "is reported to reserve gigabytes of GPU memory; upgrade to JAX 0.12 with "
+                '`pip install -U "jax[cuda13]>=0.12,<0.12.2"`'
+            )
+
     @property
     def fallback(self) -> Gpu | None:
         """The same card with the family that takes what this one does not serve, if any."""

@@ -28,10 +28,13 @@ class Kind(NamedTuple):
     stored_dtype: str  # Of K and V.
     head_sizes: tuple[int, int]  # Of K and V, padded.
     page_size: int | None
-    layout: tuple[str, ...]  # The main loop's class, and how tiles are copied in and out.
+    layout: tuple[
+        str, ...
+    ]  # The main loop's class and switches, and how tiles are copied in and out.
     tiles: tuple[int, int, int]
     persistent: bool
-    # The classes of its mask's parts and score terms, and "dropout", "sinks" and "zeroing".
+    # The classes of its mask's leaves and score terms, "dropout", "sinks", "zeroing", and which
+    # gradients of the terms' arrays it sums.
     features: tuple[str, ...] = ()
 
     @property
@@ -48,7 +51,8 @@ _recorded = contextvars.ContextVar[list[Kind] | None]("recorded", default=None)
 @contextlib.contextmanager
 def recording() -> Iterator[list[Kind]]:
     """Lists the kernels that this thread traces. Those in `jit`'s cache are not traced again."""
-    token = _recorded.set(found := [])
+    found: list[Kind] = []
+    token = _recorded.set(found)
     try:
         yield found
     finally:
@@ -58,7 +62,7 @@ def recording() -> Iterator[list[Kind]]:
 def note(
     kernel: Kernel[Any, Any, Any],
     name: str,
-    results: object,
+    results: Any,
     operands: Operands | None,
     *,
     persistent: bool,
@@ -69,6 +73,8 @@ def note(
         return
     shapes = kernel.shapes
     layout = [type(kernel).__name__, f"writes {type(results).__name__}"]
+    switches = (name for name, x in vars(kernel).items() if x is True)
+    layout += [name for name in switches if name != "persistent"]
     layout += ["clips queries"] * shapes.clips_queries + ["clips keys"] * shapes.clips_keys
     if kernel.pair_stages:
         layout += [f"streams {x.dtype} bias" + " with clipping" * x.clips for x in shapes.pairs]
@@ -77,6 +83,9 @@ def note(
         features |= {*_classes(operands.pattern), *_classes(operands.scoring.terms)}
         optional = dict(dropout=operands.scoring.dropout, sinks=operands.sinks)
         features |= {feature for feature, x in optional.items() if x is not None}
+    for field in dataclasses.fields(results):
+        if isinstance(sums := getattr(results, field.name), dict) and sums:
+            features.add(f"gradient {field.name}")
     queries, keys, stages = kernel.tiles
     found.append(
         Kind(
@@ -94,11 +103,11 @@ def note(
     )
 
 
-def _classes(x: object) -> Iterator[str]:
-    """The class names of the patterns and terms in a tree of them."""
-    if isinstance(x, Pattern | Term):
-        yield type(x).__name__
-        x = tuple(getattr(x, field.name) for field in dataclasses.fields(x))  # type: ignore[arg-type]
+def _classes(x: Any) -> list[str]:
+    """The class names of the terms in a tuple, or of the leaves of a pattern."""
     if isinstance(x, tuple):
-        for part in x:
-            yield from _classes(part)
+        return [name for part in x for name in _classes(part)]
+    if not isinstance(x, Pattern | Term):
+        return []
+    fields = dataclasses.fields(x)  # type: ignore[arg-type]
+    return _classes(tuple(getattr(x, field.name) for field in fields)) or [type(x).__name__]

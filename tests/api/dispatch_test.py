@@ -61,7 +61,7 @@ class DispatchTest(parameterized.TestCase):
     )
     def test_goes_by_compute_capability(self, capability, family, has_tma):
         for implementation in None, "pallas", "cudnn":
-            with on(capability):
+            with on(capability), mock.patch.object(compat, "SM120_TMA_CALLS_DRIVER", False):
                 gpu = select(implementation).tiled.gpu
             self.assertEqual((gpu.family, gpu.has_tma), (family, has_tma))
 
@@ -143,6 +143,18 @@ class DispatchTest(parameterized.TestCase):
     def test_a_named_implementation_says_why_it_cannot_serve(self, card, implementation, how, why):
         with on(card), self.assertRaisesRegex(ValueError, why):
             select(implementation, **how)
+
+    @parameterized.parameters("12.0", "12.1")
+    @pytest.mark.lower_bound
+    def test_an_rtx_50_on_jax_0_11_falls_back_and_names_the_upgrade(self, capability):
+        with on(capability):
+            choice, named = select(), select("pallas")
+        self.assertEqual(named.name, "pallas")
+        if jax.__version__.startswith("0.11."):
+            self.assertEqual((choice.name, choice.is_fallback), ("xla", True))
+            self.assertIn("upgrade to JAX 0.12", choice.reason)
+        else:
+            self.assertEqual(choice.name, "pallas")
 
     def test_another_card_runs_sm100s_mma_kernels_unless_tcgen05_is_named(self):
         with on("9.0"):

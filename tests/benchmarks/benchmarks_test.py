@@ -14,7 +14,6 @@ import numpy as np
 import pytest
 from absl.testing import absltest, parameterized
 
-import maskattn
 from benchmarks import __main__ as command
 from benchmarks import (
     cases,
@@ -24,7 +23,6 @@ from benchmarks import (
     peers,
     skipping,
     speed,
-    sweep,
     timing,
     variants,
 )
@@ -263,17 +261,6 @@ class CountsTest(absltest.TestCase):
     def test_other_readers_follow_views_and_spare_kernels(self):
         self.assertEqual(machine_code.other_readers(_HLO, (1, 2)), ["%scrubbed"])
         self.assertEqual(machine_code.other_readers(_HLO, (1,)), [])
-
-    @pytest.mark.long
-    def test_sweep_skips_refused_tiles_and_ranks_the_fastest_first(self):
-        config = maskattn.Pallas("sm120", interpret=True, family="mma")
-        step = decode.Shape(1, 40, 128, heads=2, kv_heads=1)
-        clock = _Ticks({"(64, 32, 3)": 1, "": 2})
-        run = sweep.Sweep(clock, config, "sm120", "decode", 64, step=step)
-        groups = [g for choice in [(64, 64, 1), (64, 48, 2), (64, 32, 3)] for g in run.time(choice)]
-        found = _by_name([*groups, run.entry(list(_by_name(groups).values()))])
-        self.assertIn("forward_tiles", found["(64, 48, 2)"].note)
-        self.assertStartsWith(found["table entry"].note, "64: [(64, 32, 3), ")
 
 
 def _part(needs=None, by_default=True, **jobs):

@@ -31,9 +31,9 @@ def _anchors(page):
     return [re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
-def _first_column(heading):
-    """The first cells of the first table after that line of docs/api.md, without backticks."""
-    after = _prose(_ROOT / "docs/api.md").partition(heading)[2]
+def _first_column(heading, page="docs/api.md"):
+    """The first cells of the first table after that line of the page, without backticks."""
+    after = _prose(_ROOT / page).partition(heading)[2]
     rows = re.search(r"^\|---.*\n((?:\|.*\n)+)", after, re.MULTILINE)[1].splitlines()
     return [name for row in rows for name in row.split("|")[1].strip().replace("`", "").split(", ")]
 
@@ -106,7 +106,9 @@ class ApiPageTest(absltest.TestCase):
         self.assertEqual(_first_column("| Field of `Pallas`"), fields)
 
     def test_checks(self):
-        self.assertEqual(_first_column("## The self-check"), list(CHECKS))
+        self.assertEqual(
+            _first_column("## The self-check", "docs/checks.md"), [*CHECKS, "recorded"]
+        )
 
 
 if __name__ == "__main__":

@@ -3,9 +3,11 @@
 import contextlib
 import functools
 import io
+import os
 import pathlib
 import subprocess
 import sys
+import tempfile
 from unittest import mock
 
 import jax
@@ -16,8 +18,10 @@ from absl.testing import absltest, parameterized
 
 from benchmarks import offline
 from maskattn import selfcheck
+from maskattn._firstuse.card import Card
+from maskattn._firstuse.record import Outcome
 from maskattn._processes import jobs as _jobs
-from maskattn._selfcheck import cases
+from maskattn._selfcheck import cases, judging
 from maskattn.pallas import gpu, interpreter
 from tests import planted
 
@@ -25,6 +29,15 @@ _ROOT = pathlib.Path(__file__).resolve().parents[2]
 _REMEDY = "export MASKATTN_IMPLEMENTATION=xla"
 
 _CPU = cases.Device("cpu", None, None)
+
+
+def _device(arch, memory_bytes):
+    return cases.Device("Some card", arch, memory_bytes, Card("Some card", arch, "580.1", 0))
+
+
+def _error(case, implementation):
+    trial = judging.Trial.of(case, implementation)
+    return trial.error(trial.reference())
 
 
 def _rows(output):
@@ -36,6 +49,8 @@ def _rows(output):
 def _run(*argv, judge=cases.judge, device=_CPU):
     """The exit status and the output."""
     with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.dict(os.environ, MASKATTN_CACHE_DIR=folder),
         mock.patch.object(selfcheck, "judge", judge),
         mock.patch.object(_jobs, "call", return_value=device),
         contextlib.redirect_stdout(io.StringIO()) as output,
@@ -48,7 +63,7 @@ def _pretend(*argv, end="done", device=_CPU):
 
     def run(jobs, *args, **kwargs):
         for row in jobs:
-            yield from [(row, cases.Outcome("ok", "fine")), (row, _jobs.End(end))]
+            yield from [(row, Outcome("ok", "fine")), (row, _jobs.End(end))]
 
     with mock.patch.object(_jobs, "run", side_effect=run) as runner:
         return *_run(*argv, device=device), runner.call_args
@@ -72,7 +87,7 @@ class CommandTest(parameterized.TestCase):
     @parameterized.parameters("sm89", "sm90", "sm100", "sm120")
     @pytest.mark.slow
     def test_every_check(self, arch):
-        output = self.command("--interpret", arch, "--head-sizes", "64", "256")
+        output = self.command(*cases.CHECKS, "--interpret", arch, "--head-sizes", "64", "256")
         wanted = [
             (name, "skipped" if check.why_not(arch, size) else "ok")
             for name, check in cases.CHECKS.items()
@@ -132,7 +147,7 @@ class FaultTest(parameterized.TestCase):
         ("sm90", "backward --head-sizes 64", False),
     )
     def test_mma_is_advised_where_only_tcgen05_fails(self, arch, argv, is_advised):
-        card = cases.Device("Some card", arch, 2**36)
+        card = _device(arch, 2**36)
         status, output, _ = _pretend(*argv.split(), end="TIMEOUT", device=card)
         self.assertEqual((status, 'Pallas(family="mma")' in output), (1, is_advised))
 
@@ -150,7 +165,7 @@ class GpuTest(parameterized.TestCase):
         ("sm75", set(cases.CHECKS) - {"xla"}),
     )
     def test_a_card_runs_the_checks_that_it_has_kernels_for(self, arch, skipped):
-        card = cases.Device("Some card", arch, 2**36)
+        card = _device(arch, 2**36)
         status, output, _ = _pretend("--head-sizes", "64", device=card)
         wanted = {name: "skipped" if name in skipped else "ok" for name in cases.CHECKS}
         self.assertEqual((status, dict(_rows(output))), (0, wanted), output)
@@ -160,14 +175,15 @@ class GpuTest(parameterized.TestCase):
     @parameterized.parameters((60, 16), (6, 6))
     def test_a_card_gets_the_headline_first_side_by_side_with_a_short_limit(self, gib, workers):
         with mock.patch.object(_jobs, "cores", return_value=16):
-            *_, asked = _pretend(device=cases.Device("Some card", "sm90", gib * 2**30))
+            *_, asked = _pretend(device=_device("sm90", gib * 2**30))
         jobs, limits = asked.args
         self.assertEqual(
             [job.args for job in jobs.values()][:2],
-            [("forward", 128, "sm90", False), ("backward", 128, "sm90", False)],
+            [("training", 128, "sm90", False), ("documents", 128, "sm90", False)],
         )
         self.assertEqual({row.head_size for row in jobs}, {64, 128, 256})
-        self.assertEqual((limits, asked.kwargs), ((300, 20), dict(workers=workers, on_cpu=False)))
+        self.assertEqual((limits, asked.kwargs["workers"]), ((300, 20), workers))
+        self.assertEqual(asked.kwargs["environment"]["JAX_PLATFORMS"], "cuda,cpu")
 
     def test_a_card_that_jax_does_not_see_is_pointed_out(self):
         with mock.patch.object(selfcheck, "_gpus", lambda: ["Some card, 580.1"]):
@@ -183,15 +199,15 @@ class GpuTest(parameterized.TestCase):
         if not sizes:
             self.skipTest(f"{arch} has no such kernel.")
         for size in sizes:
-            kernels = offline.run(target, _compile, target, arch, name, size).kernels
-            self.assertEqual(bool(kernels), cases.CHECKS[name].on_kernels)
+            for report in offline.run(target, _compile, target, arch, name, size, timeout=900):
+                self.assertEqual(bool(report.kernels), cases.CHECKS[name].on_kernels)
 
 
 def _compile(target, arch, name, size):
-    check = cases.CHECKS[name]
-    case = check.case(size)
-    fn = functools.partial(case.run, check.implementation(arch, interpret=False))
-    return offline.compile_for(target, fn, case.data, *case.arrays)
+    return [
+        offline.compile_for(target, functools.partial(case.run, config), case.data, *case.arrays)
+        for case, config in cases.CHECKS[name].runs(size, arch, interpret=False)
+    ]
 
 
 class CasesTest(parameterized.TestCase):
@@ -205,10 +221,7 @@ class CasesTest(parameterized.TestCase):
     def test_a_check_runs_the_kernels_that_it_is_named_for(self, name, kernels):
         check = cases.CHECKS[name]
         with interpreter.count_reads() as launches:
-            cases.error(
-                check.case(64 if check.is_latent else 32),
-                check.implementation("sm90", interpret=True),
-            )
+            _error(*next(check.runs(64 if check.is_latent else 32, "sm90", interpret=True)))
         self.assertSameElements(
             [x.name for x in launches], [f"maskattn_{k}_wgmma" for k in kernels]
         )
@@ -216,7 +229,7 @@ class CasesTest(parameterized.TestCase):
     @parameterized.parameters(x for x, check in cases.CHECKS.items() if not check.is_latent)
     def test_a_check_knows_whether_it_runs_tcgen05(self, name):
         check = cases.CHECKS[name]
-        case, implementation = check.case(32), check.implementation("sm100", interpret=True)
+        *_, (case, implementation) = check.runs(32, "sm100", interpret=True)
         program = jax.make_jaxpr(functools.partial(case.run, implementation))
         has_it = "_tcgen05" in str(program(case.data, *case.arrays))
         self.assertEqual(check.runs_tcgen05("sm100", 32), has_it)
@@ -231,15 +244,15 @@ class CasesTest(parameterized.TestCase):
         right = np.where(empty[..., None, None], 0, np.ones((1, 8), np.float32))
         wrong = jnp.asarray(right).at[at].set(value)
         run = lambda implementation, _: {"dK": wrong if implementation == "wrong" else right}
-        self.assertEqual(cases.error(cases.Case(run, None, (), empty), "right"), 0)
-        with self.assertRaisesRegex(cases.WrongResultError, f"dK is {message}"):
-            cases.error(cases.Case(run, None, (), empty), "wrong")
+        self.assertEqual(_error(judging.Case(run, None, (), empty), "right"), 0)
+        with self.assertRaisesRegex(judging.WrongResultError, f"dK is {message}"):
+            _error(judging.Case(run, None, (), empty), "wrong")
 
     def test_float32_is_not_passed_with_the_error_of_bfloat16(self):
-        x = cases.CHECKS["float32"].case(8).arrays[0][1:]
+        x = next(cases.CHECKS["float32"].runs(8, "sm90", interpret=True))[0].arrays[0][1:]
         run = lambda how, _, x: {"dK": jax.lax.reduce_precision(x, 8, 7) if how == "coarse" else x}
-        with self.assertRaisesRegex(cases.WrongResultError, "dK is off by 0.[1-3]"):
-            cases.error(cases.Case(run, None, (x,), np.zeros(x.shape[:2], bool)), "coarse")
+        with self.assertRaisesRegex(judging.WrongResultError, "dK is off by 0.[1-3]"):
+            _error(judging.Case(run, None, (x,), np.zeros(x.shape[:2], bool)), "coarse")
 
     def test_only_float32_is_skipped_where_shared_memory_is_too_small(self):
         with mock.patch.object(gpu.Gpu, "shared_bytes", 1024):
@@ -252,12 +265,12 @@ class CasesTest(parameterized.TestCase):
     def test_a_last_bit_that_differs_between_runs_is_found(self):
         ones = np.ones((1, 1, 1, 1), np.float32)
         runs = [{"dK": x} for x in (ones, ones, np.nextafter(ones, 2))]
-        case = cases.Case(lambda *_: {"dK": ones}, None, (), np.zeros((1, 1), bool), repeats=3)
+        case = judging.Case(lambda *_: {"dK": ones}, None, (), np.zeros((1, 1), bool), repeats=3)
         with (
-            mock.patch.object(cases.jax, "device_get", side_effect=runs),
-            self.assertRaisesRegex(cases.WrongResultError, "dK differs from run to run"),
+            mock.patch.object(judging.jax, "device_get", side_effect=[runs[0], *runs]),
+            self.assertRaisesRegex(judging.WrongResultError, "dK differs from run to run"),
         ):
-            cases.error(case, "any")
+            _error(case, "any")
 
 
 if __name__ == "__main__":

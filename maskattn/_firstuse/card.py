@@ -1,0 +1,69 @@
+"""The GPU that a check is about, and how a child process reaches that one alone."""
+
+from __future__ import annotations
+
+import functools
+import os
+import pathlib
+import re
+from typing import NamedTuple
+
+from jax.extend.backend import backends
+
+from maskattn._base import compat
+
+
+class Card(NamedTuple):
+    name: str
+    arch: str
+    driver: str
+    ordinal: int | None  # Among this process's visible CUDA devices. None for the interpreter.
+
+    @staticmethod
+    def present() -> Card | None:
+        """The default device, unless it is no NVIDIA GPU or only described to the compiler."""
+        arch, device = compat.device_arch(), compat.get_default_device()
+        if arch is None or device.client not in backends().values():
+            return None
+        driver = f"{_loaded_driver()}, {device.client.platform_version}"
+        return Card(device.device_kind, arch, driver, device.local_hardware_id)
+
+    @staticmethod
+    def interpreted(arch: str) -> Card:
+        return Card(f"{arch} interpreter", arch, "", None)
+
+    @property
+    def is_interpreted(self) -> bool:
+        return self.ordinal is None
+
+    def environment(self) -> dict[str, str]:
+        """The environment of a process that runs a check on this card, and its reference on a CPU.
+
+        JAX's flags are left out: `JAX_DEBUG_NANS` would fail a check, whose padding holds NaN.
+        """
+        inherited = {
+            name: value
+            for name, value in os.environ.items()
+            if not name.startswith(("JAX_", "XLA_PYTHON_CLIENT_", "XLA_CLIENT_"))
+        }
+        # The parent may have preallocated most of the GPU's memory. And no call of the child may
+        # start a check of its own.
+        own = dict(XLA_PYTHON_CLIENT_PREALLOCATE="false", MASKATTN_IMPLEMENTATION="xla")
+        if self.ordinal is None:
+            return inherited | own | dict(JAX_PLATFORMS="cpu")
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        device = visible.split(",")[self.ordinal].strip() if visible else str(self.ordinal)
+        return inherited | own | dict(JAX_PLATFORMS="cuda,cpu", CUDA_VISIBLE_DEVICES=device)
+
+
+@functools.cache
+def _loaded_driver(maps: str = "/proc/self/maps") -> str:
+    """The driver library that this process has loaded, such as `libcuda.so.580.65.06`.
+
+    `nvidia-smi` can take a second. Under WSL and on Jetson the name has no version, so the file's
+    size stands in for one.
+    """
+    paths = map(
+        pathlib.Path, set(re.findall(r"/.*/libcuda\.so\S*", pathlib.Path(maps).read_text()))
+    )
+    return " ".join(sorted(f"{x.name} ({x.stat().st_size} B)" for x in paths if x.exists()))

@@ -1,0 +1,72 @@
+"""What a check must know of a call to make a small one that gets the same kernels."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import jax
+
+from maskattn._base.records import OPERAND, axes_of
+from maskattn._problem.problem import Problem
+from maskattn._problem.terms import Bias
+from maskattn.pallas.kinds import Kind
+
+
+class ScoreArray(NamedTuple):
+    """A bias, or an array that a score function reads."""
+
+    is_bias: bool
+    dtype: str
+    by_query: bool
+    by_key: bool
+
+
+class Sketch(NamedTuple):
+    """The shapes and dtypes of one pass of a call. It holds none of the caller's data or code."""
+
+    dtype: str
+    stored_dtype: str  # Of K and V.
+    head_sizes: tuple[int, int]  # Of K and V.
+    queries: int
+    keys: int
+    group: int = 1  # Query heads a KV head.
+    page_size: int | None = None
+    is_latent: bool = False
+    has_token_scales: bool = False
+    score_arrays: tuple[ScoreArray, ...] = ()
+    features: tuple[str, ...] = ()  # As in `Kind`.
+    backward: bool = False
+    kinds: tuple[Kind, ...] = ()  # The kernels that the pass launches.
+
+    @staticmethod
+    def of(problem: Problem, kinds: tuple[Kind, ...]) -> Sketch:
+        source = problem.source
+        score_arrays = tuple(
+            ScoreArray(isinstance(term, Bias), x.dtype.name, x.shape[-2] > 1, x.shape[-1] > 1)
+            for term in problem.scoring.terms
+            for x, axes in zip(*map(jax.tree.leaves, (term, axes_of(term))), strict=True)
+            if axes == OPERAND and (isinstance(term, Bias) or max(x.shape[-2:]) > 1)
+        )
+        return Sketch(
+            problem.query.dtype.name,
+            source.key.dtype.name,
+            problem.head_sizes,
+            problem.queries,
+            problem.keys,
+            problem.group,
+            source.page_size,
+            source.is_latent,
+            source.token_gain is not None,
+            score_arrays,
+            tuple(sorted({feature for kind in kinds for feature in kind.features})),
+            kinds[-1].is_backward,
+            kinds,
+        )
+
+    def __str__(self) -> str:
+        """Such as "wgmma forward kernel (bfloat16, head size 128)"."""
+        name = "backward" if self.backward else self.kinds[0].name
+        dtypes = " over ".join(dict.fromkeys((self.dtype, self.stored_dtype)))
+        sizes = " / ".join(map(str, dict.fromkeys(self.head_sizes)))
+        paged = ", paged" if self.page_size else ""
+        return f"{self.kinds[-1].family} {name} kernel ({dtypes}, head size {sizes}{paged})"

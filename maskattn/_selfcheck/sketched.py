@@ -1,0 +1,253 @@
+"""Makes a small case that launches the same kinds of kernel as a caller's own call.
+
+Nothing here knows how kernels are chosen. Candidates are traced until one launches what is wanted.
+"""
+
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from maskattn import masks, scores
+from maskattn._api import attention
+from maskattn._api.options import Options, Stored
+from maskattn._config import OnPartOfCard, Pallas
+from maskattn._firstuse.card import Card
+from maskattn._firstuse.gate import Launching
+from maskattn._firstuse.record import NOT_RUN, Outcome
+from maskattn._firstuse.sketch import Sketch
+from maskattn._problem.masks import Held
+from maskattn._processes import jobs
+from maskattn._selfcheck import judging
+from maskattn._selfcheck.judging import Case, Outputs, Trial
+from maskattn.pallas.kinds import Kind
+
+# A stand-in length has more tiles than any pipeline has stages, and the caller's remainder.
+_LONGEST, _LARGEST_TILE = 768, 256
+FEW_MULTIPROCESSORS = 4
+_KEY_HEADS = 2
+_QUANTISED_SCALE = 2.0**-5
+
+
+def check(card: Card, sketch: Sketch) -> Iterator[Launching | Outcome]:
+    """The job of a first-use check."""
+    here = Card.interpreted(card.arch) if card.is_interpreted else Card.present()
+    if here is None or here[:2] != card[:2]:
+        yield Outcome(NOT_RUN, f"its process found {here.name if here else 'no GPU'}")
+    elif (trial := find_trial(card, sketch)) is None:
+        yield Outcome(NOT_RUN, "no test case launches this kernel")
+    else:
+        yield from judging.judge([trial])
+
+
+def find_trial(card: Card, sketch: Sketch) -> Trial | None:
+    """One that launches all of the sketch's kinds, with as many of their features as any does."""
+    best, most = None, -1
+    for variant, config in _candidates(card, sketch):
+        try:
+            trial = Trial.of(case(variant), config)
+        except ValueError:  # The kernels refuse these tiles at these lengths.
+            continue
+        launched = {kind.without_features(): kind.features for kind in trial.kinds}
+        if any(kind.without_features() not in launched for kind in sketch.kinds):
+            continue
+        shared = sum(len({*x.features} & {*launched[x.without_features()]}) for x in sketch.kinds)
+        if shared == sum(len(kind.features) for kind in sketch.kinds):
+            return trial
+        if shared > most:
+            best, most = trial, shared
+    return best
+
+
+def _candidates(card: Card, sketch: Sketch) -> Iterator[tuple[Sketch, Pallas]]:
+    """The longest come first, since a pass also vouches for longer calls than the caller's."""
+    main = next(kind for kind in sketch.kinds if kind.name != "preprocess")
+    queries, keys = (_LONGEST - -n % _LARGEST_TILE for n in (sketch.queries, sketch.keys))
+    if sketch.page_size:
+        keys += -keys % sketch.page_size
+    own_queries = sketch.queries if sketch.queries <= _LONGEST else queries
+    shapes = [
+        (own_queries, keys, sketch.group),
+        (own_queries, min(keys, sketch.keys), sketch.group),
+    ]
+    if main.name == "forward" or sketch.backward:
+        shapes.insert(0, (queries, keys, min(sketch.group, 2)))
+    for shape in dict.fromkeys(shapes):
+        variant = sketch._replace(queries=shape[0], keys=shape[1], group=shape[2])
+        yield from ((variant, config) for config in _configs(card, sketch, main))
+
+
+def _configs(card: Card, sketch: Sketch, main: Kind) -> Iterator[Pallas]:
+    """First the tables choose the family and tiles, since not all their choices can be named."""
+    reproducible = any(x.name == "backward_dq" or "reproducible" in x.layout for x in sketch.kinds)
+    config: Any = dict(persistent=main.persistent, reproducible=reproducible)
+    tiles = "backward_tiles" if sketch.backward else "forward_tiles"
+    named: Any = {"family": main.family, tiles: main.tiles}
+    # With few multiprocessors a persistent block takes many items, and decoding splits no keys.
+    makers: list[Any] = [Pallas] if sketch.backward else [Pallas, OnPartOfCard]
+    if main.persistent:
+        makers = [functools.partial(OnPartOfCard, multiprocessors=FEW_MULTIPROCESSORS)]
+    for given, make in itertools.product([{}, named], makers):
+        yield make(card.arch, card.is_interpreted, **config, **given)
+
+
+@functools.lru_cache(1)
+def case(sketch: Sketch, entries: int = 2) -> Case:
+    """A call with exactly the sketch's shapes and features, over so many sequences."""
+    with jobs.on_host(), jax.default_device(jax.devices("cpu")[0]):
+        return _case(sketch, entries)
+
+
+def _case(sketch: Sketch, entries: int) -> Case:
+    rng, (key_size, value_size) = np.random.default_rng(0), sketch.head_sizes
+    key_heads = 1 if sketch.is_latent else _KEY_HEADS
+    heads, pairs = key_heads * sketch.group, (entries, sketch.queries, sketch.keys)
+    mask, offset = _mask(sketch, entries, rng), max(sketch.keys - sketch.queries, 0)
+    visible = np.ones(pairs, bool)
+    if mask is not None:
+        dense = mask.to_array(*pairs[1:], query_offset=offset, batch_shape=(entries,))
+        visible = np.asarray(dense)[:, 0]
+    empty, unseen = ~visible.any(2), ~visible.any(1)
+    query, cotangent = judging.normals(
+        1, sketch.dtype, empty, (heads, key_size), (heads, value_size)
+    )
+    stored = judging.normals(
+        2, sketch.dtype, unseen, (key_heads, key_size), (key_heads, value_size)
+    )
+    stored, storage = _storage(sketch, stored, rng)
+    learned, fixed = _score_arrays(sketch, heads, rng)
+
+    def attend(implementation: Any, data: Any, q: Any, k: Any, v: Any, learned: Any) -> Any:
+        if sketch.stored_dtype != sketch.dtype:
+            k, v = (x.astype(sketch.stored_dtype) for x in (k, v))
+        latent_size = value_size if sketch.is_latent else None
+        source = Stored(k, k if latent_size else v, **data["storage"], latent_size=latent_size)
+        options = Options(
+            mask=data["mask"],
+            query_offset=offset,
+            implementation=implementation,
+            return_residual=True,
+            **_scoring(sketch, data["fixed"] | learned),
+        )
+        return attention.attend(q, source, options)
+
+    def run(implementation: Any, data: Any, q: Any, k: Any, v: Any, cotangent: Any) -> Outputs:
+        call = functools.partial(attend, implementation, data)
+        if not sketch.backward:
+            output, lse = call(q, k, v, data["learned"])
+            # A row that holds only a sink has a log-sum-exp.
+            return judging.with_lse(output, jnp.where(empty[..., None], -jnp.inf, lse))
+        output, backward = jax.vjp(lambda *xs: call(*xs)[0], q, k, v, data["learned"])
+        *d_qkv, d_learned = backward(cotangent)
+        found = dict(zip(("output", "dQ", "dK", "dV"), (output, *d_qkv), strict=True))
+        return found | {f"the gradient of {name}": x.ravel() for name, x in d_learned.items()}
+
+    data = dict(mask=mask, storage=storage, learned=learned, fixed=fixed)
+    return Case(run, jax.device_get(data), (query, *stored, cotangent), empty, unseen=unseen)
+
+
+def _mask(sketch: Sketch, entries: int, rng: np.random.Generator) -> masks.Mask | None:
+    """A part for each kind of leaf. The first sequence keeps all its tokens, and the others not."""
+    has, queries, keys = sketch.features.__contains__, sketch.queries, sketch.keys
+    shares = np.r_[1, rng.uniform(0.3, 0.8, entries - 1)]
+    real_queries, real_keys = (np.ceil(shares * n).astype(np.int32) for n in (queries, keys))
+    parts = [masks.causal()] if has("Range") else []
+    if has("Range") and has("zeroing"):
+        parts.append(masks.lengths(query=real_queries, key=real_keys))
+    if has("Flags"):
+        parts.append(masks.padding(key=np.arange(keys) >= (keys - real_keys[:, None]) // 3))
+    if has("Holes"):
+        held = (rng.random((entries, keys)) < 0.9) & (np.arange(keys) >= keys - real_keys[:, None])
+        parts.append(Held(jnp.asarray(held), jnp.asarray(held.sum(-1, np.int32))))
+    if has("Ids"):  # Four documents of uneven lengths. The later sequences end in padding.
+        ends = np.sort(rng.integers(0, real_keys[:, None], (entries, 3)))
+        ids = (np.arange(keys)[:, None] >= ends[:, None]).sum(-1, np.int32)
+        ids = np.where(np.arange(keys) < np.maximum(real_keys, keys * 0.9)[:, None], ids, -1)
+        of_queries = ids[:, np.clip(np.arange(queries) + max(keys - queries, 0), 0, keys - 1)]
+        parts.append(masks.segments(ids) if queries == keys else masks.segments(of_queries, ids))
+    if has("Bits"):
+        parts.append(masks.dense(rng.random((queries, keys)) < 0.8))
+    if has("Blocks"):
+        rows, columns = np.indices((-(-queries // 128), -(-keys // 128)))
+        parts.append(masks.blocks((rows - columns) % 3 != 1, size=128))
+    if has("Predicate"):
+        parts.append(masks.elementwise(_not_every_ninth))
+    return functools.reduce(lambda a, b: a & b, parts) if parts else None
+
+
+def _not_every_ninth(i: jax.Array, j: jax.Array) -> jax.Array:
+    return (i - j) % 9 != 4
+
+
+def _storage(
+    sketch: Sketch, arrays: list[np.ndarray], rng: np.random.Generator
+) -> tuple[list[np.ndarray], dict[str, np.ndarray]]:
+    """K and V as they are stored, but in the query's dtype, and the other fields of `Stored`."""
+    entries, keys, heads, _ = arrays[0].shape
+    fields: dict[str, np.ndarray] = {}
+    if sketch.stored_dtype != sketch.dtype:
+        shape = (entries, heads, keys) if sketch.has_token_scales else (heads,)
+        for name in "key_scale", "value_scale":
+            fields[name] = rng.uniform(0.5, 1, shape).astype(np.float32) * _QUANTISED_SCALE
+        scaled = ((x.astype(np.float32) / _QUANTISED_SCALE).clip(-127, 127) for x in arrays)
+        if sketch.stored_dtype == "int8":  # Which has no NaN.
+            scaled = (np.nan_to_num(x, nan=127) for x in scaled)
+        arrays = [x.astype(sketch.stored_dtype).astype(sketch.dtype) for x in scaled]
+    if sketch.page_size:
+        order = rng.permutation(entries * keys // sketch.page_size)
+        arrays = [x.reshape(-1, sketch.page_size, *x.shape[2:])[order] for x in arrays]
+        fields["page_table"] = np.argsort(order).reshape(entries, -1).astype(np.int32)
+    return arrays, fields
+
+
+def _score_arrays(
+    sketch: Sketch, heads: int, rng: np.random.Generator
+) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+    """The arrays of the score terms: those whose gradient is checked, and the others."""
+    has = sketch.features.__contains__
+    normal = lambda *shape: np.asarray(rng.standard_normal(shape) / 4, np.float32)
+    arrays: dict[str, np.ndarray] = {}
+    for n, x in enumerate(sketch.score_arrays):
+        shape = heads, sketch.queries if x.by_query else 1, sketch.keys if x.by_key else 1
+        # A bias that is constant along a row has a gradient of 0, against which no error is small.
+        name = ("bias" if x.by_key else "row bias") if x.is_bias else f"score array {n}"
+        arrays[name] = normal(*shape).astype(x.dtype)
+    if has("Relative"):
+        arrays["table"] = normal(heads, 70)
+    is_learned = any(feature.startswith("gradient") for feature in sketch.features)
+    learned = {name: x for name, x in arrays.items() if is_learned and name != "row bias"}
+    fixed = {name: x for name, x in arrays.items() if name not in learned}
+    if has("Scale") and sketch.stored_dtype == sketch.dtype:
+        fixed["scale"] = np.array(sketch.head_sizes[0] ** -0.5, np.float32)
+    if has("Alibi"):
+        fixed["alibi_slopes"] = np.geomspace(2**-8, 2**-10, heads, dtype=np.float32)
+    if has("sinks"):
+        fixed["sinks"] = 4 * normal(heads)
+    return learned, fixed
+
+
+def _scoring(sketch: Sketch, arrays: dict[str, jax.Array]) -> dict[str, Any]:
+    """The keywords of a call whose score terms read these arrays."""
+    has = sketch.features.__contains__
+    options: dict[str, Any] = {x: arrays.get(x) for x in ("scale", "alibi_slopes", "sinks")}
+    options["bias"], options["score"] = arrays.get("bias", arrays.get("row bias")), ()
+    if has("Mapped"):
+        read = [x for name, x in sorted(arrays.items()) if name.startswith("score array")]
+        options["score"] += (scores.elementwise(_gated, *read),)
+    if has("Relative"):
+        options["score"] += (scores.relative(arrays["table"], left=60),)
+    if has("SoftCap"):
+        options["softcap"] = 20.0
+    if has("dropout"):
+        options |= dict(dropout_rate=0.1, dropout_rng=jax.random.key(0))
+    return options
+
+
+def _gated(score: jax.Array, i: jax.Array, j: jax.Array, *gains: jax.Array) -> jax.Array:
+    for gain in gains:
+        score *= 1 + gain.astype(score.dtype) / 2
+    return score - jnp.abs(i - j) / 1024
