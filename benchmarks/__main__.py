@@ -172,9 +172,9 @@ PARTS = {
         lambda _: {"scratch": variants.scratch, "main loops": variants.main_loops},
     ),
     "serving": Part(
-        "launches and scratch of an engine's step",
+        "launches, scratch and main loops of an engine's step",
         "compiler",
-        lambda _: {"steps": serving.compiled},
+        lambda _: {"steps": serving.compiled, "main loops": serving.main_loops},
     ),
     "cards": Part(
         "code for the other cards",
