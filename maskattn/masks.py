@@ -1,12 +1,11 @@
 """Masks that say which keys each query sees, without a `T x S` array.
 
-Query `t` sits at position `i = t + query_offset`, and key `s` at `j = s`. Combine masks with `&`,
-`|` and `~`. Sizes and data may be traced. A per-batch array has all of the query's batch axes,
-each of full size or 1.
+Query `t` sits at position `i = t + query_offset`, and key `s` at `j = s`. Under a layer's or a
+cache's `valid`, `i` and `j` count real tokens. Combine masks with `&`, `|` and `~`. Sizes and data
+may be traced. A per-batch array has all of the query's batch axes, each of full size or 1.
 """
 
 import contextlib
-import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -17,6 +16,7 @@ from jax.typing import ArrayLike
 
 from maskattn._base import checks
 from maskattn._problem import elementwise as _elementwise
+from maskattn._problem import mask_kinds as _kinds
 from maskattn._problem import masks as _masks
 from maskattn._problem.blocks import BlockMask
 from maskattn._problem.coordinates import MAX_LENGTH
@@ -38,66 +38,71 @@ __all__ = [
 ]
 
 
-def _warn_if_side_is_unnamed[**P](make: Callable[P, Mask]) -> Callable[P, Mask]:
-    @functools.wraps(make)
-    def checked(*args: P.args, **kwargs: P.kwargs) -> Mask:
-        mask = make(*args, **kwargs)
-        if len(args) == 1 and not kwargs:
-            checks.warn(
-                f"masks.{make.__name__}(x) applies x to the queries only, so padded keys are still "
-                "seen. Pass query=x and key=x for self-attention, or query=x alone to accept that."
-            )
-        return mask
-
-    return checked
-
-
 def causal() -> Mask:
     """`j <= i`."""
-    return _masks.Causal()
+    return _kinds.Causal()
 
 
 def window(*, left: ArrayLike | None, right: ArrayLike | None) -> Mask:
     """`i - left <= j <= i + right`. One of the two may be None, for no bound on that side."""
     _require_one("masks.window", left=left, right=right)
     size = lambda side, x: None if x is None else checks.int32s(f"masks.window's {side}", x, low=0)
-    return _masks.Window(size("left", left), size("right", right), "masks.window")
+    return _kinds.Window(size("left", left), size("right", right), "masks.window")
 
 
 def chunked(size: ArrayLike, *, positions: ArrayLike | None = None) -> Mask:
     """`i // size == j // size`.
 
-    `positions [..., T]` stands for both `i` and `j` in self-attention over packed or left-padded
-    rows, where a token's position is not its slot.
+    `positions [..., T]` stands for both `i` and `j` in self-attention over packed rows, where a
+    token's position is not its slot.
     """
     size = checks.int32s("masks.chunked's size", size, low=1)
-    return _masks.Chunked(size, _positions("masks.chunked", positions))
+    if positions is None:
+        return _kinds.Chunked(size)
+    return _kinds.ChunkedAt(size, *_positions("masks.chunked", positions))
 
 
 def prefix(length: ArrayLike, *, positions: ArrayLike | None = None) -> Mask:
     """`j < length`, an int or a per-batch array. `causal() | prefix(n)` is a prefix LM.
 
-    `positions [..., T]` stands for `j` in self-attention over packed or left-padded rows.
+    `positions [..., T]` stands for `j` in self-attention over packed rows.
     """
-    name = "masks.prefix's length"
-    length = checks.int32s(name, length, low=0)
-    return _masks.Prefix(length, _positions("masks.prefix", positions), name)
+    length = checks.int32s("masks.prefix's length", length, low=0)
+    if positions is None:
+        return _kinds.Prefix(length)
+    return _kinds.PrefixAt(length, *_positions("masks.prefix", positions))
 
 
-@_warn_if_side_is_unnamed
-def lengths(query: ArrayLike | None = None, key: ArrayLike | None = None) -> Mask:
-    """`t < query[b]` and `s < key[b]`: right padding, by slot and not by position."""
-    _require_one("masks.lengths", query=query, key=key)
-    mask = _masks.lengths(("masks.lengths' query", query), ("masks.lengths' key", key))
+def lengths(
+    both: ArrayLike | None = None,
+    /,
+    *,
+    query: ArrayLike | None = None,
+    key: ArrayLike | None = None,
+) -> Mask:
+    """`t < query[b]` and `s < key[b]`: right padding, by slot and not by position.
+
+    The unnamed argument stands for both.
+    """
+    query, key = _sides("masks.lengths", both, query, key)
+    mask = _kinds.lengths(("masks.lengths' query", query), ("masks.lengths' key", key))
     return mask[0] if len(mask) == 1 else mask[0] & mask[1]
 
 
-@_warn_if_side_is_unnamed
-def padding(query: ArrayLike | None = None, key: ArrayLike | None = None) -> Mask:
-    """`query[b, t]` and `key[b, s]`: booleans, or integer 0s and 1s, that mark real tokens."""
-    _require_one("masks.padding", query=query, key=key)
+def padding(
+    both: ArrayLike | None = None,
+    /,
+    *,
+    query: ArrayLike | None = None,
+    key: ArrayLike | None = None,
+) -> Mask:
+    """`query[b, t]` and `key[b, s]`: booleans, or integer 0s and 1s, that mark real tokens.
+
+    The unnamed argument stands for both. It only hides padding, and moves no position.
+    """
+    query, key = _sides("masks.padding", both, query, key)
     flags = lambda side, x: None if x is None else checks.flags(f"masks.padding's {side}", x)
-    return _masks.Padding(flags("query", query), flags("key", key), symmetric=query is key)
+    return _kinds.Padding(flags("query", query), flags("key", key), symmetric=query is key)
 
 
 def segments(query_ids: ArrayLike, key_ids: ArrayLike | None = None) -> Mask:
@@ -108,7 +113,7 @@ def segments(query_ids: ArrayLike, key_ids: ArrayLike | None = None) -> Mask:
         key = _digits(checks.integers("masks.segments' key_ids", key_ids))
     count = max(len(query), len(key))
     query, key = (x + (x[0] * 0,) * (count - len(x)) for x in (query, key))
-    return _masks.Segments(query, key, symmetric=key_ids is None or key_ids is query_ids)
+    return _kinds.Segments(query, key, symmetric=key_ids is None or key_ids is query_ids)
 
 
 def dense(array: ArrayLike) -> Mask:
@@ -149,9 +154,8 @@ def from_function(fn: Callable[..., ArrayLike], *arrays: Any) -> Mask:
         raise TypeError(f"masks.from_function's fn must be callable, got {type(fn).__name__}")
     arrays = jax.tree.map(lambda x: checks.array("masks.from_function's arrays", x), arrays)
     for x in jax.tree.leaves(arrays):
-        checks.warn_if_narrowed(
-            "masks.from_function's arrays", x, jax.dtypes.canonicalize_dtype(x.dtype)
-        )
+        dtype = jax.dtypes.canonicalize_dtype(x.dtype)
+        checks.require_fit("masks.from_function's arrays", x, dtype)
     with contextlib.suppress(ValueError):  # Not every callable has a signature.
         try:
             inspect.signature(fn).bind(*range(4), *arrays)
@@ -160,7 +164,7 @@ def from_function(fn: Callable[..., ArrayLike], *arrays: Any) -> Mask:
                 "masks.from_function calls fn(batch, head, i, j, *arrays), here with "
                 f"{len(arrays)} arrays, which this fn does not take: {error}"
             ) from None
-    return _masks.Function(arrays, fn)
+    return _kinds.Function(arrays, fn)
 
 
 def _require_one(name: str, **arguments: object) -> None:
@@ -168,13 +172,26 @@ def _require_one(name: str, **arguments: object) -> None:
         raise ValueError(f"{name} needs {' or '.join(arguments)}, got None for both")
 
 
-def _positions(name: str, positions: ArrayLike | None) -> checks.AnyArray | None:
-    if positions is None:
-        return None
+def _sides[T](name: str, both: T | None, query: T | None, key: T | None) -> tuple[T | None, ...]:
+    if both is None:
+        _require_one(name, query=query, key=key)
+        return query, key
+    if query is not None or key is not None:
+        raise ValueError(
+            f"{name}'s unnamed argument marks queries and keys alike, so it cannot come with "
+            "query= or key=. For two arrays, name both."
+        )
+    return both, both
+
+
+def _positions(name: str, positions: ArrayLike) -> tuple[checks.AnyArray, checks.AnyArray]:
+    """Those of the queries and of the keys. Traced ones keep their dtype, to be checked later."""
     name = f"{name}'s positions"
     positions = checks.integers(name, positions)
-    checks.warn_if_narrowed(name, positions, np.dtype(np.int32))
-    return checks.int32s(name, positions)
+    checks.require_fit(name, positions, np.dtype(np.int32))
+    if checks.known(positions) is not None:
+        positions = checks.int32s(name, positions)
+    return positions, positions
 
 
 def _digits(ids: checks.AnyArray) -> tuple[checks.AnyArray, ...]:

@@ -1,7 +1,8 @@
 """Changes to attention's scores that run fused, without a `T x S` array. Pass them as `score=`.
 
-Query `t` sits at position `i = t + query_offset`, and key `s` at `j = s`. Scores run in the order
-given, after bias and ALiBi and before hiding.
+Query `t` sits at position `i = t + query_offset`, and key `s` at `j = s`. Under a layer's or a
+cache's `valid`, `i` and `j` count real tokens. Scores run in the order given, after bias and ALiBi
+and before hiding.
 """
 
 from collections.abc import Callable

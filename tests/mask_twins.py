@@ -95,12 +95,12 @@ def lengths(query=None, key=None):
         real = _unless_none(query, lambda n: at.t < _per_batch(n))
         return real & _unless_none(key, lambda n: at.j < _per_batch(n))
 
-    return Twin(masks.lengths(query, key), sees, f"lengths({query}, {key})")
+    return Twin(masks.lengths(query=query, key=key), sees, f"lengths({query}, {key})")
 
 
 def padding(query=None, key=None):
     visible = (_unless_none(query, _per_query) != 0) & (_unless_none(key, _per_key) != 0)
-    return Twin(masks.padding(query, key), lambda _: visible, "padding")
+    return Twin(masks.padding(query=query, key=key), lambda _: visible, "padding")
 
 
 def segments(query_ids, key_ids=None):

@@ -1,6 +1,7 @@
 """Checks the arguments of an attention call, and makes a problem of them."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,13 +14,15 @@ from maskattn._api.options import Options, Stored
 from maskattn._backends import reference
 from maskattn._base import checks
 from maskattn._base.records import maybe
-from maskattn._problem import masks, sources, terms
+from maskattn._problem import mask_kinds, masks, sources, terms
+from maskattn._problem.coordinates import MAX_OFFSET
 from maskattn._problem.frame import Frame
 from maskattn._problem.masks import Mask
 from maskattn._problem.problem import Problem, Results
 from maskattn._problem.query_tiles import QueryTiles
-from maskattn._problem.scores import as_scores
+from maskattn._problem.scores import AlibiScore, as_scores
 from maskattn._problem.scoring import Dropout, Scoring
+from maskattn._problem.sequences import SequenceFrame
 
 FLOAT8, INT8 = QUANTISED = jnp.dtype(jnp.float8_e4m3fn), jnp.dtype(jnp.int8)
 
@@ -44,13 +47,25 @@ class Call:
     def compile(self) -> Problem:
         with jax.named_scope("maskattn_mask"):
             pattern = maybe(lambda mask: self._tiled(mask._compile(self.frame)), self.mask)
-        return dataclasses.replace(self.unmasked, pattern=pattern)
+        return dataclasses.replace(self._with_faults(), pattern=pattern)
+
+    def on_reference(self) -> Results:
+        allowed = self.allowed()
+        return self._with_faults().marked(reference.run(self.unmasked, allowed, self.precision))
+
+    def reference_weights(self, einsum: reference.Einsum | None) -> jax.Array:
+        weights = reference.weigh(self.unmasked, self.allowed(), self.precision, einsum).weights
+        failed = self._with_faults().failed
+        return weights if failed is None else jnp.where(failed, jnp.nan, weights)
 
     def allowed(self) -> jax.Array:
         return jnp.array(True) if self.mask is None else self._tiled(self.mask._define(self.frame))
 
-    def on_reference(self) -> Results:
-        return self.unmasked.marked(reference.run(self.unmasked, self.allowed(), self.precision))
+    def _with_faults(self) -> Problem:
+        """Call it after the mask has been read, which is when its traced values are checked."""
+        faults = [*jax.tree.leaves(self.unmasked.failed), *map(self._tiled, self.frame.faults)]
+        failed = functools.reduce(jnp.logical_or, faults) if faults else None
+        return dataclasses.replace(self.unmasked, failed=failed)
 
 
 def check(
@@ -66,7 +81,11 @@ def check(
         source = sources.Paged(table, k[shared], v[shared])
         if stored.latent_size is not None:
             source = sources.Latent(table, k[shared], stored.latent_size)
+    if options.sequences is not None:
+        make_frame = functools.partial(SequenceFrame, sequences=options.sequences)
     frame = make_frame(tuple(batch_shape), heads, queries, source.length, options.query_offset)
+    if options.sequences is None or options.sequences.step is None:  # Or it is the cache's own.
+        _check_offset(frame)
     dtype = jnp.dtype(jnp.float64 if q.dtype == jnp.float64 else jnp.float32)
     if quantised:
         source = _with_scales(source, stored, frame, dtype)
@@ -80,6 +99,12 @@ def check(
     if (tiles := stored.query_tiles) is not None:
         problem = tiles.problem(problem)
     return Call(frame, mask, problem, _check_precision(options.precision), tiles)
+
+
+def _check_offset(frame: Frame) -> None:
+    if isinstance(offset := frame.query_offset, jax.core.Tracer):
+        is_near = lambda x: (x >= -MAX_OFFSET) & (x <= MAX_OFFSET)
+        frame.require("query_offset", offset, is_near, f"lie within {MAX_OFFSET} of 0")
 
 
 def _with_scales(
@@ -167,14 +192,13 @@ def check_bias(bias: object) -> jax.Array:
 
 
 def _joined_mask(options: Options) -> Mask | None:
-    """Like `jax.nn`, the arguments that it has default to an offset of 0."""
     parts: list[Mask] = []
     if checks.switch("is_causal", options.is_causal):
-        parts.append(masks.Causal("is_causal", assumes_offset=True))
+        parts.append(mask_kinds.Causal("is_causal"))
     if options.local_window_size is not None:
         left, right = window_sizes(options.local_window_size)
-        parts.append(masks.Window(left, right, "local_window_size", assumes_offset=True))
-    parts += masks.lengths(
+        parts.append(mask_kinds.Window(left, right, "local_window_size"))
+    parts += mask_kinds.lengths(
         ("query_seq_lengths", options.query_seq_lengths),
         ("key_value_seq_lengths", options.key_value_seq_lengths),
     )
@@ -198,6 +222,16 @@ def _per_head(name: str, given: object, frame: Frame, dtype: jnp.dtype) -> jax.A
     if x.shape != (heads,):
         raise ValueError(f"{name} must have one entry a head, shape ({heads},), got {x.shape}")
     return frame.per_head(x.astype(dtype))
+
+
+def _slopes(given: object, frame: Frame, dtype: jnp.dtype) -> jax.Array:
+    """An infinite slope would empty a row that lacks its own key, so a traced one becomes NaN."""
+    slopes = _per_head("alibi_slopes", given, frame, dtype)
+    if (values := checks.known(checks.array("alibi_slopes", given))) is None:
+        return _nan_out_of_range(slopes)
+    if not np.isfinite(values.astype(dtype)).all():
+        raise ValueError(f"alibi_slopes must be finite, got {values}")
+    return slopes
 
 
 def _factor(name: str, given: object, dtype: jnp.dtype) -> float:
@@ -236,8 +270,7 @@ def _scoring(
     if bias is not None:
         steps.append(terms.Bias(bias))
     if options.alibi_slopes is not None:
-        frame.require_alignment("alibi_slopes")
-        steps.append(terms.Alibi(_per_head("alibi_slopes", options.alibi_slopes, frame, dtype)))
+        steps.append(AlibiScore(_slopes(options.alibi_slopes, frame, dtype))._compile(frame, dtype))
     steps += [score._compile(frame, dtype) for score in as_scores(options.score)]
     rate = checks.number("dropout_rate", options.dropout_rate)
     if not 0 <= rate < 1:

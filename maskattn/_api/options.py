@@ -13,6 +13,7 @@ from maskattn._config import Pallas
 from maskattn._problem.masks import Mask
 from maskattn._problem.query_tiles import QueryTiles
 from maskattn._problem.scores import Scores
+from maskattn._problem.sequences import Sequences
 
 type Implementation = str | Pallas | None
 type Attended = jax.Array | tuple[jax.Array, jax.Array]  # With the log-sum-exp, if it is asked for.
@@ -40,6 +41,7 @@ class Options:
     broadcast_dropout: bool = False
     precision: PrecisionLike = None
     score: Scores = None
+    sequences: Sequences | None = None  # Not the caller's: a layer or a cache adds it.
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any]) -> Self:

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 INT32 = np.iinfo(np.int32)
 FLOATS = tuple(map(jnp.dtype, (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64)))
@@ -91,23 +92,31 @@ def int32s(name: str, x: object, low: int | None = None, high: int | None = None
     return np.asarray(x, np.int32) if isinstance(x, np.ndarray | np.generic) else x.astype(np.int32)
 
 
-def warn_if_narrowed(name: str, x: AnyArray, dtype: np.dtype) -> None:
-    """Warns of known integers that do not fit the `dtype` in which they will be used."""
+def fits(x: AnyArray, dtype: DTypeLike) -> AnyArray:
+    """Which of the integers `x` keep their value in `dtype`."""
+    own, other = jnp.iinfo(x.dtype), jnp.iinfo(dtype)
+    low, high = (x.dtype.type(n) for n in (max(own.min, other.min), min(own.max, other.max)))
+    return (low <= x) & (x <= high)
+
+
+def require_fit(name: str, x: AnyArray, dtype: np.dtype) -> None:
+    """Refuses known integers that do not fit the `dtype` in which they will be used."""
     values = known(x) if x.dtype != dtype and dtype.kind in "iu" else None
-    if values is not None and (values.astype(dtype) != values).any():
-        warn(
-            f"{name} must fit {dtype}, got values from {values.min()} to {values.max()}, which "
-            "will change. Renumber them; masks.segments takes ids of any size."
+    if values is not None and not fits(values, dtype).all():
+        raise ValueError(
+            f"{name} must fit {dtype}, got values from {values.min()} to {values.max()}. Renumber "
+            "them; masks.segments takes ids of any size."
         )
 
 
 def flags(name: str, x: object) -> AnyArray:
-    """`x` as booleans. A tokenizer's integer zeros and ones are taken too."""
+    """`x` as booleans, from a tokenizer's 0s and 1s too. Traced integers stay as they are."""
     x = array(name, x)
     if x.dtype != bool and not jnp.issubdtype(x.dtype, jnp.integer):
         raise TypeError(f"{name} must be boolean or hold integer 0s and 1s, got {x.dtype}")
-    values = known(x) if x.dtype != bool else None
-    if values is not None and ((values != 0) & (values != 1)).any():
+    if x.dtype == bool or (values := known(x)) is None:
+        return x
+    if ((values != 0) & (values != 1)).any():
         raise ValueError(
             f"{name} must hold only 0 and 1, got values from {values.min()} to {values.max()}; "
             "document ids go in masks.segments"

@@ -45,7 +45,10 @@ def storage_dtype(dtype: DTypeLike) -> np.dtype:
         raise TypeError(f"{wanted}, but got {dtype and result}.")
     stored = jax.dtypes.canonicalize_dtype(result)
     if stored != result and dtype is not float:
-        _checks.warn(f"dtype is {result}, but without jax_enable_x64 the cache holds {stored}.")
+        raise ValueError(
+            f"dtype is {result}, but without jax_enable_x64 a cache would hold only {stored}."
+            f" Enable that, or pass dtype={stored}."
+        )
     return stored
 
 
@@ -112,7 +115,7 @@ class Valid(NamedTuple):
 
     given: _checks.AnyArray  # As it came, so that values that were known still are.
     real: jax.Array  # bool[..., T]
-    failed: jax.Array | None  # bool[...]: a traced entry is negative or NaN. None if none can be.
+    failed: jax.Array | None  # bool[...]: a traced entry is neither 0 nor 1. None if none can be.
 
 
 def valid(given: object, shape: tuple[int, ...]) -> Valid | None:
@@ -126,7 +129,7 @@ def valid(given: object, shape: tuple[int, ...]) -> Valid | None:
         raise TypeError(f"valid must be boolean, or hold only 0 and 1, but got {given.dtype}.")
     real = jnp.broadcast_to(given != 0, shape)
     if (values := _checks.known(given)) is None:
-        return Valid(given, real, jnp.broadcast_to(~(given >= 0).all(-1), shape[:-1]))
+        return Valid(given, real, (real & (given != 1)).any(-1))
     if (odd := values[(values != 0) & (values != 1)]).size:
         raise ValueError(f"valid must be boolean, or hold only 0 and 1, but holds {odd[0]}.")
     return Valid(given, real, None)

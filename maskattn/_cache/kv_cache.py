@@ -8,6 +8,7 @@ from typing import Literal, Unpack, overload
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
@@ -17,6 +18,7 @@ from maskattn._api.call import QUANTISED, is_per_token
 from maskattn._api.options import Attended, Options, ScoreKeywords, require_known
 from maskattn._base import checks as _checks
 from maskattn._cache import checks, quantised, storage, view
+from maskattn._cache.last_step import MAX_TRAILING, LastStep
 
 
 @struct.dataclass
@@ -36,7 +38,8 @@ class KVCache:
         num_tokens: `[...]`, the real tokens of each sequence, and so the position of its next one.
         evicted: `[...]`, how many slots a rolling cache has forgotten; 0 in any other.
         trailing_padding: `[...]`, how many tokens of the last step came after its last real one.
-            It lines that step's queries up with their slots.
+            It lines that step's queries up with their slots. It is negative, and holds more, if
+            earlier padding of that step took no slot.
         overflowed: `[...]`, True where a step did not fit or could not be stored, or a rolling
             cache was truncated to tokens that it had forgotten. Such a sequence takes no tokens,
             and attends to NaN.
@@ -171,7 +174,7 @@ class KVCache:
             quantised.unstorable("value", value, self.value.dtype, real),
             None if flags is None or flags.failed is None else flags.failed[..., None],
         ]
-        appended = _append(self, key, value, real, [x for x in faults if x is not None])
+        appended = _append(_migrated(self), key, value, real, [x for x in faults if x is not None])
         checks.fits(appended.overflowed, self.lengths, self.capacity, length)
         return appended
 
@@ -217,10 +220,12 @@ class KVCache:
         Args:
             query: `[..., T, N, Dk]`, for that step's tokens, or for the last `T` of them.
             bias: broadcasts to `[..., N, T, capacity]`, and addresses slots.
-            mask: a `masks.Mask` or a boolean array. Key `j` is slot `j`. `masks.causal()` is
-                added to it unless it names that itself, as `causal() | prefix(n)` does.
+            mask: a `masks.Mask` or a boolean array. Its `i` and `j` count real tokens, and its
+                arrays address slots. `masks.causal()` is added to it unless it names that itself,
+                as `causal() | prefix(n)` does.
             valid: `[..., T]`, as given to `append`, to make the output 0 on padding. Real tokens'
-                outputs are the same without it.
+                outputs are the same without it, but a rolling cache needs it if padding lay
+                between them.
             causal_step: False leaves the order to `mask`, so the queries need not be the cache's
                 last tokens, as in cross-attention.
             return_residual: also returns the log-sum-exp.
@@ -234,6 +239,7 @@ class KVCache:
         options = Options(bias, mask, return_residual=return_residual, **keywords)
         query = checks.step("query", query, self.key)
         flags = checks.valid(valid, query.shape[:-2])
+        causal_step = _checks.switch("causal_step", causal_step)
         return view.attend_to_cache(self, query, options, flags, causal_step)
 
     def truncate(self, lengths: ArrayLike) -> KVCache:
@@ -244,7 +250,7 @@ class KVCache:
         further, and the sequence is `overflowed`.
 
         Args:
-            lengths: an int or a per-batch array. A traced negative length counts as 0.
+            lengths: an int or a per-batch array. A traced negative one sets `overflowed`.
 
         Raises:
             ValueError: a length is negative, or needs tokens that a rolling cache has forgotten,
@@ -261,6 +267,29 @@ class KVCache:
                 f" {view.longest_step(self)} from its longest, or to 0. Give it a larger capacity."
             )
         return truncated
+
+
+def _migrated(cache: KVCache) -> KVCache:
+    """Closes the gaps that version 0.1 stored between a rolling cache's tokens, if they are known.
+
+    A gap would push out a token that the window, which counts real tokens, still needs.
+    """
+    if cache.window is None or (valid := _checks.known(cache.valid)) is None:
+        return cache
+    if (lengths := _checks.known(cache.lengths)) is None:
+        return cache
+    oldest_first = (
+        lengths[..., None].astype(np.int64) + np.arange(cache.capacity)
+    ) % cache.capacity
+    is_real = np.take_along_axis(valid, oldest_first, -1)
+    if (is_real[..., :-1] <= is_real[..., 1:]).all():
+        return cache
+    source = np.take_along_axis(oldest_first, np.argsort(is_real, stable=True), -1)
+    slots = jnp.asarray(np.take_along_axis(source, np.argsort(oldest_first), -1), jnp.int32)
+    key, key_scale = quantised.read(cache.key, cache.key_scale, storage.rounded_up(slots))
+    value, value_scale = quantised.read(cache.value, cache.value_scale, storage.rounded_up(slots))
+    moved = dict(key=key, value=value, key_scale=key_scale, value_scale=value_scale)
+    return dataclasses.replace(cache, valid=storage.read(cache.valid, slots), **moved)  # type: ignore[arg-type]
 
 
 @jax.jit
@@ -280,6 +309,11 @@ def _append(
     start = jnp.where(cache.lengths > 0, cache.lengths - first, 0)
     longest = cache.capacity if cache.window is None else _checks.INT32.max
     overflowed = cache.overflowed | (start > longest - end)
+    count, trailing = valid.sum(-1, dtype=jnp.int32), valid.shape[-1] - last_end
+    has_gaps = end != last_end
+    last = LastStep(trailing, has_gaps | ((first > 0) & (cache.lengths > 0)), has_gaps, count)
+    if valid.shape[-1] > MAX_TRAILING:
+        overflowed |= last.skipped & (trailing > MAX_TRAILING)
     for faulty in faults:
         overflowed |= storage.shard_like(faulty.any(-1), overflowed)
     lengths = jnp.where(overflowed, cache.lengths, start + end)
@@ -307,18 +341,19 @@ def _append(
         lengths=lengths,
         num_tokens=cache.num_tokens + accepted.sum(-1, dtype=jnp.int32),
         evicted=evicted,
-        trailing_padding=valid.shape[-1] - last_end,
+        trailing_padding=last.encode(),
         overflowed=overflowed,
     )
 
 
 @jax.jit
 def _truncate(cache: KVCache, limit: jax.Array) -> tuple[KVCache, jax.Array]:
-    """The truncated cache, and which sequences now need tokens that have been forgotten."""
+    """The truncated cache, and which sequences it cannot serve, so that they have failed."""
     lengths = jnp.clip(limit, 0, cache.lengths)
     reset, shortened = lengths == 0, lengths < cache.lengths
     oldest_needed = jnp.maximum(lengths - ((cache.window or cache.capacity + 1) - 1), 0)
     lost = shortened & ~reset & (oldest_needed < cache.evicted)
+    lost |= limit < 0
     dropped = storage.held_index(cache.lengths, cache.capacity) >= lengths[..., None]
     num_tokens = cache.num_tokens - (cache.valid & dropped).sum(-1, dtype=jnp.int32)
     truncated = dataclasses.replace(

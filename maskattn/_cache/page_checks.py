@@ -14,7 +14,8 @@ from maskattn._base.checks import AnyArray
 from maskattn._base.records import maybe
 from maskattn._cache import checks, page_owners, quantised, storage
 from maskattn._cache.ragged import Ragged
-from maskattn._problem import masks as _masks
+from maskattn._problem.mask_kinds import Window
+from maskattn._problem.masks import Mask
 
 
 def pools(key_pages: Any, value_pages: Any) -> tuple[jax.Array, jax.Array | None]:
@@ -100,21 +101,11 @@ def new_tokens(name: str, x: Any, pages: jax.Array) -> jax.Array:
 def first_live(mask: object, local_window_size: Any, counts: AnyArray, added: Index) -> jax.Array:
     """`[...]`: each sequence's first token that is not behind the window or chunk of its step."""
     query = jnp.maximum(counts, added) - added  # The position of the step's first query.
-    first, parts = jnp.zeros_like(query), [mask]
-    if local_window_size is not None:
-        parts.append(_masks.Window(_call.window_sizes(local_window_size)[0], None, ""))
-    # A size of the wrong shape is reported when the mask is compiled.
-    fits = lambda size: size is not None and _checks.broadcasts(np.shape(size), query.shape)
-    each = lambda size, low: jnp.maximum(jnp.broadcast_to(size, query.shape), low)
-    while parts:
-        match part := parts.pop():
-            case _masks.Intersection():
-                parts += [part.a, part.b]
-            case _masks.Window() if fits(part.left):
-                first = jnp.maximum(first, query - each(part.left, 0))
-            case _masks.Chunked() if part.positions is None and fits(part.size):
-                first = jnp.maximum(first, query - query % each(part.size, 1))
-    return first
+    first = mask._first_key(query) if isinstance(mask, Mask) else jnp.zeros_like(query)
+    if local_window_size is None:
+        return first
+    window = Window(_call.window_sizes(local_window_size)[0], None, "local_window_size")
+    return jnp.maximum(first, window._first_key(query))
 
 
 def unreadable(pool: jax.Array, table: AnyArray, start: jax.Array, stop: Any) -> jax.Array:

@@ -13,11 +13,11 @@ from maskattn._api import attention
 from maskattn._api.options import Attended, Implementation, Options, Stored
 from maskattn._base import checks as _checks
 from maskattn._base.arrays import Index, cdiv
-from maskattn._cache import addressing, checks, padded_step, page_checks, quantised, ragged, storage
-from maskattn._problem.frame import Frame
+from maskattn._cache import addressing, checks, page_checks, quantised, ragged, storage
 from maskattn._problem.masks import Mask
 from maskattn._problem.query_tiles import QueryTiles
 from maskattn._problem.scores import Scores
+from maskattn._problem.sequences import Sequences, Step
 from maskattn._sharding import explicit
 
 _FAILED = -1  # The length of a sequence whose tokens could not be written.
@@ -132,21 +132,11 @@ def paged_attention(
     scales = page_checks.scales(key_scale, value_scale, keys, values)
     latent_size = page_checks.latent_size(value_head_dim, keys, values)
     flags = checks.valid(valid, query.shape[:-2])
-    visible = addressing.step_mask(mask, causal_step)
-    for part in addressing.parts(visible) if step is not None else ():
-        addressing.refuse_positions(part)
-    options = dataclasses.replace(options, mask=visible)
+    options = dataclasses.replace(options, mask=addressing.step_mask(mask, causal_step))
     added: Index = steps if step is None else step.counts
-    if flags is not None:
-        real = _by_sequence(flags.real, query)
+    if (real := None if flags is None else _by_sequence(flags.real, query)) is not None:
         added = real.sum(-1, dtype=jnp.int32)
-        rows = padded_step.real_rows_last(real)
-        if steps > 1:
-            frame = Frame(batch, query.shape[-2], steps, table.shape[-1] * keys.shape[1])
-            query = padded_step.move_rows(query, rows)
-            options = padded_step.move_option_rows(options, visible, rows, frame)
-        is_real = storage.arange(steps, real.ndim) >= (steps - added)[..., None]
-        options = _masked(options, masks.padding(query=is_real))
+        options = _masked(options, masks.padding(query=real))
 
     first = page_checks.first_live(mask, local_window_size, counts, added)
     failed = page_checks.unreadable(keys, table, first, counts)
@@ -158,15 +148,16 @@ def paged_attention(
     counts = jnp.clip(counts, 0, table.shape[-1] * keys.shape[1])
     end = steps if step is None else step.starts[1:]  # One past each sequence's last row.
     options = _masked(options, masks.lengths(key=counts))
-    options = dataclasses.replace(options, query_offset=counts - end)
+    sequences = Sequences(step=Step(counts, counts, end), capacity=table.shape[-1] * keys.shape[1])
+    if real is not None and steps > 1:  # Padding has no slot, so the real queries are out of line.
+        padded: Any = dict(real_queries=real, step=Step(counts, counts, None), in_line=False)
+        sequences = dataclasses.replace(sequences, **padded)
+    options = dataclasses.replace(options, query_offset=counts - end, sequences=sequences)
     pools = keys, keys if values is None else values
     stored = Stored(*pools, jnp.asarray(table), *scales, latent_size=latent_size)
     if step is not None:
         return _attend_ragged(query, stored, options, step, failed)
-    results = attention.attend(query, dataclasses.replace(stored, failed=failed), options)
-    if flags is not None and steps > 1:
-        results = jax.tree.map(lambda x: storage.read(x, rows), results)
-    return results
+    return attention.attend(query, dataclasses.replace(stored, failed=failed), options)
 
 
 def _attend_ragged(
@@ -284,4 +275,6 @@ def _by_sequence(x: Any, step: jax.Array) -> jax.Array:
 
 
 def _masked(options: Options, mask: Mask) -> Options:
-    return dataclasses.replace(options, mask=addressing.both(mask, options.mask))
+    return dataclasses.replace(
+        options, mask=addressing.both(addressing.ByIndex(mask), options.mask)
+    )

@@ -5,33 +5,22 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax.typing import ArrayLike
 
 from maskattn import masks
 from maskattn._api import attention
 from maskattn._api.options import Attended, Options, Stored
-from maskattn._base import checks as _checks
 from maskattn._cache import addressing, checks, quantised, storage
-from maskattn._problem.masks import Held
-from maskattn._problem.scores import as_scores
+from maskattn._cache.last_step import LastStep
+from maskattn._problem.sequences import Sequences, Step
 
 if TYPE_CHECKING:
     from maskattn._cache.kv_cache import KVCache
 
 type _Run = Callable[[jax.Array, Stored, Options], Attended]
-
-
-class _View(NamedTuple):
-    """Keys and values as a step's queries meet them."""
-
-    stored: Stored
-    mask: masks.Mask
-    offset: ArrayLike | None  # Of the queries.
 
 
 def attend_to_cache(
@@ -43,76 +32,77 @@ def attend_to_cache(
     *,
     run: _Run = attention.attend,
     in_order: bool = False,
+    just_appended: bool = False,
 ) -> Attended:
     """`KVCache.attend`, whose arguments these are, once `query` and `valid` are checked.
 
     `run` stands in for `attention.attend`, and `in_order` gives it the keys oldest first.
+    `just_appended` says that the caller has appended the step itself, with this `valid`.
     """
-    mask = addressing.step_mask(options.mask, causal_step)
-    length, scores = query.shape[-3], as_scores(options.score)
-    reads_positions = options.alibi_slopes is not None or any(x._reads_positions for x in scores)
+    length, last = query.shape[-3], LastStep.decode(cache.trailing_padding)
     real = None if valid is None else storage.shard_like(valid.real, cache.valid)
-    end = length - cache.trailing_padding  # One past the last real query.
-    failures: list[jax.Array | None] = []
+    end = length - last.trailing  # One past the last real query.
+    failures = [None if valid is None else valid.failed]
+    if not just_appended and (causal_step or real is None):
+        failures.append(_differs_from_appended(cache, last, real, length))
+    step = Step(cache.num_tokens, cache.lengths, end)
     if cache.window is None:
-        seen, options = _linear(cache, mask, cache.lengths - end), _over_slots(cache, options)
+        in_line = real is None or causal_step or just_appended
+        mask = addressing.step_mask(options.mask, causal_step)
+        options = dataclasses.replace(options, mask=mask, query_offset=cache.lengths - end)
+        sequences = Sequences(real, storage.rounded_up(cache.valid), step, cache.capacity, in_line)
+        stored, used = _stored(cache), cache.lengths
+        failures.append(_has_rolled(cache))
     else:
-        addressing.check_rolling(options.bias, mask, scores, cache.window)
-        if length > longest_step(cache):
-            raise ValueError(
-                f"query has {length} tokens, but a rolling cache of capacity {cache.capacity}"
-                f" and window {cache.window} keeps the keys for at most {longest_step(cache)}."
-                " Take shorter steps, or create it with a capacity of window + T - 1."
-            )
-        windowed = addressing.both(masks.window(left=cache.window - 1, right=None), mask)
-        by_age = _visible_by_age(cache, windowed)
-        as_it_lies = length == 1 and not (in_order or reads_positions)
-        seen = _ring(cache, by_age) if as_it_lies else _unrolled(cache, end, windowed)
-        failures.append(_needs_evicted(cache, end, real, by_age))
-    if valid is not None:
-        seen = seen._replace(mask=seen.mask & masks.padding(query=real))
-        failures.append(valid.failed)
-        if causal_step:
-            _warn_if_not_appended(valid, end)
-
-    # Under `jit` the cache is traced, and only this step's padding can still be known.
-    is_known = cache.window is None and not isinstance(cache.valid, jax.core.Tracer)
-    tokens = cache.valid if is_known else None if valid is None else valid.given
-    has_distances = reads_positions or cache.window is not None
-    addressing.warn_if_padding_counts(mask, scores, tokens, has_distances=has_distances)
-    return _attend(cache, query, seen, options, failures, run, in_order)
+        failures.append(_needs_evicted(cache, last, real, length, options.mask))
+        options = dataclasses.replace(options, mask=_rolling_mask(cache, options, causal_step))
+        read = _as_it_lies if length == 1 and not in_order else _unrolled
+        stored, sequences, used = read(cache, step, real)
+        options = dataclasses.replace(options, query_offset=used - end)
+    return _attend(cache, query, stored, used, options, sequences, failures, run, in_order)
 
 
 def attend_to_projected(
     cache: KVCache,
     query: jax.Array,
     options: Options,
-    failed: jax.Array | None,
+    valid: checks.Valid | None,
     *,
     run: _Run,
     in_order: bool,
 ) -> Attended:
     """Attention over a cache that one step has filled, as over that step's keys without a cache."""
-    mask, offset = addressing.step_mask(options.mask, causal_step=False), options.query_offset
-    if offset is None and query.shape[-3] == cache.capacity:
-        offset = 0  # The call cannot see that, since the storage is longer.
-    seen = _linear(cache, mask, offset)
-    return _attend(cache, query, seen, _over_slots(cache, options), [failed], run, in_order)
+    if options.query_offset is None and query.shape[-3] == cache.capacity:
+        options = dataclasses.replace(options, query_offset=0)  # The storage is longer.
+    real, failed = (None, None) if valid is None else (valid.real, valid.failed)
+    sequences = Sequences(real, storage.rounded_up(cache.valid), None, cache.capacity, False)
+    stored, used = _stored(cache), cache.lengths
+    return _attend(cache, query, stored, used, options, sequences, [failed], run, in_order)
 
 
 def _attend(
     cache: KVCache,
     query: jax.Array,
-    seen: _View,
+    stored: Stored,
+    used: jax.Array,
     options: Options,
+    sequences: Sequences,
     failures: list[jax.Array | None],
     run: _Run,
     in_order: bool,
 ) -> Attended:
-    """Runs attention. The sequences that the cache or `failures [...]` mark give NaN."""
+    """Attends to the real keys among the first `used`. What `failures [...]` mark gives NaN.
+
+    It takes the storage whole, never a slice: the mask keeps an implementation to the live tiles.
+    """
+    assert sequences.real_keys is not None
+    live = masks.lengths(key=used) & addressing.Held(sequences.real_keys, cache.num_tokens)
+    if sequences.real_queries is not None:
+        live &= masks.padding(query=sequences.real_queries)
+    mask = addressing.both(addressing.ByIndex(live), options.mask)
+    options = dataclasses.replace(options, mask=mask, sequences=sequences)
     unusable = quantised.unusable(cache.key, cache.key_scale, cache.value_scale)
-    failures, stored = [cache.overflowed, unusable, *failures], seen.stored
-    options = dataclasses.replace(options, mask=seen.mask, query_offset=seen.offset)
+    failures = [cache.overflowed, unusable, *failures]
     if in_order:  # Then `run` may make the weights itself.
         return checks.nan_where_failed(run(query, stored, options), *failures)
     given = (storage.shard_like(x, cache.overflowed) for x in failures if x is not None)
@@ -126,6 +116,50 @@ def _stored(cache: KVCache, slots: jax.Array | None = None) -> Stored:
     if slots is not None:
         key, value = quantised.read(*key, slots), quantised.read(*value, slots)
     return Stored(key[0], value[0], key_scale=key[1], value_scale=value[1])
+
+
+def _has_rolled(cache: KVCache) -> jax.Array:
+    """Where a cache without a window holds a rolling cache's state, as a restore can make it."""
+    rolled = cache.evicted > 0
+    if (index := checks.first_known(rolled)) is not None:
+        raise ValueError(
+            f"Sequence {list(index)} comes from a rolling cache, but this cache has no window."
+            " Restore it into a cache that is made with the same window."
+        )
+    return rolled
+
+
+def _differs_from_appended(
+    cache: KVCache, last: LastStep, real: jax.Array | None, length: int
+) -> jax.Array | None:
+    """Where `real` is not the `valid` that the last step was appended with. Raises if known."""
+    if real is None:  # The queries are then taken to lie as their keys do.
+        differs = last.has_gaps if cache.window is not None and length > 1 else None
+    else:
+        differs = _padding_differs(cache, last, real)
+    if differs is None:
+        return None
+    if (index := checks.first_known(differs & ~cache.overflowed)) is not None:
+        raise ValueError(
+            f"valid is not that of the step last appended: in sequence {list(index)} their padding"
+            " differs. Pass the same valid to append and attend, or causal_step=False and the"
+            " valid of other queries."
+        )
+    return differs
+
+
+@jax.jit
+def _padding_differs(cache: KVCache, last: LastStep, real: jax.Array) -> jax.Array:
+    length, (first, end) = real.shape[-1], storage.real_span(real)
+    row = storage.arange(length, real.ndim)
+    index = (cache.lengths - end)[..., None] + row
+    is_kept = (index >= cache.evicted[..., None]) & (row < end[..., None])
+    agrees = (storage.read(cache.valid, index % cache.capacity) == real) | ~is_kept
+    # The rows of left padding that took no slot lie over the tokens of earlier steps.
+    same_count = last.has_count(real.sum(-1, dtype=jnp.int32))
+    agrees |= (row < first[..., None]) & same_count[..., None]
+    agrees = jnp.where(last.has_gaps & (length > 1), same_count, agrees.all(-1))
+    return ~agrees | (end != jnp.maximum(length - last.trailing, 0))
 
 
 def longest_step(cache: KVCache) -> int:
@@ -142,60 +176,38 @@ def widened(cache: KVCache, extra: int) -> KVCache:
     return dataclasses.replace(cache, valid=valid[..., :capacity], **fields)
 
 
-def _warn_if_not_appended(valid: checks.Valid, end: jax.Array) -> None:
-    """A cache records where its last step's real tokens ended, and `valid` has to agree."""
-    ends, real = _checks.known(end), _checks.known(valid.real)
-    if ends is None or real is None:
-        return
-    given = np.where(real, np.arange(1, real.shape[-1] + 1), 0).max(-1, initial=0)
-    if (given != ends.clip(0)).any():
-        _checks.warn(
-            "valid is not that of the step last appended: their padding differs, so padding may be"
-            " seen. Pass the same valid to append and attend, or causal_step=False for other"
-            " queries."
-        )
-
-
-def _over_slots(cache: KVCache, options: Options) -> Options:
-    """Extends the key axes of the bias and the scores from the capacity to the storage."""
-    bias, capacity = options.bias, cache.capacity
-    return dataclasses.replace(
-        options,
-        bias=None if bias is None else addressing.over_slots("bias", bias, capacity),
-        score=tuple(addressing.arrays_over_slots(x, capacity) for x in as_scores(options.score)),
-    )
-
-
-def _linear(cache: KVCache, mask: masks.Mask | None, offset: ArrayLike | None) -> _View:
-    """The storage itself, never a slice of it: the mask keeps an implementation to live tiles."""
-    live = masks.lengths(key=cache.lengths) & Held(
-        storage.rounded_up(cache.valid), cache.num_tokens
-    )
-    if mask is not None:
-        live &= addressing.mask_over_slots(mask, cache.capacity)
-    return _View(_stored(cache), live, offset)
-
-
-def _visible_by_age(cache: KVCache, mask: masks.Mask) -> jax.Array:
-    """`[..., capacity]`: whether a rolling cache's mask shows the key so many slots back."""
-    batch = cache.lengths.shape
-    varies = any(jnp.ndim(size) for size in jax.tree.leaves(mask))
-    last = cache.capacity - 1
-    row = mask.to_array(1, cache.capacity, query_offset=last, batch_shape=batch if varies else ())
-    by_age = jnp.broadcast_to(row[..., 0, 0, ::-1], cache.valid.shape)
-    return storage.shard_like(by_age, cache.valid)
+def _rolling_mask(cache: KVCache, options: Options, causal_step: bool) -> masks.Mask | None:
+    assert cache.window is not None
+    mask = addressing.step_mask(options.mask, causal_step)
+    if options.mask is not None and mask is not None:
+        mask = addressing.WithinWindow(mask, cache.window)
+    if cache.window == cache.capacity:  # Steps have one token, which sees all that is held.
+        return None if options.mask is None else mask
+    return addressing.both(masks.window(left=cache.window - 1, right=None), mask)
 
 
 def _needs_evicted(
-    cache: KVCache, end: jax.Array, real: jax.Array | None, by_age: jax.Array
+    cache: KVCache, last: LastStep, real: jax.Array | None, length: int, mask: object
 ) -> jax.Array:
-    """Where a query sees a key that is gone, as one can between a `truncate` and an `append`."""
-    first = end - 1 if real is None else storage.real_span(real)[0]
-    reach = jnp.where(by_age, storage.arange(cache.capacity, by_age.ndim), 0).max(-1)
-    oldest = jnp.maximum(cache.lengths - (end - first) - reach, 0)
-    lost = (end > 0) & (oldest < cache.evicted) & ~cache.overflowed
-    if real is not None:
-        lost &= real.any(-1)
+    """Where a query's window holds a token that is gone, as between `truncate` and `append`."""
+    assert cache.window is not None
+    if length > longest_step(cache):
+        raise ValueError(
+            f"query has {length} tokens, but a rolling cache of capacity {cache.capacity}"
+            f" and window {cache.window} keeps the keys for at most {longest_step(cache)}."
+            " Take shorter steps, or create it with a capacity of window + T - 1."
+        )
+    if real is None:  # Left padding that took no slot needs no keys.
+        queries = jnp.minimum(length - last.trailing, jnp.where(last.skipped, last.tokens, length))
+    else:
+        queries = real.sum(-1, dtype=jnp.int32)
+    held = cache.valid.sum(-1, dtype=jnp.int32)
+    first = jnp.maximum(cache.num_tokens - queries, 0)  # The first query's position.
+    oldest = jnp.maximum(first - (cache.window - 1), 0)
+    if isinstance(mask, masks.Mask):
+        oldest = jnp.maximum(oldest, mask._first_key(first))
+    needed = cache.num_tokens - oldest
+    lost = (queries > 0) & (held < needed) & ~cache.overflowed
     if (index := checks.first_known(lost)) is not None:
         raise ValueError(
             f"query sees tokens of sequence {list(index)} that this rolling cache has forgotten."
@@ -204,21 +216,26 @@ def _needs_evicted(
     return lost
 
 
-def _ring(cache: KVCache, by_age: jax.Array) -> _View:
-    """One query does not mind the order of its keys, so the mask is rotated instead of them."""
-    age = cache.lengths[..., None] - 1 - storage.held_index(cache.lengths, cache.capacity)
-    in_reach = storage.read(by_age, age)
-    live = masks.lengths(key=jnp.minimum(cache.lengths, cache.capacity))
-    live &= masks.padding(key=storage.rounded_up(cache.valid & in_reach))
-    return _View(_stored(cache), live, None)
+def _as_it_lies(
+    cache: KVCache, step: Step, real: jax.Array | None
+) -> tuple[Stored, Sequences, jax.Array]:
+    """One query does not mind the order of its keys, so the ring is read in place."""
+    slots = storage.rounded_up(storage.held_index(cache.lengths, cache.capacity))
+    step = dataclasses.replace(step, key_slots=slots, is_wrapped=True)
+    sequences = Sequences(real, storage.rounded_up(cache.valid), step, cache.capacity, False)
+    return _stored(cache), sequences, jnp.minimum(cache.lengths, cache.capacity)
 
 
-def _unrolled(cache: KVCache, end: jax.Array, mask: masks.Mask) -> _View:
+def _unrolled(
+    cache: KVCache, step: Step, real: jax.Array | None
+) -> tuple[Stored, Sequences, jax.Array]:
     """A copy of the last `capacity` tokens, oldest first."""
     back = storage.arange(cache.key.shape[-3], cache.valid.ndim) - cache.capacity
-    stored, valid = _read_tokens(cache, cache.lengths[..., None] + back)
-    live = mask & masks.padding(key=valid)
-    return _View(stored, live, cache.capacity - end)
+    slots = cache.lengths[..., None] + jnp.minimum(back, 0)
+    stored, held = _read_tokens(cache, slots)
+    step = dataclasses.replace(step, key_slots=slots, end=step.end if real is None else None)
+    sequences = Sequences(real, held, step, cache.capacity, in_line=real is None)
+    return stored, sequences, jnp.full_like(cache.lengths, cache.capacity)
 
 
 def _read_tokens(cache: KVCache, index: jax.Array) -> tuple[Stored, jax.Array]:

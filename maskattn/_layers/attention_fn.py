@@ -1,13 +1,15 @@
 """The attention function for Flax's own layers."""
 
+from __future__ import annotations
+
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
-from flax import linen, nnx
+from flax import linen
 from jax.typing import ArrayLike, DTypeLike
 
 from maskattn import masks
@@ -16,6 +18,9 @@ from maskattn._base import checks as _checks
 from maskattn._base import compat
 from maskattn._layers import checks, core, heads
 from maskattn._problem.scores import Scores
+
+if TYPE_CHECKING:
+    from flax import nnx
 
 
 def flax_attention_fn(
@@ -55,7 +60,7 @@ def flax_attention_fn(
 
     `module` (which a layer passes for `sow_weights`) and the custom einsums need the dense weights,
     and so select the reference. `force_fp32_for_softmax` changes nothing, since the softmax is
-    always at least float32. `input_positions` warns, since rotary positions need our layers.
+    always at least float32. `input_positions` raises, since rotary positions need our layers.
     """
     del force_fp32_for_softmax
     checks.unused_positions(input_positions)
@@ -82,16 +87,18 @@ def sower(module: object) -> Callable[[jax.Array], object] | None:
     """What stores attention weights in `module`, where Flax's layers would put them."""
     if module is None:
         return None
-    if isinstance(module, nnx.Module):
-        return functools.partial(module.sow, nnx.Intermediate, "attention_weights")
     if isinstance(module, linen.Module):
         return functools.partial(module.sow, "intermediates", "attention_weights")
+    from flax import nnx  # Only here, since Linen also runs on versions of JAX that NNX does not.
+
+    if isinstance(module, nnx.Module):
+        return functools.partial(module.sow, nnx.Intermediate, "attention_weights")
     raise TypeError(f"module must be an NNX or Linen module, but got {type(module).__name__}.")
 
 
-def refuse_foreign(attention_fn: object) -> None:
+def refuse_foreign(attention_fn: object, default: object) -> None:
     """Raises unless `attention_fn` asks for plain attention, which is what our layers compute."""
-    plain = (flax_attention_fn, nnx.dot_product_attention, linen.dot_product_attention)
+    plain = flax_attention_fn, default, linen.dot_product_attention
     if not any(attention_fn is known for known in plain):
         raise ValueError(
             f"attention_fn must be left out, but got {attention_fn!r}, which would bypass the guard"

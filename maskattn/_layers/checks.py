@@ -11,6 +11,7 @@ from flax.core import FrozenDict
 from jax.typing import DTypeLike
 
 from maskattn import masks
+from maskattn._api.call import is_per_token
 from maskattn._base import checks as _checks
 from maskattn._cache import checks as cache_checks
 from maskattn._cache.kv_cache import KVCache
@@ -169,7 +170,30 @@ def nan_where_additive(output: Any, given: object) -> jax.Array:
 
 def unused_positions(given: object) -> None:
     if given is not None:
-        _checks.warn(
-            "input_positions has no effect here: only the rope= of maskattn's layers reads it."
-            " Masks and ALiBi count slots; see positions= of masks.chunked and masks.prefix."
+        raise ValueError(
+            "input_positions would have no effect here: only the rope= of maskattn's layers reads"
+            " it. Leave it out. For masks, see valid= and the positions= of masks.chunked and"
+            " masks.prefix."
+        )
+
+
+def same_cache(options: Mapping[str, Any], cache: KVCache) -> None:
+    """Refuses Linen's `cache_options` where they describe another cache than the one passed."""
+    held: dict[str, Any] = dict(window=cache.window, capacity=cache.capacity, dtype=cache.key.dtype)
+    differs = {n: x for n, x in held.items() if options.get(n) is not None and x != options[n]}
+    if options.get("dtype") is float:
+        differs.pop("dtype", None)
+    for name in "key_scale", "value_scale":
+        if (wanted := options.get(name)) is None:
+            continue
+        if (scale := getattr(cache, name)) is None or is_per_token(scale, cache.key):
+            differs[name] = None
+        elif (values := _checks.known(scale)) is not None and not np.allclose(
+            values, wanted, atol=0
+        ):
+            differs[name] = values
+    for name, x in differs.items():
+        raise ValueError(
+            f"cache_options has {name}={options[name]}, but the cache that was passed has"
+            f" {name}={x}. Make the cache with this layer's init, or leave that option out."
         )

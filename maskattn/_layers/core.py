@@ -6,7 +6,6 @@ from typing import Any, Protocol, TypedDict
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from flax.typing import PrecisionLike
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
@@ -19,7 +18,8 @@ from maskattn._cache import checks as cache_checks
 from maskattn._cache.kv_cache import KVCache
 from maskattn._layers import checks, heads
 from maskattn._problem.coordinates import MAX_OFFSET
-from maskattn._problem.scores import Scores, as_scores
+from maskattn._problem.scores import Scores, as_scores, value_of
+from maskattn._problem.sequences import Sequences
 from maskattn._sharding import explicit
 
 # Q, K and V, each `[..., length, heads, D]`, or those of them that a call projects.
@@ -67,15 +67,22 @@ class LayerCall:
     memory: KVCache | None  # What `project_kv` returned, if that came as `inputs_k`.
 
 
-def check_call(arguments: Mapping[str, Any], decode: bool) -> tuple[LayerCall, Heads]:
-    """Checks the `locals()` of a layer's call. Returns also its inputs, with padding zeroed."""
+def check_call(
+    arguments: Mapping[str, Any], decode: bool, *, has_cache: bool
+) -> tuple[LayerCall, Heads]:
+    """Checks the `locals()` of a layer's call. Returns also its inputs, with padding zeroed.
+
+    Linen's `init` decodes, and has no cache yet.
+    """
     x_q, x_k, x_v = arguments["inputs_q"], arguments["inputs_k"], arguments["inputs_v"]
     memory = checks.memory(x_k, x_v)
     inputs = checks.inputs(x_q, x_k, x_v) if memory is None else checks.inputs(x_q, None, None)[:1]
     options, shape, keys = Options.among(arguments), inputs[0].shape[:-1], inputs[-1].shape[-2]
     valid, positions = arguments["valid"], arguments["input_positions"]
     causal_step = _checks.switch("causal_step", arguments["causal_step"])
-    paired = dict(valid=valid, input_positions=positions, decode=(decode and causal_step) or None)
+    paired = dict(
+        valid=valid, input_positions=positions, decode=(has_cache and causal_step) or None
+    )
     for name, given in paired.items():
         if given is not None and keys != shape[-1]:
             raise ValueError(
@@ -83,7 +90,14 @@ def check_call(arguments: Mapping[str, Any], decode: bool) -> tuple[LayerCall, H
                 f" got {shape[-1]} and {keys}. For cross-attention, leave it out,"
                 " and hide padding with mask=masks.padding(query=..., key=...)."
             )
-    if decode and options.query_offset is not None:
+    if valid is not None and not decode and memory is None and not (x_k is None or x_k is x_q):
+        raise ValueError(
+            "valid is ambiguous with an inputs_k that is not inputs_q: it could mark the queries,"
+            " the keys or both. For cross-attention, pass mask=masks.padding(query=..., key=...),"
+            " or inputs_k=layer.project_kv(..., valid=...). For self-attention, pass"
+            " mask=masks.padding(valid), or leave inputs_k out."
+        )
+    if has_cache and options.query_offset is not None:
         raise ValueError(
             "query_offset must be None while decoding, where the cache sets it, but got"
             f" {options.query_offset!r}."
@@ -117,7 +131,8 @@ def store_kv(
     _require_known("project_kv", options, StorageOptions)
     key = _normed("key_norm", norm, key)
     if rope is not None:
-        key = _same_shape("rope", key, rope(key, _slots(key)))
+        flags = cache_checks.valid(valid, key.shape[:-2])
+        key = _same_shape("rope", key, rope(key, _real_before(key, flags)))
     capacity = 1 if key.shape[-3] == 0 else key.shape[-3]
     defaults = dict(dtype=dtype, sharding=storage.storage_sharding(key), capacity=capacity)
     cache = create_cache(key.shape, defaults, options)
@@ -153,8 +168,15 @@ def prepare(
         checks.unused_positions(call.positions)
     else:
         start = call.options.query_offset
+        keys = projected[1].shape[-3] if call.memory is None else call.memory.capacity
         if start is not None:
             start = _checks.int32s("query_offset", start).clip(-MAX_OFFSET, MAX_OFFSET)
+        elif cache is None and call.positions is None and query.shape[-3] != keys:
+            raise ValueError(
+                f"rope is ambiguous with {query.shape[-3]} queries and {keys} keys. Pass"
+                " query_offset, the first query's position: 0 for a whole sequence, or in a"
+                " decoding loop the number of tokens before this step."
+            )
         if cache is not None:  # As for masks, the last query sits on the last key.
             start = cache.num_tokens + (projected[1].shape[-3] - query.shape[-3])
         query = _same_shape("rope", query, rope(query, _positions(query, call, start)))
@@ -171,7 +193,6 @@ def options_of(
     layer: Settings, call: LayerCall, sinks: jax.Array | None, rng: jax.Array | None
 ) -> Options:
     """Adds what the layer's constructor has set to a call's options. `rng` turns dropout on."""
-    value_of = lambda x: x[...] if isinstance(x, nnx.Variable) else x
     slopes = value_of(layer.alibi_slopes)
     return dataclasses.replace(
         call.options,
@@ -197,23 +218,22 @@ def run(
 ) -> tuple[jax.Array, KVCache | None]:
     """The output `[..., T, N, D]`, and the cache, if there is one, with this step added."""
     query, valid, mask = prepared[0], call.valid, checks.mask(options.mask)
-    failed = None if valid is None else valid.failed
     if call.memory is not None:
-        if valid is not None:
-            mask = addressing.both(masks.padding(query=valid.real), mask)
         query = cache_checks.step("query", query, call.memory.key)
         masked, run = dataclasses.replace(options, mask=mask), _sowing(hooks, call.memory).run
         output = view.attend_to_projected(
-            call.memory, query, masked, failed, run=run, in_order=hooks.any
+            call.memory, query, masked, valid, run=run, in_order=hooks.any
         )
         return checks.nan_where_additive(output, options.mask), None
 
     _, key, value = prepared
     if cache is None:
+        masked, failed = dataclasses.replace(options, mask=mask), None
         if valid is not None:
-            mask = addressing.both(masks.padding(query=valid.real, key=valid.real), mask)
-        output = hooks.run(query, Stored(key, value), dataclasses.replace(options, mask=mask))
-        output = cache_checks.nan_where_failed(output, failed)
+            mask, failed = addressing.both(masks.padding(valid.real), mask), valid.failed
+            sequences = Sequences(valid.real, valid.real, in_line=options.query_offset is None)
+            masked = dataclasses.replace(options, mask=mask, sequences=sequences)
+        output = cache_checks.nan_where_failed(hooks.run(query, Stored(key, value), masked), failed)
         return checks.nan_where_additive(output, options.mask), None
 
     given, length = None if valid is None else valid.given, query.shape[-3]
@@ -226,7 +246,14 @@ def run(
     masked = dataclasses.replace(options, mask=mask, is_causal=False)
     query = cache_checks.step("query", query, cache.key)
     output = view.attend_to_cache(
-        source, query, masked, valid, call.causal_step, run=hooks.run, in_order=hooks.any
+        source,
+        query,
+        masked,
+        valid,
+        call.causal_step,
+        run=hooks.run,
+        in_order=hooks.any,
+        just_appended=True,
     )
     return checks.nan_where_additive(output, options.mask), appended
 
@@ -275,19 +302,19 @@ def _normed(name: str, norm: Transform | None, x: jax.Array) -> jax.Array:
     return x if norm is None else _same_shape(name, x, norm(x))
 
 
-def _slots(x: jax.Array) -> jax.Array:
-    return jnp.broadcast_to(jnp.arange(x.shape[-3], dtype=jnp.int32), x.shape[:-2])
+def _real_before(x: jax.Array, valid: cache_checks.Valid | None) -> jax.Array:
+    """`[..., T]`: how many real tokens come before each of `x [..., T, heads, D]`."""
+    if valid is None:
+        return jnp.broadcast_to(jnp.arange(x.shape[-3], dtype=jnp.int32), x.shape[:-2])
+    real = explicit.whole_along(valid.real, -1).astype(jnp.int32)
+    return jnp.cumsum(real, -1, dtype=jnp.int32) - real
 
 
 def _positions(x: jax.Array, call: LayerCall, start: _checks.AnyArray | None) -> jax.Array:
     """The caller's positions, or else `start` plus the number of real tokens before each."""
     if call.positions is not None:
         return call.positions
-    if call.valid is None:
-        positions = _slots(x)
-    else:
-        real = explicit.whole_along(call.valid.real, -1).astype(jnp.int32)
-        positions = jnp.cumsum(real, -1, dtype=jnp.int32) - real
+    positions = _real_before(x, call.valid)
     if start is None:
         return positions
     if not _checks.broadcasts(start.shape, x.shape[:-3]):

@@ -63,8 +63,8 @@ class WeightHooks:
 def _seen(query: jax.Array, value: jax.Array, options: Options) -> jax.Array:
     """The values for each query head, with 0 for those that no query sees, which may be NaN."""
     value = jnp.repeat(value, query.shape[-2] // value.shape[-2], axis=-2)
-    mask, offset = options.mask, options.query_offset
-    masking = Options(mask=mask, is_causal=options.is_causal, query_offset=offset)
+    masking = Options(mask=options.mask, is_causal=options.is_causal, sequences=options.sequences)
+    masking = dataclasses.replace(masking, query_offset=options.query_offset)
     blank_query, blank_key = jnp.zeros_like(query[..., :1]), jnp.zeros_like(value[..., :1])
     visible = attention.attention_weights(blank_query, blank_key, masking) > 0
     return jnp.where(visible.any(-2).swapaxes(-1, -2)[..., None], value, 0)

@@ -50,7 +50,7 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
     score: Scores = dataclasses.field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
-        attention_fn.refuse_foreign(self.attention_fn)
+        attention_fn.refuse_foreign(self.attention_fn, nn.dot_product_attention)
         checks.hooks(self.normalize_qk, self.query_norm, self.key_norm, self.rope)
         checks.features(num_heads=self.num_heads, out_features=self.out_features)
         checks.dtypes(dtype=self.dtype, param_dtype=self.param_dtype)
@@ -94,7 +94,7 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
             inputs_k = inputs_kv
         decode = self.decode and not isinstance(inputs_k, KVCache)
         cache = self._read_cache() if decode else None
-        call, inputs = core.check_call(locals(), decode=cache is not None)
+        call, inputs = core.check_call(locals(), decode, has_cache=cache is not None)
         features = inputs[0].shape[-1]
         head_dim = checks.head_dim(self.qkv_features or features, self.num_heads, self.num_kv_heads)
         checks.memory_heads(call.memory, self.num_kv_heads or self.num_heads, head_dim)
@@ -209,11 +209,7 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
         if not self.has_variable(*_CACHE):
             return None
         cache = core.checked_cache(self.get_variable(*_CACHE))
-        if (window := (self.cache_options or {}).get("window")) not in (None, cache.window):
-            _checks.warn(
-                f"cache_options has window={window}, but the cache that was passed has"
-                f" window={cache.window}, which is used. Make the cache with this layer's init."
-            )
+        checks.same_cache(self.cache_options or {}, cache)
         return cache
 
     @nn.nowrap

@@ -112,7 +112,8 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         features = in_features if qkv_features is None else qkv_features
         checks.head_dim(features, num_heads, num_kv_heads)
         checks.hooks(flax_arguments.get("normalize_qk", False), query_norm, key_norm, rope)
-        attention_fn.refuse_foreign(flax_arguments.get("attention_fn", nnx.dot_product_attention))
+        plain = nnx.dot_product_attention
+        attention_fn.refuse_foreign(flax_arguments.get("attention_fn", plain), plain)
         checks.dropout_rate(flax_arguments.get("dropout_rate", 0.0))
         sizes = (num_heads, in_features, qkv_features, out_features, num_kv_heads, in_kv_features)
         super().__init__(*sizes, rngs=rngs, **flax_arguments)
@@ -159,20 +160,22 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         Args:
             inputs_k: may be what `project_kv` returned. The layer then leaves its own cache alone,
                 whatever `decode` says, and `valid` and `input_positions` describe only the queries.
-            mask: a `masks.Mask`, or an array as in Flax. While decoding, key `j` is cache slot `j`.
+            mask: a `masks.Mask`, or an array as in Flax. While decoding, arrays address the
+                cache's slots.
             decode: appends any number of tokens to the cache, and attends over it.
             sow_weights: stores the dense weights, and so uses the reference implementation.
             is_causal: hides later tokens, whatever `mask` and `causal_step` say.
             input_positions: `[..., T]`, for `rope`. By default they count real tokens.
             bias: added to the scores; broadcasts to `[..., N, T, S]`.
             score: as in `dot_product_attention`, after any that the layer was made with.
-            valid: `[..., T]`, True or 1 for real tokens. Padding neither sees nor is seen.
+            valid: `[..., T]`, True or 1 for real tokens. Each sequence's result is that of
+                running it alone, without its padding.
             query_offset: as in `dot_product_attention`, for `T != S` without a cache.
             causal_step: while decoding, adds `masks.causal()` to a mask that does not name it.
                 False leaves the order to `mask` and `is_causal`, as it is without a cache.
         """
         decode = not isinstance(inputs_k, KVCache) and _flag("decode", decode, self.decode)
-        call, inputs = core.check_call(locals(), decode)
+        call, inputs = core.check_call(locals(), decode, has_cache=decode)
         checks.memory_heads(call.memory, self.num_kv_heads, self.head_dim)
         projected = self._project(dict(zip(("query", "key", "value"), inputs)), qkv_sharding)
         dtype = core.compute_dtype(self.dtype, projected, call.memory)
@@ -277,10 +280,10 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             return
         cache = core.checked_cache(self.cache.get_value())
         if batch != cache.lengths.shape or (cache.window is None and max_length != cache.capacity):
-            _checks.warn(
-                f"batch_size={batch_size} and max_length={max_length} are not used: the layer keeps"
-                f" its cache of batch shape {cache.lengths.shape} and capacity {cache.capacity}."
-                " Call init_cache for a new one."
+            raise ValueError(
+                f"batch_size={batch_size} and max_length={max_length} would not be used: the layer"
+                f" has a cache of batch shape {cache.lengths.shape} and capacity {cache.capacity}."
+                " Call init_cache for a new one, or leave them out."
             )
 
     def _project(

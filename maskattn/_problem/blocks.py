@@ -8,63 +8,80 @@ from maskattn._base.arrays import cdiv, divide
 from maskattn._base.checks import AnyArray
 from maskattn._base.records import TABLE, array, record, static
 from maskattn._problem.coordinates import Coordinates
-from maskattn._problem.frame import Frame
+from maskattn._problem.frame import Frame, Reads
 from maskattn._problem.masks import Mask
-from maskattn._problem.patterns import Coverage, Extent, Pattern
+from maskattn._problem.patterns import Coverage, Extent, Pattern, extremes
 from maskattn._problem.tile import ArrayTile, Tile
 
 
 @record
 class BlockMask(Mask):
-    array: AnyArray
+    array: AnyArray = array("-")
     size: tuple[int, int] = static()
+    _name = "masks.blocks"
+    _reads = Reads.NOTHING
 
-    def operand(self, frame: Frame) -> jax.Array:
-        """`[*batch, head, block of queries, block of keys]`, each of full size or 1."""
+    def _matrix(self, frame: Frame) -> tuple[jax.Array, tuple[jax.Array | None, jax.Array | None]]:
+        """`[*batch, head, block of queries, block of keys]`, and the slots that it is read at."""
         if checks.is_symbolic(frame.queries, frame.keys):
             raise ValueError(
                 f"masks.blocks needs fixed lengths, got {frame.queries} and {frame.keys}. For "
                 "symbolic ones, use masks.elementwise."
             )
-        counts = map(cdiv, (frame.queries, frame.keys), self.size)
-        full = (*frame.batch_shape, frame.heads, *counts)
+        rows, columns = (1, 1, *self.array.shape)[-2:]
+        tokens, slots = frame.block_slots("masks.blocks' array", (rows, columns), self.size)
+        full = (*frame.batch_shape, frame.heads, *map(cdiv, tokens, self.size))
         if not checks.broadcasts(self.array.shape, full):
             raise ValueError(
                 f"masks.blocks' array must broadcast to [..., heads, blocks of queries, blocks of "
-                f"keys] = {full}, for {frame.queries} queries and {frame.keys} keys in blocks of "
+                f"keys] = {full}, for {tokens[0]} queries and {tokens[1]} keys in blocks of "
                 f"{self.size}, got shape {self.array.shape}"
             )
-        return jnp.expand_dims(jnp.asarray(self.array), range(len(full) - self.array.ndim))
+        return jnp.expand_dims(jnp.asarray(self.array), range(len(full) - self.array.ndim)), slots
 
-    def _define(self, frame: Frame) -> jax.Array:
-        shown = self.operand(frame)
-        for axis, slots in (-2, frame.query_slots()), (-1, frame.key_positions()):
+    def _visible(self, frame: Frame) -> jax.Array:
+        shown, slots = self._matrix(frame)
+        for axis, own in (-2, frame.query_slots()), (-1, frame.key_slots()):
             if shown.shape[axis] > 1:
-                shown = jnp.take(shown, slots.ravel() // self.size[axis], axis, mode="clip")
+                at = own if (given := slots[axis]) is None else given
+                shown = jnp.take_along_axis(shown, at // self.size[axis], axis, mode="clip")
         return shown
 
-    def _compile(self, frame: Frame) -> Pattern:
-        *owners, rows, columns = (shown := self.operand(frame)).shape
+    def _pattern(self, frame: Frame) -> Pattern:
+        shown, slots = self._matrix(frame)
+        *owners, rows, columns = shown.shape
         if (rows + 1) * (columns + 1) > checks.INT32.max:
             raise ValueError(
                 f"masks.blocks can have fewer than 2**31 blocks a head, got {rows} x {columns}. "
                 "Take larger blocks."
             )
         table = shown.astype(jnp.int8).reshape(*owners, 1, rows * columns)
-        return Blocks(table, (rows, columns), self.size)
+        return Blocks(table, slots, (rows, columns), self.size)
 
 
 @record
 class Blocks(Pattern):
-    """`table` holds a matrix of this `shape`, row by row."""
+    """`table` holds a matrix of this `shape`, row by row.
+
+    `slots` are operands that say where a cached step's queries and keys read it, or None for a
+    token's own slot. They are not negative.
+    """
 
     table: jax.Array = array(TABLE)
+    slots: tuple[jax.Array | None, jax.Array | None]
     shape: tuple[int, int] = static()
     size: tuple[int, int] = static()
 
     def visible(self, tile: Tile) -> jax.Array:
-        row = tile.per_query(lambda t: self._block(tile.coordinates, t, 0) * self.shape[1])
-        column = tile.per_key(lambda s: self._block(tile.coordinates, s, 1))
+        at, (query_slots, key_slots) = tile.coordinates, tile.read(self.slots)
+        if query_slots is None:
+            row = tile.per_query(lambda t: self._block(at, t, 0) * self.shape[1])
+        else:
+            row = self._block_of_slot(query_slots, 0) * self.shape[1]
+        if key_slots is None:
+            column = tile.per_key(lambda s: self._block(at, s, 1))
+        else:
+            column = self._block_of_slot(key_slots, 1)
         return tile.lookup(self.table, row + column) != 0
 
     def coverage(self, region: ArrayTile, extent: Extent) -> Coverage:
@@ -75,8 +92,15 @@ class Blocks(Pattern):
         sums, at = sums.reshape(*self.table.shape[:-1], -1), region.coordinates
         by_query = self.table.shape[-2] > 1  # Where decoding has packed heads into rows.
         queries = region.per_query(lambda t: (t, t)) if by_query else extent.queries
-        top, bottom = (self._block(at, t, 0) + n for n, t in enumerate(queries))
-        left, right = (self._block(at, s, 1) + n for n, s in enumerate(extent.keys))
+
+        def edges(ends: tuple[jax.Array, ...], axis: int) -> tuple[jax.Array, jax.Array]:
+            if (slots := region.read(self.slots[axis])) is None:
+                return self._block(at, ends[0], axis), self._block(at, ends[1], axis) + 1
+            first, last = (slots, slots) if by_query and axis == 0 else extremes(slots, region)
+            first, last = (jnp.broadcast_arrays(x, ends[0])[0] for x in (first, last))
+            return self._block_of_slot(first, axis), self._block_of_slot(last, axis) + 1
+
+        (top, bottom), (left, right) = edges(queries, 0), edges(extent.keys, 1)
         before = lambda row, column: region.lookup(sums, row * (self.shape[1] + 1) + column)
         count = (
             before(bottom, right) - before(bottom, left) - before(top, right) + before(top, left)
@@ -86,7 +110,9 @@ class Blocks(Pattern):
         some, full = (x.reshape(*x.shape[:-2], -1, height, x.shape[-1]) for x in found)
         return Coverage(some.any(-2), full.all(-2))
 
-    def seen_keys(self, whole: ArrayTile) -> jax.Array:
+    def seen_keys(self, whole: ArrayTile) -> jax.Array | None:
+        if any(slots is not None for slots in self.slots):
+            return None
         columns = self._matrix().any((-3, -2))[..., None, :]
         return whole.lookup(columns, whole.per_key(lambda s: self._block(whole.coordinates, s, 1)))
 
@@ -96,4 +122,7 @@ class Blocks(Pattern):
     def _block(self, at: Coordinates, index: jax.Array, axis: int) -> jax.Array:
         """Of a query, on axis 0, or of a key. Padding lies in the block of the last real one."""
         slot = at.slot(jnp.clip(index, 0, at.grid[axis] - 1), of_keys=axis == 1)
+        return self._block_of_slot(slot, axis)
+
+    def _block_of_slot(self, slot: jax.Array, axis: int) -> jax.Array:
         return jnp.minimum(divide(slot, self.size[axis])[0], self.shape[axis] - 1)

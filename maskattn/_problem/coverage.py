@@ -11,9 +11,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from maskattn._base.arrays import Index, Shape
+from maskattn._problem import spans
 from maskattn._problem.coordinates import Coordinates
 from maskattn._problem.patterns import All, Coverage, Extent, Flags, Pattern
 from maskattn._problem.ranges import Range
+from maskattn._problem.spans import Spans
 from maskattn._problem.tile import ArrayTile
 
 # Doubtful tiles are settled in rounds of at most this many pairs.
@@ -52,6 +54,9 @@ def seen_keys(pattern: Pattern, whole: ArrayTile) -> jax.Array | None:
         diagonal = _Diagonal(whole.shape, whole.unread)
         each = (x.seen_keys(whole) if isinstance(x, Range) else x.visible(diagonal) for x in rest)
         found = functools.reduce(jnp.logical_and, each)
+    elif all(isinstance(part, Range | Spans) for part in rest):
+        real_queries = All(tuple(by_query)).visible(whole) if by_query else None
+        found = spans.seen_keys(rest, whole, real_queries)
     elif len(rest) == 1 and not by_query:
         found = rest[0].seen_keys(whole)
     if found is None:

@@ -1,6 +1,7 @@
 """`scores.elementwise` and `masks.elementwise`: a program, and the operands that it reads."""
 
 import functools
+import operator
 from collections.abc import Callable, Hashable, Sequence
 
 import jax
@@ -10,16 +11,24 @@ from jax.typing import ArrayLike, DTypeLike
 
 from maskattn._base import checks
 from maskattn._base.checks import AnyArray
-from maskattn._base.records import record, static
+from maskattn._base.records import OPERAND, array, record, static
 from maskattn._problem import intervals, programs
-from maskattn._problem.frame import Frame
+from maskattn._problem.declared import Declared
+from maskattn._problem.frame import Frame, Reads
 from maskattn._problem.intervals import Interval
 from maskattn._problem.masks import Mask
-from maskattn._problem.patterns import Coverage, Extent, Pattern, by_tile
+from maskattn._problem.patterns import Coverage, Extent, Pattern, extremes
 from maskattn._problem.programs import COTANGENT, DISTANCE, SCORE, I, J, Program, Scaled
 from maskattn._problem.scores import Score, value_of
 from maskattn._problem.terms import Shares, Step, Term
-from maskattn._problem.tile import ArrayTile, Tile, distances, key_positions, query_positions
+from maskattn._problem.tile import (
+    ArrayTile,
+    PositionedTile,
+    Tile,
+    distances,
+    key_positions,
+    query_positions,
+)
 
 _INT32 = np.dtype(np.int32)
 
@@ -29,7 +38,7 @@ def _checked(name: str, arrays: Sequence[AnyArray]) -> tuple[AnyArray, ...]:
         if jnp.issubdtype(x.dtype, jnp.complexfloating):
             raise TypeError(f"{name}'s arrays must be real, got {x.dtype}")
         if jnp.issubdtype(x.dtype, jnp.integer) and x.dtype.itemsize == 8:
-            checks.warn_if_narrowed(f"{name}'s arrays", x, _INT32)
+            checks.require_fit(f"{name}'s arrays", x, _INT32)
     return tuple(arrays)
 
 
@@ -63,25 +72,8 @@ def _inputs(
 class Function:
     """As a mask or score it has the caller's arrays, and as a pattern or term their operands."""
 
-    arrays: tuple[AnyArray, ...]
+    arrays: tuple[AnyArray, ...] = array(OPERAND)
     program: Program = static()
-
-    def _fitted(
-        self, frame: Frame, score_dtype: DTypeLike | None = None
-    ) -> tuple[tuple[jax.Array, ...], Program]:
-        program, inputs = self.program, _inputs(self.arrays, score_dtype)
-        if inputs != program.inputs:
-            program = programs.trace(program.name, program.fn, inputs)
-        if program.reads(I, DISTANCE):
-            frame.require_alignment(f"{program.name}'s i")
-
-        def operand(n: int, x: AnyArray) -> jax.Array:
-            name, dtype = f"{program.name}'s array {n}", dict(inputs)[n]
-            x = frame.per_pair(name, checks.int32s(name, x) if dtype == _INT32 else x)
-            is_half = x.dtype in (jnp.bfloat16, jnp.float16)
-            return x if is_half else x.astype(_INT32 if dtype == np.bool_ else dtype)
-
-        return tuple(operand(n, x) for n, x in enumerate(self.arrays)), program
 
     def _entry(self, n: int, stored: AnyArray) -> jax.Array:
         dtype = dict(self.program.inputs)[n]
@@ -104,13 +96,49 @@ def _on_every_pair(tile: Tile, x: jax.Array, like: jax.Array) -> jax.Array:
 
 
 @record
-class ScoreFunction(Function, Score):
+class _DeclaredFunction(Function, Declared):
     @property
-    def _reads_positions(self) -> bool:
-        return self.program.reads(I, J, DISTANCE)
+    def _name(self) -> str:
+        return self.program.name + "'s i"  # Errors about a whole function concern only that.
 
-    def _compile(self, frame: Frame, dtype: jnp.dtype) -> Term:
-        return Mapped(*self._fitted(frame, dtype))
+    @property
+    def _reads(self) -> Reads:
+        program = self.program
+        if program.reads(I, J, DISTANCE) and program.is_shift_invariant:
+            return Reads.DISTANCE
+        uses = {I: Reads.QUERY, J: Reads.KEY, DISTANCE: Reads.DISTANCE}
+        return functools.reduce(
+            operator.or_, (x for name, x in uses.items() if program.reads(name)), Reads.NOTHING
+        )
+
+    def _label(self, field: str, index: int) -> str:
+        return f"{self.program.name}'s array {index}"
+
+    def _checked(self, frame: Frame, label: str, field: str, x: AnyArray) -> AnyArray:
+        dtype = jax.dtypes.canonicalize_dtype(x.dtype)
+        if dtype in (np.int64, np.uint64):
+            frame.require(label, x, lambda x: checks.fits(x, _INT32), "fit int32", axes=3)
+        is_int32 = jnp.issubdtype(dtype, jnp.integer) and dtype != np.uint32
+        return checks.int32s(label, x) if is_int32 else x
+
+    def _typed(self, score_dtype: DTypeLike | None = None) -> tuple[tuple[jax.Array, ...], Program]:
+        """The operands in the dtypes that a tile reads, and the program for those."""
+        program, inputs = self.program, _inputs(self.arrays, score_dtype)
+        if inputs != program.inputs:
+            program = programs.trace(program.name, program.fn, inputs)
+
+        def typed(x: jax.Array, dtype: np.dtype) -> jax.Array:
+            is_half = x.dtype in (jnp.bfloat16, jnp.float16)
+            return x if is_half else x.astype(_INT32 if dtype == np.bool_ else dtype)
+
+        operands = (typed(jnp.asarray(x), dict(inputs)[n]) for n, x in enumerate(self.arrays))
+        return tuple(operands), program
+
+
+@record
+class ScoreFunction(_DeclaredFunction, Score):
+    def _term(self, frame: Frame, dtype: jnp.dtype) -> Term:
+        return Mapped(*self._typed(dtype))
 
 
 @record
@@ -161,13 +189,13 @@ class Mapped(Function, Term):
 
 
 @record
-class MaskFunction(Function, Mask):
-    def _define(self, frame: Frame) -> jax.Array:
-        shown = Function(*self._fitted(frame))._call(frame.query_positions(), frame.key_positions())
-        return shown if shown.ndim else frame.per_pair("mask", shown)
+class MaskFunction(_DeclaredFunction, Mask):
+    def _visible(self, frame: Frame) -> jax.Array:
+        shown = Function(*self._typed())._call(frame.query_positions(), frame.key_positions())
+        return shown if shown.ndim else frame.per_batch("mask", shown)
 
-    def _compile(self, frame: Frame) -> Pattern:
-        return Predicate(*self._fitted(frame))
+    def _pattern(self, frame: Frame) -> Pattern:
+        return Predicate(*self._typed())
 
 
 @record
@@ -177,14 +205,15 @@ class Predicate(Function, Pattern):
         return self.program.run(self.program.outputs[0], {}, read, tile.operations)
 
     def coverage(self, region: ArrayTile, extent: Extent) -> Coverage:
-        at = region.coordinates
+        at, bounds = region.coordinates, lambda x: Interval(*extremes(x, region))
         i = Interval(*(at.query_position(t.clip(0, at.grid.queries - 1)) for t in extent.queries))
         j = Interval(*map(at.key_position, extent.keys))
+        if isinstance(region, PositionedTile):
+            i, j = bounds(query_positions(region)), bounds(key_positions(region))
 
         def read(which: str | int) -> Interval:
             if isinstance(which, str):
                 return {I: i, J: j, DISTANCE: Interval(i.low - j.high, i.high - j.low)}[which]
-            entries = self._read(region, which).array
-            return Interval(*(by_tile(fn, entries, region) for fn in (jnp.min, jnp.max)))
+            return bounds(self._read(region, which).array)
 
         return Coverage(*intervals.bounds(self.program, read)[::-1])

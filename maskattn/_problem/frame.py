@@ -1,7 +1,10 @@
 """The shape of one call, and how a caller's arrays become operands, as `records` defines them."""
 
 import dataclasses
+import enum
 import math
+from collections.abc import Callable
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -11,21 +14,40 @@ from jax.typing import ArrayLike
 from maskattn._base import checks
 from maskattn._base.checks import AnyArray
 from maskattn._problem.coordinates import MAX_LENGTH, MAX_OFFSET, Coordinates
+from maskattn._problem.tile import Positions
 
 # With these two limits, the number of every sequence, head and row of tiles fits int32.
 MAX_HEADS = 2**30
 MAX_ROWS = 2**37
 
 
+class Reads(enum.Flag):
+    """What a mask or score uses of a query's position `i` and a key's position `j`."""
+
+    NOTHING = 0  # It may still address slots, through its arrays.
+    ORDER = enum.auto()  # Only which of the two comes first. Padding does not change that.
+    DISTANCE = enum.auto()  # Only `i - j`.
+    QUERY = enum.auto()  # `i` itself.
+    KEY = enum.auto()  # `j` itself.
+
+
 @dataclasses.dataclass(frozen=True)
 class Frame:
-    """The sizes of a call, and where its queries sit among the keys."""
+    """The sizes of a call, and where its queries sit among the keys.
+
+    Attributes:
+      positions: Set by `reading`, where padding makes positions differ from slots.
+      faults: What `require` found of traced values: operands that are True for a bad sequence.
+    """
 
     batch_shape: tuple[int, ...]
     heads: int
     queries: int
     keys: int
     query_offset: ArrayLike | None = None
+    _: dataclasses.KW_ONLY
+    positions: Positions | None = None
+    faults: list[jax.Array] = dataclasses.field(default_factory=list)
 
     def __post_init__(self) -> None:
         for name, length in ("query", self.queries), ("key", self.keys):
@@ -56,18 +78,56 @@ class Frame:
         """Whether nothing says where the queries sit among the keys."""
         return self.query_offset is None and self.queries != self.keys
 
-    def require_alignment(self, feature: str, *, only_warn: bool = False) -> None:
-        """Refuses to guess silently where the queries sit."""
-        if not self.is_ambiguous:
+    @property
+    def is_self_attention(self) -> bool:
+        """Whether query `t` and key `t` are the same token."""
+        return self.coordinates().is_aligned
+
+    @property
+    def keys_are_in_order(self) -> bool:
+        """False only for a rolling cache that is read where it lies."""
+        return True
+
+    def require_alignment(self, feature: str) -> None:
+        """Refuses to guess where the queries sit."""
+        if self.is_ambiguous:
+            raise ValueError(
+                f"{feature} is ambiguous with {self.queries} queries and {self.keys} keys. Pass "
+                "query_offset=0 to align the first query with the first key, as jax.nn does, or "
+                f"query_offset={self.keys - self.queries} to align the last with the last."
+            )
+
+    def require_same_tokens(self, name: str) -> None:
+        """For an array that describes queries and keys alike."""
+        if self.queries != self.keys:
+            raise ValueError(
+                f"{name} are for self-attention, so they need as many queries as keys, got "
+                f"{self.queries} and {self.keys}"
+            )
+
+    def require(
+        self, name: str, x: AnyArray, holds: Callable[[Any], Any], wanted: str, axes: int = 0
+    ) -> None:
+        """Raises if a known entry of `x` breaks a rule. A traced one fails its sequence, with NaN.
+
+        `x` has the batch axes, and then so many `axes` of its own.
+        """
+        if (values := checks.known(x)) is not None:
+            if (bad := values[~holds(values)]).size:
+                raise ValueError(f"{name} must {wanted}, got {bad[0]}")
             return
-        message = (
-            f"{feature} is ambiguous with {self.queries} queries and {self.keys} keys. Pass "
-            "query_offset=0 to align the first query with the first key, or "
-            f"query_offset={self.keys - self.queries} to align the last with the last."
-        )
-        if not only_warn:
-            raise ValueError(message)
-        checks.warn(f"{message} Taking 0, as jax.nn does.")
+        bad = (~holds(x)).any(tuple(range(x.ndim))[max(x.ndim - axes, 0) :])
+        bad = bad.reshape(_with_rank(bad.shape, len(self.batch_shape)))
+        if checks.broadcasts(bad.shape, self.batch_shape):  # Otherwise the shape is refused next.
+            self.faults.append(bad[..., None, None, None])
+
+    def reading(self, reads: Reads, name: str) -> Self:
+        """The frame for a mask or score that reads so much, with any `positions` that it needs."""
+        return self
+
+    def by_index(self) -> "Frame":
+        """A frame of these sizes that knows of no padding or cache, and whose faults go unread."""
+        return Frame(self.batch_shape, self.heads, self.queries, self.keys, self.query_offset)
 
     def coordinates(self) -> Coordinates:
         offset = self.query_offset
@@ -82,11 +142,33 @@ class Frame:
     def query_slots(self) -> jax.Array:
         return self.own_queries(self._per_slot(self.queries).mT)
 
+    def key_slots(self) -> jax.Array:
+        rolled = self.rolled_key_slots()
+        return self._per_slot(self.keys) if rolled is None else rolled
+
     def query_positions(self) -> jax.Array:
+        if self.positions is not None:
+            return self.positions.query
         return self.coordinates().query_position(self.query_slots())
 
     def key_positions(self) -> jax.Array:
+        if self.positions is not None and self.positions.key is not None:
+            return self.positions.key
         return self._per_slot(self.keys)
+
+    def block_slots(
+        self, name: str, counts: tuple[int, int], size: tuple[int, int]
+    ) -> tuple[tuple[int, int], tuple[jax.Array | None, jax.Array | None]]:
+        """For an array with `counts` blocks of queries and keys, each block of this `size`.
+
+        Returns how many queries and keys it has to cover. Also returns the slot at which each
+        query and each key reads it, or None where that is its own index.
+        """
+        return (self.queries, self.keys), (None, None)
+
+    def rolled_key_slots(self) -> jax.Array | None:
+        """In a rolling cache, each key's slot in its sequence. Elsewhere that is its index."""
+        return None
 
     def per_batch(self, name: str, x: AnyArray) -> jax.Array:
         """A scalar or a per-batch array as an operand."""

@@ -68,6 +68,11 @@ def by_tile(reduce: Callable[..., jax.Array], x: jax.Array, region: ArrayTile) -
     return reduce(x.reshape(*rest, queries // height, height, keys // width, width), axis=(-3, -1))
 
 
+def extremes(x: jax.Array, region: ArrayTile) -> tuple[jax.Array, jax.Array]:
+    """Each tile's least and greatest entry of what was read from `region`."""
+    return by_tile(jnp.min, x, region), by_tile(jnp.max, x, region)
+
+
 @record
 class Flags(Pattern):
     """Pairs whose flag is not 0. As a rule, the int32 flags vary along queries or keys alone."""
@@ -126,7 +131,7 @@ class Ids(Pattern):
         def summary(ids: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
             """A tile's least and greatest id, and a bit for each of its ids modulo 32."""
             bits = by_tile(jnp.bitwise_or.reduce, 1 << (ids & (WORD - 1)), region)
-            return by_tile(jnp.min, ids, region), by_tile(jnp.max, ids, region), bits
+            return *extremes(ids, region), bits
 
         queries, keys = (summary(region.read(ids)) for ids in (self.queries, self.keys))
         some = (queries[0] <= keys[1]) & (keys[0] <= queries[1]) & (queries[2] & keys[2] != 0)

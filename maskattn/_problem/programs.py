@@ -228,7 +228,7 @@ def trace(
         outputs = builder.inline(jaxpr, args)
         return Program(name, tuple(builder.ops), tuple(outputs), tuple(inputs), fn)
 
-    with jax.enable_x64(np.dtype(np.float64) in dtypes):
+    with jax.enable_x64(np.dtype(np.float64) in dtypes), int32_constants(name):
         try:
             found = flatten(checked, inputs, ())
             flatten(checked, inputs, _PROBE)
@@ -245,6 +245,18 @@ def trace(
                 raise
             raise _not_elementwise(name, "an argument's axes") from error
     return dataclasses.replace(found, fn=fn)
+
+
+@contextlib.contextmanager
+def int32_constants(name: str) -> Iterator[None]:
+    """Explains the `OverflowError` of a caller's function that has a constant such as `2**40`."""
+    try:
+        yield
+    except OverflowError as error:
+        raise ValueError(
+            f"{name}'s fn gets 32-bit integers, and has a constant that does not fit int32. Write "
+            "it as a float, or take a smaller one: every position is below 2**31."
+        ) from error
 
 
 def _check_signature(name: str, fn: object, inputs: Sequence[Hashable]) -> None:

@@ -109,6 +109,20 @@ class FirstKeys(Rule):
 
 
 @record
+class KeysFrom(Rule):
+    """The keys from position `start` on."""
+
+    start: jax.Array
+    shows_diagonal = False
+
+    def keys_of(self, i: jax.Array) -> Bounds:
+        return self.start, None
+
+    def queries_of(self, j: jax.Array) -> Bounds:
+        return None, jnp.where(j >= self.start, jnp.int32(_LAST), jnp.int32(_FIRST))
+
+
+@record
 class FirstQueries(Rule):
     """The queries before position `stop`."""
 

@@ -8,19 +8,20 @@ from maskattn._base import checks
 from maskattn._base.arrays import negate, where
 from maskattn._base.checks import AnyArray
 from maskattn._base.records import TABLE, array, record, static
-from maskattn._problem.frame import Frame
+from maskattn._problem.frame import Frame, Reads
 from maskattn._problem.scores import Score
 from maskattn._problem.terms import Shares, Step, Term, times
-from maskattn._problem.tile import Sparse, Tile, distances
+from maskattn._problem.tile import Sparse, Tile, distance_range, distances
 
 
 @record
 class RelativeScore(Score):
-    table: AnyArray
+    table: AnyArray = array("-")
     left: int = static()
+    _name = "scores.relative"
+    _reads = Reads.DISTANCE
 
-    def _compile(self, frame: Frame, dtype: jnp.dtype) -> Term:
-        frame.require_alignment("scores.relative")
+    def _term(self, frame: Frame, dtype: jnp.dtype) -> Term:
         owners, table = (*frame.batch_shape, frame.heads), jnp.asarray(self.table, dtype)
         if not checks.broadcasts(table.shape[:-1], owners):
             raise ValueError(
@@ -46,12 +47,8 @@ class Relative(Term):
     may_give_infinity = True
 
     def apply(self, tile: Tile, x: jax.Array, factor: float) -> Step:
-        at, end = tile.coordinates, self.table.shape[-1] - 1
-        (first_query, last_query), (first_key, last_key) = tile.ends()
-        is_before = at.key_position(last_key) - at.query_position(first_query) + self.left <= 0
-        is_after = at.key_position(first_key) - at.query_position(last_query) + self.left >= max(
-            end, 1
-        )
+        (least, greatest), end = distance_range(tile), self.table.shape[-1] - 1
+        is_before, is_after = self.left - least <= 0, self.left - greatest >= max(end, 1)
         is_inside = negate(is_before | is_after)
         is_inside = is_inside.any() if is_inside.ndim else is_inside
         index = lambda: self.left - distances(tile)

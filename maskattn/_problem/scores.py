@@ -6,26 +6,43 @@ import jax
 import jax.numpy as jnp
 
 from maskattn._base import checks
-from maskattn._problem.frame import Frame
+from maskattn._base.records import array, record
+from maskattn._problem import unpadded
+from maskattn._problem.declared import Declared
+from maskattn._problem.frame import Frame, Reads
 from maskattn._problem.masks import Mask
-from maskattn._problem.terms import Term
+from maskattn._problem.terms import Alibi, Term
 
 type Scores = Score | tuple[Score, ...] | None
 
 
-class Score(abc.ABC):
+class Score(Declared, abc.ABC):
     """Changes each score before the softmax. Pass one, or a tuple of them, as `score=`.
 
     A score is a pytree, so it passes through `jit`, `vmap` and `grad`, and new arrays do not
     recompile. Make one with the functions of `maskattn.scores`; it is not meant to be subclassed.
     """
 
-    @property
-    def _reads_positions(self) -> bool:
-        return True
+    def _compile(self, frame: Frame, dtype: jnp.dtype) -> Term:
+        bound, frame = self._bound(frame)
+        term = bound._term(frame, dtype)
+        return term if frame.positions is None else unpadded.term(term, frame.positions)
 
     @abc.abstractmethod
-    def _compile(self, frame: Frame, dtype: jnp.dtype) -> Term: ...
+    def _term(self, frame: Frame, dtype: jnp.dtype) -> Term:
+        """Called on a copy whose arrays are operands, as `declared` describes."""
+
+
+@record
+class AlibiScore(Score):
+    """`alibi_slopes`, which is an operand already."""
+
+    slopes: jax.Array = array("-")
+    _name = "alibi_slopes"
+    _reads = Reads.DISTANCE
+
+    def _term(self, frame: Frame, dtype: jnp.dtype) -> Term:
+        return Alibi(self.slopes)
 
 
 def as_scores(given: object) -> tuple[Score, ...]:

@@ -6,13 +6,14 @@ That code is written once against `Tile`. `ArrayTile` serves XLA, and the kernel
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol, cast
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from maskattn._base.arrays import WORD, Index, Shape, broadcast_index, cdiv
+from maskattn._base.records import record
 from maskattn._problem.coordinates import Coordinates
 
 
@@ -75,19 +76,57 @@ class Tile(Protocol):
         """Two terms of each pair's column index, of which the second is the cheaper to compare."""
 
 
+@record
+class Positions:
+    """Token positions that differ from the slots, because they skip padding. All are operands.
+
+    Attributes:
+      query: `i`, for each query.
+      key: `j`, for each key. None where each key's position is its slot.
+      least_drift: Over a sequence's real pairs, the least by which `i - j` exceeds the same
+        difference of slots. With `greatest_drift`, it bounds a tile's distances by scalars.
+    """
+
+    query: jax.Array
+    key: jax.Array | None
+    least_drift: jax.Array
+    greatest_drift: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class PositionedTile:
+    """A tile for which the functions below give these `positions`, in place of the slots."""
+
+    tile: Tile
+    positions: Positions
+
+    @staticmethod
+    def of[T: Tile](tile: T, positions: Positions) -> T:
+        return cast(T, PositionedTile(tile, positions))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.tile, name)
+
+
 def query_positions(tile: Tile) -> jax.Array:
     """Each pair's `i`. The queries that only fill the last tile are copies of the last real one."""
+    if isinstance(tile, PositionedTile):
+        return tile.read(tile.positions.query)
     at, grid = tile.coordinates, tile.coordinates.grid
     real = lambda t: jnp.minimum(t, grid.queries - 1) if grid.queries % grid.query_tile else t
     return tile.per_query(lambda t: at.query_position(real(t)))
 
 
 def key_positions(tile: Tile) -> jax.Array:
+    if isinstance(tile, PositionedTile) and tile.positions.key is not None:
+        return tile.read(tile.positions.key)
     return tile.per_key(tile.coordinates.key_position)
 
 
 def distances(tile: Tile) -> jax.Array:
     """Each pair's `i - j`. Where columns are consecutive, a kernel only adds constants to rows."""
+    if isinstance(tile, PositionedTile):
+        return query_positions(tile) - key_positions(tile)
     at, (first, further) = tile.coordinates, tile.columns()
     # This changes no value. It keeps the compiler from regrouping the sum into one register a pair.
     apart = lambda x: jnp.maximum(x, -(2**31 - 1))
@@ -96,6 +135,17 @@ def distances(tile: Tile) -> jax.Array:
     if tile.key_major and not at.queries and at.grid.queries % at.grid.query_tile == 0:
         return apart(at.query_position(jnp.asarray(first)) - key_positions(tile)) + further
     return query_positions(tile) - key_positions(tile)
+
+
+def distance_range(tile: Tile) -> tuple[jax.Array, jax.Array]:
+    """Scalar bounds on `i - j` over the tile's real pairs: the least, and the greatest."""
+    at, ((first_query, last_query), (first_key, last_key)) = tile.coordinates, tile.ends()
+    least = at.query_position(first_query) - at.key_position(last_key)
+    greatest = at.query_position(last_query) - at.key_position(first_key)
+    if isinstance(tile, PositionedTile):
+        least += tile.read(tile.positions.least_drift)
+        greatest += tile.read(tile.positions.greatest_drift)
+    return least, greatest
 
 
 @dataclasses.dataclass(frozen=True)

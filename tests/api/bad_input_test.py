@@ -165,17 +165,13 @@ class AlignmentTest(parameterized.TestCase):
         window=(dict(mask=masks.window(left=1, right=0)), "masks.window"),
         chunked=(dict(mask=masks.prefix(1) | ~masks.chunked(2)), "masks.chunked"),
         alibi=(dict(alibi_slopes=zeros(N)), "alibi_slopes"),
+        is_causal=(dict(is_causal=True), "is_causal"),
+        local_window=(dict(local_window_size=1), "local_window_size"),
     )
     def test_unequal_lengths_need_an_offset(self, arguments, name):
         for implementation in "xla", "reference":
             with self.assertRaisesRegex(ValueError, f"{name}.*query_offset=0.*query_offset=2"):
                 attend(implementation, query_offset=None, **arguments)
-
-    @parameterized.parameters(dict(is_causal=True), dict(local_window_size=1))
-    def test_the_arguments_of_jax_nn_only_warn_and_blame_the_caller(self, **arguments):
-        with self.assertWarnsRegex(UserWarning, "query_offset=0.*query_offset=2") as caught:
-            attend(query_offset=None, **arguments)
-        self.assertEqual(caught.filename, __file__)
 
 
 def _function(fn):

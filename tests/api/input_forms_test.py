@@ -88,9 +88,9 @@ class FormsTest(parameterized.TestCase):
                 np.testing.assert_allclose(results[name], expected.values[name], atol=1e-5)
 
     @parameterized.parameters("xla", "reference")
-    def test_traced_sizes_out_of_range_are_clamped(self, implementation):
+    def test_traced_sizes_out_of_range(self, implementation):
         @jax.jit
-        def run(lengths, left, size, offset):
+        def traced(lengths, left, size, offset):
             mask = masks.window(left=left, right=None) & masks.chunked(size)
             arguments = dict(query_seq_lengths=lengths, key_value_seq_lengths=lengths)
             return attend(
@@ -98,14 +98,12 @@ class FormsTest(parameterized.TestCase):
             )
 
         top, bottom = 2**31 - 1, -(2**31)
-        for wild, tame in (
-            (([top, bottom], top, top, 0), ([6, 0], 6, 6, 0)),
-            (([7, -1], bottom, 3, 0), ([6, 0], 0, 3, 0)),
-            (([6, 6], 2, bottom, 0), ([6, 6], 2, 1, 0)),
-            (([6, 6], top, top, top), ([6, 6], 6, 6, 0)),
-            (([6, 6], top, top, bottom), ([0, 0], 6, 6, 0)),
-        ):
-            np.testing.assert_array_equal(run(*map(np.int32, wild)), run(*map(np.int32, tame)))
+        run = lambda *sizes: traced(*map(np.int32, sizes))
+        tame = run([6, 0], 6, 6, 0)
+        np.testing.assert_array_equal(run([top, 0], top, top, 0), tame)
+        np.testing.assert_array_equal(run([7, -1], 6, 6, 0), [tame[0], tame[1] * np.nan])
+        for wild in (bottom, 3, 0), (-1, 3, 0), (2, 0, 0), (2, 3, top), (2, 3, bottom):
+            self.assertTrue(np.isnan(run([6, 6], *wild)).all(), wild)
 
 
 def _every_feature(batch, queries, keys, dtype):

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import warnings
 
 import jax
 import jax.numpy as jnp
@@ -76,9 +75,8 @@ class _Differential(parameterized.TestCase):
             with jax.default_matmul_precision("highest"):
                 return jax.device_get(fn(*arguments))
 
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*Taking 0, as jax.nn does")
-            ours = run(maskattn.dot_product_attention, case.dtype)
+        # `jax.nn` always aligns the first query with the first key, where we ask.
+        ours = run(functools.partial(maskattn.dot_product_attention, query_offset=0), case.dtype)
         # On a CPU, `jax.nn` has no float16 product.
         theirs = run(jax.nn.dot_product_attention, cases.F32)
 

@@ -1,6 +1,7 @@
-"""An argument that would be narrowed warns, and a traced one out of range does as documented."""
+"""An argument that would be narrowed raises, and a traced one out of range gives NaN."""
 
-import warnings
+import ast
+import pathlib
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +9,7 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 import maskattn
-from maskattn import masks
+from maskattn import masks, scores
 from tests import kernel_variants
 
 _V = np.array([1, 2, 6], jnp.bfloat16).reshape(1, 3, 1, 1)
@@ -25,40 +26,72 @@ def _means(implementation, queries=3, **options):
     return output.ravel().astype(jnp.float32)
 
 
-def _quietly():
-    return warnings.catch_warnings(action="error", category=UserWarning)
+class WarningsTest(absltest.TestCase):
+    def test_the_only_warnings_are_about_speed_or_memory(self):
+        """Each of these calls still gives the right number. Anything else has to raise."""
+        allowed = {
+            ("_api/dispatch.py", "choose"): 'a GPU has to take the slower "xla"',
+            ("_backends/platforms.py", "_warn"): 'a program for CUDA was traced with "xla"',
+            ("_layers/heads.py", "run"): "the dense weights need the reference's T x S memory",
+            ("pallas/backend.py", "check"): "a pool's head size makes the kernels copy it",
+            ("_base/checks.py", "warn"): "the others warn through this",
+        }
+        root, found = pathlib.Path(maskattn.__file__).parent, set()
+        is_warning = lambda x: isinstance(x, ast.Call) and "warn" in ast.unparse(x.func).split(".")
+        for path in root.rglob("*.py"):
+            for node in ast.walk(ast.parse(path.read_text())):
+                if isinstance(node, ast.FunctionDef) and any(map(is_warning, ast.walk(node))):
+                    found.add((path.relative_to(root).as_posix(), node.name))
+        self.assertSetEqual(found, set(allowed))
 
 
 class NarrowedTest(parameterized.TestCase):
-    @parameterized.parameters((masks.padding, _REAL), (masks.lengths, 2))
-    def test_one_unnamed_side(self, make, x):
-        with self.assertWarnsRegex(UserWarning, "query=x and key=x") as caught:
-            mask = make(x)
-        self.assertEqual(caught.filename, __file__)
-        np.testing.assert_allclose(_means("xla", mask=mask), [3, 3, 0])
-        with _quietly():
-            make(query=x), make(key=x), make(x, x), make(x, key=x)
+    @parameterized.product(
+        implementation=_IMPLEMENTATIONS, case=((masks.padding, _REAL), (masks.lengths, 2))
+    )
+    def test_the_unnamed_argument_marks_both_sides(self, implementation, case):
+        make, x = case
+        np.testing.assert_allclose(_means(implementation, mask=make(x)), [1.5, 1.5, 0])
+        with self.assertRaisesRegex(ValueError, "queries and keys alike.*name both"):
+            make(x, key=x)
 
     @parameterized.product(implementation=("xla", "reference"), queries=(1, 2))
     def test_function_of_i_without_an_offset(self, implementation, queries):
         causal = masks.from_function(lambda b, h, i, j: j <= i)
-        with self.assertWarnsRegex(UserWarning, "from_function.*query_offset=0"):
-            got = _means(implementation, queries, mask=causal)
+        with self.assertRaisesRegex(ValueError, "from_function.*query_offset=0"):
+            _means(implementation, queries, mask=causal)
+        got = _means(implementation, queries, mask=causal, query_offset=0)
         np.testing.assert_allclose(got, [1, 1.5][:queries])
-        with _quietly():
-            _means(implementation, queries, mask=causal, query_offset=0)
-            _means(implementation, queries, mask=masks.from_function(lambda b, h, i, j: j < 2))
+        got = _means(implementation, queries, mask=masks.from_function(lambda b, h, i, j: j < 2))
+        np.testing.assert_allclose(got, [1.5] * queries)
 
     def test_integers_that_do_not_fit(self):
         for make in (
             lambda x: masks.chunked(2, positions=x),
             lambda x: masks.prefix(2, positions=x),
             lambda x: masks.from_function(lambda b, h, i, j, ids: ids[i] == ids[j], x),
+            lambda x: masks.elementwise(lambda i, j, ids: ids > 0, x),
+            lambda x: scores.elementwise(lambda s, i, j, ids: s + ids, x),
         ):
-            with self.assertWarnsRegex(UserWarning, "must fit int32.*4294967296"):
+            with self.assertRaisesRegex(ValueError, "must fit int32.*4294967296"):
                 make(np.array([0, 2**32]))
-            with _quietly():
-                make(np.array([-1, 2**31 - 1]))
+            make(np.array([-1, 2**31 - 1]))
+
+    def test_constants_that_do_not_fit(self):
+        for make in (
+            lambda: dict(mask=masks.from_function(lambda b, h, i, j: j < 2**40)),
+            lambda: dict(mask=masks.elementwise(lambda i, j: j < 2**40)),
+            lambda: dict(score=scores.elementwise(lambda s, i, j: s + j % 2**40)),
+        ):
+            with self.assertRaisesRegex(ValueError, "does not fit int32. Write it as a float"):
+                _means("xla", **make())
+
+    @parameterized.parameters(np.nan, np.inf)
+    def test_alibi_slopes_that_are_not_finite(self, slope):
+        attend = lambda x: _means("xla", 1, alibi_slopes=x, query_offset=5)
+        with self.assertRaisesRegex(ValueError, "alibi_slopes must be finite"):
+            attend(np.float32([slope]))
+        self.assertTrue(np.isnan(jax.jit(attend)(np.float32([slope]))).all())
 
     @parameterized.parameters(*_IMPLEMENTATIONS)
     def test_float8_bias(self, implementation):
@@ -83,22 +116,28 @@ class TracedTest(parameterized.TestCase):
         np.testing.assert_array_equal(np.float32(run(np.float32(0))).ravel(), [3, 3, 0])
 
     @parameterized.parameters("xla", "reference")
-    def test_positions_beyond_int32(self, implementation):
-        run = lambda x: _means(implementation, mask=masks.prefix(2, positions=x))
-        with jax.enable_x64():
-            got = jax.jit(run)(np.array([[0, 2**32, -(2**32) + 5]]))
-        np.testing.assert_allclose(got, [3.5] * 3)
-
-    @parameterized.parameters("xla", "reference")
-    def test_prefix_and_padding(self, implementation):
+    def test_integers_beyond_int32(self, implementation):
         @jax.jit
-        def run(length, flags):
-            by_position = masks.prefix(length, positions=[[-1, 0, 1]])
-            options = masks.prefix(length), by_position, masks.padding(key=flags)
+        def run(x):
+            options = masks.prefix(2, positions=x), masks.elementwise(lambda i, j, x: x < 2, x)
             return [_means(implementation, mask=mask)[0] for mask in options]
 
-        np.testing.assert_allclose(run(-5, np.array([[7, -1, 0]])), [0, 1, 1.5])
-        np.testing.assert_allclose(run(2**31 - 1, _REAL), [3, 3, 1.5])
+        with jax.enable_x64():
+            np.testing.assert_allclose(run(np.array([0, 2**32, 5])), [np.nan] * 2)
+            np.testing.assert_allclose(run(np.array([0, 2**31 - 1, -(2**31)])), [3.5] * 2)
+
+    @parameterized.parameters(*_IMPLEMENTATIONS)
+    def test_only_the_sequence_with_a_bad_mask_gives_nan(self, implementation):
+        @jax.jit
+        def run(left, size, length, flags):
+            mask = masks.window(left=left, right=2) & masks.chunked(size) & masks.prefix(length)
+            v, mask = np.tile(_V, (5, 1, 1, 1)), mask & masks.padding(key=flags)
+            return maskattn.dot_product_attention(0 * v, v, v, None, mask, **options)[:, 0, 0, 0]
+
+        options, flags = dict(implementation=implementation), np.tile(_REAL, (5, 1))
+        flags[3] = 0, 0, -10000
+        got = run(*np.array([[-1, 2, 2, 2, 2], [3, 0, 3, 3, 3], [3, 3, -5, 3, 3]]), flags)
+        np.testing.assert_array_equal(np.float32(got), [np.nan] * 4 + [1.5])
 
 
 if __name__ == "__main__":

@@ -1,15 +1,13 @@
 """No cache, page table or layer narrows or ignores an argument in silence, known or traced."""
 
-import contextlib
 import functools
-import warnings
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from absl.testing import absltest, parameterized
-from flax import nnx
+from flax import nnx, serialization
 
 import maskattn
 from maskattn import KVCache, append_to_pages, masks, paged_attention
@@ -37,13 +35,6 @@ def paged(q, k, v, valid=None, *, create=(), **call):
 
 
 STORES = ("dense", dense), ("paged", paged)
-
-
-@contextlib.contextmanager
-def quiet():
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", UserWarning)
-        yield
 
 
 def assert_close(actual, expected):
@@ -139,51 +130,127 @@ class PrecisionTest(absltest.TestCase):
             np.testing.assert_allclose(given, as_bias, atol=1e-12, rtol=0)
 
 
-class WarningTest(parameterized.TestCase):
-    @parameterized.named_parameters(*APIS)
-    def test_padding_that_shifts_a_mask(self, api):
-        layer = Layer(api)
-        step = functools.partial(layer.step, layer.cache((2,), 4), X)
-        trace = lambda valid, mask: jax.eval_shape(lambda: step(valid=np.array(valid), mask=mask))
-        for valid, mask, message in (
-            ([0, 1, 1], masks.chunked(2), "masks.chunked will count slots"),
-            ([0, 1, 1], PREFIX_LM, "masks.prefix will count slots"),
-            ([1, 0, 1], masks.window(left=1, right=0), "windows, ALiBi and scores count slots"),
-        ):
-            with self.assertWarnsRegex(UserWarning, message):
-                trace(valid, mask)
-            with quiet():
-                trace([1, 1, 0], mask)
-        with quiet():
-            trace([0, 1, 1], masks.window(left=1, right=0) & masks.lengths(key=3))
-        with self.assertWarnsRegex(UserWarning, "masks.chunked counts .* traced"):
-            jax.eval_shape(lambda valid: step(valid=valid, mask=masks.chunked(2)), np.ones(3, bool))
+def _values(*values):
+    return np.float32(values).reshape(1, -1, 1, 1)
 
-    def test_padding_of_an_earlier_step(self):
-        cache = KVCache.create(1, 4, 1, 1).append(Z, V, valid=[0, 1, 1])
-        with self.assertWarnsRegex(UserWarning, "masks.chunked will count slots"):
-            jax.eval_shape(lambda: cache.attend(Z[:, :1], mask=masks.chunked(2)))
 
-    def test_valid_that_append_did_not_get(self):
-        cache = KVCache.create(1, 4, 1, 1)
-        attend = functools.partial(KVCache.attend, valid=[1, 1, 0], implementation="reference")
-        with self.assertWarnsRegex(UserWarning, "valid is not that of the step last appended"):
-            attend(cache.append(Z, V), Z)
-        with quiet():
-            assert_close(attend(cache.append(Z, V, valid=[1, 1, 0]), Z).ravel(), [1, 1.5, 0])
-            assert_close(attend(cache.append(Z, V), Z, causal_step=False).ravel(), [3, 3, 0])
+_IMPLEMENTATIONS = "xla", "reference"
+
+
+class PositionsTest(parameterized.TestCase):
+    """With zero queries and keys, a row is the mean of the values that it sees."""
+
+    @parameterized.parameters(*_IMPLEMENTATIONS)
+    def test_left_padding(self, implementation):
+        self.check_left_padding(implementation)
+
+    @pytest.mark.long
+    def test_left_padding_on_the_kernels(self):
+        self.check_left_padding(kernel_variants.SM90.implementation())
+
+    def check_left_padding(self, implementation):
+        @jax.jit
+        def run(v, valid):
+            cache = KVCache.create(1, 8, 1, 1).append(0 * v, v, valid=valid)
+            attend = functools.partial(cache.attend, 0 * v, implementation=implementation)
+            prefix_lm = masks.causal() | masks.prefix(2)
+            return attend(mask=prefix_lm, valid=valid), attend(mask=masks.chunked(3))
+
+        prefix, chunks = run(_values(100, 100, 1, 3, 8), np.array([0, 0, 1, 1, 1]))
+        np.testing.assert_allclose(prefix.ravel(), [0, 0, 2, 2, 4], rtol=1e-4)
+        np.testing.assert_allclose(chunks.ravel()[2:], [1, 2, 4], rtol=1e-4)
+
+    def test_holes_of_an_earlier_step(self):
+        v = _values(1, 100, 3)
+        cache = KVCache.create(1, 8, 1, 1).append(0 * v, v, valid=[1, 0, 1])
+        step = lambda cache, **call: cache.append(Z[:, :1], _values(8)).attend(Z[:, :1], **call)
+        assert_close(jax.jit(step)(cache, mask=masks.window(left=2, right=0)).ravel(), [4])
+        weights = np.exp([-2, -1, 0])
+        got = jax.jit(step)(cache, alibi_slopes=np.ones(1)).ravel()
+        assert_close(got, [weights @ [1, 3, 8] / weights.sum()])
+
+    @parameterized.product(implementation=_IMPLEMENTATIONS, last=(1, 3))
+    def test_blocks_for_the_whole_capacity(self, implementation, last):
+        @jax.jit
+        def run(v):
+            cache = KVCache.create(1, 4, 1, 1).append(0 * v, v)
+            mask = masks.blocks(np.eye(2, dtype=bool), size=2)
+            return cache.attend(0 * v[:, -last:], mask=mask, implementation=implementation)
+
+        assert_close(run(_values(1, 2, 4, 8)).ravel(), [1.5, 4, 6][-last:])
+
+    def test_segments_in_a_rolling_cache(self):
+        mask = masks.causal() | masks.segments([-1, 0, 0, -1])
+        v, empty = _values(1, 2, 4, 8), KVCache.create(1, 5, 1, 1, window=2)
+        got = jax.jit(lambda: empty.append(0 * v, v).attend(0 * v, mask=mask))()
+        assert_close(got.ravel(), [1, 7 / 3, 3, 6])
+
+    def test_an_array_that_a_rolling_sequence_has_outgrown(self):
+        cache = KVCache.create(2, 2, 1, 1, window=2)
+        cache = cache.append(*[np.tile(V, (2, 1, 1, 1))] * 2, valid=[[1, 1, 1], [1, 1, 0]])
+        attend = lambda cache: cache.attend(np.zeros((2, 1, 1, 1)), bias=np.zeros(2))
+        with self.assertRaisesRegex(ValueError, "lengths must be at most 2.*bias"):
+            attend(cache)
+        assert_close(jax.jit(attend)(cache).ravel(), [np.nan, 1.5])
+
+
+class RefusalTest(parameterized.TestCase):
+    @parameterized.product(
+        window=(None, 4),
+        earlier=(0, 2),
+        case=(
+            ([1, 1, 1, 1], [0, 1, 1, 1]),
+            ([1, 1, 1, 1], [1, 0, 1, 1]),
+            ([1, 1, 1, 1], [1, 1, 1, 0]),
+            ([0, 1, 1, 1], [0, 0, 1, 1]),
+            ([1, 0, 1, 1], [1, 1, 1, 1]),
+            ([1, 1, 1, 1], [0, 0, 0, 0]),
+        ),
+    )
+    def test_valid_that_append_did_not_get(self, window, earlier, case):
+        v = np.tile(_values(100, 1, 3, 8), (2, 1, 1, 1))
+        cache = KVCache.create(2, 8, 1, 1, window=window)
+        cache = cache.append(v[:, :earlier], v[:, :earlier]).append(v, v, valid=case[0])
+        with self.assertRaisesRegex(ValueError, r"not that of the step last appended.*\[1\]"):
+            cache.attend(0 * v, valid=np.array(case))
+        failed = np.isnan(_attend(cache, 0 * v, np.array(case))).reshape(2, -1)
+        self.assertEqual(failed.tolist(), [[False] * 4, [True] * 4])
+
+    def test_other_queries_have_a_valid_of_their_own(self):
+        cache = KVCache.create(1, 4, 1, 1).append(Z, V)
+        got = cache.attend(Z, valid=[1, 1, 0], causal_step=False, implementation="reference")
+        assert_close(got.ravel(), [3, 3, 0])
+
+    def test_a_rolling_cache_needs_the_valid_of_a_step_with_gaps(self):
+        cache = KVCache.create(1, 4, 1, 1, window=2).append(Z, V, valid=[1, 0, 1])
+        with self.assertRaisesRegex(ValueError, "Pass the same valid to append and attend"):
+            cache.attend(Z)
+        self.assertTrue(np.isnan(_attend(cache, Z, None)).all())
+        assert_close(_attend(cache, Z[:, :1], None).ravel(), [3.5])
 
     def test_a_mask_wider_than_a_rolling_cache(self):
         attend = lambda left: dense(
             Z, Z, V, create=dict(window=2), mask=masks.window(left=left, right=0)
         )
-        with self.assertWarnsRegex(UserWarning, "left is 2, but a rolling cache with window=2"):
+        with self.assertRaisesRegex(ValueError, "left must be below .* window=2.*got 2"):
             jax.eval_shape(lambda: attend(2))
-        with quiet():
-            jax.eval_shape(lambda: attend(1))
-            assert_close(jax.jit(attend)(2).ravel(), [1, 1.5, 4])
+        self.assertTrue(np.isnan(jax.jit(attend)(2)).all())
+        assert_close(jax.jit(attend)(1).ravel(), [1, 1.5, 4])
 
-    def test_arguments_that_have_no_effect(self):
+    def test_a_rolled_sequence_in_a_cache_without_a_window(self):
+        rolled = KVCache.create(1, 2, 1, 1, window=2).append(Z, V)
+        restored = serialization.from_bytes(
+            KVCache.create(1, 2, 1, 1), serialization.to_bytes(rolled)
+        )
+        with self.assertRaisesRegex(ValueError, "comes from a rolling cache"):
+            restored.attend(Z[:, :1])
+        self.assertTrue(np.isnan(_attend(restored, Z[:, :1], None)).all())
+
+    def test_a_traced_truncate_to_a_negative_length(self):
+        cache = jax.jit(KVCache.truncate)(KVCache.create(2, 4, 1, 1), np.array([-1, 0]))
+        self.assertEqual(cache.overflowed.tolist(), [True, False])
+
+    def test_arguments_that_would_have_no_effect(self):
         make = lambda **settings: maskattn.MultiHeadAttention(
             2, FEATURES, decode=False, rngs=nnx.Rngs(0), **settings
         )
@@ -192,17 +259,41 @@ class WarningTest(parameterized.TestCase):
             view = nnx.view(make(), decode=True, batch_size=2, max_length=4)
             nnx.view(view, decode=True, batch_size=2, max_length=8)
 
-        rolling = Layer("linen", cache_options=dict(window=2))
+        int8 = KVCache.create(2, 4, 2, 8, dtype=jnp.int8, key_scale=2.0)
+        step = lambda **options: lambda: Layer("linen", cache_options=options).step(int8, X)
         for call, message in (
-            (lambda: make()(X, input_positions=np.arange(3)), "input_positions has no effect"),
-            (lambda: maskattn.flax_attention_fn(Z, Z, V, input_positions=[0]), "has no effect"),
-            (lambda: make(implementation="xla")(X, sow_weights=True), "'xla' is not used"),
-            (view_twice, "max_length=8 are not used"),
-            (lambda: rolling.step(KVCache.create(2, 4, 2, 8), X), "cache_options has window=2"),
-            (lambda: KVCache.create(1, 1, 1, 1, dtype=np.float64), "the cache holds float32"),
+            (lambda: make()(X, input_positions=np.arange(3)), "input_positions would have no"),
+            (lambda: maskattn.flax_attention_fn(Z, Z, V, input_positions=[0]), "have no effect"),
+            (view_twice, "max_length=8 would not be used"),
+            (step(window=2), "cache_options has window=2"),
+            (step(capacity=8), "cache_options has capacity=8"),
+            (step(dtype=FP8), "cache_options has dtype"),
+            (step(key_scale=1.0), "cache_options has key_scale=1.0"),
+            (step(value_scale=1.0), "cache_options has value_scale=1.0"),
+            (lambda: KVCache.create(1, 1, 1, 1, dtype=np.float64), "would hold only float32"),
         ):
-            with self.subTest(message), self.assertWarnsRegex(UserWarning, message):
+            with self.subTest(message), self.assertRaisesRegex(ValueError, message):
                 jax.eval_shape(call)
+        jax.eval_shape(step(capacity=4, dtype=jnp.int8, key_scale=2.0))
+
+    @parameterized.named_parameters(*APIS)
+    def test_what_is_ambiguous_in_cross_attention(self, api):
+        layer, valid, encoded = Layer(api, rope=rope), np.array([1, 1, 0]), X + 1
+        memory = lambda: layer.project_kv(encoded)
+        for call, message in (
+            (lambda: layer(X, encoded, valid=valid), r"valid is ambiguous.*masks.padding\(query="),
+            (lambda: layer(X[:, :1], memory()), "rope is ambiguous.*query_offset"),
+            (lambda: layer(X[:, :1], encoded), "rope is ambiguous.*query_offset"),
+        ):
+            with self.subTest(message), self.assertRaisesRegex(ValueError, message):
+                jax.eval_shape(call)
+        jax.eval_shape(lambda: layer(X, X, encoded, valid=valid))
+        jax.eval_shape(lambda: layer(X[:, :1], memory(), input_positions=[2]))
+
+
+@jax.jit
+def _attend(cache, query, valid):
+    return cache.attend(query, valid=valid, implementation="reference")
 
 
 class ValidTest(parameterized.TestCase):
@@ -223,8 +314,8 @@ class ValidTest(parameterized.TestCase):
                 jax.eval_shape(functools.partial(attend, valid))
 
         traced = jax.jit(attend)
-        for bad in -1, -np.inf, np.nan:
-            output = traced(np.float32([[2, 0.5, 0], [0, 0, bad]])).reshape(2, 3)
+        for bad in -1, -np.inf, np.nan, 2, 0.5:
+            output = traced(np.float32([[1, 1, 0], [0, 0, bad]])).reshape(2, 3)
             assert_close(output, [[1, 1.5, 0], [np.nan] * 3])
 
     @parameterized.named_parameters(*APIS)
@@ -255,9 +346,9 @@ class TracedTest(absltest.TestCase):
         _, values, lengths = jax.jit(append_to_pages)(pool, pool, [[0]], [0], V, V, **scales)
         self.assertEqual((lengths.tolist(), values.astype(float).any()), ([-1], False))
 
-    def test_a_negative_window_counts_as_0_for_the_pages_in_use_too(self):
+    def test_a_negative_window_over_pages(self):
         pool = np.ones((1, 4, 1, 1), np.float32)
-        attend = lambda size: paged_attention(Z, pool, pool, [[7]], [3], local_window_size=size)
+        attend = lambda size: paged_attention(Z, pool, pool, [[0]], [3], local_window_size=size)
         self.assertTrue(np.isnan(jax.jit(attend)(-5)).all())
 
     def test_attending_to_what_a_truncated_rolling_cache_has_forgotten(self):

@@ -79,7 +79,7 @@ class HistoryTest(parameterized.TestCase):
         self.assertGreater(max(map(len, history)), 2 * 9, "The rolling caches never wrapped.")
 
     @parameterized.parameters(None, 4)
-    def test_holes_take_a_slot_and_stay_hidden(self, window):
+    def test_holes_stay_hidden_and_take_a_slot_unless_the_cache_rolls(self, window):
         q, k, v = qkv(0, (), 24)
         valid = np.tile([True, False, True], 8)
         cache = KVCache.create((), 7 if window else 24, 2, 8, window=window)
@@ -87,10 +87,10 @@ class HistoryTest(parameterized.TestCase):
         for i in range(0, 24, 3):
             output, cache = step(cache, *(x[i : i + 3] for x in (q, k, v, valid)))
             outputs.append(output)
-        age = np.arange(24)[:, None] - np.arange(24)
+        age = valid.cumsum()[:, None] - valid.cumsum()
         visible = (age >= 0) & (age < (window or 24)) & valid & valid[:, None]
         assert_close(np.concatenate(outputs), attention(q, k, v, visible))
-        self.assertEqual((cache.lengths, cache.num_tokens), (24, 16))
+        self.assertEqual((cache.lengths, cache.num_tokens), (16 if window else 24, 16))
 
     def test_only_the_left_padding_of_an_empty_sequence_takes_slots(self):
         _, k, v = qkv(0, (3,), 4)
@@ -373,9 +373,8 @@ class BadInputTest(parameterized.TestCase):
             (lambda: cache.attend(q, mask=masks.padding(key=np.ones((2, 3), bool))), "slots.* 4"),
             (lambda: cache.attend(q, np.ones((3, 3))), "bias.* slots.* 4"),
             (lambda: rolling.attend(q), "query has 3 tokens.* at most 2"),
-            (lambda: rolling.attend(q[:, :1], np.ones((1, 4))), "rolling cache takes no bias"),
-            (lambda: rolling.attend(q[:, :1], mask=masks.chunked(2)), "rolling cache"),
-            (lambda: rolling.attend(q[:, :1], mask=np.ones((1, 4), bool)), "rolling cache"),
+            (lambda: rolling.attend(q[:, :1], mask=masks.prefix(2)), "rolling cache.*prefix"),
+            (lambda: cache.attend(q, mask=masks.chunked(2, positions=[0, 1, 2])), "positions= out"),
             (lambda: cache.truncate(1.0), "lengths must have an integer dtype"),
             (lambda: cache.truncate(-1), "lengths must be at least 0"),
             (lambda: cache.truncate(np.ones(3, int)), r"lengths must .* shape \(2,\)"),

@@ -1,7 +1,6 @@
 """Scores, function masks, blocks and forward mode, through caches, pages and layers."""
 
 import functools
-import warnings
 
 import jax
 import jax.numpy as jnp
@@ -104,26 +103,6 @@ class CacheTest(parameterized.TestCase):
         got = jax.jit(lambda q, k, v: cache.append(k, v).attend(q[:, 9:], score=score))(Q, K, V)
         wanted = jax.jit(functools.partial(whole, score=score, local_window_size=(3, 0)))(Q, K, V)
         close(got, wanted[:, 9:])
-
-    @parameterized.parameters(
-        ("another use of i or j", lambda s, i, j, x: s + j, 1.0),
-        ("an entry a key", lambda s, i, j, x: s + x, np.ones(4)),
-    )
-    def test_a_rolling_cache_refuses_scores_of_slots(self, message, fn, array):
-        cache = maskattn.KVCache.create(2, 4, 2, 8, dtype=jnp.float32, window=4)
-        with self.assertRaisesRegex(ValueError, message):
-            cache.attend(Q[:, :1], score=scores.elementwise(fn, array))
-
-    def test_left_padding_warns_of_a_score_that_it_shifts(self):
-        valid = np.arange(10) >= np.array([[2], [0]])
-        empty = maskattn.KVCache.create(2, 10, 2, 8, dtype=jnp.float32)
-        step = lambda fn: empty.append(K, V, valid=valid).attend(
-            Q, valid=valid, score=scores.elementwise(fn)
-        )
-        with self.assertWarnsRegex(UserWarning, "scores.elementwise will count slots"):
-            jax.eval_shape(lambda: step(lambda s, i, j: s + jnp.log1p(j)))
-        with warnings.catch_warnings(action="error"):
-            jax.eval_shape(lambda: step(lambda s, i, j: s + jnp.log1p(i - j)))
 
     @pytest.mark.slow
     def test_only_the_query_of_a_float8_cache_has_a_tangent(self):

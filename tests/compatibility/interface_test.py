@@ -1,4 +1,4 @@
-"""Every call and command line that release 0.1 took is still taken, and means the same."""
+"""Every call and command line that release 0.1 took is still taken, or is in the changelog."""
 
 import json
 
@@ -7,6 +7,11 @@ from absl.testing import absltest, parameterized
 from tests.compatibility import release
 
 RELEASED = json.loads((release.FOLDER / "0.1/interface.json").read_text())
+# The signatures that CHANGELOG.md gives an upgrade step for, and how each has changed.
+_CHANGED = {
+    f"maskattn.masks.{name}": ["query has moved", "key has moved"]
+    for name in ("lengths", "padding")
+}
 
 
 def breaks(old, new):
@@ -39,7 +44,7 @@ class InterfaceTest(parameterized.TestCase):
             tried = RELEASED["forwarded"].get(name.removeprefix("maskattn."), [])
             tried = set(tried) - {parameter[0] for parameter in today[name]}
             old = [p for p in old if not (p[0] in tried and p[1] == "KEYWORD_ONLY")]
-            self.assertEmpty(list(breaks(old, today[name])), name)
+            self.assertEqual(list(breaks(old, today[name])), _CHANGED.get(name, []), name)
 
     def test_each_kind_of_break_is_noticed(self):
         x, y = ["x", "POSITIONAL_OR_KEYWORD", None], ["y", "POSITIONAL_OR_KEYWORD", "1"]

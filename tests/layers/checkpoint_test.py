@@ -151,8 +151,10 @@ class CheckpointTest(absltest.TestCase):
         )
         target = maskattn.KVCache.create((), 4, 1, 1, dtype=stored.dtype, window=4)
         cache = serialization.from_state_dict(target, state)
-        one, seen = np.ones((1, 1, 1), np.float32), np.float32([4, 5, 6]).reshape(3, 1, 1)
+        one, seen = np.ones((1, 1, 1), np.float32), np.float32([2, 4, 5, 6]).reshape(4, 1, 1)
         step = jax.jit(lambda cache: cache.append(1.5 * one, -12 * one).attend(one))
+        self.assertTrue(np.isnan(step(cache)).all())  # The gap has pushed token 2 out.
+        cache = cache.append(one[:0], one[:0])  # The upgrade step.
         np.testing.assert_allclose(step(cache), attention(one, seen / 4, -2 * seen, True), 1e-6)
 
     def test_a_cache_is_never_read_with_another_capacity(self):

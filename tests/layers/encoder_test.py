@@ -60,7 +60,12 @@ class EncoderTest(parameterized.TestCase):
         call = dict(bias=normal(3, HEADS, 3, 7), score=table, query_offset=np.array([0, 3, 2, 1]))
         mask, values = masks.window(left=3, right=2), normal(4, *ENCODED.shape)
         cached = lambda: layer(X, layer.project_kv(SPOILT, values, valid=VALID), mask=mask, **call)
-        plain = lambda: layer(X, ENCODED, values, mask=mask & PADDING, **call)
+        # With the real tokens first, a token's column is its position.
+        order = np.argsort(~VALID, stable=True)
+        moved = [np.take_along_axis(x, order[..., None], 1) for x in (ENCODED, values)]
+        bias = np.take_along_axis(call["bias"][None], order[:, None, None], -1)
+        real = masks.lengths(key=VALID.sum(-1))
+        plain = lambda: layer(X, *moved, mask=mask & real, **call | dict(bias=bias))
         close(jax.jit(cached)(), jax.jit(plain)())
 
     def test_the_offset_is_needed_only_where_it_is_without_it(self):

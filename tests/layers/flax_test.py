@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import warnings
 
 import chex
 import jax
@@ -118,9 +117,7 @@ def with_gradients(forward, params, inputs):
         output, pullback, sown = jax.vjp(forward, params, inputs, has_aux=True)
         return output, sown, pullback(jnp.asarray(normal(9, *output.shape), output.dtype))
 
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*query_offset")  # is_causal with T != S.
-        return jax.jit(run)(params, inputs)
+    return jax.jit(run)(params, inputs)
 
 
 def assert_same_results(ours, theirs):
@@ -148,19 +145,21 @@ class DifferentialTest(parameterized.TestCase):
         params = nnx.state(theirs, nnx.Param)
         chex.assert_trees_all_equal(nnx.state(ours, nnx.Param), params)
         plugged = nnx.clone(theirs)
-        plugged.attention_fn = maskattn.flax_attention_fn
+        # Flax always aligns the first query with the first key, where we ask.
+        aligned = dict(query_offset=0) if call["is_causal"] and len(inputs) > 1 else {}
+        plugged.attention_fn = functools.partial(maskattn.flax_attention_fn, **aligned)
 
-        def results(layer):
+        def results(layer, **more):
             graph, _, rest = nnx.split(layer, nnx.Param, ...)
 
             def forward(params, inputs):
                 layer = nnx.merge(graph, params, rest, copy=True)
-                return layer(*inputs, **call), nnx.state(layer, nnx.Intermediate)
+                return layer(*inputs, **call, **more), nnx.state(layer, nnx.Intermediate)
 
             return with_gradients(forward, params, inputs)
 
         expected = results(theirs)
-        assert_same_results(results(ours), expected)
+        assert_same_results(results(ours, **aligned), expected)
         if seed % 2:
             assert_same_results(results(plugged), expected)
 

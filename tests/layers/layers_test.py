@@ -42,7 +42,7 @@ class ExtrasTest(chex.TestCase):
         call = dict(bias=bias, valid=VALID.astype(np.int64), mask=masks.window(left=3, right=1))
         output = self.variant(functools.partial(layer, is_causal=True))(X, **call)
 
-        age = np.arange(6)[:, None] - np.arange(6)
+        age = (VALID.cumsum(-1)[:, :, None] - VALID.cumsum(-1)[:, None])[:, None]
         expected = by_hand(
             layer,
             CAUSAL & (age <= 3) & VALID[:, None, None] & VALID[:, None, :, None],

@@ -40,7 +40,7 @@ class MeaningTest(parameterized.TestCase):
         ("prefix", masks.prefix(2), "1100 1100 1100 1100"),
         ("prefix_positions", masks.prefix(1, positions=_POSITIONS), "1001 1001 1001 1001"),
         ("lengths", masks.lengths(query=3, key=2), "1100 1100 1100 0000"),
-        ("padding", masks.padding([0, 1, 1, 1], [1, 0, 1, 0]), "0000 1010 1010 1010"),
+        ("padding", masks.padding(query=[0, 1, 1, 1], key=[1, 0, 1, 0]), "0000 1010 1010 1010"),
         ("segments", masks.segments([5, 0, 5, -1]), "1010 0100 1010 0000"),
         ("two_segments", masks.segments([1, 2, -2, 0], [2, 1, -2, 1]), "0101 1000 0000 0000"),
         ("wide_ids", masks.segments([1, 2**32 + 1, -(2**40), 1]), "1001 0100 0000 1001"),

@@ -174,7 +174,7 @@ def _gradient(implementation, x, bias=None, **arguments):
 
 def _structured(ids):
     local = masks.window(left=ids[0], right=0) & masks.chunked(ids[1], positions=ids)
-    real = masks.padding(ids > 0, ids > 0) & masks.lengths(ids[2], ids[3])
+    real = masks.padding(query=ids > 0, key=ids > 0) & masks.lengths(query=ids[2], key=ids[3])
     return (masks.segments(ids) & ~masks.chunked(9) | local | masks.prefix(ids[4])) & real
 
 

@@ -21,7 +21,15 @@ assert "flax.nnx" not in sys.modules
 from flax import serialization
 assert serialization.from_bytes(cache, serialization.to_bytes(cache)).capacity == 4
 
-assert maskattn.linen.SelfAttention.__name__ == "SelfAttention"
+import jax
+from flax import linen
+x = jax.numpy.ones((1, 2, 4))
+plugged = linen.MultiHeadDotProductAttention(2, attention_fn=maskattn.flax_attention_fn)
+for module in maskattn.linen.SelfAttention(2, decode=True, scale=0.5), plugged:
+    run = lambda: module.init_with_output(jax.random.key(0), x, sow_weights=True)[0]
+    assert jax.eval_shape(run).shape == x.shape
+assert "flax.nnx" not in sys.modules
+
 from maskattn import *
 from flax import nnx
 assert issubclass(MultiHeadAttention, nnx.MultiHeadAttention)

@@ -1,0 +1,333 @@
+"""The masks behind the constructors of `maskattn.masks`, apart from `blocks` and `elementwise`."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from maskattn._base import checks
+from maskattn._base.arrays import WORD, cdiv, pack_bits
+from maskattn._base.checks import INT32, AnyArray
+from maskattn._base.records import array, maybe, record, static
+from maskattn._problem import programs, ranges
+from maskattn._problem.frame import Frame, Reads
+from maskattn._problem.masks import Mask, as_pattern
+from maskattn._problem.patterns import Bits, Ids, Pattern
+from maskattn._problem.ranges import Range
+
+# A mask function is evaluated on about this many pairs at a time, and on one word a row at least.
+_FUNCTION_PAIRS = 2**20
+
+
+def _at_least(frame: Frame, label: str, x: AnyArray, low: int) -> AnyArray:
+    frame.require(label, x, lambda x: x >= low, f"be at least {low}")
+    return x
+
+
+def _as_int32(frame: Frame, label: str, x: AnyArray) -> AnyArray:
+    """For an array with an entry a token."""
+    if not np.can_cast(x.dtype, np.int32):
+        frame.require(label, x, lambda x: checks.fits(x, np.int32), "fit int32", axes=1)
+    return checks.int32s(label, x)
+
+
+def _each(size: AnyArray | None, i: jax.Array, low: int) -> jax.Array:
+    """A size for each sequence. One of the wrong shape is refused when the mask is compiled."""
+    if size is None or not checks.broadcasts(size.shape, i.shape):
+        return jnp.full_like(i, INT32.max)
+    return jnp.maximum(jnp.broadcast_to(size, i.shape), low)
+
+
+@record
+class Window(Mask):
+    """Sizes are None where there is no bound."""
+
+    left: AnyArray | None = array("")
+    right: AnyArray | None = array("")
+    name: str = static()
+    _reads = Reads.DISTANCE
+
+    def _label(self, field: str, index: int) -> str:
+        return self.name
+
+    def _checked(self, frame: Frame, label: str, field: str, x: AnyArray) -> AnyArray:
+        return _at_least(frame, label, x, 0)
+
+    def _first_key(self, i: jax.Array) -> jax.Array:
+        return jnp.maximum(i - _each(self.left, i, 0), 0)
+
+    def _require_window(self, frame: Frame, window: int) -> None:
+        if self.left is not None:
+            wanted = f"be below the rolling cache's window={window}, or the cache's window larger"
+            frame.require(f"{self.name}'s left", self.left, lambda x: x < window, wanted)
+
+    def _visible(self, frame: Frame) -> jax.Array:
+        left, right = (INT32.max if n is None else n for n in (self.left, self.right))
+        behind = frame.query_positions() - frame.key_positions()
+        return (behind <= left) & (-behind <= right)
+
+    def _pattern(self, frame: Frame) -> Pattern:
+        return Range((ranges.Window(self.left, self.right),))  # type: ignore[arg-type]
+
+
+@record
+class Causal(Mask):
+    """Holds no array, so `vmap`, `scan` and `shard_map` have nothing in it to map."""
+
+    name: str = static(default="masks.causal()")
+    _reads = Reads.ORDER
+
+    def _visible(self, frame: Frame) -> jax.Array:
+        return frame.key_positions() <= frame.query_positions()
+
+    def _pattern(self, frame: Frame) -> Pattern:
+        return Range((ranges.Causal(),))
+
+
+@record
+class Chunked(Mask):
+    size: AnyArray = array("")
+    _name = "masks.chunked"
+    _reads = Reads.QUERY | Reads.KEY
+
+    def _checked(self, frame: Frame, label: str, field: str, x: AnyArray) -> AnyArray:
+        return _at_least(frame, label, x, 1)
+
+    def _first_key(self, i: jax.Array) -> jax.Array:
+        return i - i % _each(self.size, i, 1)
+
+    def _visible(self, frame: Frame) -> jax.Array:
+        return frame.query_positions() // self.size == frame.key_positions() // self.size
+
+    def _pattern(self, frame: Frame) -> Pattern:
+        return Range((ranges.Chunks(jnp.asarray(self.size)),))
+
+
+@record
+class Prefix(Mask):
+    length: AnyArray = array("")
+    _name = "masks.prefix"
+    _reads = Reads.KEY
+
+    def _checked(self, frame: Frame, label: str, field: str, x: AnyArray) -> AnyArray:
+        return _at_least(frame, label, x, 0)
+
+    def _require_window(self, frame: Frame, window: int) -> None:
+        raise ValueError(
+            "A rolling cache forgets its first tokens, so mask cannot hold masks.prefix. Use a "
+            "cache with no window."
+        )
+
+    def _visible(self, frame: Frame) -> jax.Array:
+        return frame.key_positions() < self.length
+
+    def _pattern(self, frame: Frame) -> Pattern:
+        return Range((ranges.FirstKeys(jnp.asarray(self.length)),))
+
+
+@record
+class _ByGivenPositions(Mask):
+    """`masks.chunked` or `masks.prefix` with `positions=`, which are the queries' and the keys'."""
+
+    size: AnyArray = array("")
+    query: AnyArray = array("t")
+    key: AnyArray = array("s")
+    _reads = Reads.NOTHING
+    _least_size: ClassVar[int]
+
+    def _label(self, field: str, index: int) -> str:
+        return f"{self._name}'s {'size' if field == 'size' else 'positions'}"
+
+    def _checked(self, frame: Frame, label: str, field: str, x: AnyArray) -> AnyArray:
+        if field == "size":
+            return _at_least(frame, label, x, self._least_size)
+        frame.require_same_tokens(label)
+        return _as_int32(frame, label, x)
+
+
+@record
+class ChunkedAt(_ByGivenPositions):
+    _name = "masks.chunked"
+    _least_size = 1
+
+    def _visible(self, frame: Frame) -> jax.Array:
+        return jnp.asarray(self.query // self.size == self.key // self.size)
+
+    def _pattern(self, frame: Frame) -> Pattern:
+        query, key = (jnp.asarray(x // self.size) for x in (self.query, self.key))
+        return Ids(query, key, symmetric=True)
+
+
+@record
+class PrefixAt(_ByGivenPositions):
+    _name = "masks.prefix"
+    _least_size = 0
+
+    def _visible(self, frame: Frame) -> jax.Array:
+        return jnp.asarray(self.key < self.size)
+
+    def _pattern(self, frame: Frame) -> Pattern:
+        return as_pattern(self._visible(frame))
+
+
+@record
+class _Length(Mask):
+    """Right padding, which goes by slot and not by position."""
+
+    length: AnyArray = array("")
+    name: str = static()
+    _reads = Reads.NOTHING
+
+    def _label(self, field: str, index: int) -> str:
+        return self.name
+
+    def _checked(self, frame: Frame, label: str, field: str, x: AnyArray) -> AnyArray:
+        return _at_least(frame, label, x, 0)
+
+
+@record
+class FirstQueries(_Length):
+    def _visible(self, frame: Frame) -> jax.Array:
+        return frame.query_slots() < self.length
+
+    def _pattern(self, frame: Frame) -> Pattern:
+        count = jnp.clip(self.length, 0, frame.queries)
+        return Range((ranges.FirstQueries(frame.coordinates().query_position(count)),))
+
+
+@record
+class FirstKeys(_Length):
+    def _visible(self, frame: Frame) -> jax.Array:
+        return frame.key_slots() < self.length
+
+    def _pattern(self, frame: Frame) -> Pattern:
+        if frame.rolled_key_slots() is not None:
+            return as_pattern(self._visible(frame))
+        return Range((ranges.FirstKeys(jnp.asarray(self.length)),))
+
+
+def lengths(query: tuple[str, object], key: tuple[str, object]) -> list[Mask]:
+    """The masks for the query and key lengths that are not None, each given with its name."""
+    sides = (FirstQueries, *query), (FirstKeys, *key)
+    return [kind(checks.int32s(name, x, low=0), name) for kind, name, x in sides if x is not None]
+
+
+@record
+class Padding(Mask):
+    query: AnyArray | None = array("t")
+    key: AnyArray | None = array("s")
+    symmetric: bool = static(default=False)  # Whether the two were one array.
+    _name = "masks.padding"
+    _reads = Reads.NOTHING
+
+    def _checked(self, frame: Frame, label: str, field: str, x: AnyArray) -> AnyArray:
+        if x.dtype != bool:
+            frame.require(label, x, lambda x: (x == 0) | (x == 1), "hold only 0 and 1", axes=1)
+        return x.astype(bool)
+
+    def _visible(self, frame: Frame) -> jax.Array:
+        return functools.reduce(jnp.logical_and, jax.tree.leaves(self))
+
+    def _pattern(self, frame: Frame) -> Pattern:
+        query, key = (maybe(jnp.asarray, x) for x in (self.query, self.key))
+        symmetric = self.symmetric and frame.coordinates().is_aligned
+        if symmetric and query is not None and key is not None:
+            ids = jnp.where(query, 0, jnp.int32(-1)), jnp.where(key, 0, jnp.int32(-2))
+            return Ids(*ids, symmetric=True)
+        return ranges.intersect(maybe(as_pattern, query), maybe(as_pattern, key))
+
+
+@record
+class Segments(Mask):
+    """Ids are split into int32 digits, the first of which is negative if the id is."""
+
+    query_digits: tuple[AnyArray, ...] = array("t")
+    key_digits: tuple[AnyArray, ...] = array("s")
+    symmetric: bool = static(default=False)  # Whether the two were one array.
+    _reads = Reads.NOTHING
+
+    def _label(self, field: str, index: int) -> str:
+        ids = "query_ids" if field == "query_digits" else "key_ids (query_ids by default)"
+        return f"masks.segments' {ids}"
+
+    def _visible(self, frame: Frame) -> jax.Array:
+        digits = zip(self.query_digits, self.key_digits, strict=True)
+        return functools.reduce(jnp.logical_and, [(q == k) & (q >= 0) for q, k in digits])
+
+    def _pattern(self, frame: Frame) -> Pattern:
+        # Negative ids become -1 among queries and -2 among keys, and so match nothing.
+        parts: list[Pattern] = [
+            Ids(jnp.maximum(query, -1), jnp.where(key < 0, -2, key), self.symmetric)
+            for query, key in zip(self.query_digits, self.key_digits, strict=True)
+        ]
+        return ranges.intersect(*parts)
+
+
+@record
+class Function(Mask):
+    arrays: tuple[Any, ...] = array("-")
+    fn: Callable[..., Any] = static()
+    _name = "masks.from_function"
+    _reads = Reads.KEY  # And `i`, if tracing `fn` shows that.
+
+    def _indices(self, frame: Frame, i: jax.Array, j: jax.Array) -> tuple[jax.Array, ...]:
+        """The first four arguments of `fn`, which sees the batch axes as one."""
+
+        def flat(x: jax.Array) -> jax.Array:
+            if any(size != 1 for size in x.shape[:-3]):
+                x = jnp.broadcast_to(x, (*frame.batch_shape, *x.shape[-3:]))
+            return x.reshape(math.prod(x.shape[:-3]), *x.shape[-3:])
+
+        batch = jnp.arange(frame.batch, dtype=jnp.int32).reshape(frame.batch, 1, 1, 1)
+        head = jnp.arange(frame.heads, dtype=jnp.int32).reshape(1, frame.heads, 1, 1)
+        return batch, head, flat(i), flat(j)
+
+    def _call(self, *indices: jax.Array) -> Any:
+        with programs.int32_constants(self._name):
+            return self.fn(*indices, *jax.tree.map(jnp.asarray, self.arrays))
+
+    def _evaluate(self, frame: Frame, i: jax.Array, j: jax.Array) -> jax.Array:
+        name = "the result of masks.from_function's fn"
+        result = checks.array(name, self._call(*self._indices(frame, i, j)))
+        if result.dtype != bool:
+            raise TypeError(f"{name} must be boolean, got {result.dtype}")
+        flat = Frame((frame.batch,), frame.heads, frame.rows, j.shape[-1])
+        pairs = flat.per_pair(f"{name}, which must be elementwise,", result)
+        batch_shape = (1,) * len(frame.batch_shape) if pairs.shape[0] == 1 else frame.batch_shape
+        return pairs.reshape(*batch_shape, *pairs.shape[1:])
+
+    def _reads_i(self, frame: Frame) -> bool:
+        indices = self._indices(frame, frame.query_positions(), frame.key_positions())
+        jaxpr = jax.make_jaxpr(self._call)(*indices).jaxpr
+        return any(x is jaxpr.invars[2] for equation in jaxpr.eqns for x in equation.invars)
+
+    def _visible(self, frame: Frame) -> jax.Array:
+        visible = self._evaluate(frame, frame.query_positions(), frame.key_positions())
+        if frame.is_ambiguous and self._reads_i(frame):
+            frame.require_alignment("masks.from_function's i")
+        return visible
+
+    def _pattern(self, frame: Frame) -> Pattern:
+        *owners, queries, keys = jax.eval_shape(lambda: self._visible(frame)).shape
+        if 1 in (queries, keys):
+            return as_pattern(self._visible(frame))
+
+        def word(first: jax.Array) -> jax.Array:
+            slots = jnp.minimum(first + jnp.arange(WORD, dtype=jnp.int32), keys - 1)
+            j = slots.reshape(1, 1, 1, WORD)
+            if frame.positions is not None:
+                j = jnp.take(frame.key_positions(), slots, -1, mode="clip")
+            return pack_bits(self._evaluate(frame, frame.query_positions(), j))[..., 0]
+
+        firsts = jnp.arange(cdiv(keys, WORD), dtype=jnp.int32) * WORD
+        at_once = None
+        if not checks.is_symbolic(*owners, queries, keys):
+            at_once = max(1, _FUNCTION_PAIRS // (math.prod(owners) * queries * WORD))
+        return Bits(jnp.moveaxis(lax.map(word, firsts, batch_size=at_once), 0, -1))

@@ -1,0 +1,253 @@
+"""A call whose queries and keys are padded, or lie in a cache: their positions, and their slots.
+
+A token's *position* is the number of real tokens before it in its sequence, and is the `i` or `j`
+of every mask and score. Its *slot* is its column in the caller's arrays, or its place in a cache.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from maskattn._base import checks
+from maskattn._base.arrays import cdiv, pad_to
+from maskattn._base.checks import AnyArray
+from maskattn._base.records import maybe, record, static
+from maskattn._problem.coordinates import MAX_LENGTH, MAX_OFFSET
+from maskattn._problem.frame import Frame, Reads
+from maskattn._problem.tile import Positions
+
+
+@record
+class Step:
+    """The queries are their sequences' last tokens. Each array is `[...]`, unless it says more.
+
+    Attributes:
+      tokens: The real tokens so far, with the step's.
+      length: The slots used so far, with the step's.
+      end: One past the row of the last real query. None where the step's padding took no slot, so
+        that its real queries sit on the last slots.
+      key_slots: `[..., S]`, for a rolling cache: each key's slot. They rise, apart from one wrap
+        round the ring.
+      is_wrapped: Whether there may be that wrap.
+    """
+
+    tokens: AnyArray
+    length: AnyArray
+    end: ArrayLike | None
+    key_slots: jax.Array | None = None
+    is_wrapped: bool = static(default=False)
+
+
+@record
+class Sequences:
+    """What a layer or a cache knows of a call's tokens. Hiding the padding is left to a mask.
+
+    Attributes:
+      real_queries: `[..., T]`. None if all are real or, in a step, those whose keys are.
+      real_keys: `[..., S]`. None if no padding comes before a real key.
+      step: None unless decoding. `query_offset` then gives the first real query's position.
+      capacity: With a cache, the size that a key axis has in the caller's arrays.
+      in_line: Whether query `t` is the same token as key `t + query_offset`, so that slots compare
+        as positions do.
+    """
+
+    real_queries: jax.Array | None = None
+    real_keys: jax.Array | None = None
+    step: Step | None = None
+    capacity: int | None = static(default=None)
+    in_line: bool = static(default=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class SequenceFrame(Frame):
+    """Gives masks and scores the positions of real tokens, and fits their arrays to a cache."""
+
+    sequences: Sequences = dataclasses.field(default_factory=Sequences)
+
+    @property
+    def is_ambiguous(self) -> bool:
+        return self.sequences.step is None and super().is_ambiguous
+
+    @property
+    def is_self_attention(self) -> bool:
+        return self.sequences.in_line and super().is_self_attention
+
+    @property
+    def keys_are_in_order(self) -> bool:
+        return self.sequences.step is None or not self.sequences.step.is_wrapped
+
+    def require_same_tokens(self, name: str) -> None:
+        if self.sequences.capacity is not None:
+            raise ValueError(
+                f"{name} are for self-attention without a cache. Leave positions= out: with a "
+                "cache, i and j count real tokens already."
+            )
+        super().require_same_tokens(name)
+
+    def reading(self, reads: Reads, name: str) -> Self:
+        found, step = self.sequences, self.sequences.step
+        is_by_slot = reads == Reads.NOTHING or (reads == Reads.ORDER and found.in_line)
+        if is_by_slot or (found.real_queries is None and found.real_keys is None):
+            return self
+        if 0 in (self.queries, self.keys):
+            return self
+        is_absolute = bool(reads & (Reads.QUERY | Reads.KEY))
+        if is_absolute and step is not None and step.key_slots is not None:
+            wanted = f"be at most {MAX_OFFSET}, since {name} reads more than i - j"
+            self.require("The cache's num_tokens", step.tokens, lambda x: x <= MAX_OFFSET, wanted)
+        return dataclasses.replace(self, positions=self._positions(is_absolute))
+
+    def rolled_key_slots(self) -> jax.Array | None:
+        slots = None if self.sequences.step is None else self.sequences.step.key_slots
+        return maybe(lambda x: self.by_index().per_key("key_slots", x), slots)
+
+    def per_query(self, name: str, x: AnyArray) -> jax.Array:
+        size = x.shape[-1] if x.ndim else 1
+        return self._addressed(name, size, 1, lambda frame: frame.per_query(name, x))
+
+    def per_key(self, name: str, x: AnyArray) -> jax.Array:
+        size = x.shape[-1] if x.ndim else 1
+        return self._addressed(name, 1, size, lambda frame: frame.per_key(name, x))
+
+    def per_pair(self, name: str, x: AnyArray) -> jax.Array:
+        rows, columns = (1, 1, *x.shape)[-2:]
+        return self._addressed(name, rows, columns, lambda frame: frame.per_pair(name, x))
+
+    def block_slots(
+        self, name: str, counts: tuple[int, int], size: tuple[int, int]
+    ) -> tuple[tuple[int, int], tuple[jax.Array | None, jax.Array | None]]:
+        capacity, key_slots = self.sequences.capacity, self.rolled_key_slots()
+        if capacity is None:
+            return super().block_slots(name, counts, size)
+        queries, keys, query_slots = self.queries, capacity, None
+        if key_slots is not None:
+            keys = counts[1] * size[1]
+            if counts[1] > 1:
+                self._require_covered(name, keys)
+        # Where the step and the capacity take equally many blocks, the array is the capacity's.
+        whole = capacity if key_slots is None else keys if counts[1] > 1 else counts[0] * size[0]
+        is_whole = 1 < counts[0] == cdiv(whole, size[0]) and self.sequences.step is not None
+        if is_whole and (key_slots is not None or queries != capacity):
+            queries, query_slots = whole, self._step_slots()
+            if key_slots is not None:
+                self._require_covered(name, whole)
+        return (queries, keys), (query_slots, maybe(lambda x: jnp.maximum(x, 0), key_slots))
+
+    def _addressed(
+        self, name: str, rows: int, columns: int, operand: Callable[[Frame], jax.Array]
+    ) -> jax.Array:
+        """An array with so many rows and columns, as an operand of this call's queries and keys.
+
+        Its key axis addresses a cache's slots. Its query axis has the step's tokens, or else
+        addresses slots too, and is then read at the step's own.
+        """
+        capacity, key_slots = self.sequences.capacity, self.rolled_key_slots()
+        if capacity is None:
+            return operand(self.by_index())
+        if key_slots is None and columns not in (1, capacity, self.keys):
+            raise ValueError(
+                f"With a cache, the last axis of {name} addresses slots, so its size must be the"
+                f" capacity, {capacity}, or 1, but got {columns}. To mark padding among a step's"
+                " tokens, pass valid=."
+            )
+        is_whole = rows not in (1, self.queries) and (rows == capacity or key_slots is not None)
+        is_whole &= self.sequences.step is not None
+        sizes = rows if is_whole else self.queries, capacity if columns == 1 else columns
+        x = operand(Frame(self.batch_shape, self.heads, *sizes))
+        if is_whole:
+            x = jnp.take_along_axis(x, self._step_slots(), -2, mode="clip")
+        if key_slots is None:  # The cache's own mask hides the slots past the capacity.
+            return x if columns == 1 else pad_to(x, -1, self.keys)
+        for size in [rows] * is_whole + [columns] * (columns != 1):
+            self._require_covered(name, size)
+        return x if columns == 1 else jnp.take_along_axis(x, key_slots, -1, mode="clip")
+
+    def _require_covered(self, name: str, size: int) -> None:
+        assert self.sequences.step is not None
+        wanted = f"be at most {size}, which is as many slots as {name} addresses"
+        length = self.sequences.step.length
+        self.require("The rolling cache's lengths", length, lambda x: x <= size, wanted)
+
+    def _per_sequence(self, x: ArrayLike) -> jax.Array:
+        return self.per_batch("a cache's lengths", jnp.asarray(x, jnp.int32))
+
+    def _step_slots(self) -> jax.Array:
+        """An operand of each query's slot in its cache. Padding gets that of a token nearby."""
+        step, real = self.sequences.step, self._real_queries()
+        assert step is not None
+        length = self._per_sequence(step.length)
+        if step.end is not None:
+            return jnp.maximum(length - self._per_sequence(step.end) + self.query_slots(), 0)
+        assert real is not None
+        return jnp.maximum(length - _total(real, -2) + _rank(real, -2), 0)
+
+    def _real_queries(self) -> jax.Array | None:
+        return maybe(lambda x: self.by_index().per_query("valid", x), self.sequences.real_queries)
+
+    def _positions(self, is_absolute: bool) -> Positions:
+        """Unless they are absolute, a rolling cache's count from its oldest token, to fit int32."""
+        step, by_index = self.sequences.step, self.by_index()
+        return _positions(
+            by_index.query_positions(),
+            self._real_queries(),
+            maybe(lambda x: by_index.per_key("valid", x), self.sequences.real_keys),
+            None if step is None else self._per_sequence(step.tokens),
+            None if self.keys_are_in_order else self.rolled_key_slots(),
+            is_absolute,
+        )
+
+
+def _rank(real: jax.Array, axis: int) -> jax.Array:
+    """How many real tokens come before each token."""
+    return jnp.cumsum(real, axis, dtype=jnp.int32) - real
+
+
+def _total(real: jax.Array, axis: int) -> jax.Array:
+    return real.sum(axis, dtype=jnp.int32, keepdims=True)
+
+
+@jax.jit(static_argnames="is_absolute")
+def _positions(
+    by_slot: jax.Array,
+    real_queries: jax.Array | None,
+    real_keys: jax.Array | None,
+    tokens: jax.Array | None,
+    wrapped_slots: jax.Array | None,
+    is_absolute: bool,
+) -> Positions:
+    """`by_slot` is each query's `t + query_offset`. `tokens` is None outside a step."""
+    if real_queries is None:
+        real_queries = jnp.ones(by_slot.shape, bool)
+        if tokens is not None and real_keys is not None and by_slot.shape[-2] != 1:
+            own = jnp.take_along_axis(real_keys, by_slot, -1, mode="clip")
+            real_queries = (by_slot < 0) | (own & (by_slot < real_keys.shape[-1]))
+
+    j, held, key_drifts = None, tokens, (jnp.int32(0), jnp.int32(0))
+    if real_keys is not None:
+        j, held = _rank(real_keys, -1), _total(real_keys, -1)
+        if wrapped_slots is not None:  # The keys past the wrap are the oldest.
+            is_older = wrapped_slots < wrapped_slots[..., :1]
+            older = _total(real_keys & is_older, -1)
+            j += jnp.where(is_older, older - held, older)
+        key_drifts = _extremes(j - jnp.arange(j.shape[-1], dtype=jnp.int32), real_keys, -1)
+
+    first = by_slot[..., :1, :] if tokens is None else held - _total(real_queries, -2)  # type: ignore[operator]
+    i = first + _rank(real_queries, -2)
+    query_drifts = _extremes(i - by_slot, real_queries, -2)
+    if is_absolute and tokens is not None and j is not None:
+        forgotten = jnp.minimum(tokens, MAX_OFFSET) - held  # type: ignore[operator]
+        i, j = i + forgotten, j + forgotten
+    if j is not None and not checks.is_symbolic(j.shape[-1]) and j.shape[-1] == 1:
+        j = None  # A lone key is at 0, and a kernel needs `j` laid out along a tile.
+    return Positions(i, j, query_drifts[0] - key_drifts[1], query_drifts[1] - key_drifts[0])
+
+
+def _extremes(x: jax.Array, real: jax.Array, axis: int) -> tuple[jax.Array, jax.Array]:
+    """The least and greatest entry of the real tokens. With none, no pair is visible anyway."""
+    bound = MAX_OFFSET + MAX_LENGTH
+    least = jnp.where(real, x, bound).min(axis, keepdims=True)
+    return least, jnp.where(real, x, -bound).max(axis, keepdims=True)

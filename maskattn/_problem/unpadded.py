@@ -1,0 +1,90 @@
+"""Runs a mask or a score term on positions that skip padding.
+
+A backend knows only slots. With padding anywhere, a token's position is the number of real tokens
+before it, which comes as one more operand for the queries and one for the keys. No key moves.
+"""
+
+from typing import Any, cast
+
+import jax
+import jax.numpy as jnp
+
+from maskattn._base import checks
+from maskattn._base.records import maybe, record
+from maskattn._problem import ranges
+from maskattn._problem.patterns import Bits, Coverage, Extent, Flags, Ids, Pattern
+from maskattn._problem.ranges import Range
+from maskattn._problem.spans import Spans
+from maskattn._problem.terms import Shares, Step, Term
+from maskattn._problem.tile import ArrayTile, PositionedTile, Positions, Tile
+
+
+def pattern(by_slot: Pattern, positions: Positions, is_self_attention: bool) -> Pattern:
+    if isinstance(by_slot, Flags | Ids | Bits):  # Its arrays were made from the positions.
+        return by_slot
+    if not isinstance(by_slot, Range):
+        return _PositionedPattern(by_slot, positions)
+    parts = (_slots_of(rule, positions, is_self_attention) for rule in by_slot.rules)
+    return ranges.intersect(*parts)
+
+
+def term(by_slot: Term, positions: Positions) -> Term:
+    return cast(Term, _PositionedTerm(by_slot, positions))
+
+
+def _slots_of(rule: ranges.Rule, positions: Positions, is_self_attention: bool) -> Pattern:
+    """Positions never fall from slot to slot, so a range of them is a range of slots."""
+    first_slot = lambda j: j if positions.key is None else _searchsorted(positions.key, j)
+    start, stop = (maybe(first_slot, j) for j in rule.keys_of(positions.query))
+    if any(x is not None and x.shape[-2] != 1 for x in (start, stop)):
+        return Spans(start, stop, reflexive=is_self_attention and rule.is_reflexive)
+    # All queries have the same range, as in a one-token step, and it needs no schedule table.
+    rules = maybe(ranges.KeysFrom, start), maybe(ranges.FirstKeys, stop)
+    return Range(tuple(rule for rule in rules if rule is not None))
+
+
+@jax.jit
+def _searchsorted(keys: jax.Array, wanted: jax.Array) -> jax.Array:
+    """For each query's `wanted` position, the first slot whose key has at least that position."""
+    method = "sort" if checks.is_symbolic(*keys.shape[-1:]) else "scan_unrolled"
+    search = jnp.vectorize(
+        lambda keys, wanted: jnp.searchsorted(keys, wanted, method=method), signature="(s),(t)->(t)"
+    )
+    return search(keys[..., 0, :], wanted[..., 0]).astype(jnp.int32)[..., None]
+
+
+@record
+class _PositionedPattern(Pattern):
+    pattern: Pattern
+    positions: Positions
+
+    def visible(self, tile: Tile) -> jax.Array:
+        return self.pattern.visible(PositionedTile.of(tile, self.positions))
+
+    def coverage(self, region: ArrayTile, extent: Extent) -> Coverage:
+        return self.pattern.coverage(PositionedTile.of(region, self.positions), extent)
+
+
+@record
+class _PositionedTerm:
+    """A `Term`. What it does not define here is that of the term inside."""
+
+    term: Term
+    positions: Positions
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "term"), name)
+
+    def apply(self, tile: Tile, x: jax.Array, factor: float) -> Step:
+        step = self.term.apply(PositionedTile.of(tile, self.positions), x, factor)
+        count = sum(x is not None for x in vars(self.positions).values())
+
+        def pullback(d: jax.Array) -> tuple[jax.Array, Shares]:
+            d, shares = step.pullback(d)
+            return d, [*shares, *[None] * count]  # Positions have no gradient.
+
+        return step._replace(pullback=pullback)
+
+    def define(self, scores: jax.Array, i: jax.Array, j: jax.Array) -> jax.Array:
+        at = self.positions
+        return self.term.define(scores, at.query, j if at.key is None else at.key)
