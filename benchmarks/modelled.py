@@ -52,6 +52,7 @@ BALANCE_CASES = (
 LOCALITY_CASES = (
     *speed.GROUPED,
     dataclasses.replace(speed.GROUPED[0], family=UNEVEN_DOCUMENTS, documents=4),
+    dataclasses.replace(speed.GROUPED[0], family="window"),
 )
 
 
@@ -86,9 +87,9 @@ def _walk(scheduler: Scheduler, operands: Any) -> tuple[jax.Array, ...]:
         owner, row = scheduler.item(block, n)
         row = row if operands.key_major else scheduler.rows - 1 - row
         steps = operands.row_schedule(operands.first_tile(owner, row), row)
-        owner = jnp.ravel_multi_index(owner, scheduler.owners, mode="clip")
-        is_item = n < scheduler.count(block)
-        return is_item, block, owner, row, steps.total, jax.vmap(steps.column)(visits)
+        flat = jnp.ravel_multi_index(owner, scheduler.owners, mode="clip")
+        is_item = n < scheduler.item_count(block)
+        return is_item, block, flat, row, steps.total, jax.vmap(steps.column)(visits)
 
     most = -(-scheduler.items // scheduler.blocks) + (scheduler.resident is not None)
     return jax.vmap(one)(*jnp.divmod(jnp.arange(scheduler.blocks * most, dtype=jnp.int32), most))

@@ -16,9 +16,11 @@ from benchmarks.cases import Case
 from maskattn import Pallas
 from maskattn._backends.xla import Xla
 from maskattn._base import compat
+from maskattn._problem.schedule import RowSchedule
 from maskattn.pallas import gpu, interpreter, kinds
 from maskattn.pallas.kernels import backward
 from maskattn.pallas.parts.scheduler import Balance, Scheduler
+from maskattn.pallas.parts.walks import Downwards, InPhase
 from tests import conformance_cases, kernel_variants
 from tests import mask_twins as twins
 from tests.pallas.kernels_test import check
@@ -96,7 +98,7 @@ class GridTest(parameterized.TestCase):
         scheduler = plain.persistent(multiprocessors, balance)
         self.assertEqual((scheduler.rotates, scheduler.blocks), (True, blocks))
         block, n = np.mgrid[:blocks, :32].reshape(2, -1).astype(np.int32)
-        place = lambda block, n: (n < scheduler.count(block), scheduler.item(block, n))
+        place = lambda block, n: (n < scheduler.item_count(block), scheduler.item(block, n))
         is_item, (owner, row) = jax.jit(jax.vmap(place))(block, n)
         taken = np.stack([*owner, row], -1)[np.asarray(is_item)]
         self.assertCountEqual(map(tuple, taken.tolist()), np.ndindex(*plain.owners, plain.rows))
@@ -113,7 +115,7 @@ class GridTest(parameterized.TestCase):
         self.assertEqual([x.blocks for x in launches if "preprocess" not in x.name], [2, 2])
 
 
-class DescendingTest(parameterized.TestCase):
+class WalkTest(parameterized.TestCase):
     @parameterized.parameters(
         (kernel_variants.SM90, twins.causal()),
         (kernel_variants.SM100, twins.causal()),
@@ -127,8 +129,30 @@ class DescendingTest(parameterized.TestCase):
     def test_grouped_heads_walk_their_queries_downwards(self, variant, mask):
         check(variant.implementation(), conformance_cases.Case(450, 450, N=2, mask=lambda _: mask))
 
+    @pytest.mark.gpu
+    @pytest.mark.long
+    def test_or_in_phase_under_a_window(self):
+        case = conformance_cases.Case(640, 640, N=2, Dk=128, mask=lambda _: twins.window(330, 0))
+        check(kernel_variants.SM90.implementation(), case)
+
+    @parameterized.parameters(Downwards(1), InPhase())
+    def test_a_walk_permutes_the_full_tiles_alone(self, walk):
+        def columns(partial, full, first, row):
+            steps = RowSchedule(partial, partial + full, lambda step: first + step)
+            return jax.vmap(walk(steps, row).column)(jnp.arange(8, dtype=jnp.int32)) - first
+
+        rows = np.mgrid[:3, :6, :7, :2].reshape(4, -1).astype(np.int32)
+        for (partial, full, *_), found in zip(rows.T, jax.jit(jax.vmap(columns))(*rows).tolist()):
+            self.assertSequenceEqual(found[:partial], range(partial))
+            self.assertCountEqual(found[: partial + full], range(partial + full))
+
 
 class ModelTest(parameterized.TestCase):
+    @pytest.mark.long
+    def test_documents_and_windows_with_grouped_heads_meet_their_target(self):
+        costs = [cost for _, cost in modelled.locality(modelled.LOCALITY_CASES[-2:])]
+        self.assertEqual([cost.met for cost in costs], [True, True])
+
     def test_the_order_has_exactly_the_tiles_with_a_visible_pair(self):
         case = Case(cases.UNEVEN_DOCUMENTS, (2, 1024, 2, 128), group=2, documents=2)
         (order,) = modelled.orders("backward", [case])
@@ -152,7 +176,7 @@ class ModelTest(parameterized.TestCase):
         for share, cost in modelled.locality([speed.GROUPED[0]]):
             self.assertLessEqual(share.value, 10)
             self.assertTrue(cost.met)
-        with mock.patch.object(backward, "_descending", return_value=0):
+        with mock.patch.object(backward, "_walk", return_value=None):
             (upwards,) = modelled.orders("backward", [speed.GROUPED[0]])
         self.assertGreater(modelled.misses(upwards)[0], 0.5)
 

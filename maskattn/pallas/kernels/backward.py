@@ -14,7 +14,7 @@ from maskattn._base.arrays import Shape, divisors, sum_to
 from maskattn._base.records import TABLE
 from maskattn._problem.coordinates import Grid
 from maskattn._problem.problem import Cotangent, Gradients, Problem, Wanted
-from maskattn._problem.ranges import Range
+from maskattn._problem.ranges import Range, Window
 from maskattn.pallas.kernels import preprocess
 from maskattn.pallas.kernels.base import Tiles
 from maskattn.pallas.kernels.dkv import Inputs, KeyGradients, Results
@@ -24,6 +24,7 @@ from maskattn.pallas.parts.operands import Operands
 from maskattn.pallas.parts.registers import Operand
 from maskattn.pallas.parts.scheduler import Balance, Scheduler
 from maskattn.pallas.parts.shared_memory import Buffer
+from maskattn.pallas.parts.walks import Downwards, InPhase, Walk
 from maskattn.pallas.parts.zeroing import LiveFlags
 
 # A key head's query heads are spread over items until there are this many a multiprocessor, ...
@@ -121,23 +122,21 @@ def _inputs(
         Tensor.of(gpu, problem.source.value, scratch.value.buffer),
         statistics,
         live,
-        dataclasses.replace(operands, descending=_descending(operands, fold)),
+        dataclasses.replace(operands, walk=_walk(operands) if fold > 1 else None),
         fold,
     )
 
 
-def _descending(operands: Operands, fold: int) -> int:
-    """How many of the first key tiles walk their queries downwards, to share Q, dO and dQ in L2.
-
-    Walking up from the diagonal, each block trails its neighbour by a key tile's worth of queries.
-    With several heads folded into an item, L2 has dropped a tile by then. Walking down, the blocks
-    start at the same query. Under a causal mask the short rows still walk up: a persistent block
-    starts its short row as its long row ends, which puts all blocks at the same query again.
-    """
-    if fold == 1 or operands.balance is Balance.EQUAL:
-        return 0
-    rows = operands.coordinates.grid.shape[1]
-    return rows // 2 if operands.balance is Balance.PAIRED else rows
+def _walk(operands: Operands) -> Walk | None:
+    """The order of the tiles of an item that folds several query heads."""
+    pattern, rows = operands.pattern, operands.coordinates.grid.shape[1]
+    if operands.balance is Balance.EQUAL:
+        return None
+    if isinstance(pattern, Range) and any(isinstance(rule, Window) for rule in pattern.rules):
+        return InPhase()
+    # Under a causal mask the short rows still walk up. A block starts one as a long row ends, which
+    # puts all blocks at the same query again.
+    return Downwards(rows // 2 if operands.balance is Balance.PAIRED else rows)
 
 
 def _fold(
@@ -191,7 +190,7 @@ def _launch(kernel: KeyGradients, inputs: Inputs, results: Results, owners: Shap
     units = *owners[:-1], owners[-1] // inputs.fold
     rows = grid.shape[1] * kernel.slices
     scheduler = Scheduler(units, rows, grid.queries * inputs.fold * streamed)
-    if inputs.operands.descending:  # The long half of a section's rows then starts all at once.
+    if isinstance(inputs.operands.walk, Downwards):  # A section's long rows start all at once.
         scheduler = scheduler._replace(least_heads=2 * kernel.gpu.multiprocessors // rows)
     name = "backward" if kernel.fused else "backward_dkv"
     zeroes = inputs.live_queries is not None or inputs.operands.hides_tokens

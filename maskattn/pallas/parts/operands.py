@@ -25,6 +25,7 @@ from maskattn.pallas.parts.pairs import Pairs
 from maskattn.pallas.parts.pipeline import Stages
 from maskattn.pallas.parts.registers import LAYOUT, Layout, Operand, RegisterTile, as_operands
 from maskattn.pallas.parts.scheduler import Balance
+from maskattn.pallas.parts.walks import Walk
 from maskattn.pallas.parts.zeroing import Live, LiveFlags, LiveSpan
 
 
@@ -41,7 +42,7 @@ class Operands:
     key_major: bool = static()
     zero_from: int = static()  # The first key that copies fill with zeros.
     balance: Balance = static()
-    descending: int = static(default=0)  # So many first rows visit their full tiles backwards.
+    walk: Walk | None = static(default=None)  # Reorders each row's full tiles.
 
     @staticmethod
     def of(
@@ -90,12 +91,7 @@ class Operands:
 
     def row_schedule(self, tile: RegisterTile, row: Index) -> RowSchedule:
         steps = schedule.of_row(self.pattern, self.table, tile, tile.owner, row)
-        if not self.descending:
-            return steps
-        turn = jnp.where(row < self.descending, steps.partial, steps.total)
-        mirror = steps.partial + steps.total - 1
-        column = lambda step: steps.column(jnp.where(step < turn, step, mirror - step))
-        return steps._replace(column=column)
+        return steps if self.walk is None else self.walk(steps, row)
 
     def live_keys(self, tile: RegisterTile) -> Live | None:
         if not (isinstance(self.pattern, Range) and self.hides_tokens):

@@ -105,9 +105,9 @@ class Scheduler(NamedTuple):
         if self.resident is None:
             return body(self.item(block, 0), 0, carry)
         step = lambda n, carry: body(self.item(block, n), n, carry)
-        return lax.fori_loop(jnp.int32(0), self.count(block), step, carry)
+        return lax.fori_loop(jnp.int32(0), self.item_count(block), step, carry)
 
-    def count(self, block: jax.Array) -> Index:
+    def item_count(self, block: jax.Array) -> Index:
         """How many items a block takes."""
         if self.resident is None:
             return 1

@@ -1,0 +1,46 @@
+"""Orders of a backward work item's full tiles, in which its neighbours find Q, dO and dQ in L2.
+
+Walking up from the diagonal, each block trails its neighbour by a key tile's worth of queries. With
+several GQA heads folded into an item, L2 has dropped a tile by the time that the next block needs
+it. These orders have the blocks reach a tile together. Partial tiles still come first.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+
+import jax.numpy as jnp
+from jax import lax
+
+from maskattn._base.arrays import Index
+from maskattn._problem.schedule import RowSchedule
+
+type Walk = Downwards | InPhase
+
+
+@dataclasses.dataclass(frozen=True)
+class Downwards:
+    """The first `rows` of key tiles start at their last query, which neighbours share."""
+
+    rows: int
+
+    def __call__(self, steps: RowSchedule, row: Index) -> RowSchedule:
+        turn = jnp.where(row < self.rows, steps.partial, steps.total)
+        mirror = steps.partial + steps.total - 1
+        column = lambda step: steps.column(jnp.where(step < turn, step, mirror - step))
+        return steps._replace(column=column)
+
+
+@dataclasses.dataclass(frozen=True)
+class InPhase:
+    """For a sliding window, whose rows all have `n` full tiles: tile `t` is visit `t % n`."""
+
+    def __call__(self, steps: RowSchedule, row: Index) -> RowSchedule:
+        full = jnp.int32(steps.total - steps.partial)
+        phase = lax.rem(jnp.int32(steps.column(steps.partial)), jnp.maximum(full, 1))
+
+        def column(step: Index) -> Index:
+            moved = jnp.where(step - phase < steps.partial, step - phase + full, step - phase)
+            return steps.column(jnp.where(step < steps.partial, step, moved))
+
+        return steps._replace(column=column)
