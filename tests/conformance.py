@@ -252,20 +252,20 @@ class Contract(Base):
             output = self.passes(inputs.replace(key=key))["output"]
             equal(np.isnan(output).all(-1), inputs.allowed[..., 7].mT, name)
 
-    @parameterized.parameters(-np.inf, np.finfo(np.float32).min, np.finfo(np.float32).min / 2)
+    @parameterized.parameters(-np.inf, np.finfo(np.float32).min, -1e9, -(2.0**24))
     def test_a_row_of_very_negative_bias_is_empty(self, entry):
         inputs = CASES["tiny"].inputs().masked(tiny_mask())
         results = self.conform(inputs.replace(bias=np.where(np.arange(8)[:, None] == 3, entry, 0)))
         equal(results["output"][3], 0)
         equal(results["lse"][3], -np.inf)
 
-    @parameterized.parameters(-1e9, np.nextafter(np.finfo(np.float32).min / 2, 0))
+    @parameterized.parameters(-1e4, 1 - 2.0**24)
     def test_a_row_of_less_negative_bias_is_an_ordinary_row(self, entry):
         inputs = CASES["tiny"].inputs().masked(tiny_mask()).replace(query=0, bias=entry)
         results = self.passes(inputs)
         mean = floats(inputs.arrays["value"]).mean(0).repeat(2, 0)
         self.assert_within_a_rounding(results["output"], mean, cases.F16)
-        self.assert_within_a_rounding(results["lse"], entry, cases.F32)
+        self.assert_within_a_rounding(results["lse"], entry + np.log(8), cases.F32)
 
     @parameterized.parameters(("causal_130", 200, 200), ("causal_192", 936, -936))
     def test_equal_huge_scores_give_the_mean_of_the_visible_values(self, name, query, key):
@@ -274,7 +274,18 @@ class Contract(Base):
         mean = value.cumsum(1) / np.arange(1, value.shape[1] + 1)[:, None, None]
         results = self.passes(inputs)
         self.assert_within_a_rounding(results["output"], mean, CASES[name].dtype)
+        weights = np.tri(value.shape[1]) / np.arange(1, value.shape[1] + 1)[:, None]
+        self.check_large_gradients(inputs, results, weights)
+
+    def check_large_gradients(self, inputs, results, weights):
+        """The kernels cannot recompute such `weights [T, S]`, and say so with NaN."""
+        if isinstance(self.implementation, maskattn.Pallas):
+            equal(results["value"][:, weights[1:].any(0)], np.nan)
+            return
         chex.assert_tree_all_finite(results)
+        d_output = inputs.cotangents["output"]
+        d_value = np.einsum("ts,btnd->bsnd", weights, floats(d_output))
+        self.assert_within_a_rounding(results["value"], d_value, d_output.dtype)
 
     def scaled_to(self, size):
         inputs = CASES["causal_192"].inputs()
@@ -282,13 +293,13 @@ class Contract(Base):
         factor = size * 128**0.5 / np.abs(np.tril(query @ key.T)).max()
         return inputs.replace(query=factor * query[:, None])
 
-    def test_scores_of_1e7_pick_the_largest_visible_key_and_have_finite_gradients(self):
+    def test_scores_of_1e7_pick_the_largest_visible_key(self):
         inputs = self.scaled_to(1e7)
         query, key, value = (floats(x)[0, :, 0] for x in inputs.arrays.values())
         best = np.where(np.tri(192), query @ key.T, -np.inf).argmax(1)
         results = self.passes(inputs)
         self.assert_within_a_rounding(results["output"][0, :, 0], value[best], cases.BF16)
-        chex.assert_tree_all_finite(results)
+        self.check_large_gradients(inputs, results, np.eye(192)[best])
 
     def test_scores_of_1e4_have_accurate_gradients(self):
         self.conform(self.scaled_to(1e4))

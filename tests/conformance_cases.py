@@ -161,7 +161,7 @@ def _hiding_bias(shape, dtype):
 
     def make(rng):
         lowest = float(jnp.finfo(dtype).min)
-        hiding = rng.choice([-np.inf, lowest, lowest / 2], shape)
+        hiding = rng.choice([-np.inf, lowest, lowest / 2, -1e9, -(2**24)], shape)
         hidden = rng.random(shape) < 0.2
         hidden[..., 1, :] = True
         return np.where(hidden, hiding, rng.normal(size=shape)).astype(dtype)

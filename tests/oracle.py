@@ -53,7 +53,7 @@ class Inputs:
     @property
     def hidden_by_bias(self):
         bias = self.arrays.get("bias", np.float32(0))
-        return _wide(bias) <= float(jnp.finfo(bias.dtype).min) / 2
+        return _wide(bias) <= (-32752 if bias.dtype == np.float16 else -(2**24))
 
     @property
     def visible(self):
@@ -252,7 +252,7 @@ def _constants(inputs):
 @functools.partial(jax.jit, static_argnums=0)
 def _hidden_by_score(twins, arrays, i, j):
     entries = score_twins.entries(twins, arrays, i, j)
-    return score_twins.apply(twins, jnp.ones(i.shape), entries, i, j) == -jnp.inf
+    return score_twins.apply(twins, jnp.ones(i.shape), entries, i, j) <= -(2**24)
 
 
 @functools.partial(jax.jit, static_argnums=0)

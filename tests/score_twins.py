@@ -15,7 +15,7 @@ class Twin:
     Attributes:
       make: Gives the `Score`, from the arrays.
       spread: `spread(array, i, j)` is each pair's entry of an array, and linear in it.
-      fn: `fn(score, i, j, *entries)`. Whether it gives `-inf` must not depend on the score.
+      fn: `fn(score, i, j, *entries)`. Whether it hides a pair must not depend on the score.
     """
 
     names: tuple[str, ...]
@@ -38,7 +38,8 @@ def relative(name, left):
         return jnp.take_along_axis(table, jnp.clip(j - i + left, 0, table.shape[-1] - 1), -1)
 
     make = lambda table: scores.relative(table, left=left)
-    return Twin((name,), make, spread, lambda score, i, j, entry: score + entry)
+    add = lambda score, i, j, entry: score + jnp.where(entry <= -(2**24), -jnp.inf, entry)
+    return Twin((name,), make, spread, add)
 
 
 def entries(twins, arrays, i, j):

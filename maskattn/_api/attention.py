@@ -95,8 +95,8 @@ def dot_product_attention(
       query: `[..., T, N, Dk]`.
       key: `[..., S, K, Dk]`, in the query's dtype. Query head `n` uses key head `n // (N // K)`.
       value: `[..., S, K, Dv]`, in the query's dtype.
-      bias: Added to the scores; broadcasts to `[..., N, T, S]`. An entry at or below half of its
-        dtype's most negative finite value hides its pair.
+      bias: Added to the scores; broadcasts to `[..., N, T, S]`. An entry of -2^24 or less, such as
+        -1e9, hides its pair. In float16 that bound is -32752.
       mask: A `masks.Mask`, or a boolean array that broadcasts to `[..., N, T, S]`. True attends.
       scale: Multiplies `q . k`; `Dk ** -0.5` by default. It may be traced, and is differentiable.
       is_causal: Hides the keys after each query's position.

@@ -5,14 +5,15 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from maskattn._base import checks, compat
-from maskattn._math.merge import Merge
+from maskattn._math.merge import merge_stacked
 
 
 def merge_attention(outputs: ArrayLike, lses: ArrayLike) -> tuple[jax.Array, jax.Array]:
     """Joins the results of attention over disjoint sets of keys. It is differentiable.
 
     A part whose log-sum-exp is `-inf` adds exactly nothing, whatever its output holds. Pass `sinks`
-    to one of the parts only.
+    to one of the parts only. The result is exact for the log-sum-exps given. Parts whose largest
+    scores are both huge and tied are weighted only as finely as float32 holds those.
 
     Args:
       outputs: `[parts, ..., T, N, Dv]`: the parts' outputs, stacked.
@@ -36,5 +37,5 @@ def merge_attention(outputs: ArrayLike, lses: ArrayLike) -> tuple[jax.Array, jax
             raise TypeError(f"{name} must have at least 16 bits, got {x.dtype}; cast it yourself")
     with compat.standard_settings():
         dtype = jnp.result_type(stacked.dtype, logits.dtype, jnp.float32)
-        output, lse = Merge.start(stacked.shape[1:], dtype).add(stacked, logits).finish()
+        output, lse = merge_stacked(stacked, logits.astype(dtype))
         return output.astype(stacked.dtype), lse

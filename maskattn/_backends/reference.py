@@ -49,12 +49,15 @@ def weigh(
             x = einsum("...qhd,...khd->...hqk", query.astype(narrow), key.astype(narrow))
         x = jnp.where(visible, x.astype(dtype), 0) * scoring.scale
         for term in scoring.terms:
-            if term.may_give_infinity:  # What it gives at a hidden pair must reach no gradient.
+            # What it gives at a hidden pair must reach no gradient.
+            if term.may_give_infinity:
                 x, term = jax.tree.map(cut, (x, term), axes_of((x, term)))
             x = term.define(x, i, j)
         return x
 
-    if any(term.may_give_infinity for term in scoring.terms):
+    if any(term.hides_low for term in scoring.terms):
+        visible &= ~(score(visible, None) <= -(2.0**24))
+    elif any(term.may_give_infinity for term in scoring.terms):
         visible &= score(visible, None) != -jnp.inf
     x, sees = score(visible, einsum), visible.any(-1).mT[..., None]
 

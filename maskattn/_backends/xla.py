@@ -10,6 +10,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +19,8 @@ from jax.experimental import layout
 
 from maskattn._backends import xla_steps
 from maskattn._base.arrays import Index, Shape, pad_to, sum_to, unravel
-from maskattn._base.records import maybe
+from maskattn._base.records import map_axis, maybe
+from maskattn._math.lse import Lse
 from maskattn._math.softmax import Base, Softmax, by_row
 from maskattn._problem import coverage, schedule
 from maskattn._problem.coordinates import Grid
@@ -33,6 +35,7 @@ from maskattn._problem.problem import (
     padded,
 )
 from maskattn._problem.ranges import Range
+from maskattn._problem.sources import Source
 from maskattn._problem.tile import ArrayTile, Share, Sparse
 
 
@@ -46,31 +49,36 @@ class Xla:
 
     def forward(self, problem: Problem) -> Results:
         loop = _Loop.over(problem, problem.batch, self)
-        return problem.marked(loop.results(_forward_row, problem.query.dtype))
+        return problem.marked(loop.results(_forward_row, problem.result_types()))
 
     def tangent(self, problem: Problem, direction: Direction) -> Results:
         loop = _Loop.over(problem, direction.batch, self)
         queries, keys = loop.grid.padded
         direction = Direction(
+            pad_to(direction.output, -3, queries),
             pad_to(direction.normaliser, -1, queries, jnp.inf),
+            pad_to(direction.lse_low, -1, queries),
             maybe(lambda x: pad_to(x, -3, queries), direction.query),
             maybe(lambda x: x.addressable(keys), direction.source),
             padded(direction.terms, loop.grid),
         )
         row = functools.partial(_tangent_row, direction=direction)
-        return loop.results(row, problem.score_dtype)
+        wide = problem.result_types().lse
+        return loop.results(row, Results(wide, wide))
 
     def backward(self, problem: Problem, cotangent: Cotangent, wanted: Wanted) -> Gradients:
         loop, batch = _Loop.over(problem, cotangent.batch, self), cotangent.batch
         queries, keys = loop.grid.padded
-        rows = (
+        rows = Cotangent(
             pad_to(cotangent.d_output, -3, queries),
+            pad_to(cotangent.output, -3, queries),
             pad_to(cotangent.normaliser, -1, queries, jnp.inf),
-            pad_to(cotangent.delta(), -1, queries),
+            pad_to(cotangent.lse_low, -1, queries),
+            maybe(lambda x: pad_to(x, -1, queries), cotangent.d_lse),
         )
         types = wanted.types(_with_padded_keys(loop.problem, keys), batch)
         start = jax.tree.map(lambda x: jnp.zeros(x.shape, problem.score_dtype), types)
-        sums = loop.each_row(lambda row, sums: _backward_row(row, sums, *rows), start)
+        sums = loop.each_row(lambda row, sums: _backward_row(row, sums, rows), start)
         scale, gain = problem.scoring.scale, problem.scoring.dropout_gain
         return jax.tree.map(
             lambda x, like: lax.slice(x, (0,) * x.ndim, like.shape).astype(like.dtype),
@@ -114,15 +122,15 @@ class _Loop:
             plan = plan._replace(seen_keys=coverage.seen_keys(pattern, whole))
         return _Loop(problem, (*batch, problem.heads), box, plan, xla)
 
-    def results(self, body: Callable[[_Row, Results], Results], dtype: jnp.dtype) -> Results:
-        """Runs a `body` that puts each row's results."""
+    def results(self, body: Callable[[_Row, Results], Results], like: Results) -> Results:
+        """Runs a `body` that puts each row's results, in the dtypes of `like`."""
         (*batch, heads), problem, rows = self.owners, self.problem, self.grid.padded[0]
-        start = Results(
-            jnp.zeros((*batch, rows, heads, problem.head_sizes[1]), dtype),
-            jnp.zeros((*batch, heads, rows), problem.score_dtype),
+        output = jnp.zeros((*batch, rows, heads, problem.head_sizes[1]), like.output.dtype)
+        per_row = lambda x: jnp.zeros((*batch, heads, rows), x.dtype)
+        done = self.each_row(body, Results(output, per_row(like.lse), maybe(per_row, like.lse_low)))
+        return map_axis(
+            lambda x, axis: lax.slice_in_dim(x, 0, self.grid.queries, axis=axis), "t", done
         )
-        done, queries = self.each_row(body, start), self.grid.queries
-        return Results(done.output[..., :queries, :, :], done.lse[..., :queries])
 
     def each_row[T](self, body: Callable[[_Row, T], T], start: T) -> T:
         counts = *(n // size for n, size in zip(self.owners, self.box)), self.grid.shape[0]
@@ -169,6 +177,10 @@ class _Row:
         tile = self.tile(0)
         return jnp.broadcast_to(tile.read(operand)[..., 0], tile.shape[:-1])
 
+    def column(self, x: jax.Array) -> jax.Array:
+        """The row's block of `[*batch, N, T]`, with a last axis of size 1."""
+        return self.per_query(x[..., None])[..., None]
+
     def queries(self, x: jax.Array) -> jax.Array:
         """The row's block of `[*batch, T, N, D]`."""
         block = lax.dynamic_slice(x, *self._window(x, self.tile(0), by_key=False))
@@ -185,13 +197,14 @@ class _Row:
         """Adds a block to the tile's queries, or keys, in `[*batch, token, head, D]`."""
         return _add_at(x, *self._window(x, tile, by_key), block.swapaxes(-2, -3))
 
-    def put(self, results: Results, output: jax.Array, lse: jax.Array) -> Results:
+    def put(self, results: Results, output: jax.Array, *lse: jax.Array) -> Results:
         start, _ = self._window(results.output, self.tile(0), by_key=False)
         *batch, query, head, _ = start
         output = output.swapaxes(-2, -3).astype(results.output.dtype)
+        parts = zip(jax.tree.leaves(results)[1:], lse, strict=True)
         return Results(
             lax.dynamic_update_slice(results.output, output, start),
-            lax.dynamic_update_slice(results.lse, lse, (*batch, head, query)),
+            *(lax.dynamic_update_slice(x, new, (*batch, head, query)) for x, new in parts),
         )
 
     def zero_unseen(self, block: jax.Array, tile: ArrayTile, pattern: Pattern | None) -> jax.Array:
@@ -275,24 +288,29 @@ def _forward_row(row: _Row, results: Results) -> Results:
     softmax, accumulator = row.each_tile(step, (Softmax.start(zeros[..., 0], Base()), zeros))
     gain = scoring.dropout_gain * (1 if source.gain is None else row.per_query(source.gain))
     output = softmax.finish(accumulator, maybe(row.per_query, problem.sinks), gain)
-    return row.put(results, output, softmax.lse())
+    lse = Lse.of(softmax.row_max, softmax.row_sum)
+    return row.put(results, output, lse.high, lse.low)
 
 
-def _backward_row(
-    row: _Row, sums: Gradients, d_output: jax.Array, *statistics: jax.Array
-) -> Gradients:
+def _backward_row(row: _Row, sums: Gradients, cotangent: Cotangent) -> Gradients:
     problem = row.loop.problem
     source, scoring = problem.source, problem.whole_scoring
-    query, d_output = row.queries(problem.query), row.queries(d_output)
-    normaliser, delta = (row.per_query(x[..., None])[..., None] for x in statistics)
-    query, d_output = (jnp.where(normaliser == jnp.inf, 0, x) for x in (query, d_output))
+    lse = Lse(row.column(cotangent.normaliser), row.column(cotangent.lse_low))
+    unless_empty = lambda x: jnp.where(lse.high == jnp.inf, 0, x)
+    query, d_output = (unless_empty(row.queries(x)) for x in (problem.query, cotangent.d_output))
+    terms = row.queries(cotangent.output).astype(lse.high.dtype) * d_output
+    delta, size = (x.sum(-1, keepdims=True) for x in (terms, jnp.abs(terms)))
+    d_lse = 0 if cotangent.d_lse is None else unless_empty(row.column(cotangent.d_lse))
 
     def step(tile: ArrayTile, pattern: Pattern | None, sums: Gradients) -> Gradients:
         keys = row.zero_unseen(row.keys(source.key, tile), tile, pattern)
         scored = scoring.score(tile, row.matmul("qd,kd->qk", query, keys), pattern, Base())
-        weights = scoring.weights(scored, normaliser, Base())
+        weights = scoring.unless_empty(lse.high, lse.weights(scored.scores))
         d_weights = row.matmul("qd,kd->qk", d_output, row.keys(source.value, tile))
-        d_dots, shares = scoring.backward(tile, scored, weights, d_weights, delta, list(sums.terms))
+        centred = scoring.before_dropout(tile, d_weights) - delta
+        centred = _cancelled(problem, centred, size, weights == 1)
+        d_scores = weights * (centred + d_lse)
+        d_dots, shares = scoring.pull_back(scored, weights, d_scores, list(sums.terms))
         d_values = row.matmul("qk,qd->kd", scoring.drop(tile, weights), d_output)
         return Gradients(
             sums.query + row.matmul("qk,kd->qd", d_dots, keys),
@@ -307,35 +325,66 @@ def _backward_row(
     return dataclasses.replace(done, query=d_query)
 
 
+def _cancelled(
+    problem: Problem, difference: jax.Array, size: jax.Array, is_one_hot: jax.Array
+) -> jax.Array:
+    """Exactly 0 for a `difference` that is only the rounding error of terms of this `size`.
+
+    Where one key has a row's whole weight, the softmax's derivative is a difference of two equal
+    numbers. Plain attention computes both in one way, and gets 0. Here one comes from the saved
+    output, and a huge Q or K would multiply the rounding error into a huge gradient.
+    """
+    eps = 4 * float(jnp.finfo(size.dtype).eps)
+    if problem.scoring.dropout is not None or problem.source.key.dtype != problem.query.dtype:
+        eps += float(jnp.finfo(problem.query.dtype).eps)  # The output is a rounded multiple of V.
+    return jnp.where(is_one_hot & (jnp.abs(difference) < eps * size), 0, difference)
+
+
+class _Tangents(NamedTuple):
+    """Sums over a row's keys, with weights `p` and scores `x`."""
+
+    by_scores: jax.Array  # Of `p * dx * v`.
+    by_values: jax.Array  # Of `p * dv`.
+    d_lse: jax.Array  # Of `p * dx`.
+    is_one_hot: jax.Array
+
+
 def _tangent_row(row: _Row, results: Results, direction: Direction) -> Results:
     problem, moved = row.loop.problem, direction.source
     source, scoring, query = problem.source, problem.whole_scoring, row.queries(problem.query)
-    d_query, normaliser = maybe(row.queries, direction.query), direction.normaliser[..., None]
-    normaliser = row.per_query(normaliser)[..., None]
+    d_query = maybe(row.queries, direction.query)
+    lse = Lse(row.column(direction.normaliser), row.column(direction.lse_low))
     terms = (None,) * len(source.terms) + direction.terms
 
-    def step(tile: ArrayTile, pattern: Pattern | None, sums: Results) -> Results:
+    def step(tile: ArrayTile, pattern: Pattern | None, sums: _Tangents) -> _Tangents:
         keys = row.keys(source.key, tile)
         dots = row.matmul("qd,kd->qk", query, keys)
         d_dots = jnp.zeros_like(dots) if d_query is None else row.matmul("qd,kd->qk", d_query, keys)
         if moved is not None:
             d_dots += row.matmul("qd,kd->qk", query, row.keys(moved.key, tile))
         scored = scoring.score(tile, dots, pattern, Base())
-        weights = jnp.where(normaliser == jnp.inf, 0, Base().weights(scored.scores, normaliser))
+        weights = jnp.where(lse.high == jnp.inf, 0, lse.weights(scored.scores))
         d_scores = scoring.tangent(tile, scored, d_dots, terms)
         # Both sums round alike, so that what is common to a row's tangents cancels.
         narrow = jnp.finfo(query.dtype)
         d_weights = jnp.where(weights == 0, 0, weights * d_scores)
         d_weights = lax.reduce_precision(d_weights, narrow.nexp, narrow.nmant)
-        output = sums.output
-        for factor, stored in (d_weights, source), (weights, moved):
-            if stored is not None:
-                values = row.keys(stored.value, tile)[..., : source.value_size]
-                values = row.zero_unseen(values, tile, pattern)
-                output += row.matmul("qk,kd->qd", scoring.drop(tile, factor), values)
-        return Results(output, sums.lse + d_weights.sum(-1))
+
+        def weighted(factor: jax.Array, stored: Source) -> jax.Array:
+            values = row.keys(stored.value, tile)[..., : source.value_size]
+            values = row.zero_unseen(values, tile, pattern)
+            return row.matmul("qk,kd->qd", scoring.drop(tile, factor), values)
+
+        return _Tangents(
+            sums.by_scores + weighted(d_weights, source),
+            sums.by_values if moved is None else sums.by_values + weighted(weights, moved),
+            sums.d_lse + d_weights.sum(-1, keepdims=True),
+            sums.is_one_hot | (weights == 1).any(-1, keepdims=True),
+        )
 
     zeros = jnp.zeros((*query.shape[:-1], problem.head_sizes[1]), problem.score_dtype)
-    sums = row.each_tile(step, Results(zeros, zeros[..., 0]))
+    sums = row.each_tile(step, _Tangents(zeros, zeros, zeros[..., :1], zeros[..., :1] != 0))
     gain = scoring.dropout_gain * (1 if source.gain is None else row.tile(0).read(source.gain))
-    return row.put(results, sums.output * gain, sums.lse)
+    mean = sums.d_lse * row.queries(direction.output)
+    centred = _cancelled(problem, sums.by_scores * gain - mean, jnp.abs(mean), sums.is_one_hot)
+    return row.put(results, centred + sums.by_values * gain, sums.d_lse[..., 0])

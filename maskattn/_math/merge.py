@@ -1,4 +1,7 @@
-"""Joins attention over disjoint sets of keys, for `merge_attention` and the ring."""
+"""Joins attention over disjoint sets of keys, for `merge_attention` and the ring.
+
+It is the guarded softmax, in which a part is one key, its lse the score and its output the value.
+"""
 
 from __future__ import annotations
 
@@ -9,43 +12,67 @@ from jax.typing import DTypeLike
 from maskattn._base.arrays import Shape
 from maskattn._base.records import record
 from maskattn._math import guard
+from maskattn._math.lse import Lse
 from maskattn._math.softmax import Base, Softmax, by_row
+
+
+def merge_stacked(outputs: jax.Array, lses: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The output and log-sum-exp of parts that are stacked on axis 0. It is differentiable."""
+    start = Softmax.start(jnp.zeros(lses.shape[1:], lses.dtype), Base())
+    softmax, weights, _ = start.update(jnp.moveaxis(lses, 0, -1), autodiff=True)
+    # Where all parts are empty, a sum of 1 keeps the derivatives of 1 / x and log(x) finite.
+    nothing = softmax.row_sum == 0
+    safe = Softmax(softmax.row_max, jnp.where(nothing, 1, softmax.row_sum), Base())
+    # With the weights normalised first, a part that has them all gets an lse gradient of exactly 0.
+    weights = jnp.moveaxis(safe.finish(weights, None), -1, 0)
+    output = (weights[..., None] * _unless_empty(lses, outputs)).sum(0)
+    return jnp.where(nothing[..., None], 0, output), jnp.where(nothing, -jnp.inf, safe.lse())
+
+
+def _unless_empty(lse: jax.Array, output: jax.Array) -> jax.Array:
+    """The output of an empty part may hold anything."""
+    return jnp.where(guard.is_empty(lse)[..., None], 0, output).astype(lse.dtype)
 
 
 @record
 class Merge:
-    """The guarded softmax, in which a part is one key, its lse the score and its output the value.
-
-    It is differentiable.
-    """
+    """A merge that takes its parts one at a time."""
 
     softmax: Softmax
     accumulator: jax.Array
+    coarse_sum: jax.Array  # The share of `softmax.row_sum` from parts whose `Lse.low` is unknown.
 
     @staticmethod
     def start(shape: Shape, dtype: DTypeLike) -> Merge:
         """For outputs of this shape, whose last axis is the features."""
-        return Merge(Softmax.start(jnp.zeros(shape[:-1], dtype), Base()), jnp.zeros(shape, dtype))
+        zeros = jnp.zeros(shape[:-1], dtype)
+        return Merge(Softmax.start(zeros, Base()), jnp.zeros(shape, dtype), zeros)
 
-    def add(self, outputs: jax.Array, lses: jax.Array) -> Merge:
-        """Takes parts that are stacked on axis 0. An empty one may hold anything."""
-        dtype = self.accumulator.dtype
-        logits = jnp.moveaxis(lses.astype(dtype), 0, -1)
-        softmax, weights, rescale = self.softmax.update(logits, autodiff=True)
-        parts = jnp.where(guard.is_empty(lses)[..., None], 0, outputs).astype(dtype)
-        added = (jnp.moveaxis(weights, -1, 0)[..., None] * parts).sum(0)
-        return Merge(softmax, self.accumulator * by_row(rescale, added) + added)
+    def add(self, output: jax.Array, lse: Lse) -> Merge:
+        older = self.relative_to(jnp.maximum(self.softmax.row_max, lse.high))
+        row_max, is_coarse = older.softmax.row_max, jnp.isnan(lse.low)
+        weight = jnp.exp((lse.high - row_max) + jnp.where(is_coarse, 0, lse.low))
+        return Merge(
+            Softmax(row_max, older.softmax.row_sum + weight, Base()),
+            older.accumulator + by_row(weight, output) * _unless_empty(lse.high, output),
+            older.coarse_sum + jnp.where(is_coarse, weight, 0),
+        )
 
     def relative_to(self, row_max: jax.Array) -> Merge:
         """The same sums under a maximum that is no smaller, so that several can be added."""
         rescale = jnp.exp(self.softmax.row_max - row_max)
-        softmax = Softmax(row_max, self.softmax.row_sum * rescale, Base())
-        return Merge(softmax, self.accumulator * by_row(rescale, self.accumulator))
+        return Merge(
+            Softmax(row_max, self.softmax.row_sum * rescale, Base()),
+            self.accumulator * by_row(rescale, self.accumulator),
+            self.coarse_sum * rescale,
+        )
 
-    def finish(self, sink: jax.Array | None = None) -> tuple[jax.Array, jax.Array]:
-        """The output and the log-sum-exp. A `sink` joins the first's denominator only."""
-        # Where all parts are empty, a sum of 1 keeps the derivatives of 1 / x and log(x) finite.
-        nothing = self.softmax.row_sum == 0
-        safe = Softmax(self.softmax.row_max, jnp.where(nothing, 1, self.softmax.row_sum), Base())
-        output = jnp.where(nothing[..., None], 0, safe.finish(self.accumulator, sink))
-        return output, jnp.where(nothing, -jnp.inf, safe.lse())
+    def finish(self, sink: jax.Array | None = None) -> tuple[jax.Array, Lse]:
+        """The output and the log-sum-exp. A `sink` joins the first's denominator only.
+
+        A row gives NaN if a part whose weight is in doubt counts in it.
+        """
+        row_max = self.softmax.row_max
+        row_sum = jnp.where(self.coarse_sum > 0, jnp.nan, self.softmax.row_sum)
+        output = Softmax(row_max, row_sum, Base()).finish(self.accumulator, sink)
+        return output, Lse.of(row_max, row_sum)

@@ -9,9 +9,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
 from maskattn._base.records import record, static
-from maskattn._math import guard
+from maskattn._math import guard, limits
 
 
 def by_row(x: jax.Array, like: jax.Array) -> jax.Array:
@@ -32,12 +33,21 @@ def true_lse(lse: jax.Array) -> jax.Array:
 class Base(NamedTuple):
     """How scores turn into weights.
 
-    With `folded`, a logit is `folded * score`, and that factor rides in the one fused multiply-add
-    that feeds a base-2 exponential. Without it, a score is its logit, and the maximum is
-    subtracted exactly, which a bias of any size needs.
+    Attributes:
+      folded: If given, a logit is `folded * score`, and that factor rides in the one fused
+        multiply-add that feeds a base-2 exponential. Otherwise a score is its logit.
+      any_size: Whether weights are right for all finite scores, which costs an operation a score.
+        The kernels do without: they test each row's maximum once, and give NaN from 2^24 on.
+      hides_low: Whether a score of -2^24 or less is hidden, though it has not been made `-inf`.
+        The running maximum starts there, so this too costs nothing a score.
     """
 
     folded: float | None = None
+    any_size: bool = True
+    hides_low: bool = False
+
+    def initial_maximum(self, dtype: DTypeLike) -> float:
+        return limits.HIDING if self.hides_low else guard.initial_maximum(dtype)
 
     def exponent(self, score: jax.Array) -> jax.Array:
         return score if self.folded is None else score * (self.folded / math.log(2))
@@ -51,9 +61,17 @@ class Base(NamedTuple):
     def to_logit(self, exponent: jax.Array) -> jax.Array:
         return exponent if self.folded is None else exponent * math.log(2)
 
+    def shifted(self, scores: jax.Array, shift: jax.Array) -> jax.Array:
+        """The exponents of `scores`, less a `shift` that is an exponent, and the row's largest."""
+        exponents = self.exponent(scores)
+        if self.any_size:
+            # This changes no value. It keeps the compiler from fusing the scale's multiplication
+            # with the subtraction: unrounded, a score of 1e9 is up to 32 from its own maximum.
+            exponents = jnp.where(exponents > shift, shift, exponents)
+        return exponents - shift
+
     def weights(self, scores: jax.Array, shift: jax.Array) -> jax.Array:
-        """The exponentials of `scores`, less a `shift` that is an exponent."""
-        return self.exp(self.exponent(scores) - shift)
+        return self.exp(self.shifted(scores, shift))
 
 
 @record
@@ -71,7 +89,7 @@ class Softmax:
     @staticmethod
     def start(zeros: jax.Array, base: Base) -> Softmax:
         """The state before any key. `zeros` has one entry a row."""
-        return Softmax(zeros + guard.initial_maximum(zeros.dtype), zeros, base)
+        return Softmax(zeros + base.initial_maximum(zeros.dtype), zeros, base)
 
     def update(
         self, scores: jax.Array, *, autodiff: bool = False, slack: float = 0
@@ -87,6 +105,8 @@ class Softmax:
         row_max = jnp.maximum(self.row_max, largest)
         if slack:
             is_near = row_max - self.row_max <= self.base.from_logit(slack)
+            if self.base.hides_low:  # A maximum that is still the initial one means an empty row.
+                is_near &= self.row_max > limits.HIDING
             row_max = jnp.where(is_near, self.row_max, row_max)
         rescale = self.base.exp(self.row_max - row_max)
         weights = self.base.weights(scores, by_row(row_max, scores))
@@ -104,15 +124,27 @@ class Softmax:
 
     def lse(self) -> jax.Array:
         """Over the keys alone, without a sink. It is `-inf` for an empty row."""
-        return self.base.to_logit(self.row_max) + jnp.log(self.row_sum)
+        return self.base.to_logit(self.row_max) + jnp.log(self._checked_sum())
 
     def finish(
         self, accumulator: jax.Array, sink: jax.Array | None, gain: jax.Array | float = 1.0
     ) -> jax.Array:
         """Normalises the weighted sum of values, and multiplies it by `gain`."""
-        row_sum = self.row_sum
+        row_sum = over_keys = self._checked_sum()
         if sink is not None:
             row_sum += self.base.exp(self.base.from_logit(sink) - self.row_max)
         factor = gain / row_sum
         output = accumulator * by_row(factor, accumulator)
-        return guard.unless_empty(by_row(self.row_sum, accumulator), output)
+        return guard.unless_empty(by_row(over_keys, accumulator), output)
+
+    def _checked_sum(self) -> jax.Array:
+        """`row_sum` after the tests that a kernel makes once a row, in place of once a score."""
+        base, row_sum, limit = self.base, self.row_sum, limits.HUGE
+        if base.any_size:
+            return row_sum
+        has_score = self.row_max > base.initial_maximum(row_sum.dtype)
+        if base.hides_low:
+            row_sum = jnp.where(has_score, row_sum, row_sum * 0)  # NaN stays NaN.
+            limit -= limits.UNDERFLOW  # Any nearer to the bound, hidden scores would have weight.
+        is_huge = has_score & (jnp.abs(self.row_max) >= base.from_logit(limit))
+        return jnp.where(is_huge, jnp.nan, row_sum)

@@ -143,6 +143,8 @@ class ScoreFunction(_DeclaredFunction, Score):
 
 @record
 class Mapped(Function, Term):
+    hides_low = True
+
     @property
     def may_give_infinity(self) -> bool:  # type: ignore[override]
         return not self.program.is_finite(self.program.outputs[0])

@@ -43,14 +43,14 @@ def merge_in(backend: Backend, block: Problem, merged: Merge) -> Merge:
 
     def run(merged: Merge) -> Merge:
         results = backend.forward(dataclasses.replace(block, sinks=None))
-        return merged.add(results.output[None], results.lse.mT[None])
+        return merged.add(results.output, jax.tree.map(jnp.matrix_transpose, results.whole_lse))
 
     return unless_hidden(block, run, merged)
 
 
 def finish_merge(problem: Problem, merged: Merge) -> Results:
     output, lse = merged.finish(maybe(lambda x: x[..., 0].mT, problem.sinks))
-    return Results(output.astype(problem.query.dtype), lse.mT)
+    return Results(output.astype(problem.query.dtype), lse.high.mT, lse.low.mT)
 
 
 def add_along(

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from maskattn._base.arrays import WORD, Shape, cdiv, pad_to
 from maskattn._base.records import array, axes_of, map_axis, record
+from maskattn._math.lse import Lse
 from maskattn._problem import ranges, schedule
 from maskattn._problem.coordinates import Coordinates, Grid
 from maskattn._problem.patterns import Pattern
@@ -84,14 +85,14 @@ class Problem:
         batch, queries, heads, dtype = self.batch, self.queries, self.heads, self.query.dtype
         output: Any = jax.ShapeDtypeStruct((*batch, queries, heads, self.head_sizes[1]), dtype)
         lse: Any = jax.ShapeDtypeStruct((*batch, heads, queries), self.score_dtype)
-        return Results(output, lse)
+        return Results(output, lse, lse)
 
     def marked(self, results: Results, fill: float = jnp.nan) -> Results:
         """With `fill` throughout each sequence that has `failed`. Every backend owes that."""
         if self.failed is None:
             return results
-        failed, output, lse = self.failed, results.output, results.lse
-        return Results(jnp.where(failed, fill, output), jnp.where(failed[..., 0], fill, lse))
+        output = jnp.where(self.failed, fill, results.output)
+        return Results(output, jnp.where(self.failed[..., 0], fill, results.lse), results.lse_low)
 
     def grid(self, query_tile: int, key_tile: int) -> Grid:
         return Grid(self.queries, self.keys, query_tile, key_tile)
@@ -120,6 +121,14 @@ def padded[T](parts: T, grid: Grid) -> T:
 class Results:
     output: jax.Array = array("tn-")
     lse: jax.Array = array("nt")  # Over the keys alone, without a sink.
+    lse_low: jax.Array | None = array(
+        "nt", default=None
+    )  # `Lse.low`, from every `Backend.forward`.
+
+    @property
+    def whole_lse(self) -> Lse:
+        assert self.lse_low is not None
+        return Lse(self.lse, self.lse_low)
 
 
 @record
@@ -129,6 +138,7 @@ class Cotangent:
     d_output: jax.Array = array("tn-")  # It may hold anything in an empty row.
     output: jax.Array = array("tn-")
     normaliser: jax.Array = array("nt")  # The log-sum-exp, or +inf in an empty row.
+    lse_low: jax.Array = array("nt")
     d_lse: jax.Array | None = array("nt")
 
     @property
@@ -150,7 +160,9 @@ def delta_of(along: jax.Array, normaliser: jax.Array, d_lse: jax.Array | None) -
 class Direction:
     """What a tangent pass needs: the tangents of a problem's arrays, or None where they are 0."""
 
-    normaliser: jax.Array = array("nt")  # As in `Cotangent`.
+    output: jax.Array = array("tn-")  # Like the next two, as in `Cotangent`.
+    normaliser: jax.Array = array("nt")
+    lse_low: jax.Array = array("nt")
     query: jax.Array | None = array("tn-")
     source: Source | None
     terms: tuple[Term, ...]
@@ -209,5 +221,5 @@ class WithTangent(Backend, Protocol):
     def tangent(self, problem: Problem, direction: Direction) -> Results:
         """Two sums over keys, in the scores' dtype, with weights `p` and scores `x`.
 
-        The output is that of `p * (dx * v + dv)`, and the log-sum-exp that of `p * dx`.
+        The output is that of `p * (dx * (v - output) + dv)`, and the log-sum-exp that of `p * dx`.
         """

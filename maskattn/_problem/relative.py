@@ -8,6 +8,7 @@ from maskattn._base import checks
 from maskattn._base.arrays import negate, where
 from maskattn._base.checks import AnyArray
 from maskattn._base.records import TABLE, array, record, static
+from maskattn._math.limits import hiding_bound
 from maskattn._problem.frame import Frame, Reads
 from maskattn._problem.scores import Score
 from maskattn._problem.terms import Shares, Step, Term, times
@@ -29,7 +30,8 @@ class RelativeScore(Score):
                 f"broadcast to {owners}, got {table.shape}"
             )
         table = jnp.expand_dims(table, range(len(owners) + 1 - table.ndim))[..., None, :]
-        return Relative(table[..., :1], table[..., -1:], table, self.left)
+        bound = hiding_bound(self.table.dtype if self.table.dtype == jnp.float16 else dtype)
+        return Relative(table[..., :1], table[..., -1:], table, self.left, bound)
 
 
 @record
@@ -44,6 +46,7 @@ class Relative(Term):
     last: jax.Array
     table: jax.Array = array(TABLE)
     left: int = static()
+    bound: float = static()  # An entry at or below it counts as `-inf`.
     may_give_infinity = True
 
     def apply(self, tile: Tile, x: jax.Array, factor: float) -> Step:
@@ -61,13 +64,18 @@ class Relative(Term):
                 lambda: Sparse(d, lambda: (index() > 0) & (index() < end), is_inside, entry=entry),
             ]
 
+        add = lambda entries: times(x, factor) + self._hiding(entries)
         scores = lax.cond(
             is_inside,
-            lambda: times(x, factor) + tile.lookup(self.table, entry()),
-            lambda: times(x, factor) + where(is_before, *tile.read((self.first, self.last))),
+            lambda: add(tile.lookup(self.table, entry())),
+            lambda: add(where(is_before, *tile.read((self.first, self.last)))),
         )
         return Step(scores, pullback)
 
     def define(self, scores: jax.Array, i: jax.Array, j: jax.Array) -> jax.Array:
         index = jnp.clip(j - i + self.left, 0, self.table.shape[-1] - 1)
-        return scores + jnp.take_along_axis(self.table, index, -1, mode="promise_in_bounds")
+        table = self._hiding(self.table)
+        return scores + jnp.take_along_axis(table, index, -1, mode="promise_in_bounds")
+
+    def _hiding(self, entries: jax.Array) -> jax.Array:
+        return where(entries <= self.bound, jnp.asarray(-jnp.inf, entries.dtype), entries)

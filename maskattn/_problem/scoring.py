@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from maskattn._base.arrays import where
+from maskattn._base.arrays import negate, where
 from maskattn._base.records import record, static
+from maskattn._math.limits import HIDING
 from maskattn._math.softmax import Base
 from maskattn._problem.patterns import Pattern
 from maskattn._problem.terms import Step, Term, times
@@ -57,7 +58,12 @@ class Scoring:
 
     @property
     def may_hide(self) -> bool:
-        return any(term.may_hide or term.may_give_infinity for term in self.terms)
+        return self.hides_low or any(x.may_hide or x.may_give_infinity for x in self.terms)
+
+    @property
+    def hides_low(self) -> bool:
+        """Whether a final score of -2^24 or less can occur, and hides. A cap keeps it above."""
+        return any(term.hides_low for term in self.terms) and self._factors()[-1] is None
 
     @property
     def is_singular(self) -> bool:
@@ -66,9 +72,10 @@ class Scoring:
         return after_infinity > 0 or any(term.is_singular for term in self.terms)
 
     def fastest_base(self) -> Base:
-        """Leaves the last multiplication to the softmax, unless something is added after it."""
+        """The kernels' base. It folds in the last multiplication, unless an addition follows."""
         factor = self._factors()[-1]
-        return Base(factor if factor is not None and factor > 0 else None)
+        folded = factor if factor is not None and factor > 0 else None
+        return Base(folded, any_size=False, hides_low=self.hides_low)
 
     def score(self, tile: Tile, dots: jax.Array, pattern: Pattern | None, base: Base) -> Scored:
         """Applies the terms, and hides. `pattern` is None on a full tile."""
@@ -80,11 +87,17 @@ class Scoring:
             x, _, shown = steps[-1]
             visible = shown if visible is None else visible if shown is None else visible & shown
         x = times(x, last) if base.folded is None else x
+        if self.hides_low and not base.hides_low:
+            shown = negate(x <= HIDING)  # True for NaN.
+            visible = shown if visible is None else visible & shown
         return Scored(_hide(visible, x, -jnp.inf), visible is not None, steps)
 
     def weights(self, scored: Scored, normaliser: jax.Array, base: Base) -> jax.Array:
-        """Recomputes the weights. An empty row's query is zeroed, and a term may make NaN of it."""
-        weights = base.weights(scored.scores, normaliser)
+        """Recomputes the weights."""
+        return self.unless_empty(normaliser, base.weights(scored.scores, normaliser))
+
+    def unless_empty(self, normaliser: jax.Array, weights: jax.Array) -> jax.Array:
+        """An empty row's query is zeroed, and a term may make NaN of it."""
         return _hide(normaliser != jnp.inf if self.is_singular else None, weights, 0)
 
     def drop(self, tile: Tile, weights: jax.Array, kept: jax.Array | None = None) -> jax.Array:
@@ -108,13 +121,25 @@ class Scoring:
         wanted: Sequence[int],
         kept: jax.Array | None = None,
     ) -> tuple[jax.Array, dict[int, Share]]:
-        """The cotangent of the dots, and each pair's share in the gradients that are `wanted`.
+        """`pull_back` of dS = P * (dP - delta). `d_weights` is dO V^T."""
+        d_scores = weights * (self.before_dropout(tile, d_weights, kept) - delta)
+        return self.pull_back(scored, weights, d_scores, wanted)
+
+    def before_dropout(
+        self, tile: Tile, d_weights: jax.Array, kept: jax.Array | None = None
+    ) -> jax.Array:
+        """dP, from the cotangent of the weights after dropout."""
+        return times(self.drop(tile, d_weights, kept), self.dropout_gain)
+
+    def pull_back(
+        self, scored: Scored, weights: jax.Array, d: jax.Array, wanted: Sequence[int]
+    ) -> tuple[jax.Array, dict[int, Share]]:
+        """From dS, the cotangent of the dots, and each pair's share in the `wanted` gradients.
 
         The first lacks the factor `scale`, which the caller applies to dQ and dK. `wanted` counts
         through the arrays of the terms. Hidden pairs are selected away, not multiplied away:
         theirs may be infinite or NaN.
         """
-        d = weights * (times(self.drop(tile, d_weights, kept), self.dropout_gain) - delta)
         shares: list = []
         for step in reversed(scored.steps):
             d, own = step.pullback(d)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from maskattn._base.arrays import negate
 from maskattn._base.records import record, static
+from maskattn._math.limits import hiding_bound
 from maskattn._problem.tile import Share, Tile, distances
 
 type Shares = Sequence[Callable[[], Share] | None]
@@ -38,12 +39,13 @@ class Term(abc.ABC):
 
     may_hide: ClassVar[bool] = False  # Whether its `Step.visible` can leave a row empty.
     may_give_infinity: ClassVar[bool] = False  # Whether a visible pair's score can become -inf.
+    hides_low: ClassVar[bool] = False  # Whether it makes a final score of -2^24 or less hide.
     is_singular: ClassVar[bool] = False  # Whether its derivative can be infinite or NaN.
     takes_zeros: ClassVar[bool] = False  # Whether it stays finite where its arrays hold 0.
     is_nonlinear: ClassVar[bool] = False  # Whether it calls a function that a GPU approximates.
 
     def factor_after(self, factor: float | None) -> float | None:
-        """The factor that the result lacks. None makes the softmax subtract maxima exactly."""
+        """The factor that the result lacks. None if there is none to fold into the softmax."""
         return None
 
     @abc.abstractmethod
@@ -97,7 +99,7 @@ class SoftCap(Term):
 
 @record
 class Bias(Term):
-    """An entry at or below half of its dtype's most negative finite value hides its pair."""
+    """An entry of -2^24 or less hides its pair, whatever `q . k` is."""
 
     bias: jax.Array
     may_hide = takes_zeros = True
@@ -105,14 +107,14 @@ class Bias(Term):
     def apply(self, tile: Tile, x: jax.Array, factor: float) -> Step:
         bias = tile.read(self.bias)
         wide = bias.astype(jnp.promote_types(bias.dtype, x.dtype))
-        shown = negate(wide <= float(jnp.finfo(bias.dtype).min) / 2)  # True for NaN.
+        shown = negate(wide <= hiding_bound(bias.dtype))  # True for NaN.
         return Step(times(x, factor) + wide.astype(x.dtype), lambda d: (d, [lambda: d]), shown)
 
     def define(self, scores: jax.Array, i: jax.Array, j: jax.Array) -> jax.Array:
         return scores + jnp.where(self.shows(), self.bias, 0).astype(scores.dtype)
 
     def shows(self) -> jax.Array:
-        return ~(self.bias <= jnp.finfo(self.bias.dtype).min / 2)
+        return ~(self.bias <= hiding_bound(self.bias.dtype))
 
 
 @record

@@ -177,9 +177,9 @@ class Ring:
 
     def _summed(self, merged: Merge) -> Merge:
         own = merged.relative_to(untyped(lax.pmax(merged.softmax.row_max, self.key_axes)))
-        sums = own.softmax.row_sum, own.accumulator
-        row_sum, accumulator = untyped(lax.psum(sums, self.key_axes))
-        return Merge(Softmax(own.softmax.row_max, row_sum, own.softmax.base), accumulator)
+        sums = own.softmax.row_sum, own.accumulator, own.coarse_sum
+        row_sum, *others = untyped(lax.psum(sums, self.key_axes))
+        return Merge(Softmax(own.softmax.row_max, row_sum, own.softmax.base), *others)
 
 
 def _join(pair: _Pair) -> jax.Array:

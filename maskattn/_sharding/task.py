@@ -35,6 +35,8 @@ class Task:
             return self.wanted.axes(problem), self.wanted.types(problem, batch)
         by_row = lambda x: jax.ShapeDtypeStruct(batch + x.shape[len(batch) :], x.dtype)
         types = jax.tree.map(by_row, problem.result_types())
+        if len(args) > 1:  # A tangent's log-sum-exp is one float.
+            types = dataclasses.replace(types, lse_low=None)
         return axes_of(types), types
 
     def specs(self, layout: Layout, args: Args) -> tuple[Any, Any]:

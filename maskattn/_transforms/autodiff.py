@@ -21,6 +21,7 @@ from maskattn._base import compat
 from maskattn._base.arrays import sum_to
 from maskattn._base.records import record
 from maskattn._math import guard, softmax
+from maskattn._math.lse import Lse
 from maskattn._problem.problem import Cotangent, Direction, Problem, Results, Wanted, WithTangent
 from maskattn._transforms.vmap import over_batch_axes
 
@@ -31,18 +32,19 @@ RESIDUAL_NAME = "maskattn_residual"
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def attend(backend: WithTangent, problem: Problem) -> Results:
     """The output, and the log-sum-exp with any sink in it, as `softmax.finite_lse` has it."""
-    return _with_sinks(problem, _forward(backend, problem))
+    return _with_sinks(problem, _forward(backend, problem, for_derivative=False))
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _forward(backend: WithTangent, problem: Problem) -> Results:
+@functools.partial(jax.jit, static_argnames=("backend", "for_derivative"))
+def _forward(backend: WithTangent, problem: Problem, *, for_derivative: bool) -> Results:
     results = _first_order(over_batch_axes(lambda _, problem: backend.forward(problem)))(problem)
-    return Results(results.output, softmax.finite_lse(results.lse))
+    low = results.lse_low if for_derivative else None
+    return Results(results.output, softmax.finite_lse(results.lse), low)
 
 
 def _with_sinks(problem: Problem, results: Results) -> Results:
     if problem.sinks is None:
-        return results
+        return Results(results.output, results.lse)
     return Results(results.output, jnp.logaddexp(results.lse, problem.sinks[..., 0]))
 
 
@@ -67,7 +69,8 @@ def _(
 ) -> tuple[Results, Results]:
     # A failed sequence's NaN must not reach the gradients, so here it comes last.
     problem, tangent = (dataclasses.replace(x, failed=None) for x in (*primals, *tangents))
-    results = jax.tree.map(lambda x: checkpoint_name(x, RESIDUAL_NAME), _forward(backend, problem))
+    results = _forward(backend, problem, for_derivative=True)
+    results = jax.tree.map(lambda x: checkpoint_name(x, RESIDUAL_NAME), results)
     is_given = lambda x: not isinstance(x, SymbolicZero) and x.dtype != jax.dtypes.float0
     given = {n: x for n, x in enumerate(jax.tree.leaves(tangent)) if is_given(x)}
     leaves, tree = jax.tree.flatten(_Saved(problem, results))
@@ -76,7 +79,8 @@ def _(
 
 
 def _tangent_types(*operands: Any, linear: _Linear) -> Sequence[Any]:
-    return operands[linear.saved.num_leaves - 2 : linear.saved.num_leaves]
+    results = jax.tree.unflatten(linear.saved, operands[: linear.saved.num_leaves]).results
+    return results.output, results.lse
 
 
 def _map_tangent(
@@ -86,7 +90,8 @@ def _map_tangent(
     if all(at is None for at in axes):
         return _tangent_p.bind(*operands, linear=linear), [None, None]
     count = linear.saved.num_leaves
-    mapped = {n for n, at in enumerate(axes) if at is not None} | {count - 2, count - 1}
+    results = jax.tree.leaves(jax.tree.unflatten(linear.saved, range(count)).results)
+    mapped = {n for n, at in enumerate(axes) if at is not None} | set(results)
     for pair in enumerate(linear.perturbed, count):  # A tangent is no smaller than its array.
         mapped |= {pair[0]} if pair[1] in mapped else set()
     moved = (
@@ -114,13 +119,14 @@ def _tangent(*operands: jax.Array, linear: _Linear) -> list[jax.Array]:
         storage = (jnp.zeros_like(x) if dx is None else dx for x, dx in zip(*pairs, strict=True))
         source = problem.source.with_storage(*storage)
     empty, lse = _rows(saved)
-    direction = Direction(guard.normaliser(lse, empty), moved.query, source, moved.scoring.terms)
+    rows = output, guard.normaliser(lse.high, empty), lse.low
+    direction = Direction(*rows, moved.query, source, moved.scoring.terms)
     sums = linear.backend.tangent(problem, direction)
-    d_lse = sums.lse
+    d_output, d_lse = sums.output, sums.lse
     if moved.sinks is not None:
-        d_lse += _times_sink_weight(problem, lse, moved.sinks[..., 0])
-    d_output = jnp.where(empty.mT[..., None], 0, sums.output - d_lse.mT[..., None] * output)
-    return [d_output.astype(output.dtype), d_lse]
+        by_sink = _times_sink_weight(problem, lse, moved.sinks[..., 0])
+        d_output, d_lse = d_output - by_sink.mT[..., None] * output, d_lse + by_sink
+    return [jnp.where(empty.mT[..., None], 0, d_output).astype(output.dtype), d_lse]
 
 
 @compat.standard_settings()
@@ -165,23 +171,24 @@ def _backward(linear: _Linear, saved: _Saved, d_results: Results) -> list[jax.Ar
     return _first_order(over_batch_axes(run))(saved, d_results)
 
 
-def _rows(saved: _Saved) -> tuple[jax.Array, jax.Array]:
+def _rows(saved: _Saved) -> tuple[jax.Array, Lse]:
     """Which rows see no key, and their log-sum-exp with the sink."""
-    by_keys = dataclasses.replace(saved.results, lse=softmax.true_lse(saved.results.lse))
-    return guard.is_empty(by_keys.lse), _with_sinks(saved.problem, by_keys).lse
+    lse, sinks = saved.results.whole_lse, saved.problem.sinks
+    lse = Lse(softmax.true_lse(lse.high), lse.low)
+    return guard.is_empty(lse.high), lse if sinks is None else lse.with_sink(sinks[..., 0])
 
 
-def _times_sink_weight(problem: Problem, lse: jax.Array, x: jax.Array) -> jax.Array:
+def _times_sink_weight(problem: Problem, lse: Lse, x: jax.Array) -> jax.Array:
     sink = problem.sinks[..., 0]  # type: ignore[index]
-    return jnp.where(guard.is_empty(sink), 0, jnp.exp(sink - lse) * x)
+    return jnp.where(guard.is_empty(sink) | (x == 0), 0, lse.weights(sink) * x)
 
 
-def _cotangent(saved: _Saved, d_results: Results) -> tuple[Cotangent, jax.Array]:
+def _cotangent(saved: _Saved, d_results: Results) -> tuple[Cotangent, Lse]:
     """Also returns the log-sum-exp with the sink."""
     empty, lse = _rows(saved)
-    normaliser = guard.normaliser(lse, empty)
-    found = Cotangent(d_results.output, saved.results.output, normaliser, d_results.lse)
-    rank = lse.ndim - 2
+    normaliser = guard.normaliser(lse.high, empty)
+    found = Cotangent(d_results.output, saved.results.output, normaliser, lse.low, d_results.lse)
+    rank = normaliser.ndim - 2
     batch = jnp.broadcast_shapes(*(x.shape[:rank] for x in jax.tree.leaves(found)))
     return jax.tree.map(lambda x: jnp.broadcast_to(x, batch + x.shape[rank:]), found), lse
 

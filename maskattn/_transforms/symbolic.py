@@ -12,7 +12,7 @@ from jax import lax
 from jax.export import is_symbolic_dim
 
 from maskattn._base.arrays import Index, Shape, cdiv, round_up
-from maskattn._base.records import map_axis, record
+from maskattn._base.records import axes_of, map_axis, record
 from maskattn._math.merge import Merge
 from maskattn._problem import pieces, ranges
 from maskattn._problem.coordinates import Runs
@@ -130,9 +130,8 @@ class _ByBlock:
 
             count = jnp.int32(cdiv(problem.keys, _keys(problem, 0).size))
             merged = lax.fori_loop(jnp.int32(0), count, each_key_block, pieces.start_merge(rows))
-            new, rank = pieces.finish_merge(rows, merged), len(problem.batch)
-            output = queries.add(results.output, new.output, rank)
-            return Results(output, queries.add(results.lse, new.lse, rank + 1))
+            add = lambda x, new, axes: queries.add(x, new, len(problem.batch) + axes.index("t"))
+            return jax.tree.map(add, results, pieces.finish_merge(rows, merged), axes_of(results))
 
         start = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), problem.result_types())
         count = jnp.int32(cdiv(problem.queries, _queries(problem, 0).size))

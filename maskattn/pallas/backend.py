@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from maskattn._base import checks
 from maskattn._base.arrays import round_up
 from maskattn._base.records import TABLE, axes_of
+from maskattn._math import limits
 from maskattn._problem import pieces
 from maskattn._problem.coordinates import Grid
 from maskattn._problem.problem import Cotangent, Gradients, Problem, Results, Wanted
@@ -116,6 +117,9 @@ class Kernels:
     def forward(self, problem: Problem) -> Results:
         kernel = self.forward_kernel(problem)
         results = kernel(problem)
+        is_coarse = limits.is_coarse(results.lse, problem.query.dtype)
+        low = jnp.where(is_coarse, jnp.nan, jnp.zeros_like(results.lse))
+        results = dataclasses.replace(results, lse_low=low)
         return results if isinstance(kernel, decode.Decode) else problem.marked(results)
 
     def backward(self, problem: Problem, cotangent: Cotangent, wanted: Wanted) -> Gradients:

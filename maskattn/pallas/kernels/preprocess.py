@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from maskattn._base import compat
 from maskattn._base.arrays import Index, divide, pad_to
 from maskattn._base.records import maybe, record, static
+from maskattn._math import limits
 from maskattn._math.softmax import Base
 from maskattn._problem.problem import Cotangent, delta_of
 from maskattn.pallas.kernels.base import Kernel, stream
@@ -85,9 +86,15 @@ class Preprocess(Kernel[Inputs, Results, Scratch]):
             normaliser, d_lse = per_row(inputs.normaliser), maybe(per_row, inputs.d_lse)
             output, d_output = (x.stages.buffer[pipe.wait(x, 0)] for x in streams)
             along, width = zeros((ROWS,)), output.buffer.width
+            d_size = along if d_lse is None else jnp.abs(d_lse)
             for start in range(0, output.shape[1], width):
                 a, b = (x.cut(1, start, width).load() for x in (output, d_output))
-                along += (a.astype(jnp.float32) * b.astype(jnp.float32)).sum(axis=1)
+                a, b = a.astype(jnp.float32), b.astype(jnp.float32)
+                along += (a * b).sum(axis=1)
+                d_size += jnp.abs(b).sum(axis=1)
+            # Weights from a coarse log-sum-exp are wrong, which matters if there is a cotangent.
+            is_wrong = limits.is_coarse(normaliser, self.shapes.dtype) & (d_size != 0)
+            normaliser = jnp.where(is_wrong, jnp.nan, normaliser)
             block, row = divide(first, self.tiles.queries)
             found = inputs.base.from_logit(normaliser), delta_of(along, normaliser, d_lse)
             for which, x in enumerate(found):
