@@ -12,6 +12,7 @@ from maskattn._api.ring import ring_attention
 from maskattn._api.zigzag import unzigzag, zigzag
 from maskattn._cache.paged import append_to_pages, paged_attention
 from maskattn._config import Pallas
+from maskattn._layers.rotary import rotary
 from maskattn._transforms.autodiff import RESIDUAL_NAME
 
 __all__ = [
@@ -29,6 +30,7 @@ __all__ = [
     "merge_attention",
     "paged_attention",
     "ring_attention",
+    "rotary",
     "scores",
     "unzigzag",
     "zigzag",

@@ -1,0 +1,86 @@
+"""Rotary position embedding (RoPE). It needs no Flax."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from maskattn._base import checks
+
+
+def rotary(
+    frequencies: ArrayLike | Sequence[float], *, interleaved: bool = False, gain: float = 1.0
+) -> Callable[[ArrayLike, ArrayLike], jax.Array]:
+    """Rotary position embedding, for a layer's `rope=` or to call yourself.
+
+    It rotates the first `2 * F` features of each head, pair `f` by `position * frequencies[f]`
+    radians, and leaves the others alone. It computes in float32, or float64 for float64 inputs.
+
+    Args:
+        frequencies: `[F]` known numbers, such as `10_000.0 ** -(np.arange(0, D, 2) / D)`.
+        interleaved: pairs features `2f` and `2f + 1`, as GPT-J does. By default a pair is `f` and
+            `f + F`, as in the Llama, Qwen and Gemma checkpoints of `transformers`.
+        gain: multiplies the rotated features, as YaRN's attention factor does.
+
+    Returns:
+        `rope(x, positions)`, for `x [..., T, heads, D]` and `positions [..., T]`, with the shape
+        and dtype of `x`. It hashes and compares by value, pickles, and is no part of a layer's
+        state.
+    """
+    values = checks.known(checks.array("frequencies", frequencies))
+    if values is None:
+        raise TypeError(
+            "frequencies are constants, but got a traced value. Compute them with NumPy."
+        )
+    if values.ndim != 1 or values.size == 0 or values.dtype == bool or np.iscomplexobj(values):
+        raise ValueError(
+            "frequencies must be a non-empty vector of real numbers, one for each pair of features,"
+            f" but got {values.dtype}{list(values.shape)}."
+        )
+    return Rotary(
+        tuple(checks.number("frequencies", float(value)) for value in values),
+        checks.switch("interleaved", interleaved),
+        checks.number("gain", gain),
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Rotary:
+    """What `rotary` returns. Pickled layers name this class and its fields."""
+
+    frequencies: tuple[float, ...]
+    interleaved: bool
+    gain: float
+
+    def __call__(self, x: ArrayLike, positions: ArrayLike) -> jax.Array:
+        x, positions = checks.floats("x", x), checks.array("positions", positions)
+        pairs = len(self.frequencies)
+        if x.ndim < 3 or x.shape[-1] < 2 * pairs:
+            raise ValueError(
+                f"rotary has {pairs} frequencies, one for each pair of features, so x must be"
+                f" [..., T, heads, D] with D >= {2 * pairs}, but got {x.shape}."
+            )
+        if positions.dtype == bool or jnp.iscomplexobj(positions):
+            raise TypeError(f"positions must be real numbers, but got {positions.dtype}.")
+        if not checks.broadcasts(positions.shape, x.shape[:-2]):
+            raise ValueError(
+                f"rotary takes one position a token, {x.shape[:-2]}, but got {positions.shape}."
+                " For several axes of position, apply one rotary to each positions[..., axis]."
+            )
+        dtype = x.dtype if x.dtype == jnp.float64 else jnp.dtype(jnp.float32)
+        positions = jnp.asarray(positions.astype(dtype))
+        positions = positions.reshape((1,) * (x.ndim - 2 - positions.ndim) + positions.shape)
+        frequencies = np.asarray(self.frequencies, dtype).reshape((1,) * (x.ndim - 1) + (pairs,))
+        angles = positions[..., None, None] * frequencies
+        cos, sin = self.gain * jnp.cos(angles), self.gain * jnp.sin(angles)
+
+        head = x[..., : 2 * pairs].astype(dtype)
+        axis = -1 if self.interleaved else -2  # The one that runs over a pair's two features.
+        split = (pairs, 2) if self.interleaved else (2, pairs)
+        real, imag = jnp.unstack(head.reshape(*x.shape[:-1], *split), axis=axis)
+        rotated = jnp.stack([real * cos - imag * sin, imag * cos + real * sin], axis)
+        rotated = rotated.reshape(head.shape).astype(x.dtype)
+        return jnp.concatenate([rotated, x[..., 2 * pairs :]], -1)
