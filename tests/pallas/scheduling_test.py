@@ -30,7 +30,7 @@ def _persistence(fn, *arguments):
     """Whether the forward and the backward kernel that `fn` traces are persistent."""
     with kinds.recording() as found, cases.traced_afresh():
         jax.eval_shape(fn, *arguments)
-    return [kind.persistent for kind in found if kind.name in ("forward", "backward")]
+    return [x.persistent for x in dict.fromkeys(found) if x.name in ("forward", "backward")]
 
 
 def _gradient(attend, x, **options):
