@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from maskattn._base.records import OPERAND, axes_of
 from maskattn._problem.problem import Problem
@@ -13,7 +14,7 @@ from maskattn.pallas.kinds import Kind
 
 
 class ScoreArray(NamedTuple):
-    """A bias, or an array that a score function reads."""
+    """A bias, or a floating-point array that a score function reads."""
 
     is_bias: bool
     dtype: str
@@ -45,7 +46,8 @@ class Sketch(NamedTuple):
             ScoreArray(isinstance(term, Bias), x.dtype.name, x.shape[-2] > 1, x.shape[-1] > 1)
             for term in problem.scoring.terms
             for x, axes in zip(*map(jax.tree.leaves, (term, axes_of(term))), strict=True)
-            if axes == OPERAND and (isinstance(term, Bias) or max(x.shape[-2:]) > 1)
+            if axes == OPERAND and jnp.issubdtype(x.dtype, jnp.floating)
+            if isinstance(term, Bias) or max(x.shape[-2:]) > 1
         )
         return Sketch(
             problem.query.dtype.name,

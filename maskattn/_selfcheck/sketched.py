@@ -15,12 +15,15 @@ import numpy as np
 from maskattn import masks, scores
 from maskattn._api import attention
 from maskattn._api.options import Options, Stored
+from maskattn._base.records import array, record
+from maskattn._cache.addressing import Held
 from maskattn._config import OnPartOfCard, Pallas
 from maskattn._firstuse.card import Card
 from maskattn._firstuse.gate import Launching
 from maskattn._firstuse.record import NOT_RUN, Outcome
 from maskattn._firstuse.sketch import Sketch
-from maskattn._problem.masks import Held
+from maskattn._problem.frame import Frame, Reads
+from maskattn._problem.spans import Spans
 from maskattn._processes import jobs
 from maskattn._selfcheck import judging
 from maskattn._selfcheck.judging import Case, Outputs, Trial
@@ -38,10 +41,13 @@ def check(card: Card, sketch: Sketch) -> Iterator[Launching | Outcome]:
     here = Card.interpreted(card.arch) if card.is_interpreted else Card.present()
     if here is None or here[:2] != card[:2]:
         yield Outcome(NOT_RUN, f"its process found {here.name if here else 'no GPU'}")
-    elif (trial := find_trial(card, sketch)) is None:
-        yield Outcome(NOT_RUN, "no test case launches this kernel")
-    else:
-        yield from judging.judge([trial])
+        return
+    # Without x64 a float64 bias would become a float32 one, which gets another kernel.
+    with jax.enable_x64(any(x.dtype == "float64" for x in sketch.score_arrays)):
+        if (trial := find_trial(card, sketch)) is None:
+            yield Outcome(NOT_RUN, "no test case launches this kernel")
+        else:
+            yield from judging.judge([trial])
 
 
 def find_trial(card: Card, sketch: Sketch) -> Trial | None:
@@ -169,6 +175,9 @@ def _mask(sketch: Sketch, entries: int, rng: np.random.Generator) -> masks.Mask 
         ids = np.where(np.arange(keys) < np.maximum(real_keys, keys * 0.9)[:, None], ids, -1)
         of_queries = ids[:, np.clip(np.arange(queries) + max(keys - queries, 0), 0, keys - 1)]
         parts.append(masks.segments(ids) if queries == keys else masks.segments(of_queries, ids))
+    if has("Spans"):
+        stop = np.arange(queries, dtype=np.int32)[None] + max(keys - queries, 0) + 1
+        parts.append(_Band(jnp.asarray(stop - 300), jnp.asarray(stop)))
     if has("Bits"):
         parts.append(masks.dense(rng.random((queries, keys)) < 0.8))
     if has("Blocks"):
@@ -177,6 +186,21 @@ def _mask(sketch: Sketch, entries: int, rng: np.random.Generator) -> masks.Mask 
     if has("Predicate"):
         parts.append(masks.elementwise(_not_every_ninth))
     return functools.reduce(lambda a, b: a & b, parts) if parts else None
+
+
+@record
+class _Band(masks.Mask):
+    """Each query's range of key slots, as a window has it in a layer with padding."""
+
+    start: jax.Array = array("t")
+    stop: jax.Array = array("t")
+    _reads = Reads.NOTHING
+
+    def _visible(self, frame: Frame) -> jax.Array:
+        return (self.start <= frame.key_slots()) & (frame.key_slots() < self.stop)
+
+    def _pattern(self, frame: Frame) -> Spans:
+        return Spans(self.start, self.stop)
 
 
 def _not_every_ninth(i: jax.Array, j: jax.Array) -> jax.Array:

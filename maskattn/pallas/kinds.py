@@ -107,7 +107,7 @@ def _classes(x: Any) -> list[str]:
     """The class names of the terms in a tuple, or of the leaves of a pattern."""
     if isinstance(x, tuple):
         return [name for part in x for name in _classes(part)]
-    if not isinstance(x, Pattern | Term):
+    if not dataclasses.is_dataclass(x) or isinstance(x, type):
         return []
-    fields = dataclasses.fields(x)  # type: ignore[arg-type]
-    return _classes(tuple(getattr(x, field.name) for field in fields)) or [type(x).__name__]
+    inside = _classes(tuple(getattr(x, field.name) for field in dataclasses.fields(x)))
+    return inside or [type(x).__name__] * isinstance(x, Pattern | Term)

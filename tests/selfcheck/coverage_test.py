@@ -211,7 +211,10 @@ _CALLS = dict(short=lambda seed: random_call(seed)[:2], long=_long_call, step=_s
 
 def first_use_sketches(arch, name, seed):
     """What the first-use check is asked about in a random call."""
-    fn, arguments = _CALLS[name](seed)
+    return _sketches_of(arch, *_CALLS[name](seed))
+
+
+def _sketches_of(arch, fn, arguments):
     with (
         launches_only(),
         mock.patch.dict(os.environ, MASKATTN_INTERPRET=arch),
@@ -225,6 +228,9 @@ def first_use_sketches(arch, name, seed):
 class FirstUseTest(parameterized.TestCase):
     def check(self, arch, name, seeds):
         sketches = [x for seed in seeds for x in first_use_sketches(arch, name, seed)]
+        self.assert_covered(arch, sketches)
+
+    def assert_covered(self, arch, sketches):
         self.assertNotEmpty(sketches)
         for sketch in sketches:
             with launches_only():
@@ -238,6 +244,32 @@ class FirstUseTest(parameterized.TestCase):
     @pytest.mark.long
     def test_a_call_is_checked_on_its_own_kinds_of_kernel(self, arch, name):
         self.check(arch, name, range(5))
+
+    @pytest.mark.long
+    def test_a_layer_whose_positions_skip_padding(self):
+        layer = maskattn.linen.SelfAttention(1, dtype=jnp.bfloat16, alibi_slopes=np.ones(1, "f4"))
+        x, valid = jnp.zeros((1, 128, 16)), jnp.ones((1, 128), bool)
+        call = lambda x, valid: layer.init_with_output(
+            jax.random.key(0), x, mask=masks.window(left=9, right=0), valid=valid
+        )
+        (sketch,) = _sketches_of("sm89", call, (x, valid))
+        self.assertContainsSubset(["Spans", "Alibi"], sketch.features)
+        self.assert_covered("sm89", [sketch])
+        *_, outcome = sketched.check(Card.interpreted("sm89"), sketch)
+        self.assertEqual(outcome.verdict, "ok", outcome)
+
+    @pytest.mark.long
+    def test_a_float64_bias_and_a_scores_integers(self):
+        def attend(x, bias, ids):
+            score = scores.elementwise(_added, ids)
+            return maskattn.dot_product_attention(x, x, x, bias, score=score)
+
+        arrays = np.zeros((1, 128, 1, 16), "f2"), np.zeros((128, 128)), np.zeros(128, np.int32)
+        with jax.enable_x64():
+            (sketch,) = _sketches_of("sm90", attend, arrays)
+        self.assertEqual([x.dtype for x in sketch.score_arrays], ["float64"])
+        *_, outcome = sketched.check(Card.interpreted("sm90"), sketch)
+        self.assertEqual(outcome.verdict, "ok", outcome)
 
     @parameterized.product(arch=("sm80", *_ONE_OF_EACH_FAMILY, "sm120"), name=tuple(_CALLS))
     @pytest.mark.slow
