@@ -16,6 +16,8 @@ from maskattn._base import checks as _checks
 from maskattn._cache import checks as cache_checks
 from maskattn._cache.kv_cache import KVCache
 
+PROJECTIONS = "query", "key", "value", "out"
+
 
 def head_dim(qkv_features: int, num_heads: int, num_kv_heads: int | None) -> int:
     heads = cache_checks.size("num_heads", num_heads)
@@ -41,8 +43,26 @@ def dtypes(**given: DTypeLike | None) -> None:
         raise TypeError(f"{name} must be a floating-point dtype, but got {dtype!r}.")
 
 
-def hooks(normalize_qk: bool, query_norm: object, key_norm: object, rope: object) -> None:
-    for name, hook in dict(query_norm=query_norm, key_norm=key_norm, rope=rope).items():
+def use_bias(given: object) -> bool | tuple[str, ...]:
+    """A flag, or the names of the projections that have a bias, in their usual order."""
+    if isinstance(given, str | Mapping):
+        raise TypeError(
+            f"use_bias must be True, False or a tuple of names from {PROJECTIONS}, but got"
+            f" {given!r}."
+        )
+    if not isinstance(given, tuple | list | set | frozenset):
+        return given is not None and _checks.switch("use_bias", given)
+    for name in (name for name in given if name not in PROJECTIONS):
+        raise ValueError(f"use_bias may name only {PROJECTIONS}, but got {name!r}.")
+    return tuple(name for name in PROJECTIONS if name in given)
+
+
+def has_bias(use_bias: Any, projection: str) -> bool:
+    return projection in use_bias if isinstance(use_bias, tuple) else bool(use_bias)
+
+
+def hooks(normalize_qk: bool, query_norm: object, key_norm: object, **others: object) -> None:
+    for name, hook in dict(query_norm=query_norm, key_norm=key_norm, **others).items():
         if hook is not None and (not callable(hook) or isinstance(hook, type)):
             raise TypeError(f"{name} must be a module instance or a function, but got {hook!r}.")
     if normalize_qk and (query_norm is not None or key_norm is not None):
@@ -121,18 +141,29 @@ def memory(inputs_k: object, inputs_v: object) -> KVCache | None:
     return inputs_k
 
 
-def memory_heads(memory: KVCache | None, num_kv_heads: int, head_dim: int) -> None:
-    wanted = num_kv_heads, head_dim
-    if memory is not None and not memory.key.shape[-2:] == memory.value.shape[-2:] == wanted:
+def memory_heads(memory: KVCache | None, num_kv_heads: int, head_dim: int, value_dim: int) -> None:
+    wanted = num_kv_heads, head_dim, num_kv_heads, value_dim
+    if memory is not None and (*memory.key.shape[-2:], *memory.value.shape[-2:]) != wanted:
+        sizes = head_dim if head_dim == value_dim else f"{head_dim} and {value_dim}"
         raise ValueError(
             f"A KVCache as inputs_k must have the layer's {num_kv_heads} key/value heads of size"
-            f" {head_dim}, but holds keys {memory.key.shape} and values {memory.value.shape}."
+            f" {sizes}, but holds keys {memory.key.shape} and values {memory.value.shape}."
             " Make it with this layer's project_kv."
         )
 
 
 def positions(given: object, shape: tuple[int, ...]) -> jax.Array:
-    given = cache_checks.per_token("input_positions", given, shape)
+    """`shape`, which is `[..., T]`, or `[..., T, A]` if `given` has one axis more than that."""
+    given = _checks.array("input_positions", given)
+    if given.ndim != len(shape) + 1:
+        given = cache_checks.per_token("input_positions", given, shape)
+    elif given.shape[-2] == shape[-1] and _checks.broadcasts(given.shape[:-1], shape):
+        shape = *shape, given.shape[-1]
+    else:
+        raise ValueError(
+            f"input_positions must have shape {shape}, or that and a last axis over a token's"
+            f" several positions, but got {given.shape}."
+        )
     if given.dtype == bool or jnp.iscomplexobj(given):
         raise TypeError(f"input_positions must be real numbers, but got {given.dtype}.")
     return jnp.broadcast_to(given, shape)

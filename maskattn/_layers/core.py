@@ -16,7 +16,7 @@ from maskattn._base import checks as _checks
 from maskattn._cache import addressing, storage, view
 from maskattn._cache import checks as cache_checks
 from maskattn._cache.kv_cache import KVCache
-from maskattn._layers import checks, heads
+from maskattn._layers import checks, constant_mask, heads
 from maskattn._problem.coordinates import MAX_OFFSET
 from maskattn._problem.scores import Scores, as_scores, value_of
 from maskattn._problem.sequences import Sequences
@@ -25,6 +25,7 @@ from maskattn._sharding import explicit
 # Q, K and V, each `[..., length, heads, D]`, or those of them that a call projects.
 type Heads = tuple[jax.Array, ...]
 type Transform = Callable[[jax.Array], jax.Array]
+type Norms = tuple[Transform | None, Transform | None, Transform | None]  # Of Q, K and V.
 type Rope = Callable[[jax.Array, jax.Array], jax.Array]
 
 
@@ -52,6 +53,7 @@ class Settings(Protocol):
     softcap: float | None
     alibi_slopes: Any
     score: Scores
+    mask: Any
     dropout_rate: float
     broadcast_dropout: bool
 
@@ -122,20 +124,20 @@ def store_kv(
     valid: ArrayLike | None,
     options: Mapping[str, Any],
     *,
-    norm: Transform | None,
+    norms: Norms,
     rope: Rope | None,
     dtype: jnp.dtype,
 ) -> KVCache:
     """A cache of K and V as `prepare` would leave them, in which token `s` has slot `s`."""
     key, value = projected
     _require_known("project_kv", options, StorageOptions)
-    key = _normed("key_norm", norm, key)
+    key, value = _normed("key_norm", norms[1], key), _normed("value_norm", norms[2], value)
     if rope is not None:
         flags = cache_checks.valid(valid, key.shape[:-2])
         key = _same_shape("rope", key, rope(key, _real_before(key, flags)))
     capacity = 1 if key.shape[-3] == 0 else key.shape[-3]
     defaults = dict(dtype=dtype, sharding=storage.storage_sharding(key), capacity=capacity)
-    cache = create_cache(key.shape, defaults, options)
+    cache = create_cache(key.shape, value.shape[-1], defaults, options)
     return cache.append(key.astype(dtype), value.astype(dtype), valid=valid)
 
 
@@ -152,7 +154,7 @@ def prepare(
     call: LayerCall,
     cache: KVCache | None,
     *,
-    norms: tuple[Transform | None, Transform | None],
+    norms: Norms,
     rope: Rope | None,
     dtype: jnp.dtype,
 ) -> Heads:
@@ -182,7 +184,8 @@ def prepare(
         query = _same_shape("rope", query, rope(query, _positions(query, call, start)))
     if call.memory is not None:
         return (query.astype(dtype),)
-    key, value = _normed("key_norm", norms[1], projected[1]), projected[2]
+    key = _normed("key_norm", norms[1], projected[1])
+    value = _normed("value_norm", norms[2], projected[2])
     if rope is not None:
         positions = _positions(key, call, None if cache is None else cache.num_tokens)
         key = _same_shape("rope", key, rope(key, positions))
@@ -194,8 +197,11 @@ def options_of(
 ) -> Options:
     """Adds what the layer's constructor has set to a call's options. `rng` turns dropout on."""
     slopes = value_of(layer.alibi_slopes)
+    # The masks are joined first, so that a step adds `causal()` only if neither of them names it.
+    own, mask = constant_mask.thawed(layer.mask), checks.mask(call.options.mask)
     return dataclasses.replace(
         call.options,
+        mask=mask if own is None else addressing.both(own, mask),
         implementation=layer.implementation,
         precision=layer.precision,
         scale=value_of(layer.scale),
@@ -217,24 +223,24 @@ def run(
     hooks: heads.WeightHooks,
 ) -> tuple[jax.Array, KVCache | None]:
     """The output `[..., T, N, D]`, and the cache, if there is one, with this step added."""
-    query, valid, mask = prepared[0], call.valid, checks.mask(options.mask)
+    query, valid, mask = prepared[0], call.valid, options.mask
     if call.memory is not None:
         query = cache_checks.step("query", query, call.memory.key)
-        masked, run = dataclasses.replace(options, mask=mask), _sowing(hooks, call.memory).run
+        run = _sowing(hooks, call.memory).run
         output = view.attend_to_projected(
-            call.memory, query, masked, valid, run=run, in_order=hooks.any
+            call.memory, query, options, valid, run=run, in_order=hooks.any
         )
-        return checks.nan_where_additive(output, options.mask), None
+        return checks.nan_where_additive(output, call.options.mask), None
 
     _, key, value = prepared
     if cache is None:
-        masked, failed = dataclasses.replace(options, mask=mask), None
+        masked, failed = options, None
         if valid is not None:
             mask, failed = addressing.both(masks.padding(valid.real), mask), valid.failed
             sequences = Sequences(valid.real, valid.real, in_line=options.query_offset is None)
             masked = dataclasses.replace(options, mask=mask, sequences=sequences)
         output = cache_checks.nan_where_failed(hooks.run(query, Stored(key, value), masked), failed)
-        return checks.nan_where_additive(output, options.mask), None
+        return checks.nan_where_additive(output, call.options.mask), None
 
     given, length = None if valid is None else valid.given, query.shape[-3]
     source = appended = cache.append(key, value, valid=given)
@@ -255,7 +261,7 @@ def run(
         in_order=hooks.any,
         just_appended=True,
     )
-    return checks.nan_where_additive(output, options.mask), appended
+    return checks.nan_where_additive(output, call.options.mask), appended
 
 
 def _sowing(hooks: heads.WeightHooks, cache: KVCache) -> heads.WeightHooks:
@@ -266,7 +272,10 @@ def _sowing(hooks: heads.WeightHooks, cache: KVCache) -> heads.WeightHooks:
 
 
 def create_cache(
-    key_shape: tuple[int, ...], defaults: Mapping[str, Any], options: Mapping[str, Any]
+    key_shape: tuple[int, ...],
+    value_dim: int,
+    defaults: Mapping[str, Any],
+    options: Mapping[str, Any],
 ) -> KVCache:
     """A cache for keys `[..., max_length, K, D]`. By default a rolling one is just its window."""
     _require_known("A layer's cache", options, CacheOptions)
@@ -274,7 +283,7 @@ def create_cache(
     if options.get("window") is not None:
         length = cache_checks.size("window", options["window"])
     given = {name: x for name, x in options.items() if x is not None}
-    settings = {"capacity": length, **defaults, **given}
+    settings = {"capacity": length, "value_head_dim": value_dim, **defaults, **given}
     return KVCache.create(batch, num_kv_heads=num_kv_heads, head_dim=head_dim, **settings)
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, TypedDict, Unpack
 
 import jax
@@ -14,7 +14,7 @@ from maskattn._api.options import Implementation
 from maskattn._base import checks as _checks
 from maskattn._cache import storage
 from maskattn._cache.kv_cache import KVCache
-from maskattn._layers import attention_fn, checks, core, heads
+from maskattn._layers import attention_fn, checks, constant_mask, core, heads
 from maskattn._problem.scores import Scores, as_scores
 
 _CACHE = ("cache", "kv")
@@ -34,8 +34,11 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
             as in `KVCache.create`. The capacity defaults to `window`, or else to the length of
             the input to `init`; the dtype to the compute dtype.
         score: as in `dot_product_attention`. Pass one that has parameters to the call.
+        use_bias: as in `maskattn.MultiHeadAttention`, as are `mask`, `value_norm` and
+            `value_head_dim`.
     """
 
+    use_bias: bool | Collection[str] = True  # type: ignore[assignment]
     num_kv_heads: int | None = None
     implementation: Implementation = None
     scale: ArrayLike | None = None
@@ -48,16 +51,26 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
     cache_options: Mapping[str, object] | None = None
     # By keyword only, so that `parent` and `name` keep their released places.
     score: Scores = dataclasses.field(default=None, kw_only=True)
+    mask: masks.Mask | ArrayLike | None = dataclasses.field(default=None, kw_only=True)
+    value_norm: core.Transform | None = dataclasses.field(default=None, kw_only=True)
+    value_head_dim: int | None = dataclasses.field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         attention_fn.refuse_foreign(self.attention_fn, nn.dot_product_attention)
-        checks.hooks(self.normalize_qk, self.query_norm, self.key_norm, self.rope)
-        checks.features(num_heads=self.num_heads, out_features=self.out_features)
+        hooks = dict(value_norm=self.value_norm, rope=self.rope)
+        checks.hooks(self.normalize_qk, self.query_norm, self.key_norm, **hooks)
+        checks.features(
+            num_heads=self.num_heads,
+            out_features=self.out_features,
+            value_head_dim=self.value_head_dim,
+        )
         checks.dtypes(dtype=self.dtype, param_dtype=self.param_dtype)
         checks.dropout_rate(self.dropout_rate)
         as_scores(self.score)
         _checks.switch("use_sinks", self.use_sinks)
         # A Linen module is often a static argument, and so has to hash.
+        self.use_bias = checks.use_bias(self.use_bias)
+        self.mask = constant_mask.frozen(self.mask)
         self.scale = checks.constant("scale", self.scale, ())
         self.alibi_slopes = checks.constant("alibi_slopes", self.alibi_slopes, (self.num_heads,))
         if self.cache_options is not None:
@@ -97,7 +110,8 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
         call, inputs = core.check_call(locals(), decode, has_cache=cache is not None)
         features = inputs[0].shape[-1]
         head_dim = checks.head_dim(self.qkv_features or features, self.num_heads, self.num_kv_heads)
-        checks.memory_heads(call.memory, self.num_kv_heads or self.num_heads, head_dim)
+        kv_heads, value_dim = self.num_kv_heads or self.num_heads, self.value_head_dim or head_dim
+        checks.memory_heads(call.memory, kv_heads, head_dim, value_dim)
         projected = self._project(dict(zip(("query", "key", "value"), inputs)), head_dim)
         dtype, norms = core.compute_dtype(self.dtype, projected, call.memory), self._norms()
         prepared = core.prepare(projected, call, cache, norms=norms, rope=self.rope, dtype=dtype)
@@ -112,7 +126,7 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
         output, cache = core.run(prepared, call, cache, options, self._hooks(sow_weights))
         if decode:
             # As in Flax, the call that finds no cache makes an empty one, and attends without it.
-            self.put_variable(*_CACHE, self._new_cache(prepared[1]) if cache is None else cache)
+            self.put_variable(*_CACHE, self._new_cache(*prepared[1:]) if cache is None else cache)
         return self._dense(
             features=self.out_features or features,
             axis=(-2, -1),
@@ -149,7 +163,7 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
             projected,
             valid,
             dict(options, dtype=dtype),
-            norm=self._norms()[1],
+            norms=self._norms(),
             rope=self.rope,
             dtype=core.compute_dtype(self.dtype, projected),
         )
@@ -157,9 +171,10 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
     # The helpers are `nowrap` so that they stay out of name stacks and `capture_intermediates`.
 
     @nn.nowrap
-    def _dense(self, **arguments: Any) -> nn.DenseGeneral:
+    def _dense(self, name: str, **arguments: Any) -> nn.DenseGeneral:
         return nn.DenseGeneral(
-            use_bias=self.use_bias,
+            name=name,
+            use_bias=checks.has_bias(self.use_bias, name),
             dtype=self.dtype,
             param_dtype=self.param_dtype,
             precision=self.precision,
@@ -177,21 +192,21 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
             dot_general=self.qkv_dot_general,
             dot_general_cls=self.qkv_dot_general_cls,
         )
-        return tuple(
-            dense(features=(self.num_heads if name == "query" else kv_heads, head_dim), name=name)(
-                x
-            )
-            for name, x in inputs.items()
+        features = dict(
+            query=(self.num_heads, head_dim),
+            key=(kv_heads, head_dim),
+            value=(kv_heads, self.value_head_dim or head_dim),
         )
+        return tuple(dense(name, features=features[name])(x) for name, x in inputs.items())
 
     @nn.nowrap
-    def _norms(self) -> tuple[core.Transform | None, core.Transform | None]:
+    def _norms(self) -> core.Norms:
         if not self.normalize_qk:
-            return self.query_norm, self.key_norm
+            return self.query_norm, self.key_norm, self.value_norm
         norm = functools.partial(
             nn.LayerNorm, use_bias=False, dtype=self.dtype, param_dtype=self.param_dtype
         )
-        return norm(name="query_ln"), norm(name="key_ln")
+        return norm(name="query_ln"), norm(name="key_ln"), self.value_norm
 
     @nn.nowrap
     def _hooks(self, sow_weights: bool) -> heads.WeightHooks:
@@ -213,9 +228,9 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
         return cache
 
     @nn.nowrap
-    def _new_cache(self, key: jax.Array) -> KVCache:
+    def _new_cache(self, key: jax.Array, value: jax.Array) -> KVCache:
         defaults = dict(dtype=key.dtype, sharding=storage.storage_sharding(key))
-        return core.create_cache(key.shape, defaults, self.cache_options or {})
+        return core.create_cache(key.shape, value.shape[-1], defaults, self.cache_options or {})
 
 
 class MultiHeadAttention(MultiHeadDotProductAttention):

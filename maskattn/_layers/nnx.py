@@ -1,7 +1,7 @@
 """The NNX layer."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypedDict, Unpack
 
 import jax
@@ -16,9 +16,8 @@ from maskattn._api.options import Implementation
 from maskattn._base import checks as _checks
 from maskattn._base import compat
 from maskattn._cache import checks as cache_checks
-from maskattn._cache import storage
 from maskattn._cache.kv_cache import KVCache
-from maskattn._layers import attention_fn, checks, core, heads
+from maskattn._layers import attention_fn, checks, constant_mask, core, heads, rotary
 from maskattn._problem.scores import Scores, as_scores
 
 
@@ -35,7 +34,6 @@ class _FlaxKeywords(TypedDict, total=False):
     out_kernel_init: Initializer | None
     bias_init: Initializer
     out_bias_init: Initializer | None
-    use_bias: bool
     attention_fn: Callable[..., jax.Array]
     decode: bool | None
     normalize_qk: bool
@@ -66,11 +64,17 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             unless given as an `nnx.Variable`; an `nnx.Param` is trained.
         score: as in `dot_product_attention`. Its arrays join the layer's state, and one that is an
             `nnx.Param` is trained.
+        mask: intersects with each call's, in training and decoding alike. It is a constant too,
+            unless given as an `nnx.Variable`, as for a window that differs between stacked layers.
+        use_bias: True, False, or the projections that have a bias, from "query", "key", "value"
+            and "out".
+        value_head_dim: the values' head size, if it is not that of the queries and keys.
         use_sinks: adds the parameter `sinks`, one logit a head, initially 0.
         query_norm: a module applied to the queries `[..., T, N, D]`, such as `nnx.RMSNorm(D)`.
         key_norm: the same for the keys.
+        value_norm: the same for the values.
         rope: `rope(x, positions)`, applied to queries and keys `[..., T, heads, D]` after the
-            norms, with `positions [..., T]`. An `nnx.RoPE` also works.
+            norms, with `positions [..., T]`. See `maskattn.rotary`. An `nnx.RoPE` also works.
         **flax_arguments: every keyword of `nnx.MultiHeadAttention`, but for a custom
             `attention_fn`.
 
@@ -78,7 +82,11 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         cache: after `init_cache`, an `nnx.Cache` whose value is a `KVCache`.
     """
 
-    score: Scores = None  # For a layer that was pickled without one.
+    # For a layer that was pickled without these.
+    score: Scores = None
+    mask: Any = None
+    value_norm: core.Transform | None = None
+    value_head_dim: int | None = None
 
     def __init__(
         self,
@@ -95,41 +103,65 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         softcap: float | None = None,
         alibi_slopes: ArrayLike | Sequence[float] | nnx.Variable | None = None,
         score: Scores = None,
+        mask: masks.Mask | ArrayLike | nnx.Variable | None = None,
+        use_bias: bool | Collection[str] = True,
+        value_head_dim: int | None = None,
         use_sinks: bool = False,
         query_norm: core.Transform | None = None,
         key_norm: core.Transform | None = None,
+        value_norm: core.Transform | None = None,
         rope: core.Rope | None = None,
         **flax_arguments: Unpack[_FlaxKeywords],
     ) -> None:
         if not isinstance(rngs, nnx.Rngs):
             raise TypeError(f"rngs must be an nnx.Rngs, but got {type(rngs).__name__}.")
         checks.features(
-            in_features=in_features, out_features=out_features, in_kv_features=in_kv_features
+            in_features=in_features,
+            out_features=out_features,
+            in_kv_features=in_kv_features,
+            value_head_dim=value_head_dim,
         )
         checks.dtypes(
             dtype=flax_arguments.get("dtype"), param_dtype=flax_arguments.get("param_dtype")
         )
         features = in_features if qkv_features is None else qkv_features
         checks.head_dim(features, num_heads, num_kv_heads)
-        checks.hooks(flax_arguments.get("normalize_qk", False), query_norm, key_norm, rope)
+        normalize_qk = flax_arguments.get("normalize_qk", False)
+        checks.hooks(normalize_qk, query_norm, key_norm, value_norm=value_norm, rope=rope)
+        use_bias = checks.use_bias(use_bias)
         plain = nnx.dot_product_attention
         attention_fn.refuse_foreign(flax_arguments.get("attention_fn", plain), plain)
         checks.dropout_rate(flax_arguments.get("dropout_rate", 0.0))
         sizes = (num_heads, in_features, qkv_features, out_features, num_kv_heads, in_kv_features)
-        super().__init__(*sizes, rngs=rngs, **flax_arguments)
+        super().__init__(*sizes, rngs=rngs, use_bias=bool(use_bias), **flax_arguments)
         # Reading one of these should fail, not find a cache that never fills.
         del self.cached_key, self.cached_value, self.cache_index
+        self.value_head_dim = value_head_dim
+        if self._value_dim != self.head_dim:
+            # Flax's layer has one head size, so V and the output come from a second one.
+            sizes = (num_heads, in_features, num_heads * self._value_dim, *sizes[3:])
+            other = nnx.MultiHeadAttention(
+                *sizes, rngs=rngs, use_bias=bool(use_bias), **flax_arguments
+            )
+            self.value, self.out = other.value, other.out
+        self.use_bias = use_bias  # type: ignore[assignment]
+        for name in checks.PROJECTIONS:
+            if not checks.has_bias(use_bias, name):
+                projection = getattr(self, name)
+                projection.use_bias, projection.bias = False, nnx.data(None)
 
         self.implementation = implementation
         self.scale: Any = _setting("scale", scale, ())
         self.softcap = softcap
         self.alibi_slopes: Any = _setting("alibi_slopes", alibi_slopes, (num_heads,))
         self.score = nnx.data(score) if as_scores(score) else None
+        self.mask = _mask_setting(mask)
         use_sinks = _checks.switch("use_sinks", use_sinks)
         sinks = nnx.Param(jnp.zeros(num_heads, self.param_dtype)) if use_sinks else None
         self.sinks = nnx.data(sinks)
         self.query_norm = query_norm
         self.key_norm = key_norm
+        self.value_norm = value_norm
         self.rope = rope
         self.cache: nnx.Cache[KVCache] | None = nnx.data(None)
         self._cache_dtype_is_provisional = False
@@ -165,7 +197,8 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             decode: appends any number of tokens to the cache, and attends over it.
             sow_weights: stores the dense weights, and so uses the reference implementation.
             is_causal: hides later tokens, whatever `mask` and `causal_step` say.
-            input_positions: `[..., T]`, for `rope`. By default they count real tokens.
+            input_positions: `[..., T]`, for `rope`. By default they count real tokens. Several a
+                token, `[..., T, A]`, are handed to `rope` as they come.
             bias: added to the scores; broadcasts to `[..., N, T, S]`.
             score: as in `dot_product_attention`, after any that the layer was made with.
             valid: `[..., T]`, True or 1 for real tokens. Each sequence's result is that of
@@ -176,7 +209,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         """
         decode = not isinstance(inputs_k, KVCache) and _flag("decode", decode, self.decode)
         call, inputs = core.check_call(locals(), decode, has_cache=decode)
-        checks.memory_heads(call.memory, self.num_kv_heads, self.head_dim)
+        checks.memory_heads(call.memory, self.num_kv_heads, self.head_dim, self._value_dim)
         projected = self._project(dict(zip(("query", "key", "value"), inputs)), qkv_sharding)
         dtype = core.compute_dtype(self.dtype, projected, call.memory)
         cache = self._read_cache(dtype) if decode else None
@@ -214,7 +247,8 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             **options: `key_scale`, `value_scale` and `sharding`, as in `KVCache.create`.
 
         Returns:
-            The keys, after `key_norm` and `rope`, and the values. Token `s` has slot `s`.
+            The keys, after `key_norm` and `rope`, and the values, after `value_norm`. Token `s`
+            has slot `s`.
         """
         inputs = core.check_kv(inputs_k, inputs_v, valid)
         projected = self._project(dict(zip(("key", "value"), inputs)), qkv_sharding)
@@ -222,7 +256,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             projected,
             valid,
             dict(options, dtype=dtype),
-            norm=self._norms()[1],
+            norms=self._norms(),
             rope=self._rope(),
             dtype=core.compute_dtype(self.dtype, projected),
         )
@@ -235,6 +269,9 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
     ) -> None:
         """Makes an empty cache, which decoding needs first.
 
+        Layers that `nnx.vmap` has stacked get a cache each, stacked on the same leading axes as
+        their parameters. The arguments describe one layer's.
+
         Args:
             input_shape: `[..., max_length, features]`.
             dtype: the layer's compute dtype by default; or `jnp.float8_e4m3fn` or `jnp.int8`.
@@ -246,7 +283,9 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             raise ValueError(f"input_shape must be [..., max_length, features], but got {shape}.")
         key_shape = shape[:-1] + (self.num_kv_heads, self.head_dim)
         defaults = dict(dtype=self.param_dtype if self.dtype is None else self.dtype)
-        cache = core.create_cache(key_shape, defaults, dict(options, dtype=dtype))
+        cache = core.create_cache(key_shape, self._value_dim, defaults, dict(options, dtype=dtype))
+        if stack := self._stack_shape():
+            cache = jax.tree.map(lambda x: jax.lax.broadcast(x, stack), cache)
         self._cache_dtype_is_provisional = dtype is None and self.dtype is None
         can_widen = cache.key.dtype != jax.dtypes.canonicalize_dtype(jnp.float64)
         is_open = self._cache_dtype_is_provisional and can_widen
@@ -279,12 +318,29 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             self.init_cache(batch + (max_length, self.in_features))
             return
         cache = core.checked_cache(self.cache.get_value())
-        if batch != cache.lengths.shape or (cache.window is None and max_length != cache.capacity):
+        held = cache.lengths.shape[len(self._stack_shape()) :]
+        if batch != held or (cache.window is None and max_length != cache.capacity):
             raise ValueError(
                 f"batch_size={batch_size} and max_length={max_length} would not be used: the layer"
-                f" has a cache of batch shape {cache.lengths.shape} and capacity {cache.capacity}."
+                f" has a cache of batch shape {held} and capacity {cache.capacity}."
                 " Call init_cache for a new one, or leave them out."
             )
+
+    @property
+    def _value_dim(self) -> int:
+        return self.value_head_dim or self.head_dim
+
+    def _stack_shape(self) -> tuple[int, ...]:
+        """The leading axes that `nnx.vmap` or `nnx.scan` has added to the parameters."""
+        own = self.in_kv_features, self.num_kv_heads, self.head_dim
+        shape = self.key.kernel.shape if isinstance(self.key, nnx.LinearGeneral) else own
+        if len(shape) > len(own) and shape[-3:] != own:
+            raise ValueError(
+                "init_cache needs layers that are stacked on leading axes, but key/kernel has"
+                f" shape {shape}, where one layer's is {own}. Call it inside the nnx.vmap that"
+                " stacks them."
+            )
+        return shape[:-3]
 
     def _project(
         self, inputs: Mapping[str, jax.Array], sharding: NamedSharding | PartitionSpec | None
@@ -298,13 +354,13 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
                 )
         return tuple(getattr(self, name)(x, out_sharding=sharding) for name, x in inputs.items())
 
-    def _norms(self) -> tuple[core.Transform | None, core.Transform | None]:
+    def _norms(self) -> core.Norms:
         if self.normalize_qk:
-            return self.query_ln, self.key_ln
-        return self.query_norm, self.key_norm
+            return self.query_ln, self.key_ln, self.value_norm
+        return self.query_norm, self.key_norm, self.value_norm
 
     def _rope(self) -> core.Rope | None:
-        return _adapt_flax_rope(self.rope) if isinstance(self.rope, nnx.RoPE) else self.rope
+        return rotary.adapt_nnx_rope(self.rope) if isinstance(self.rope, nnx.RoPE) else self.rope
 
     def _read_cache(self, dtype: jnp.dtype) -> KVCache:
         if self.cache is None:
@@ -360,19 +416,20 @@ def _setting(name: str, value: object, shape: tuple[int, ...]) -> Any:
     return value
 
 
+def _mask_setting(given: object) -> Any:
+    """As `_setting`, for the constructor's mask."""
+    mask = constant_mask.frozen(given)
+    if isinstance(given, nnx.Variable):
+        return given
+    if isinstance(mask, masks.Mask):
+        raise TypeError(
+            "mask is a constant of the layer, but holds a traced value. Pass it to the call, or"
+            " pass nnx.Variable(mask) to keep it in the layer's state."
+        )
+    return mask
+
+
 def _flag(name: str, in_call: bool | None, in_layer: bool | None) -> bool:
     if in_call is None and in_layer is None:
         raise ValueError(f"{name} must be True or False, in the constructor or the call; got None.")
     return _checks.switch(name, in_layer if in_call is None else in_call)
-
-
-def _adapt_flax_rope(rope: Callable[..., jax.Array]) -> core.Rope:
-    """`nnx.RoPE` takes the tokens on the second last axis, and one sequence's positions."""
-
-    def rotate(x: jax.Array, positions: jax.Array) -> jax.Array:
-        mapped = jax.vmap(lambda x, positions: rope(x, positions), in_axes=(1, None), out_axes=1)
-        for _ in range(positions.ndim - 1):
-            mapped = jax.vmap(mapped)
-        return mapped(x, storage.shard_like(positions, x))
-
-    return rotate

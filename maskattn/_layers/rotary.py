@@ -9,6 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from maskattn._base import checks
+from maskattn._cache import storage
 
 
 def rotary(
@@ -84,3 +85,20 @@ class Rotary:
         rotated = jnp.stack([real * cos - imag * sin, imag * cos + real * sin], axis)
         rotated = rotated.reshape(head.shape).astype(x.dtype)
         return jnp.concatenate([rotated, x[..., 2 * pairs :]], -1)
+
+
+def adapt_nnx_rope(rope: Callable[..., jax.Array]) -> Callable[[jax.Array, jax.Array], jax.Array]:
+    """`nnx.RoPE` takes the tokens on the second last axis, and one sequence's positions."""
+
+    def rotate(x: jax.Array, positions: jax.Array) -> jax.Array:
+        if positions.shape != x.shape[:-2]:
+            raise ValueError(
+                f"nnx.RoPE takes one position a token, {x.shape[:-2]}, but input_positions has"
+                f" shape {positions.shape}. For several axes, pass your own function as rope=."
+            )
+        mapped = jax.vmap(lambda x, positions: rope(x, positions), in_axes=(1, None), out_axes=1)
+        for _ in range(positions.ndim - 1):
+            mapped = jax.vmap(mapped)
+        return mapped(x, storage.shard_like(positions, x))
+
+    return rotate
