@@ -33,6 +33,7 @@ from maskattn.pallas.kinds import Kind
 _LONGEST, _LARGEST_TILE = 768, 256
 FEW_MULTIPROCESSORS = 4
 _KEY_HEADS = 2
+_FEWEST_FEATURES = 8
 _QUANTISED_SCALE = 2.0**-5
 
 
@@ -71,6 +72,9 @@ def find_trial(card: Card, sketch: Sketch) -> Trial | None:
 
 def _candidates(card: Card, sketch: Sketch) -> Iterator[tuple[Sketch, Pallas]]:
     """The longest come first, since a pass also vouches for longer calls than the caller's."""
+    # A row of very few features cannot average its rounding errors, and is padded to the same size.
+    sizes = [n + _FEWEST_FEATURES * (n < _FEWEST_FEATURES) for n in sketch.head_sizes]
+    sketch = sketch._replace(head_sizes=(sizes[0], sizes[1]))
     main = next(kind for kind in sketch.kinds if kind.name != "preprocess")
     queries, keys = (_LONGEST - -n % _LARGEST_TILE for n in (sketch.queries, sketch.keys))
     if sketch.page_size:

@@ -271,6 +271,15 @@ class FirstUseTest(parameterized.TestCase):
         *_, outcome = sketched.check(Card.interpreted("sm90"), sketch)
         self.assertEqual(outcome.verdict, "ok", outcome)
 
+    @pytest.mark.long
+    def test_rounding_does_not_fail_head_size_1(self):
+        attend = lambda x: maskattn.dot_product_attention(x, x, x, is_causal=True).sum()
+        _, backward = _sketches_of(
+            "sm90", jax.grad(attend), [jnp.zeros((1, 128, 1, 1), "bfloat16")]
+        )
+        *_, outcome = sketched.check(Card.interpreted("sm90"), backward)
+        self.assertEqual(outcome.verdict, "ok", outcome)
+
     @parameterized.product(arch=("sm80", *_ONE_OF_EACH_FAMILY, "sm120"), name=tuple(_CALLS))
     @pytest.mark.slow
     def test_many_calls(self, arch, name):
