@@ -159,6 +159,7 @@ class KVCache:
         Raises:
             ValueError: the step cannot be stored, and that is known here rather than traced.
         """
+        quantised.require_scale(self.key, self.key_scale)
         key = checks.step("key", key, self.key)
         value = checks.step("value", value, self.value, length=key.shape[-3])
         length = key.shape[-3]

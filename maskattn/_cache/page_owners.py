@@ -10,7 +10,7 @@ lengths, so XLA runs them once for all layers of a step.
 """
 
 import functools
-import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +26,9 @@ from maskattn._sharding import explicit
 
 MOST_ENTRY_PAIRS = 2**21  # Over the rows of a page table.
 MOST_TOKENS = 2560  # Of a step. That is a prefill chunk of 2,048 beside 512 decoding sequences.
+
+# An entry's page and index, and another's. They broadcast to `[..., entries, others]`.
+type _Pairs = tuple[jax.Array, jax.Array, jax.Array, jax.Array]
 
 
 def read_twice(
@@ -65,19 +68,29 @@ def _read_twice(
     failed: jax.Array,
     missing: jax.Array,
 ) -> jax.Array:
-    page = table
-    entry = storage.shard_like(lax.broadcasted_iota(jnp.int32, page.shape, page.ndim - 1), page)
-    if _at_most(math.prod(page.shape) * page.shape[-1], MOST_ENTRY_PAIRS):
-        other_page, earlier = page[..., None, :], entry[..., None, :]
-    else:  # Live entries are consecutive, so once sorted, two that name one page are neighbours.
-        page, entry = lax.sort((page, entry), num_keys=2, is_stable=False)
-        other_page, earlier = (jnp.roll(x, 1, -1)[..., None] for x in (page, entry))
-    page, entry = page[..., None], entry[..., None]
-    # The earlier entry's live rows run to the end of the page, and the later one's from its start.
-    first_row = jnp.maximum(start[..., None, None] - earlier * page_size, 0)
-    end_row = jnp.minimum(stop[..., None, None] - entry * page_size, page_size)
-    twice = (page == other_page) & (earlier < entry) & (first_row < end_row)
-    return storage.or_any(failed, twice | missing[..., None])
+    def check(candidates: Callable[[jax.Array, jax.Array], _Pairs]) -> jax.Array:
+        entry = lax.broadcasted_iota(jnp.int32, table.shape, table.ndim - 1)
+        page, entry, other_page, earlier = candidates(table, storage.shard_like(entry, table))
+        # The earlier entry's live rows run to the page's end, and the later one's from its start.
+        first_row = jnp.maximum(start[..., None, None] - earlier * page_size, 0)
+        end_row = jnp.minimum(stop[..., None, None] - entry * page_size, page_size)
+        twice = (page == other_page) & (earlier < entry) & (first_row < end_row)
+        return storage.or_any(failed, twice | missing[..., None])
+
+    if not _at_most(table.size * table.shape[-1], MOST_ENTRY_PAIRS):
+        return check(_neighbours)
+    # A CPU has no launch to save.
+    return lax.platform_dependent(cpu=lambda: check(_neighbours), default=lambda: check(_all_pairs))
+
+
+def _all_pairs(page: jax.Array, entry: jax.Array) -> _Pairs:
+    return page[..., None], entry[..., None], page[..., None, :], entry[..., None, :]
+
+
+def _neighbours(page: jax.Array, entry: jax.Array) -> _Pairs:
+    """Live entries are consecutive, so once sorted, two that name one page are neighbours."""
+    page, entry = (x[..., None] for x in lax.sort((page, entry), num_keys=2, is_stable=False))
+    return page, entry, jnp.roll(page, 1, -2), jnp.roll(entry, 1, -2)
 
 
 def written_twice(

@@ -61,6 +61,14 @@ def checked_scale(
     return jnp.array(jnp.broadcast_to(array, shape), jnp.float32, copy=True)
 
 
+def require_scale(stored: jax.Array, scale: jax.Array | None) -> None:
+    if stored.dtype in QUANTISED and scale is None:
+        raise ValueError(
+            f"The cache holds {stored.dtype} but has no key_scale, as when Orbax casts a stored"
+            " cache to a target of another dtype. Restore it with the dtype that it was stored in."
+        )
+
+
 def unusable(
     key: jax.Array, key_scale: jax.Array | None, value_scale: jax.Array | None
 ) -> jax.Array | None:

@@ -101,6 +101,7 @@ def _attend(
         live &= masks.padding(query=sequences.real_queries)
     mask = addressing.both(addressing.ByIndex(live), options.mask)
     options = dataclasses.replace(options, mask=mask, sequences=sequences)
+    quantised.require_scale(cache.key, cache.key_scale)
     unusable = quantised.unusable(cache.key, cache.key_scale, cache.value_scale)
     failures = [cache.overflowed, unusable, *failures]
     if in_order:  # Then `run` may make the weights itself.

@@ -33,9 +33,9 @@ def traced(pages, *arrays, **options):
 
 
 @contextlib.contextmanager
-def as_in_a_large_batch():
+def patched(**changes):
     jitted = page_owners._read_twice, page_owners._written_twice
-    with mock.patch.multiple(page_owners, MOST_ENTRY_PAIRS=0, MOST_TOKENS=0):
+    with mock.patch.multiple(page_owners, **changes):
         try:
             [f.clear_cache() for f in jitted]
             yield
@@ -56,8 +56,9 @@ class OwnersTest(parameterized.TestCase):
             np.testing.assert_array_equal(output.ravel(), [np.nan, np.nan, 3])
             np.testing.assert_array_equal(lengths, [-1, -1, 2])
             np.testing.assert_array_equal(written[0], pages[0])
+            v = np.float32(values)[..., None, None]
             with self.assertRaisesRegex(ValueError, r"one slot, in the sequences \[0\], \[1\]\."):
-                step(*arguments, values, **layout)
+                append_to_pages(pages, *arguments, v, v, **layout)
 
     @parameterized.parameters(0, 16)
     def test_a_page_comes_twice_in_one_sequence(self, before):
@@ -169,13 +170,15 @@ class RandomTablesTest(parameterized.TestCase):
         self.assertLen(seen, 3)
 
     @parameterized.parameters(False, True)
-    def test_by_pairs(self, is_ragged):
-        self.check(is_ragged)
+    @pytest.mark.long
+    def test_by_pairs_as_in_a_small_batch_on_a_gpu(self, is_ragged):
+        with patched(_neighbours=page_owners._all_pairs):
+            self.check(is_ragged)
 
     @parameterized.parameters(False, True)
     @pytest.mark.long
-    def test_by_sorting_and_counting(self, is_ragged):
-        with as_in_a_large_batch():
+    def test_by_sorting_and_counting_as_in_a_large_batch(self, is_ragged):
+        with patched(MOST_ENTRY_PAIRS=0, MOST_TOKENS=0):
             self.check(is_ragged)
 
 
