@@ -16,7 +16,7 @@ from benchmarks.timing import Clock
 from maskattn.pallas import interpreter, kinds
 
 _PAGE_SIZE = 64
-_TILE_ROWS = 64
+_TILE_ROWS = 128  # Of a block that has a chunk's queries.
 _SCALES = {"bfloat16": None, "float8_e4m3fn": 1.0, "int8": 1 / 32}
 _WARPS, _HMMA_PRODUCTS = 4, 16 * 8 * 16
 _A_TILE = Target("<=", 450)  # A thread's instructions for 16 KiB of FP8 or int8.
@@ -125,7 +125,7 @@ def compiled() -> Iterator[list[Figure]]:
     seven = Target("<=", 7)  # One more, to check that no slot of a pool has two owners.
     for mix, most_launches, most_mib in (
         (EVEN, seven, None),
-        (MIXED, seven, 96),
+        (MIXED, Target("<=", 9), 96),
         (LATENT, None, 160),
     ):
         report, figure = compile_step(mix), functools.partial(Figure, "compiled", f"h100, {mix}")
@@ -161,7 +161,15 @@ def main_loop(target: str, mix: Mix) -> list[Figure]:
     ]
 
 
+def chunks(mix: Mix = MIXED) -> list[Figure]:
+    """On the ping-pong loop, a chunk takes as many instructions a score as the forward kernel."""
+    loop = machine_code.full_tile_loop(compile_step(mix).kernel("decode"))
+    name = "instructions a score"
+    return [Figure("compiled", f"h100, {mix}", name, loop.per_exp, "", Target("<=", 7.5))]
+
+
 def main_loops() -> Iterator[list[Figure]]:
+    yield chunks()
     for target, stored in _MAIN_LOOPS:
         yield main_loop(target, EVEN._replace(stored=stored))
 

@@ -12,8 +12,10 @@ import jax.numpy as jnp
 from maskattn._base.records import axes_of, record, static
 from maskattn._problem.coordinates import Runs
 from maskattn._problem.problem import Problem
+from maskattn._problem.sources import Paged
 
 _ROWS = 64  # Of the decoding kernel's tile, which holds a token's queries of one key head each.
+_FEWEST_PAIRED = 4  # Full tiles. A smaller step gains nothing from pairing them.
 
 
 @record
@@ -55,7 +57,10 @@ class QueryTiles:
         tiled = self.take(whole)
         rows = Runs((self._places()[1][:, None, None, None],), self.size)
         at = dataclasses.replace(tiled.coordinates, queries=(rows,))
-        return dataclasses.replace(tiled, coordinates=at)
+        source = tiled.source
+        if isinstance(source, Paged) and self._has_room_for_chunks:
+            source = dataclasses.replace(source, partner=self._partners()[:, None, None, None])
+        return dataclasses.replace(tiled, coordinates=at, source=source)
 
     def rows(self, sequence: jax.Array, is_real: jax.Array) -> jax.Array:
         """Where each row of the step lies among the rows of all tiles, given its sequence."""
@@ -63,6 +68,19 @@ class QueryTiles:
         own = jnp.arange(self.tokens, dtype=jnp.int32) - start
         found = (sequence + start // self.size) * self.size + own
         return jnp.where(is_real, found, (self.count - 1) * self.size)
+
+    @property
+    def _has_room_for_chunks(self) -> bool:
+        """Whether prefill can be a good part of the step: a full tile for every two sequences."""
+        return self.tokens // self.size >= max(len(self.starts) // 2, _FEWEST_PAIRED)
+
+    def _partners(self) -> jax.Array:
+        """`Paged.partner`. Each sequence's tiles pair up from its first."""
+        sequence, first = self._places()
+        start, stop = self.starts[sequence], self.starts[sequence + 1]
+        is_second = (first - start) // self.size % 2 == 1
+        is_paired = jnp.where(is_second, first, first + self.size) < stop
+        return jnp.where(is_paired, 1 - 2 * is_second.astype(jnp.int32), 0)
 
     def _places(self) -> tuple[jax.Array, jax.Array]:
         """Each tile's sequence and first row."""

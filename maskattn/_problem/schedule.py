@@ -36,7 +36,7 @@ class RowSchedule(NamedTuple):
     column: Callable[[Index], Index]  # The tile that a step visits.
 
 
-def _of_hull(hull: Hull, tile: int) -> RowSchedule:
+def of_hull(hull: Hull, tile: int) -> RowSchedule:
     """A range is visited in a cycle from the end of its full tiles, so both edges come first."""
     down = lambda column: jnp.asarray(divide(column, tile)[0])
     first, full_stop = down(hull.any_start), down(hull.all_stop)
@@ -128,7 +128,7 @@ def of_row(
         return RowSchedule(0, grid.shape[-3 - axis], lambda step: step)
     first = row * grid[axis]
     hull = tile.read(pattern).hull(tile.coordinates, first, first + grid[axis] - 1, tile.key_major)
-    return _of_hull(hull.joined(), grid[-3 - axis])
+    return of_hull(hull.joined(), grid[-3 - axis])
 
 
 def leaves_nothing_out(pattern: Pattern | None, at: Coordinates) -> bool:

@@ -156,7 +156,14 @@ class _Pages(Source):
 
 @record
 class Paged(_Pages):
+    """In a ragged step, two neighbouring batch entries may be consecutive queries of one sequence.
+
+    `partner` is then an operand that is 1 for the first of such a pair, -1 for the second, and
+    otherwise 0. It changes no result: a kernel can use it to load their K and V once.
+    """
+
     value: jax.Array = array("--n-")
+    partner: jax.Array | None = None
 
 
 @record

@@ -23,12 +23,17 @@ class CompiledTest(parameterized.TestCase):
         self.assertLessEqual(one, 7)
         self.assertLessEqual(two - one, 4)  # Two writes, the decoding kernel and the combine.
 
-    @parameterized.parameters((serving.MIXED, 96), (serving.LATENT, 160))
+    @parameterized.parameters((serving.MIXED, 96, 1), (serving.LATENT, 160, 2))
     @pytest.mark.long
-    def test_scratch_is_small_and_nothing_spills(self, mix, mib):
+    def test_scratch_is_small_and_nothing_spills(self, mix, mib, kernels):
         report = serving.compile_step(mix)
         self.assertLessEqual(report.memory.temp_bytes, mib * 2**20)
-        self.assertEqual([kernel.spill_bytes for kernel in report.kernels], [0, 0])
+        self.assertEqual([kernel.spill_bytes for kernel in report.kernels], [0] * kernels)
+
+    @pytest.mark.long
+    def test_a_chunk_runs_the_forward_kernels_loop_even_with_splits(self):
+        mix = serving.MIXED._replace(lengths=(2048,) + (32768,) * 7, counts=(2048,) + (1,) * 7)
+        self.assertTrue(all(figure.met for figure in serving.chunks(mix)))
 
     @parameterized.parameters(("h100", "float8_e4m3fn"), ("h100", "int8"), ("l4", "bfloat16"))
     @pytest.mark.long

@@ -26,6 +26,7 @@ from maskattn._problem.patterns import All, Flags, Holes
 from maskattn._problem.problem import Problem
 from maskattn._problem.ranges import Range
 from maskattn._problem.schedule import RowSchedule
+from maskattn._problem.sources import Source
 from maskattn.pallas.kernels import forward
 from maskattn.pallas.kernels.combine import Combine, Combined, Parts
 from maskattn.pallas.kernels.forward import Forward, Rows
@@ -101,6 +102,7 @@ class Decode(Forward):
     budget: Budget = dataclasses.field(default=Budget(1), compare=False)
 
     name = "decode"
+    consumers_share_rows = True  # Each then has some of the output's features.
 
     def __call__(self, problem: Problem) -> problems.Results:
         packed, batch, queries = pack(problem), problem.batch, problem.queries
@@ -138,7 +140,8 @@ class Decode(Forward):
         budget, scratch, grid = self.budget, self.scratch(), problem.grid(*self.tiles[:2])
         operands = _without_table(Operands.of(self.gpu, problem, grid, key_major=False))
         query = problem.query.swapaxes(-2, -3)[..., None, :]
-        before = budget.running_sum(problem.batch, functools.partial(_tiles, operands))
+        tiles = functools.partial(self.tiles_of, operands, problem.source)
+        before = budget.running_sum(problem.batch, tiles)
         by_head = HeadMajor(Tensor.of(self.gpu, query, scratch.query.buffer))
         inputs = Inputs(by_head, *self.stored(problem), operands, before)  # type: ignore[arg-type]
 
@@ -166,8 +169,18 @@ class Decode(Forward):
         )
 
     def inside(self, scheduler: SplitScheduler, inputs: Inputs) -> SplitScheduler:  # type: ignore[override]
-        tiles = functools.partial(_tiles, inputs.operands)
+        tiles = functools.partial(self.tiles_of, inputs.operands, inputs.addresses)
         return scheduler._replace(tiles=tiles, before=inputs.before)
+
+    def tiles_of(self, operands: Operands, source: Source, batch: tuple[Index, ...]) -> Index:
+        """How many tiles an entry's first head visits; with holes, how many its tokens fill."""
+        row = operands.coordinates.grid.shape[0] - 1
+        tile = operands.first_tile((*batch, 0), row)
+        if (holes := _holes(operands)) is None:
+            return operands.row_schedule(tile, row).total
+        first, stop = _span(operands, tile)
+        filled = jnp.maximum(tile.read(holes.shown), 0) + tile.shape[1] - 1
+        return jnp.minimum(stop - first, divide(filled, tile.shape[1])[0])
 
     def steps(self, operands: Operands, tile: RegisterTile, row: Index, item: Split) -> RowSchedule:  # type: ignore[override]
         if _holes(operands) is None:
@@ -186,16 +199,16 @@ class Decode(Forward):
         results: Parts | Combined,
         item: Split,
     ) -> None:
-        """Consumers share the rows, and each has some of the features."""
         (*batch, head), first = item.owner, rows.tile.start[0]
         sinks = operands.sinks if isinstance(results, Combined) else None
         output = self.finish(rows, softmax, accumulator, operands, sinks)
-        staging = maybe(lambda x: x[0], self._staging(rows.scratch))
-        feature = rows.consumer * output.shape[1]
+        staging = maybe(lambda x: x[rows.consumer], self._staging(rows.scratch))
+        share = rows.consumer if self.consumers_share_rows else 0
+        feature = share * output.shape[1]
         results.output.store((item.slot, head, first), 0, output, staging, feature)
         at = *item.owner, span(first, ROWS)
 
-        @pl.when(rows.consumer == 0)
+        @pl.when(share == 0)
         def _() -> None:
             if isinstance(results, Combined):
                 compat.store_scattered(results.lse.at[at], softmax.lse())
@@ -231,14 +244,3 @@ def _span(operands: Operands, tile: RegisterTile) -> tuple[jax.Array, jax.Array]
     start, stop = tile.read(operands.pattern.parts[0]).seen_span(tile.coordinates)  # type: ignore[union-attr]
     first, last = (divide(x, tile.shape[1])[0] for x in (start, stop + tile.shape[1] - 1))
     return jnp.int32(first), jnp.where(start < stop, last, first)
-
-
-def _tiles(operands: Operands, batch: tuple[Index, ...]) -> Index:
-    """How many tiles an entry's first head visits, or with holes how many its tokens would fill."""
-    row = operands.coordinates.grid.shape[0] - 1
-    tile = operands.first_tile((*batch, 0), row)
-    if (holes := _holes(operands)) is None:
-        return operands.row_schedule(tile, row).total
-    first, stop = _span(operands, tile)
-    filled = jnp.maximum(tile.read(holes.shown), 0) + tile.shape[1] - 1
-    return jnp.minimum(stop - first, divide(filled, tile.shape[1])[0])

@@ -32,6 +32,7 @@ from maskattn.pallas.parts.pipeline import Pipe, Stages, Stream, Work
 from maskattn.pallas.parts.registers import Operand, Ref, RegisterTile, span, zeros
 from maskattn.pallas.parts.scheduler import Scheduler, WorkItem
 from maskattn.pallas.parts.shared_memory import TILING_ROWS, Buffer, Shared
+from maskattn.pallas.parts.zeroing import Live
 
 
 @record
@@ -164,14 +165,8 @@ class Forward(Kernel[Inputs, Results, Scratch]):
         row = operands.coordinates.grid.shape[0] - 1 - item.row  # Late queries see the most.
         block = operands.first_tile(item.owner, row, self.layout)
         steps = self.steps(operands, block, row, item)
-        place, source = lambda step: (steps.column(step), head), inputs.addresses
-        group, live = inputs.query.shape[-2] // inputs.key.shape[-2], operands.live_keys(block)
         query = stream(scratch.query, inputs.query, (*batch,), lambda _: (row, head))
-        key = stream(scratch.key, inputs.key, (*batch,), place, group=group, source=source)
-        value = stream(
-            scratch.value, inputs.value, (*batch,), place, group=group, source=source, live=live
-        )
-        value = dataclasses.replace(value, lag=self.value_lag)
+        key, value = self.key_streams(inputs, scratch, item.owner, steps, operands.live_keys(block))
         by_pair = pairs.streams(
             scratch.pairs, operands.pairs, lambda n: (item.owner, row, steps.column(n))
         )
@@ -183,12 +178,33 @@ class Forward(Kernel[Inputs, Results, Scratch]):
             rows = Rows(
                 tile, steps, pattern, scoring, own, key, value, by_pair, pipe, scratch, consumer
             )
-            softmax = Softmax.start(zeros(tile.shape[:1], tile.layout), scoring.fastest_base())
-            nothing = zeros((tile.shape[0], self.shapes.value_features), tile.layout)
-            done = self.main_loop(rows, softmax, nothing)
-            self._epilogue(rows, *done, operands, results, item)
+            self._epilogue(rows, *self.accumulate(rows), operands, results, item)
 
         return Work([query], [key, value, *by_pair], steps.total, consume)
+
+    def key_streams(
+        self,
+        inputs: Inputs,
+        scratch: Scratch,
+        owner: tuple[Index, ...],
+        steps: RowSchedule,
+        live: Live | None,
+    ) -> tuple[Stream, Stream]:
+        """Of K and V. The values of keys that are not `live` are zeroed."""
+        batch, place = owner[:-1], lambda step: (steps.column(step), owner[-1])
+        group, source = inputs.query.shape[-2] // inputs.key.shape[-2], inputs.addresses
+        key = stream(scratch.key, inputs.key, batch, place, group=group, source=source)
+        value = stream(
+            scratch.value, inputs.value, batch, place, group=group, source=source, live=live
+        )
+        return key, dataclasses.replace(value, lag=self.value_lag)
+
+    def accumulate(self, rows: Rows) -> tuple[Softmax, jax.Array]:
+        """`main_loop`, from the state before any key."""
+        tile = rows.tile
+        softmax = Softmax.start(zeros(tile.shape[:1], tile.layout), rows.scoring.fastest_base())
+        nothing = zeros((tile.shape[0], self.shapes.value_features), tile.layout)
+        return self.main_loop(rows, softmax, nothing)
 
     def steps(
         self, operands: Operands, tile: RegisterTile, row: Index, item: WorkItem

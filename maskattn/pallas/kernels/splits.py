@@ -43,6 +43,7 @@ class Split(NamedTuple):
     slot: Index
     part: Index = 0
     parts: Index = 1
+    slots_to_next: Index = 1  # From `slot` to that of the same part of the next entry.
 
     def of(self, steps: RowSchedule) -> RowSchedule:
         if isinstance(self.parts, int):
@@ -100,7 +101,8 @@ class Budget(NamedTuple):
 class SplitScheduler(NamedTuple):
     """A block for each slot, key head and row of tiles. Those that read the same keys are adjacent.
 
-    `tiles` and `before` are for use inside the kernel.
+    `tiles`, `before` and `has_work`, which can leave an entry's blocks idle, are for use inside the
+    kernel.
     """
 
     budget: Budget
@@ -108,6 +110,7 @@ class SplitScheduler(NamedTuple):
     rows: int
     tiles: Tiles | None = None
     before: Ref = None
+    has_work: Callable[[tuple[Index, ...]], bool | jax.Array] = lambda _: True
     resident: None = None
 
     @property
@@ -121,14 +124,15 @@ class SplitScheduler(NamedTuple):
     def for_each[T](self, body: Callable[[Split, Index, T], T], carry: T) -> None:
         shape = self.budget.slots, self.owners[-1], self.rows
         slot, head, row = unravel(lax.axis_index(BLOCK_AXIS), shape)
-        entry, part, parts = (slot, 0, 1) if self.budget.most == 1 else self._find(jnp.int32(slot))
+        entry, *place = (slot,) if self.budget.most == 1 else self._find(jnp.int32(slot))
+        item = Split((*unravel(entry, self.owners[:-1]), head), row, slot, *place)
 
-        @pl.when(part < parts)
+        @pl.when((item.part < item.parts) & self.has_work(item.owner[:-1]))
         def _() -> None:
-            body(Split((*unravel(entry, self.owners[:-1]), head), row, slot, part, parts), 0, carry)
+            body(item, 0, carry)
 
-    def _find(self, slot: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """The entry that `slot` falls to, its place among that entry's, and the entry's splits."""
+    def _find(self, slot: jax.Array) -> tuple[jax.Array, ...]:
+        """The entry that `slot` falls to, and then the last three fields of its `Split`."""
         assert self.tiles is not None
         budget, zero, entries = self.budget, jnp.int32(0), jnp.int32(self.budget.entries)
         count = functools.partial(budget.counted, self.owners[:-1], self.tiles)
@@ -161,4 +165,5 @@ class SplitScheduler(NamedTuple):
             entry = lax.fori_loop(zero, bits, bisect, zero)
             before, after = self.before[entry], self.before[entry + 1]
         parts = jnp.clip(lax.div(after - before, chunk), 1, budget.most)
-        return entry, slot - first(entry, before), parts
+        start = first(entry, before)
+        return entry, slot - start, parts, first(entry + 1, after) - start
