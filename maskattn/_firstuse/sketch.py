@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from maskattn._base.records import OPERAND, axes_of
 from maskattn._problem.problem import Problem
+from maskattn._problem.sources import Paged
 from maskattn._problem.terms import Bias
 from maskattn.pallas.kinds import Kind
 
@@ -38,6 +39,7 @@ class Sketch(NamedTuple):
     features: tuple[str, ...] = ()  # As in `Kind`.
     backward: bool = False
     kinds: tuple[Kind, ...] = ()  # The kernels that the pass launches.
+    chunk_tile: int | None = None  # The tokens of a query tile, in a ragged step that pairs them.
 
     @staticmethod
     def of(problem: Problem, kinds: tuple[Kind, ...]) -> Sketch:
@@ -63,6 +65,7 @@ class Sketch(NamedTuple):
             tuple(sorted({feature for kind in kinds for feature in kind.features})),
             kinds[-1].is_backward,
             kinds,
+            problem.queries if isinstance(source, Paged) and source.partner is not None else None,
         )
 
     def __str__(self) -> str:

@@ -3,6 +3,7 @@
 Nothing here knows how kernels are chosen. Candidates are traced until one launches what is wanted.
 """
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Iterator
@@ -23,6 +24,7 @@ from maskattn._firstuse.gate import Launching
 from maskattn._firstuse.record import NOT_RUN, Outcome
 from maskattn._firstuse.sketch import Sketch
 from maskattn._problem.frame import Frame, Reads
+from maskattn._problem.query_tiles import QueryTiles
 from maskattn._problem.spans import Spans
 from maskattn._processes import jobs
 from maskattn._selfcheck import judging
@@ -56,7 +58,7 @@ def find_trial(card: Card, sketch: Sketch) -> Trial | None:
     best, most = None, -1
     for variant, config in _candidates(card, sketch):
         try:
-            trial = Trial.of(case(variant), config)
+            trial = Trial.of(case(variant, 1 if variant.chunk_tile else 2), config)
         except ValueError:  # The kernels refuse these tiles at these lengths.
             continue
         launched = {kind.without_features(): kind.features for kind in trial.kinds}
@@ -86,8 +88,13 @@ def _candidates(card: Card, sketch: Sketch) -> Iterator[tuple[Sketch, Pallas]]:
     ]
     if main.name == "forward" or sketch.backward:
         shapes.insert(0, (queries, keys, min(sketch.group, 2)))
-    for shape in dict.fromkeys(shapes):
-        variant = sketch._replace(queries=shape[0], keys=shape[1], group=shape[2])
+    variants = [
+        sketch._replace(queries=shape[0], keys=shape[1], group=shape[2], chunk_tile=None)
+        for shape in dict.fromkeys(shapes)
+    ]
+    if sketch.chunk_tile:  # A ragged step of one chunk: two pairs of tiles, and a lone one.
+        variants.append(sketch._replace(queries=5 * sketch.chunk_tile, keys=keys))
+    for variant in variants:
         yield from ((variant, config) for config in _configs(card, sketch, main))
 
 
@@ -143,7 +150,11 @@ def _case(sketch: Sketch, entries: int) -> Case:
             return_residual=True,
             **_scoring(sketch, data["fixed"] | learned),
         )
-        return attention.attend(q, source, options)
+        if sketch.chunk_tile is None:
+            return attention.attend(q, source, options)
+        tiles = QueryTiles(jnp.array([0, sketch.queries]), sketch.queries, sketch.chunk_tile)
+        by_tile = attention.attend(q, dataclasses.replace(source, query_tiles=tiles), options)
+        return [x.reshape(1, -1, *x.shape[2:])[:, : sketch.queries] for x in by_tile]
 
     def run(implementation: Any, data: Any, q: Any, k: Any, v: Any, cotangent: Any) -> Outputs:
         call = functools.partial(attend, implementation, data)
@@ -161,9 +172,9 @@ def _case(sketch: Sketch, entries: int) -> Case:
 
 
 def _mask(sketch: Sketch, entries: int, rng: np.random.Generator) -> masks.Mask | None:
-    """A part for each kind of leaf. The first sequence keeps all its tokens, and the others not."""
+    """A part for each kind of leaf. Of several sequences, only the first keeps all its tokens."""
     has, queries, keys = sketch.features.__contains__, sketch.queries, sketch.keys
-    shares = np.r_[1, rng.uniform(0.3, 0.8, entries - 1)]
+    shares = np.r_[1 if entries > 1 else 0.9, rng.uniform(0.3, 0.8, entries - 1)]
     real_queries, real_keys = (np.ceil(shares * n).astype(np.int32) for n in (queries, keys))
     parts = [masks.causal()] if has("Range") else []
     if has("Range") and has("zeroing"):

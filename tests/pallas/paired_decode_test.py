@@ -1,6 +1,7 @@
 """A ragged step with long chunks on sm90, whose query tiles share a block in pairs."""
 
 import functools
+import os
 from unittest import mock
 
 import jax
@@ -11,7 +12,10 @@ from absl.testing import absltest, parameterized
 
 from benchmarks import offline, skipping
 from maskattn import Pallas
+from maskattn._firstuse import gate
+from maskattn._firstuse.card import Card
 from maskattn._problem.query_tiles import QueryTiles
+from maskattn._selfcheck import sketched
 from maskattn.pallas import interpreter, kinds
 from tests.kernel_variants import SM90
 from tests.serving_steps import Step
@@ -54,6 +58,23 @@ class PairingTest(parameterized.TestCase):
     @pytest.mark.long
     def test_who_gets_it(self, step, config, name):
         self.assertEqual(kernel_class(step, config), name)
+
+
+class FirstUseTest(parameterized.TestCase):
+    @parameterized.parameters("features", "unsplit")
+    @pytest.mark.long
+    def test_the_check_runs_this_kernel(self, name):
+        step = STEPS[name]
+        arguments = step.build()[0]
+        with (
+            mock.patch.dict(os.environ, MASKATTN_INTERPRET="sm90"),
+            mock.patch.object(gate, "passes", return_value=True) as asked,
+        ):
+            jax.eval_shape(functools.partial(step.attend, None), arguments)
+        sketch = asked.call_args.args[1]
+        self.assertIn("PairedDecode", sketch.kinds[0].layout)
+        *_, outcome = sketched.check(Card.interpreted("sm90"), sketch)
+        self.assertEqual(outcome.verdict, "ok", outcome)
 
 
 class ValueTest(parameterized.TestCase):
