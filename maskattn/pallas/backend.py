@@ -25,6 +25,7 @@ from maskattn.pallas.kernels.dkv import KeyGradients
 from maskattn.pallas.kernels.dq import QueryGradients
 from maskattn.pallas.kernels.family import Family
 from maskattn.pallas.kernels.forward import Forward
+from maskattn.pallas.kernels.wgmma import paired
 from maskattn.pallas.parts import launch, pairs, split
 from maskattn.pallas.parts.global_memory import Tensor
 from maskattn.pallas.parts.registers import ROWS
@@ -186,6 +187,8 @@ class Kernels:
                 return plain
             # One tile of keys needs one stage, which leaves SMEM for more resident blocks.
             return dataclasses.replace(plain, tiles=plain.tiles._replace(stages=1))
+        if self.forward_tiles is None:
+            decoding = paired.in_place_of(decoding, problem)
         return narrow_decode.in_place_of(decoding, rows, keeps_tiles=bool(self.forward_tiles))
 
     def _backward_kernels(
