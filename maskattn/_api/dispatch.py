@@ -151,6 +151,12 @@ def interpreted_arch() -> str | None:
     return arch
 
 
+def is_reproducible(implementation: object) -> bool:
+    """Whether the caller, or XLA's flags, ask for the kernels' reproducible mode."""
+    is_asked = isinstance(implementation, Pallas) and implementation.reproducible
+    return is_asked or bool(_DETERMINISTIC_FLAG.search(os.environ.get("XLA_FLAGS", "")))
+
+
 def _wants_full_float32(precision: lax.PrecisionLike) -> bool:
     """Whether `precision`, or else JAX's default, asks for more than three bfloat16 products."""
     x = jax.ShapeDtypeStruct((1, 1), jnp.float32)
@@ -185,9 +191,8 @@ def _kernels(config: Pallas, call: Call) -> Kernels:
         gpu.require_runs_on(present)
     if isinstance(config, OnPartOfCard):
         gpu = dataclasses.replace(gpu, multiprocessors=config.multiprocessors)
-    is_flagged = bool(_DETERMINISTIC_FLAG.search(os.environ.get("XLA_FLAGS", "")))
     tiles = config.forward_tiles, config.backward_tiles
-    kernels = Kernels(gpu, config.reproducible or is_flagged, *tiles, config.persistent)
+    kernels = Kernels(gpu, is_reproducible(config), *tiles, config.persistent)
     problem = symbolic.piece(call.unmasked)
     if checks.is_symbolic(*(shape := problem.source.key.shape)):
         raise UnsupportedError(

@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from maskattn import masks
-from maskattn._api import attention
+from maskattn._api import attention, dispatch
 from maskattn._api.options import Attended, Implementation, Options, Stored
 from maskattn._base import checks as _checks
 from maskattn._base.arrays import Index, cdiv
@@ -170,7 +170,8 @@ def _attend_ragged(
         nothing = dataclasses.replace(nothing, sinks=options.sinks, implementation="reference")
         return jax.tree.map(lambda x: x[0], attention.attend(query[None], stored, nothing))
     group = cdiv(query.shape[-2], np.shape(stored.key)[-2])
-    tiles = QueryTiles.of(step.starts, step.tokens, max(group, 1))
+    is_invariant = dispatch.is_reproducible(options.implementation)
+    tiles = QueryTiles.of(step.starts, step.tokens, max(group, 1), is_batch_invariant=is_invariant)
     options = _masked(options, masks.lengths(query=step.starts[1:]))
     results = attention.attend(query[None], dataclasses.replace(stored, query_tiles=tiles), options)
     sequence, is_real = step.owners()

@@ -23,6 +23,7 @@ class QueryTiles:
     """Sequence `b` has the tiles from `b + starts[b] // size`, which needs no running sum.
 
     That leaves some tiles past the end of their sequence, and always the last. A mask empties them.
+    With a `size` of 1, each row is simply its own tile, and nothing is gathered.
     """
 
     starts: jax.Array  # `[B + 1]`, in order.
@@ -30,12 +31,17 @@ class QueryTiles:
     size: int = static()
 
     @staticmethod
-    def of(starts: jax.Array, tokens: int, group: int) -> "QueryTiles":
-        return QueryTiles(starts, tokens, max(_ROWS // group, 1))
+    def of(starts: jax.Array, tokens: int, group: int, *, is_batch_invariant: bool) -> "QueryTiles":
+        """A step with at most a row a sequence is for decoding, and gets a tile for each token.
+
+        That spares it the padding, unless a sequence's bits may not depend on the step's shape.
+        """
+        is_decoding = tokens < len(starts) and not is_batch_invariant
+        return QueryTiles(starts, tokens, 1 if is_decoding else max(_ROWS // group, 1))
 
     @property
     def count(self) -> int:
-        return len(self.starts) + self.tokens // self.size
+        return self.tokens if self.size == 1 else len(self.starts) + self.tokens // self.size
 
     def take[T](self, tree: T) -> T:
         """The tiles' parts of a tree of operands."""
@@ -46,6 +52,8 @@ class QueryTiles:
             axis = axes.find("t") + 1
             if not axis or (x.shape[axis] == 1 and axes != "tn-"):
                 return x if len(x) == 1 else x.at[sequence].get(mode="promise_in_bounds")
+            if self.size == 1 and len(x) == 1:
+                return x.swapaxes(0, axis)
             at = 0 if len(x) == 1 else sequence[:, None], rows
             return jnp.moveaxis(
                 jnp.moveaxis(x, axis, 1).at[at].get(mode="promise_in_bounds"), 1, axis
@@ -64,15 +72,17 @@ class QueryTiles:
 
     def rows(self, sequence: jax.Array, is_real: jax.Array) -> jax.Array:
         """Where each row of the step lies among the rows of all tiles, given its sequence."""
-        start = self.starts[sequence]
-        own = jnp.arange(self.tokens, dtype=jnp.int32) - start
-        found = (sequence + start // self.size) * self.size + own
+        row, start = jnp.arange(self.tokens, dtype=jnp.int32), self.starts[sequence]
+        if self.size == 1:
+            return row
+        found = (sequence + start // self.size) * self.size + row - start
         return jnp.where(is_real, found, (self.count - 1) * self.size)
 
     @property
     def _has_room_for_chunks(self) -> bool:
         """Whether prefill can be a good part of the step: a full tile for every two sequences."""
-        return self.tokens // self.size >= max(len(self.starts) // 2, _FEWEST_PAIRED)
+        fewest = max(len(self.starts) // 2, _FEWEST_PAIRED)
+        return self.size > 1 and self.tokens // self.size >= fewest
 
     def _partners(self) -> jax.Array:
         """`Paged.partner`. Each sequence's tiles pair up from its first."""
@@ -84,7 +94,9 @@ class QueryTiles:
 
     def _places(self) -> tuple[jax.Array, jax.Array]:
         """Each tile's sequence and first row."""
-        firsts = jnp.arange(len(self.starts) - 1, dtype=jnp.int32) + self.starts[:-1] // self.size
+        firsts = self.starts[:-1] // self.size
+        if self.size > 1:
+            firsts += jnp.arange(len(firsts), dtype=jnp.int32)
         tile = jnp.arange(self.count, dtype=jnp.int32)
         sequence = (firsts[1:] <= tile[:, None]).sum(-1, dtype=jnp.int32)
         own = tile - firsts[sequence]  # Negative ahead of the first sequence.

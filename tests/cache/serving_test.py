@@ -18,6 +18,9 @@ from tests.serving_steps import Step
 VARIANTS = dict(sm90=SM90, tma=MMA_TMA, cp_async=MMA_CP_ASYNC)
 MIXED = Step()
 FEATURES = Step(heads=(6, 2), spare=(23, 1), features=True)
+BY_TOKEN = FEATURES.but(
+    lengths=(300, 9, 45, 0, 37, 9, 1), counts=(1, 0, 3, 0, 1, 0, 0), spare=(1, 1)
+)
 DEEPSEEK = Step((200, 0, 70), None, heads=(128, 1), head_size=576, latent=512, page_size=64)
 RAGGED_LATENT = Step(heads=(16, 1), head_size=96, latent=64, features=True)
 
@@ -34,7 +37,7 @@ def check_compiles(variant, step):
 
 
 class ValueTest(parameterized.TestCase):
-    @parameterized.parameters(("xla", FEATURES), ("xla", RAGGED_LATENT))
+    @parameterized.parameters(("xla", FEATURES), ("xla", RAGGED_LATENT), ("xla", BY_TOKEN))
     def test_equals_a_padded_batch(self, implementation, step):
         step.check(implementation)
 
@@ -48,7 +51,11 @@ class ValueTest(parameterized.TestCase):
         MIXED.check(SM90.implementation())
 
     @parameterized.parameters(
-        ("sm90", DEEPSEEK), ("sm90", RAGGED_LATENT), ("tma", FEATURES), ("cp_async", MIXED)
+        ("sm90", DEEPSEEK),
+        ("sm90", RAGGED_LATENT),
+        ("tma", FEATURES),
+        ("cp_async", MIXED),
+        ("cp_async", BY_TOKEN),
     )
     @pytest.mark.gpu
     @pytest.mark.long
