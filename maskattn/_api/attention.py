@@ -4,13 +4,11 @@ from collections.abc import Callable
 from typing import Literal, Unpack, overload
 
 import jax
-import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from maskattn._api import call as calls
 from maskattn._api import dispatch
 from maskattn._api.options import Attended, Implementation, Keywords, Options, Stored
-from maskattn._backends import reference
 from maskattn._base import checks, compat
 from maskattn._math import softmax
 from maskattn._problem.masks import Mask
@@ -149,20 +147,6 @@ def returned(results: Results, options: Options) -> Attended:
     if not options.return_residual:
         return results.output
     return results.output, softmax.true_lse(results.lse).mT
-
-
-@compat.standard_settings()
-def attention_weights(
-    query: jax.Array, key: jax.Array, options: Options, einsum: reference.Einsum | None = None
-) -> jax.Array:
-    """The reference's dense weights `[..., N, T, S]`, after dropout, in the query's dtype."""
-
-    def run(_: Layout | None, query: jax.Array, stored: Stored, options: Options) -> jax.Array:
-        call = calls.check(query, stored, options)
-        found = reference.weigh(call.unmasked, call.allowed(), call.precision, einsum)
-        return jnp.asarray(found.weights, query.dtype)
-
-    return on_mesh(run, "nt-", query, Stored(key, key), options)
 
 
 def on_mesh[T](

@@ -12,10 +12,10 @@ from jax.lax import PrecisionLike
 
 from maskattn._api.options import Options, Stored
 from maskattn._backends import reference
-from maskattn._base import checks
+from maskattn._base import checks, faults
 from maskattn._base.records import maybe
 from maskattn._problem import mask_kinds, masks, sources, terms
-from maskattn._problem.coordinates import MAX_OFFSET
+from maskattn._problem.coordinates import MAX_OFFSET, Picked
 from maskattn._problem.frame import Frame
 from maskattn._problem.masks import Mask
 from maskattn._problem.problem import Problem, Results
@@ -63,8 +63,8 @@ class Call:
 
     def _with_faults(self) -> Problem:
         """Call it after the mask has been read, which is when its traced values are checked."""
-        faults = [*jax.tree.leaves(self.unmasked.failed), *map(self._tiled, self.frame.faults)]
-        failed = functools.reduce(jnp.logical_or, faults) if faults else None
+        found = [*jax.tree.leaves(self.unmasked.failed), *map(self._tiled, self.frame.faults)]
+        failed = functools.reduce(jnp.logical_or, found) if found else None
         return dataclasses.replace(self.unmasked, failed=failed)
 
 
@@ -84,18 +84,24 @@ def check(
     if options.sequences is not None:
         make_frame = functools.partial(SequenceFrame, sequences=options.sequences)
     frame = make_frame(tuple(batch_shape), heads, queries, source.length, options.query_offset)
+    coordinates = frame.coordinates()
+    if options.rows is not None:
+        frame = dataclasses.replace(frame, picked=options.rows)
+        q = jnp.take(q, options.rows, -3, mode="clip")
+        slots = frame.query_slots()
+        coordinates = dataclasses.replace(coordinates, queries=(Picked(slots),))
     if options.sequences is None or options.sequences.step is None:  # Or it is the cache's own.
         _check_offset(frame)
     dtype = jnp.dtype(jnp.float64 if q.dtype == jnp.float64 else jnp.float32)
     if quantised:
         source = _with_scales(source, stored, frame, dtype)
 
-    bias = maybe(lambda x: frame.per_pair("bias", check_bias(x)), options.bias)
+    bias = maybe(lambda x: frame.pick(frame.per_pair("bias", check_bias(x))), options.bias)
     mask = _joined_mask(options)
     scoring = _scoring(options, frame, bias, q.shape[-1], dtype)
     sinks = maybe(lambda x: _per_head("sinks", x, frame, dtype), options.sinks)
     failed = maybe(lambda x: frame.per_batch("failed", x), stored.failed)
-    problem = Problem(q, source, frame.coordinates(), scoring, None, sinks, failed)
+    problem = Problem(q, source, coordinates, scoring, None, sinks, failed)
     if (tiles := stored.query_tiles) is not None:
         problem = tiles.problem(problem)
     return Call(frame, mask, problem, _check_precision(options.precision), tiles)
@@ -225,10 +231,9 @@ def _per_head(name: str, given: object, frame: Frame, dtype: jnp.dtype) -> jax.A
 
 
 def _slopes(given: object, frame: Frame, dtype: jnp.dtype) -> jax.Array:
-    """An infinite slope would empty a row that lacks its own key, so a traced one becomes NaN."""
     slopes = _per_head("alibi_slopes", given, frame, dtype)
     if (values := checks.known(checks.array("alibi_slopes", given))) is None:
-        return _nan_out_of_range(slopes)
+        return _nan_out_of_range("alibi_slopes", slopes)
     if not np.isfinite(values.astype(dtype)).all():
         raise ValueError(f"alibi_slopes must be finite, got {values}")
     return slopes
@@ -242,11 +247,12 @@ def _factor(name: str, given: object, dtype: jnp.dtype) -> float:
     return x
 
 
-@jax.jit
-def _nan_out_of_range(scale: jax.Array) -> jax.Array:
-    """An infinite scale would give plausible numbers under a soft cap, or empty a row."""
-    in_range = jnp.abs(scale) <= 1 / float(jnp.finfo(scale.dtype).tiny)
-    return scale * jnp.where(in_range, 1, jnp.nan).astype(scale.dtype)
+def _nan_out_of_range(name: str, x: jax.Array) -> jax.Array:
+    """An infinite factor would give plausible numbers under a soft cap, or empty a row."""
+    limit = 1 / float(jnp.finfo(x.dtype).tiny)
+    message = lambda _, x: f"{name} must be finite, and at most {limit:.3g} in magnitude, got {x}"
+    bad = faults.refuse(~(jnp.abs(x) <= limit), message, x)
+    return x * jnp.where(bad, jnp.nan, 1).astype(x.dtype)
 
 
 def _scoring(
@@ -260,7 +266,7 @@ def _scoring(
         if scale.shape != () or not real:
             raise ValueError(f"scale must be a real scalar, got {scale.dtype}{list(scale.shape)}")
         fixed_scale = 1.0
-        steps.append(terms.Scale(frame.per_head(_nan_out_of_range(scale.astype(dtype)))))
+        steps.append(terms.Scale(frame.per_head(_nan_out_of_range("scale", scale.astype(dtype)))))
     elif scale is not None:
         fixed_scale = _factor("scale", scale, dtype)
     if options.softcap is not None:

@@ -2,7 +2,9 @@
 
 import dataclasses
 import enum
+import functools
 import math
+from collections.abc import Callable
 from typing import Any, Unpack
 
 import jax
@@ -16,7 +18,7 @@ from maskattn._api.options import Keywords, Options, Stored, require_known
 from maskattn._backends.xla import Xla
 from maskattn._base import checks, compat
 from maskattn._base.arrays import unravel
-from maskattn._problem import coverage, schedule
+from maskattn._problem import coverage, empty_rows, schedule
 from maskattn._problem.masks import Mask
 from maskattn._problem.problem import Problem
 from maskattn._problem.tile import ArrayTile
@@ -65,6 +67,12 @@ class Explanation:
     backward_family: str | None = None
     check: str | None = None
     backward_check: str | None = None
+    _count_rows: Callable[[], int] = dataclasses.field(kw_only=True)
+
+    @functools.cached_property
+    def fully_masked_rows(self) -> int:
+        """How many queries the mask shows no key, over all sequences and heads. They give 0."""
+        return self._count_rows()
 
     @property
     def empty_tiles(self) -> int:
@@ -124,7 +132,8 @@ class Explanation:
             f"tiles: {rows} x {columns} of {self.tile_shape[0]} queries x {self.tile_shape[1]} "
             f"keys, for a batch of {batch} and {heads} heads\n"
             f"{self.full_tiles} full, {self.partial_tiles} partial, {self.empty_tiles} empty"
-            f" ({skipped:.0%} skipped)"
+            f" ({skipped:.0%} skipped)\n"
+            f"fully masked rows: {self.fully_masked_rows}"
         )
 
     def _count(self, kind: TileKind) -> int:
@@ -166,10 +175,24 @@ def explain(
     found: list[Any] = []
     kernels: dict[str, str | None] = {}
 
+    given = [_type_of(x) for x in (query, key, value, bias)]  # The result must keep no array alive.
+
+    def checked() -> calls.Call:
+        q, k, v, added = map(_stand_in, given)
+        return calls.check(q, Stored(k, v), dataclasses.replace(options, bias=added))
+
+    @compat.standard_settings()
+    def count_rows() -> int:
+        if frame.keys == 0 or frame.batch * frame.queries == 0:
+            return frame.batch * frame.heads * frame.queries
+        counts = np.asarray(
+            jax.jit(lambda: empty_rows.count(checked().compile())).lower().compile()()
+        )
+        return int(counts.sum(dtype=np.int64)) * (frame.batch * frame.heads // len(counts))
+
     @compat.standard_settings()
     def kinds() -> jax.Array:
-        q, k, v, added = map(_stand_in, (query, key, value, bias))
-        call = calls.check(q, Stored(k, v), dataclasses.replace(options, bias=added))
+        call = checked()
         choice, problem = dispatch.select(call, options.implementation), call.compile()
         if choice.name == "pallas":
             choice = _describe_kernels(choice, call, problem, kernels)
@@ -189,7 +212,9 @@ def explain(
         tiles = np.broadcast_to(tiles, (*frame.batch_shape, heads, rows, columns))
     tiles = tiles.reshape(frame.batch if math.prod(batch) > 1 else 1, heads, rows, columns)
     tiles = np.broadcast_to(tiles, (frame.batch, frame.heads, rows, columns))
-    return Explanation(choice.name, choice.reason, tile_shape, tiles, **kernels)
+    return Explanation(
+        choice.name, choice.reason, tile_shape, tiles, **kernels, _count_rows=count_rows
+    )
 
 
 def _describe_kernels(
@@ -242,6 +267,10 @@ def tile_kinds(problem: Problem, *, key_major: bool = False) -> jax.Array:
     indices = jnp.arange(math.prod(owners) * rows, dtype=jnp.int32)
     kinds = jax.lax.map(of_row, indices, batch_size=max(1, _TILES_AT_ONCE // columns))
     return kinds.reshape(*owners, rows, columns)
+
+
+def _type_of(x: Any) -> Any:
+    return jax.ShapeDtypeStruct(x.shape, x.dtype) if isinstance(x, jax.Array | np.ndarray) else x
 
 
 def _stand_in(x: Any) -> ArrayLike:

@@ -42,6 +42,7 @@ class Options:
     precision: PrecisionLike = None
     score: Scores = None
     sequences: Sequences | None = None  # Not the caller's: a layer or a cache adds it.
+    rows: jax.Array | None = None  # For `attention_weights`: the only queries that are wanted.
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any]) -> Self:

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src import dispatch
+from jax._src import checkify, dispatch
 from jax.extend.backend import get_default_device
 from jax.extend.core import Primitive, primitives
 
@@ -82,6 +82,18 @@ def einsum_by(
 def lower_with_devices(primitive: Primitive) -> None:
     """Tells `jit` that the primitive may lower to a `custom_partitioning`, which needs them."""
     dispatch.prim_requires_devices_during_lowering.add(primitive)
+
+
+def under_checkify(primitive: Primitive, fn: Callable[..., Sequence[jax.Array]]) -> None:
+    """Makes `checkify` run `fn`, with any checks in it, in place of a primitive with one result."""
+
+    def rule(context: Any, error: Any, enabled: Any, *operands: Any, **params: Any) -> Any:
+        with standard_settings():
+            jaxpr = jax.make_jaxpr(functools.partial(fn, **params))(*operands)
+            error, (result,) = checkify.checkify_jaxpr(context, jaxpr, enabled, error, *operands)
+        return error, result
+
+    checkify.error_checks[primitive] = rule
 
 
 def parts_by_device(x: jax.ShapeDtypeStruct) -> np.ndarray:

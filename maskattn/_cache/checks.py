@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 
 from maskattn._api.call import QUANTISED
 from maskattn._base import checks as _checks
+from maskattn._base import faults
 from maskattn._cache import storage
 from maskattn._problem.coordinates import MAX_LENGTH
 
@@ -128,11 +129,10 @@ def valid(given: object, shape: tuple[int, ...]) -> Valid | None:
     if jnp.iscomplexobj(given):
         raise TypeError(f"valid must be boolean, or hold only 0 and 1, but got {given.dtype}.")
     real = jnp.broadcast_to(given != 0, shape)
-    if (values := _checks.known(given)) is None:
-        return Valid(given, real, (real & (given != 1)).any(-1))
-    if (odd := values[(values != 0) & (values != 1)]).size:
-        raise ValueError(f"valid must be boolean, or hold only 0 and 1, but holds {odd[0]}.")
-    return Valid(given, real, None)
+    values = given if (known := _checks.known(given)) is None else known
+    message = lambda _, x: f"valid must be boolean, or hold only 0 and 1, but holds {x}."
+    odd = faults.refuse((values != 0) & (values != 1), message, values)
+    return Valid(given, real, jnp.broadcast_to(odd.any(-1), shape[:-1]) if known is None else None)
 
 
 def nan_where_failed[T](results: T, *failures: jax.Array | None) -> T:

@@ -4,11 +4,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from maskattn._api import call as _call
 from maskattn._base import checks as _checks
+from maskattn._base import faults
 from maskattn._base.arrays import Index, Shape, cdiv
 from maskattn._base.checks import AnyArray
 from maskattn._base.records import maybe
@@ -110,8 +110,8 @@ def first_live(mask: object, local_window_size: Any, counts: AnyArray, added: In
 
 def unreadable(pool: jax.Array, table: AnyArray, start: jax.Array, stop: Any) -> jax.Array:
     """Which sequences lack a slot of its own for a token in `[start, stop)`. Raises if known."""
-    faults = _out_of_range(pool, table, start, stop, "lengths")
-    return page_owners.read_twice(pool.shape[1], table, start, stop, *faults)
+    found = _out_of_range(pool, table, start, stop, "lengths")
+    return page_owners.read_twice(pool.shape[1], table, start, stop, *found)
 
 
 def unwritable(
@@ -139,11 +139,13 @@ def _out_of_range(
     (count, page_size), width = pool.shape[:2], table.shape[-1]
     capacity = width * page_size
     beyond = jnp.asarray((stop < 0) | (stop > capacity))
-    if (at := checks.first_known(beyond)) is not None:
-        raise ValueError(
-            f"{name} must be from 0 to {capacity}, which is {width} pages of {page_size}, got "
-            f"{np.asarray(stop)[at]}"
-        )
+    beyond = faults.refuse(
+        beyond,
+        lambda _, x: (
+            f"{name} must be from 0 to {capacity}, which is {width} pages of {page_size}, got {x}"
+        ),
+        stop,
+    )
     first = (jnp.clip(start, 0, capacity - 1) // page_size)[..., None]
     entry = storage.arange(width, table.ndim)
     # A span that is `beyond` the table counts as one whose pages are all out of range.
@@ -156,25 +158,21 @@ def _out_of_range(
         table = jnp.take_along_axis(table, entry, -1, mode="clip")
     used = (first <= entry) & (entry < end[..., None])
     wrong = used & (jnp.asarray(table).astype(jnp.uint32) >= pages[..., None])
-    if (at := checks.first_known(wrong)) is not None:
-        where = [*at[:-1], int(np.broadcast_to(entry, wrong.shape)[at])]
-        raise ValueError(
-            f"page_table{where} is in use, so it must be a page from 0 to {count - 1}, got "
-            f"{np.asarray(table)[at]}"
-        )
-    return beyond, wrong
+    message = lambda at, entry, page: (
+        f"page_table[{''.join(f'{n}, ' for n in at[:-1])}{entry}] is in use, so it must be a page "
+        f"from 0 to {count - 1}, got {page}"
+    )
+    return beyond, faults.refuse(wrong, message, entry, table)
 
 
 def too_short(counts: AnyArray, added: Index, says: str) -> jax.Array:
     """Which sequences have fewer tokens than their own step. Raises if that is known."""
-    short = jnp.asarray(added > counts)
-    if (index := checks.first_known(short)) is not None:
-        raise ValueError(
-            f"lengths must include the step's real tokens, but sequence {list(index)} has length "
-            f"{np.asarray(counts)[index]} and {says} {np.asarray(added)[index]}. Pass the "
-            "lengths that append_to_pages returned, or causal_step=False for other queries"
-        )
-    return short
+    message = lambda index, count, added: (
+        f"lengths must include the step's real tokens, but sequence {index} has length {count} "
+        f"and {says} {added}. Pass the lengths that append_to_pages returned, or "
+        "causal_step=False for other queries"
+    )
+    return faults.refuse(jnp.asarray(added > counts), message, counts, added)
 
 
 def or_refused(

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import linen
 from jax.typing import ArrayLike, DTypeLike
 
@@ -81,6 +82,14 @@ def flax_attention_fn(
         options = dataclasses.replace(options, dropout_rate=0.0, dropout_rng=None)
     hooks = heads.WeightHooks(sower(module), qk_attn_weights_einsum, attn_weights_value_einsum)
     return checks.nan_where_additive(hooks.run(q, Stored(k, v), options), mask)
+
+
+def hooks_for(module: object, sow_weights: Any, *einsums: Any) -> heads.WeightHooks:
+    """For a layer's `sow_weights`, which is a flag or the query rows to sow."""
+    if np.ndim(_checks.array("sow_weights", False if sow_weights is None else sow_weights)):
+        return heads.WeightHooks(sower(module), *einsums, rows=sow_weights)  # type: ignore[misc]
+    is_on = sow_weights is not None and _checks.switch("sow_weights", sow_weights)
+    return heads.WeightHooks(sower(module if is_on else None), *einsums)
 
 
 def sower(module: object) -> Callable[[jax.Array], object] | None:

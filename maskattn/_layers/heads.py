@@ -1,13 +1,16 @@
 """Attention over projected heads: by the chosen implementation, or through the dense weights."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from maskattn._api import attention
 from maskattn._api.options import Attended, Options, Stored
+from maskattn._api.weights import weigh
 from maskattn._base import checks as _checks
 from maskattn._cache import quantised
 
@@ -19,6 +22,9 @@ class WeightHooks:
     sow: Callable[[jax.Array], object] | None = None  # It is given the weights, before dropout.
     qk_einsum: Callable[..., jax.Array] | None = None  # In place of `jnp.einsum`, for the scores.
     value_einsum: Callable[..., jax.Array] | None = None  # The same for weights times values.
+    rows: ArrayLike | None = (
+        None  # The only queries to sow, which leaves the output to the kernels.
+    )
 
     def __post_init__(self) -> None:
         if (self.qk_einsum is None) != (self.value_einsum is None):
@@ -35,6 +41,13 @@ class WeightHooks:
         """`attention.attend`, or its dense equivalent if there is a hook."""
         if not self.any:
             return attention.attend(query, stored, options)
+        key = quantised.dequantise(jnp.asarray(stored.key), stored.key_scale, query.dtype)
+        weights = functools.partial(weigh, query, Stored(key, key), einsum=self.qk_einsum)
+        undropped = dataclasses.replace(options, dropout_rate=0.0)
+        if self.sow is not None and self.rows is not None:
+            self.sow(weights(undropped, self.rows))
+            if self.qk_einsum is None:
+                return quantised.attend(attention.attend, query, stored, options)
         if self.qk_einsum is not None and options.precision is not None:
             raise ValueError(
                 f"Got precision={options.precision!r} as well as qk_attn_weights_einsum, which"
@@ -43,17 +56,15 @@ class WeightHooks:
         if options.implementation not in (None, "reference"):
             _checks.warn(
                 f"implementation={options.implementation!r} is not used: sow_weights and custom"
-                ' einsums need the T x S weights, so this call runs on "reference".'
+                ' einsums need the T x S weights, so this call runs on "reference". To keep it,'
+                " give sow_weights a list of rows."
             )
         options = dataclasses.replace(options, implementation="reference")
-        key = quantised.dequantise(jnp.asarray(stored.key), stored.key_scale, query.dtype)
         value = quantised.dequantise(jnp.asarray(stored.value), stored.value_scale, query.dtype)
-        weights = lambda options: attention.attention_weights(query, key, options, self.qk_einsum)
 
         # A custom einsum may keep state, so it runs a second time only if there is no other way.
         dropped = None if self.value_einsum is None else weights(options)
-        if self.sow is not None:
-            undropped = dataclasses.replace(options, dropout_rate=0.0)
+        if self.sow is not None and self.rows is None:
             self.sow(weights(undropped) if dropped is None or options.dropout_rate else dropped)
         if self.value_einsum is None:
             return attention.attend(query, Stored(key, value), options)
@@ -66,5 +77,5 @@ def _seen(query: jax.Array, value: jax.Array, options: Options) -> jax.Array:
     masking = Options(mask=options.mask, is_causal=options.is_causal, sequences=options.sequences)
     masking = dataclasses.replace(masking, query_offset=options.query_offset)
     blank_query, blank_key = jnp.zeros_like(query[..., :1]), jnp.zeros_like(value[..., :1])
-    visible = attention.attention_weights(blank_query, blank_key, masking) > 0
+    visible = weigh(blank_query, Stored(blank_key, blank_key), masking) > 0
     return jnp.where(visible.any(-2).swapaxes(-1, -2)[..., None], value, 0)

@@ -88,7 +88,7 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
         mask: masks.Mask | ArrayLike | None = None,
         deterministic: bool | None = None,
         dropout_rng: jax.Array | None = None,
-        sow_weights: bool = False,
+        sow_weights: bool | Sequence[int] | ArrayLike = False,
         is_causal: bool = False,
         input_positions: ArrayLike | None = None,
         bias: ArrayLike | None = None,
@@ -209,10 +209,10 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
         return norm(name="query_ln"), norm(name="key_ln"), self.value_norm
 
     @nn.nowrap
-    def _hooks(self, sow_weights: bool) -> heads.WeightHooks:
+    def _hooks(self, sow_weights: object) -> heads.WeightHooks:
         factories = (self.qk_attn_weights_einsum_cls, self.attn_weights_value_einsum_cls)
         einsums = (None if factory is None else factory() for factory in factories)
-        return heads.WeightHooks(attention_fn.sower(self if sow_weights else None), *einsums)
+        return attention_fn.hooks_for(self, sow_weights, *einsums)
 
     @nn.nowrap
     def _read_cache(self) -> KVCache | None:
@@ -257,7 +257,7 @@ class SelfAttention(MultiHeadDotProductAttention):
         mask: masks.Mask | ArrayLike | None = None,
         deterministic: bool | None = None,
         dropout_rng: jax.Array | None = None,
-        sow_weights: bool = False,
+        sow_weights: bool | Sequence[int] | ArrayLike = False,
         **extras: Unpack[_CallKeywords],
     ) -> jax.Array:
         """As in Flax. `extras` are the other keywords of `MultiHeadDotProductAttention`'s call."""

@@ -17,7 +17,7 @@ from maskattn._base import checks as _checks
 from maskattn._base import compat
 from maskattn._cache import checks as cache_checks
 from maskattn._cache.kv_cache import KVCache
-from maskattn._layers import attention_fn, checks, constant_mask, core, heads, rotary
+from maskattn._layers import attention_fn, checks, constant_mask, core, rotary
 from maskattn._problem.scores import Scores, as_scores
 
 
@@ -175,7 +175,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         mask: masks.Mask | ArrayLike | None = None,
         deterministic: bool | None = None,
         rngs: nnx.Rngs | nnx.RngStream | None = None,
-        sow_weights: bool = False,
+        sow_weights: bool | Sequence[int] | ArrayLike = False,
         decode: bool | None = None,
         is_causal: bool = False,
         out_sharding: NamedSharding | PartitionSpec | None = None,
@@ -195,7 +195,8 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             mask: a `masks.Mask`, or an array as in Flax. While decoding, arrays address the
                 cache's slots.
             decode: appends any number of tokens to the cache, and attends over it.
-            sow_weights: stores the dense weights, and so uses the reference implementation.
+            sow_weights: True stores the dense weights, and so uses the reference implementation.
+                Query slots `[R]` store those rows, `[..., N, R, S]`, and keep the implementation.
             is_causal: hides later tokens, whatever `mask` and `causal_step` say.
             input_positions: `[..., T]`, for `rope`. By default they count real tokens. Several a
                 token, `[..., T, A]`, are handed to `rope` as they come.
@@ -218,7 +219,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
 
         sinks = None if self.sinks is None else self.sinks[...]
         options = core.options_of(self, call, sinks, self._dropout_rng(deterministic, rngs))
-        hooks = heads.WeightHooks(attention_fn.sower(self if sow_weights else None))
+        hooks = attention_fn.hooks_for(self, sow_weights)
         output, cache = core.run(prepared, call, cache, options, hooks)
         if cache is not None and self.cache is not None:
             before = self.cache.get_value().key

@@ -121,13 +121,23 @@ class Repeats:
 
 
 @record
+class Picked:
+    """Any of an axis' tokens, in any order. Only the reference takes them."""
+
+    slots: jax.Array  # An operand.
+
+    def outer(self, index: jax.Array) -> jax.Array:
+        return self.slots.ravel()[index]
+
+
+@record
 class Coordinates:
     """The methods take arrays that broadcast with those of the record, as a `Tile` has them."""
 
     offset: jax.Array | None  # `query_offset` as an operand, or None for 0.
     is_aligned: bool = static()  # Whether tracing knows that each query `t` sits on key `t`.
     # The steps from an index to a slot. The starts of `Runs` are operands here.
-    queries: tuple[Runs | Repeats, ...] = ()
+    queries: tuple[Runs | Repeats | Picked, ...] = ()
     keys: tuple[Runs | Repeats, ...] = ()
     grid: Grid = static(default=Grid(0, 0, 1, 1))  # The tiles, once a backend has chosen them.
     batch_rank: int = static(default=0)  # Once tiled. A pattern without arrays cannot tell.
@@ -149,7 +159,7 @@ class Coordinates:
         first = 0 if of_keys or self.offset is None else self._offset()
         index = jnp.clip(position, first, first + MAX_LENGTH) - first
         for step in reversed(self.keys if of_keys else self.queries):
-            index = step.before(index)
+            index = step.before(index)  # type: ignore[union-attr]
         return index
 
     def within(self, queries: Runs | Repeats | None, keys: Runs | None, rank: int) -> Coordinates:

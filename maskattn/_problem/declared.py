@@ -56,7 +56,7 @@ class Declared:
                     f"field records.array(axes), with one of {(*_LAYOUTS, '-')}."
                 )
             x = self._checked(frame, label, field.name, x)
-            return x if axes == "-" else getattr(frame, _LAYOUTS[axes])(label, x)
+            return x if axes == "-" else frame.pick(getattr(frame, _LAYOUTS[axes])(label, x))
 
         operands: dict[str, Any] = {}
         for field in dataclasses.fields(self):  # type: ignore[arg-type]

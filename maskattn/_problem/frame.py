@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from maskattn._base import checks
+from maskattn._base import checks, faults
 from maskattn._base.checks import AnyArray
 from maskattn._problem.coordinates import MAX_LENGTH, MAX_OFFSET, Coordinates
 from maskattn._problem.tile import Positions
@@ -37,6 +37,7 @@ class Frame:
 
     Attributes:
       positions: Set by `reading`, where padding makes positions differ from slots.
+      picked: `[R]`, if only the weights of these queries are wanted.
       faults: What `require` found of traced values: operands that are True for a bad sequence.
     """
 
@@ -47,6 +48,7 @@ class Frame:
     query_offset: ArrayLike | None = None
     _: dataclasses.KW_ONLY
     positions: Positions | None = None
+    picked: jax.Array | None = None
     faults: list[jax.Array] = dataclasses.field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -112,11 +114,11 @@ class Frame:
 
         `x` has the batch axes, and then so many `axes` of its own.
         """
-        if (values := checks.known(x)) is not None:
-            if (bad := values[~holds(values)]).size:
-                raise ValueError(f"{name} must {wanted}, got {bad[0]}")
+        values = x if (known := checks.known(x)) is None else known
+        bad = faults.refuse(~holds(values), lambda _, x: f"{name} must {wanted}, got {x}", values)
+        if known is not None:
             return
-        bad = (~holds(x)).any(tuple(range(x.ndim))[max(x.ndim - axes, 0) :])
+        bad = bad.any(tuple(range(x.ndim))[max(x.ndim - axes, 0) :])
         bad = bad.reshape(_with_rank(bad.shape, len(self.batch_shape)))
         if checks.broadcasts(bad.shape, self.batch_shape):  # Otherwise the shape is refused next.
             self.faults.append(bad[..., None, None, None])
@@ -127,7 +129,8 @@ class Frame:
 
     def by_index(self) -> "Frame":
         """A frame of these sizes that knows of no padding or cache, and whose faults go unread."""
-        return Frame(self.batch_shape, self.heads, self.queries, self.keys, self.query_offset)
+        sizes = self.batch_shape, self.heads, self.queries, self.keys
+        return Frame(*sizes, self.query_offset, picked=self.picked)
 
     def coordinates(self) -> Coordinates:
         offset = self.query_offset
@@ -137,7 +140,13 @@ class Frame:
 
     def own_queries(self, x: jax.Array) -> jax.Array:
         """The `rows` of an operand that has all queries."""
-        return x
+        return self.pick(x)
+
+    def pick(self, x: jax.Array) -> jax.Array:
+        """The `picked` rows of an operand."""
+        if self.picked is None or (x.shape[-2] == 1 and self.queries != 1):
+            return x
+        return jnp.take(x, self.picked, -2, mode="clip")
 
     def query_slots(self) -> jax.Array:
         return self.own_queries(self._per_slot(self.queries).mT)

@@ -298,7 +298,7 @@ class Function(Mask):
         result = checks.array(name, self._call(*self._indices(frame, i, j)))
         if result.dtype != bool:
             raise TypeError(f"{name} must be boolean, got {result.dtype}")
-        flat = Frame((frame.batch,), frame.heads, frame.rows, j.shape[-1])
+        flat = Frame((frame.batch,), frame.heads, i.shape[-2], j.shape[-1])
         pairs = flat.per_pair(f"{name}, which must be elementwise,", result)
         batch_shape = (1,) * len(frame.batch_shape) if pairs.shape[0] == 1 else frame.batch_shape
         return pairs.reshape(*batch_shape, *pairs.shape[1:])

@@ -223,3 +223,6 @@ class WithTangent(Backend, Protocol):
 
         The output is that of `p * (dx * (v - output) + dv)`, and the log-sum-exp that of `p * dx`.
         """
+
+    def for_reference(self, problem: Problem) -> tuple[Problem, jax.lax.PrecisionLike]:
+        """For higher derivatives: the problem with all of its keys here, and the precision."""

@@ -132,7 +132,7 @@ class SequenceFrame(Frame):
         whole = capacity if key_slots is None else keys if counts[1] > 1 else counts[0] * size[0]
         is_whole = 1 < counts[0] == cdiv(whole, size[0]) and self.sequences.step is not None
         if is_whole and (key_slots is not None or queries != capacity):
-            queries, query_slots = whole, self._step_slots()
+            queries, query_slots = whole, self.pick(self._step_slots())
             if key_slots is not None:
                 self._require_covered(name, whole)
         return (queries, keys), (query_slots, maybe(lambda x: jnp.maximum(x, 0), key_slots))
@@ -181,7 +181,9 @@ class SequenceFrame(Frame):
         assert step is not None
         length = self._per_sequence(step.length)
         if step.end is not None:
-            return jnp.maximum(length - self._per_sequence(step.end) + self.query_slots(), 0)
+            return jnp.maximum(
+                length - self._per_sequence(step.end) + self._per_slot(self.queries).mT, 0
+            )
         assert real is not None
         return jnp.maximum(length - _total(real, -2) + _rank(real, -2), 0)
 
@@ -190,8 +192,8 @@ class SequenceFrame(Frame):
 
     def _positions(self, is_absolute: bool) -> Positions:
         """Unless they are absolute, a rolling cache's count from its oldest token, to fit int32."""
-        step, by_index = self.sequences.step, self.by_index()
-        return _positions(
+        step, by_index = self.sequences.step, dataclasses.replace(self.by_index(), picked=None)
+        found = _positions(
             by_index.query_positions(),
             self._real_queries(),
             maybe(lambda x: by_index.per_key("valid", x), self.sequences.real_keys),
@@ -199,6 +201,7 @@ class SequenceFrame(Frame):
             None if self.keys_are_in_order else self.rolled_key_slots(),
             is_absolute,
         )
+        return dataclasses.replace(found, query=self.pick(found.query))
 
 
 def _rank(real: jax.Array, axis: int) -> jax.Array:

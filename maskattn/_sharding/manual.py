@@ -63,6 +63,9 @@ class PerDevice:
         sums = self.backend.tangent(untyped(problem), untyped(direction))
         return vary(sums, varying_axes(problem))
 
+    def for_reference(self, problem: Problem) -> tuple[Problem, jax.lax.PrecisionLike]:
+        return self.backend.for_reference(problem)
+
     def backward(self, problem: Problem, cotangent: Cotangent, wanted: Wanted) -> Gradients:
         gradients = self.backend.backward(untyped(problem), untyped(cotangent), wanted)
         return vary(gradients, varying_axes(problem))

@@ -75,6 +75,9 @@ class _Wrapper(abc.ABC):
     def backward(self, problem: Problem, cotangent: Cotangent, wanted: Wanted) -> Gradients:
         return self._run(Task(self.backend, wanted), (problem, cotangent))
 
+    def for_reference(self, problem: Problem) -> tuple[Problem, jax.lax.PrecisionLike]:
+        return self.backend.for_reference(problem)
+
     @abc.abstractmethod
     def _run(self, task: Task, args: Args) -> Any: ...
 

@@ -120,6 +120,24 @@ class Ring:
         gradients = dataclasses.replace(sums, key=d_pair[0], value=d_pair[1])
         return jax.tree.map(lambda x, like: x.astype(like.dtype), gradients, types)
 
+    def for_reference(self, problem: Problem) -> tuple[Problem, lax.PrecisionLike]:
+        def gathered(x: jax.Array) -> jax.Array:
+            axis = x.ndim - 3
+            parts = lax.all_gather(x, self.key_axes, axis=axis)
+            if not self.zigzag:
+                return lax.collapse(parts, axis, axis + 2)
+            early, late = jnp.split(parts, 2, axis + 1)
+            return lax.collapse(
+                jnp.concatenate([early, jnp.flip(late, axis)], axis), axis, axis + 2
+            )
+
+        source, count = problem.source, lax.axis_size(self.query_axes)
+        if self.key_axes:
+            source = source.with_storage(gathered(source.key), gathered(source.value))
+        queries = Runs.of(lax.axis_index(self.query_axes), count, problem.queries, self.zigzag)
+        whole = pieces.placed(dataclasses.replace(problem, source=source), queries, None)
+        return self.backend.for_reference(whole)
+
     def _circulate(
         self,
         work: Callable[[Index, _Pair, Gradients], tuple[_Pair, Gradients]],

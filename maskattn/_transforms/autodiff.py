@@ -3,17 +3,18 @@
 The derivative is one linear primitive, which runs the backend's tangent pass, and whose transpose
 is its backward pass. Unlike a `custom_vjp`, it has a `vmap` rule of its own, so an array that the
 members of a `vmap` share gets one gradient, and not one for each member that is summed afterwards.
+Each pass has `higher_order`'s version of itself for its own derivative.
 """
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.ad_checkpoint import checkpoint_name
-from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
@@ -23,6 +24,7 @@ from maskattn._base.records import record
 from maskattn._math import guard, softmax
 from maskattn._math.lse import Lse
 from maskattn._problem.problem import Cotangent, Direction, Problem, Results, Wanted, WithTangent
+from maskattn._transforms import higher_order
 from maskattn._transforms.vmap import over_batch_axes
 
 RESIDUAL_NAME = "maskattn_residual"
@@ -37,7 +39,9 @@ def attend(backend: WithTangent, problem: Problem) -> Results:
 
 @functools.partial(jax.jit, static_argnames=("backend", "for_derivative"))
 def _forward(backend: WithTangent, problem: Problem, *, for_derivative: bool) -> Results:
-    results = _first_order(over_batch_axes(lambda _, problem: backend.forward(problem)))(problem)
+    results = over_batch_axes(lambda _, problem: backend.forward(problem))(
+        lax.stop_gradient(problem)
+    )
     low = results.lse_low if for_derivative else None
     return Results(results.output, softmax.finite_lse(results.lse), low)
 
@@ -69,13 +73,29 @@ def _(
 ) -> tuple[Results, Results]:
     # A failed sequence's NaN must not reach the gradients, so here it comes last.
     problem, tangent = (dataclasses.replace(x, failed=None) for x in (*primals, *tangents))
-    results = _forward(backend, problem, for_derivative=True)
-    results = jax.tree.map(lambda x: checkpoint_name(x, RESIDUAL_NAME), results)
-    is_given = lambda x: not isinstance(x, SymbolicZero) and x.dtype != jax.dtypes.float0
-    given = {n: x for n, x in enumerate(jax.tree.leaves(tangent)) if is_given(x)}
-    leaves, tree = jax.tree.flatten(_Saved(problem, results))
+    saved = _forward(backend, problem, for_derivative=True)
+    saved = jax.tree.map(lambda x: checkpoint_name(x, RESIDUAL_NAME), saved)
+    results, d_results = _resumed_jvp(backend, (problem, saved), (tangent, None))
+    return primals[0].marked(results), primals[0].marked(d_results, 0)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _resumed(backend: WithTangent, problem: Problem, saved: Results) -> Results:
+    """`attend`, given its forward pass, so that each further order runs that no second time."""
+    return _with_sinks(problem, saved)
+
+
+@compat.standard_settings()
+def _resumed_jvp(
+    backend: WithTangent, primals: tuple[Problem, Results], tangents: tuple[Problem, Any]
+) -> tuple[Results, Results]:
+    given = {n: x for n, x in enumerate(jax.tree.leaves(tangents[0])) if higher_order.is_given(x)}
+    leaves, tree = jax.tree.flatten(_Saved(*primals))
     found = _tangent_p.bind(*leaves, *given.values(), linear=_Linear(backend, tree, tuple(given)))
-    return primals[0].marked(_with_sinks(problem, results)), primals[0].marked(Results(*found), 0)
+    return _resumed(backend, *primals), Results(*found)
+
+
+_resumed.defjvp(_resumed_jvp, symbolic_zeros=True)
 
 
 def _tangent_types(*operands: Any, linear: _Linear) -> Sequence[Any]:
@@ -129,6 +149,31 @@ def _tangent(*operands: jax.Array, linear: _Linear) -> list[jax.Array]:
     return [jnp.where(empty.mT[..., None], 0, d_output).astype(output.dtype), d_lse]
 
 
+def _tangent_jvp(
+    operands: Sequence[jax.Array], tangents: Sequence[Any], *, linear: _Linear
+) -> tuple[Sequence[jax.Array], Sequence[jax.Array]]:
+    count, found = linear.saved.num_leaves, _tangent_p.bind(*operands, linear=linear)
+    if not any(map(higher_order.is_given, tangents[:count])):  # It is linear in the rest.
+        moved = map(ad.instantiate_zeros, tangents[count:])
+        return found, _tangent_p.bind(*operands[:count], *moved, linear=linear)
+
+    def by_strips(*operands: jax.Array) -> list[jax.Array]:
+        saved = jax.tree.unflatten(linear.saved, operands[:count])
+        moved = dict(zip(_names(linear), operands[count:], strict=True))
+        sums = higher_order.tangent(linear.backend, saved.problem, moved)
+        pairs = zip((sums.output, sums.lse), _tangent_types(*operands, linear=linear), strict=True)
+        return [jnp.broadcast_to(x, like.shape).astype(like.dtype) for x, like in pairs]
+
+    return found, higher_order.jvp(by_strips, operands, tangents, found)
+
+
+def _names(linear: _Linear) -> list[str]:
+    """Of the perturbed leaves, as `higher_order` knows them."""
+    numbers = jax.tree.unflatten(linear.saved, range(linear.saved.num_leaves)).problem
+    names = list(higher_order.arrays_of(numbers))
+    return [names[leaf] for leaf in linear.perturbed]
+
+
 @compat.standard_settings()
 def _transpose(cotangents: Sequence[Any], *operands: Any, linear: _Linear) -> list[Any]:
     leaves, (d_output, d_lse) = list(operands[: linear.saved.num_leaves]), cotangents
@@ -147,6 +192,11 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, linear: _Linear) -> li
 
 @functools.partial(jax.jit, static_argnums=0)
 def _backward(linear: _Linear, saved: _Saved, d_results: Results) -> list[jax.Array]:
+    return _gradients(linear, saved, d_results)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _gradients(linear: _Linear, saved: _Saved, d_results: Results) -> list[jax.Array]:
     """The gradients of the perturbed leaves."""
     numbers = jax.tree.unflatten(linear.saved, range(linear.saved.num_leaves)).problem
     arrays = jax.tree.leaves(numbers.scoring.terms)
@@ -168,7 +218,21 @@ def _backward(linear: _Linear, saved: _Saved, d_results: Results) -> list[jax.Ar
             found[numbers.sinks] = sum_to(-shares, shape)[..., None]
         return [found[leaf] for leaf in linear.perturbed]
 
-    return _first_order(over_batch_axes(run))(saved, d_results)
+    return over_batch_axes(run)(saved, d_results)
+
+
+@functools.partial(_gradients.defjvp, symbolic_zeros=True)
+def _(
+    linear: _Linear, primals: tuple[_Saved, Results], tangents: tuple[_Saved, Results]
+) -> tuple[list[jax.Array], list[jax.Array]]:
+    found, (leaves, tree) = _gradients(linear, *primals), jax.tree.flatten(primals)
+
+    def by_strips(*leaves: jax.Array) -> list[jax.Array]:
+        (saved, d_results), names = jax.tree.unflatten(tree, leaves), _names(linear)
+        gradients = higher_order.backward(linear.backend, saved.problem, names, d_results)
+        return [gradients[name] for name in names]
+
+    return found, higher_order.jvp(by_strips, leaves, jax.tree.leaves(tangents), found)
 
 
 def _rows(saved: _Saved) -> tuple[jax.Array, Lse]:
@@ -193,27 +257,12 @@ def _cotangent(saved: _Saved, d_results: Results) -> tuple[Cotangent, Lse]:
     return jax.tree.map(lambda x: jnp.broadcast_to(x, batch + x.shape[rank:]), found), lse
 
 
-def _refuse(*_args: object, **_kwargs: object) -> NoReturn:
-    raise TypeError(
-        "maskattn's blockwise implementations have first derivatives only, and came under "
-        'higher-order differentiation. Pass implementation="reference", which is differentiable '
-        "to any order."
-    )
-
-
-def _first_order[**P, T](fn: Callable[P, T]) -> Callable[P, T]:
-    """`fn`, which refuses to be differentiated."""
-    guarded: Any = jax.custom_jvp(lambda *args: fn(*args))  # type: ignore[call-arg]
-    guarded.defjvp(_refuse)
-    return guarded
-
-
 _tangent_p = Primitive("maskattn_tangent")
 _tangent_p.multiple_results = True
 _tangent_p.def_abstract_eval(_tangent_types)
 _tangent_p.def_impl(_tangent)
 mlir.register_lowering(_tangent_p, mlir.lower_fun(_tangent))
 compat.lower_with_devices(_tangent_p)
-ad.primitive_jvps[_tangent_p] = _refuse
+ad.primitive_jvps[_tangent_p] = _tangent_jvp
 ad.primitive_transposes[_tangent_p] = _transpose
 batching.fancy_primitive_batchers[_tangent_p] = _map_tangent

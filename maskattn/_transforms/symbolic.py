@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.export import is_symbolic_dim
 
+from maskattn._backends.xla import Xla
 from maskattn._base.arrays import Index, Shape, cdiv, round_up
 from maskattn._base.records import axes_of, map_axis, record
 from maskattn._math.merge import Merge
@@ -24,7 +25,6 @@ from maskattn._problem.problem import (
     Problem,
     Results,
     Wanted,
-    WithTangent,
 )
 
 BLOCK = 2048  # Tokens. The backend skips the tiles of a block that lie past the end.
@@ -35,7 +35,7 @@ class AnySize:
     """Runs a backend on a problem whose batch sizes and lengths may be symbolic."""
 
     backend: Backend
-    for_tangents: WithTangent
+    for_tangents: Xla
 
     def tangent(self, problem: Problem, direction: Direction) -> Results:
         if _has_symbolic_length(problem) or any(map(is_symbolic_dim, direction.batch)):
@@ -44,6 +44,9 @@ class AnySize:
                 'numbers for those, or pass implementation="reference".'
             )
         return self.for_tangents.tangent(problem, direction)
+
+    def for_reference(self, problem: Problem) -> tuple[Problem, jax.lax.PrecisionLike]:
+        return problem, self.for_tangents.precision
 
     def forward(self, problem: Problem) -> Results:
         return self._looped(problem, problem.batch).forward(problem)

@@ -1,0 +1,75 @@
+"""One check for a bad value: it raises if that is known, and reports to `checkify` if it is traced.
+
+`checkify.debug_check` would give every caller's program an effect, which takes `jit` off its fast
+dispatch path. So the check is a primitive with no effect, which lowers to the identity.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import checkify
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
+
+from maskattn._base import checks, compat
+from maskattn._base.checks import AnyArray
+
+
+def refuse[T: AnyArray](bad: T, message: Callable[..., str], *values: Any) -> T:
+    """Raises `ValueError(message(index, *entries))` for the first True of `bad`, if that is known.
+
+    `entries` are those of `values` there, and `message` may only format its arguments. A traced
+    `bad` is returned, for the caller to turn into NaN.
+    """
+    if (known := checks.known(bad)) is not None:
+        if known.any():
+            index = [int(n) for n in np.unravel_index(known.argmax(), known.shape)]
+            entries = (np.broadcast_to(x, known.shape)[*index] for x in values)
+            raise ValueError(message(index, *entries))
+        return bad
+    fields = [_Field(n) for n in range(bad.ndim + len(values))]
+    template = message(fields[: bad.ndim], *fields[bad.ndim :])
+    values = tuple(lax.stop_gradient(jnp.broadcast_to(x, bad.shape)) for x in values)
+    return _fault_p.bind(bad, *values, template=template, rank=bad.ndim)
+
+
+class _Field(int):
+    """Prints as the replacement field of this number."""
+
+    def __repr__(self) -> str:
+        return f"{{{int(self)}}}"
+
+
+def _check(bad: jax.Array, *values: jax.Array, template: str, rank: int) -> list[jax.Array]:
+    """Finds the first fault by reductions, which work however `bad` is sharded."""
+    first, index = bad, []
+    for axis in range(bad.ndim):
+        iota = lax.broadcasted_iota(jnp.int32, bad.shape, axis)
+        index.append(jnp.where(first, iota, checks.INT32.max).min(initial=checks.INT32.max))
+        first &= iota == index[-1]
+    entries = (jnp.where(first, x, jnp.zeros((), x.dtype)).sum(dtype=x.dtype) for x in values)
+    checkify.check(~bad.any(), template, *index[bad.ndim - rank :], *entries)
+    return [bad]
+
+
+def _map(
+    axis: Any, operands: Sequence[jax.Array], axes: Sequence[int | None], **params: Any
+) -> tuple[jax.Array, int | None]:
+    if axes[0] is None:
+        firsts = (x if at is None else x.take(0, at) for x, at in zip(operands, axes, strict=True))
+        return _fault_p.bind(*firsts, **params), None
+    move = functools.partial(batching.bdim_at_front, size=axis.size)
+    return _fault_p.bind(*map(move, operands, axes), **params), 0
+
+
+_fault_p = Primitive("maskattn_fault")
+_fault_p.def_abstract_eval(lambda bad, *_, **params: bad)
+_fault_p.def_impl(lambda bad, *_, **params: bad)
+mlir.register_lowering(_fault_p, lambda _, bad, *values, **params: [bad])
+batching.fancy_primitive_batchers[_fault_p] = _map
+compat.under_checkify(_fault_p, _check)

@@ -1,0 +1,193 @@
+"""Second and higher derivatives in linear memory.
+
+A backend computes the first derivative. Where that is differentiated in turn, JAX differentiates
+the same pass as written here: the dense reference on one strip of queries at a time. The
+checkpoint is round each strip's *derivative*, so the next order recomputes a strip's `rows x S`
+scores and never stores them.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_derivatives import SymbolicZero
+from jax.interpreters import ad
+
+from maskattn._backends import reference
+from maskattn._base import checks, compat
+from maskattn._base.arrays import cdiv, pad_to, round_up
+from maskattn._base.records import axes_of, record, static
+from maskattn._problem import pieces
+from maskattn._problem.coordinates import Runs
+from maskattn._problem.problem import Problem, Results, WithTangent
+from maskattn._problem.tile import ArrayTile
+
+type Arrays = dict[str, jax.Array]  # Some arrays of a problem, each by its path in that tree.
+
+_PAIRS_A_STRIP = 2**23  # Over the batch and heads. A second derivative keeps about 20 floats each.
+_LEAST_ROWS, _MOST_ROWS = 16, 256
+
+
+def jvp(
+    fn: Callable[..., list[jax.Array]],
+    primals: Sequence[Any],
+    tangents: Sequence[Any],
+    results: Sequence[jax.Array],
+) -> list[jax.Array]:
+    """The tangents of `results`, which equal `fn(*primals)`. Some `tangents` are symbolic zeros.
+
+    Linearising it computes nothing, so a tangent that is stopped or unused costs nothing.
+    """
+    moved = {n: x for n, x in enumerate(tangents) if is_given(x)}
+
+    @jax.checkpoint
+    def run(primals: Sequence[Any], moved: dict[int, jax.Array]) -> list[jax.Array]:
+        of_moved = lambda new: fn(*(new.get(n, x) for n, x in enumerate(primals)))
+        return jax.jvp(of_moved, ({n: primals[n] for n in moved},), (moved,))[1]
+
+    if axes := jax.sharding.get_abstract_mesh().explicit_axes:  # Let XLA partition the strips.
+        shardings = [jax.typeof(x).sharding for x in results]
+        run = jax.sharding.auto_axes(run, axes=axes, out_sharding=shardings)
+    with compat.standard_settings(), jax.named_scope("maskattn_second_order"):
+        return run(list(primals), moved)
+
+
+def is_given(tangent: Any) -> bool:
+    return not isinstance(tangent, SymbolicZero | ad.Zero) and tangent.dtype != jax.dtypes.float0
+
+
+def arrays_of(problem: Any) -> Arrays:
+    return {jax.tree_util.keystr(path): x for path, x in jax.tree.leaves_with_path(problem)}
+
+
+def tangent(backend: WithTangent, problem: Problem, moved: Arrays) -> Results:
+    """The tangent pass, in the scores' dtype. A tangent may have a batch that its array lacks."""
+    given = {name: jnp.broadcast_to(arrays_of(problem)[name], x.shape) for name, x in moved.items()}
+    gather = functools.partial(_gathered, backend, problem)
+    _, moved, strips = jax.jvp(gather, (given,), (moved,), has_aux=True)
+
+    @jax.checkpoint
+    def of_strip(start: jax.Array, own: Arrays, d_own: Arrays) -> Results:
+        arrays, tangents = strips.shared | own, strips.without_rows(moved) | d_own
+        run = lambda new: strips.run(arrays | new, start)
+        return jax.jvp(run, ({name: arrays[name] for name in tangents},), (tangents,))[1]
+
+    results = lax.map(lambda xs: of_strip(*xs), (*strips.each, strips.cut_arrays(moved, 0)))
+    return jax.tree.map(strips.join, results, axes_of(results))
+
+
+def backward(
+    backend: WithTangent, problem: Problem, names: Sequence[str], d_results: Results
+) -> Arrays:
+    """The backward pass: the gradients of the arrays that have these `names`."""
+    given = {name: arrays_of(problem)[name] for name in names}
+    gather = functools.partial(_gathered, backend, problem)
+    whole, scatter, strips = jax.vjp(gather, given, has_aux=True)
+    d_results = jax.tree.map(lambda x: x.astype(problem.score_dtype), d_results)
+
+    @jax.checkpoint
+    def of_strip(start: jax.Array, own: Arrays, d_own: Results) -> Arrays:
+        arrays = strips.shared | own
+
+        def run(new: Arrays) -> Results:
+            results = strips.run(arrays | new, start)
+            return results if d_own.lse is not None else dataclasses.replace(results, lse=None)
+
+        return jax.vjp(run, {name: arrays[name] for name in names})[1](d_own)[0]
+
+    def step(sums: Arrays, xs: tuple[Any, ...]) -> tuple[Arrays, Arrays]:
+        found = of_strip(*xs)
+        return {name: x + found.pop(name) for name, x in sums.items()}, found
+
+    cut = jax.tree.map(lambda x, axes: strips.cut(x, axes, 0), d_results, axes_of(d_results))
+    zeros = jax.tree.map(jnp.zeros_like, strips.without_rows(whole))
+    sums, by_strip = lax.scan(step, zeros, (*strips.each, cut))
+    joined = {name: strips.join(x, strips.axes[name]) for name, x in by_strip.items()}
+    return scatter(sums | joined)[0]
+
+
+def _gathered(backend: WithTangent, problem: Problem, given: Arrays) -> tuple[Arrays, "_Strips"]:
+    """The problem with the `given` arrays in it and all of its keys, and those arrays there."""
+    problem, precision = backend.for_reference(_replaced(problem, given))
+    wide = lambda x: x.astype(problem.score_dtype) if x.dtype == problem.query.dtype else x
+    source = jax.tree.map(wide, problem.source)  # So that the strips' gradients add up in float32.
+    problem = dataclasses.replace(problem, query=wide(problem.query), source=source)
+    return {name: arrays_of(problem)[name] for name in given}, _Strips(problem, precision)
+
+
+def _replaced(problem: Problem, arrays: Arrays) -> Problem:
+    return jax.tree.map_with_path(lambda at, x: arrays.get(jax.tree_util.keystr(at), x), problem)
+
+
+@record
+class _Strips:
+    """A problem's queries in equal strips. Hidden copies of the last row fill the last strip."""
+
+    problem: Problem
+    precision: lax.PrecisionLike = static()
+
+    @property
+    def rows(self) -> int:
+        problem = self.problem
+        if checks.is_symbolic(*problem.batch, problem.queries, problem.keys):
+            raise ValueError(
+                "Second derivatives need fixed sizes, got a symbolic batch or length. Export with "
+                'numbers for those, or pass implementation="reference".'
+            )
+        fitting = _PAIRS_A_STRIP // (math.prod(problem.batch) * problem.heads * problem.keys)
+        count = cdiv(problem.queries, min(max(fitting, _LEAST_ROWS), _MOST_ROWS))
+        return cdiv(problem.queries, count)
+
+    @property
+    def axes(self) -> dict[str, str]:
+        return arrays_of(axes_of(self.problem))  # type: ignore[return-value]
+
+    @property
+    def shared(self) -> Arrays:
+        return self.without_rows(arrays_of(self.problem))
+
+    @property
+    def each(self) -> tuple[jax.Array, Arrays]:
+        """For a `scan`: each strip's first row, and its rows of the arrays that have any."""
+        starts = jnp.arange(0, self.problem.queries, self.rows, dtype=jnp.int32)
+        return starts, self.cut_arrays(arrays_of(self.problem), None)
+
+    def without_rows(self, arrays: Arrays) -> Arrays:
+        return {name: x for name, x in arrays.items() if not self._has_rows(name, x)}
+
+    def cut_arrays(self, arrays: Arrays, fill: float | None) -> Arrays:
+        own = {name: x for name, x in arrays.items() if self._has_rows(name, x)}
+        return {name: self.cut(x, self.axes[name], fill) for name, x in own.items()}
+
+    def cut(self, x: jax.Array, axes: str, fill: float | None) -> jax.Array:
+        """Stacks the strips of `x` on a new first axis. `fill` is as for `pad_to`."""
+        axis = x.ndim - len(axes) + axes.index("t")
+        x = pad_to(x, axis, round_up(self.problem.queries, self.rows), fill)
+        return jnp.moveaxis(
+            x.reshape(*x.shape[:axis], -1, self.rows, *x.shape[axis + 1 :]), axis, 0
+        )
+
+    def join(self, x: jax.Array, axes: str) -> jax.Array:
+        """Undoes `cut`."""
+        axis = x.ndim - 1 - len(axes) + axes.index("t")
+        x = lax.collapse(jnp.moveaxis(x, 0, axis), axis, axis + 2)
+        return lax.slice_in_dim(x, 0, self.problem.queries, axis=axis)
+
+    def run(self, arrays: Arrays, start: jax.Array) -> Results:
+        """The reference on the strip from row `start`, whose `arrays` these are."""
+        strip = pieces.placed(_replaced(self.problem, arrays), Runs((start,), self.rows), None)
+        strip = strip.tiled(strip.grid(self.rows, strip.keys))
+        pairs = ArrayTile((*strip.batch, strip.heads, self.rows, strip.keys), strip.coordinates)
+        allowed = pairs.per_query(lambda row: start + row < self.problem.queries)
+        if strip.pattern is not None:
+            allowed &= strip.pattern.visible(pairs)
+        return reference.run(strip, allowed, self.precision)
+
+    def _has_rows(self, name: str, x: jax.Array) -> bool:
+        axes = self.axes[name]
+        return "t" in axes and x.shape[axes.index("t") - len(axes)] == self.problem.queries
