@@ -90,22 +90,21 @@ class MmaKeyGradients(KeyGradients):
             (d_key, d_value, terms), whole, unstored = sums, me.whole(n), []
             d_output, query = (x.stages.buffer[pipe.wait(x, n)] for x in streams)
             for i in range(strips):
-                own, is_last = me.own.part(1, i, strips), i == strips - 1
+                own = me.own.part(1, i, strips)
                 queries = Factors(query, d_output).cut(own.start[1], own.shape[1])
                 strip = me._replace(own=own), n, whole.part(1, i, strips)
                 # With a number of its own, a strip loads K and V anew, and keeps no registers.
                 derivative = self.derivative_of_loaded(*strip, pattern, terms)
                 weights, d_dots, terms = derivative.in_registers(self, me.keys(n + i), queries)
                 d_value = self.matmul(weights, self.own_features(me, queries.weighted), d_value)
-                if is_last and me.d_output not in held:
-                    pipe.release(me.d_output, n)
                 d_key = self.matmul(d_dots, self.own_features(me, queries.scored), d_key)
-                if is_last and me.query not in held:
-                    pipe.release(me.query, n)
                 if held:
                     unstored.append(d_dots)
                 elif scratch.d_dots is not None:
                     scratch.d_dots[0].cut(1, own.start[1], own.shape[1]).store(*d_dots)
+            # dO could go after dV, but the branch that refills it causes spills there.
+            for stream in streams[: len(streams) - len(held)]:
+                pipe.release(stream, n)
             if held:
                 room = held[0].stages.buffer.overlay(0)[pipe.slot(held[0], n)]
                 room = room.cut(0, 0, self.tiles.keys)
