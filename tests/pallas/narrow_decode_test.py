@@ -88,11 +88,12 @@ STEPS = dict(
     scores_blocks=Step(CASES["decode_scores_blocks"]),
     scores_blocks_int8=Step(CASES["decode_scores_blocks"].but(Dk=64, Dv=192), INT8),
     pair_bias=Step(_PAIRS.but(Dk=80, Dv=48, dtype=F16)),
+    fewer_tiles_than_stages=Step(Case(1, 64, N=4, Dk=32)),
     tiny=Step(CASES["tiny"]),
 )
 _QUICK = [("sm90", "gqa_fp8")]
 _LONG = [("cp_async", "gqa"), ("tma", "drafts_int8"), ("sm90", "dense_dropout_fp8")]
-_LONG += [("cp_async", "scores_blocks_int8")]
+_LONG += [("cp_async", "scores_blocks_int8"), ("cp_async", "fewer_tiles_than_stages")]
 _SLOW = [
     (variant, name)
     for variant in VARIANTS

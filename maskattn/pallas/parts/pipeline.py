@@ -271,7 +271,9 @@ class _SelfServed:
         self._released = 0  # How many streams the step that is being traced has released.
         for stream in work.resident:
             stream.start(0, 0)
-        for step in range(self._stages):
+        # A copy past a static last step never runs, but its slice would be refused while tracing.
+        most = work.steps if isinstance(work.steps, int) else self._stages
+        for step in range(min(most, self._stages)):
             for stream in work.streams:
                 self._refill(stream, step)
         for stream in work.resident:
