@@ -167,15 +167,20 @@ def _check_arrays(
             f"and {names[2]} {v.dtype}; cast them yourself"
         )
     shapes = ", ".join(f"{name} {x.shape}" for name, x in zip(names, arrays, strict=True))
+    batch = q.shape[:-3] if paged else checks.common_batch(q.shape[:-3], k.shape[:-3])
+    if batch is None:
+        raise ValueError(
+            f"query and key must have the same batch axes, each of equal size or 1, got {shapes}"
+        )
     for holds, wanted in (
-        (paged or q.shape[:-3] == k.shape[:-3], "query and key must have the same batch axes"),
         (k.shape[:-1] == v.shape[:-1], f"{names[1]} and {names[2]} may differ only in head size"),
         (q.shape[-1] == k.shape[-1], f"query and {names[1]} must have the same head size"),
         (q.shape[-2] % k.shape[-2] == 0, f"query's heads must be a multiple of {names[1]}'s"),
     ):
         if not holds:
             raise ValueError(f"{wanted}, got {shapes}")
-    return q, k, v
+    # Shared K and V are read in place. A shared Q is repeated, and is no larger than the output.
+    return q if batch == q.shape[:-3] else jnp.broadcast_to(q, (*batch, *q.shape[-3:])), k, v
 
 
 def check_bias(bias: object) -> jax.Array:

@@ -36,6 +36,18 @@ def broadcasts(shape: Sequence[int], full: Sequence[int]) -> bool:
     return len(shape) <= len(full) and all(n in (1, m) for n, m in zip(shape[::-1], full[::-1]))
 
 
+def common_batch(a: Sequence[int], b: Sequence[int]) -> tuple[int, ...] | None:
+    """The batch axes of Q and of K and V, broadcast. None if they do not.
+
+    Their ranks must agree: aligned from the right, `[batch, beams]` and `[batch]` would silently
+    pair each beam with another sequence's keys whenever the two sizes are equal.
+    """
+    if len(a) != len(b):
+        return None
+    both = tuple(m if n == 1 else n for n, m in zip(a, b))
+    return both if broadcasts(b, both) else None
+
+
 def array(name: str, x: object) -> AnyArray:
     """`x` as an array. Host data stays on the host, so that 64-bit integers arrive whole."""
     if isinstance(x, jax.Array):

@@ -80,7 +80,8 @@ def step(name: str, x: object, stored: jax.Array, length: int | None = None) -> 
     """A step's keys or values, which must match their storage, or its queries."""
     x, (*batch, _, heads, features) = _checks.array(name, x), stored.shape
     if name == "query":  # Its heads and head size are checked as in any call.
-        wanted, matches = (*batch, "T", "N", features), x.shape[:-3] == stored.shape[:-3]
+        wanted = *batch, "T", "N", features
+        matches = _checks.common_batch(x.shape[:-3], batch) is not None
     else:
         wanted = *batch, "T" if length is None else length, heads, features
         matches = all(m == "T" or n == m for n, m in zip(x.shape, wanted))
@@ -141,6 +142,7 @@ def nan_where_failed[T](results: T, *failures: jax.Array | None) -> T:
     def mark(x: jax.Array) -> jax.Array:
         for failed in failures:
             if failed is not None:
+                failed = jnp.broadcast_to(failed, x.shape[: failed.ndim])  # Of a shared cache.
                 failed = storage.shard_like(failed, x, failed.ndim)
                 x = jnp.where(jnp.expand_dims(failed, range(failed.ndim, x.ndim)), jnp.nan, x)
         return x

@@ -114,10 +114,10 @@ def inputs(inputs_q: object, inputs_k: object, inputs_v: object) -> tuple[Any, A
     value = key if inputs_v is None else _checks.array("inputs_v", inputs_v)
     if query.ndim < 2:
         raise ValueError(f"inputs_q must have shape [..., T, features], but got {query.shape}.")
-    if key.ndim != query.ndim or key.shape[:-2] != query.shape[:-2]:
+    if key.ndim != query.ndim or _checks.common_batch(query.shape[:-2], key.shape[:-2]) is None:
         raise ValueError(
             f"inputs_k must have shape [..., S, features], with the batch axes of inputs_q"
-            f" {query.shape}, but got {key.shape}."
+            f" {query.shape}, each of equal size or 1, but got {key.shape}."
         )
     if value.shape[:-1] != key.shape[:-1]:
         raise ValueError(

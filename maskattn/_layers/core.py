@@ -64,7 +64,8 @@ class LayerCall:
 
     options: Options
     valid: cache_checks.Valid | None
-    positions: jax.Array | None
+    query_positions: jax.Array | None  # `input_positions`, with the batch axes of `inputs_q`.
+    key_positions: jax.Array | None  # The same with those of `inputs_k`.
     causal_step: bool
     memory: KVCache | None  # What `project_kv` returned, if that came as `inputs_k`.
 
@@ -106,8 +107,11 @@ def check_call(
         )
     _checks.switch("is_causal", options.is_causal)
     valid = cache_checks.valid(valid, shape)
-    positions = None if positions is None else checks.positions(positions, shape)
-    return LayerCall(options, valid, positions, causal_step, memory), _blank(inputs, valid)
+    at_q, at_k = (
+        None if positions is None else checks.positions(positions, x.shape[:-1])
+        for x in (inputs[0], inputs[-1])
+    )
+    return LayerCall(options, valid, at_q, at_k, causal_step, memory), _blank(inputs, valid)
 
 
 def check_kv(inputs_k: object, inputs_v: object, valid: object) -> Heads:
@@ -159,21 +163,26 @@ def prepare(
     dtype: jnp.dtype,
 ) -> Heads:
     """Norm, then rope, then a cast to the compute dtype."""
-    query, read = projected[0], cache if call.memory is None else call.memory
-    if read is not None and query.shape[:-3] != read.lengths.shape:
+    query, batch = projected[0], projected[0].shape[:-3]
+    if cache is not None and batch != cache.lengths.shape:
         raise ValueError(
-            f"inputs_q has batch axes {query.shape[:-3]}, but the cache was made for"
-            f" {read.lengths.shape}."
+            f"inputs_q has batch axes {batch}, but the cache was made for {cache.lengths.shape}."
+        )
+    if call.memory is not None and _checks.common_batch(batch, call.memory.lengths.shape) is None:
+        raise ValueError(
+            f"inputs_q has batch axes {batch}, but the cache was made for"
+            f" {call.memory.lengths.shape}. They must be as many, each of equal size or 1: for"
+            " queries [batch, beams, T, features], pass encoded[:, None] to project_kv."
         )
     query = _normed("query_norm", norms[0], query)
     if rope is None:
-        checks.unused_positions(call.positions)
+        checks.unused_positions(call.query_positions)
     else:
         start = call.options.query_offset
         keys = projected[1].shape[-3] if call.memory is None else call.memory.capacity
         if start is not None:
             start = _checks.int32s("query_offset", start).clip(-MAX_OFFSET, MAX_OFFSET)
-        elif cache is None and call.positions is None and query.shape[-3] != keys:
+        elif cache is None and call.query_positions is None and query.shape[-3] != keys:
             raise ValueError(
                 f"rope is ambiguous with {query.shape[-3]} queries and {keys} keys. Pass"
                 " query_offset, the first query's position: 0 for a whole sequence, or in a"
@@ -181,14 +190,17 @@ def prepare(
             )
         if cache is not None:  # As for masks, the last query sits on the last key.
             start = cache.num_tokens + (projected[1].shape[-3] - query.shape[-3])
-        query = _same_shape("rope", query, rope(query, _positions(query, call, start)))
+        positions = _positions(query, call.query_positions, call.valid, start)
+        query = _same_shape("rope", query, rope(query, positions))
     if call.memory is not None:
         return (query.astype(dtype),)
     key = _normed("key_norm", norms[1], projected[1])
     value = _normed("value_norm", norms[2], projected[2])
     if rope is not None:
-        positions = _positions(key, call, None if cache is None else cache.num_tokens)
-        key = _same_shape("rope", key, rope(key, positions))
+        held = None if cache is None else cache.num_tokens
+        key = _same_shape(
+            "rope", key, rope(key, _positions(key, call.key_positions, call.valid, held))
+        )
     return query.astype(dtype), key.astype(dtype), value.astype(dtype)
 
 
@@ -319,11 +331,16 @@ def _real_before(x: jax.Array, valid: cache_checks.Valid | None) -> jax.Array:
     return jnp.cumsum(real, -1, dtype=jnp.int32) - real
 
 
-def _positions(x: jax.Array, call: LayerCall, start: _checks.AnyArray | None) -> jax.Array:
+def _positions(
+    x: jax.Array,
+    given: jax.Array | None,
+    valid: cache_checks.Valid | None,
+    start: _checks.AnyArray | None,
+) -> jax.Array:
     """The caller's positions, or else `start` plus the number of real tokens before each."""
-    if call.positions is not None:
-        return call.positions
-    positions = _real_before(x, call.valid)
+    if given is not None:
+        return given
+    positions = _real_before(x, valid)
     if start is None:
         return positions
     if not _checks.broadcasts(start.shape, x.shape[:-3]):

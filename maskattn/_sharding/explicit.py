@@ -126,8 +126,10 @@ def _layout(mesh: AbstractMesh, qkv: Sequence[object], paged: bool) -> Layout | 
     if paged:  # As keys that no axis but the heads' splits.
         specs[1:] = [((),) * (rank - 2) + spec[-2:] for spec in specs[1:]]
         shapes[1:] = [shapes[0][:-3] + shape[1:] for shape in shapes[1:]]
+    if (batch := checks.common_batch(shapes[0][:-3], shapes[1][:-3])) is None:
+        return None
     finer = tuple(max(pair, key=len) for pair in zip(*specs[1:]))
-    layout = layouts.choose(mesh.shape, shapes[:2], (specs[0], finer))
+    layout = layouts.choose(mesh.shape, (batch + shapes[0][-3:], shapes[1]), (specs[0], finer))
     for spec, shape, axes in zip(specs, shapes, ("tn-", "kn-", "kn-"), strict=True):
         if 0 not in shape and not all(map(layouts.starts, layout.spec(axes, shape), spec)):
             came = ", ".join(f"{name} {jax.typeof(x)}" for name, x in zip(names, arrays))

@@ -54,7 +54,7 @@ class FunctionTest(parameterized.TestCase):
         query_no_heads=(dict(query=zeros(B, T, 0, D)), ValueError, "query.*at least one head"),
         query_heads=(dict(query=zeros(B, T, 3, D)), ValueError, r"multiple.*\(2, 5, 3, 8\)"),
         key_rank=(dict(key=zeros(S, K, D)), ValueError, r"same batch axes.*key \(7, 2, 8\)"),
-        key_batch=(dict(key=zeros(1, S, K, D)), ValueError, "query and key.*same batch axes"),
+        key_batch=(dict(key=zeros(3, S, K, D)), ValueError, "query and key.*same batch axes"),
         key_size=(dict(key=zeros(B, S, K, 4)), ValueError, "query and key.*same head size"),
         key_dtype=(dict(key=zeros(B, S, K, D, dtype="e")), TypeError, "query's dtype.*key float16"),
         value_dtype=(dict(value=zeros(B, S, K, D, dtype="e")), TypeError, "value float16"),

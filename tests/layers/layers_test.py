@@ -215,7 +215,7 @@ class BadInputTest(parameterized.TestCase):
         self.check((
             (call(X[0, 0]), r"inputs_q must have shape \[..., T, features\]"),
             (call(None), "inputs_q must be an array"),
-            (call(X, X[:1]), "inputs_k must have shape"),
+            (call(X, np.concatenate([X, X])), "inputs_k must have shape"),
             (call(X, X, CAUSAL), "inputs_v must .* pass it as mask="),
             (call(X, None, X), "inputs_v without inputs_k"),
             (call(X, mask=additive), "mask must be boolean.*-inf.*bias="),
