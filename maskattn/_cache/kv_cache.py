@@ -219,7 +219,8 @@ class KVCache:
         Slots that hold no real token are always hidden.
 
         Args:
-            query: `[..., T, N, Dk]`, for that step's tokens, or for the last `T` of them.
+            query: `[..., T, N, Dk]`, for that step's tokens, or for the last `T` of them. Its
+                batch axes broadcast with the cache's.
             bias: broadcasts to `[..., N, T, capacity]`, and addresses slots.
             mask: a `masks.Mask` or a boolean array. Its `i` and `j` count real tokens, and its
                 arrays address slots. `masks.causal()` is added to it unless it names that itself,
@@ -239,7 +240,8 @@ class KVCache:
         require_known("KVCache.attend", keywords, ScoreKeywords)
         options = Options(bias, mask, return_residual=return_residual, **keywords)
         query = checks.step("query", query, self.key)
-        flags = checks.valid(valid, query.shape[:-2])
+        batch = jnp.broadcast_shapes(query.shape[:-3], self.lengths.shape)
+        flags = checks.valid(valid, (*batch, query.shape[-3]))
         causal_step = _checks.switch("causal_step", causal_step)
         return view.attend_to_cache(self, query, options, flags, causal_step)
 

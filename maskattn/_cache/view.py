@@ -155,7 +155,8 @@ def _padding_differs(cache: KVCache, last: LastStep, real: jax.Array) -> jax.Arr
     row = storage.arange(length, real.ndim)
     index = (cache.lengths - end)[..., None] + row
     is_kept = (index >= cache.evicted[..., None]) & (row < end[..., None])
-    agrees = (storage.read(cache.valid, index % cache.capacity) == real) | ~is_kept
+    held = jnp.broadcast_to(cache.valid, (*real.shape[:-1], cache.capacity))  # If it is shared.
+    agrees = (storage.read(held, index % cache.capacity) == real) | ~is_kept
     # The rows of left padding that took no slot lie over the tokens of earlier steps.
     same_count = last.has_count(real.sum(-1, dtype=jnp.int32))
     agrees |= (row < first[..., None]) & same_count[..., None]

@@ -15,7 +15,7 @@ import maskattn
 from maskattn import masks
 from maskattn.pallas import interpreter
 from tests import kernel_variants, sharding_harness
-from tests.layers_harness import APIS, FEATURES, Layer, attention, normal
+from tests.layers_harness import FEATURES, Layer, attention, normal
 
 _close = functools.partial(chex.assert_trees_all_close, atol=2e-5, rtol=1e-5)
 
@@ -112,6 +112,34 @@ class FunctionTest(chex.TestCase):
         self.check_kernels(variant, queries)
 
 
+class CacheTest(parameterized.TestCase):
+    def check(self, window, length, queries, sequences):
+        """The last step is padded, differently in each sequence."""
+        valid = np.array([[1, 0, 1, 1], [0, 1, 1, 0], [1, 1, 1, 1]], bool)[:sequences, -length:]
+        q, k, v = _qkv((queries,), (sequences,), length, 7 + length)
+
+        @jax.jit
+        def run():
+            cache = maskattn.KVCache.create(sequences, 8 if window else 12, 2, 8, window=window)
+            cache = cache.append(k[:, :7], v[:, :7]).append(k[:, 7:], v[:, 7:], valid=valid)
+            options = dict(valid=valid, mask=masks.window(left=np.arange(3), right=0))
+            copies, repeated = _repeated((cache, q), (3,))
+            return cache.attend(q, **options), copies.attend(repeated, **options)
+
+        found, wanted = run()
+        chex.assert_tree_all_finite(found)
+        _close(found, wanted)
+
+    @pytest.mark.long
+    def test_queries_share_a_cache(self):
+        self.check(None, 4, 3, 1)
+
+    @parameterized.parameters((None, 4, 1, 3), (4, 4, 3, 1), (4, 1, 3, 1), (4, 4, 1, 3))
+    @pytest.mark.slow
+    def test_rolling_caches_and_shared_queries(self, *call):
+        self.check(*call)
+
+
 class MeshTest(parameterized.TestCase):
     def check(self, kind, query_batch, key_batch, spec):
         mesh, arrays = sharding_harness.make_mesh(2, 2, kind), _qkv(query_batch, key_batch, 8, 8)
@@ -145,9 +173,15 @@ class MeshTest(parameterized.TestCase):
 
 
 class LayersTest(parameterized.TestCase):
-    @parameterized.named_parameters(*APIS)
     @pytest.mark.long
-    def test_beams_over_one_encoder(self, api):
+    def test_beams_over_one_encoder(self):
+        self.check_beams("nnx")
+
+    @pytest.mark.slow
+    def test_beams_in_linen(self):
+        self.check_beams("linen")
+
+    def check_beams(self, api):
         layer = Layer(api, rope=maskattn.rotary([1, 0.1]), alibi_slopes=[0.1, 0.2, 0.3, 0.4])
         x, encoded = normal(0, 2, 3, 2, FEATURES), normal(1, 2, 1, 7, FEATURES)
         valid = np.array([[[0, 1, 1, 0, 1, 1, 0]], [[1, 1, 1, 1, 1, 1, 1]]])
@@ -173,7 +207,7 @@ class LayersTest(parameterized.TestCase):
             with self.assertRaisesRegex(ValueError, r"pass encoded\[:, None\] to project_kv"):
                 layer(np.zeros((*shape, 1, FEATURES), np.float32), memory)
 
-    @pytest.mark.long
+    @pytest.mark.slow
     def test_given_positions_and_sown_weights(self):
         make = functools.partial(maskattn.MultiHeadAttention, 2, 8, decode=False, rope=nnx.RoPE())
         x, encoded = normal(0, 3, 4, 8), normal(1, 1, 4, 8)
