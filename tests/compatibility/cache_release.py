@@ -20,6 +20,7 @@ import orbax.checkpoint as ocp
 from flax import linen, nnx, serialization
 
 import maskattn
+from tests.compatibility import release
 
 FOLDER = pathlib.Path(__file__).parent / "f21ba0c"
 BATCH, PROMPT, HEADS, HEAD_SIZE = 3, 7, 2, 4
@@ -43,13 +44,7 @@ _IN_LAYERS = dict(
 NAMES = [f"cache_{kind}_{layout}" for kind in _STORAGE for layout in LAYOUTS]
 NAMES += [f"{layer}_{kind}" for layer, kinds in _IN_LAYERS.items() for kind in kinds]
 
-
-def numbers(*shape):
-    """From a formula, since the stream of a random generator may change."""
-    return np.sin(np.arange(1, np.prod(shape) + 1) ** 2 % 101).reshape(shape).astype(np.float32)
-
-
-TOKENS = 3 * numbers(BATCH, PROMPT + 1, FEATURES)
+TOKENS = 3 * release.numbers(BATCH, PROMPT + 1, FEATURES)
 
 
 def fresh(name, **changes):
@@ -68,13 +63,6 @@ def fresh(name, **changes):
     return layer, jax.jit(layer.init)(jax.random.key(0), jnp.zeros(shape))
 
 
-def state(holder):
-    """What a user would put in a checkpoint."""
-    if isinstance(holder, nnx.Module):
-        return nnx.to_pure_dict(nnx.state(holder))
-    return holder[1] if isinstance(holder, tuple) else holder
-
-
 @jax.jit
 def _step_cache(cache, x, valid):
     x = x.reshape(BATCH, -1, HEADS, HEAD_SIZE)
@@ -82,29 +70,14 @@ def _step_cache(cache, x, valid):
     return cache.attend(x[:, -1:] / 4), cache
 
 
-@nnx.jit
-def _step_nnx(layer, x, valid):
-    return layer(x, valid=valid)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _step_linen(layer, variables, x, valid):
-    return layer.apply(variables, x, valid=valid, mutable=True)
-
-
 def step(holder, x, valid=None):
     """The output of a step of decoding, and the holder after it."""
-    if isinstance(holder, nnx.Module):
-        return _step_nnx(holder, x, valid), holder
-    if isinstance(holder, tuple):
-        output, variables = _step_linen(*holder, x, valid)
-        return output, (holder[0], variables)
-    return _step_cache(holder, x, valid)
+    return (_step_cache if isinstance(holder, maskattn.KVCache) else release.step)(holder, x, valid)
 
 
 def _after_a_prompt(name, tokens, valid):
     holder = fresh(name)
-    fill = functools.partial(jax.tree.map, lambda x: jnp.asarray(numbers(*x.shape) / 4))
+    fill = functools.partial(jax.tree.map, lambda x: jnp.asarray(release.numbers(*x.shape) / 4))
     if isinstance(holder, nnx.Module):
         nnx.update(holder, fill(nnx.state(holder, nnx.Param)))
     elif isinstance(holder, tuple):
@@ -116,7 +89,7 @@ def write():
     FOLDER.mkdir()
     prompt, last = TOKENS[:, :PROMPT], TOKENS[:, PROMPT:]
     holders = {name: _after_a_prompt(name, prompt, VALID) for name in NAMES}
-    states = {name: state(holder) for name, holder in holders.items()}
+    states = {name: release.state(holder) for name, holder in holders.items()}
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(FOLDER.resolve() / "orbax", states)
     (FOLDER / "orbax/commit_success.txt").write_text("")  # It names the writer's own folder.
