@@ -1,17 +1,21 @@
-"""Serves SmolLM2 with continuous batching, and checks each answer against `transformers`.
+"""Serves SmolLM2 with continuous batching.
 
     pip install ".[examples]"
     python examples/generate.py "What is the capital of France?" "Write a short poem."
 
 Requests join as places and pages come free, and leave when they are answered. One compiled step
-takes every mix of prefill chunks and single tokens, and updates the pages in place. In float32
-each request's greedy tokens are those that `transformers` gives for it alone.
+takes every mix of prefill chunks and single tokens, and updates the pages in place.
+The model is the `Llama` of finetune.py.
+
+`--compare` checks that each request's greedy tokens are those that `transformers` gives for it
+alone, and needs the `compare` extra.
 """
 
 import argparse
 import collections
 import dataclasses
 import functools
+import importlib.util
 import shutil
 import sys
 from collections.abc import Iterator, Sequence
@@ -20,11 +24,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import torch
-import transformers
+from finetune import Block, Llama, load_model
 from flax import nnx
 from huggingface_hub import hf_hub_download
-from safetensors.flax import load_file
+from tokenizers import Tokenizer
 
 import maskattn
 
@@ -36,9 +39,13 @@ PROMPTS = (
     "Name three planets.",
     "Explain in one sentence why the sky is blue.",
 )
+CHAT = (  # The model's chat template, for one question.
+    "<|im_start|>system\nYou are a helpful AI assistant named SmolLM, trained by Hugging Face"
+    "<|im_end|>\n<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
+)
 PAGE_SIZE = 16
 
-type Pools = tuple[jax.Array, jax.Array]  # One layer's keys and values.
+type Pools = tuple[jax.Array, jax.Array]  # The pages of all layers' keys, and of their values.
 
 
 class Batch(NamedTuple):
@@ -51,89 +58,33 @@ class Batch(NamedTuple):
     table: np.ndarray  # `[places, pages]`.
 
 
-def rope(x: jax.Array, positions: np.ndarray, theta: float) -> jax.Array:
-    """Llama's rotary embedding, which pairs feature `d` with feature `d + D / 2`."""
-    half = x.shape[-1] // 2
-    angles = positions[..., None, None] * theta ** (-jnp.arange(half) / half)
-    cos, sin = jnp.cos(angles), jnp.sin(angles)
-    first, second = x[..., :half], x[..., half:]
-    rotated = first * cos - second * sin, second * cos + first * sin
-    return jnp.concatenate(rotated, -1, dtype=x.dtype)
+def paged_forward(model: Llama, pools: Pools, batch: Batch) -> tuple[jax.Array, Pools]:
+    """The logits that follow each place's last row, and the updated pools.
 
+    Calling an attention layer would use its own dense cache. For pages, this puts
+    `append_to_pages` and `paged_attention` between the layer's projections.
+    """
+    layers = count_layers(model)
 
-class Block(nnx.Module):
-    def __init__(self, config: Any, dtype: jnp.dtype, rngs: nnx.Rngs) -> None:
-        width, hidden = config.hidden_size, config.intermediate_size
-        norm = functools.partial(nnx.RMSNorm, width, epsilon=config.rms_norm_eps, dtype=dtype)
-        linear = functools.partial(nnx.Linear, use_bias=False, dtype=dtype, rngs=rngs)
-        self.attention_norm, self.mlp_norm = norm(rngs=rngs), norm(rngs=rngs)
-        self.head_dim = width // config.num_attention_heads
-        shared = config.num_key_value_heads * self.head_dim
-        self.query, self.out = linear(width, width), linear(width, width)
-        self.key, self.value = linear(width, shared), linear(width, shared)
-        self.gate, self.up = linear(width, hidden), linear(width, hidden)
-        self.down = linear(hidden, width)
-        self.theta = config.rope_parameters["rope_theta"]
-
-    def __call__(self, x: jax.Array, pools: Pools, batch: Batch) -> tuple[jax.Array, Pools]:
-        y = self.attention_norm(x)
-        q, k, v = (
-            f(y).reshape(len(x), -1, self.head_dim) for f in (self.query, self.key, self.value)
-        )
-        q, k = (rope(z, batch.positions, self.theta) for z in (q, k))
+    @nnx.scan(in_axes=(nnx.Carry, 0, 0), out_axes=nnx.Carry)
+    def run_blocks(carry: tuple[jax.Array, Pools], block: Block, index: jax.Array) -> Any:
+        (x, pools), layer = carry, block.attention
+        y = block.attention_norm(x)
+        q, k = (layer.rope(project(y), batch.positions) for project in (layer.query, layer.key))
+        table = batch.table * layers + index  # Each page stands for one in every layer.
         keys, values, lengths = maskattn.append_to_pages(
-            *pools, batch.table, batch.lengths, k, v, query_starts=batch.starts
+            *pools, table, batch.lengths, k, layer.value(y), query_starts=batch.starts
         )
-        y = maskattn.paged_attention(
-            q, keys, values, batch.table, lengths, query_starts=batch.starts
-        )
-        x += self.out(y.reshape(x.shape))
-        y = self.mlp_norm(x)
-        return x + self.down(jax.nn.silu(self.gate(y)) * self.up(y)), (keys, values)
+        y = maskattn.paged_attention(q, keys, values, table, lengths, query_starts=batch.starts)
+        x += layer.out(y)
+        return x + block.mlp(block.mlp_norm(x)), (keys, values)
+
+    x, pools = run_blocks((model.embed(batch.tokens), pools), model.blocks, jnp.arange(layers))
+    return model.embed.attend(model.norm(x[batch.starts[1:] - 1])), pools
 
 
-class Llama(nnx.Module):
-    def __init__(self, config: Any, dtype: jnp.dtype, rngs: nnx.Rngs) -> None:
-        width = config.hidden_size
-        self.embed = nnx.Embed(config.vocab_size, width, dtype=dtype, rngs=rngs)
-        self.blocks = nnx.List(Block(config, dtype, rngs) for _ in range(config.num_hidden_layers))
-        self.norm = nnx.RMSNorm(width, epsilon=config.rms_norm_eps, dtype=dtype, rngs=rngs)
-
-    def __call__(self, pools: list[Pools], batch: Batch) -> tuple[jax.Array, list[Pools]]:
-        """The logits that follow each place's last row, and the updated pools."""
-        x, updated = self.embed(jnp.asarray(batch.tokens)), []
-        for block, own in zip(self.blocks, pools, strict=True):
-            x, own = block(x, own, batch)
-            updated.append(own)
-        return self.embed.attend(self.norm(x[batch.starts[1:] - 1])), updated
-
-
-def load_model(config: Any, dtype: jnp.dtype) -> Llama:
-    stored = load_file(hf_hub_download(MODEL, "model.safetensors"))
-
-    def weight(name: str) -> jax.Array:
-        return stored[f"model.{name}.weight"].astype(dtype)
-
-    def block(name: str) -> dict[str, Any]:
-        names = {n: f"self_attn.{n[0]}" for n in ("query", "key", "value", "out")}
-        names |= {n: f"mlp.{n}" for n in ("gate", "up", "down")}
-        return dict(
-            {
-                ours: dict(kernel=weight(f"{name}.{theirs}_proj").T)
-                for ours, theirs in names.items()
-            },
-            attention_norm=dict(scale=weight(f"{name}.input_layernorm")),
-            mlp_norm=dict(scale=weight(f"{name}.post_attention_layernorm")),
-        )
-
-    parameters = dict(
-        embed=dict(embedding=weight("embed_tokens")),
-        blocks={i: block(f"layers.{i}") for i in range(config.num_hidden_layers)},
-        norm=dict(scale=weight("norm")),
-    )
-    graph, state = nnx.split(nnx.eval_shape(lambda: Llama(config, dtype, nnx.Rngs(0))))
-    nnx.replace_by_pure_dict(state, parameters)
-    return nnx.merge(graph, state)
+def count_layers(model: Llama) -> int:
+    return model.blocks.attention.query.kernel.shape[0]
 
 
 @dataclasses.dataclass(eq=False)
@@ -160,15 +111,16 @@ class Engine:
         self.places, self.rows, self.width, self.stop_token = places, rows, width, stop_token
         self.free = list(range(places * width))
         self.counts = collections.Counter[str]()
-        block, dtype = model.blocks[0], model.embed.embedding.dtype
-        shape = len(self.free), PAGE_SIZE, block.key.out_features // block.head_dim, block.head_dim
-        self.pools = [(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)) for _ in model.blocks]
+        layer = model.blocks.attention
+        shape = count_layers(model) * len(self.free), PAGE_SIZE, layer.num_kv_heads, layer.head_dim
+        self.pools = jnp.zeros(shape, layer.dtype), jnp.zeros(shape, layer.dtype)
         graph, parameters = nnx.split(model)
+        parameters = jax.tree.map(lambda x: x.astype(layer.dtype), parameters)
 
         @functools.partial(jax.jit, donate_argnames="pools")
-        def step(parameters: Any, pools: list[Pools], batch: Batch) -> tuple[jax.Array, Any]:
+        def step(parameters: Any, pools: Pools, batch: Batch) -> tuple[jax.Array, Pools]:
             self.counts["compilations"] += 1
-            logits, pools = nnx.merge(graph, parameters)(pools, batch)
+            logits, pools = paged_forward(nnx.merge(graph, parameters), pools, batch)
             return logits.argmax(-1), pools
 
         self.step = functools.partial(step, parameters)
@@ -212,19 +164,23 @@ class Engine:
         return Batch(tokens, positions, starts, lengths, table)
 
 
-def their_answers(prompts: Sequence[list[int]], new_tokens: int, stop: int) -> list[list[int]]:
+def their_answers(prompts: Sequence[str], new_tokens: int, stop: int) -> list[list[int]]:
     """What `transformers` generates for each prompt alone."""
-    model: Any = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    model: Any = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32")
+    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(MODEL)
     answers = []
     for prompt in prompts:
-        tokens = torch.tensor(prompt)[None]
-        output = model.generate(
-            tokens,
-            attention_mask=torch.ones_like(tokens),
-            max_new_tokens=new_tokens,
-            do_sample=False,
+        chat = [dict(role="user", content=prompt)]
+        given = tokenizer.apply_chat_template(
+            chat, add_generation_prompt=True, return_dict=True, return_tensors="pt"
         )
-        answers.append([token for token in output[0, len(prompt) :].tolist() if token != stop])
+        output = model.generate(**given, max_new_tokens=new_tokens, do_sample=False)
+        answer = output[0, given["input_ids"].shape[1] :].tolist()
+        answers.append([token for token in answer if token != stop])
     return answers
 
 
@@ -260,39 +216,39 @@ def main() -> int:
         "--dtype",
         choices=("float32", "bfloat16"),
         default="float32",
-        help="bfloat16 takes the kernels on a GPU, and is not compared with transformers",
+        help="bfloat16 takes the kernels on a GPU",
     )
+    parser.add_argument("--compare", action="store_true", help="check against transformers")
     args = parser.parse_args()
     for name in "new_tokens", "places", "rows":
         if (given := getattr(args, name)) < 1:
             parser.error(f"--{name.replace('_', '-')} must be at least 1, but is {given}")
+    if args.compare and args.dtype != "float32":
+        parser.error("--compare needs --dtype float32, since rounding changes greedy tokens")
+    if args.compare and not all(map(importlib.util.find_spec, ("torch", "transformers"))):
+        parser.error('--compare needs PyTorch and transformers: pip install ".[compare]"')
     if args.dtype == "float32":
         # A GPU would otherwise multiply float32 with 10 bits of mantissa.
         jax.config.update("jax_default_matmul_precision", "highest")
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
 
-    config = transformers.AutoConfig.from_pretrained(MODEL)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
-    chats = [[dict(role="user", content=prompt)] for prompt in args.prompts]
-    texts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, tokenize=False)
-    prompts = tokenizer(texts)["input_ids"]
+    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
+    stop_token = tokenizer.token_to_id("<|im_end|>")
+    prompts = [tokenizer.encode(CHAT.format(prompt)).ids for prompt in args.prompts]
     print(f"{MODEL}: prompts of {[len(prompt) for prompt in prompts]} tokens\n")
 
     requests = [Request(prompt, args.new_tokens) for prompt in prompts]
     answers, width = [x.answer for x in requests], max(x.pages_needed for x in requests)
-    model = load_model(config, jnp.dtype(args.dtype))
-    engine = Engine(model, args.places, args.rows, width, config.eos_token_id)
+    engine = Engine(load_model(MODEL, args.dtype), args.places, args.rows, width, stop_token)
     display = Display(len(requests))
     for _ in engine.serve(requests):
         display.show([tokenizer.decode(answer) for answer in answers])
     for prompt, answer in zip(args.prompts, answers):
         print(f"\n> {prompt}\n{tokenizer.decode(answer)}")
     print("\n" + ", ".join(f"{name}: {count}" for name, count in engine.counts.items()))
-    if args.dtype != "float32":
+    if not args.compare:
         return 0
 
-    expected = their_answers(prompts, args.new_tokens, config.eos_token_id)
+    expected = their_answers(args.prompts, args.new_tokens, stop_token)
     if answers != expected:
         print(f"\nThe tokens DIFFER from those of transformers:\n{answers}\n{expected}")
         return 1

@@ -1,27 +1,33 @@
-"""Runs t5-small with `scores.relative`, and checks it against `transformers`.
+"""Runs t5-small with `scores.relative`.
 
     pip install ".[examples]"
     python examples/t5.py
     python examples/t5.py --translate
 
-It compares the logits, and the gradients of both tables of relative biases, on "xla" in full
-float32 and on the GPU kernels. Without a GPU those are the H100's, interpreted.
+It computes the logits, and the gradients of both tables of relative biases, on "xla" in full
+float32, and checks those of the GPU kernels against them. Without a GPU the kernels are the H100's,
+interpreted. `--translate` instead decodes greedily with the NNX layer, which projects the encoder's
+keys and values once.
 
-`--translate` instead decodes greedily with the NNX layer, which projects the encoder's keys and
-values once, and compares the tokens.
+`--compare` checks the results of either against `transformers`, and needs the `compare` extra.
 """
 
 import argparse
 import functools
+import importlib.util
+import json
+import pathlib
 import sys
+import types
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import torch
-import transformers
 from flax import nnx
+from huggingface_hub import hf_hub_download
+from safetensors.numpy import load_file
+from tokenizers import Tokenizer
 
 import maskattn
 from maskattn import masks, scores
@@ -48,6 +54,7 @@ SENTENCES = (
     "translate English to Romanian: Where is the nearest railway station?",
 )
 MOST_TOKENS = 48
+MAX_DISTANCE = 128  # Of the relative biases. T5's default, which config.json leaves out.
 TABLE = "{}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
 STACKS = "encoder", "decoder"
 # For the logits and the gradients, as shares of their largest magnitude. The gradients are sums
@@ -87,8 +94,8 @@ def logits_of(tables: Any, weights: Any, batch: Any, config: Any, **options: Any
         return out.reshape(*x.shape[:2], -1) @ weights[f"{name}.o.weight"].T
 
     def stack(name: str, tokens: jax.Array, memory: jax.Array | None) -> jax.Array:
-        reach, x = config.relative_attention_max_distance, weights["shared.weight"][tokens]
-        score = relative_score(tables[name], reach, bidirectional=memory is None)
+        x = weights["shared.weight"][tokens]
+        score = relative_score(tables[name], MAX_DISTANCE, bidirectional=memory is None)
         source = masks.padding(key=batch["attention_mask"])
         for block in range(config.num_layers):
             layer = f"{name}.block.{block}.layer."
@@ -120,8 +127,8 @@ class Stack(nnx.Module):
 
     def __init__(self, name: str, weights: Any, config: Any) -> None:
         self.name, self.epsilon = name, config.layer_norm_epsilon
-        reach, is_encoder = config.relative_attention_max_distance, name == "encoder"
-        score = relative_score(weights[TABLE.format(name)], reach, bidirectional=is_encoder)
+        is_encoder = name == "encoder"
+        score = relative_score(weights[TABLE.format(name)], MAX_DISTANCE, bidirectional=is_encoder)
 
         def layer(path: str, **settings: Any) -> maskattn.MultiHeadAttention:
             sizes = config.num_heads, config.d_model, config.num_heads * config.d_kv
@@ -165,15 +172,19 @@ def next_token(decoder: Stack, weights: Any, token: Any, memories: Any) -> jax.A
     return (x[:, 0] @ weights["shared.weight"].T).argmax(-1)
 
 
-def translate(model: Any, tokenizer: Any) -> bool:
-    """Translates the sentences as one padded batch. `transformers` gets each alone."""
-    config, weights = model.config, {n: x.numpy() for n, x in model.state_dict().items()}
+def tokenize(tokenizer: Tokenizer, texts: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The tokens, padded on the right, and which of them are real."""
+    encoded = tokenizer.encode_batch(list(texts))
+    return np.array([x.ids for x in encoded]), np.array([x.attention_mask for x in encoded])
+
+
+def translate(weights: Any, config: Any, tokenizer: Tokenizer, compare: bool) -> bool:
+    """Translates the sentences as one padded batch."""
     encoder, decoder = (Stack(name, weights, config) for name in STACKS)
     weights = jax.device_put({n: x for n, x in weights.items() if "Attention" not in n})
     for layer in decoder.own:
         layer.init_cache((len(SENTENCES), MOST_TOKENS, config.d_model))
-    sources = tokenizer(list(SENTENCES), padding=True, return_tensors="np")
-    memories = encode(encoder, decoder, weights, sources["input_ids"], sources["attention_mask"])
+    memories = encode(encoder, decoder, weights, *tokenize(tokenizer, SENTENCES))
     steps = [np.full(len(SENTENCES), config.decoder_start_token_id, np.int32)]
     while len(steps) <= MOST_TOKENS and not np.equal(steps, config.eos_token_id).any(0).all():
         steps.append(np.asarray(next_token(decoder, weights, steps[-1], memories)))
@@ -182,62 +193,91 @@ def translate(model: Any, tokenizer: Any) -> bool:
     for sentence, found in zip(SENTENCES, np.transpose(steps).tolist()):
         if config.eos_token_id in found:
             found = found[: found.index(config.eos_token_id) + 1]
-        source = tokenizer(sentence, return_tensors="pt")
-        greedy = dict(max_new_tokens=MOST_TOKENS, num_beams=1, do_sample=False)
-        same = found == model.generate(**source, **greedy)[0].tolist()
-        agreed &= same
-        print(f"{sentence}\n  {tokenizer.decode(found, skip_special_tokens=True)}")
-        print(
-            f"  {len(found) - 1} tokens, {'the same as' if same else 'NOT'} those of transformers"
-        )
+        print(f"{sentence}\n  {tokenizer.decode(found)}")
+        if compare:
+            same = found == their_translation(sentence)
+            agreed &= same
+            verdict = "the same as" if same else "NOT"
+            print(f"  {len(found) - 1} tokens, {verdict} those of transformers")
     return agreed
+
+
+def check_gradients(weights: Any, config: Any, tokenizer: Tokenizer, compare: bool) -> bool:
+    (sources, valid), (targets, is_target) = (tokenize(tokenizer, texts) for texts in zip(*PAIRS))
+    batch = dict(
+        input_ids=sources,
+        attention_mask=valid,
+        decoder_input_ids=np.insert(targets[:, :-1], 0, config.decoder_start_token_id, axis=1),
+        labels=np.where(is_target, targets, -100),
+    )
+    print(f"{MODEL}: sources of {valid.sum(-1).tolist()} tokens", flush=True)
+
+    on_xla = ours(weights, batch, config, implementation="xla")
+    reference, expected = ("transformers", theirs(batch)) if compare else ('"xla"', on_xla)
+
+    def agrees(name: str, found: dict[str, np.ndarray], tolerances: tuple[float, float]) -> bool:
+        errors = {n: np.abs(found[n] - x).max() / np.abs(x).max() for n, x in expected.items()}
+        allowed = dict(logits=tolerances[0]) | dict.fromkeys(STACKS, tolerances[1])
+        passed = all(errors[n] <= allowed[n] for n in errors)
+        print(f"\n{name}: {'agrees' if passed else 'DISAGREES'} with {reference}")
+        for n, error in errors.items():
+            what = n if n == "logits" else f"gradient of the {n}'s table"
+            print(f"  {what}: off by {error:.2g} of the largest, allowed {allowed[n]:g}")
+        return passed
+
+    xla_agrees = not compare or agrees('"xla"', on_xla, FLOAT32_TOLERANCES)
+    name, kernels = "the GPU kernels", maskattn.Pallas()
+    if jax.default_backend() != "gpu":
+        name = "the sm90 kernels, interpreted"
+        kernels = maskattn.Pallas(arch="sm90", interpret=True)
+    on_kernels = ours(weights, batch, config, implementation=kernels, precision="default")
+    return agrees(name, on_kernels, KERNEL_TOLERANCES) and xla_agrees
+
+
+@functools.cache
+def their_model() -> tuple[Any, Any]:
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(MODEL, dtype="float32")
+    return model, transformers.AutoTokenizer.from_pretrained(MODEL)
+
+
+def their_translation(sentence: str) -> list[int]:
+    model, tokenizer = their_model()
+    greedy = dict(max_new_tokens=MOST_TOKENS, num_beams=1, do_sample=False)
+    return model.generate(**tokenizer(sentence, return_tensors="pt"), **greedy)[0].tolist()
+
+
+def theirs(batch: Any) -> dict[str, np.ndarray]:
+    """What `ours` returns, from `transformers`."""
+    import torch
+
+    model, _ = their_model()
+    output = model(**{name: torch.tensor(x) for name, x in batch.items()})
+    output.loss.backward()
+    gradients = {name: model.get_parameter(TABLE.format(name)).grad.numpy() for name in STACKS}
+    return dict(gradients, logits=output.logits.detach().numpy())
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--translate", action="store_true")
-    arguments = parser.parse_args()
+    parser.add_argument("--compare", action="store_true", help="check against transformers")
+    args = parser.parse_args()
+    if args.compare and not all(map(importlib.util.find_spec, ("torch", "transformers"))):
+        parser.error('--compare needs PyTorch and transformers: pip install ".[compare]"')
     # A GPU would otherwise multiply float32 with 10 bits of mantissa in the dense layers.
     jax.config.update("jax_default_matmul_precision", "highest")
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    model: Any = transformers.AutoModelForSeq2SeqLM.from_pretrained(MODEL, dtype=torch.float32)
-    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(MODEL)
-    if arguments.translate:
-        return 0 if translate(model, tokenizer) else 1
-    sources, targets = map(list, zip(*PAIRS))
-    given = dict(tokenizer(sources, text_target=targets, padding=True, return_tensors="pt"))
-    given["labels"][given["labels"] == tokenizer.pad_token_id] = -100
-    given["decoder_input_ids"] = model.prepare_decoder_input_ids_from_labels(given["labels"])
-    print(f"{MODEL}: sources of {given['attention_mask'].sum(-1).tolist()} tokens")
 
-    output = model(**given)
-    output.loss.backward()
-    expected = {name: model.get_parameter(TABLE.format(name)).grad.numpy() for name in STACKS}
-    expected["logits"] = output.logits.detach().numpy()
-    weights, batch = ({n: x.numpy() for n, x in y.items()} for y in (model.state_dict(), given))
-
-    on_gpu = jax.default_backend() == "gpu"
-    kernels = maskattn.Pallas() if on_gpu else maskattn.Pallas(arch="sm90", interpret=True)
-    agreed = True
-    for name, options, (for_logits, for_gradients) in (
-        ('"xla"', dict(implementation="xla"), FLOAT32_TOLERANCES),
-        (
-            "the GPU kernels" if on_gpu else "the sm90 kernels, interpreted",
-            dict(implementation=kernels, precision="default"),
-            KERNEL_TOLERANCES,
-        ),
-    ):
-        found = ours(weights, batch, model.config, **options)
-        errors = {n: np.abs(found[n] - x).max() / np.abs(x).max() for n, x in expected.items()}
-        allowed = dict.fromkeys(STACKS, for_gradients) | dict(logits=for_logits)
-        passed = all(errors[n] <= allowed[n] for n in errors)
-        agreed &= passed
-        print(f"\n{name}: {'agrees' if passed else 'DISAGREES'} with transformers")
-        for n, error in errors.items():
-            what = n if n == "logits" else f"gradient of the {n}'s table"
-            print(f"  {what}: off by {error:.2g} of the largest, allowed {allowed[n]:g}")
-    return 0 if agreed else 1
+    settings = json.loads(pathlib.Path(hf_hub_download(MODEL, "config.json")).read_text())
+    config = types.SimpleNamespace(**settings)
+    weights = load_file(hf_hub_download(MODEL, "model.safetensors"))
+    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
+    tokenizer.enable_padding(pad_id=config.pad_token_id)
+    run = translate if args.translate else check_gradients
+    return 0 if run(weights, config, tokenizer, args.compare) else 1
 
 
 if __name__ == "__main__":

@@ -1,15 +1,12 @@
 """SmolLM2-135M over quantised caches, with no calibration. It needs the `examples` extra."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import pytest
 from absl.testing import absltest
 from flax import nnx
 
-import maskattn
-
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PAGE = """\
 The ferry left the harbour a little after six, when the tide had risen far enough to cover the bar.
 There were only nine passengers that morning, and most of them went straight below to the saloon,
@@ -46,32 +43,15 @@ took a pencil from her pocket, and wrote down the direction of the wind.
 
 def perplexities(text, dtypes):
     """Of `text` as one step, in which every query reads its keys and values from the cache."""
-    transformers = pytest.importorskip("transformers", reason='pip install ".[examples]"')
-    from examples import generate
+    tokenizers = pytest.importorskip("tokenizers", reason='pip install ".[examples]"')
+    from examples import finetune
 
-    config = transformers.AutoConfig.from_pretrained(generate.MODEL)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(generate.MODEL)
-    tokens, model = (
-        jnp.array(tokenizer(text)["input_ids"]),
-        generate.load_model(config, jnp.float32),
-    )
-
-    @functools.partial(nnx.jit, static_argnames="dtype")
-    def layer(block, x, dtype):
-        y, length = block.attention_norm(x), len(x)
-        projections = block.query, block.key, block.value
-        q, k, v = (f(y).reshape(length, -1, block.head_dim) for f in projections)
-        q, k = (generate.rope(z, jnp.arange(length), block.theta) for z in (q, k))
-        cache = maskattn.KVCache.create((), *k.shape, dtype=dtype).append(k, v)
-        x += block.out(cache.attend(q).reshape(x.shape))
-        y = block.mlp_norm(x)
-        return x + block.down(jax.nn.silu(block.gate(y)) * block.up(y))
-
+    tokenizer = tokenizers.Tokenizer.from_file(finetune.hf_hub_download(MODEL, "tokenizer.json"))
+    tokens, model = jnp.array(tokenizer.encode(text).ids), finetune.load_model(MODEL, jnp.float32)
+    step = nnx.jit(lambda model, tokens: model(tokens, decode=True))
     for dtype in dtypes:
-        x = model.embed(tokens[:-1])
-        for block in model.blocks:
-            x = layer(block, x, dtype=dtype)
-        log_p = jax.nn.log_softmax(model.embed.attend(model.norm(x)))
+        model.blocks.attention.init_cache((len(tokens), model.embed.features), dtype)
+        log_p = jax.nn.log_softmax(step(model, tokens[:-1]))
         yield float(jnp.exp(-jnp.take_along_axis(log_p, tokens[1:, None], -1).mean()))
 
 
