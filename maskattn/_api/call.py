@@ -65,7 +65,8 @@ class Call:
         """Call it after the mask has been read, which is when its traced values are checked."""
         found = [*jax.tree.leaves(self.unmasked.failed), *map(self._tiled, self.frame.faults)]
         failed = functools.reduce(jnp.logical_or, found) if found else None
-        return dataclasses.replace(self.unmasked, failed=failed)
+        is_mask_alone = failed is not None and self.unmasked.failed is None
+        return dataclasses.replace(self.unmasked, failed=failed, spoils_gradients=is_mask_alone)
 
 
 def check(

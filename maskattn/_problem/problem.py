@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from maskattn._base.arrays import WORD, Shape, cdiv, pad_to
-from maskattn._base.records import array, axes_of, map_axis, record
+from maskattn._base.records import array, axes_of, map_axis, record, static
 from maskattn._math.lse import Lse
 from maskattn._problem import ranges, schedule
 from maskattn._problem.coordinates import Coordinates, Grid
@@ -30,6 +30,8 @@ class Problem:
     pattern: Pattern | None = None
     sinks: jax.Array | None = None
     failed: jax.Array | None = None  # True for each sequence whose results are to be NaN.
+    # Whether that NaN may reach the sequence's gradients, which spares two passes over the output.
+    spoils_gradients: bool = static(default=False)
 
     @property
     def batch(self) -> Shape:

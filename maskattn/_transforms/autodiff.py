@@ -71,12 +71,15 @@ class _Linear(NamedTuple):
 def _(
     backend: WithTangent, primals: tuple[Problem], tangents: tuple[Problem]
 ) -> tuple[Results, Results]:
-    # A failed sequence's NaN must not reach the gradients, so here it comes last.
-    problem, tangent = (dataclasses.replace(x, failed=None) for x in (*primals, *tangents))
+    (problem,), (tangent,) = primals, tangents
+    if marks_last := not problem.spoils_gradients:  # So the backward pass never sees the NaN.
+        problem, tangent = (dataclasses.replace(x, failed=None) for x in (problem, tangent))
     saved = _forward(backend, problem, for_derivative=True)
     saved = jax.tree.map(lambda x: checkpoint_name(x, RESIDUAL_NAME), saved)
     results, d_results = _resumed_jvp(backend, (problem, saved), (tangent, None))
-    return primals[0].marked(results), primals[0].marked(d_results, 0)
+    if marks_last:
+        return primals[0].marked(results), primals[0].marked(d_results, 0)
+    return results, d_results
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

@@ -138,7 +138,8 @@ class _ByBlock:
 
         start = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), problem.result_types())
         count = jnp.int32(cdiv(problem.queries, _queries(problem, 0).size))
-        return lax.fori_loop(jnp.int32(0), count, each_query_block, start)
+        results = lax.fori_loop(jnp.int32(0), count, each_query_block, start)
+        return problem.marked(results)  # Blocks may have been skipped.
 
     def backward(self, problem: Problem, cotangent: Cotangent, wanted: Wanted) -> Gradients:
         columns, axes = cdiv(problem.keys, _keys(problem, 0).size), wanted.axes(problem)

@@ -116,12 +116,10 @@ class Kernels:
         return problem.grid(*self.forward_kernel(problem).tiles[:2])
 
     def forward(self, problem: Problem) -> Results:
-        kernel = self.forward_kernel(problem)
-        results = kernel(problem)
+        results = self.forward_kernel(problem)(problem)
         is_coarse = limits.is_coarse(results.lse, problem.query.dtype)
         low = jnp.where(is_coarse, jnp.nan, jnp.zeros_like(results.lse))
-        results = dataclasses.replace(results, lse_low=low)
-        return results if isinstance(kernel, decode.Decode) else problem.marked(results)
+        return dataclasses.replace(results, lse_low=low)
 
     def backward(self, problem: Problem, cotangent: Cotangent, wanted: Wanted) -> Gradients:
         types = wanted.types(problem, cotangent.batch)

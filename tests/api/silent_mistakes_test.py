@@ -6,6 +6,7 @@ import pathlib
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 
 import maskattn
@@ -138,6 +139,25 @@ class TracedTest(parameterized.TestCase):
         flags[3] = 0, 0, -10000
         got = run(*np.array([[-1, 2, 2, 2, 2], [3, 0, 3, 3, 3], [3, 3, -5, 3, 3]]), flags)
         np.testing.assert_array_equal(np.float32(got), [np.nan] * 4 + [1.5])
+
+    @parameterized.parameters(kernel_variants.SM90, kernel_variants.SM100)
+    @pytest.mark.long
+    def test_a_bad_length_in_both_passes_of_the_forward_kernel(self, variant):
+        x = np.random.default_rng(0).normal(size=(2, 72, 1, 16)).astype(jnp.bfloat16)
+
+        @jax.jit
+        def run(lengths):
+            options = dict(key_value_seq_lengths=lengths, implementation=variant.implementation())
+            attend = lambda x: maskattn.dot_product_attention(
+                x, x, x, return_residual=True, **options
+            )
+            results, backward = jax.vjp(attend, x)
+            return *results, *backward(jax.tree.map(jnp.ones_like, results))
+
+        good, bad = run(np.array([50, 9])), run(np.array([50, -1]))
+        for a, b in zip(good, bad, strict=True):
+            np.testing.assert_array_equal(np.float32(a[0]), np.float32(b[0]))
+        self.assertTrue(jnp.isnan(bad[0][1]).all() and jnp.isnan(bad[1][1]).all())
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -29,7 +29,7 @@ from maskattn.pallas.parts.global_memory import Tensor
 from maskattn.pallas.parts.matmul import Factor
 from maskattn.pallas.parts.operands import Operands, each_step
 from maskattn.pallas.parts.pipeline import Pipe, Stages, Stream, Work
-from maskattn.pallas.parts.registers import Operand, Ref, RegisterTile, span, zeros
+from maskattn.pallas.parts.registers import Operand, Ref, RegisterTile, as_operands, span, zeros
 from maskattn.pallas.parts.scheduler import Scheduler, WorkItem
 from maskattn.pallas.parts.shared_memory import TILING_ROWS, Buffer, Shared
 from maskattn.pallas.parts.zeroing import Live
@@ -96,10 +96,14 @@ class Forward(Kernel[Inputs, Results, Scratch]):
     def __call__(self, problem: Problem) -> problems.Results:
         gpu, shapes, scratch = self.gpu, self.shapes, self.scratch()
         grid, owners = problem.grid(*self.tiles[:2]), (*problem.batch, problem.heads)
+        operands = Operands.of(
+            gpu, problem, grid, zip(shapes.pairs, scratch.pairs), key_major=False
+        )
+        failed: Any = as_operands(problem.failed, key_major=False)
         inputs = Inputs(
             Tensor.of(gpu, problem.query, scratch.query.buffer),
             *self.stored(problem),
-            Operands.of(gpu, problem, grid, zip(shapes.pairs, scratch.pairs), key_major=False),
+            dataclasses.replace(operands, failed=failed),
         )
         shape = *problem.batch, problem.queries, problem.heads, problem.head_sizes[1]
         staging = self._staging(scratch)
@@ -283,7 +287,7 @@ class Forward(Kernel[Inputs, Results, Scratch]):
         staging = maybe(lambda x: x[rows.consumer], self._staging(rows.scratch))
         results.output.store((*batch, first), head, output, staging)
         lse = results.rows[0].at[(*item.owner, span(first, rows.tile.shape[0]))]
-        compat.store_scattered(lse, softmax.lse())
+        compat.store_scattered(lse, operands.marked(rows.tile, softmax.lse()))
 
     def finish(
         self,
@@ -295,7 +299,8 @@ class Forward(Kernel[Inputs, Results, Scratch]):
     ) -> jax.Array:
         gain = 1 if operands.gain is None else rows.tile.per_row(operands.gain)
         sink = maybe(rows.tile.per_row, sinks)
-        return softmax.finish(accumulator, sink, rows.scoring.dropout_gain * gain)
+        output = softmax.finish(accumulator, sink, rows.scoring.dropout_gain * gain)
+        return operands.marked(rows.tile, output)
 
     def _staging(self, scratch: Scratch) -> Buffer | None:
         """What the output leaves through. Where it fits, a lone warpgroup reuses the queries'."""

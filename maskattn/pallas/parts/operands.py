@@ -43,6 +43,7 @@ class Operands:
     zero_from: int = static()  # The first key that copies fill with zeros.
     balance: Balance = static()
     walk: Walk | None = static(default=None)  # Reorders each row's full tiles.
+    failed: Operand | None = None  # Where the forward kernel's epilogue is to store NaN.
 
     @staticmethod
     def of(
@@ -79,6 +80,13 @@ class Operands:
     def hides_tokens(self) -> bool:
         """Whether the mask may leave a query without keys, or a key without queries."""
         return not schedule.leaves_nothing_out(self.pattern, self.coordinates)
+
+    def marked(self, tile: RegisterTile, x: jax.Array) -> jax.Array:
+        """`x`, or NaN in a sequence that has `failed`. In XLA that would be a pass over O."""
+        if self.failed is None:
+            return x
+        failed: Any = tile.read(self.failed)
+        return x * jnp.where(failed, jnp.float32(jnp.nan), jnp.float32(1))
 
     def first_tile(
         self, owner: tuple[Index, ...], row: Index, layout: Layout = LAYOUT
