@@ -25,6 +25,7 @@ from typing import Any, Literal, NamedTuple
 import maskattn
 from benchmarks import (
     cases,
+    cpu,
     decode,
     figures,
     guard,
@@ -133,7 +134,12 @@ PARTS = {
     "cpu": Part(
         '"xla" beside jax.nn and PyTorch',
         "cpu",
-        lambda m: {str(speed.CPU_CASE): functools.partial(speed.blockwise, m.clock)},
+        lambda m: {
+            str(speed.CPU_CASE): functools.partial(speed.blockwise, m.clock),
+            "8 to 512 tokens": functools.partial(cpu.short_calls, m.clock),
+            "compile time": functools.partial(cpu.compile_time, m.clock),
+            "2k and 4k tokens": functools.partial(cpu.long_calls, m.clock),
+        },
     ),
     "reads": Part(
         "the bytes that decoding reads",

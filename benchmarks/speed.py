@@ -169,12 +169,12 @@ def against_rivals(
 
 
 def blockwise(clock: Clock, case: Case = CPU_CASE) -> Iterator[list[Figure]]:
-    """The "xla" path beside `jax.nn` and PyTorch, and then what it saves on packed documents."""
-    trial, times = _race(clock, case, "xla", [peers.XLA, peers.TORCH])
+    """The "xla" path beside `jax.nn`, and then what it saves on packed documents."""
+    trial, times = _race(clock, case, "xla", [peers.XLA])
     yield [
         *_remarks(clock, trial),
-        *_throughputs(clock, case, times, "forward", 1.0, {"jax.nn": 4.0, "torch": 1.0}),
-        *_throughputs(clock, case, times, "gradient", 3.5, {"jax.nn": 3.0, "torch": 1.0}),
+        *_throughputs(clock, case, times, "forward", 1.0, {"jax.nn": 4.0}),
+        *_throughputs(clock, case, times, "gradient", 3.5, {"jax.nn": 3.0}),
     ]
     calls, ours = {}, cases.ours("xla")
     for family in "no mask", "documents", "dense documents":

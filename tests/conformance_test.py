@@ -1,10 +1,15 @@
 """Every implementation inherits the conformance suite. Each test or case says in which tier."""
 
+import dataclasses
+import functools
+from unittest import mock
+
 import jax
 import pytest
 from absl.testing import absltest
 
-from tests import conformance, kernel_variants, tiers
+from maskattn._backends import xla_steps
+from tests import conformance, kernel_variants, oracle, tiers
 from tests import conformance_cases as cases
 from tests.tiers import Tiers
 
@@ -23,6 +28,25 @@ class ReferenceTest(conformance.Suite, conformance.WideFloats):
 class XlaTest(conformance.Suite, conformance.WideFloats):
     implementation = "xla"
     tile = 256 if _ON_CPU else None
+
+
+@pytest.mark.long
+@tiers.of("xla")
+class XlaLoopsTest(conformance.Table, conformance.Contract):
+    """Most cases are one tile for "xla". With small tiles they go through its loops."""
+
+    implementation = "xla"
+    tile = 64
+    # A new function, since the steps are no part of `oracle.run`'s cache key.
+    both_passes = staticmethod(
+        jax.jit(functools.partial(oracle.both_passes), static_argnums=(0, 1))
+    )
+
+    def setUp(self):
+        super().setUp()
+        steps = dataclasses.replace(xla_steps.CPU, tiles=(64, 64), whole=(0, 0))
+        self.enter_context(mock.patch.multiple(xla_steps, CPU=steps, ACCELERATOR=steps))
+        self.enter_context(mock.patch.object(oracle, "_optimised", self.both_passes))
 
 
 class _Kernels(conformance.Suite, conformance.SplitFloat32):

@@ -1,28 +1,26 @@
 """Blockwise attention in plain JAX, for any device and dtype, in linear memory.
 
-It follows the same schedule as the kernels: an outer loop over rows of tiles, and inner loops over
-each row's partial and full tiles.
+This file has each pass's arithmetic on one row of tiles, and `xla_loop.py` the loops around it.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental import layout
 
 from maskattn._backends import xla_steps
-from maskattn._base.arrays import Index, Shape, pad_to, sum_to, unravel
-from maskattn._base.records import map_axis, maybe
+from maskattn._backends.xla_loop import Loop, Row, add_share, with_padded_keys
+from maskattn._base.arrays import pad_to
+from maskattn._base.records import maybe
+from maskattn._math import guard
 from maskattn._math.lse import Lse
-from maskattn._math.softmax import Base, Softmax, by_row
-from maskattn._problem import coverage, schedule
+from maskattn._math.softmax import Softmax, by_row
 from maskattn._problem.coordinates import Grid
 from maskattn._problem.patterns import Pattern
 from maskattn._problem.problem import (
@@ -34,9 +32,9 @@ from maskattn._problem.problem import (
     Wanted,
     padded,
 )
-from maskattn._problem.ranges import Range
-from maskattn._problem.sources import Source
-from maskattn._problem.tile import ArrayTile, Share, Sparse
+from maskattn._problem.scoring import Scored
+from maskattn._problem.terms import times
+from maskattn._problem.tile import ArrayTile
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,11 +46,11 @@ class Xla:
         return self.steps.grid(problem)
 
     def forward(self, problem: Problem) -> Results:
-        loop = _Loop.over(problem, problem.batch, self)
+        loop = Loop.over(problem, problem.batch, self.steps, self.precision)
         return problem.marked(loop.results(_forward_row, problem.result_types()))
 
     def tangent(self, problem: Problem, direction: Direction) -> Results:
-        loop = _Loop.over(problem, direction.batch, self)
+        loop = Loop.over(problem, direction.batch, self.steps, self.precision)
         queries, keys = loop.grid.padded
         direction = Direction(
             pad_to(direction.output, -3, queries),
@@ -67,7 +65,8 @@ class Xla:
         return loop.results(row, Results(wide, wide))
 
     def backward(self, problem: Problem, cotangent: Cotangent, wanted: Wanted) -> Gradients:
-        loop, batch = _Loop.over(problem, cotangent.batch, self), cotangent.batch
+        batch = cotangent.batch
+        loop = Loop.over(problem, batch, self.steps, self.precision)
         queries, keys = loop.grid.padded
         rows = Cotangent(
             pad_to(cotangent.d_output, -3, queries),
@@ -76,253 +75,128 @@ class Xla:
             pad_to(cotangent.lse_low, -1, queries),
             maybe(lambda x: pad_to(x, -1, queries), cotangent.d_lse),
         )
-        types = wanted.types(_with_padded_keys(loop.problem, keys), batch)
+        types = wanted.types(with_padded_keys(loop.problem, keys), batch)
         start = jax.tree.map(lambda x: jnp.zeros(x.shape, problem.score_dtype), types)
-        sums = loop.each_row(lambda row, sums: _backward_row(row, sums, rows), start)
+        body = _backward_tile if loop.is_one_tile else _backward_row
+        sums = loop.each_row(lambda row, sums: body(row, sums, rows), start)
         scale, gain = problem.scoring.scale, problem.scoring.dropout_gain
+        d_query, d_key = times(sums.query, scale), times(sums.key, loop.scoring.scale)
         return jax.tree.map(
             lambda x, like: lax.slice(x, (0,) * x.ndim, like.shape).astype(like.dtype),
-            Gradients(sums.query * scale, sums.key * scale, sums.value * gain, sums.terms),
+            Gradients(d_query, d_key, times(sums.value, gain), sums.terms),
             wanted.types(problem, batch),
         )
 
 
-def _with_padded_keys(problem: Problem, length: int) -> Problem:
-    source = problem.source
-    padded = source.with_storage(*(pad_to(x, -3, length) for x in (source.key, source.value)))
-    return dataclasses.replace(problem, source=padded)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Loop:
-    """A problem that is padded to whole tiles, and its schedule."""
-
-    problem: Problem
-    owners: Shape  # The batch and the heads.
-    box: Shape  # How many of each a step takes.
-    plan: schedule.Plan
-    xla: Xla
-
-    @property
-    def grid(self) -> Grid:
-        return self.problem.coordinates.grid
-
-    @staticmethod
-    def over(problem: Problem, batch: Shape, xla: Xla) -> _Loop:
-        grid = xla.grid(problem)
-        box, problem = xla.steps.box(problem, batch, grid), problem.tiled(grid)
-        problem = dataclasses.replace(problem, query=pad_to(problem.query, -3, grid.padded[0]))
-        # One row reads its live keys in less time than a copy takes.
-        if problem.source.page_size is None and grid.shape[0] > 1:
-            problem = _with_padded_keys(problem, grid.padded[1])
-        pattern, at = problem.pattern, problem.coordinates
-        plan = schedule.plan(pattern, at, box=box)
-        if isinstance(pattern, Range) and not schedule.leaves_nothing_out(pattern, at):
-            whole = ArrayTile((*batch, problem.heads, *grid.padded), at)
-            plan = plan._replace(seen_keys=coverage.seen_keys(pattern, whole))
-        return _Loop(problem, (*batch, problem.heads), box, plan, xla)
-
-    def results(self, body: Callable[[_Row, Results], Results], like: Results) -> Results:
-        """Runs a `body` that puts each row's results, in the dtypes of `like`."""
-        (*batch, heads), problem, rows = self.owners, self.problem, self.grid.padded[0]
-        output = jnp.zeros((*batch, rows, heads, problem.head_sizes[1]), like.output.dtype)
-        per_row = lambda x: jnp.zeros((*batch, heads, rows), x.dtype)
-        done = self.each_row(body, Results(output, per_row(like.lse), maybe(per_row, like.lse_low)))
-        return map_axis(
-            lambda x, axis: lax.slice_in_dim(x, 0, self.grid.queries, axis=axis), "t", done
-        )
-
-    def each_row[T](self, body: Callable[[_Row, T], T], start: T) -> T:
-        counts = *(n // size for n, size in zip(self.owners, self.box)), self.grid.shape[0]
-
-        def step(n: jax.Array, carry: T) -> T:
-            *box_index, row = map(jnp.int32, unravel(n, counts))
-            return body(_Row(self, tuple(box_index), row), carry)
-
-        return lax.fori_loop(0, math.prod(counts), lambda n, x: step(jnp.int32(n), x), start)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Row:
-    """One row of tiles. Blocks of Q, K and V are `[*batch, head, token, feature]`."""
-
-    loop: _Loop
-    box_index: tuple[jax.Array, ...]
-    row: jax.Array
-
-    @property
-    def key_heads(self) -> int:
-        return max(1, self.loop.box[-1] // self.loop.problem.group)
-
-    def tile(self, column: Index) -> ArrayTile:
-        box, (height, width) = self.loop.box, self.loop.grid[2:]
-        start = *map(jnp.multiply, self.box_index, box), self.row * height, column * width
-        return ArrayTile((*box, height, width), self.loop.problem.coordinates, start)
-
-    def each_tile[T](self, body: Callable[[ArrayTile, Pattern | None, T], T], carry: T) -> T:
-        pattern, table = self.loop.problem.pattern, self.loop.plan.table
-        if self.loop.grid.shape[1] == 1:  # Nothing is worth skipping, and a loop would cost more.
-            return body(self.tile(0), pattern, carry)
-        steps = schedule.of_row(pattern, table, self.tile(0), self.box_index, self.row)
-
-        def loop(first: Index, stop: Index, pattern: Pattern | None, carry: T) -> T:
-            step = lambda n, carry: body(self.tile(steps.column(n)), pattern, carry)
-            return lax.fori_loop(jnp.int32(first), jnp.int32(stop), step, carry)
-
-        if pattern is not None:
-            carry = loop(0, steps.partial, pattern, carry)
-        return loop(steps.partial, steps.total, None, carry)
-
-    def per_query(self, operand: jax.Array) -> jax.Array:
-        tile = self.tile(0)
-        return jnp.broadcast_to(tile.read(operand)[..., 0], tile.shape[:-1])
-
-    def column(self, x: jax.Array) -> jax.Array:
-        """The row's block of `[*batch, N, T]`, with a last axis of size 1."""
-        return self.per_query(x[..., None])[..., None]
-
-    def queries(self, x: jax.Array) -> jax.Array:
-        """The row's block of `[*batch, T, N, D]`."""
-        block = lax.dynamic_slice(x, *self._window(x, self.tile(0), by_key=False))
-        return jnp.broadcast_to(block.swapaxes(-2, -3), (*self.tile(0).shape[:-1], x.shape[-1]))
-
-    def keys(self, storage: jax.Array, tile: ArrayTile) -> jax.Array:
-        problem = self.loop.problem
-        block = problem.source.read(storage, self._by_key_head(tile))
-        if self.loop.xla.steps.pins_layout and self.loop.grid.shape[0] == 1:
-            block = layout.with_layout_constraint(block, layout.Layout(tuple(range(block.ndim))))
-        return block.swapaxes(-2, -3).astype(problem.query.dtype)
-
-    def add(self, x: jax.Array, tile: ArrayTile, block: jax.Array, *, by_key: bool) -> jax.Array:
-        """Adds a block to the tile's queries, or keys, in `[*batch, token, head, D]`."""
-        return _add_at(x, *self._window(x, tile, by_key), block.swapaxes(-2, -3))
-
-    def put(self, results: Results, output: jax.Array, *lse: jax.Array) -> Results:
-        start, _ = self._window(results.output, self.tile(0), by_key=False)
-        *batch, query, head, _ = start
-        output = output.swapaxes(-2, -3).astype(results.output.dtype)
-        parts = zip(jax.tree.leaves(results)[1:], lse, strict=True)
-        return Results(
-            lax.dynamic_update_slice(results.output, output, start),
-            *(lax.dynamic_update_slice(x, new, (*batch, head, query)) for x, new in parts),
-        )
-
-    def zero_unseen(self, block: jax.Array, tile: ArrayTile, pattern: Pattern | None) -> jax.Array:
-        """Zeroes keys that no query sees, since `0 * NaN` is NaN. Full tiles have none."""
-        if pattern is None or self.loop.plan.seen_keys is None:
-            return block
-        *batch, heads, _, keys = (seen := tile.read(self.loop.plan.seen_keys)).shape
-        seen = seen.reshape(*batch, min(heads, self.key_heads), -1, keys)
-        return jnp.where(seen.any(-2)[..., None], block, 0)
-
-    def matmul(self, spec: str, by_query: jax.Array, other: jax.Array) -> jax.Array:
-        """An einsum in which `q` runs over the queries of all heads that share a key head."""
-        problem = self.loop.problem
-        # One running sum over a whole group's queries would round more than plain attention does.
-        # That shows only if the inputs are as wide as the sum.
-        is_wide, is_grouped = problem.query.dtype.itemsize >= 4, self.loop.box[-1] > self.key_heads
-        by_head = spec.endswith("kd") and is_wide and is_grouped
-        heads = self.key_heads
-        grouped = lambda x: x if by_head else x.reshape(*x.shape[:-3], heads, -1, x.shape[-1])
-        product = jnp.einsum(
-            "...{},...{}->...{}".format(*spec.replace("->", ",").split(",")),
-            grouped(by_query.astype(problem.query.dtype)),
-            grouped(other),
-            precision=self.loop.xla.precision,
-            preferred_element_type=problem.score_dtype,
-        )
-        if by_head:  # Without the barrier, XLA may fold this sum back into the product.
-            *batch, _, keys, features = (product := lax.optimization_barrier(product)).shape
-            return product.reshape(*batch, self.key_heads, -1, keys, features).sum(-3)
-        return product.reshape(*by_query.shape[:-1], -1) if spec[-2] == "q" else product
-
-    def _by_key_head(self, tile: ArrayTile) -> ArrayTile:
-        assert tile.start is not None
-        *batch, head, query, key = tile.start
-        start = *batch, head // self.loop.problem.group, query, key
-        shape = *tile.shape[:-3], self.key_heads, *tile.shape[-2:]
-        return dataclasses.replace(tile, shape=shape, start=start)
-
-    def _window(
-        self, x: jax.Array, tile: ArrayTile, by_key: bool
-    ) -> tuple[list[jax.Array], list[int]]:
-        *batch, tokens, heads, features = x.shape
-        if by_key:
-            start, sizes = self._by_key_head(tile).window((*batch, heads, 1, tokens))
-        else:
-            start, sizes = tile.window((*batch, heads, tokens, 1))
-        token = -1 if by_key else -2
-        start = [*start[:-3], start[token], start[-3], jnp.int32(0)]
-        return start, [*sizes[:-3], sizes[token], sizes[-3], features]
-
-
-def _add_at(x: jax.Array, start: list[jax.Array], sizes: list[int], block: jax.Array) -> jax.Array:
-    """Sums `block` over the axes along which `x` is shared, and adds it."""
-    total = lax.dynamic_slice(x, start, sizes) + sum_to(block, sizes)
-    return lax.dynamic_update_slice(x, total, start)
-
-
-def _add_share(x: jax.Array, tile: ArrayTile, share: Share) -> jax.Array:
-    if isinstance(share, Sparse) and share.entry is not None:
-        return tile.scatter(x, share)
-    return _add_at(x, *tile.window(x.shape), share.dense() if isinstance(share, Sparse) else share)
-
-
-def _forward_row(row: _Row, results: Results) -> Results:
-    problem = row.loop.problem
-    source, scoring, query = problem.source, problem.whole_scoring, row.queries(problem.query)
+def _forward_row(row: Row, results: Results) -> Results:
+    problem, scoring, base = row.loop.problem, row.loop.scoring, row.loop.base
+    source, query = problem.source, row.scaled_queries(problem.query)
 
     def step(
         tile: ArrayTile, pattern: Pattern | None, carry: tuple[Softmax, jax.Array]
     ) -> tuple[Softmax, jax.Array]:
-        softmax, accumulator = carry
-        dots = row.matmul("qd,kd->qk", query, row.keys(source.key, tile))
-        scores = scoring.score(tile, dots, pattern, Base()).scores
+        (softmax, accumulator), (keys, values) = carry, row.key_and_value(tile)
+        scores = scoring.score(tile, row.matmul("qd,kd->qk", query, keys), pattern, base).scores
+        weigh = lambda weights: row.matmul(
+            "qk,kd->qd", scoring.drop(tile, weights), row.zero_unseen(values, tile, pattern)
+        )
+        if row.loop.grid.shape[1] == 1:  # There are no older sums to rescale.
+            softmax, weights = Softmax.of(scores, base)
+            return softmax, weigh(weights)
         softmax, weights, rescale = softmax.update(scores)
-        values = row.keys(source.value, tile)[..., : source.value_size]
-        values = row.zero_unseen(values, tile, pattern)
-        added = row.matmul("qk,kd->qd", scoring.drop(tile, weights), values)
-        return softmax, accumulator * by_row(rescale, accumulator) + added
+        return softmax, accumulator * by_row(rescale, accumulator) + weigh(weights)
 
     zeros = jnp.zeros((*query.shape[:-1], problem.head_sizes[1]), problem.score_dtype)
-    softmax, accumulator = row.each_tile(step, (Softmax.start(zeros[..., 0], Base()), zeros))
+    softmax, accumulator = row.each_tile(step, (Softmax.start(zeros[..., 0], base), zeros))
     gain = scoring.dropout_gain * (1 if source.gain is None else row.per_query(source.gain))
     output = softmax.finish(accumulator, maybe(row.per_query, problem.sinks), gain)
     lse = Lse.of(softmax.row_max, softmax.row_sum)
     return row.put(results, output, lse.high, lse.low)
 
 
-def _backward_row(row: _Row, sums: Gradients, cotangent: Cotangent) -> Gradients:
-    problem = row.loop.problem
-    source, scoring = problem.source, problem.whole_scoring
+def _backward_row(row: Row, sums: Gradients, cotangent: Cotangent) -> Gradients:
+    """FlashAttention's backward pass: P from the saved log-sum-exp, and delta from the output."""
+    problem, scoring, base = row.loop.problem, row.loop.scoring, row.loop.base
     lse = Lse(row.column(cotangent.normaliser), row.column(cotangent.lse_low))
     unless_empty = lambda x: jnp.where(lse.high == jnp.inf, 0, x)
-    query, d_output = (unless_empty(row.queries(x)) for x in (problem.query, cotangent.d_output))
+    query = unless_empty(row.scaled_queries(problem.query))
+    d_output = unless_empty(row.queries(cotangent.d_output))
     terms = row.queries(cotangent.output).astype(lse.high.dtype) * d_output
     delta, size = (x.sum(-1, keepdims=True) for x in (terms, jnp.abs(terms)))
     d_lse = 0 if cotangent.d_lse is None else unless_empty(row.column(cotangent.d_lse))
 
     def step(tile: ArrayTile, pattern: Pattern | None, sums: Gradients) -> Gradients:
-        keys = row.zero_unseen(row.keys(source.key, tile), tile, pattern)
-        scored = scoring.score(tile, row.matmul("qd,kd->qk", query, keys), pattern, Base())
-        weights = scoring.unless_empty(lse.high, lse.weights(scored.scores))
-        d_weights = row.matmul("qd,kd->qk", d_output, row.keys(source.value, tile))
-        centred = scoring.before_dropout(tile, d_weights) - delta
-        centred = _cancelled(problem, centred, size, weights == 1)
-        d_scores = weights * (centred + d_lse)
-        d_dots, shares = scoring.pull_back(scored, weights, d_scores, list(sums.terms))
-        d_values = row.matmul("qk,qd->kd", scoring.drop(tile, weights), d_output)
-        return Gradients(
-            sums.query + row.matmul("qk,kd->qd", d_dots, keys),
-            row.add(sums.key, tile, row.matmul("qk,qd->kd", d_dots, query), by_key=True),
-            row.add(sums.value, tile, d_values, by_key=True),
-            {n: _add_share(x, tile, shares[n]) for n, x in sums.terms.items()},
-        )
+        keys, values = row.key_and_value(tile)
+        keys = row.zero_unseen(keys, tile, pattern)
+        scored = scoring.score(tile, row.matmul("qd,kd->qk", query, keys), pattern, base)
+        weights = scoring.unless_empty(lse.high, lse.weights(scored.scores, base))
+        d_weights = scoring.before_dropout(tile, row.matmul("qd,kd->qk", d_output, values))
+        d_scores = weights * (_cancelled(problem, d_weights - delta, size, weights == 1) + d_lse)
+        return _add_gradients(row, tile, sums, scored, weights, d_scores, (query, keys, d_output))
 
-    start = dataclasses.replace(sums, query=jnp.zeros(query.shape, problem.score_dtype))
-    done = row.each_tile(step, start)
-    d_query = row.add(sums.query, row.tile(0), done.query, by_key=False)
-    return dataclasses.replace(done, query=d_query)
+    return _with_own_d_query(row, sums, lambda sums: row.each_tile(step, sums))
+
+
+def _backward_tile(row: Row, sums: Gradients, cotangent: Cotangent) -> Gradients:
+    """Plain attention's backward pass, for a call of one tile. It reads no saved result.
+
+    Up to the exponentials it repeats the forward pass's very operations. So where both passes are
+    in one program and in no loop, XLA computes them once.
+    """
+    problem, scoring, base = row.loop.problem, row.loop.scoring, row.loop.base
+    tile, pattern = row.tile(0), problem.pattern
+    query, (keys, values) = row.scaled_queries(problem.query), row.key_and_value(tile)
+    scored = scoring.score(tile, row.matmul("qd,kd->qk", query, keys), pattern, base)
+    softmax, weights = Softmax.of(scored.scores, base)
+    inverse = softmax.finish(jnp.ones_like(weights[..., :1]), maybe(row.per_query, problem.sinks))
+
+    d_output, d_lse = row.queries(cotangent.d_output), maybe(row.column, cotangent.d_lse)
+    if problem.may_have_empty_rows:
+        unless_empty = functools.partial(guard.unless_empty, softmax.row_sum[..., None])
+        query, d_output, d_lse = jax.tree.map(unless_empty, (query, d_output, d_lse))
+    # The normalisation goes on dO, which saves a pass over P, unless that would round dO again.
+    is_wide = d_output.dtype == weights.dtype
+    weights, d_output = (weights, d_output * inverse) if is_wide else (weights * inverse, d_output)
+    d_weights = scoring.before_dropout(tile, row.matmul("qd,kd->qk", d_output, values))
+    if scored.has_hidden or scoring.may_hide:  # A hidden pair's dP may be infinite or NaN.
+        d_weights = jnp.where(weights == 0, 0, d_weights)
+    delta = (weights * d_weights).sum(-1, keepdims=True)
+    delta = delta if d_lse is None else delta - d_lse
+    d_scores = weights * (d_weights - (delta * inverse if is_wide else delta))
+    factors = query, row.zero_unseen(keys, tile, pattern), d_output
+    add = lambda sums: _add_gradients(row, tile, sums, scored, weights, d_scores, factors)
+    return _with_own_d_query(row, sums, add)
+
+
+def _add_gradients(
+    row: Row,
+    tile: ArrayTile,
+    sums: Gradients,
+    scored: Scored,
+    weights: jax.Array,
+    d_scores: jax.Array,
+    factors: tuple[jax.Array, jax.Array, jax.Array],
+) -> Gradients:
+    """dQ += dS K, dK += dS^T Q and dV += P^T dO, where `factors` are Q, K and dO."""
+    scoring, (query, keys, d_output) = row.loop.scoring, factors
+    d_dots, shares = scoring.pull_back(scored, weights, d_scores, list(sums.terms))
+    d_values = row.matmul("qk,qd->kd", scoring.drop(tile, weights), d_output)
+    return Gradients(
+        sums.query + row.matmul("qk,kd->qd", d_dots, keys),
+        row.add(sums.key, tile, row.matmul("qk,qd->kd", d_dots, query), by_key=True),
+        row.add(sums.value, tile, d_values, by_key=True),
+        {n: add_share(x, tile, shares[n]) for n, x in sums.terms.items()},
+    )
+
+
+def _with_own_d_query(
+    row: Row, sums: Gradients, add: Callable[[Gradients], Gradients]
+) -> Gradients:
+    """Gives `add` the row's block of dQ in place of the whole, and then adds that to the whole."""
+    tile = row.tile(0)
+    zeros = jnp.zeros((*tile.shape[:-1], sums.query.shape[-1]), sums.query.dtype)
+    done = add(dataclasses.replace(sums, query=zeros))
+    return dataclasses.replace(done, query=row.add(sums.query, tile, done.query, by_key=False))
 
 
 def _cancelled(
@@ -349,35 +223,37 @@ class _Tangents(NamedTuple):
     is_one_hot: jax.Array
 
 
-def _tangent_row(row: _Row, results: Results, direction: Direction) -> Results:
+def _tangent_row(row: Row, results: Results, direction: Direction) -> Results:
     problem, moved = row.loop.problem, direction.source
-    source, scoring, query = problem.source, problem.whole_scoring, row.queries(problem.query)
-    d_query = maybe(row.queries, direction.query)
+    source, scoring, base = problem.source, row.loop.scoring, row.loop.base
+    query, d_query = row.scaled_queries(problem.query), maybe(row.scaled_queries, direction.query)
     lse = Lse(row.column(direction.normaliser), row.column(direction.lse_low))
     terms = (None,) * len(source.terms) + direction.terms
 
     def step(tile: ArrayTile, pattern: Pattern | None, sums: _Tangents) -> _Tangents:
-        keys = row.keys(source.key, tile)
+        keys, values = row.key_and_value(tile)
         dots = row.matmul("qd,kd->qk", query, keys)
         d_dots = jnp.zeros_like(dots) if d_query is None else row.matmul("qd,kd->qk", d_query, keys)
         if moved is not None:
             d_dots += row.matmul("qd,kd->qk", query, row.keys(moved.key, tile))
-        scored = scoring.score(tile, dots, pattern, Base())
-        weights = jnp.where(lse.high == jnp.inf, 0, lse.weights(scored.scores))
+        scored = scoring.score(tile, dots, pattern, base)
+        weights = jnp.where(lse.high == jnp.inf, 0, lse.weights(scored.scores, base))
         d_scores = scoring.tangent(tile, scored, d_dots, terms)
         # Both sums round alike, so that what is common to a row's tangents cancels.
         narrow = jnp.finfo(query.dtype)
         d_weights = jnp.where(weights == 0, 0, weights * d_scores)
         d_weights = lax.reduce_precision(d_weights, narrow.nexp, narrow.nmant)
 
-        def weighted(factor: jax.Array, stored: Source) -> jax.Array:
-            values = row.keys(stored.value, tile)[..., : source.value_size]
+        def weighted(factor: jax.Array, values: jax.Array) -> jax.Array:
             values = row.zero_unseen(values, tile, pattern)
             return row.matmul("qk,kd->qd", scoring.drop(tile, factor), values)
 
+        by_values = sums.by_values
+        if moved is not None:
+            by_values += weighted(weights, row.keys(moved.value, tile)[..., : source.value_size])
         return _Tangents(
-            sums.by_scores + weighted(d_weights, source),
-            sums.by_values if moved is None else sums.by_values + weighted(weights, moved),
+            sums.by_scores + weighted(d_weights, values),
+            by_values,
             sums.d_lse + d_weights.sum(-1, keepdims=True),
             sums.is_one_hot | (weights == 1).any(-1, keepdims=True),
         )

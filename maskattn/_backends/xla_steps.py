@@ -25,8 +25,12 @@ class Steps:
     # Whether a single row of tiles reads keys and values as they lie. Left to itself, XLA on a GPU
     # transposes the whole of a cache ahead of the loop.
     pins_layout: bool
+    # A call with at most so many queries and keys, and so many scores in all, is a single step.
+    whole: tuple[int, int] = 0, 0
 
     def grid(self, problem: Problem) -> Grid:
+        if self._is_whole(problem, problem.batch):
+            return problem.grid(problem.queries, problem.keys)
         limit, greatest = self.tiles
         count = math.prod(problem.batch) * problem.heads
         while limit < greatest and count <= self._room(problem, self._grid(problem, 2 * limit)):
@@ -36,6 +40,8 @@ class Steps:
     def box(self, problem: Problem, batch: Shape, grid: Grid) -> Shape:
         """How many entries of each batch axis, and how many heads, a step takes."""
         room, group, owners = self._room(problem, grid), problem.group, (*batch, problem.heads)
+        if self._is_whole(problem, batch):
+            return owners
         masks: Shape = (1,) * len(owners)
         if problem.pattern is not None and not (self.joins_masks or grid.shape[1] == 1):
             own = coverage.owners(problem.pattern, problem.coordinates)
@@ -45,6 +51,11 @@ class Steps:
             fitting = divisors(size, 1 if varying > 1 else room // math.prod(box))
             box = next(n for n in fitting if box or 0 in (n % group, group % n)), *box
         return box
+
+    def _is_whole(self, problem: Problem, batch: Shape) -> bool:
+        (side, scores), sides = self.whole, (problem.queries, problem.keys)
+        count = math.prod((*batch, problem.heads, *sides))
+        return problem.source.is_differentiable and max(sides) <= side and count <= scores
 
     def _grid(self, problem: Problem, limit: int) -> Grid:
         key_tile = self._side(problem.keys, limit)
@@ -71,12 +82,14 @@ ACCELERATOR = Steps(
 
 # Products run at full speed from a side of 256, and larger tiles waste more along a mask's edge.
 # A step stays in the cores' caches: on two cores, one over a whole large batch takes twice as long.
+# Up to 8 MiB of scores, though, a single step wins, since its backward pass recomputes nothing.
 CPU = Steps(
     tiles=(256, 256),
     multiple=WORD,
     elements=min(2**19 * max(2, os.cpu_count() or 1), ACCELERATOR.elements),
     joins_masks=False,
     pins_layout=False,
+    whole=(512, 2**21),
 )
 
 

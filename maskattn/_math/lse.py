@@ -29,8 +29,8 @@ class Lse:
         high = row_max + log_sum
         return Lse(high, jnp.where(row_sum == 0, 0, log_sum - (high - row_max)))
 
-    def weights(self, scores: jax.Array) -> jax.Array:
-        return jnp.exp(Base().shifted(scores, self.high) - self.low)
+    def weights(self, scores: jax.Array, base: Base = Base()) -> jax.Array:  # noqa: B008
+        return jnp.exp(base.shifted(scores, self.high) - self.low)
 
     def with_sink(self, sink: jax.Array) -> Lse:
         """With one more logit in the sum."""

@@ -40,11 +40,13 @@ class Base(NamedTuple):
         The kernels do without: they test each row's maximum once, and give NaN from 2^24 on.
       hides_low: Whether a score of -2^24 or less is hidden, though it has not been made `-inf`.
         The running maximum starts there, so this too costs nothing a score.
+      are_dots: Whether scores come straight from QK^T, and so need no such operation.
     """
 
     folded: float | None = None
     any_size: bool = True
     hides_low: bool = False
+    are_dots: bool = False
 
     def initial_maximum(self, dtype: DTypeLike) -> float:
         return limits.HIDING if self.hides_low else guard.initial_maximum(dtype)
@@ -64,7 +66,7 @@ class Base(NamedTuple):
     def shifted(self, scores: jax.Array, shift: jax.Array) -> jax.Array:
         """The exponents of `scores`, less a `shift` that is an exponent, and the row's largest."""
         exponents = self.exponent(scores)
-        if self.any_size:
+        if self.any_size and not self.are_dots:
             # This changes no value. It keeps the compiler from fusing the scale's multiplication
             # with the subtraction: unrounded, a score of 1e9 is up to 32 from its own maximum.
             exponents = jnp.where(exponents > shift, shift, exponents)
@@ -90,6 +92,18 @@ class Softmax:
     def start(zeros: jax.Array, base: Base) -> Softmax:
         """The state before any key. `zeros` has one entry a row."""
         return Softmax(zeros + base.initial_maximum(zeros.dtype), zeros, base)
+
+    @staticmethod
+    def of(scores: jax.Array, base: Base) -> tuple[Softmax, jax.Array]:
+        """The state after a row's only tile, and that tile's weights."""
+        exponents, initial = base.exponent(scores), base.initial_maximum(scores.dtype)
+        # Both give one result. A CPU fuses the second with the exponentials, a gain in long rows.
+        if scores.shape[-1] < 16:
+            row_max = jnp.maximum(exponents.max(axis=-1), initial)
+        else:
+            row_max = jnp.maximum(exponents, initial).max(axis=-1)
+        weights = base.weights(scores, by_row(row_max, scores))
+        return Softmax(row_max, weights.sum(axis=-1), base), weights
 
     def update(
         self, scores: jax.Array, *, autodiff: bool = False, slack: float = 0

@@ -108,6 +108,19 @@ class StepsTest(parameterized.TestCase):
             xla_steps.CPU.box(problem, problem.batch, xla_steps.CPU.grid(problem)), (1, 2)
         )
 
+    @parameterized.parameters((2, 197, 197), (1, 500, 500), (4, 1, 128))
+    @pytest.mark.optimised
+    def test_one_tile_has_no_loop_no_padding_and_no_recomputation(self, batch, queries, keys):
+        attend = functools.partial(
+            maskattn.dot_product_attention, is_causal=True, query_offset=0, implementation="xla"
+        )
+        q, k = (jax.ShapeDtypeStruct((batch, n, 2, 16), jnp.float32) for n in (queries, keys))
+        loss = lambda *qkv: (attend(*qkv) ** 2).sum()
+        text = jax.jit(jax.value_and_grad(loss, (0, 1, 2))).lower(q, k, k).compile().as_text()
+        self.assertNotRegex(text, r" (while|pad)\(")
+        if jax.default_backend() == "cpu":  # A GPU repeats an exponential in each fusion.
+            self.assertEqual(text.count(" exponential("), 1)
+
     def test_scratch_does_not_grow_with_the_batch(self):
         attend = functools.partial(maskattn.dot_product_attention, implementation="xla")
         small, large = (

@@ -20,6 +20,7 @@ _SPOILT = dict(
     is_empty="query|key|value",
     normaliser="query|key|value",
 )
+_OVER_TILES = cases.CASES["more_queries_than_keys"].but(T=520, N=1, K=1)
 
 
 @contextlib.contextmanager
@@ -35,7 +36,7 @@ def _without(*names):
 class GuardTest(parameterized.TestCase):
     def assert_fails_without(self, name, implementation, case="more_queries_than_keys"):
         """The inputs are all finite here, so any NaN is the implementation's own."""
-        inputs, expected = cases.prepared(cases.CASES[case])
+        inputs, expected = cases.prepared(cases.CASES.get(case, case))
         with _without(name):
             results = oracle.run(implementation, inputs)
         with self.assertRaisesRegex(AssertionError, f"({_SPOILT[name]}) is wrong"):
@@ -47,6 +48,11 @@ class GuardTest(parameterized.TestCase):
 
     @parameterized.parameters(*UNGUARDED)
     def test_xla_needs(self, name):
+        self.assert_fails_without(name, "xla", _OVER_TILES)
+
+    @parameterized.parameters("initial_maximum", "unless_empty")
+    def test_one_tile_of_xla_needs(self, name):
+        """Its backward pass finds the empty rows as its forward pass does."""
         self.assert_fails_without(name, "xla")
 
     @parameterized.parameters(

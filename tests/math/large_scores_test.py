@@ -179,10 +179,10 @@ class _Suite(parameterized.TestCase):
             equal(d_value[..., 0].sum(), np.nan if self.is_kernel else 64)
 
     @parameterized.named_parameters(
-        ("tiles", Case(300, 300, N=2, Dk=24, dtype=F32, options=dict(is_causal=True))),
+        ("tiles", Case(520, 520, Dk=24, dtype=F32, options=dict(is_causal=True))),
         ("sinks", Case(40, 40, N=2, Dk=24, learned=("sinks", "scale"))),
         ("decoding", Case(1, 600, (2,), N=2, Dk=24, dtype=F32, options=dict(scale=-0.3))),
-        ("terms", Case(40, 300, Dk=24, dtype=F32, bias=(300,), options=dict(dropout_rate=0.2))),
+        ("terms", Case(40, 520, Dk=24, dtype=F32, bias=(520,), options=dict(dropout_rate=0.2))),
     )
     @_NO_KERNEL
     def test_huge_scores_in_every_pass(self, case):

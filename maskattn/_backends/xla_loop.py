@@ -1,0 +1,267 @@
+"""The loops of the "xla" path: over rows of tiles, and over each row's partial and full tiles.
+
+They follow the same schedule as the kernels. A loop of one step is no loop.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import operator
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import layout
+
+from maskattn._backends import xla_steps
+from maskattn._base.arrays import Index, Shape, pad_to, sum_to, unravel
+from maskattn._base.records import map_axis, maybe
+from maskattn._math.softmax import Base
+from maskattn._problem import coverage, schedule
+from maskattn._problem.coordinates import Grid
+from maskattn._problem.patterns import Pattern
+from maskattn._problem.problem import (
+    Problem,
+    Results,
+)
+from maskattn._problem.ranges import Range
+from maskattn._problem.scoring import Scoring
+from maskattn._problem.sources import Dense
+from maskattn._problem.terms import times
+from maskattn._problem.tile import ArrayTile, Share, Sparse
+
+# With so many rows of tiles, transposing K and V once beats transposing each tile in each row.
+_ROWS_TO_TRANSPOSE = 4
+
+
+def with_padded_keys(problem: Problem, length: int) -> Problem:
+    source = problem.source
+    padded = source.with_storage(*(pad_to(x, -3, length) for x in (source.key, source.value)))
+    return dataclasses.replace(problem, source=padded)
+
+
+@dataclasses.dataclass(frozen=True)
+class Loop:
+    """A problem that is padded to whole tiles, and its schedule."""
+
+    problem: Problem
+    owners: Shape  # The batch and the heads.
+    box: Shape  # How many of each a step takes.
+    plan: schedule.Plan
+    steps: xla_steps.Steps
+    precision: lax.PrecisionLike
+    by_head: tuple[jax.Array, jax.Array] | None  # K and V as `[*batch, head, token, feature]`.
+
+    @property
+    def grid(self) -> Grid:
+        return self.problem.coordinates.grid
+
+    @property
+    def is_one_tile(self) -> bool:
+        """Whether a step sees all queries and all keys, which a ring's block does not."""
+        return self.grid.shape == (1, 1) and not self.problem.coordinates.keys
+
+    @property
+    def query_scale(self) -> float:
+        """The part of the scale that goes on Q, once a row, in place of on each score.
+
+        Half precision would round Q again, and a scale far from 1 could take it out of range.
+        """
+        scale, is_wide = self.problem.scoring.scale, self.problem.query.dtype.itemsize >= 4
+        return scale if is_wide and 2**-8 <= abs(scale) <= 1 else 1.0
+
+    @property
+    def scoring(self) -> Scoring:
+        """For the products of a Q that has its `query_scale`."""
+        whole = self.problem.whole_scoring
+        return dataclasses.replace(whole, scale=whole.scale / self.query_scale)
+
+    @property
+    def base(self) -> Base:
+        return Base(are_dots=self.scoring.scale == 1 and not self.scoring.terms)
+
+    @staticmethod
+    def over(
+        problem: Problem, batch: Shape, steps: xla_steps.Steps, precision: lax.PrecisionLike
+    ) -> Loop:
+        grid = steps.grid(problem)
+        box, problem = steps.box(problem, batch, grid), problem.tiled(grid)
+        problem = dataclasses.replace(problem, query=pad_to(problem.query, -3, grid.padded[0]))
+        # One row reads its live keys in less time than a copy takes.
+        if problem.source.page_size is None and grid.shape[0] > 1:
+            problem = with_padded_keys(problem, grid.padded[1])
+        pattern, at = problem.pattern, problem.coordinates
+        plan = schedule.plan(pattern, at, box=box)
+        if isinstance(pattern, Range) and not schedule.leaves_nothing_out(pattern, at):
+            whole = ArrayTile((*batch, problem.heads, *grid.padded), at)
+            plan = plan._replace(seen_keys=coverage.seen_keys(pattern, whole))
+        source, by_head = problem.source, None
+        if isinstance(source, Dense) and grid.shape[0] >= _ROWS_TO_TRANSPOSE:
+            by_head = source.key.swapaxes(-2, -3), source.value.swapaxes(-2, -3)
+        return Loop(problem, (*batch, problem.heads), box, plan, steps, precision, by_head)
+
+    def results(self, body: Callable[[Row, Results], Results], like: Results) -> Results:
+        """Runs a `body` that puts each row's results, in the dtypes of `like`."""
+        (*batch, heads), problem, rows = self.owners, self.problem, self.grid.padded[0]
+        output = jnp.zeros((*batch, rows, heads, problem.head_sizes[1]), like.output.dtype)
+        per_row = lambda x: jnp.zeros((*batch, heads, rows), x.dtype)
+        done = self.each_row(body, Results(output, per_row(like.lse), maybe(per_row, like.lse_low)))
+        return map_axis(
+            lambda x, axis: lax.slice_in_dim(x, 0, self.grid.queries, axis=axis), "t", done
+        )
+
+    def each_row[T](self, body: Callable[[Row, T], T], start: T) -> T:
+        counts = *(n // size for n, size in zip(self.owners, self.box)), self.grid.shape[0]
+
+        def step(n: jax.Array, carry: T) -> T:
+            *box_index, row = map(jnp.int32, unravel(n, counts))
+            return body(Row(self, tuple(box_index), row), carry)
+
+        if math.prod(counts) == 1:
+            return body(Row(self, (0,) * len(self.box), 0), start)
+        return lax.fori_loop(0, math.prod(counts), lambda n, x: step(jnp.int32(n), x), start)
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """One row of tiles. Blocks of Q, K and V are `[*batch, head, token, feature]`."""
+
+    loop: Loop
+    box_index: tuple[Index, ...]
+    row: Index
+
+    @property
+    def key_heads(self) -> int:
+        return max(1, self.loop.box[-1] // self.loop.problem.group)
+
+    def tile(self, column: Index) -> ArrayTile:
+        box, (height, width) = self.loop.box, self.loop.grid[2:]
+        start = *map(operator.mul, self.box_index, box), self.row * height, column * width
+        return ArrayTile((*box, height, width), self.loop.problem.coordinates, start)
+
+    def each_tile[T](self, body: Callable[[ArrayTile, Pattern | None, T], T], carry: T) -> T:
+        pattern, table = self.loop.problem.pattern, self.loop.plan.table
+        if self.loop.grid.shape[1] == 1:  # Nothing is worth skipping, and a loop would cost more.
+            return body(self.tile(0), pattern, carry)
+        steps = schedule.of_row(pattern, table, self.tile(0), self.box_index, self.row)
+
+        def loop(first: Index, stop: Index, pattern: Pattern | None, carry: T) -> T:
+            step = lambda n, carry: body(self.tile(steps.column(n)), pattern, carry)
+            return lax.fori_loop(jnp.int32(first), jnp.int32(stop), step, carry)
+
+        if pattern is not None:
+            carry = loop(0, steps.partial, pattern, carry)
+        return loop(steps.partial, steps.total, None, carry)
+
+    def per_query(self, operand: jax.Array) -> jax.Array:
+        tile = self.tile(0)
+        return jnp.broadcast_to(tile.read(operand)[..., 0], tile.shape[:-1])
+
+    def column(self, x: jax.Array) -> jax.Array:
+        """The row's block of `[*batch, N, T]`, with a last axis of size 1."""
+        return self.per_query(x[..., None])[..., None]
+
+    def queries(self, x: jax.Array) -> jax.Array:
+        """The row's block of `[*batch, T, N, D]`."""
+        block = lax.dynamic_slice(x, *self._window(x, self.tile(0), by_key=False))
+        return jnp.broadcast_to(block.swapaxes(-2, -3), (*self.tile(0).shape[:-1], x.shape[-1]))
+
+    def scaled_queries(self, x: jax.Array) -> jax.Array:
+        """The row's block of Q or of its tangent, times `Loop.query_scale`."""
+        return times(self.queries(x), self.loop.query_scale)
+
+    def key_and_value(self, tile: ArrayTile) -> tuple[jax.Array, jax.Array]:
+        source, by_head = self.loop.problem.source, self.loop.by_head
+        if by_head is None:
+            value = self.keys(source.value, tile)[..., : source.value_size]
+            return self.keys(source.key, tile), value
+
+        def block(x: jax.Array) -> jax.Array:
+            start, sizes = self._by_key_head(tile).window((*x.shape[:-2], 1, x.shape[-2]))
+            start, sizes = [*start[:-2], start[-1], jnp.int32(0)], [*sizes[:-2], sizes[-1]]
+            return lax.dynamic_slice(x, start, (*sizes, x.shape[-1]))
+
+        return block(by_head[0]), block(by_head[1])
+
+    def keys(self, storage: jax.Array, tile: ArrayTile) -> jax.Array:
+        problem = self.loop.problem
+        block = problem.source.read(storage, self._by_key_head(tile))
+        if self.loop.steps.pins_layout and self.loop.grid.shape[0] == 1:
+            block = layout.with_layout_constraint(block, layout.Layout(tuple(range(block.ndim))))
+        return block.swapaxes(-2, -3).astype(problem.query.dtype)
+
+    def add(self, x: jax.Array, tile: ArrayTile, block: jax.Array, *, by_key: bool) -> jax.Array:
+        """Adds a block to the tile's queries, or keys, in `[*batch, token, head, D]`."""
+        return _add_at(x, *self._window(x, tile, by_key), block.swapaxes(-2, -3))
+
+    def put(self, results: Results, output: jax.Array, *lse: jax.Array) -> Results:
+        start, _ = self._window(results.output, self.tile(0), by_key=False)
+        *batch, query, head, _ = start
+        output = output.swapaxes(-2, -3).astype(results.output.dtype)
+        parts = zip(jax.tree.leaves(results)[1:], lse, strict=True)
+        return Results(
+            lax.dynamic_update_slice(results.output, output, start),
+            *(lax.dynamic_update_slice(x, new, (*batch, head, query)) for x, new in parts),
+        )
+
+    def zero_unseen(self, block: jax.Array, tile: ArrayTile, pattern: Pattern | None) -> jax.Array:
+        """Zeroes keys that no query sees, since `0 * NaN` is NaN. Full tiles have none."""
+        if pattern is None or self.loop.plan.seen_keys is None:
+            return block
+        *batch, heads, _, keys = (seen := tile.read(self.loop.plan.seen_keys)).shape
+        seen = seen.reshape(*batch, min(heads, self.key_heads), -1, keys)
+        return jnp.where(seen.any(-2)[..., None], block, 0)
+
+    def matmul(self, spec: str, by_query: jax.Array, other: jax.Array) -> jax.Array:
+        """An einsum in which `q` runs over the queries of all heads that share a key head."""
+        problem = self.loop.problem
+        # One running sum over a whole group's queries would round more than plain attention does.
+        # That shows only if the inputs are as wide as the sum.
+        is_wide, is_grouped = problem.query.dtype.itemsize >= 4, self.loop.box[-1] > self.key_heads
+        by_head = spec.endswith("kd") and is_wide and is_grouped
+        heads = self.key_heads
+        grouped = lambda x: x if by_head else x.reshape(*x.shape[:-3], heads, -1, x.shape[-1])
+        product = jnp.einsum(
+            "...{},...{}->...{}".format(*spec.replace("->", ",").split(",")),
+            grouped(by_query.astype(problem.query.dtype)),
+            grouped(other),
+            precision=self.loop.precision,
+            preferred_element_type=problem.score_dtype,
+        )
+        if by_head:  # Without the barrier, XLA may fold this sum back into the product.
+            *batch, _, keys, features = (product := lax.optimization_barrier(product)).shape
+            return product.reshape(*batch, self.key_heads, -1, keys, features).sum(-3)
+        return product.reshape(*by_query.shape[:-1], -1) if spec[-2] == "q" else product
+
+    def _by_key_head(self, tile: ArrayTile) -> ArrayTile:
+        assert tile.start is not None
+        *batch, head, query, key = tile.start
+        start = *batch, head // self.loop.problem.group, query, key
+        shape = *tile.shape[:-3], self.key_heads, *tile.shape[-2:]
+        return dataclasses.replace(tile, shape=shape, start=start)
+
+    def _window(
+        self, x: jax.Array, tile: ArrayTile, by_key: bool
+    ) -> tuple[list[jax.Array], list[int]]:
+        *batch, tokens, heads, features = x.shape
+        if by_key:
+            start, sizes = self._by_key_head(tile).window((*batch, heads, 1, tokens))
+        else:
+            start, sizes = tile.window((*batch, heads, tokens, 1))
+        token = -1 if by_key else -2
+        start = [*start[:-3], start[token], start[-3], jnp.int32(0)]
+        return start, [*sizes[:-3], sizes[token], sizes[-3], features]
+
+
+def _add_at(x: jax.Array, start: list[jax.Array], sizes: list[int], block: jax.Array) -> jax.Array:
+    """Sums `block` over the axes along which `x` is shared, and adds it."""
+    total = lax.dynamic_slice(x, start, sizes) + sum_to(block, sizes)
+    return lax.dynamic_update_slice(x, total, start)
+
+
+def add_share(x: jax.Array, tile: ArrayTile, share: Share) -> jax.Array:
+    if isinstance(share, Sparse) and share.entry is not None:
+        return tile.scatter(x, share)
+    return _add_at(x, *tile.window(x.shape), share.dense() if isinstance(share, Sparse) else share)
