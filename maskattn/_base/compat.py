@@ -156,6 +156,30 @@ def as_mma_lhs(x: jax.Array) -> jax.Array:
     return plgpu.inline_mgpu(arg_types=(plgpu.Layout.WGMMA,), return_type=result)(relabel)(x)
 
 
+def transposed_accumulator(x: jax.Array, layout: Any, m_warps: int) -> jax.Array:
+    """The transpose of a result of `mma` in this `layout`. It only renames registers."""
+    from jax.experimental.mosaic import gpu as mgpu
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    # Rows split into (warp, 4 lanes, 2 registers), and columns into (warp, 2 registers, 8 lanes).
+    tiling = plgpu.Tiling(((8 * 4 // m_warps, 16 * m_warps), (8, 16), (2, 8), (1,)))
+    target = mgpu.TiledLayout(
+        tiling, warp_dims=(-6, -7), lane_dims=(-2, -5), vector_dim=-1, _check_canonical=False
+    ).canonicalize()
+
+    def relabel(_: object, array: Any) -> Any:
+        array = mgpu.optimization_barrier(array)  # Or MLIR folds the renaming away.
+        pairs = array.registers.reshape(*array.registers.shape[:2], 2).swapaxes(0, 1)
+        singles = [mgpu.utils.vector_slice(x, slice(n, n + 1)) for x in pairs.flat for n in (0, 1)]
+        registers = np.asarray(singles, object).reshape(target.registers_shape(x.shape[::-1]))
+        return mgpu.FragmentedArray(_registers=registers, _layout=target, _is_signed=None)
+
+    relabel.interpreted = lambda array: array.T  # type: ignore[attr-defined]
+    named = plgpu.Layout.TILED(target.tiling, target.warp_dims, target.lane_dims, target.vector_dim)
+    result = plgpu.ShapeDtypeStruct(x.shape[::-1], x.dtype, layout=named)
+    return plgpu.inline_mgpu(arg_types=(layout,), return_type=result)(relabel)(x)
+
+
 def any_differs(x: jax.Array, value: float, layout: Any) -> jax.Array:
     """`(x != value).any()` as one vote of the warpgroup. A reduction takes shared memory."""
     from jax.experimental.mosaic import gpu as mgpu

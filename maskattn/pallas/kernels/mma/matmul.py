@@ -4,17 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from maskattn._base import compat
 from maskattn.pallas.parts.matmul import Factor, Matmul, partners
-from maskattn.pallas.parts.registers import ROWS, Layout, zeros
+from maskattn.pallas.parts.registers import ROWS, zeros
 from maskattn.pallas.parts.shared_memory import Shared
 
 _DEPTH = 16  # Of one instruction, along the axis that is summed.
@@ -42,29 +39,8 @@ def product_for_atomics(a: Shared, b: Shared) -> jax.Array:
         start = plgpu.layout_cast(jnp.zeros((strip.shape[1], a.shape[0]), jnp.float32), layout)
         accumulator = _Accumulator(start, m_warps)
         accumulator.add(strip.T, a.T)
-        pieces.append(_transposed(accumulator.read(), layout, m_warps))
+        pieces.append(compat.transposed_accumulator(accumulator.read(), layout, m_warps))
     return jnp.concatenate(pieces, axis=1)
-
-
-def _transposed(x: jax.Array, layout: Layout, m_warps: int) -> jax.Array:
-    """The transpose of an accumulator. It renames registers, and moves nothing."""
-    # Rows split into (warp, 4 lanes, 2 registers), and columns into (warp, 2 registers, 8 lanes).
-    tiling = plgpu.Tiling(((8 * 4 // m_warps, 16 * m_warps), (8, 16), (2, 8), (1,)))
-    target = mgpu.TiledLayout(
-        tiling, warp_dims=(-6, -7), lane_dims=(-2, -5), vector_dim=-1, _check_canonical=False
-    ).canonicalize()
-
-    def relabel(_: object, array: Any) -> Any:
-        array = mgpu.optimization_barrier(array)  # Or MLIR folds the renaming away.
-        pairs = array.registers.reshape(*array.registers.shape[:2], 2).swapaxes(0, 1)
-        singles = [mgpu.utils.vector_slice(x, slice(n, n + 1)) for x in pairs.flat for n in (0, 1)]
-        registers = np.asarray(singles, object).reshape(target.registers_shape(x.shape[::-1]))
-        return mgpu.FragmentedArray(_registers=registers, _layout=target, _is_signed=None)
-
-    relabel.interpreted = lambda array: array.T  # type: ignore[attr-defined]
-    named = plgpu.Layout.TILED(target.tiling, target.warp_dims, target.lane_dims, target.vector_dim)
-    result = plgpu.ShapeDtypeStruct(x.shape[::-1], x.dtype, layout=named)
-    return plgpu.inline_mgpu(arg_types=(layout,), return_type=result)(relabel)(x)
 
 
 class _Accumulator:
