@@ -54,6 +54,35 @@ class Call:
         return sum(loop.opcodes["HMMA"] / loop.exponentials for loop in loops)
 
 
+@dataclasses.dataclass(frozen=True)
+class SharedMemory:
+    """48 sequences of `queries` tokens over one K and V of 32 MiB in all, for an H100."""
+
+    queries: int
+    gradient: bool
+    implementation: str = "pallas"
+
+    def __str__(self) -> str:
+        passes = "both passes" if self.gradient else "forward"
+        return f"h100, {self.implementation}, 48 x {self.queries} over one 32 MiB memory, {passes}"
+
+    @functools.cache  # noqa: B019
+    def compile(self) -> offline.Report:
+        query = jax.ShapeDtypeStruct((48, self.queries, 8, 128), jnp.bfloat16)
+        key = jax.ShapeDtypeStruct((1, 8192, 8, 128), jnp.bfloat16)
+        return offline.compile_in_worker("h100", self.run, query, key, key)
+
+    def run(self, *arrays: jax.Array) -> Any:
+        attend = functools.partial(
+            maskattn.dot_product_attention, implementation=self.implementation
+        )
+        output, pull_back = jax.vjp(attend, *arrays)
+        return pull_back(output) if self.gradient else output
+
+    def scratch_mib(self) -> float:
+        return self.compile().memory.temp_bytes / 2**20
+
+
 _SHORT, _BERT = (16, 1024, 16, 128), (32, 512, 12, 64)
 LAUNCHES = {
     Call(_SHORT, ("causal",), gradient=False): 2,
@@ -67,6 +96,11 @@ SCRATCH = {
     Call(shape, gradient=gradient): bound
     for shape in [(64, 197, 12, 64), (16, 729, 16, 80), *((8, 1024, 8, n) for n in (32, 72, 96))]
     for gradient, bound in ((False, 0.25), (True, 3.5))
+}
+SHARED_MEMORY = {
+    SharedMemory(queries, gradient, implementation): 256
+    for implementation in ("pallas", "xla")
+    for queries, gradient in ((1, False), (128, True))
 }
 NO_SPILLS = (
     Call(_SHORT),
@@ -87,6 +121,8 @@ def launches() -> Iterator[list[Figure]]:
 def scratch() -> Iterator[list[Figure]]:
     for call, bound in SCRATCH.items():
         yield _figure(call, "scratch over Q's bytes", call.scratch_over_query(), "x", bound)
+    for shared, most in SHARED_MEMORY.items():
+        yield _figure(shared, "scratch", shared.scratch_mib(), "MiB", most)
 
 
 def kernels() -> Iterator[list[Figure]]:
@@ -109,7 +145,7 @@ def long_context() -> Iterator[list[Figure]]:
 JOBS = {"launches": launches, "scratch": scratch, "kernels": kernels, "long context": long_context}
 
 
-def _figure(call: Call, name: str, value: float, unit: str, bound: float) -> list[Figure]:
+def _figure(call: object, name: str, value: float, unit: str, bound: float) -> list[Figure]:
     return [Figure("compiled", str(call), name, value, unit, Target("<=", bound))]
 
 

@@ -82,6 +82,23 @@ class FunctionTest(chex.TestCase):
         run = jax.jit(derived, static_argnums=0)
         _close(run(attend, *arrays), run(_over_copies((3,), **options), *arrays))
 
+    @pytest.mark.slow
+    def test_second_derivatives_and_weights(self):
+        q, k, v = _qkv((3,), (1,), keys=5)
+
+        def second(attend):
+            first = jax.grad(lambda *xs: jnp.sin(attend(*xs)).sum(), (0, 1, 2))
+            size = lambda *xs: sum((x**2).sum() for x in first(*xs))
+            return jax.jit(jax.grad(size, (0, 1, 2)))(q, k, v)
+
+        found = second(functools.partial(maskattn.dot_product_attention, is_causal=True))
+        for got, x in zip(found, second(_over_copies((3,), is_causal=True)), strict=True):
+            np.testing.assert_allclose(got, x, 0, 1e-5 * float(np.abs(x).max()), strict=True)
+        weights = jax.jit(
+            functools.partial(maskattn.attention_weights, rows=[4, 1], is_causal=True)
+        )
+        _close(weights(q, k), weights(q, _repeated(k, (3,))))
+
     def check_kernels(self, variant, queries):
         arrays = [jnp.asarray(x, jnp.float16) for x in _qkv((2,), (1,), queries, 130, 64)]
         arrays[1:] = (x.at[:, 129].set(np.nan) for x in arrays[1:])

@@ -25,6 +25,12 @@ class OverheadsTest(parameterized.TestCase):
     def test_scratch(self, call):
         self.assertLessEqual(call.scratch_over_query(), overheads.SCRATCH[call])
 
+    @_each(overheads.SHARED_MEMORY)
+    def test_shared_keys_are_not_copied(self, call):
+        self.assertLessEqual(call.scratch_mib(), overheads.SHARED_MEMORY[call])
+        if call.implementation == "pallas":
+            self.assertNotIn("while", call.compile().launches)
+
     @_each(overheads.NO_SPILLS)
     @pytest.mark.lower_bound
     def test_no_spills(self, call):

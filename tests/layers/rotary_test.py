@@ -10,6 +10,7 @@ from absl.testing import absltest, parameterized
 from flax import nnx
 
 import maskattn
+from tests import sharding_harness
 
 FREQUENCIES = 100.0 ** -(np.arange(3) / 3)
 
@@ -43,6 +44,14 @@ class RotaryTest(chex.TestCase):
         with jax.enable_x64():
             got = rope(x, positions)
         np.testing.assert_allclose(got, _expected(x, positions, False, 1), atol=1e-11, rtol=0)
+
+    def test_explicit_mesh_axes_move_nothing(self):
+        mesh, spec = sharding_harness.make_mesh(2, 2), jax.P("x", None, "y")
+        x, positions = np.ones((2, 5, 2, 8), np.float32), np.arange(10).reshape(2, 5)
+        placed = sharding_harness.put((x, positions), mesh, spec)
+        got, sent = sharding_harness.run(maskattn.rotary(FREQUENCIES), mesh, *placed)
+        np.testing.assert_allclose(got, _expected(x, positions, False, 1), atol=2e-6)
+        self.assertEmpty(sent)
 
     def test_is_a_value_outside_the_state(self):
         rope, same = maskattn.rotary([1, 0.5]), maskattn.rotary(jnp.array([1, 0.5]))

@@ -83,6 +83,7 @@ class MaskTest(chex.TestCase):
 
 class ProjectionsTest(parameterized.TestCase):
     @parameterized.named_parameters(*APIS)
+    @pytest.mark.long
     def test_values_have_their_own_size_and_norm(self, api):
         layer = Layer(api, value_head_dim=5, value_norm=jnp.tanh)
         self.assertEqual(layer.params["key"]["kernel"].shape, (FEATURES, KV_HEADS, HEAD_DIM))
