@@ -25,6 +25,7 @@ from maskattn._problem.scoring import Dropout, Scoring
 from maskattn._problem.sequences import SequenceFrame
 
 FLOAT8, INT8 = QUANTISED = jnp.dtype(jnp.float8_e4m3fn), jnp.dtype(jnp.int8)
+_RANGE = "{} must lie in the range of {}, as must its inverse, got {}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,8 +111,10 @@ def check(
 
 def _check_offset(frame: Frame) -> None:
     if isinstance(offset := frame.query_offset, jax.core.Tracer):
-        is_near = lambda x: (x >= -MAX_OFFSET) & (x <= MAX_OFFSET)
-        frame.require("query_offset", offset, is_near, f"lie within {MAX_OFFSET} of 0")
+        frame.require(
+            "query_offset", offset, lambda x: x >= -MAX_OFFSET, f"be at least {-MAX_OFFSET}"
+        )
+        frame.require("query_offset", offset, lambda x: x <= MAX_OFFSET, f"be at most {MAX_OFFSET}")
 
 
 def _with_scales(
@@ -240,8 +243,8 @@ def _slopes(given: object, frame: Frame, dtype: jnp.dtype) -> jax.Array:
     slopes = _per_head("alibi_slopes", given, frame, dtype)
     if (values := checks.known(checks.array("alibi_slopes", given))) is None:
         return _nan_out_of_range("alibi_slopes", slopes)
-    if not np.isfinite(values.astype(dtype)).all():
-        raise ValueError(f"alibi_slopes must be finite, got {values}")
+    for x in values[~np.isfinite(values.astype(dtype))]:
+        raise ValueError(f"alibi_slopes must be finite, got {x}")
     return slopes
 
 
@@ -249,15 +252,15 @@ def _factor(name: str, given: object, dtype: jnp.dtype) -> float:
     """A constant that multiplies or divides scores, which must not turn into 0 or infinity."""
     x, limits = checks.number(name, given), jnp.finfo(dtype)
     if x != 0 and not float(limits.tiny) <= abs(x) <= 1 / float(limits.tiny):
-        raise ValueError(f"{name} must lie in the range of {dtype}, as must its inverse, got {x}")
+        raise ValueError(_RANGE.format(name, dtype, x))
     return x
 
 
 def _nan_out_of_range(name: str, x: jax.Array) -> jax.Array:
     """An infinite factor would give plausible numbers under a soft cap, or empty a row."""
-    limit = 1 / float(jnp.finfo(x.dtype).tiny)
-    message = lambda _, x: f"{name} must be finite, and at most {limit:.3g} in magnitude, got {x}"
-    bad = faults.refuse(~(jnp.abs(x) <= limit), message, x)
+    dtype, limit = x.dtype, 1 / float(jnp.finfo(x.dtype).tiny)
+    bad = faults.refuse(~jnp.isfinite(x), lambda _, x: f"{name} must be finite, got {x}", x)
+    bad |= faults.refuse(jnp.abs(x) > limit, lambda _, x: _RANGE.format(name, dtype, x), x)
     return x * jnp.where(bad, jnp.nan, 1).astype(x.dtype)
 
 

@@ -55,15 +55,16 @@ def weigh(
     einsum: reference.Einsum | None = None,
 ) -> jax.Array:
     """`einsum` stands in for `jnp.einsum` in QK^T."""
-    query, outside = checks.floats("query", query), None
+    query, picked, outside = checks.floats("query", query), None, None
     if rows is not None and query.ndim >= 3:
-        rows, outside = _checked_rows(rows, query.shape[-3])
+        picked, outside = _checked_rows(rows, query.shape[-3])
         query = jnp.asarray(explicit.whole_along(query, -3))  # The rows may lie on any device.
 
     def run(_: Layout | None, query: jax.Array, stored: Stored, options: Options) -> jax.Array:
         return calls.check(query, stored, options).reference_weights(einsum).astype(query.dtype)
 
-    weights = attention.on_mesh(run, "nt-", query, stored, dataclasses.replace(options, rows=rows))
+    options = dataclasses.replace(options, rows=picked)
+    weights = attention.on_mesh(run, "nt-", query, stored, options)
     return weights if outside is None else jnp.where(outside[:, None], jnp.nan, weights)
 
 

@@ -17,6 +17,7 @@ FLOATS = tuple(map(jnp.dtype, (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float
 # `contextlib` has the frames of this package's decorators.
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _OWN_FRAMES = _PACKAGE, os.path.splitext(contextlib.__file__)[0]
+ONLY_FLAGS = "hold only 0 and 1 (document ids go in masks.segments)"
 
 type AnyArray = jax.Array | np.ndarray
 
@@ -128,11 +129,8 @@ def flags(name: str, x: object) -> AnyArray:
         raise TypeError(f"{name} must be boolean or hold integer 0s and 1s, got {x.dtype}")
     if x.dtype == bool or (values := known(x)) is None:
         return x
-    if ((values != 0) & (values != 1)).any():
-        raise ValueError(
-            f"{name} must hold only 0 and 1, got values from {values.min()} to {values.max()}; "
-            "document ids go in masks.segments"
-        )
+    if (odd := values[(values != 0) & (values != 1)]).size:
+        raise ValueError(f"{name} must {ONLY_FLAGS}, got {odd[0]}")
     return x.astype(bool)
 
 

@@ -150,23 +150,19 @@ def nan_where_failed[T](results: T, *failures: jax.Array | None) -> T:
     return jax.tree.map(mark, results)
 
 
-def fits(overflowed: jax.Array, held: jax.Array, capacity: int, step_length: int) -> None:
-    if (index := first_known(overflowed)) is not None:
-        if np.asarray(held)[index] > _checks.INT32.max - step_length:
-            raise ValueError(
-                f"Sequence {list(index)} would pass {_checks.INT32.max} slots, the most that a"
-                " rolling cache counts. Truncate it to 0."
-            )
-        raise ValueError(
-            f"The cache is full: sequence {list(index)} has length {np.asarray(held)[index]}, the"
-            f" capacity is {capacity}, and a step of {step_length} does not fit or an earlier one"
-            " did not. Create the cache with a larger capacity, or truncate that sequence."
+def fits(
+    overflowed: jax.Array, held: jax.Array, capacity: int, step_length: int, rolls: bool
+) -> jax.Array:
+    """`overflowed [...]`, of a step appended to sequences that `held` so many slots."""
+    if rolls:
+        message = lambda index, _: (
+            f"Sequence {index} would pass {_checks.INT32.max} slots, the most that a rolling cache"
+            " counts, or an earlier step failed. Truncate it to 0."
         )
-
-
-def first_known(flags: jax.Array) -> tuple[int, ...] | None:
-    """The index of the first True, or None if there is none or `flags` is traced."""
-    values = _checks.known(flags)
-    if values is None or not values.any():
-        return None
-    return tuple(map(int, np.unravel_index(values.argmax(), values.shape)))
+    else:
+        message = lambda index, length: (
+            f"The cache is full: sequence {index} has length {length}, the capacity is {capacity},"
+            f" and a step of {step_length} does not fit or an earlier one did not. Create the cache"
+            " with a larger capacity, or truncate that sequence."
+        )
+    return faults.refuse(overflowed, message, held)

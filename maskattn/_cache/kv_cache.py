@@ -17,6 +17,7 @@ from maskattn import masks
 from maskattn._api.call import QUANTISED, is_per_token
 from maskattn._api.options import Attended, Options, ScoreKeywords, require_known
 from maskattn._base import checks as _checks
+from maskattn._base import faults
 from maskattn._cache import checks, quantised, storage, view
 from maskattn._cache.last_step import MAX_TRAILING, LastStep
 
@@ -170,14 +171,15 @@ class KVCache:
             )
         flags = checks.valid(valid, key.shape[:-2])
         real = jnp.ones(key.shape[:-2], jnp.bool_) if flags is None else flags.real
-        faults = [
+        refused = [
             quantised.unstorable("key", key, self.key.dtype, real),
             quantised.unstorable("value", value, self.value.dtype, real),
             None if flags is None or flags.failed is None else flags.failed[..., None],
         ]
-        appended = _append(_migrated(self), key, value, real, [x for x in faults if x is not None])
-        checks.fits(appended.overflowed, self.lengths, self.capacity, length)
-        return appended
+        appended = _append(_migrated(self), key, value, real, [x for x in refused if x is not None])
+        rolls = self.window is not None
+        overflowed = checks.fits(appended.overflowed, self.lengths, self.capacity, length, rolls)
+        return dataclasses.replace(appended, overflowed=overflowed)
 
     @overload
     def attend(
@@ -263,12 +265,15 @@ class KVCache:
         if not _checks.broadcasts(shape := limit.shape, batch):
             raise ValueError(f"lengths must be a scalar or have shape {batch}, but got {shape}.")
         truncated, lost = _truncate(self, jnp.expand_dims(limit, range(len(batch) - limit.ndim)))
-        if self.window is not None and (index := checks.first_known(lost)) is not None:
-            raise ValueError(
-                f"lengths takes sequence {list(index)} back to tokens that this rolling cache has"
+        if isinstance(limit, jax.core.Tracer):  # One that is known has been checked.
+            faults.refuse(limit < 0, lambda _, x: f"lengths must be at least 0, got {x}", limit)
+        if self.window is not None:
+            message = lambda index: (
+                f"lengths takes sequence {index} back to tokens that this rolling cache has"
                 f" forgotten. With capacity {self.capacity} and window {self.window} it can go back"
                 f" {view.longest_step(self)} from its longest, or to 0. Give it a larger capacity."
             )
+            faults.refuse(lost, message)
         return truncated
 
 
@@ -297,9 +302,9 @@ def _migrated(cache: KVCache) -> KVCache:
 
 @jax.jit
 def _append(
-    cache: KVCache, key: jax.Array, value: jax.Array, valid: jax.Array, faults: list[jax.Array]
+    cache: KVCache, key: jax.Array, value: jax.Array, valid: jax.Array, refused: list[jax.Array]
 ) -> KVCache:
-    """`faults` are `[..., T]` or `[..., 1]`, and True where a sequence's step is refused."""
+    """`refused` are `[..., T]` or `[..., 1]`, and True where a sequence's step is refused."""
     cache = _adopt_sharding(cache, key)
     valid = storage.shard_like(valid, cache.valid)
     first, last_end = storage.real_span(valid)
@@ -317,7 +322,7 @@ def _append(
     last = LastStep(trailing, has_gaps | ((first > 0) & (cache.lengths > 0)), has_gaps, count)
     if valid.shape[-1] > MAX_TRAILING:
         overflowed |= last.skipped & (trailing > MAX_TRAILING)
-    for faulty in faults:
+    for faulty in refused:
         overflowed |= storage.shard_like(faulty.any(-1), overflowed)
     lengths = jnp.where(overflowed, cache.lengths, start + end)
     evicted = jnp.maximum(cache.evicted, lengths - cache.capacity)

@@ -14,13 +14,13 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from maskattn._base import checks as _checks
+from maskattn._base import faults
 from maskattn._base.arrays import divide
 from maskattn._base.checks import AnyArray
-from maskattn._cache import checks, storage
+from maskattn._cache import storage
 from maskattn._cache.ragged import Ragged
 from maskattn._sharding import explicit
 
@@ -45,18 +45,12 @@ def read_twice(
     raised for any of them that is known.
     """
     failed = _read_twice(page_size, table, start, stop, failed, missing)
-    if (at := checks.first_known(failed)) is not None:
-        pages, first, end = (np.asarray(x)[at] for x in (table, start, stop))
-        token = np.arange(first, end)
-        slot = pages[token // page_size] * page_size + token % page_size
-        values, counts = np.unique(slot, return_counts=True)
-        a, b = token[slot == values[counts.argmax()]][:2].tolist()
-        raise ValueError(
-            f"page_table{[*at, a // page_size]} and page_table{[*at, b // page_size]} are both page"
-            f" {pages[a // page_size]}, so the sequence's tokens {a} and {b} share a slot. Give it"
-            " another page, or pass local_window_size if the earlier token is behind its window."
-        )
-    return failed
+    message = lambda index: (
+        f"page_table{index} names one page for two of the sequence's live tokens, so they share a"
+        " slot. Give it another page, or pass local_window_size if the earlier token is behind its"
+        " window."
+    )
+    return faults.refuse(failed, message)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -113,14 +107,12 @@ def written_twice(
     owners = None if step is None else (step.starts, step.owners()[0])
     arrays = map(whole, (table, before, added, failed))
     found = _written_twice(*pool.shape[:2], rows, *arrays, owners)
-    if (known := _checks.known(found)) is not None and known.any():
-        sequences = ", ".join(map(str, np.argwhere(known)[:8].tolist()))
-        raise ValueError(
-            f"page_table sends two tokens of this step to one slot, in the sequences {sequences}."
-            " Give each sequence its own copy of a shared page before it writes there, let only one"
-            " write a shared prefix, and give a ring of pages room for a whole step."
-        )
-    return storage.shard_like(found, failed)
+    message = lambda index: (
+        f"page_table sends two tokens of this step to one slot, one of them of sequence {index}."
+        " Give each sequence its own copy of a shared page before it writes there, let only one"
+        " write a shared prefix, and give a ring of pages room for a whole step."
+    )
+    return storage.shard_like(faults.refuse(found, message), failed)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))

@@ -8,7 +8,7 @@ last, a kernel loads a tile's scales as one contiguous vector.
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,8 @@ from jax.typing import ArrayLike
 from maskattn._api.call import FLOAT8, INT8, QUANTISED, is_per_token
 from maskattn._api.options import Attended, Options, Stored
 from maskattn._base import checks as _checks
-from maskattn._cache import checks, storage
+from maskattn._base import faults
+from maskattn._cache import storage
 
 _LARGEST_FLOAT8 = float(jnp.finfo(FLOAT8).max)
 _LARGEST_INT8 = 127
@@ -54,9 +55,7 @@ def checked_scale(
             f" got shape {array.shape}."
         )
     if (values := _checks.known(array)) is not None:
-        limits, values = np.finfo(np.float32), values.astype(np.float64)
-        if not np.all((limits.tiny <= values) & (values <= limits.max)):
-            raise ValueError(f"{name} must be positive and finite in float32, but got {values}.")
+        _out_of_range(name, values.astype(np.float64))
     # A copy, since donating the cache would otherwise delete the caller's array.
     return jnp.array(jnp.broadcast_to(array, shape), jnp.float32, copy=True)
 
@@ -73,11 +72,15 @@ def unusable(
     key: jax.Array, key_scale: jax.Array | None, value_scale: jax.Array | None
 ) -> jax.Array | None:
     """`[...]`: where given scales `[..., K]` hold a value that would have been refused if known."""
-    given = (x for x in (key_scale, value_scale) if not is_per_token(x, key))
-    if not (scales := [scale for scale in given if scale is not None]):
-        return None
-    both, limits = jnp.stack(scales, -1), np.finfo(np.float32)
-    return ~((both >= limits.tiny) & (both <= limits.max)).all((-2, -1))
+    scales = dict(key_scale=key_scale, value_scale=value_scale).items()
+    bad = [_out_of_range(n, x) for n, x in scales if x is not None and not is_per_token(x, key)]
+    return jnp.stack(bad, -1).any((-2, -1)) if bad else None
+
+
+def _out_of_range[T: _checks.AnyArray](name: str, scale: T) -> T:
+    limits: Any = np.finfo(np.float32)
+    message = lambda _, x: f"{name} must be positive and finite in float32, but got {x}."
+    return faults.refuse(~((scale >= limits.tiny) & (scale <= limits.max)), message, scale)
 
 
 def _per_entry(scale: jax.Array, rank: int) -> jax.Array:
@@ -96,12 +99,11 @@ def unstorable(name: str, x: jax.Array, dtype: np.dtype, real: jax.Array) -> jax
         return None
     finite = jnp.isfinite(x.astype(jnp.float32) if x.dtype == jnp.float64 else x)
     faulty = storage.shard_like(~finite.all((-2, -1)), real) & real
-    if (index := checks.first_known(faulty)) is not None:
-        raise ValueError(
-            f"{name} must be finite to be stored in int8, but token {list(index)} holds NaN or an"
-            " infinity. If that token is padding, mark it with valid=."
-        )
-    return faulty
+    message = lambda index: (
+        f"{name} must be finite to be stored in int8, but token {index} holds NaN or an infinity."
+        " If that token is padding, mark it with valid=."
+    )
+    return faults.refuse(faulty, message)
 
 
 # As one step, so that `jax.debug_infs` does not see an outlier before it saturates.

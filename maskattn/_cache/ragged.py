@@ -1,6 +1,6 @@
 """`query_starts`: which rows of a ragged step belong to which sequence."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +8,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from maskattn._base import checks as _checks
+from maskattn._base import faults
 from maskattn._cache import checks
 from maskattn._sharding import explicit
 
@@ -61,13 +62,17 @@ def check(given: ArrayLike | None, name: str, step: jax.Array, valid: object) ->
     starts, tokens = _checks.int32s("query_starts", given), len(step)
     if starts.ndim != 1 or not checks.fixed("The size of query_starts", starts.shape[0]):
         raise ValueError(f"query_starts must have shape [sequences + 1], got {starts.shape}")
-    known = _checks.known(starts)
-    if known is not None and (np.diff(known.astype(np.int64), prepend=0, append=tokens) < 0).any():
-        raise ValueError(
-            f"query_starts must lie from 0 to {name}'s {tokens} tokens and never go down, got "
-            f"{np.array2string(known, threshold=16)}"
-        )
+    message = lambda _, x, before: (
+        f"query_starts must lie from 0 to {name}'s {tokens} tokens and never go down, got {x} "
+        f"after {before}"
+    )
+
+    def is_wrong(starts: Any, xp: Any) -> Any:
+        before = xp.pad(starts, (1, 0))[:-1]
+        return faults.refuse((starts < before) | (starts > tokens), message, starts, before)
+
+    if (known := _checks.known(starts)) is not None:
+        is_wrong(known, np)
     starts = jnp.asarray(explicit.whole_along(starts, 0))
-    edges = jnp.pad(starts, 1, constant_values=(0, tokens))
-    failed = (edges[1:] < edges[:-1]).any()
+    failed = is_wrong(starts, jnp).any()
     return Ragged(jnp.where(failed, 0, starts), failed, tokens)

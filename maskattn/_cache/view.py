@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from maskattn import masks
 from maskattn._api import attention
 from maskattn._api.options import Attended, Options, Stored
+from maskattn._base import faults
 from maskattn._cache import addressing, checks, quantised, storage
 from maskattn._cache.last_step import LastStep
 from maskattn._problem.sequences import Sequences, Step
@@ -121,13 +122,11 @@ def _stored(cache: KVCache, slots: jax.Array | None = None) -> Stored:
 
 def _has_rolled(cache: KVCache) -> jax.Array:
     """Where a cache without a window holds a rolling cache's state, as a restore can make it."""
-    rolled = cache.evicted > 0
-    if (index := checks.first_known(rolled)) is not None:
-        raise ValueError(
-            f"Sequence {list(index)} comes from a rolling cache, but this cache has no window."
-            " Restore it into a cache that is made with the same window."
-        )
-    return rolled
+    message = lambda index: (
+        f"Sequence {index} comes from a rolling cache, but this cache has no window. Restore it"
+        " into a cache that is made with the same window."
+    )
+    return faults.refuse(cache.evicted > 0, message)
 
 
 def _differs_from_appended(
@@ -140,13 +139,12 @@ def _differs_from_appended(
         differs = _padding_differs(cache, last, real)
     if differs is None:
         return None
-    if (index := checks.first_known(differs & ~cache.overflowed)) is not None:
-        raise ValueError(
-            f"valid is not that of the step last appended: in sequence {list(index)} their padding"
-            " differs. Pass the same valid to append and attend, or causal_step=False and the"
-            " valid of other queries."
-        )
-    return differs
+    message = lambda index: (
+        f"valid is not that of the step last appended: in sequence {index} their padding differs."
+        " Pass the same valid to append and attend, or causal_step=False and the valid of other"
+        " queries."
+    )
+    return faults.refuse(differs & ~cache.overflowed, message)
 
 
 @jax.jit
@@ -209,13 +207,11 @@ def _needs_evicted(
     if isinstance(mask, masks.Mask):
         oldest = jnp.maximum(oldest, mask._first_key(first))
     needed = cache.num_tokens - oldest
-    lost = (queries > 0) & (held < needed) & ~cache.overflowed
-    if (index := checks.first_known(lost)) is not None:
-        raise ValueError(
-            f"query sees tokens of sequence {list(index)} that this rolling cache has forgotten."
-            " After truncate, append a step before attending, or give the cache a larger capacity."
-        )
-    return lost
+    message = lambda index: (
+        f"query sees tokens of sequence {index} that this rolling cache has forgotten. After"
+        " truncate, append a step before attending, or give the cache a larger capacity."
+    )
+    return faults.refuse((queries > 0) & (held < needed) & ~cache.overflowed, message)
 
 
 def _as_it_lies(

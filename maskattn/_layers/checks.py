@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 from maskattn import masks
 from maskattn._api.call import is_per_token
 from maskattn._base import checks as _checks
+from maskattn._base import faults
 from maskattn._cache import checks as cache_checks
 from maskattn._cache.kv_cache import KVCache
 
@@ -176,15 +177,19 @@ def mask(given: object) -> masks.Mask | _checks.AnyArray | None:
     given = _checks.array("mask", given)
     if given.dtype == bool:
         return given
-    # Read as Flax reads it, an additive mask would show exactly the pairs that it means to hide.
-    with jax.ensure_compile_time_eval():
-        lowest = _checks.known(given.min(initial=0))
-    if lowest is not None and not np.all(lowest >= 0):
-        raise ValueError(
-            f"mask must be boolean, or 1 to attend and 0 to hide, but holds {lowest}. Pass an"
-            " additive mask as bias=, or as mask=(mask == 0)."
-        )
+    if not isinstance(given, jax.core.Tracer):
+        with jax.ensure_compile_time_eval():
+            _is_additive(given.min(initial=0))
     return given != 0
+
+
+def _is_additive(lowest: Any) -> Any:
+    """Read as Flax reads it, an additive mask would show the very pairs that it means to hide."""
+    message = lambda _, x: (
+        f"mask must be boolean, or 1 to attend and 0 to hide, but holds {x}. Pass an additive mask"
+        " as bias=, or as mask=(mask == 0)."
+    )
+    return faults.refuse(~(lowest >= 0), message, lowest)
 
 
 def nan_where_additive(output: Any, given: object) -> jax.Array:
@@ -194,7 +199,7 @@ def nan_where_additive(output: Any, given: object) -> jax.Array:
     if not isinstance(given, jax.core.Tracer) or given.dtype == bool:
         return output
     batch = output.shape[:-3]
-    additive = ~(given >= 0).all(tuple(range(given.ndim))[-3:])
+    additive = _is_additive(given.min(tuple(range(given.ndim))[-3:], initial=0))
     additive = additive.reshape(additive.shape[max(additive.ndim - len(batch), 0) :])
     return cache_checks.nan_where_failed(output, jnp.broadcast_to(additive, batch))
 

@@ -55,7 +55,7 @@ class Window(Mask):
     _reads = Reads.DISTANCE
 
     def _label(self, field: str, index: int) -> str:
-        return self.name
+        return self.name if self.name == "local_window_size" else f"{self.name}'s {field}"
 
     def _checked(self, frame: Frame, label: str, field: str, x: AnyArray) -> AnyArray:
         return _at_least(frame, label, x, 0)
@@ -229,7 +229,7 @@ class Padding(Mask):
 
     def _checked(self, frame: Frame, label: str, field: str, x: AnyArray) -> AnyArray:
         if x.dtype != bool:
-            frame.require(label, x, lambda x: (x == 0) | (x == 1), "hold only 0 and 1", axes=1)
+            frame.require(label, x, lambda x: (x == 0) | (x == 1), checks.ONLY_FLAGS, axes=1)
         return x.astype(bool)
 
     def _visible(self, frame: Frame) -> jax.Array:

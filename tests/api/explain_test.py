@@ -39,6 +39,20 @@ class ExplainTest(parameterized.TestCase):
         counts = found.empty_tiles, found.partial_tiles, found.full_tiles
         self.assertSequenceEqual(counts, np.bincount(wanted.ravel(), minlength=3).tolist())
 
+    @parameterized.parameters(
+        masks.causal(),
+        masks.causal() & masks.padding(key=np.arange(500) >= np.array([[130], [0]])),
+        masks.window(left=3, right=0) & masks.padding(key=np.arange(500) % 7 == 0),
+        masks.dense(np.random.default_rng(0).random((3, 500, 500)) < 0.004),
+        masks.lengths(query=np.array([500, 77])),
+    )
+    def test_fully_masked_rows_are_those_of_the_dense_mask(self, mask):
+        dense = np.asarray(mask.to_array(500, 500, batch_shape=(2,), num_heads=3))
+        wanted = int((~dense.any(-1)).sum())
+        found = explain(500, mask=mask)
+        self.assertEqual(found.fully_masked_rows, wanted)
+        self.assertEndsWith(str(found), f"fully masked rows: {wanted}")
+
     def test_report_and_map(self):
         found = explain(is_causal=True, implementation=H100)
         self.assertEqual(found.tile_shape, (128, 128))

@@ -57,14 +57,14 @@ class OwnersTest(parameterized.TestCase):
             np.testing.assert_array_equal(lengths, [-1, -1, 2])
             np.testing.assert_array_equal(written[0], pages[0])
             v = np.float32(values)[..., None, None]
-            with self.assertRaisesRegex(ValueError, r"one slot, in the sequences \[0\], \[1\]\."):
+            with self.assertRaisesRegex(ValueError, r"one slot, one of them of sequence \[0\]\."):
                 append_to_pages(pages, *arguments, v, v, **layout)
 
     @parameterized.parameters(0, 16)
     def test_a_page_comes_twice_in_one_sequence(self, before):
         arguments = pool(1), [[0, 0]], [before], np.ones((1, 17 - before))
         self.assertTrue(np.isnan(traced(*arguments)[0]).all())
-        message = r"\[0, 1\] are both page 0, .* tokens 0 and 16" if before else "to one slot"
+        message = r"page_table\[0\] names one page for two" if before else "to one slot"
         with self.assertRaisesRegex(ValueError, message):
             step(*arguments)
 

@@ -1,0 +1,68 @@
+"""Second derivatives, and chosen rows of the weights: their scratch, and their speed on a CPU."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+import maskattn
+from benchmarks import offline
+from benchmarks.figures import Figure, Target
+from benchmarks.timing import Clock
+
+type Loss = Callable[[Any], jax.Array]  # Of Q, K and V.
+
+_LONG, _SHORT, _WEIGHTS = (1, 32768, 4, 64), (1, 2048, 4, 64), (1, 65536, 8, 64)
+_MIB = 2**20
+
+
+def _squares(tree: Any) -> jax.Array:
+    return sum((x.astype(jnp.float32) ** 2).sum() for x in jax.tree.leaves(tree))  # type: ignore[return-value]
+
+
+ORDERS: dict[str, Callable[[Loss], Callable[[Any], Any]]] = {
+    "grad of grad": lambda f: jax.grad(lambda x: _squares(jax.grad(f)(x))),
+    "jvp of grad": lambda f: lambda x: jax.jvp(jax.grad(f), (x,), (x,))[1],
+    "grad of jvp": lambda f: jax.grad(lambda x: jax.jvp(f, (x,), (x,))[1]),
+}
+
+
+def _derivative(order: str, attend: Callable[..., Any], *qkv: jax.Array) -> Any:
+    return ORDERS[order](lambda x: _squares(attend(*x, is_causal=True)))(qkv)
+
+
+def _three_rows(query: jax.Array, key: jax.Array) -> jax.Array:
+    rows = [0, query.shape[1] // 2, query.shape[1] - 1]
+    return maskattn.attention_weights(query, key, is_causal=True, rows=rows)
+
+
+def _compile(name: str) -> offline.Report:
+    if name not in ORDERS:
+        x = jax.ShapeDtypeStruct(_WEIGHTS, jnp.float32)
+        return offline.compile_for("h100", _three_rows, x, x)
+    x = jax.ShapeDtypeStruct(_LONG, jnp.float32)
+    fn = functools.partial(_derivative, name, maskattn.dot_product_attention)
+    return offline.compile_for("h100", fn, x, x, x)
+
+
+def scratch() -> Iterator[list[Figure]]:
+    rows = [(name, _LONG, 2048) for name in ORDERS] + [("three rows of weights", _WEIGHTS, 512)]
+    for name, shape, most in rows:
+        case = f"h100, causal, float32, {' x '.join(map(str, shape))}"
+        size = offline.run("h100", _compile, name).memory.temp_bytes / _MIB
+        yield [Figure("compiled", case, f"{name}: scratch", size, "MiB", Target("<=", most))]
+
+
+def speed(clock: Clock) -> Iterator[list[Figure]]:
+    case = f"causal, float32, {' x '.join(map(str, _SHORT))}"
+    qkv = jax.random.normal(jax.random.key(0), (3, *_SHORT))
+    peers = {"maskattn": maskattn.dot_product_attention, "jax.nn": jax.nn.dot_product_attention}
+    for order in ORDERS:
+        runs = {n: jax.jit(functools.partial(_derivative, order, fn)) for n, fn in peers.items()}  # type: ignore[arg-type]
+        times = clock.measure(order, {n: functools.partial(run, *qkv) for n, run in runs.items()})
+        ratio = times["jax.nn"].seconds / times["maskattn"].seconds
+        yield [
+            Figure(clock.basis, case, f"{order}: speed over jax.nn", ratio, "x", Target(">=", 1))
+        ]
