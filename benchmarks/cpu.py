@@ -81,15 +81,15 @@ def beside(
             continue
         calls: dict[str, Callable[[], Any]] = {}
         for one, mask in (ours, maskattn.masks.causal() if shape.causal else None), (peer, masking):
-            given: Any = query, key, value, mask
+            given: tuple[Any, Any, Any, Any] = query, key, value, mask
             calls[f"{one.name} forward"] = one.forward(*given)
             calls[f"{one.name} gradient"] = one.gradient(*given, cotangent)
         jobs.wait_for_turn()
         got, wanted = (
             [calls[f"{x} forward"](), *calls[f"{x} gradient"]()] for x in (OURS, peer.name)
         )
-        for name, *pair in zip(("output", "dQ", "dK", "dV"), got, wanted, strict=True):
-            cases.require_close(name, *pair, query.dtype)
+        for name, x, y in zip(("output", "dQ", "dK", "dV"), got, wanted, strict=True):
+            cases.require_close(name, x, y, query.dtype)
         times, figures = clock.measure(str(shape), calls), []
         for name in "forward", "gradient":
             own, theirs = (times[f"{x} {name}"].seconds for x in (OURS, peer.name))
