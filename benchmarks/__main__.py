@@ -27,6 +27,7 @@ from benchmarks import (
     cases,
     cpu,
     decode,
+    derivatives,
     figures,
     guard,
     machine_code,
@@ -140,6 +141,16 @@ PARTS = {
             "compile time": functools.partial(cpu.compile_time, m.clock),
             "2k and 4k tokens": functools.partial(cpu.long_calls, m.clock),
         },
+    ),
+    "derivatives-cpu": Part(
+        "second derivatives beside jax.nn's",
+        "cpu",
+        lambda m: {"2,048 tokens": functools.partial(derivatives.speed, m.clock)},
+    ),
+    "derivatives": Part(
+        "scratch of second derivatives, and of three rows of weights",
+        "compiler",
+        lambda _: {"scratch": derivatives.scratch},
     ),
     "reads": Part(
         "the bytes that decoding reads",
