@@ -111,11 +111,21 @@ class Kernel[Inputs, Results, Scratch](abc.ABC):
 
     streams_pairs: ClassVar[bool] = False  # Whether it can take `pair_stages`.
     has_issuer: ClassVar[bool] = False  # Whether a last warpgroup runs each `Work.issue`.
+    # Whether the consumers have the same rows, and each accumulates a part of the features.
+    consumers_share_rows: ClassVar[bool] = False
 
     @property
     def layout(self) -> Layout:
         """Of a consumer's scores."""
         return LAYOUT
+
+    def row_share(self, consumer: Index) -> tuple[Index, int]:
+        """Which part of a tile's rows a consumer has, and of how many."""
+        return (0, 1) if self.consumers_share_rows else (consumer, self.consumers)
+
+    def feature_share(self, consumer: Index) -> tuple[Index, int]:
+        """Which part of the result's features a consumer has, and of how many."""
+        return (consumer, self.consumers) if self.consumers_share_rows else (0, 1)
 
     @abc.abstractmethod
     def scratch(self) -> Scratch: ...

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.experimental import pallas as pl
 
 from maskattn._base import compat
 from maskattn._base.arrays import Index
@@ -176,8 +177,9 @@ class Forward(Kernel[Inputs, Results, Scratch]):
         )
 
         def consume(pipe: Pipe, consumer: Index) -> None:
-            tile = block.part(0, consumer, self.consumers)
-            own = scratch.query.buffer[0].cut(0, consumer * tile.shape[0], tile.shape[0])
+            share, shares = self.row_share(consumer)
+            tile = block.part(0, share, shares)
+            own = scratch.query.buffer[0].cut(0, share * tile.shape[0], tile.shape[0])
             pattern, scoring = self.score_tile(tile).hold((operands.pattern, operands.scoring))
             rows = Rows(
                 tile, steps, pattern, scoring, own, key, value, by_pair, pipe, scratch, consumer
@@ -207,8 +209,8 @@ class Forward(Kernel[Inputs, Results, Scratch]):
         """`main_loop`, from the state before any key."""
         tile = rows.tile
         softmax = Softmax.start(zeros(tile.shape[:1], tile.layout), rows.scoring.fastest_base())
-        nothing = zeros((tile.shape[0], self.shapes.value_features), tile.layout)
-        return self.main_loop(rows, softmax, nothing)
+        features = self.shapes.value_features // self.feature_share(rows.consumer)[1]
+        return self.main_loop(rows, softmax, zeros((tile.shape[0], features), tile.layout))
 
     def steps(
         self, operands: Operands, tile: RegisterTile, row: Index, item: WorkItem
@@ -230,7 +232,7 @@ class Forward(Kernel[Inputs, Results, Scratch]):
             n: Index, pattern: Pattern | None, state: tuple[Softmax, jax.Array]
         ) -> tuple[Softmax, jax.Array]:
             softmax, accumulator = state
-            dots = self.matmul(rows.query, self._factor(rows, rows.key, n, 0).T)
+            dots = self.matmul(self.query_at(rows, n), self._factor(rows, rows.key, n, 0).T)
             rows.pipe.release(rows.key, n)
             softmax, weights, rescale = self.softmax_step(rows, n, pattern, dots, softmax)
             accumulator *= by_row(rescale, accumulator)
@@ -240,6 +242,10 @@ class Forward(Kernel[Inputs, Results, Scratch]):
             return softmax, accumulator
 
         return each_step(rows.steps, rows.pattern, step, (softmax, accumulator))
+
+    def query_at(self, rows: Rows, step: Index) -> Shared:
+        """Q, as a step of the plain loop addresses it."""
+        return rows.query
 
     def output_staging(self, rows: int, row_bytes: int) -> Buffer:
         """Room for each consumer's output to leave through, so many bytes of a row at a time."""
@@ -285,9 +291,13 @@ class Forward(Kernel[Inputs, Results, Scratch]):
         (*batch, head), first = item.owner, rows.tile.start[0]
         output = self.finish(rows, softmax, accumulator, operands, operands.sinks)
         staging = maybe(lambda x: x[rows.consumer], self._staging(rows.scratch))
-        results.output.store((*batch, first), head, output, staging)
-        lse = results.rows[0].at[(*item.owner, span(first, rows.tile.shape[0]))]
-        compat.store_scattered(lse, operands.marked(rows.tile, softmax.lse()))
+        share = self.feature_share(rows.consumer)[0]
+        results.output.store((*batch, first), head, output, staging, share * output.shape[1])
+
+        @pl.when(share == 0)
+        def _() -> None:
+            lse = results.rows[0].at[(*item.owner, span(first, rows.tile.shape[0]))]
+            compat.store_scattered(lse, operands.marked(rows.tile, softmax.lse()))
 
     def finish(
         self,
