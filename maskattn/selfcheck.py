@@ -26,6 +26,7 @@ from maskattn._processes import jobs
 from maskattn._processes.watchdog import Limits
 from maskattn._selfcheck.cases import CHECKS, find_device, judge
 from maskattn.pallas.gpu import ARCHS
+from maskattn.pallas.kernels.wgmma.wide import MAX_HEAD_SIZE
 from maskattn.pallas.kinds import Kind
 
 __all__: list[str] = []  # It is a command, not a library.
@@ -145,8 +146,8 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     args = parser.parse_args(argv)
     if unknown := [name for name in args.checks if name not in _NAMES]:
         parser.error(f"a check must be one of {', '.join(_NAMES)}, got {', '.join(unknown)}")
-    if not all(1 <= size <= max(_HEAD_SIZES) for size in args.head_sizes or ()):
-        parser.error(f"--head-sizes must be from 1 to {max(_HEAD_SIZES)}, got {args.head_sizes}")
+    if not all(1 <= size <= MAX_HEAD_SIZE for size in args.head_sizes or ()):
+        parser.error(f"--head-sizes must be from 1 to {MAX_HEAD_SIZE}, got {args.head_sizes}")
     for name in "timeout", "hang_timeout", "workers":
         if (value := getattr(args, name)) is not None and not value > 0:
             parser.error(f"--{name.replace('_', '-')} must be positive, got {value}")

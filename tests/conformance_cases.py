@@ -435,6 +435,63 @@ FLOAT32_CASES = {
     for name, case in CASES.items()
 }
 
+# Head sizes over 256, for which only sm90 has kernels.
+WIDE_CASES = dict(
+    causal=Case(128, 128, N=2, Dk=512, options=_CAUSAL),
+    padding=Case(
+        75,
+        139,
+        (2,),
+        N=2,
+        Dk=264,
+        dtype=F16,
+        mask=lambda _: twins.causal() & twins.padding(key=np.arange(139) >= [[70], [0]]),
+        learned=("sinks",),
+        data=dict(query_offset=64),
+    ),
+    # Each kind of array whose gradient every consumer finds, and only one may add.
+    every_gradient=Case(
+        70,
+        130,
+        N=2,
+        Dk=512,
+        Dv=72,
+        mask=lambda rng: twins.causal() & twins.dense(rng.random((1, 2, 70, 130)) < 0.7),
+        data=dict(query_offset=60),
+        bias=(70, 130),
+        learned=("scale",),
+        score_arrays=dict(
+            temperature=(2, 1, 1), by_query=(1, 2, 70, 1), by_key=(130,), table=(2, 9)
+        ),
+        options=dict(
+            dropout_rate=0.2,
+            score=(
+                score_twins.elementwise(_gated, "temperature", "by_query", "by_key"),
+                score_twins.relative("table", 4),
+            ),
+        ),
+    ),
+    documents_softcap=Case(
+        136,
+        136,
+        N=2,
+        Dk=64,
+        Dv=512,
+        mask=lambda _: twins.causal() & twins.segments(np.arange(136)[None] // 50),
+        options=dict(softcap=3.0),
+    ),
+    decode=Case(
+        2,
+        300,
+        (3,),
+        N=4,
+        Dk=512,
+        mask=lambda _: twins.window(200, 0),
+        learned=("sinks",),
+        data=dict(query_offset=np.array([298, 70, -1])),
+    ),
+)
+
 # For `vmap` and `scan`: its mask and every learned array change with the seed.
 LAYER = Case(
     40,

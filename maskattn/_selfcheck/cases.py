@@ -23,6 +23,7 @@ from maskattn._selfcheck import judging, sketched
 from maskattn._selfcheck.judging import Case, Outputs, Trial, with_lse
 from maskattn.pallas.gpu import ARCHS, Gpu, UnsupportedError
 from maskattn.pallas.kernels.tcgen05 import MAX_HEAD_SIZE
+from maskattn.pallas.kernels.wgmma import wide
 
 _MAX_FLOAT32_HEAD_SIZE = 128
 
@@ -209,6 +210,7 @@ class Check:
     dtype: DTypeLike = jnp.bfloat16
     reproducible: bool = False
     needs_float8: bool = False
+    needs_int8: bool = False
     on_kernels: bool = True
     is_latent: bool = False
     persistent: bool | None = None
@@ -245,6 +247,11 @@ class Check:
             return "latent attention is checked at multiples of 64"
         if self.dtype == jnp.float32 and head_size > _MAX_FLOAT32_HEAD_SIZE:
             return f'float32 gets "xla" above head size {_MAX_FLOAT32_HEAD_SIZE}'
+        if self.on_kernels and head_size > wide.ABOVE:
+            if arch != "sm90":
+                return f'{arch} gets "xla" above head size {wide.ABOVE}'
+            if self.needs_float8 or self.needs_int8 or self.is_latent or self.persistent:
+                return f"there is no such kernel above head size {wide.ABOVE}"
         return None
 
     def runs_tcgen05(self, arch: str, head_size: int) -> bool:
@@ -272,8 +279,8 @@ CHECKS = {
     "paged": Check(_decoding, is_step=True, is_paged=True),
     "fp8": Check(_from_float8, needs_float8=True, is_step=True),
     "paged-fp8": Check(_from_float8, needs_float8=True, is_step=True, is_paged=True),
-    "int8": Check(_from_int8, is_step=True),
-    "paged-int8": Check(_from_int8, is_step=True, is_paged=True),
+    "int8": Check(_from_int8, needs_int8=True, is_step=True),
+    "paged-int8": Check(_from_int8, needs_int8=True, is_step=True, is_paged=True),
     "ragged": Check(_serving, is_step=True, is_paged=True),
     "latent": Check(functools.partial(_serving, latent=True), is_latent=True, is_paged=True),
     "float32": Check(

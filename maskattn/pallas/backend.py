@@ -25,7 +25,7 @@ from maskattn.pallas.kernels.dkv import KeyGradients
 from maskattn.pallas.kernels.dq import QueryGradients
 from maskattn.pallas.kernels.family import Family
 from maskattn.pallas.kernels.forward import Forward
-from maskattn.pallas.kernels.wgmma import paired
+from maskattn.pallas.kernels.wgmma import paired, wide
 from maskattn.pallas.parts import launch, pairs, split
 from maskattn.pallas.parts.global_memory import Tensor
 from maskattn.pallas.parts.registers import ROWS
@@ -33,7 +33,7 @@ from maskattn.pallas.parts.shared_memory import TILING_ROWS
 
 FAMILIES: dict[str, Family] = {"mma": mma, "wgmma": wgmma, "tcgen05": tcgen05}
 
-MAX_HEAD_SIZE = 256
+MAX_HEAD_SIZE = 256  # On every card.
 PAGE_MULTIPLE = 16
 _MAX_LATENT = 576, 512  # The features of keys, and those among them that are values.
 _MAX_INDEX = 2**31 - 1
@@ -61,13 +61,13 @@ class Kernels:
             )
         if source.is_latent:
             self._check_latent(problem)
-        elif max(sizes) > MAX_HEAD_SIZE:
-            raise UnsupportedError(f"head sizes can be at most {MAX_HEAD_SIZE}, got {max(sizes)}")
-        elif max(sizes) * split.count(dtype) > MAX_HEAD_SIZE:
+        elif split.count(dtype) > 1 and max(sizes) > MAX_HEAD_SIZE // 2:
             raise UnsupportedError(
                 f"shared memory holds float32 head sizes up to {MAX_HEAD_SIZE // 2}, got "
                 f"{max(sizes)}; cast query, key and value, or give the layer dtype=jnp.bfloat16"
             )
+        elif max(sizes) > MAX_HEAD_SIZE:
+            self._check_wide(problem)
         if source.key.dtype == jnp.float8_e4m3fn and not self.gpu.converts_float8:
             raise UnsupportedError(
                 f"float8 keys and values need sm89 or later, got {self.gpu.arch}; keep the cache "
@@ -179,12 +179,16 @@ class Kernels:
         plain = self._fitting(make, name, shapes, self.forward_tiles, lengths)  # type: ignore[arg-type]
         if not is_decoding:
             return plain
-        decoding = decode.Decode(**vars(plain), reproducible=self.reproducible)
+        is_wide = isinstance(plain, wide.WideForward)
+        kind = wide.WideDecode if is_wide else decode.Decode
+        decoding = kind(**vars(plain), reproducible=self.reproducible)
         if not decoding.is_worthwhile(problem):
             if self.forward_tiles or problem.keys > plain.tiles.keys:
                 return plain
             # One tile of keys needs one stage, which leaves SMEM for more resident blocks.
             return dataclasses.replace(plain, tiles=plain.tiles._replace(stages=1))
+        if is_wide:
+            return decoding
         if self.forward_tiles is None:
             decoding = paired.in_place_of(decoding, problem)
         return narrow_decode.in_place_of(decoding, rows, keeps_tiles=bool(self.forward_tiles))
@@ -204,6 +208,23 @@ class Kernels:
     def tile_options(self, name: Pass, head_size: int, is_plain: bool = True) -> list[Tiles]:
         entries = self._family.tile_table(self.gpu, is_plain)[name]
         return [Tiles(*tiles) for tiles in entries[min(n for n in entries if n >= head_size)]]
+
+    def _check_wide(self, problem: Problem) -> None:
+        gpu, size, stored = self.gpu, max(problem.head_sizes), problem.source.key.dtype
+        if gpu.family != "wgmma":
+            raise UnsupportedError(
+                f"head sizes on {gpu.arch} with the family {gpu.family!r} can be at most "
+                f"{MAX_HEAD_SIZE}, got {size}; only sm90's 'wgmma' takes up to {wide.MAX_HEAD_SIZE}"
+            )
+        if size > wide.MAX_HEAD_SIZE:
+            raise UnsupportedError(
+                f"head sizes on {gpu.arch} can be at most {wide.MAX_HEAD_SIZE}, got {size}"
+            )
+        if stored != problem.query.dtype:
+            raise UnsupportedError(
+                f"with {stored} keys and values, head sizes on {gpu.arch} can be at most "
+                f"{MAX_HEAD_SIZE}, got {size}; keep the cache in {problem.query.dtype}"
+            )
 
     def _check_latent(self, problem: Problem) -> None:
         dtypes, (keys, values) = (problem.query.dtype, problem.source.key.dtype), problem.head_sizes
@@ -228,6 +249,8 @@ class Kernels:
         return FAMILIES[self.gpu.family]
 
     def _shapes(self, problem: Problem, queries: int, multiple: int) -> Shapes:
+        if max(problem.head_sizes) > wide.ABOVE and not problem.source.is_latent:
+            multiple = wide.FEATURE_MULTIPLE
         key_features, value_features = (round_up(n, multiple) for n in problem.head_sizes)
         is_ragged = (key_features, value_features) != problem.head_sizes
         clips = lambda length: self.gpu.has_tma and (is_ragged or length % TILING_ROWS != 0)

@@ -131,7 +131,8 @@ class DispatchTest(parameterized.TestCase):
 
     @parameterized.parameters(
         ("9.0", "pallas", dict(dtype=np.float32, head_size=136), "up to 128, got 136"),
-        ("9.0", "pallas", dict(head_size=264), "at most 256, got 264"),
+        ("9.0", "pallas", dict(head_size=520), "on sm90 can be at most 512, got 520"),
+        ("8.0", "pallas", dict(head_size=264), "on sm80 .* at most 256, got 264"),
         ("7.5", "pallas", {}, "no kernel for sm75"),
         ("9.0", Pallas("sm80"), {}, "this GPU, which is sm90"),
         ("8.6", Pallas("sm80"), {}, "this GPU, which is sm86"),

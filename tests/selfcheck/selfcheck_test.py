@@ -97,7 +97,7 @@ class CommandTest(parameterized.TestCase):
         self.assertIn(f"those for {arch}, interpreted", output)
 
     @parameterized.parameters(
-        *("sideways", "--head-sizes 257", "--interpret sm75"),
+        *("sideways", "--head-sizes 513", "--interpret sm75"),
         *("--timeout 0", "--hang-timeout -1", "--workers 0"),
     )
     def test_bad_arguments(self, arguments):

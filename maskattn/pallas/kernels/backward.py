@@ -69,7 +69,8 @@ def run(
         )
 
     # Items that slice the features find the same sums. Consumers that share keys find parts.
-    sums = {n: x[..., : keys.parts // keys.slices, : problem.keys] for n, x in results.sums.items()}
+    distinct = keys.consumers if keys.shares_keys else 1
+    sums = {n: x[..., :distinct, : problem.keys] for n, x in results.sums.items()}
     sums |= {n: x.data[..., : problem.keys, : problem.queries].mT for n, x in results.pairs.items()}
     sums |= results.tables
     if results.d_query is not None:

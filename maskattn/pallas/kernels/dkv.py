@@ -148,6 +148,14 @@ class KeyGradients(Kernel[Inputs, Results, Scratch]):
         """The queries whose statistics one copy brings. cp.async takes 128 numbers at least."""
         return max(self.tiles.queries, ROWS)
 
+    def own_tile(self, tile: RegisterTile, consumer: Index) -> RegisterTile:
+        """The keys and queries of a tile whose scores a consumer computes."""
+        return tile.part(int(self.shares_keys), consumer, self.consumers)
+
+    def feature_part(self, slice_: Index, consumer: Index) -> Index:
+        """Which of the `parts` a consumer accumulates."""
+        return consumer if self.shares_keys else slice_
+
     def d_query_staging(self) -> Buffer | None:
         """What a fused kernel's parts of dQ leave through."""
         return None
@@ -231,12 +239,8 @@ class KeyGradients(Kernel[Inputs, Results, Scratch]):
         by_pair = pairs.streams(scratch.pairs, operands.pairs, of_pair)
 
         def consume(pipe: Pipe, index: Index) -> None:
-            divided = lambda tile: tile.part(int(self.shares_keys), index, self.consumers)
-            part, own = (
-                index if self.shares_keys else slice_,
-                divided(dataclasses.replace(block, start=(0, 0))),
-            )
-            mine = divided(block)
+            own = self.own_tile(dataclasses.replace(block, start=(0, 0)), index)
+            mine, part = self.own_tile(block, index), self.feature_part(slice_, index)
             pattern, scoring = mine.hold((operands.pattern, operands.scoring), one_head=fold == 1)
 
             def whole(n: Index) -> RegisterTile:
@@ -273,7 +277,7 @@ class KeyGradients(Kernel[Inputs, Results, Scratch]):
     ) -> Derivative:
         """For a caller that has waited for the step's queries."""
         results, slot = me.results, me.pipe.slot(me.query, n)
-        tile = whole.part(int(self.shares_keys), me.number, self.consumers)
+        tile = self.own_tile(whole, me.number)
         loads = (own_part(x.T, me.own).load for x in pairs.wait(me.pipe, me.pairs, n))
         # Where registers are short, what depends on the keys alone is worked out anew.
         first = tile.start[0] + (0 if self.shapes.is_plain else opaque_zero(n))

@@ -8,6 +8,7 @@ from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
+from jax.experimental import pallas as pl
 
 from maskattn._base import compat
 from maskattn._base.arrays import Index, pad_to
@@ -47,6 +48,7 @@ class Results:
 class Scratch:
     stages: tuple[Stages, ...]  # Of Q, dO, K and V.
     turns: Ref = None  # As in the forward kernel.
+    staging: Buffer | None = None  # For each consumer's dQ, if that cannot reuse Q's buffer.
 
 
 class Rows(NamedTuple):
@@ -65,7 +67,7 @@ class Rows(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class QueryGradients(Kernel[Inputs, Results, Scratch]):
-    """`width` is as in `Forward`. dQ leaves through the buffer of Q, so it is never persistent."""
+    """`width` is as in `Forward`. dQ may leave through Q's buffer, so it is never persistent."""
 
     _: dataclasses.KW_ONLY
     width: int
@@ -126,9 +128,10 @@ class QueryGradients(Kernel[Inputs, Results, Scratch]):
         value = stream(stages[3], inputs.value, batch, visited, group=group)
 
         def consume(pipe: Pipe, consumer: Index) -> None:
-            mine = block.part(0, consumer, self.consumers)
+            share, shares = self.row_share(consumer)
+            mine = block.part(0, share, shares)
             height, first = mine.shape[0], mine.start[0]
-            factors = Factors(*(x.buffer[0] for x in stages[:2])).cut(consumer * height, height)
+            factors = Factors(*(x.buffer[0] for x in stages[:2])).cut(share * height, height)
             pattern, scoring, held = mine.hold(
                 (operands.pattern, operands.scoring, inputs.statistics)
             )
@@ -143,27 +146,43 @@ class QueryGradients(Kernel[Inputs, Results, Scratch]):
             sums = {k: zeros((height,), self.layout) for k in results.sums}
             d_query, sums = self.main_loop(rows, sums)
             staging = maybe(lambda _: factors.scored, self._staging(scratch))
-            results.d_query.store((*batch, first), head, d_query * scoring.scale, staging)
-            for k, x in sums.items():
-                compat.store_scattered(results.sums[k].at[(*item.owner, span(first, height))], x)
+            if scratch.staging is not None:
+                staging = scratch.staging[consumer]
+            feature = self.feature_share(consumer)[0] * d_query.shape[1]
+            results.d_query.store((*batch, first), head, d_query * scoring.scale, staging, feature)
+
+            @pl.when(feature == 0)
+            def _() -> None:
+                for k, x in sums.items():
+                    at = *item.owner, span(first, height)
+                    compat.store_scattered(results.sums[k].at[at], x)
 
         return Work([query, d_output], [value, key], steps.total, consume)
 
     def main_loop(self, rows: Rows, sums: Terms) -> Sums:
         """dQ without its factor, and `sums` with the shares of all steps."""
         key, value, pipe = rows.key, rows.value, rows.pipe
+        share, shares = self.feature_share(rows.consumer)
+        height, features = rows.factors.scored.shape[0], self.shapes.key_features // shares
 
         def step(n: jax.Array, pattern: Pattern | None, carry: Sums) -> Sums:
             derivative = rows.derivative(n, pattern, carry[1])
             values = value.stages.buffer[pipe.wait(value, n)]
-            columns = Factors(key.stages.buffer[pipe.wait(key, n)], values)
-            found = derivative.in_registers(self, rows.factors, columns)
+            columns = self.at_step(Factors(key.stages.buffer[pipe.wait(key, n)], values), n)
+            found = derivative.in_registers(self, self.at_step(rows.factors, n), columns)
             pipe.release(value, n)
-            d_query = self.matmul(found.d_dots, columns.scored, carry[0])
+            keys = columns.scored.cut(1, share * features, features)
+            d_query = self.matmul(found.d_dots, keys, carry[0])
             pipe.release(key, n)
             return d_query, found.sums
 
-        return each_step(rows.steps, rows.pattern, step, (zeros(rows.factors.scored.shape), sums))
+        return each_step(rows.steps, rows.pattern, step, (zeros((height, features)), sums))
+
+    def at_step(self, factors: Factors, step: Index) -> Factors:
+        """Tiles in SMEM, as a step addresses them."""
+        return factors
 
     def _staging(self, scratch: Scratch) -> Buffer | None:
+        if scratch.staging is not None:
+            return scratch.staging
         return scratch.stages[0].buffer if self.shapes.parts == 1 else None

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from maskattn.pallas.gpu import Gpu
+from maskattn.pallas.gpu import Gpu, UnsupportedError
 from maskattn.pallas.kernels.base import Pass, Shapes, Tiles, TileTable, extended
+from maskattn.pallas.kernels.dkv import KeyGradients
 from maskattn.pallas.kernels.dq import QueryGradients
 from maskattn.pallas.kernels.forward import Forward
+from maskattn.pallas.kernels.wgmma import wide
 from maskattn.pallas.kernels.wgmma.backward import WgmmaKeyGradients
 from maskattn.pallas.kernels.wgmma.forward import PingPong
 from maskattn.pallas.kernels.wgmma.latent import CONSUMERS, Latent
@@ -18,21 +20,25 @@ TILES: TileTable = {
         64: [(128, 128, 4)],  # Steps are short, so the producer needs a longer lead.
         128: [(128, 128, 2)],  # Scores, weights and output take 160 registers.
         256: [(128, 64, 2)],  # The output alone takes 128 registers.
+        512: [(64, 64, 1)],  # Q, K and V take 192 KiB. K loads during PV, and V during QK^T.
     },
     # Decoding waits for memory, so these keep some 100 KiB a multiprocessor on their way.
     "decode": {
         64: [(64, 64, 4)],
         128: [(64, 64, 3)],
         256: [(64, 64, 3), (64, 64, 2), (64, 32, 4)],
+        512: [(64, 64, 1)],
     },
     "backward": {
         64: [(64, 128, 3), (64, 128, 2)],
         128: [(64, 128, 2)],  # dK, dV, the scores and their cotangent take 192 registers.
         256: [(64, 64, 2), (64, 64, 1)],  # The consumers share the keys, and halve the features.
+        512: [(32, 64, 1)],  # K and V take 128 KiB, and Q and dO 64.
     },
     "backward_dq": {
         128: [(128, 64, 3)],  # 128 keys would take 192 registers, and leave none for masks.
         256: [(128, 32, 2)],  # Q and dO take 128 KiB.
+        512: [(64, 32, 1)],  # So they do here, and K and V take 64.
     },
 }
 LATENT_TILES = 64, 64, 2  # Q and two stages of 576 features take 216 KiB.
@@ -49,7 +55,10 @@ PLAIN_TILES: TileTable = {
 
 
 def require(name: Pass, shapes: Shapes) -> None:
-    """It serves all that the kernels do."""
+    if wide.is_needed(shapes) and shapes.parts > 1:
+        raise UnsupportedError(
+            f"head sizes over {wide.ABOVE // 2} need half precision, got float32"
+        )
 
 
 def tile_table(gpu: Gpu, is_plain: bool) -> TileTable:
@@ -61,6 +70,11 @@ def tile_table(gpu: Gpu, is_plain: bool) -> TileTable:
 
 
 def forward(gpu: Gpu, shapes: Shapes, tiles: Tiles, *, alone: bool) -> Forward:
+    if wide.is_needed(shapes):
+        tiles.require("forward_tiles", (64,), (32, 64), 1)
+        return wide.WideForward(
+            gpu, Wgmma(), shapes, tiles, wide.CONSUMERS, False, width=tiles.keys
+        )
     alone = alone or tiles.queries == ROWS
     tiles.require("forward_tiles", (64, 128, 192), (32, 64, 128, 256), 1 if alone else 2)
     if alone:
@@ -74,11 +88,20 @@ def latent(gpu: Gpu, shapes: Shapes, tiles: Tiles) -> Latent:
 
 
 def query_gradients(gpu: Gpu, shapes: Shapes, tiles: Tiles) -> QueryGradients:
+    if wide.is_needed(shapes):
+        return wide.WideQueryGradients(
+            gpu, Wgmma(), shapes, tiles, wide.CONSUMERS, False, width=tiles.keys
+        )
     return QueryGradients(
         gpu, Wgmma(), shapes, tiles, tiles.queries // ROWS, False, width=tiles.keys
     )
 
 
-def key_gradients(gpu: Gpu, shapes: Shapes, tiles: Tiles, *, fused: bool) -> WgmmaKeyGradients:
+def key_gradients(gpu: Gpu, shapes: Shapes, tiles: Tiles, *, fused: bool) -> KeyGradients:
+    if wide.is_needed(shapes):  # dQ's product needs 64 queries a tile, so it is never fused.
+        tiles.require("backward_tiles", (32,), (64,), 1)
+        return wide.WideKeyGradients(
+            gpu, Wgmma(), shapes, tiles, wide.CONSUMERS, False, fused=False
+        )
     tiles.require("backward_tiles", (64, 128), (64, 128), 1)
     return WgmmaKeyGradients(gpu, Wgmma(), shapes, tiles, 2, fused=fused)
