@@ -43,14 +43,14 @@ from benchmarks import (
 )
 from benchmarks.figures import Figure
 from maskattn._processes import jobs as _jobs
-from maskattn._processes.watchdog import Limits
-from maskattn._selfcheck.cases import Device, find_device
+from maskattn._processes.watchdog import TimeLimits
+from maskattn._selfcheck.cases import DeviceInfo, find_device
 
 type Job = _jobs.Job[list[Figure]]
 
 _MINUTES = 7.5
-_GPU_LIMITS = Limits(total=180, hang=30)
-_CPU_LIMITS = Limits(total=600)
+_GPU_LIMITS = TimeLimits(total=180, hang=30)
+_CPU_LIMITS = TimeLimits(total=600)
 _JOB_BYTES = 4 * 2**30  # A waiting case holds a third of this. The rest is for the one being timed.
 _BASES = {
     "GPU time": "the device's busy time in a profile, schedule included",
@@ -66,7 +66,7 @@ _BASES = {
 class Machine:
     """What the timed parts take from this machine and from the command line."""
 
-    device: Device
+    device: DeviceInfo
     clock: timing.Clock
     flags: argparse.Namespace
 
@@ -203,7 +203,7 @@ PARTS = {
 }
 
 
-def _why_not(part: Part, device: Device) -> str | None:
+def _why_not(part: Part, device: DeviceInfo) -> str | None:
     if part.needs == "gpu" and device.arch is None:
         return "it needs an NVIDIA GPU"
     if part.needs == "cpu" and device.kind != "cpu":
@@ -211,7 +211,7 @@ def _why_not(part: Part, device: Device) -> str | None:
     return offline.unavailable_reason() if part.needs == "compiler" else None
 
 
-def _environment(device: Device) -> dict[str, str]:
+def _environment(device: DeviceInfo) -> dict[str, str]:
     found = {"device": device.kind, "cores": str(_jobs.cores())}
     for package in "jax", "nvidia-cuda-nvcc", "tokamax", "torch":
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
@@ -222,7 +222,7 @@ def _environment(device: Device) -> dict[str, str]:
 class Record:
     """Prints figures, and saves them as they come, so that an interrupted run keeps its own."""
 
-    def __init__(self, folder: pathlib.Path, device: Device) -> None:
+    def __init__(self, folder: pathlib.Path, device: DeviceInfo) -> None:
         self.folder, self.environment = folder, _environment(device)
         self.figures: list[Figure] = []
         self.incomplete: dict[str, str] = {}
@@ -300,7 +300,7 @@ def _run_together(
     )
     passed = True
     for (name, case), event in events:
-        if not isinstance(event, _jobs.End):
+        if not isinstance(event, _jobs.JobExit):
             record.add(name, event)
         elif event.verdict == "out of time":
             if name not in record.incomplete:
@@ -314,7 +314,7 @@ def _run_together(
 def _profiler_fault() -> str | None:
     """Tried in a process of its own, since a broken CUPTI can crash or hang one."""
     found = _jobs.call(timing.try_profiler, _GPU_LIMITS)
-    return f"{found.verdict}: {found.detail}" if isinstance(found, _jobs.End) else found
+    return f"{found.verdict}: {found.detail}" if isinstance(found, _jobs.JobExit) else found
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -354,7 +354,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if (value := getattr(flags, name)) is not None and not value > 0:
             parser.error(f"--{name} must be positive, got {value}")
     device = _jobs.call(find_device, _GPU_LIMITS)  # This process never holds the device.
-    if isinstance(device, _jobs.End):
+    if isinstance(device, _jobs.JobExit):
         print(f"JAX cannot start here. {device.verdict}: {device.detail}\n\n{device.log}")
         return 1
     for name in flags.parts:

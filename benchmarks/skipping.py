@@ -17,7 +17,7 @@ _FORWARD_TILES, _BACKWARD_TILES = (128, 128, 2), (64, 128, 2)
 FAMILIES = "causal", "window", "chunked", "prefix-LM", "documents", "left padding", "block-sparse"
 
 
-def bytes_read(launches: Iterable[interpreter.Launch], operand: str) -> int:
+def bytes_read(launches: Iterable[interpreter.LaunchCounts], operand: str) -> int:
     """Of a kernel input such as "key"."""
     counts = [
         count

@@ -19,12 +19,12 @@ from typing import Any, NamedTuple
 
 from maskattn._api import dispatch
 from maskattn._firstuse import gate
-from maskattn._firstuse.card import Card
-from maskattn._firstuse.record import FOLDER_VARIABLE, NOT_RUN, Outcome, Record
-from maskattn._firstuse.sketch import Sketch
+from maskattn._firstuse.check_cache import FOLDER_VARIABLE, NOT_RUN, CheckCache, CheckOutcome
+from maskattn._firstuse.gpu_identity import GpuIdentity
+from maskattn._firstuse.signature import PassSignature
 from maskattn._processes import jobs
-from maskattn._processes.watchdog import Limits
-from maskattn._selfcheck.cases import CHECKS, find_device, judge
+from maskattn._processes.watchdog import TimeLimits
+from maskattn._selfcheck.cases import CHECKS, find_device, run_check
 from maskattn.pallas.gpu import ARCHS
 from maskattn.pallas.kernels.wgmma.wide import MAX_HEAD_SIZE
 from maskattn.pallas.kinds import Kind
@@ -46,11 +46,11 @@ _ROW = "| {:<16} | {:<7} | {:>9} | {:>7} | {}"
 class _Row(NamedTuple):
     check: str
     head_size: int
-    sketch: Sketch | None = None  # Of a recorded check.
+    signature: PassSignature | None = None  # Of a recorded check.
 
     def runs_tcgen05(self, arch: str) -> bool:
-        if self.sketch is not None:
-            return any(kind.family == "tcgen05" for kind in self.sketch.kinds)
+        if self.signature is not None:
+            return any(kind.family == "tcgen05" for kind in self.signature.kinds)
         return CHECKS[self.check].runs_tcgen05(arch, self.head_size)
 
 
@@ -58,12 +58,12 @@ def _main(argv: Sequence[str] | None = None) -> int:
     args = _parse(argv)
     _describe_software()
     # In a process of its own, so that this one never holds the device.
-    device = jobs.call(find_device, Limits(gate.TIMEOUT_S), on_cpu=args.interpret is not None)
-    if isinstance(device, jobs.End):
+    device = jobs.call(find_device, TimeLimits(gate.TIMEOUT_S), on_cpu=args.interpret is not None)
+    if isinstance(device, jobs.JobExit):
         print(f"\nJAX cannot start here. {device.verdict}: {device.detail}\n\n{device.log}")
         return 1
-    card = device.card or Card.interpreted(args.interpret or "sm90")
-    interpret, arch, record = card.is_interpreted, card.arch, Record(card)
+    card = device.card or GpuIdentity.interpreted(args.interpret or "sm90")
+    interpret, arch, record = card.is_interpreted, card.arch, CheckCache(card)
     print(f"Device: {device.kind}" + ("" if interpret else f", {arch}"))
     if interpret:
         print(f"Kernels: those for {arch}, interpreted on the CPU. This says nothing of any GPU.")
@@ -74,8 +74,10 @@ def _main(argv: Sequence[str] | None = None) -> int:
     fixed = [name for name in args.checks if name != _RECORDED]
     rows = [_Row(name, size) for size in dict.fromkeys(head_sizes) for name in fixed]
     if _RECORDED in args.checks:
-        rows += [_Row(_RECORDED, sketch.head_sizes[0], sketch) for sketch in record.sketches()]
-    limits = Limits(args.timeout, args.hang_timeout or gate.limits(card).hang)
+        rows += [
+            _Row(_RECORDED, signature.head_sizes[0], signature) for signature in record.signatures()
+        ]
+    limits = TimeLimits(args.timeout, args.hang_timeout or gate.limits(card).hang)
     workers = args.workers or jobs.default_workers(device.memory_bytes, _JOB_BYTES)
     print(f"Running {len(rows)} checks, up to {workers} at a time.\n")
     print(_ROW.format("Check", "Result", "Head size", "Seconds", "Detail"))
@@ -84,7 +86,7 @@ def _main(argv: Sequence[str] | None = None) -> int:
     faulty: set[Kind] = set()
     for row, events in _run(rows, card, limits, workers):
         outcomes[row] = outcome = gate.outcome_of(events)
-        detail = f"{row.sketch}: {outcome.detail}" if row.sketch else outcome.detail
+        detail = f"{row.signature}: {outcome.detail}" if row.signature else outcome.detail
         cells = row.check, outcome.verdict, row.head_size, round(events[-1].seconds), detail
         print(_ROW.format(*cells), flush=True)
         _renew(record, row, events, faulty)
@@ -93,38 +95,38 @@ def _main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(
-    rows: Sequence[_Row], card: Card, limits: Limits, workers: int
+    rows: Sequence[_Row], card: GpuIdentity, limits: TimeLimits, workers: int
 ) -> Iterator[tuple[_Row, list[Any]]]:
     """Each row as it ends, with all that its job gave. The skipped ones come last."""
     work: dict[_Row, jobs.Job[Any]] = {}
     skipped = {}
     for row in rows:
-        if row.sketch is not None:
-            work[row] = gate.job(card, row.sketch)
+        if row.signature is not None:
+            work[row] = gate.job(card, row.signature)
         elif reason := CHECKS[row.check].why_not(card.arch, row.head_size):
-            skipped[row] = [Outcome("skipped", reason), jobs.End("done")]
+            skipped[row] = [CheckOutcome("skipped", reason), jobs.JobExit("done")]
         else:
-            work[row] = functools.partial(judge, *row[:2], card.arch, card.is_interpreted)
+            work[row] = functools.partial(run_check, *row[:2], card.arch, card.is_interpreted)
     events = collections.defaultdict(list)
     for row, event in jobs.run(work, limits, workers=workers, environment=card.environment()):
         events[row].append(event)
-        if isinstance(event, jobs.End):
+        if isinstance(event, jobs.JobExit):
             yield row, events.pop(row)
     yield from skipped.items()
 
 
-def _renew(record: Record, row: _Row, events: list[Any], faulty: set[Kind]) -> None:
+def _renew(record: CheckCache, row: _Row, events: list[Any], faulty: set[Kind]) -> None:
     """Writes a row's outcome for its kernels, but no pass over a fault of this same run."""
-    outcome = gate.for_the_record(events)
+    outcome = gate.outcome_to_cache(events)
     launched = [x.kinds for x in events if isinstance(x, gate.Launching)]
-    if row.sketch is not None:
-        launched = [row.sketch.kinds]
+    if row.signature is not None:
+        launched = [row.signature.kinds]
     if outcome.verdict in ("skipped", NOT_RUN):
         return
     # The cases before a faulty one have passed.
     kinds = {kind for kinds in (launched[-1:] if outcome.is_fault else launched) for kind in kinds}
     for kind in kinds - faulty:
-        record.write(kind, outcome, row.sketch)
+        record.write(kind, outcome, row.signature)
     faulty |= kinds if outcome.is_fault else set()
 
 
@@ -182,7 +184,7 @@ def _gpus() -> list[str]:
     return sorted(set(listed.splitlines()))
 
 
-def _conclude(outcomes: dict[_Row, Outcome], arch: str) -> int:
+def _conclude(outcomes: dict[_Row, CheckOutcome], arch: str) -> int:
     faults = {row: outcome for row, outcome in outcomes.items() if outcome.is_fault}
     passed = sum(outcome.verdict == "ok" for outcome in outcomes.values())
     for (name, size, _), outcome in faults.items():

@@ -25,7 +25,7 @@ import jax
 import numpy as np
 
 from benchmarks import offline
-from maskattn._processes.watchdog import Limits, Watchdog
+from maskattn._processes.watchdog import TimeLimits, Watchdog
 
 _TIMEOUT_S = 300
 _SLOW_TIMEOUT_S = 1800
@@ -65,10 +65,10 @@ def pytest_runtest_protocol(item):
     Under xdist the test is reported as failed, and a new worker runs the rest.
     """
     if marker := item.get_closest_marker("timeout"):
-        limits = Limits(marker.args[0])
+        limits = TimeLimits(marker.args[0])
     else:
         seconds = _SLOW_TIMEOUT_S if item.get_closest_marker("slow") else _TIMEOUT_S
-        limits = Limits(seconds, item.config.getoption("hang_timeout"))
+        limits = TimeLimits(seconds, item.config.getoption("hang_timeout"))
     # Most programs here take a CPU far longer to optimise than to run.
     optimised = os.environ.get("JAX_PLATFORMS") != "cpu" or item.get_closest_marker("optimised")
     jax.config.update("jax_disable_most_optimizations", not optimised)

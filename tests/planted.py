@@ -10,11 +10,11 @@ import time
 import jax
 import numpy as np
 
+from maskattn._firstuse.check_cache import CheckOutcome
 from maskattn._firstuse.gate import Launching
-from maskattn._firstuse.record import Outcome
 from maskattn._math import guard
 from maskattn._processes import jobs
-from maskattn._selfcheck import cases, sketched
+from maskattn._selfcheck import cases, synthetic
 
 
 def launch_endless_program():
@@ -74,7 +74,7 @@ def prepare_then_time(folder, name, seconds, company):
 
 def judge_without_guard(*args):
     guard.unless_empty = lambda total, x: x
-    return cases.judge(*args)
+    return cases.run_check(*args)
 
 
 def judge_refusing_kernel(*args):
@@ -84,29 +84,29 @@ def judge_refusing_kernel(*args):
         raise RuntimeError("ptxas gave up\nat length")
 
     Kernels.forward = refuse
-    return cases.judge(*args)
+    return cases.run_check(*args)
 
 
 def judge_badly(name, *_):
     dict(backward=hang, decode=crash).get(name, lambda: None)()
-    yield Outcome("ok", "fine")
+    yield CheckOutcome("ok", "fine")
 
 
-# Jobs in place of `sketched.check`, the first-use check's own.
+# Jobs in place of `synthetic.check`, the first-use check's own.
 
 
-def check_passing(card, sketch):
-    yield Launching(sketch.kinds)
-    yield Outcome("ok", "fine")
+def check_passing(card, signature):
+    yield Launching(signature.kinds)
+    yield CheckOutcome("ok", "fine")
 
 
-def _check_with(name, spoil, card, sketch):
+def _check_with(name, spoil, card, signature):
     """The real check, of kernels whose pass `name` has its results go through `spoil`."""
     from maskattn.pallas.backend import Kernels
 
     sound = getattr(Kernels, name)
     setattr(Kernels, name, lambda *args, **kwargs: spoil(sound(*args, **kwargs)))
-    return sketched.check(card, sketch)
+    return synthetic.check(card, signature)
 
 
 def one_wrong_row(results, name="output"):
@@ -123,21 +123,21 @@ def _calling(fault):
     return spoil
 
 
-def check_wrong(card, sketch):
-    return _check_with("forward", one_wrong_row, card, sketch)
+def check_wrong(card, signature):
+    return _check_with("forward", one_wrong_row, card, signature)
 
 
-def check_wrong_backward(card, sketch):
-    if not sketch.backward:
-        return check_passing(card, sketch)
-    return _check_with("backward", lambda x: one_wrong_row(x, "query"), card, sketch)
+def check_wrong_backward(card, signature):
+    if not signature.backward:
+        return check_passing(card, signature)
+    return _check_with("backward", lambda x: one_wrong_row(x, "query"), card, signature)
 
 
-def check_crashing(card, sketch):
-    return _check_with("forward", _calling(crash), card, sketch)
+def check_crashing(card, signature):
+    return _check_with("forward", _calling(crash), card, signature)
 
 
-def check_hanging(card, sketch):
+def check_hanging(card, signature):
     """It hangs ahead of the kernel, so that the short limit need not allow for the interpreter."""
-    yield Launching(sketch.kinds)
+    yield Launching(signature.kinds)
     hang()

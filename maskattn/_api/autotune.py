@@ -17,7 +17,7 @@ from maskattn._api import call as calls
 from maskattn._api.options import Keywords, Options, Stored, require_known
 from maskattn._base import checks
 from maskattn._config import Pallas
-from maskattn._firstuse.card import Card
+from maskattn._firstuse.gpu_identity import GpuIdentity
 from maskattn._problem.masks import Mask
 from maskattn._sharding import explicit
 from maskattn.pallas import kinds
@@ -276,7 +276,7 @@ def _require_gpu(config: Pallas) -> None:
     need = "autotune times the kernels on an NVIDIA GPU"
     if config.interpret:
         raise RuntimeError(f"{need}, of which the interpreter's times say nothing.")
-    if Card.present() is None:
+    if GpuIdentity.current() is None:
         raise RuntimeError(f"{need}, and JAX's default device is none, or is only described.")
 
 

@@ -18,7 +18,7 @@ from maskattn._backends.xla import Xla
 from maskattn._base import checks, compat
 from maskattn._base.records import maybe
 from maskattn._config import OnPartOfCard, Pallas
-from maskattn._firstuse.card import Card
+from maskattn._firstuse.gpu_identity import GpuIdentity
 from maskattn._problem.problem import Backend, WithTangent
 from maskattn._problem.programs import programs_in
 from maskattn._transforms import symbolic
@@ -64,7 +64,9 @@ class Choice[B: Backend](NamedTuple):
     tiled: Xla | Kernels | None = None  # What is inside `backend`, and knows the tiles.
     is_fallback: bool = False
     is_interpreted: bool = False
-    card: Card | None = None  # On which the kernels must pass their first-use check, if they must.
+    card: GpuIdentity | None = (
+        None  # On which the kernels must pass their first-use check, if they must.
+    )
 
 
 def choose(call: Call, implementation: object) -> Choice[WithTangent]:
@@ -130,11 +132,11 @@ def select(call: Call, implementation: object) -> Choice[Backend]:
 
 def _by_default(kernels: Kernels, xla: Xla) -> Choice[Backend]:
     """The kernels behind their first-use check, unless the GPU is only described."""
-    from maskattn._firstuse.gate import Checked
+    from maskattn._firstuse.gate import CheckedBackend
 
     gpu = kernels.gpu
-    card = Card.interpreted(gpu.arch) if gpu.interpret else Card.present()
-    backend: Backend = kernels if card is None else Checked(kernels, xla, card)
+    card = GpuIdentity.interpreted(gpu.arch) if gpu.interpret else GpuIdentity.current()
+    backend: Backend = kernels if card is None else CheckedBackend(kernels, xla, card)
     if not gpu.interpret:
         backend = CudaOr(backend, xla)  # Arrays that are placed on a GPU's host take "xla".
     reason = f"{INTERPRET_VARIABLE} is set" if gpu.interpret else "it is the fastest that fits"

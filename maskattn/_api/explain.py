@@ -228,14 +228,14 @@ def _describe_kernels(
     fields.update(check="skipped", backward_check="skipped")
     reasons = [choice.reason, why]
     if choice.card is not None:
-        for prefix, sketch in zip(("", "backward_"), launches.sketches(choice.tiled, problem)):
-            outcome = gate.known(choice.card, sketch)
+        for prefix, signature in zip(("", "backward_"), launches.signatures(choice.tiled, problem)):
+            outcome = gate.known_outcome(choice.card, signature)
             fields[f"{prefix}check"] = "due" if outcome is None else "passed"
             if outcome is None or not outcome.is_fault:
                 continue
             fields[f"{prefix}check"], fields[f"{prefix}family"] = "failed", None
-            reasons.append(f"the {sketch} {gate.describe(outcome)}")
-            if not sketch.backward:
+            reasons.append(f"the {signature} {gate.describe_fault(outcome)}")
+            if not signature.backward:
                 fields.update(backward_family=None, backward_check=None)
                 return choice._replace(
                     name="xla", reason=str(reasons[-1]), tiled=Xla(call.precision)

@@ -4,7 +4,7 @@ import dataclasses
 
 import jax
 
-from maskattn._firstuse.sketch import Sketch
+from maskattn._firstuse.signature import PassSignature
 from maskattn._problem.problem import Backend, Problem
 from maskattn._transforms import autodiff
 from maskattn.pallas import kinds
@@ -17,7 +17,7 @@ class _Uncached:
         self.forward, self.backward = backend.forward, backend.backward
 
 
-def sketches(kernels: Backend, problem: Problem) -> list[Sketch]:
+def signatures(kernels: Backend, problem: Problem) -> list[PassSignature]:
     """That of the forward pass, and that of the backward pass for dQ, dK and dV."""
 
     def attend(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
@@ -34,4 +34,4 @@ def sketches(kernels: Backend, problem: Problem) -> list[Sketch]:
         jax.eval_shape(both_passes, problem.query, problem.source.key, problem.source.value)
     launched = dict.fromkeys(found)
     passes = (tuple(x for x in launched if x.is_backward == backward) for backward in (False, True))
-    return [Sketch.of(problem, of_pass) for of_pass in passes]
+    return [PassSignature.of(problem, of_pass) for of_pass in passes]

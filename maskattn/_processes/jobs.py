@@ -21,7 +21,7 @@ from typing import IO, Any, Literal, NamedTuple
 
 import jax
 
-from maskattn._processes.watchdog import Limits, Watchdog
+from maskattn._processes.watchdog import TimeLimits, Watchdog
 
 type Job[T] = Callable[[], Iterable[T]]  # It travels by pickle, as does each result.
 
@@ -43,7 +43,7 @@ _KILL_S = 10.0
 _LOG_LINES = 40
 
 
-class End(NamedTuple):
+class JobExit(NamedTuple):
     """How a job ended. `log` is the last of what it printed."""
 
     verdict: Literal["done", "ERROR", "CRASH", "TIMEOUT", "out of time"]
@@ -69,14 +69,14 @@ def default_workers(device_bytes: int | None, job_bytes: int) -> int:
 
 def run[K, T](
     jobs: Mapping[K, Job[T]],
-    limits: Limits,
+    limits: TimeLimits,
     *,
     workers: int = 1,
     on_cpu: bool = False,
     seconds: float = math.inf,
     environment: Mapping[str, str] = os.environ,
-) -> Iterator[tuple[K, T | End]]:
-    """Starts the jobs in order. Yields each one's results as they come, and then its `End`.
+) -> Iterator[tuple[K, T | JobExit]]:
+    """Starts the jobs in order. Yields each one's results as they come, and then its `JobExit`.
 
     Each job has the `limits`, which count anew after each result. `on_cpu` hides the GPU from them.
     After `seconds`, all that have not ended are "out of time".
@@ -116,13 +116,13 @@ def run[K, T](
         for process in running:
             process.close()
     for key in *running.values(), *pending:
-        yield key, End("out of time")
+        yield key, JobExit("out of time")
 
 
-def call[T](fn: Callable[[], T], limits: Limits, *, on_cpu: bool = False) -> T | End:
-    """`fn()` in a new process, or the `End` that tells why there is no result."""
+def call[T](fn: Callable[[], T], limits: TimeLimits, *, on_cpu: bool = False) -> T | JobExit:
+    """`fn()` in a new process, or the `JobExit` that tells why there is no result."""
     *results, (_, end) = run({0: functools.partial(_once, fn)}, limits, on_cpu=on_cpu)
-    return results[0][1] if isinstance(end, End) and end.verdict == "done" else end
+    return results[0][1] if isinstance(end, JobExit) and end.verdict == "done" else end
 
 
 def _once[T](fn: Callable[[], T]) -> Iterator[T]:
@@ -135,7 +135,7 @@ class _Process:
     def __init__(
         self,
         job: Job[Any],
-        limits: Limits,
+        limits: TimeLimits,
         variables: dict[str, str],
         inbox: queue.SimpleQueue[Any],
     ) -> None:
@@ -172,9 +172,9 @@ class _Process:
         self.state, self.deadline = "alone", time.time() + self._limits.total
         self._write(b"\n")
 
-    def end(self, when: float) -> End:
+    def end(self, when: float) -> JobExit:
         self.kill()
-        end = functools.partial(End, log=self.close(), seconds=when - self._started)
+        end = functools.partial(JobExit, log=self.close(), seconds=when - self._started)
         status = self._child.returncode
         if self._error is not None:
             return end("ERROR", self._error)
@@ -216,7 +216,7 @@ class _Process:
 class _Self:
     """A job, in its own process."""
 
-    def __init__(self, messages: IO[bytes], limits: Limits) -> None:
+    def __init__(self, messages: IO[bytes], limits: TimeLimits) -> None:
         self._messages = messages
         self.watchdog = Watchdog(limits, announce=lambda *value: self.send("deadline", value))
         self.is_alone = False
@@ -251,7 +251,7 @@ def report_progress() -> None:
         _self.watchdog.restart()
 
 
-def on_host() -> contextlib.AbstractContextManager[None]:
+def without_hang_limit() -> contextlib.AbstractContextManager[None]:
     """Marks work that waits for no kernel, so that the short limit on hangs does not apply."""
     return contextlib.nullcontext() if _self is None else _self.watchdog.without_hang_limit()
 

@@ -14,7 +14,7 @@ from maskattn._base import compat
 _COMPILING = "/jax/core/compile/"  # JAX's events for tracing, lowering and compiling start so.
 
 
-class Limits(NamedTuple):
+class TimeLimits(NamedTuple):
     """In seconds. `hang` is for each stretch in which JAX compiles nothing."""
 
     total: float
@@ -30,7 +30,7 @@ class Watchdog:
 
     def __init__(
         self,
-        limits: Limits,
+        limits: TimeLimits,
         descriptor: int = 2,
         announce: Callable[[float, str], object] = lambda deadline, overrun: None,
     ) -> None:

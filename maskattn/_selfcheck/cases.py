@@ -14,13 +14,13 @@ import maskattn
 from maskattn import masks, scores
 from maskattn._base import compat
 from maskattn._config import OnPartOfCard
-from maskattn._firstuse.card import Card
+from maskattn._firstuse.check_cache import CheckOutcome
 from maskattn._firstuse.gate import Launching
-from maskattn._firstuse.record import Outcome
-from maskattn._firstuse.sketch import Sketch
+from maskattn._firstuse.gpu_identity import GpuIdentity
+from maskattn._firstuse.signature import PassSignature
 from maskattn._processes import jobs
-from maskattn._selfcheck import judging, sketched
-from maskattn._selfcheck.judging import Case, Outputs, Trial, with_lse
+from maskattn._selfcheck import comparison, synthetic
+from maskattn._selfcheck.comparison import CheckCase, Outputs, TracedCase, with_lse
 from maskattn.pallas.gpu import ARCHS, Gpu, UnsupportedError
 from maskattn.pallas.kernels.tcgen05 import MAX_HEAD_SIZE
 from maskattn.pallas.kernels.wgmma import wide
@@ -43,7 +43,7 @@ _QUANTISED_SCALE = 2.0**-5
 def _arrays(
     seed: int, dtype: DTypeLike, hidden: np.ndarray, head_size: int, *heads: int
 ) -> list[np.ndarray]:
-    return judging.normals(seed, dtype, hidden, *((n, head_size) for n in heads))
+    return comparison.normals(seed, dtype, hidden, *((n, head_size) for n in heads))
 
 
 def _padded(
@@ -53,7 +53,7 @@ def _padded(
     gradients: bool = False,
     features: bool = False,
     many: bool = False,
-) -> Case:
+) -> CheckCase:
     """Causal attention with grouped heads, over a left-padded sequence and a full one.
 
     With `many`, there are more work items than any card has multiprocessors, and some are empty.
@@ -83,10 +83,10 @@ def _padded(
         output, backward = jax.vjp(attend, q, k, v)
         return dict(zip(("output", "dQ", "dK", "dV"), (output, *backward(cotangent))))
 
-    return Case(run, data, tuple(_arrays(1, dtype, padded, head_size, 2, 1, 1, 2)), padded)
+    return CheckCase(run, data, tuple(_arrays(1, dtype, padded, head_size, 2, 1, 1, 2)), padded)
 
 
-def _rising(head_size: int, dtype: DTypeLike) -> Case:
+def _rising(head_size: int, dtype: DTypeLike) -> CheckCase:
     """Keys that grow, so that some rows of a tile find a much larger score and others do not."""
     nothing = np.zeros((1, _TOKENS), bool)
     q, k, v = _arrays(5, dtype, nothing, head_size, 2, 2, 2)
@@ -95,10 +95,10 @@ def _rising(head_size: int, dtype: DTypeLike) -> Case:
     def run(implementation: Any, _: None, *arrays: Any) -> Outputs:
         return {"output": maskattn.dot_product_attention(*arrays, implementation=implementation)}
 
-    return Case(run, None, (q, k, v), nothing)
+    return CheckCase(run, None, (q, k, v), nothing)
 
 
-def _scores(head_size: int, dtype: DTypeLike) -> Case:
+def _scores(head_size: int, dtype: DTypeLike) -> CheckCase:
     """`_padded` with a table, a function for each of score and mask, and blocks."""
     plain, rng = _padded(head_size, dtype), np.random.default_rng(0)
     chosen = (rng.random((2, 7, 7)) < 0.7) | np.eye(7, dtype=bool)
@@ -126,7 +126,7 @@ def _scores(head_size: int, dtype: DTypeLike) -> Case:
 
 def _decoding(
     head_size: int, dtype: DTypeLike, page_size: int = 0, *, narrow: DTypeLike | None = None
-) -> Case:
+) -> CheckCase:
     """One step over a long sequence, a short one and an empty one."""
     empty, unused = _LENGTHS[:, None] == 0, np.arange(_CAPACITY) >= _LENGTHS[:, None]
     (query,) = _arrays(2, dtype, empty, head_size, 8)
@@ -156,10 +156,12 @@ def _decoding(
         keys, values = cut(k)[order], cut(v)[order]
         return with_lse(*maskattn.paged_attention(q, keys, values, table, lengths, **options))
 
-    return Case(from_pages if page_size else from_cache, _LENGTHS, arrays, empty, dense)
+    return CheckCase(from_pages if page_size else from_cache, _LENGTHS, arrays, empty, dense)
 
 
-def _serving(head_size: int, dtype: DTypeLike, page_size: int, *, latent: bool = False) -> Case:
+def _serving(
+    head_size: int, dtype: DTypeLike, page_size: int, *, latent: bool = False
+) -> CheckCase:
     """A ragged step: single tokens, a prefill chunk, an empty sequence and spare rows."""
     lengths, starts = np.array([901, 150, 0, 37]), np.array([0, 1, 71, 71, 72])
     spare, unused = np.arange(80)[None] >= starts[-1], np.arange(_CAPACITY) >= lengths[:, None]
@@ -178,35 +180,39 @@ def _serving(head_size: int, dtype: DTypeLike, page_size: int, *, latent: bool =
         return with_lse(*(x[None] for x in results))
 
     data = dict(page_table=table, lengths=lengths, query_starts=starts)
-    return Case(run, data, (query, *pools), spare)
+    return CheckCase(run, data, (query, *pools), spare)
 
 
-def _on_both_grids(sketch: Sketch, config: maskattn.Pallas) -> Iterator[tuple[Case, Any]]:
+def _on_both_grids(
+    signature: PassSignature, config: maskattn.Pallas
+) -> Iterator[tuple[CheckCase, Any]]:
     """With a block for each work item, and with persistent blocks where the card has them.
 
     The interpreter would take minutes over a full card's work, so it gets a part of the card.
     """
     has_persistent_blocks = Gpu.named(str(config.arch)).family != "mma"
-    entries = _MANY * _ALIGNED // max(sketch.queries, 128) * 2 // sketch.group
+    entries = _MANY * _ALIGNED // max(signature.queries, 128) * 2 // signature.group
     if config.interpret:
         entries = 2
-        config = OnPartOfCard(**vars(config), multiprocessors=sketched.FEW_MULTIPROCESSORS)
+        config = OnPartOfCard(**vars(config), multiprocessors=synthetic.FEW_MULTIPROCESSORS)
     for persistent in (False, True) if has_persistent_blocks else (False,):
-        yield sketched.case(sketch, entries), dataclasses.replace(config, persistent=persistent)
+        yield synthetic.case(signature, entries), dataclasses.replace(config, persistent=persistent)
 
 
 def _self_attention(
     *features: str, tokens: int = _ALIGNED, group: int = 2, dtype: str = "bfloat16"
-) -> Sketch:
+) -> PassSignature:
     """Both passes."""
-    return Sketch(dtype, dtype, (0, 0), tokens, tokens, group, features=features, backward=True)
+    return PassSignature(
+        dtype, dtype, (0, 0), tokens, tokens, group, features=features, backward=True
+    )
 
 
 @dataclasses.dataclass(frozen=True)
-class Check:
-    """A line of the table: the case of `make(head_size, dtype)`, or one for each of `sketches`."""
+class SelfCheck:
+    """A table row: the case of `make(head_size, dtype)`, or one for each of `signatures`."""
 
-    make: Callable[..., Case] | None = None
+    make: Callable[..., CheckCase] | None = None
     dtype: DTypeLike = jnp.bfloat16
     reproducible: bool = False
     needs_float8: bool = False
@@ -217,9 +223,9 @@ class Check:
     family: Literal["mma"] | None = None
     is_step: bool = False  # Whether it only decodes.
     is_paged: bool = False  # Then `make` also takes each page size.
-    sketches: tuple[Sketch, ...] = ()  # Each gets the head size that is checked.
+    signatures: tuple[PassSignature, ...] = ()  # Each gets the head size that is checked.
 
-    def runs(self, head_size: int, arch: str, interpret: bool) -> Iterator[tuple[Case, Any]]:
+    def runs(self, head_size: int, arch: str, interpret: bool) -> Iterator[tuple[CheckCase, Any]]:
         """Each case, with its implementation."""
         options: Any = {x: getattr(self, x) for x in ("reproducible", "persistent", "family")}
         config = maskattn.Pallas(arch, interpret, **options)
@@ -228,8 +234,8 @@ class Check:
                 case = self.make(head_size, self.dtype, *paging)
                 repeated = case._replace(repeats=3 if self.reproducible else 1)
                 yield repeated, config if self.on_kernels else "xla"
-        for sketch in self.sketches:
-            sized = sketch._replace(head_sizes=(head_size, head_size))
+        for signature in self.signatures:
+            sized = signature._replace(head_sizes=(head_size, head_size))
             yield from _on_both_grids(sized, config)
 
     def why_not(self, arch: str, head_size: int) -> str | None:
@@ -265,55 +271,61 @@ _from_float8 = functools.partial(_decoding, narrow=jnp.float8_e4m3fn)
 _from_int8 = functools.partial(_decoding, narrow=jnp.int8)
 
 CHECKS = {
-    "training": Check(sketches=(_self_attention("Range"), _self_attention())),
-    "documents": Check(sketches=(_self_attention("Range", "Ids"),)),
-    "forward": Check(_padded),
-    "backward": Check(_both_passes),
-    "short": Check(sketches=tuple(_self_attention(tokens=n, group=1) for n in (64, 197, 512))),
-    "reproducible": Check(_both_passes, reproducible=True),
-    "persistent": Check(functools.partial(_both_passes, many=True), persistent=True),
-    "rescale": Check(_rising),
-    "features": Check(functools.partial(_both_passes, features=True)),
-    "scores": Check(_scores),
-    "decode": Check(_decoding, is_step=True),
-    "paged": Check(_decoding, is_step=True, is_paged=True),
-    "fp8": Check(_from_float8, needs_float8=True, is_step=True),
-    "paged-fp8": Check(_from_float8, needs_float8=True, is_step=True, is_paged=True),
-    "int8": Check(_from_int8, needs_int8=True, is_step=True),
-    "paged-int8": Check(_from_int8, needs_int8=True, is_step=True, is_paged=True),
-    "ragged": Check(_serving, is_step=True, is_paged=True),
-    "latent": Check(functools.partial(_serving, latent=True), is_latent=True, is_paged=True),
-    "float32": Check(
-        _both_passes, jnp.float32, sketches=(_self_attention("Range", dtype="float32"),)
+    "training": SelfCheck(signatures=(_self_attention("Range"), _self_attention())),
+    "documents": SelfCheck(signatures=(_self_attention("Range", "Ids"),)),
+    "forward": SelfCheck(_padded),
+    "backward": SelfCheck(_both_passes),
+    "short": SelfCheck(
+        signatures=tuple(_self_attention(tokens=n, group=1) for n in (64, 197, 512))
     ),
-    "float32-decode": Check(_decoding, jnp.float32),
+    "reproducible": SelfCheck(_both_passes, reproducible=True),
+    "persistent": SelfCheck(functools.partial(_both_passes, many=True), persistent=True),
+    "rescale": SelfCheck(_rising),
+    "features": SelfCheck(functools.partial(_both_passes, features=True)),
+    "scores": SelfCheck(_scores),
+    "decode": SelfCheck(_decoding, is_step=True),
+    "paged": SelfCheck(_decoding, is_step=True, is_paged=True),
+    "fp8": SelfCheck(_from_float8, needs_float8=True, is_step=True),
+    "paged-fp8": SelfCheck(_from_float8, needs_float8=True, is_step=True, is_paged=True),
+    "int8": SelfCheck(_from_int8, needs_int8=True, is_step=True),
+    "paged-int8": SelfCheck(_from_int8, needs_int8=True, is_step=True, is_paged=True),
+    "ragged": SelfCheck(_serving, is_step=True, is_paged=True),
+    "latent": SelfCheck(functools.partial(_serving, latent=True), is_latent=True, is_paged=True),
+    "float32": SelfCheck(
+        _both_passes, jnp.float32, signatures=(_self_attention("Range", dtype="float32"),)
+    ),
+    "float32-decode": SelfCheck(_decoding, jnp.float32),
     # The remedies for a fault in the others.
-    "mma": Check(_both_passes, family="mma"),
-    "xla": Check(_both_passes, on_kernels=False),
+    "mma": SelfCheck(_both_passes, family="mma"),
+    "xla": SelfCheck(_both_passes, on_kernels=False),
 }
 
 
-class Device(NamedTuple):
+class DeviceInfo(NamedTuple):
     kind: str
     arch: str | None  # Of an NVIDIA GPU.
     memory_bytes: int | None
-    card: Card | None = None
+    card: GpuIdentity | None = None
 
 
-def find_device() -> Device:
+def find_device() -> DeviceInfo:
     kind = jax.local_devices()[0].device_kind
-    return Device(kind, compat.device_arch(), jobs.device_bytes(), Card.present())
+    return DeviceInfo(kind, compat.device_arch(), jobs.device_bytes(), GpuIdentity.current())
 
 
-def judge(name: str, head_size: int, arch: str, interpret: bool) -> Iterator[Launching | Outcome]:
+def run_check(
+    name: str, head_size: int, arch: str, interpret: bool
+) -> Iterator[Launching | CheckOutcome]:
     """The job that runs one check at one head size."""
     check = CHECKS[name]
     try:
-        yield from judging.judge(Trial.of(*run) for run in check.runs(head_size, arch, interpret))
+        yield from comparison.compare(
+            TracedCase.of(*run) for run in check.runs(head_size, arch, interpret)
+        )
     except ValueError as fault:
         # Only float32, whose tiles are twice as large, may be more than a card can hold.
         refusal = fault if isinstance(fault, UnsupportedError) else fault.__context__
         too_large = isinstance(refusal, UnsupportedError) and "shared memory" in str(refusal)
         if not (too_large and check.dtype == jnp.float32):
             raise
-        yield Outcome("skipped", str(refusal))
+        yield CheckOutcome("skipped", str(refusal))

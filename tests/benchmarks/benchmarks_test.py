@@ -29,8 +29,8 @@ from benchmarks import (
 from benchmarks.cases import Case
 from benchmarks.figures import THROUGHPUT, Figure, Target
 from maskattn._processes import jobs as _jobs
-from maskattn._processes.watchdog import Limits
-from maskattn._selfcheck.cases import Device
+from maskattn._processes.watchdog import TimeLimits
+from maskattn._selfcheck.cases import DeviceInfo
 from tests import planted
 
 _PROFILE = """
@@ -270,13 +270,13 @@ def _part(needs=None, by_default=True, **jobs):
 def _in_this_process(jobs, *args, **kwargs):
     for key, job in jobs.items():
         yield from ((key, result) for result in job())
-        yield key, _jobs.End("done")
+        yield key, _jobs.JobExit("done")
 
 
 class CommandTest(parameterized.TestCase):
     def run_command(self, parts, *arguments, arch=None, profiler=None):
         self.folder = pathlib.Path(self.create_tempdir())
-        device = Device("NVIDIA" if arch else "cpu", arch, None)
+        device = DeviceInfo("NVIDIA" if arch else "cpu", arch, None)
         with (
             mock.patch.object(command, "PARTS", parts),
             mock.patch.object(_jobs, "call", side_effect=[device, profiler]),
@@ -313,9 +313,9 @@ class CommandTest(parameterized.TestCase):
             return dict(a=planted.hang, b=planted.crash, c=planted.sticky_fault, d=good)
 
         parts = dict(speed=command.Part("", "gpu", jobs))
-        with mock.patch.object(command, "_GPU_LIMITS", Limits(200, hang=10)):
+        with mock.patch.object(command, "_GPU_LIMITS", TimeLimits(200, hang=10)):
             status, printed, results = self.run_command(
-                parts, "--workers=2", arch="sm90", profiler=_jobs.End("CRASH", "in CUPTI")
+                parts, "--workers=2", arch="sm90", profiler=_jobs.JobExit("CRASH", "in CUPTI")
             )
         verdicts = {case: why.split(":")[0] for case, why in results["incomplete"].items()}
         wanted = dict(a="TIMEOUT", b="CRASH", c="ERROR")

@@ -13,9 +13,9 @@ from absl.testing import absltest, parameterized
 from benchmarks import offline, skipping
 from maskattn import Pallas
 from maskattn._firstuse import gate
-from maskattn._firstuse.card import Card
+from maskattn._firstuse.gpu_identity import GpuIdentity
 from maskattn._problem.query_tiles import QueryTiles
-from maskattn._selfcheck import sketched
+from maskattn._selfcheck import synthetic
 from maskattn.pallas import interpreter, kinds
 from tests.kernel_variants import SM90
 from tests.serving_steps import Step
@@ -71,9 +71,9 @@ class FirstUseTest(parameterized.TestCase):
             mock.patch.object(gate, "passes", return_value=True) as asked,
         ):
             jax.eval_shape(functools.partial(step.attend, None), arguments)
-        sketch = asked.call_args.args[1]
-        self.assertIn("PairedDecode", sketch.kinds[0].layout)
-        *_, outcome = sketched.check(Card.interpreted("sm90"), sketch)
+        signature = asked.call_args.args[1]
+        self.assertIn("PairedDecode", signature.kinds[0].layout)
+        *_, outcome = synthetic.check(GpuIdentity.interpreted("sm90"), signature)
         self.assertEqual(outcome.verdict, "ok", outcome)
 
 

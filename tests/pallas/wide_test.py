@@ -10,9 +10,9 @@ from absl.testing import absltest, parameterized
 import maskattn
 from benchmarks import offline
 from maskattn import Pallas
-from maskattn._firstuse.card import Card
+from maskattn._firstuse.gpu_identity import GpuIdentity
 from maskattn._selfcheck import cases as checks
-from maskattn._selfcheck import sketched
+from maskattn._selfcheck import synthetic
 from tests import conformance, oracle
 from tests import conformance_cases as cases
 from tests.kernel_variants import SM90
@@ -124,18 +124,18 @@ class ChecksTest(parameterized.TestCase):
 
         arguments = _shape(4096, 8), _shape(1, 8), _shape(4096, 2)
         classes = set()
-        for sketch in coverage_test._sketches_of("sm90", program, arguments):
+        for signature in coverage_test._signatures_of("sm90", program, arguments):
             with coverage_test.launches_only():
-                trial = sketched.find_trial(Card.interpreted("sm90"), sketch)
-            self.assertContainsSubset(sketch.kinds, trial.kinds)
-            classes |= {kind.layout[0] for kind in sketch.kinds}
+                trial = synthetic.find_case(GpuIdentity.interpreted("sm90"), signature)
+            self.assertContainsSubset(signature.kinds, trial.kinds)
+            classes |= {kind.layout[0] for kind in signature.kinds}
         wanted = "WideForward", "WideDecode", "WideKeyGradients", "WideQueryGradients"
         self.assertContainsSubset(wanted, classes)
 
     @parameterized.parameters("backward", "decode", "paged", "ragged")
     @pytest.mark.slow
     def test_the_self_check_passes(self, name):
-        *_, outcome = checks.judge(name, 512, "sm90", True)
+        *_, outcome = checks.run_check(name, 512, "sm90", True)
         self.assertEqual(outcome.verdict, "ok", outcome)
 
 

@@ -19,8 +19,8 @@ from benchmarks import cases as bench_cases
 from benchmarks import decode, serving, timing, variants
 from maskattn import masks, scores, selfcheck
 from maskattn._firstuse import gate
-from maskattn._firstuse.card import Card
-from maskattn._selfcheck import cases, judging, sketched
+from maskattn._firstuse.gpu_identity import GpuIdentity
+from maskattn._selfcheck import cases, comparison, synthetic
 from maskattn.pallas import kinds
 from maskattn.pallas.gpu import ARCHS
 from maskattn.pallas.parts import launch
@@ -43,8 +43,8 @@ def launches_only():
     launched = set()
     with (
         mock.patch.object(launch, "launch", skip),
-        mock.patch.object(judging, "normals", zeros),
-        mock.patch.object(sketched, "case", functools.cache(sketched.case.__wrapped__)),
+        mock.patch.object(comparison, "normals", zeros),
+        mock.patch.object(synthetic, "case", functools.cache(synthetic.case.__wrapped__)),
         bench_cases.traced_afresh(),
         kinds.recording() as found,
     ):
@@ -83,7 +83,7 @@ def _trace_bench_job(job, config):
 def _kinds_of_bench(arch, full):
     """Each kind, with the first case that selects it."""
     flags = argparse.Namespace(family=None, full=full, head_sizes=bench_cases.HEAD_SIZES)
-    machine = bench.Machine(cases.Device("card", arch, None), timing.Clock(True, 1), flags)
+    machine = bench.Machine(cases.DeviceInfo("card", arch, None), timing.Clock(True, 1), flags)
     parts = [part for part in bench.PARTS.values() if part.needs == "gpu" and part.by_default]
     selected = {}
     with launches_only() as found:
@@ -209,12 +209,12 @@ def _step(seed):
 _CALLS = dict(short=lambda seed: random_call(seed)[:2], long=_long_call, step=_step)
 
 
-def first_use_sketches(arch, name, seed):
+def first_use_signatures(arch, name, seed):
     """What the first-use check is asked about in a random call."""
-    return _sketches_of(arch, *_CALLS[name](seed))
+    return _signatures_of(arch, *_CALLS[name](seed))
 
 
-def _sketches_of(arch, fn, arguments):
+def _signatures_of(arch, fn, arguments):
     with (
         launches_only(),
         mock.patch.dict(os.environ, MASKATTN_INTERPRET=arch),
@@ -227,18 +227,20 @@ def _sketches_of(arch, fn, arguments):
 
 class FirstUseTest(parameterized.TestCase):
     def check(self, arch, name, seeds):
-        sketches = [x for seed in seeds for x in first_use_sketches(arch, name, seed)]
-        self.assert_covered(arch, sketches)
+        signatures = [x for seed in seeds for x in first_use_signatures(arch, name, seed)]
+        self.assert_covered(arch, signatures)
 
-    def assert_covered(self, arch, sketches):
-        self.assertNotEmpty(sketches)
-        for sketch in sketches:
+    def assert_covered(self, arch, signatures):
+        self.assertNotEmpty(signatures)
+        for signature in signatures:
             with launches_only():
-                trial = sketched.find_trial(Card.interpreted(arch), sketch)
-            self.assertIsNotNone(trial, sketch)
+                trial = synthetic.find_case(GpuIdentity.interpreted(arch), signature)
+            self.assertIsNotNone(trial, signature)
             launched = {kind.without_features(): kind.features for kind in trial.kinds}
-            for kind in sketch.kinds:
-                self.assertContainsSubset(kind.features, launched[kind.without_features()], sketch)
+            for kind in signature.kinds:
+                self.assertContainsSubset(
+                    kind.features, launched[kind.without_features()], signature
+                )
 
     @parameterized.parameters(*zip(_ONE_OF_EACH_FAMILY, ("short", "long", "step")))
     @pytest.mark.long
@@ -252,10 +254,10 @@ class FirstUseTest(parameterized.TestCase):
         call = lambda x, valid: layer.init_with_output(
             jax.random.key(0), x, mask=masks.window(left=9, right=0), valid=valid
         )
-        (sketch,) = _sketches_of("sm89", call, (x, valid))
-        self.assertContainsSubset(["Spans", "Alibi"], sketch.features)
-        self.assert_covered("sm89", [sketch])
-        *_, outcome = sketched.check(Card.interpreted("sm89"), sketch)
+        (signature,) = _signatures_of("sm89", call, (x, valid))
+        self.assertContainsSubset(["Spans", "Alibi"], signature.features)
+        self.assert_covered("sm89", [signature])
+        *_, outcome = synthetic.check(GpuIdentity.interpreted("sm89"), signature)
         self.assertEqual(outcome.verdict, "ok", outcome)
 
     @pytest.mark.long
@@ -266,18 +268,18 @@ class FirstUseTest(parameterized.TestCase):
 
         arrays = np.zeros((1, 128, 1, 16), "f2"), np.zeros((128, 128)), np.zeros(128, np.int32)
         with jax.enable_x64():
-            (sketch,) = _sketches_of("sm90", attend, arrays)
-        self.assertEqual([x.dtype for x in sketch.score_arrays], ["float64"])
-        *_, outcome = sketched.check(Card.interpreted("sm90"), sketch)
+            (signature,) = _signatures_of("sm90", attend, arrays)
+        self.assertEqual([x.dtype for x in signature.score_arrays], ["float64"])
+        *_, outcome = synthetic.check(GpuIdentity.interpreted("sm90"), signature)
         self.assertEqual(outcome.verdict, "ok", outcome)
 
     @pytest.mark.long
     def test_rounding_does_not_fail_head_size_1(self):
         attend = lambda x: maskattn.dot_product_attention(x, x, x, is_causal=True).sum()
-        _, backward = _sketches_of(
+        _, backward = _signatures_of(
             "sm90", jax.grad(attend), [jnp.zeros((1, 128, 1, 1), "bfloat16")]
         )
-        *_, outcome = sketched.check(Card.interpreted("sm90"), backward)
+        *_, outcome = synthetic.check(GpuIdentity.interpreted("sm90"), backward)
         self.assertEqual(outcome.verdict, "ok", outcome)
 
     @parameterized.product(arch=("sm80", *_ONE_OF_EACH_FAMILY, "sm120"), name=tuple(_CALLS))
@@ -288,9 +290,9 @@ class FirstUseTest(parameterized.TestCase):
     @parameterized.product(arch=_ONE_OF_EACH_FAMILY, name=tuple(_CALLS), seed=tuple(range(8)))
     @pytest.mark.slow
     def test_sound_kernels_pass(self, arch, name, seed):
-        for sketch in first_use_sketches(arch, name, seed):
-            *_, outcome = sketched.check(Card.interpreted(arch), sketch)
-            self.assertEqual(outcome.verdict, "ok", (outcome, sketch))
+        for signature in first_use_signatures(arch, name, seed):
+            *_, outcome = synthetic.check(GpuIdentity.interpreted(arch), signature)
+            self.assertEqual(outcome.verdict, "ok", (outcome, signature))
 
 
 if __name__ == "__main__":

@@ -23,27 +23,26 @@ import maskattn
 from benchmarks import offline
 from maskattn import selfcheck
 from maskattn._base import compat
-from maskattn._firstuse import card as cards
-from maskattn._firstuse import gate, record
-from maskattn._firstuse.card import Card
-from maskattn._firstuse.record import NOT_RUN, Outcome, Record
-from maskattn._firstuse.sketch import Sketch
+from maskattn._firstuse import check_cache, gate, gpu_identity
+from maskattn._firstuse.check_cache import NOT_RUN, CheckCache, CheckOutcome
+from maskattn._firstuse.gpu_identity import GpuIdentity
+from maskattn._firstuse.signature import PassSignature
 from maskattn._processes import jobs
-from maskattn._processes.watchdog import Limits
-from maskattn._selfcheck import cases, sketched
+from maskattn._processes.watchdog import TimeLimits
+from maskattn._selfcheck import cases, synthetic
 from maskattn.pallas import interpreter
 from maskattn.pallas.kinds import Kind
 
 _ROOT = pathlib.Path(__file__).resolve().parents[2]
 _X = np.random.default_rng(0).standard_normal((2, 72, 1, 16)).astype(jnp.bfloat16)
-_INTERPRETER = Card.interpreted("sm89")
-_H100 = Card("NVIDIA H100", "sm90", "580.65", 0)
+_INTERPRETER = GpuIdentity.interpreted("sm89")
+_H100 = GpuIdentity("NVIDIA H100", "sm90", "580.65", 0)
 _KIND = Kind("forward", "wgmma", "bfloat16", "bfloat16", (64, 64), None, (), (128, 128, 2), False)
-_SKETCH = Sketch("bfloat16", "bfloat16", (64, 64), 512, 512, kinds=(_KIND,))
+_SIGNATURE = PassSignature("bfloat16", "bfloat16", (64, 64), 512, 512, kinds=(_KIND,))
 
-_LAUNCHING, _DONE = gate.Launching((_KIND,)), jobs.End("done")
-_PASS = _LAUNCHING, Outcome("ok", "fine"), _DONE
-_WRONG = _LAUNCHING, Outcome("WRONG", "output is off"), _DONE
+_LAUNCHING, _DONE = gate.Launching((_KIND,)), jobs.JobExit("done")
+_PASS = _LAUNCHING, CheckOutcome("ok", "fine"), _DONE
+_WRONG = _LAUNCHING, CheckOutcome("WRONG", "output is off"), _DONE
 
 
 def _attend(x, implementation=None):
@@ -114,7 +113,7 @@ class RecordTest(_Base):
     def test_a_pass_is_remembered_and_announced_in_one_line(self):
         run = self.pretend(*_PASS)
         for _ in range(2):
-            self.assertTrue(gate.passes(_H100, _SKETCH))
+            self.assertTrue(gate.passes(_H100, _SIGNATURE))
             self.new_process()
         self.assertEqual(run.call_count, 1)
         self.assertEqual(
@@ -125,13 +124,13 @@ class RecordTest(_Base):
 
     def test_a_pass_is_for_one_model_of_card_driver_software_and_kind(self):
         run = self.pretend(*_PASS)
-        gate.passes(_H100, _SKETCH)
-        gate.passes(_H100._replace(ordinal=3), _SKETCH._replace(queries=8192))
+        gate.passes(_H100, _SIGNATURE)
+        gate.passes(_H100._replace(ordinal=3), _SIGNATURE._replace(queries=8192))
         self.assertEqual(run.call_count, 1)
-        gate.passes(_H100._replace(name="NVIDIA H200"), _SKETCH)
-        gate.passes(_H100._replace(driver="590.1"), _SKETCH)
+        gate.passes(_H100._replace(name="NVIDIA H200"), _SIGNATURE)
+        gate.passes(_H100._replace(driver="590.1"), _SIGNATURE)
         for change in dict(persistent=True), dict(dtype="float16"), dict(features=("Bias",)):
-            gate.passes(_H100, _SKETCH._replace(kinds=(_KIND._replace(**change),)))
+            gate.passes(_H100, _SIGNATURE._replace(kinds=(_KIND._replace(**change),)))
         self.assertEqual(run.call_count, 6)
 
     def test_another_jax_or_an_edit_of_our_code_changes_the_key(self):
@@ -143,38 +142,42 @@ class RecordTest(_Base):
             with (
                 mock.patch("importlib.resources.files", return_value=source.parents[1]),
                 mock.patch("importlib.metadata.version", return_value=version),
-                mock.patch.object(record, "_software", record._software.__wrapped__),
+                mock.patch.object(check_cache, "_software", check_cache._software.__wrapped__),
             ):
-                keys.add(Record(_H100).folder)
+                keys.add(CheckCache(_H100).folder)
         self.assertLen(keys, 3)
 
     @parameterized.parameters(
         (_WRONG, "failed its check (WRONG: output is off)", True),
-        ((_LAUNCHING, jobs.End("CRASH", "Aborted")), "(CRASH: Aborted)", True),
-        ((*_PASS[:2], jobs.End("CRASH", "exit status 3")), "(CRASH: exit status 3)", True),
-        ((_LAUNCHING, jobs.End("TIMEOUT", "hung")), "(TIMEOUT: hung)", True),
-        ((_LAUNCHING, jobs.End("ERROR", "RESOURCE_EXHAUSTED")), "could not be checked", False),
-        ((_LAUNCHING, jobs.End("CRASH", "the process ended: Killed")), "could not be", False),
-        ((jobs.End("ERROR", "no CUDA context"),), "could not be checked (no CUDA context)", False),
+        ((_LAUNCHING, jobs.JobExit("CRASH", "Aborted")), "(CRASH: Aborted)", True),
+        ((*_PASS[:2], jobs.JobExit("CRASH", "exit status 3")), "(CRASH: exit status 3)", True),
+        ((_LAUNCHING, jobs.JobExit("TIMEOUT", "hung")), "(TIMEOUT: hung)", True),
+        ((_LAUNCHING, jobs.JobExit("ERROR", "RESOURCE_EXHAUSTED")), "could not be checked", False),
+        ((_LAUNCHING, jobs.JobExit("CRASH", "the process ended: Killed")), "could not be", False),
+        (
+            (jobs.JobExit("ERROR", "no CUDA context"),),
+            "could not be checked (no CUDA context)",
+            False,
+        ),
         ((_DONE,), "could not be checked", False),
     )
     def test_a_fault_warns_once_and_is_remembered_if_it_is_the_kernels(self, events, why, is_kept):
         run = self.pretend(*events)
         for _ in range(2):
             self.new_process()
-            variant = _SKETCH._replace(kinds=(_KIND._replace(persistent=True),))
-            self.assertFalse(any(gate.passes(_H100, x) for x in (_SKETCH, _SKETCH, variant)))
+            variant = _SIGNATURE._replace(kinds=(_KIND._replace(persistent=True),))
+            self.assertFalse(any(gate.passes(_H100, x) for x in (_SIGNATURE, _SIGNATURE, variant)))
             (message,) = self.fallbacks()
             self.assertContainsInOrder(['"xla"', why, "maskattn.selfcheck", "bug report"], message)
         self.assertEqual(run.call_count, 1 if is_kept else 2)
 
     def test_a_python_that_cannot_start(self):
         with mock.patch.object(sys, "executable", str(self.folder / "missing")):
-            self.assertFalse(gate.passes(_H100, _SKETCH))
+            self.assertFalse(gate.passes(_H100, _SIGNATURE))
         self.assertRegex(self.fallbacks()[0], "could not be started.*missing")
 
     def test_a_child_that_finds_another_card_checks_nothing(self):
-        (outcome,) = sketched.check(_H100._replace(name="No such card"), _SKETCH)
+        (outcome,) = synthetic.check(_H100._replace(name="No such card"), _SIGNATURE)
         self.assertEqual(outcome.verdict, NOT_RUN)
 
     def test_a_program_of_several_processes_raises_also_from_the_record(self):
@@ -184,25 +187,25 @@ class RecordTest(_Base):
                 mock.patch.object(jax, "process_count", return_value=2),
                 self.assertRaisesRegex(RuntimeError, "output is off.*MASKATTN_IMPLEMENTATION=xla"),
             ):
-                gate.passes(_H100, _SKETCH)
+                gate.passes(_H100, _SIGNATURE)
             if forget:
                 self.new_process()
         self.assertEqual(run.call_count, 1)
 
     @parameterized.parameters(
-        b"", b"\xff\x00", b"[]", b"null", b'{"verdict": "ok"}', b'{"sketch": [1]}', b"[" * 10**5
+        b"", b"\xff\x00", b"[]", b"null", b'{"verdict": "ok"}', b'{"signature": [1]}', b"[" * 10**5
     )
     def test_a_corrupt_record_costs_a_new_check(self, content):
         run = self.pretend(*_PASS)
-        gate.passes(_H100, _SKETCH)
+        gate.passes(_H100, _SIGNATURE)
         (path,) = self.folder.rglob("*.json")
         path.write_bytes(content)
-        self.assertEmpty(Record(_H100).sketches())
+        self.assertEmpty(CheckCache(_H100).signatures())
         for _ in range(2):
             self.new_process()
-            self.assertTrue(gate.passes(_H100, _SKETCH))
+            self.assertTrue(gate.passes(_H100, _SIGNATURE))
         self.assertEqual((run.call_count, self.caught), (2, []))
-        self.assertEqual(Record(_H100).sketches(), [_SKETCH])
+        self.assertEqual(CheckCache(_H100).signatures(), [_SIGNATURE])
 
     def test_a_folder_that_cannot_be_written_costs_a_check_a_process(self):
         (self.folder / "file").touch()
@@ -210,38 +213,38 @@ class RecordTest(_Base):
         run = self.pretend(*_PASS)
         for _ in range(2):
             self.new_process()
-            self.assertTrue(gate.passes(_H100, _SKETCH) and gate.passes(_H100, _SKETCH))
+            self.assertTrue(gate.passes(_H100, _SIGNATURE) and gate.passes(_H100, _SIGNATURE))
         self.assertEqual((run.call_count, self.caught), (2, []))
 
     def run_selfcheck(self, *argv):
-        device = cases.Device(_H100.name, _H100.arch, None, _H100)
+        device = cases.DeviceInfo(_H100.name, _H100.arch, None, _H100)
         with (
             mock.patch.object(jobs, "call", return_value=device),
             contextlib.redirect_stdout(io.StringIO()) as output,
         ):
             return selfcheck._main(argv), output.getvalue()
 
-    @parameterized.parameters([_WRONG], [(jobs.End("ERROR", "the card is taken"),)])
+    @parameterized.parameters([_WRONG], [(jobs.JobExit("ERROR", "the card is taken"),)])
     def test_the_self_check_repeats_a_programs_check_and_renews_it(self, events):
         self.pretend(*events)
-        gate.passes(_H100, _SKETCH)
+        gate.passes(_H100, _SIGNATURE)
         run = self.pretend(*_PASS[1:])
         status, output = self.run_selfcheck()
         self.assertEqual(status, 0)
         self.assertRegex(output, r"recorded +\| ok .*wgmma forward kernel \(bfloat16")
         self.new_process()
-        self.assertTrue(gate.passes(_H100, _SKETCH))
+        self.assertTrue(gate.passes(_H100, _SIGNATURE))
         self.assertEqual(run.call_count, 1)
 
     def test_a_fault_that_the_self_check_finds_replaces_a_pass(self):
         self.pretend(*_PASS)
-        gate.passes(_H100, _SKETCH)
+        gate.passes(_H100, _SIGNATURE)
         ends = dict(training=_WRONG, documents=_PASS, recorded=_PASS)
         run = lambda work, *_, **__: [(row, event) for row in work for event in ends[row.check]]
         with mock.patch.object(jobs, "run", run):
             self.assertEqual(self.run_selfcheck(*ends)[0], 1)
         self.new_process()
-        self.assertFalse(gate.passes(_H100, _SKETCH))
+        self.assertFalse(gate.passes(_H100, _SIGNATURE))
 
     @pytest.mark.long
     def test_eight_processes_that_start_together_check_once(self):
@@ -258,7 +261,7 @@ assert gate.passes(*pickle.load(sys.stdin.buffer))
         for process in processes:
             process.stdout.readline()  # All have imported JAX before any goes on.
         for process in processes:
-            process.stdin.write(pickle.dumps((_INTERPRETER, _SKETCH)))
+            process.stdin.write(pickle.dumps((_INTERPRETER, _SIGNATURE)))
             process.stdin.flush()
         errors = b"".join(process.communicate()[1] for process in processes).decode()
         self.assertEqual([process.returncode for process in processes], [0] * 8, errors)
@@ -287,7 +290,7 @@ class CardTest(_Base):
         library.write_text("abc")
         lines = [f"7f00-7f01 r-xp 0 08:01 12   {x}\n" for x in (library, library, "/lib/libc.so.6")]
         maps.write_text("".join(lines))
-        self.assertEqual(cards._loaded_driver(str(maps)), "libcuda.so.580.65.06 (3 B)")
+        self.assertEqual(gpu_identity._loaded_driver(str(maps)), "libcuda.so.580.65.06 (3 B)")
 
     def test_a_real_gpu_is_checked_behind_the_choice_of_platform(self):
         """Under `vmap`, on eight devices that XLA may partition the call over."""
@@ -297,8 +300,8 @@ class CardTest(_Base):
         os.environ["MASKATTN_INTERPRET"], run = "", self.pretend(*_WRONG)
         with (
             mock.patch.object(compat, "get_default_device", lambda: gpu),
-            mock.patch.object(cards, "backends", lambda: dict(cuda=client)),
-            mock.patch.object(cards, "_loaded_driver", lambda: "580"),
+            mock.patch.object(gpu_identity, "backends", lambda: dict(cuda=client)),
+            mock.patch.object(gpu_identity, "_loaded_driver", lambda: "580"),
         ):
             program = jax.make_jaxpr(jax.vmap(_gradient))(_X[:, None])
         self.assertNotIn("maskattn_forward", str(program))
@@ -311,7 +314,7 @@ class _Calls(_Base):
         super().setUp()
         # An equal backend would be served from `jit`'s cache, as it is in a program.
         self.card = _INTERPRETER._replace(driver=self.id())
-        self.enter_context(mock.patch.object(Card, "interpreted", lambda arch: self.card))
+        self.enter_context(mock.patch.object(GpuIdentity, "interpreted", lambda arch: self.card))
 
     def run_checked(self, fn):
         """The names of the kernels that `fn(_X)` ran. Its results must be right."""
@@ -361,7 +364,7 @@ class ProcessTest(_Calls):
     def plant(self, fault):
         self.enter_context(mock.patch.object(gate, "_JOB", f"tests.planted:check_{fault}"))
         if fault == "hanging":
-            self.enter_context(mock.patch.object(gate, "limits", lambda card: Limits(200, 2)))
+            self.enter_context(mock.patch.object(gate, "limits", lambda card: TimeLimits(200, 2)))
 
     def test_sound_kernels_pass_and_then_run(self):
         self.assertEqual(self.run_checked(_gradient), {"forward", "preprocess", "backward"})

@@ -11,12 +11,12 @@ import pytest
 from absl.testing import absltest
 
 from maskattn._processes import jobs as _jobs
-from maskattn._processes.watchdog import Limits
+from maskattn._processes.watchdog import TimeLimits
 from tests import planted
 
 
 def _call(fn, *args, total=200, hang=None):
-    return _jobs.call(functools.partial(fn, *args), Limits(total, hang), on_cpu=True)
+    return _jobs.call(functools.partial(fn, *args), TimeLimits(total, hang), on_cpu=True)
 
 
 class JobsTest(absltest.TestCase):
@@ -56,7 +56,7 @@ class JobsTest(absltest.TestCase):
         job = functools.partial(planted.prepare_then_time, pathlib.Path(self.create_tempdir()))
         seconds = dict(a=0.5, b=0, c=0)
         jobs = {name: functools.partial(job, name, x, 2) for name, x in seconds.items()}
-        events = list(_jobs.run(jobs, Limits(200), workers=2, on_cpu=True))
+        events = list(_jobs.run(jobs, TimeLimits(200), workers=2, on_cpu=True))
         self.assertEqual([name for name, _ in events], list("aabbcc"))
         self.assertEqual([end.verdict for _, end in events[1::2]], ["done"] * 3)
         (a, a_turn), (b, b_turn), (c, c_turn) = (spans for _, spans in events[::2])
@@ -66,8 +66,8 @@ class JobsTest(absltest.TestCase):
 
     def test_the_run_stops_on_time(self):
         jobs = dict.fromkeys("ab", functools.partial(time.sleep, 3600))
-        events = _jobs.run(jobs, Limits(200), on_cpu=True, seconds=0.1)
-        self.assertEqual(list(events), [(name, _jobs.End("out of time")) for name in "ab"])
+        events = _jobs.run(jobs, TimeLimits(200), on_cpu=True, seconds=0.1)
+        self.assertEqual(list(events), [(name, _jobs.JobExit("out of time")) for name in "ab"])
 
 
 if __name__ == "__main__":

@@ -18,25 +18,27 @@ from absl.testing import absltest, parameterized
 
 from benchmarks import offline
 from maskattn import selfcheck
-from maskattn._firstuse.card import Card
-from maskattn._firstuse.record import Outcome
+from maskattn._firstuse.check_cache import CheckOutcome
+from maskattn._firstuse.gpu_identity import GpuIdentity
 from maskattn._processes import jobs as _jobs
-from maskattn._selfcheck import cases, judging
+from maskattn._selfcheck import cases, comparison
 from maskattn.pallas import gpu, interpreter
 from tests import planted
 
 _ROOT = pathlib.Path(__file__).resolve().parents[2]
 _REMEDY = "export MASKATTN_IMPLEMENTATION=xla"
 
-_CPU = cases.Device("cpu", None, None)
+_CPU = cases.DeviceInfo("cpu", None, None)
 
 
 def _device(arch, memory_bytes):
-    return cases.Device("Some card", arch, memory_bytes, Card("Some card", arch, "580.1", 0))
+    return cases.DeviceInfo(
+        "Some card", arch, memory_bytes, GpuIdentity("Some card", arch, "580.1", 0)
+    )
 
 
 def _error(case, implementation):
-    trial = judging.Trial.of(case, implementation)
+    trial = comparison.TracedCase.of(case, implementation)
     return trial.error(trial.reference())
 
 
@@ -46,12 +48,12 @@ def _rows(output):
     return [(row[1].strip(), row[2].strip()) for row in cells]
 
 
-def _run(*argv, judge=cases.judge, device=_CPU):
+def _run(*argv, judge=cases.run_check, device=_CPU):
     """The exit status and the output."""
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch.dict(os.environ, MASKATTN_CACHE_DIR=folder),
-        mock.patch.object(selfcheck, "judge", judge),
+        mock.patch.object(selfcheck, "run_check", judge),
         mock.patch.object(_jobs, "call", return_value=device),
         contextlib.redirect_stdout(io.StringIO()) as output,
     ):
@@ -63,7 +65,7 @@ def _pretend(*argv, end="done", device=_CPU):
 
     def run(jobs, *args, **kwargs):
         for row in jobs:
-            yield from [(row, Outcome("ok", "fine")), (row, _jobs.End(end))]
+            yield from [(row, CheckOutcome("ok", "fine")), (row, _jobs.JobExit(end))]
 
     with mock.patch.object(_jobs, "run", side_effect=run) as runner:
         return *_run(*argv, device=device), runner.call_args
@@ -152,7 +154,7 @@ class FaultTest(parameterized.TestCase):
         self.assertEqual((status, 'Pallas(family="mma")' in output), (1, is_advised))
 
     def test_a_jax_that_cannot_start(self):
-        status, output = _run(device=_jobs.End("ERROR", "RuntimeError", "no such driver"))
+        status, output = _run(device=_jobs.JobExit("ERROR", "RuntimeError", "no such driver"))
         self.assertEqual(status, 1)
         self.assertRegex(output, r"(?s)JAX cannot start.*no such driver")
 
@@ -244,31 +246,33 @@ class CasesTest(parameterized.TestCase):
         right = np.where(empty[..., None, None], 0, np.ones((1, 8), np.float32))
         wrong = jnp.asarray(right).at[at].set(value)
         run = lambda implementation, _: {"dK": wrong if implementation == "wrong" else right}
-        self.assertEqual(_error(judging.Case(run, None, (), empty), "right"), 0)
-        with self.assertRaisesRegex(judging.WrongResultError, f"dK is {message}"):
-            _error(judging.Case(run, None, (), empty), "wrong")
+        self.assertEqual(_error(comparison.CheckCase(run, None, (), empty), "right"), 0)
+        with self.assertRaisesRegex(comparison.WrongResultError, f"dK is {message}"):
+            _error(comparison.CheckCase(run, None, (), empty), "wrong")
 
     def test_float32_is_not_passed_with_the_error_of_bfloat16(self):
         x = next(cases.CHECKS["float32"].runs(8, "sm90", interpret=True))[0].arrays[0][1:]
         run = lambda how, _, x: {"dK": jax.lax.reduce_precision(x, 8, 7) if how == "coarse" else x}
-        with self.assertRaisesRegex(judging.WrongResultError, "dK is off by 0.[1-3]"):
-            _error(judging.Case(run, None, (x,), np.zeros(x.shape[:2], bool)), "coarse")
+        with self.assertRaisesRegex(comparison.WrongResultError, "dK is off by 0.[1-3]"):
+            _error(comparison.CheckCase(run, None, (x,), np.zeros(x.shape[:2], bool)), "coarse")
 
     def test_only_float32_is_skipped_where_shared_memory_is_too_small(self):
         with mock.patch.object(gpu.Gpu, "shared_bytes", 1024):
-            (outcome,) = cases.judge("float32-decode", 16, "sm89", True)
+            (outcome,) = cases.run_check("float32-decode", 16, "sm89", True)
             with self.assertRaisesRegex(ValueError, "shared memory"):
-                list(cases.judge("decode", 16, "sm89", True))
+                list(cases.run_check("decode", 16, "sm89", True))
         self.assertEqual(outcome.verdict, "skipped")
         self.assertRegex(outcome.detail, "shared memory .* sm89 has 1024")
 
     def test_a_last_bit_that_differs_between_runs_is_found(self):
         ones = np.ones((1, 1, 1, 1), np.float32)
         runs = [{"dK": x} for x in (ones, ones, np.nextafter(ones, 2))]
-        case = judging.Case(lambda *_: {"dK": ones}, None, (), np.zeros((1, 1), bool), repeats=3)
+        case = comparison.CheckCase(
+            lambda *_: {"dK": ones}, None, (), np.zeros((1, 1), bool), repeats=3
+        )
         with (
-            mock.patch.object(judging.jax, "device_get", side_effect=[runs[0], *runs]),
-            self.assertRaisesRegex(judging.WrongResultError, "dK differs from run to run"),
+            mock.patch.object(comparison.jax, "device_get", side_effect=[runs[0], *runs]),
+            self.assertRaisesRegex(comparison.WrongResultError, "dK differs from run to run"),
         ):
             _error(case, "any")
 

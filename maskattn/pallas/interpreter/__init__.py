@@ -23,16 +23,16 @@ from jax.extend import core
 from jax.interpreters import mlir
 
 from maskattn._base import compat
-from maskattn.pallas.interpreter.block import Block, Launch
+from maskattn.pallas.interpreter.block import Block, LaunchCounts
 from maskattn.pallas.interpreter.memory import GlobalMemory, KernelFault, unwritten
 from maskattn.pallas.interpreter.program import Origin, Program, translate
 
-__all__ = ["KernelFault", "Launch", "count_reads", "kernel"]
+__all__ = ["KernelFault", "LaunchCounts", "count_reads", "kernel"]
 
 _FRAMES_SHOWN = 4
 
 # Process-wide, not thread-local: XLA may run a callback on a thread of its own.
-_open_counts: dict[object, list[Launch]] = {}
+_open_counts: dict[object, list[LaunchCounts]] = {}
 
 
 def kernel(
@@ -92,8 +92,8 @@ def kernel(
 
 
 @contextlib.contextmanager
-def count_reads() -> Iterator[list[Launch]]:
-    """Yields a list with a `Launch` for each kernel that runs inside the `with` block.
+def count_reads() -> Iterator[list[LaunchCounts]]:
+    """Yields a list with a `LaunchCounts` for each kernel that runs inside the `with` block.
 
     It counts executions, so functions compiled earlier count too. The list is complete once the
     block has ended.
@@ -174,7 +174,7 @@ class _Runner:
             GlobalMemory(name, array, writable=i in writable)
             for i, (name, array) in enumerate(zip(self.buffer_names, arrays, strict=True))
         ]
-        launch = Launch(self.name, math.prod(self.grid.values()), {}, collections.Counter())
+        launch = LaunchCounts(self.name, math.prod(self.grid.values()), {}, collections.Counter())
         for at in np.ndindex(*self.grid.values()):
             index = dict(zip(self.grid, at, strict=True))
             block = Block(index, self.num_threads, self.thread_name, launch)

@@ -14,7 +14,7 @@ type Coroutine[T] = Generator[tuple["Barrier", object], None, T]
 
 
 @dataclasses.dataclass
-class Launch:
+class LaunchCounts:
     """What one run of a kernel did."""
 
     name: str
@@ -230,7 +230,7 @@ class Block:
     """Runs warpgroups in turn, each until it has to wait."""
 
     def __init__(
-        self, index: dict[str, int], num_threads: int, thread_name: str | None, launch: Launch
+        self, index: dict[str, int], num_threads: int, thread_name: str | None, launch: LaunchCounts
     ) -> None:
         self.num_threads = num_threads
         self.launch = launch

@@ -19,16 +19,16 @@ from maskattn._api.options import Options, Stored
 from maskattn._base.records import array, record
 from maskattn._cache.addressing import Held
 from maskattn._config import OnPartOfCard, Pallas
-from maskattn._firstuse.card import Card
+from maskattn._firstuse.check_cache import NOT_RUN, CheckOutcome
 from maskattn._firstuse.gate import Launching
-from maskattn._firstuse.record import NOT_RUN, Outcome
-from maskattn._firstuse.sketch import Sketch
+from maskattn._firstuse.gpu_identity import GpuIdentity
+from maskattn._firstuse.signature import PassSignature
 from maskattn._problem.frame import Frame, Reads
 from maskattn._problem.query_tiles import QueryTiles
 from maskattn._problem.spans import Spans
 from maskattn._processes import jobs
-from maskattn._selfcheck import judging
-from maskattn._selfcheck.judging import Case, Outputs, Trial
+from maskattn._selfcheck import comparison
+from maskattn._selfcheck.comparison import CheckCase, Outputs, TracedCase
 from maskattn.pallas.kinds import Kind
 
 # A stand-in length has more tiles than any pipeline has stages, and the caller's remainder.
@@ -39,73 +39,79 @@ _FEWEST_FEATURES = 8
 _QUANTISED_SCALE = 2.0**-5
 
 
-def check(card: Card, sketch: Sketch) -> Iterator[Launching | Outcome]:
+def check(card: GpuIdentity, signature: PassSignature) -> Iterator[Launching | CheckOutcome]:
     """The job of a first-use check."""
-    here = Card.interpreted(card.arch) if card.is_interpreted else Card.present()
+    here = GpuIdentity.interpreted(card.arch) if card.is_interpreted else GpuIdentity.current()
     if here is None or here[:2] != card[:2]:
-        yield Outcome(NOT_RUN, f"its process found {here.name if here else 'no GPU'}")
+        yield CheckOutcome(NOT_RUN, f"its process found {here.name if here else 'no GPU'}")
         return
     # Without x64 a float64 bias would become a float32 one, which gets another kernel.
-    with jax.enable_x64(any(x.dtype == "float64" for x in sketch.score_arrays)):
-        if (trial := find_trial(card, sketch)) is None:
-            yield Outcome(NOT_RUN, "no test case launches this kernel")
+    with jax.enable_x64(any(x.dtype == "float64" for x in signature.score_arrays)):
+        if (trial := find_case(card, signature)) is None:
+            yield CheckOutcome(NOT_RUN, "no test case launches this kernel")
         else:
-            yield from judging.judge([trial])
+            yield from comparison.compare([trial])
 
 
-def find_trial(card: Card, sketch: Sketch) -> Trial | None:
-    """One that launches all of the sketch's kinds, with as many of their features as any does."""
+def find_case(card: GpuIdentity, signature: PassSignature) -> TracedCase | None:
+    """One that launches the signature's kinds, with as many of their features as any does."""
     best, most = None, -1
-    for variant, config in _candidates(card, sketch):
+    for variant, config in _candidates(card, signature):
         try:
-            trial = Trial.of(case(variant, 1 if variant.chunk_tile else 2), config)
+            trial = TracedCase.of(case(variant, 1 if variant.chunk_tile else 2), config)
         except ValueError:  # The kernels refuse these tiles at these lengths.
             continue
         launched = {kind.without_features(): kind.features for kind in trial.kinds}
-        if any(kind.without_features() not in launched for kind in sketch.kinds):
+        if any(kind.without_features() not in launched for kind in signature.kinds):
             continue
-        shared = sum(len({*x.features} & {*launched[x.without_features()]}) for x in sketch.kinds)
-        if shared == sum(len(kind.features) for kind in sketch.kinds):
+        shared = sum(
+            len({*x.features} & {*launched[x.without_features()]}) for x in signature.kinds
+        )
+        if shared == sum(len(kind.features) for kind in signature.kinds):
             return trial
         if shared > most:
             best, most = trial, shared
     return best
 
 
-def _candidates(card: Card, sketch: Sketch) -> Iterator[tuple[Sketch, Pallas]]:
+def _candidates(
+    card: GpuIdentity, signature: PassSignature
+) -> Iterator[tuple[PassSignature, Pallas]]:
     """The longest come first, since a pass also vouches for longer calls than the caller's."""
     # A row of very few features cannot average its rounding errors, and is padded to the same size.
-    sizes = [n + _FEWEST_FEATURES * (n < _FEWEST_FEATURES) for n in sketch.head_sizes]
-    sketch = sketch._replace(head_sizes=(sizes[0], sizes[1]))
-    main = next(kind for kind in sketch.kinds if kind.name != "preprocess")
-    queries, keys = (_LONGEST - -n % _LARGEST_TILE for n in (sketch.queries, sketch.keys))
-    if sketch.page_size:
-        keys += -keys % sketch.page_size
-    own_queries = sketch.queries if sketch.queries <= _LONGEST else queries
+    sizes = [n + _FEWEST_FEATURES * (n < _FEWEST_FEATURES) for n in signature.head_sizes]
+    signature = signature._replace(head_sizes=(sizes[0], sizes[1]))
+    main = next(kind for kind in signature.kinds if kind.name != "preprocess")
+    queries, keys = (_LONGEST - -n % _LARGEST_TILE for n in (signature.queries, signature.keys))
+    if signature.page_size:
+        keys += -keys % signature.page_size
+    own_queries = signature.queries if signature.queries <= _LONGEST else queries
     shapes = [
-        (own_queries, keys, sketch.group),
-        (own_queries, min(keys, sketch.keys), sketch.group),
+        (own_queries, keys, signature.group),
+        (own_queries, min(keys, signature.keys), signature.group),
     ]
-    if main.name == "forward" or sketch.backward:
-        shapes.insert(0, (queries, keys, min(sketch.group, 2)))
+    if main.name == "forward" or signature.backward:
+        shapes.insert(0, (queries, keys, min(signature.group, 2)))
     variants = [
-        sketch._replace(queries=shape[0], keys=shape[1], group=shape[2], chunk_tile=None)
+        signature._replace(queries=shape[0], keys=shape[1], group=shape[2], chunk_tile=None)
         for shape in dict.fromkeys(shapes)
     ]
-    if sketch.chunk_tile:  # A ragged step of one chunk: two pairs of tiles, and a lone one.
-        variants.append(sketch._replace(queries=5 * sketch.chunk_tile, keys=keys))
+    if signature.chunk_tile:  # A ragged step of one chunk: two pairs of tiles, and a lone one.
+        variants.append(signature._replace(queries=5 * signature.chunk_tile, keys=keys))
     for variant in variants:
-        yield from ((variant, config) for config in _configs(card, sketch, main))
+        yield from ((variant, config) for config in _configs(card, signature, main))
 
 
-def _configs(card: Card, sketch: Sketch, main: Kind) -> Iterator[Pallas]:
+def _configs(card: GpuIdentity, signature: PassSignature, main: Kind) -> Iterator[Pallas]:
     """First the tables choose the family and tiles, since not all their choices can be named."""
-    reproducible = any(x.name == "backward_dq" or "reproducible" in x.layout for x in sketch.kinds)
+    reproducible = any(
+        x.name == "backward_dq" or "reproducible" in x.layout for x in signature.kinds
+    )
     config: Any = dict(persistent=main.persistent, reproducible=reproducible)
-    tiles = "backward_tiles" if sketch.backward else "forward_tiles"
+    tiles = "backward_tiles" if signature.backward else "forward_tiles"
     named: Any = {"family": main.family, tiles: main.tiles}
     # With few multiprocessors a persistent block takes many items, and decoding splits no keys.
-    makers: list[Any] = [Pallas] if sketch.backward else [Pallas, OnPartOfCard]
+    makers: list[Any] = [Pallas] if signature.backward else [Pallas, OnPartOfCard]
     if main.persistent:
         makers = [functools.partial(OnPartOfCard, multiprocessors=FEW_MULTIPROCESSORS)]
     for given, make in itertools.product([{}, named], makers):
@@ -113,67 +119,69 @@ def _configs(card: Card, sketch: Sketch, main: Kind) -> Iterator[Pallas]:
 
 
 @functools.lru_cache(1)
-def case(sketch: Sketch, entries: int = 2) -> Case:
-    """A call with exactly the sketch's shapes and features, over so many sequences."""
-    with jobs.on_host(), jax.default_device(jax.devices("cpu")[0]):
-        return _case(sketch, entries)
+def case(signature: PassSignature, entries: int = 2) -> CheckCase:
+    """A call with exactly the signature's shapes and features, over so many sequences."""
+    with jobs.without_hang_limit(), jax.default_device(jax.devices("cpu")[0]):
+        return _case(signature, entries)
 
 
-def _case(sketch: Sketch, entries: int) -> Case:
-    rng, (key_size, value_size) = np.random.default_rng(0), sketch.head_sizes
-    key_heads = 1 if sketch.is_latent else _KEY_HEADS
-    heads, pairs = key_heads * sketch.group, (entries, sketch.queries, sketch.keys)
-    mask, offset = _mask(sketch, entries, rng), max(sketch.keys - sketch.queries, 0)
+def _case(signature: PassSignature, entries: int) -> CheckCase:
+    rng, (key_size, value_size) = np.random.default_rng(0), signature.head_sizes
+    key_heads = 1 if signature.is_latent else _KEY_HEADS
+    heads, pairs = key_heads * signature.group, (entries, signature.queries, signature.keys)
+    mask, offset = _mask(signature, entries, rng), max(signature.keys - signature.queries, 0)
     visible = np.ones(pairs, bool)
     if mask is not None:
         dense = mask.to_array(*pairs[1:], query_offset=offset, batch_shape=(entries,))
         visible = np.asarray(dense)[:, 0]
     empty, unseen = ~visible.any(2), ~visible.any(1)
-    query, cotangent = judging.normals(
-        1, sketch.dtype, empty, (heads, key_size), (heads, value_size)
+    query, cotangent = comparison.normals(
+        1, signature.dtype, empty, (heads, key_size), (heads, value_size)
     )
-    stored = judging.normals(
-        2, sketch.dtype, unseen, (key_heads, key_size), (key_heads, value_size)
+    stored = comparison.normals(
+        2, signature.dtype, unseen, (key_heads, key_size), (key_heads, value_size)
     )
-    stored, storage = _storage(sketch, stored, rng)
-    learned, fixed = _score_arrays(sketch, heads, rng)
+    stored, storage = _storage(signature, stored, rng)
+    learned, fixed = _score_arrays(signature, heads, rng)
 
     def attend(implementation: Any, data: Any, q: Any, k: Any, v: Any, learned: Any) -> Any:
-        if sketch.stored_dtype != sketch.dtype:
-            k, v = (x.astype(sketch.stored_dtype) for x in (k, v))
-        latent_size = value_size if sketch.is_latent else None
+        if signature.stored_dtype != signature.dtype:
+            k, v = (x.astype(signature.stored_dtype) for x in (k, v))
+        latent_size = value_size if signature.is_latent else None
         source = Stored(k, k if latent_size else v, **data["storage"], latent_size=latent_size)
         options = Options(
             mask=data["mask"],
             query_offset=offset,
             implementation=implementation,
             return_residual=True,
-            **_scoring(sketch, data["fixed"] | learned),
+            **_scoring(signature, data["fixed"] | learned),
         )
-        if sketch.chunk_tile is None:
+        if signature.chunk_tile is None:
             return attention.attend(q, source, options)
-        tiles = QueryTiles(jnp.array([0, sketch.queries]), sketch.queries, sketch.chunk_tile)
+        tiles = QueryTiles(
+            jnp.array([0, signature.queries]), signature.queries, signature.chunk_tile
+        )
         by_tile = attention.attend(q, dataclasses.replace(source, query_tiles=tiles), options)
-        return [x.reshape(1, -1, *x.shape[2:])[:, : sketch.queries] for x in by_tile]
+        return [x.reshape(1, -1, *x.shape[2:])[:, : signature.queries] for x in by_tile]
 
     def run(implementation: Any, data: Any, q: Any, k: Any, v: Any, cotangent: Any) -> Outputs:
         call = functools.partial(attend, implementation, data)
-        if not sketch.backward:
+        if not signature.backward:
             output, lse = call(q, k, v, data["learned"])
             # A row that holds only a sink has a log-sum-exp.
-            return judging.with_lse(output, jnp.where(empty[..., None], -jnp.inf, lse))
+            return comparison.with_lse(output, jnp.where(empty[..., None], -jnp.inf, lse))
         output, backward = jax.vjp(lambda *xs: call(*xs)[0], q, k, v, data["learned"])
         *d_qkv, d_learned = backward(cotangent)
         found = dict(zip(("output", "dQ", "dK", "dV"), (output, *d_qkv), strict=True))
         return found | {f"the gradient of {name}": x.ravel() for name, x in d_learned.items()}
 
     data = dict(mask=mask, storage=storage, learned=learned, fixed=fixed)
-    return Case(run, jax.device_get(data), (query, *stored, cotangent), empty, unseen=unseen)
+    return CheckCase(run, jax.device_get(data), (query, *stored, cotangent), empty, unseen=unseen)
 
 
-def _mask(sketch: Sketch, entries: int, rng: np.random.Generator) -> masks.Mask | None:
+def _mask(signature: PassSignature, entries: int, rng: np.random.Generator) -> masks.Mask | None:
     """A part for each kind of leaf. Of several sequences, only the first keeps all its tokens."""
-    has, queries, keys = sketch.features.__contains__, sketch.queries, sketch.keys
+    has, queries, keys = signature.features.__contains__, signature.queries, signature.keys
     shares = np.r_[1 if entries > 1 else 0.9, rng.uniform(0.3, 0.8, entries - 1)]
     real_queries, real_keys = (np.ceil(shares * n).astype(np.int32) for n in (queries, keys))
     parts = [masks.causal()] if has("Range") else []
@@ -223,45 +231,45 @@ def _not_every_ninth(i: jax.Array, j: jax.Array) -> jax.Array:
 
 
 def _storage(
-    sketch: Sketch, arrays: list[np.ndarray], rng: np.random.Generator
+    signature: PassSignature, arrays: list[np.ndarray], rng: np.random.Generator
 ) -> tuple[list[np.ndarray], dict[str, np.ndarray]]:
     """K and V as they are stored, but in the query's dtype, and the other fields of `Stored`."""
     entries, keys, heads, _ = arrays[0].shape
     fields: dict[str, np.ndarray] = {}
-    if sketch.stored_dtype != sketch.dtype:
-        shape = (entries, heads, keys) if sketch.has_token_scales else (heads,)
+    if signature.stored_dtype != signature.dtype:
+        shape = (entries, heads, keys) if signature.has_token_scales else (heads,)
         for name in "key_scale", "value_scale":
             fields[name] = rng.uniform(0.5, 1, shape).astype(np.float32) * _QUANTISED_SCALE
         scaled = ((x.astype(np.float32) / _QUANTISED_SCALE).clip(-127, 127) for x in arrays)
-        if sketch.stored_dtype == "int8":  # Which has no NaN.
+        if signature.stored_dtype == "int8":  # Which has no NaN.
             scaled = (np.nan_to_num(x, nan=127) for x in scaled)
-        arrays = [x.astype(sketch.stored_dtype).astype(sketch.dtype) for x in scaled]
-    if sketch.page_size:
-        order = rng.permutation(entries * keys // sketch.page_size)
-        arrays = [x.reshape(-1, sketch.page_size, *x.shape[2:])[order] for x in arrays]
+        arrays = [x.astype(signature.stored_dtype).astype(signature.dtype) for x in scaled]
+    if signature.page_size:
+        order = rng.permutation(entries * keys // signature.page_size)
+        arrays = [x.reshape(-1, signature.page_size, *x.shape[2:])[order] for x in arrays]
         fields["page_table"] = np.argsort(order).reshape(entries, -1).astype(np.int32)
     return arrays, fields
 
 
 def _score_arrays(
-    sketch: Sketch, heads: int, rng: np.random.Generator
+    signature: PassSignature, heads: int, rng: np.random.Generator
 ) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
     """The arrays of the score terms: those whose gradient is checked, and the others."""
-    has = sketch.features.__contains__
+    has = signature.features.__contains__
     normal = lambda *shape: np.asarray(rng.standard_normal(shape) / 4, np.float32)
     arrays: dict[str, np.ndarray] = {}
-    for n, x in enumerate(sketch.score_arrays):
-        shape = heads, sketch.queries if x.by_query else 1, sketch.keys if x.by_key else 1
+    for n, x in enumerate(signature.score_arrays):
+        shape = heads, signature.queries if x.by_query else 1, signature.keys if x.by_key else 1
         # A bias that is constant along a row has a gradient of 0, against which no error is small.
         name = ("bias" if x.by_key else "row bias") if x.is_bias else f"score array {n}"
         arrays[name] = normal(*shape).astype(x.dtype)
     if has("Relative"):
         arrays["table"] = normal(heads, 70)
-    is_learned = any(feature.startswith("gradient") for feature in sketch.features)
+    is_learned = any(feature.startswith("gradient") for feature in signature.features)
     learned = {name: x for name, x in arrays.items() if is_learned and name != "row bias"}
     fixed = {name: x for name, x in arrays.items() if name not in learned}
-    if has("Scale") and sketch.stored_dtype == sketch.dtype:
-        fixed["scale"] = np.array(sketch.head_sizes[0] ** -0.5, np.float32)
+    if has("Scale") and signature.stored_dtype == signature.dtype:
+        fixed["scale"] = np.array(signature.head_sizes[0] ** -0.5, np.float32)
     if has("Alibi"):
         fixed["alibi_slopes"] = np.geomspace(2**-8, 2**-10, heads, dtype=np.float32)
     if has("sinks"):
@@ -269,9 +277,9 @@ def _score_arrays(
     return learned, fixed
 
 
-def _scoring(sketch: Sketch, arrays: dict[str, jax.Array]) -> dict[str, Any]:
+def _scoring(signature: PassSignature, arrays: dict[str, jax.Array]) -> dict[str, Any]:
     """The keywords of a call whose score terms read these arrays."""
-    has = sketch.features.__contains__
+    has = signature.features.__contains__
     options: dict[str, Any] = {x: arrays.get(x) for x in ("scale", "alibi_slopes", "sinks")}
     options["bias"], options["score"] = arrays.get("bias", arrays.get("row bias")), ()
     if has("Mapped"):

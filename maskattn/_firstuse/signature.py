@@ -23,7 +23,7 @@ class ScoreArray(NamedTuple):
     by_key: bool
 
 
-class Sketch(NamedTuple):
+class PassSignature(NamedTuple):
     """The shapes and dtypes of one pass of a call. It holds none of the caller's data or code."""
 
     dtype: str
@@ -42,7 +42,7 @@ class Sketch(NamedTuple):
     chunk_tile: int | None = None  # The tokens of a query tile, in a ragged step that pairs them.
 
     @staticmethod
-    def of(problem: Problem, kinds: tuple[Kind, ...]) -> Sketch:
+    def of(problem: Problem, kinds: tuple[Kind, ...]) -> PassSignature:
         source = problem.source
         score_arrays = tuple(
             ScoreArray(isinstance(term, Bias), x.dtype.name, x.shape[-2] > 1, x.shape[-1] > 1)
@@ -51,7 +51,7 @@ class Sketch(NamedTuple):
             if axes == OPERAND and jnp.issubdtype(x.dtype, jnp.floating)
             if isinstance(term, Bias) or max(x.shape[-2:]) > 1
         )
-        return Sketch(
+        return PassSignature(
             problem.query.dtype.name,
             source.key.dtype.name,
             problem.head_sizes,

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from maskattn._firstuse.check_cache import CheckOutcome
 from maskattn._firstuse.gate import Launching
-from maskattn._firstuse.record import Outcome
 from maskattn._processes import jobs
 from maskattn.pallas import kinds
 
@@ -25,7 +25,7 @@ class WrongResultError(Exception):
     """A kernel ran, and gave something else than the reference."""
 
 
-class Case(NamedTuple):
+class CheckCase(NamedTuple):
     """A call whose inputs hold NaN wherever the contract says that it changes nothing.
 
     `run(implementation, data, *arrays)` gives results `[B, token, head, feature]`. A result of one
@@ -46,26 +46,26 @@ class Case(NamedTuple):
         return _FLOAT32_TOLERANCE if is_float32 else _TOLERANCE
 
 
-class Trial(NamedTuple):
+class TracedCase(NamedTuple):
     """A case that has been traced for one implementation."""
 
-    case: Case
+    case: CheckCase
     run: Callable[..., Outputs]
     kinds: tuple[kinds.Kind, ...]  # Without those that this process had traced before.
 
     @staticmethod
-    def of(case: Case, implementation: Any) -> "Trial":
+    def of(case: CheckCase, implementation: Any) -> "TracedCase":
         run = jax.jit(functools.partial(case.run, implementation))
         with kinds.recording() as found:
             run.trace(case.data, *case.arrays)
-        return Trial(case, run, tuple(dict.fromkeys(found)))
+        return TracedCase(case, run, tuple(dict.fromkeys(found)))
 
     def reference(self) -> Outputs:
         """In float32 on the CPU, so that it needs neither a sound GPU nor any of its memory."""
         case = self.case
         clean = [np.nan_to_num(x.astype(np.float32)) for x in case.arrays]
         run = jax.jit(functools.partial(case.dense or case.run, "reference"))
-        with jobs.on_host(), jax.default_device(jax.devices("cpu")[0]):
+        with jobs.without_hang_limit(), jax.default_device(jax.devices("cpu")[0]):
             return jax.device_get(run(case.data, *clean))
 
     def error(self, wanted: Outputs) -> float:
@@ -73,7 +73,7 @@ class Trial(NamedTuple):
         case = self.case
         runs = (self.run(case.data, *case.arrays) for _ in range(case.repeats))
         got, *others = map(jax.device_get, runs)
-        with jobs.on_host():
+        with jobs.without_hang_limit():
             worst = max(_row_error(name, got, wanted, case) for name in wanted)
         for name, x in got.items():
             if any(other[name].tobytes() != x.tobytes() for other in others):
@@ -81,7 +81,7 @@ class Trial(NamedTuple):
         return worst
 
 
-def judge(trials: Iterable[Trial]) -> Iterator[Launching | Outcome]:
+def compare(trials: Iterable[TracedCase]) -> Iterator[Launching | CheckOutcome]:
     """A check's job: announces the kernels of each trial, and ends with one outcome for all."""
     worst = allowed = 0.0
     for trial in trials:
@@ -90,9 +90,11 @@ def judge(trials: Iterable[Trial]) -> Iterator[Launching | Outcome]:
         try:
             worst = max(worst, trial.error(wanted))
         except WrongResultError as fault:
-            yield Outcome("WRONG", str(fault))
+            yield CheckOutcome("WRONG", str(fault))
             return
-    yield Outcome("ok", f"largest error of a row {_percent(worst)}, of {_percent(allowed)} allowed")
+    yield CheckOutcome(
+        "ok", f"largest error of a row {_percent(worst)}, of {_percent(allowed)} allowed"
+    )
 
 
 def with_lse(output: jax.Array, lse: jax.Array) -> Outputs:
@@ -109,7 +111,7 @@ def normals(
     return [np.where(hidden[..., None, None], np.nan, x).astype(dtype) for x in drawn]
 
 
-def _row_error(name: str, results: Outputs, reference: Outputs, case: Case) -> float:
+def _row_error(name: str, results: Outputs, reference: Outputs, case: CheckCase) -> float:
     got, wanted = (np.asarray(x[name], np.float64) for x in (results, reference))
     empty = case.unseen if name in _BY_KEY and case.unseen is not None else case.empty
     if got.ndim == 1:

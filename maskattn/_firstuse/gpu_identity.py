@@ -13,24 +13,24 @@ from jax.extend.backend import backends
 from maskattn._base import compat
 
 
-class Card(NamedTuple):
+class GpuIdentity(NamedTuple):
     name: str
     arch: str
     driver: str
     ordinal: int | None  # Among this process's visible CUDA devices. None for the interpreter.
 
     @staticmethod
-    def present() -> Card | None:
+    def current() -> GpuIdentity | None:
         """The default device, unless it is no NVIDIA GPU or only described to the compiler."""
         arch, device = compat.device_arch(), compat.get_default_device()
         if arch is None or device.client not in backends().values():
             return None
         driver = f"{_loaded_driver()}, {device.client.platform_version}"
-        return Card(device.device_kind, arch, driver, device.local_hardware_id)
+        return GpuIdentity(device.device_kind, arch, driver, device.local_hardware_id)
 
     @staticmethod
-    def interpreted(arch: str) -> Card:
-        return Card(f"{arch} interpreter", arch, "", None)
+    def interpreted(arch: str) -> GpuIdentity:
+        return GpuIdentity(f"{arch} interpreter", arch, "", None)
 
     @property
     def is_interpreted(self) -> bool:

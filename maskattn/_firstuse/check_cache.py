@@ -21,8 +21,8 @@ from typing import Any, NamedTuple
 
 import platformdirs
 
-from maskattn._firstuse.card import Card
-from maskattn._firstuse.sketch import ScoreArray, Sketch
+from maskattn._firstuse.gpu_identity import GpuIdentity
+from maskattn._firstuse.signature import PassSignature, ScoreArray
 from maskattn.pallas.kinds import Kind
 
 FOLDER_VARIABLE = "MASKATTN_CACHE_DIR"
@@ -32,7 +32,7 @@ _VERDICTS = "ok", "WRONG", "ERROR", "CRASH", "TIMEOUT", NOT_RUN
 _LOCK_S = 900.0  # Longer than a few checks can take. After it, a process checks without the lock.
 
 
-class Outcome(NamedTuple):
+class CheckOutcome(NamedTuple):
     verdict: str  # One of `_VERDICTS`, or "skipped".
     detail: str
     log: str = ""
@@ -42,42 +42,42 @@ class Outcome(NamedTuple):
         return self.verdict not in ("ok", "skipped")
 
 
-class Record:
+class CheckCache:
     """The outcomes for one model of card, driver, JAX version and version of this package."""
 
-    def __init__(self, card: Card) -> None:
+    def __init__(self, card: GpuIdentity) -> None:
         root = os.environ.get(FOLDER_VARIABLE) or platformdirs.user_cache_dir("maskattn")
         key = card.name, card.arch, card.driver, _software()
         self.folder = pathlib.Path(root, "checks", _digest(key))
 
-    def read(self, kind: Kind) -> Outcome | None:
+    def read(self, kind: Kind) -> CheckOutcome | None:
         match _load(self._path(kind)):
             case {"kind": stored, "verdict": verdict, "detail": str(detail)}:
                 is_sound = stored == kind and verdict in _VERDICTS
-                return Outcome(verdict, detail) if is_sound else None
+                return CheckOutcome(verdict, detail) if is_sound else None
         return None
 
-    def write(self, kind: Kind, outcome: Outcome, sketch: Sketch | None) -> None:
-        """`sketch` lets the self-check repeat a first-use check. None keeps any earlier one."""
-        if sketch is None and isinstance(earlier := _load(self._path(kind)), dict):
-            sketch = earlier.get("sketch")
-        entry = dict(kind=kind, **outcome._asdict(), sketch=sketch)
+    def write(self, kind: Kind, outcome: CheckOutcome, signature: PassSignature | None) -> None:
+        """`signature` lets the self-check repeat a first-use check. None keeps any earlier one."""
+        if signature is None and isinstance(earlier := _load(self._path(kind)), dict):
+            signature = earlier.get("signature")
+        entry = dict(kind=kind, **outcome._asdict(), signature=signature)
         draft = self.folder / f"{uuid.uuid4().hex}.draft"
         with contextlib.suppress(OSError):
             self.folder.mkdir(parents=True, exist_ok=True)
             draft.write_text(json.dumps(entry))
             draft.replace(self._path(kind))
 
-    def sketches(self) -> list[Sketch]:
+    def signatures(self) -> list[PassSignature]:
         """Those of the first-use checks that programs have asked for."""
         found = []
         for path in sorted(self.folder.glob("*.json")):
             with contextlib.suppress(KeyError, TypeError):
-                sketch = Sketch(*_load(path)["sketch"])
-                arrays = tuple(ScoreArray(*x) for x in sketch.score_arrays)
-                kinds = tuple(Kind(*x) for x in sketch.kinds)
+                signature = PassSignature(*_load(path)["signature"])
+                arrays = tuple(ScoreArray(*x) for x in signature.score_arrays)
+                kinds = tuple(Kind(*x) for x in signature.kinds)
                 if path in map(self._path, kinds):
-                    found.append(sketch._replace(score_arrays=arrays, kinds=kinds))
+                    found.append(signature._replace(score_arrays=arrays, kinds=kinds))
         return list(dict.fromkeys(found))
 
     @contextlib.contextmanager
