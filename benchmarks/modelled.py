@@ -122,7 +122,7 @@ def orders(kernel: str, draws: Sequence[Case], **config: Any) -> list[Order]:
 
     with (
         mock.patch.object(launch, "launch", fake),
-        mock.patch.object(compat, "device_multiprocessors", lambda: MULTIPROCESSORS),
+        mock.patch.object(compat, "device_sm_count", lambda: MULTIPROCESSORS),
         cases.traced_afresh(),
     ):
         for case in draws:

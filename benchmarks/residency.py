@@ -17,7 +17,7 @@ import jax
 import maskattn
 from benchmarks import cases, offline, sass
 from maskattn._api import call
-from maskattn._api.options import Options, Stored
+from maskattn._api.options import Options, StoredKV
 from maskattn._base.arrays import round_up
 from maskattn._problem.problem import Problem, Wanted
 from maskattn.pallas.backend import FAMILIES, Kernels
@@ -140,4 +140,4 @@ def entries() -> Iterator[Entry]:
 @functools.cache
 def _problem(arrays: tuple[jax.ShapeDtypeStruct, ...], softcap: float | None) -> Problem:
     options = Options(is_causal=True, query_offset=0, softcap=softcap)
-    return jax.eval_shape(lambda q, *kv: call.check(q, Stored(*kv), options).compile(), *arrays)
+    return jax.eval_shape(lambda q, *kv: call.check(q, StoredKV(*kv), options).compile(), *arrays)

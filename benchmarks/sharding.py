@@ -24,7 +24,7 @@ import maskattn
 from benchmarks import offline
 from maskattn._api import call as calls
 from maskattn._api import dispatch, explain
-from maskattn._api.options import Options, Stored
+from maskattn._api.options import Options, StoredKV
 from maskattn._problem import pieces
 from maskattn._problem.coordinates import Runs
 
@@ -96,7 +96,7 @@ def causal_tiles(devices: int, tokens: int, balanced: bool) -> np.ndarray:
     @jax.jit
     def count(device: jax.Array, source: jax.Array) -> jax.Array:
         x = jnp.zeros((1, length, HEADS, HEAD_SIZE), jnp.bfloat16)
-        call = calls.check(x, Stored(x, x), Options(is_causal=True))
+        call = calls.check(x, StoredKV(x, x), Options(is_causal=True))
         kernels = dispatch.select(call, maskattn.Pallas("sm90", interpret=True)).tiled
         assert kernels is not None
         runs = (Runs.of(i, devices, length, balanced) for i in (device, source))

@@ -45,19 +45,21 @@ class Pallas:
                 f"Pallas' family must be None, 'tcgen05', 'wgmma' or 'mma', got {self.family!r}"
             )
         for name in ("interpret", "reproducible") + ("persistent",) * (self.persistent is not None):
-            object.__setattr__(self, name, checks.switch(f"Pallas' {name}", getattr(self, name)))
+            object.__setattr__(
+                self, name, checks.static_bool(f"Pallas' {name}", getattr(self, name))
+            )
         for name in "forward_tiles", "backward_tiles":
             tiles = getattr(self, name)
             if tiles is None:
                 continue
             if not isinstance(tiles, tuple | list) or len(tiles) != 3:
                 raise ValueError(f"Pallas' {name} must be (queries, keys, stages), got {tiles!r}")
-            tiles = tuple(checks.count(f"Pallas' {name}", size, low=1) for size in tiles)
+            tiles = tuple(checks.static_int(f"Pallas' {name}", size, low=1) for size in tiles)
             object.__setattr__(self, name, tiles)
 
 
 @dataclasses.dataclass(frozen=True)
-class OnPartOfCard(Pallas):
+class PallasOnFewSms(Pallas):
     """Plans for so few multiprocessors that a small check has persistent blocks loop over items."""
 
     multiprocessors: int = 1

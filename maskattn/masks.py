@@ -131,7 +131,7 @@ def blocks(array: ArrayLike, *, size: int | tuple[int, int]) -> Mask:
     sizes = tuple(size) if isinstance(size, tuple | list) else (size, size)
     if len(sizes) != 2:
         raise ValueError(f"masks.blocks' size must be an int or a pair of ints, got {size!r}")
-    height, width = (min(checks.count("masks.blocks' size", n, 1), MAX_LENGTH) for n in sizes)
+    height, width = (min(checks.static_int("masks.blocks' size", n, 1), MAX_LENGTH) for n in sizes)
     return BlockMask(checks.booleans("masks.blocks' array", array), (height, width))
 
 
@@ -189,7 +189,7 @@ def _positions(name: str, positions: ArrayLike) -> tuple[checks.AnyArray, checks
     name = f"{name}'s positions"
     positions = checks.integers(name, positions)
     checks.require_fit(name, positions, np.dtype(np.int32))
-    if checks.known(positions) is not None:
+    if checks.concrete(positions) is not None:
         positions = checks.int32s(name, positions)
     return positions, positions
 

@@ -45,7 +45,7 @@ def relative(table: ArrayLike, *, left: int) -> Score:
             f"{name} must have shape [..., heads, L], with a fixed L from 1 to {MAX_LENGTH - 1}, "
             f"got {x.shape}"
         )
-    left = checks.count("scores.relative's left", left, low=1 - MAX_LENGTH)
+    left = checks.static_int("scores.relative's left", left, low=1 - MAX_LENGTH)
     if left >= MAX_LENGTH:
         raise ValueError(f"scores.relative's left must be below {MAX_LENGTH}, got {left}")
     return RelativeScore(held, left)

@@ -8,7 +8,7 @@ from jax.typing import ArrayLike
 
 from maskattn._api import call as calls
 from maskattn._api import dispatch
-from maskattn._api.options import Attended, Implementation, Keywords, Options, Stored
+from maskattn._api.options import AttentionOutput, Implementation, Keywords, Options, StoredKV
 from maskattn._base import checks, compat
 from maskattn._math import softmax
 from maskattn._problem.masks import Mask
@@ -57,7 +57,7 @@ def dot_product_attention(
     *,
     return_residual: bool,
     **options: Unpack[Keywords],
-) -> Attended: ...
+) -> AttentionOutput: ...
 
 
 def dot_product_attention(
@@ -83,7 +83,7 @@ def dot_product_attention(
     dropout_rng: jax.Array | None = None,
     broadcast_dropout: bool = False,
     precision: jax.lax.PrecisionLike = None,
-) -> Attended:
+) -> AttentionOutput:
     """Attention that is exact under every mask. A row that sees no key gives exactly 0.
 
     It takes the arguments of `jax.nn.dot_product_attention`, and more. All the masking arguments
@@ -120,16 +120,16 @@ def dot_product_attention(
     Returns:
       The output `[..., T, N, Dv]` in the query's dtype, and the log-sum-exp if it was asked for.
     """
-    return attend(query, Stored(key, value), Options.among(locals()))
+    return attend(query, StoredKV(key, value), Options.among(locals()))
 
 
 @compat.standard_settings()
-def attend(query: ArrayLike, stored: Stored, options: Options) -> Attended:
-    checks.switch("return_residual", options.return_residual)
+def attend(query: ArrayLike, stored: StoredKV, options: Options) -> AttentionOutput:
+    checks.static_bool("return_residual", options.return_residual)
     # `jit`'s own `in_shardings` leave no trace in a type, so there may be a mesh that is not seen.
     is_alone = jax.device_count() == 1 and compat.mesh_of((query, stored)).empty
 
-    def run(layout: Layout | None, query: ArrayLike, stored: Stored, options: Options) -> Results:
+    def run(layout: Layout | None, query: ArrayLike, stored: StoredKV, options: Options) -> Results:
         call = calls.check(query, stored, options)
         choice = dispatch.choose(call, options.implementation)
         if choice.backend is None:
@@ -143,14 +143,14 @@ def attend(query: ArrayLike, stored: Stored, options: Options) -> Attended:
     return returned(on_mesh(run, RESULT_AXES, query, stored, options), options)
 
 
-def returned(results: Results, options: Options) -> Attended:
+def returned(results: Results, options: Options) -> AttentionOutput:
     if not options.return_residual:
         return results.output
     return results.output, softmax.true_lse(results.lse).mT
 
 
 def on_mesh[T](
-    fn: Callable[..., T], axes: object, query: ArrayLike, stored: Stored, options: Options
+    fn: Callable[..., T], axes: object, query: ArrayLike, stored: StoredKV, options: Options
 ) -> T:
     """Calls `fn(layout, query, stored, options)`, whose results have these `axes`, on any mesh."""
     arrays, is_paged = (query, stored.key, stored.value), stored.page_table is not None

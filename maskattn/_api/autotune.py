@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 
 from maskattn._api import attention, dispatch
 from maskattn._api import call as calls
-from maskattn._api.options import Keywords, Options, Stored, require_known
+from maskattn._api.options import Keywords, Options, StoredKV, check_keywords
 from maskattn._base import checks
 from maskattn._config import Pallas
 from maskattn._firstuse.gpu_identity import GpuIdentity
@@ -77,10 +77,10 @@ def autotune(
       RuntimeError: Without an NVIDIA GPU, or if no choice gives the right results.
       ValueError: If the kernels cannot serve the call.
     """
-    require_known("autotune", keywords, Keywords)
-    checks.switch("return_residual", return_residual)
+    check_keywords("autotune", keywords, Keywords)
+    checks.static_bool("return_residual", return_residual)
     options = Options(bias, mask, **keywords)  # type: ignore[arg-type]
-    search = Search(query, key, value, options, checks.switch("backward", backward))
+    search = Search(query, key, value, options, checks.static_bool("backward", backward))
     from tqdm import auto as tqdm
 
     with tqdm.tqdm(desc="maskattn.autotune", unit="choice") as bar:
@@ -114,7 +114,7 @@ class Search:
         if isinstance(options.bias, jax.ShapeDtypeStruct):
             bias = _random(next(seeds), options.bias)
             self.options = dataclasses.replace(self.options, bias=bias)
-        self.call = calls.check(self.arrays[0], Stored(*self.arrays[1:]), self.options)
+        self.call = calls.check(self.arrays[0], StoredKV(*self.arrays[1:]), self.options)
         if dispatch.select(self.call, self.start).name != "pallas":
             raise ValueError("autotune needs at least one query and one key, got none")
         shape = *self.arrays[0].shape[:-1], self.arrays[2].shape[-1]
@@ -221,7 +221,7 @@ class Search:
         for name, error, bound in zip(("output", "dQ", "dK", "dV"), errors, allowed):
             if not error <= bound:
                 return math.inf, f"its {name} is off by {float(error):.2g} of a row"
-        return seconds_a_call(run), ""
+        return seconds_per_call(run), ""
 
     @functools.cached_property
     def _expected(self) -> tuple[Any, list[float]]:
@@ -248,7 +248,7 @@ class Search:
 
         def call(data: dict[int, jax.Array], q: Any, k: Any, v: Any, cotangent: Any) -> Any:
             options = jax.tree.unflatten(tree, [data.get(n, x) for n, x in enumerate(leaves)])
-            attend = lambda q, k, v: attention.attend(q, Stored(k, v), options)
+            attend = lambda q, k, v: attention.attend(q, StoredKV(k, v), options)
             if not backward:
                 return (attend(q, k, v),)
             output, pull_back = jax.vjp(attend, q, k, v)
@@ -258,7 +258,7 @@ class Search:
         return lambda: functools.partial(traced.lower().compile(), data, *arrays)
 
 
-def seconds_a_call(run: Callable[[], Any]) -> float:
+def seconds_per_call(run: Callable[[], Any]) -> float:
     """The best of a few rounds of calls back to back, in which dispatch overlaps the GPU's work."""
 
     def of_round(count: int) -> float:

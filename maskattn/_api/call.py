@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.lax import PrecisionLike
 
-from maskattn._api.options import Options, Stored
+from maskattn._api.options import Options, StoredKV
 from maskattn._backends import reference
 from maskattn._base import checks, faults
 from maskattn._base.records import maybe
@@ -71,7 +71,7 @@ class Call:
 
 
 def check(
-    query: object, stored: Stored, options: Options, make_frame: Callable[..., Frame] = Frame
+    query: object, stored: StoredKV, options: Options, make_frame: Callable[..., Frame] = Frame
 ) -> Call:
     quantised, table = stored.key_scale is not None, stored.page_table
     q, k, v = _check_arrays(query, stored.key, stored.value, quantised, paged=table is not None)
@@ -118,7 +118,7 @@ def _check_offset(frame: Frame) -> None:
 
 
 def _with_scales(
-    source: sources.Source, stored: Stored, frame: Frame, dtype: jnp.dtype
+    source: sources.Source, stored: StoredKV, frame: Frame, dtype: jnp.dtype
 ) -> sources.Quantised:
     scales = {}
     for name, x in ("key", stored.key_scale), ("value", stored.value_scale):
@@ -208,7 +208,7 @@ def check_bias(bias: object) -> jax.Array:
 
 def _joined_mask(options: Options) -> Mask | None:
     parts: list[Mask] = []
-    if checks.switch("is_causal", options.is_causal):
+    if checks.static_bool("is_causal", options.is_causal):
         parts.append(mask_kinds.Causal("is_causal"))
     if options.local_window_size is not None:
         left, right = window_sizes(options.local_window_size)
@@ -241,7 +241,7 @@ def _per_head(name: str, given: object, frame: Frame, dtype: jnp.dtype) -> jax.A
 
 def _slopes(given: object, frame: Frame, dtype: jnp.dtype) -> jax.Array:
     slopes = _per_head("alibi_slopes", given, frame, dtype)
-    if (values := checks.known(checks.array("alibi_slopes", given))) is None:
+    if (values := checks.concrete(checks.array("alibi_slopes", given))) is None:
         return _nan_out_of_range("alibi_slopes", slopes)
     for x in values[~np.isfinite(values.astype(dtype))]:
         raise ValueError(f"alibi_slopes must be finite, got {x}")
@@ -250,7 +250,7 @@ def _slopes(given: object, frame: Frame, dtype: jnp.dtype) -> jax.Array:
 
 def _factor(name: str, given: object, dtype: jnp.dtype) -> float:
     """A constant that multiplies or divides scores, which must not turn into 0 or infinity."""
-    x, limits = checks.number(name, given), jnp.finfo(dtype)
+    x, limits = checks.static_float(name, given), jnp.finfo(dtype)
     if x != 0 and not float(limits.tiny) <= abs(x) <= 1 / float(limits.tiny):
         raise ValueError(_RANGE.format(name, dtype, x))
     return x
@@ -259,8 +259,8 @@ def _factor(name: str, given: object, dtype: jnp.dtype) -> float:
 def _nan_out_of_range(name: str, x: jax.Array) -> jax.Array:
     """An infinite factor would give plausible numbers under a soft cap, or empty a row."""
     dtype, limit = x.dtype, 1 / float(jnp.finfo(x.dtype).tiny)
-    bad = faults.refuse(~jnp.isfinite(x), lambda _, x: f"{name} must be finite, got {x}", x)
-    bad |= faults.refuse(jnp.abs(x) > limit, lambda _, x: _RANGE.format(name, dtype, x), x)
+    bad = faults.raise_or_flag(~jnp.isfinite(x), lambda _, x: f"{name} must be finite, got {x}", x)
+    bad |= faults.raise_or_flag(jnp.abs(x) > limit, lambda _, x: _RANGE.format(name, dtype, x), x)
     return x * jnp.where(bad, jnp.nan, 1).astype(x.dtype)
 
 
@@ -287,10 +287,10 @@ def _scoring(
     if options.alibi_slopes is not None:
         steps.append(AlibiScore(_slopes(options.alibi_slopes, frame, dtype))._compile(frame, dtype))
     steps += [score._compile(frame, dtype) for score in as_scores(options.score)]
-    rate = checks.number("dropout_rate", options.dropout_rate)
+    rate = checks.static_float("dropout_rate", options.dropout_rate)
     if not 0 <= rate < 1:
         raise ValueError(f"dropout_rate must be at least 0 and below 1, got {rate}")
-    shared = checks.switch("broadcast_dropout", options.broadcast_dropout)
+    shared = checks.static_bool("broadcast_dropout", options.broadcast_dropout)
     dropout = Dropout(_dropout_seeds(frame, options.dropout_rng, shared), rate) if rate else None
     return Scoring(fixed_scale, tuple(steps), dropout)
 

@@ -14,10 +14,10 @@ from jax import lax
 from maskattn._api.call import Call
 from maskattn._api.options import Implementation
 from maskattn._backends.platforms import CudaOr, Refusal, WarnsOnCuda
-from maskattn._backends.xla import Xla
+from maskattn._backends.xla import XlaBackend
 from maskattn._base import checks, compat
 from maskattn._base.records import maybe
-from maskattn._config import OnPartOfCard, Pallas
+from maskattn._config import Pallas, PallasOnFewSms
 from maskattn._firstuse.gpu_identity import GpuIdentity
 from maskattn._problem.problem import Backend, WithTangent
 from maskattn._problem.programs import programs_in
@@ -61,7 +61,7 @@ class Choice[B: Backend](NamedTuple):
     name: str
     reason: str
     backend: B | None = None  # None stands for the reference.
-    tiled: Xla | Kernels | None = None  # What is inside `backend`, and knows the tiles.
+    tiled: XlaBackend | Kernels | None = None  # What is inside `backend`, and knows the tiles.
     is_fallback: bool = False
     is_interpreted: bool = False
     card: GpuIdentity | None = (
@@ -81,7 +81,7 @@ def choose(call: Call, implementation: object) -> Choice[WithTangent]:
             'implementation="xla" to accept that without this warning.'
         )
         _warned.add(choice.reason)
-    whole = lambda backend: symbolic.AnySize(backend, Xla(call.precision))
+    whole = lambda backend: symbolic.AnySize(backend, XlaBackend(call.precision))
     return choice._replace(backend=maybe(whole, choice.backend))  # type: ignore[return-value]
 
 
@@ -93,7 +93,7 @@ def select(call: Call, implementation: object) -> Choice[Backend]:
     implementation = _checked("implementation", implementation)
     if implementation == "reference" or call.is_empty:
         return Choice("reference", "the call has no pairs" if call.is_empty else reason)
-    xla = Xla(call.precision)
+    xla = XlaBackend(call.precision)
     if implementation == "xla":
         return Choice("xla", reason, xla, xla)
     played = interpreted_arch() if implementation is None else None
@@ -130,7 +130,7 @@ def select(call: Call, implementation: object) -> Choice[Backend]:
     return Choice("pallas", reason, CudaOr(kernels, Refusal(_NEEDS_GPU)), kernels)
 
 
-def _by_default(kernels: Kernels, xla: Xla) -> Choice[Backend]:
+def _by_default(kernels: Kernels, xla: XlaBackend) -> Choice[Backend]:
     """The kernels behind their first-use check, unless the GPU is only described."""
     from maskattn._firstuse.gate import CheckedBackend
 
@@ -191,7 +191,7 @@ def _kernels(config: Pallas, call: Call) -> Kernels:
         if config.family is None and Gpu.named(present).fallback is None:
             gpu = gpu.fallback or gpu  # Another card can run sm100's `mma` kernels.
         gpu.require_runs_on(present)
-    if isinstance(config, OnPartOfCard):
+    if isinstance(config, PallasOnFewSms):
         gpu = dataclasses.replace(gpu, multiprocessors=config.multiprocessors)
     tiles = config.forward_tiles, config.backward_tiles
     kernels = Kernels(gpu, is_reproducible(config), *tiles, config.persistent)

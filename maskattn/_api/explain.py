@@ -14,8 +14,8 @@ from jax.typing import ArrayLike
 
 from maskattn._api import call as calls
 from maskattn._api import dispatch, launches
-from maskattn._api.options import Keywords, Options, Stored, require_known
-from maskattn._backends.xla import Xla
+from maskattn._api.options import Keywords, Options, StoredKV, check_keywords
+from maskattn._backends.xla import XlaBackend
 from maskattn._base import checks, compat
 from maskattn._base.arrays import unravel
 from maskattn._problem import coverage, empty_rows, schedule
@@ -143,7 +143,7 @@ class Explanation:
 
     def _map(self, batch: int, head: int) -> np.ndarray:
         for name, index, size in zip(("batch", "head"), (batch, head), self.tiles.shape):
-            if checks.count(name, index) >= size:
+            if checks.static_int(name, index) >= size:
                 raise ValueError(f"{name} must be below {size}, got {index}")
         return self.tiles[batch, head]
 
@@ -163,11 +163,11 @@ def explain(
     Only the shapes and dtypes of the first four count, so they may be `jax.ShapeDtypeStruct`s. To
     see a GPU's tiles on a machine without one, pass `implementation=Pallas("sm90")`.
     """
-    require_known("explain", keywords, Keywords)
+    check_keywords("explain", keywords, Keywords)
     options = Options(None, mask, **keywords)
     if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(options)):
         raise TypeError("explain needs the values of mask and options; call it outside of jit")
-    checks.switch("return_residual", return_residual)
+    checks.static_bool("return_residual", return_residual)
     for name, x in dict(query=query, key=key, value=value, bias=bias).items():
         if checks.is_symbolic(*(shape := getattr(x, "shape", ()))):
             raise ValueError(f"explain counts tiles, so {name} needs fixed sizes, got {shape}")
@@ -179,7 +179,7 @@ def explain(
 
     def checked() -> calls.Call:
         q, k, v, added = map(_stand_in, given)
-        return calls.check(q, Stored(k, v), dataclasses.replace(options, bias=added))
+        return calls.check(q, StoredKV(k, v), dataclasses.replace(options, bias=added))
 
     @compat.standard_settings()
     def count_rows() -> int:
@@ -223,7 +223,7 @@ def _describe_kernels(
     """Fills in the `fields` on kernels, and returns the choice as their checks leave it."""
     from maskattn._firstuse import gate
 
-    assert choice.tiled is not None and not isinstance(choice.tiled, Xla)
+    assert choice.tiled is not None and not isinstance(choice.tiled, XlaBackend)
     fields["family"], fields["backward_family"], why = choice.tiled.families(problem)
     fields.update(check="skipped", backward_check="skipped")
     reasons = [choice.reason, why]
@@ -238,7 +238,7 @@ def _describe_kernels(
             if not signature.backward:
                 fields.update(backward_family=None, backward_check=None)
                 return choice._replace(
-                    name="xla", reason=str(reasons[-1]), tiled=Xla(call.precision)
+                    name="xla", reason=str(reasons[-1]), tiled=XlaBackend(call.precision)
                 )
     return choice._replace(reason="; ".join(filter(None, reasons)))
 

@@ -16,7 +16,9 @@ from maskattn._problem.scores import Scores
 from maskattn._problem.sequences import Sequences
 
 type Implementation = str | Pallas | None
-type Attended = jax.Array | tuple[jax.Array, jax.Array]  # With the log-sum-exp, if it is asked for.
+type AttentionOutput = (
+    jax.Array | tuple[jax.Array, jax.Array]
+)  # With the log-sum-exp, if it is asked for.
 
 
 @record
@@ -52,7 +54,7 @@ class Options:
 
 
 @record
-class Stored:
+class StoredKV:
     """Keys and values, and what a paged or quantised cache adds to them."""
 
     key: ArrayLike
@@ -90,7 +92,7 @@ class Keywords(ScoreKeywords, total=False):
     query_offset: ArrayLike | None
 
 
-def require_known(function: str, given: ScoreKeywords, known: type) -> None:
+def check_keywords(function: str, given: ScoreKeywords, known: type) -> None:
     """What Python does for a function that spells its keywords out."""
     for name in given.keys() - known.__annotations__.keys():
         raise TypeError(

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from maskattn._api import attention, dispatch
 from maskattn._api import call as calls
-from maskattn._api.options import Attended, Keywords, Options, Stored, require_known
+from maskattn._api.options import AttentionOutput, Keywords, Options, StoredKV, check_keywords
 from maskattn._api.zigzag import unzigzag
 from maskattn._backends import reference
 from maskattn._base import checks, compat
@@ -64,7 +64,7 @@ def ring_attention(
     order: Literal["contiguous", "zigzag"] = "contiguous",
     return_residual: bool = False,
     **keywords: Unpack[Keywords],
-) -> Attended:
+) -> AttentionOutput:
     """Attention over a sequence that a `shard_map` has split along `axis_name`.
 
     Keys and values go round the devices, in both passes, and no device ever holds all of them. The
@@ -91,8 +91,8 @@ def ring_attention(
     axes = _manual_axes(axis_name)
     if not isinstance(order, str) or order not in ("contiguous", "zigzag"):
         raise ValueError(f'order must be "contiguous" or "zigzag", got {order!r}')
-    require_known("ring_attention", keywords, Keywords)
-    checks.switch("return_residual", return_residual)
+    check_keywords("ring_attention", keywords, Keywords)
+    checks.static_bool("return_residual", return_residual)
     options = Options(bias, mask, return_residual=return_residual, **keywords)
     if isinstance(options.implementation, str) and options.implementation == "reference":
         raise ValueError(
@@ -101,7 +101,9 @@ def ring_attention(
         )
     run = functools.partial(_run_ring, axes, order == "zigzag")
     with compat.standard_settings():
-        results = attention.on_mesh(run, attention.RESULT_AXES, query, Stored(key, value), options)
+        results = attention.on_mesh(
+            run, attention.RESULT_AXES, query, StoredKV(key, value), options
+        )
         return attention.returned(results, options)
 
 
@@ -122,7 +124,7 @@ def _run_ring(
     zigzag: bool,
     layout: Layout | None,
     query: ArrayLike,
-    stored: Stored,
+    stored: StoredKV,
     options: Options,
 ) -> Results:
     devices = lax.axis_size(axes)

@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from maskattn._api import attention
 from maskattn._api import call as calls
-from maskattn._api.options import Keywords, Options, Stored, require_known
+from maskattn._api.options import Keywords, Options, StoredKV, check_keywords
 from maskattn._backends import reference
 from maskattn._base import checks, compat, faults
 from maskattn._problem.masks import Mask
@@ -42,14 +42,14 @@ def attention_weights(
     Returns:
       `[..., N, R, S]`, in the query's dtype.
     """
-    require_known("attention_weights", keywords, Keywords)
-    return weigh(query, Stored(key, key), Options(bias, mask, **keywords), rows)
+    check_keywords("attention_weights", keywords, Keywords)
+    return dense_weights(query, StoredKV(key, key), Options(bias, mask, **keywords), rows)
 
 
 @compat.standard_settings()
-def weigh(
+def dense_weights(
     query: ArrayLike,
-    stored: Stored,
+    stored: StoredKV,
     options: Options,
     rows: ArrayLike | None = None,
     einsum: reference.Einsum | None = None,
@@ -58,9 +58,9 @@ def weigh(
     query, picked, outside = checks.floats("query", query), None, None
     if rows is not None and query.ndim >= 3:
         picked, outside = _checked_rows(rows, query.shape[-3])
-        query = jnp.asarray(explicit.whole_along(query, -3))  # The rows may lie on any device.
+        query = jnp.asarray(explicit.unshard_axis(query, -3))  # The rows may lie on any device.
 
-    def run(_: Layout | None, query: jax.Array, stored: Stored, options: Options) -> jax.Array:
+    def run(_: Layout | None, query: jax.Array, stored: StoredKV, options: Options) -> jax.Array:
         return calls.check(query, stored, options).reference_weights(einsum).astype(query.dtype)
 
     options = dataclasses.replace(options, rows=picked)
@@ -73,7 +73,7 @@ def _checked_rows(given: ArrayLike, queries: int) -> tuple[jax.Array, jax.Array 
     rows = checks.int32s("rows", given)
     if rows.ndim != 1:
         raise ValueError(f"rows must have shape [R], a list of query slots, got {rows.shape}")
-    values = rows if (known := checks.known(rows)) is None else known
+    values = rows if (known := checks.concrete(rows)) is None else known
     message = lambda _, row: f"rows must be query slots, from 0 to {queries - 1}, got {row}"
-    outside = faults.refuse((values < 0) | (values >= queries), message, values)
+    outside = faults.raise_or_flag((values < 0) | (values >= queries), message, values)
     return jnp.clip(rows, 0, queries - 1), jnp.asarray(outside) if known is None else None

@@ -32,7 +32,7 @@ def unzigzag[T](x: T, num_shards: int, axis: int = 1) -> T:
 
 
 def _chunk_order(num_shards: int) -> np.ndarray:
-    shards = np.arange(checks.count("num_shards", num_shards, low=1))
+    shards = np.arange(checks.static_int("num_shards", num_shards, low=1))
     return np.stack(Runs.of(shards, num_shards, 2, zigzag=True).starts, axis=1).reshape(-1)  # type: ignore[arg-type]
 
 

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.lax import PrecisionLike
 
-from maskattn._base.records import OPERAND, axes_of
+from maskattn._base.records import SIDE_INPUT, axes_of
 from maskattn._problem.problem import Problem, Results
 from maskattn._problem.tile import ArrayTile
 
@@ -39,7 +39,7 @@ def weigh(
 
     def score(visible: jax.Array, einsum: Einsum | None) -> jax.Array:
         def cut(x: jax.Array, axes: str) -> jax.Array:
-            return jnp.where(visible, x, jax.lax.stop_gradient(x)) if axes == OPERAND else x
+            return jnp.where(visible, x, jax.lax.stop_gradient(x)) if axes == SIDE_INPUT else x
 
         query = jnp.where(visible.any(-1).mT[..., None], problem.query, 0).astype(dtype)
         if einsum is None:

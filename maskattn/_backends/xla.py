@@ -38,9 +38,9 @@ from maskattn._problem.tile import ArrayTile
 
 
 @dataclasses.dataclass(frozen=True)
-class Xla:
+class XlaBackend:
     precision: lax.PrecisionLike = None
-    steps: xla_steps.Steps = dataclasses.field(default_factory=xla_steps.for_default_device)
+    steps: xla_steps.StepSizes = dataclasses.field(default_factory=xla_steps.for_default_device)
 
     def grid(self, problem: Problem) -> Grid:
         return self.steps.grid(problem)

@@ -50,7 +50,7 @@ class Loop:
     owners: Shape  # The batch and the heads.
     box: Shape  # How many of each a step takes.
     plan: schedule.Plan
-    steps: xla_steps.Steps
+    steps: xla_steps.StepSizes
     precision: lax.PrecisionLike
     by_head: tuple[jax.Array, jax.Array] | None  # K and V as `[*batch, head, token, feature]`.
 
@@ -84,7 +84,7 @@ class Loop:
 
     @staticmethod
     def over(
-        problem: Problem, batch: Shape, steps: xla_steps.Steps, precision: lax.PrecisionLike
+        problem: Problem, batch: Shape, steps: xla_steps.StepSizes, precision: lax.PrecisionLike
     ) -> Loop:
         grid = steps.grid(problem)
         box, problem = steps.box(problem, batch, grid), problem.tiled(grid)

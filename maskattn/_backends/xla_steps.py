@@ -7,14 +7,14 @@ import os
 import jax.numpy as jnp
 from jax.extend import backend
 
-from maskattn._base.arrays import WORD, Shape, cdiv, divisors, round_up
+from maskattn._base.arrays import WORD_BITS, Shape, cdiv, divisors, round_up
 from maskattn._problem import coverage
 from maskattn._problem.coordinates import Grid
 from maskattn._problem.problem import Problem
 
 
 @dataclasses.dataclass(frozen=True)
-class Steps:
+class StepSizes:
     """A step takes one tile of each batch entry and head in a box."""
 
     # The least and the greatest limit on a tile's side. It grows while the whole batch fits a step.
@@ -60,7 +60,7 @@ class Steps:
     def _grid(self, problem: Problem, limit: int) -> Grid:
         key_tile = self._side(problem.keys, limit)
         if problem.source.page_size is not None and key_tile < problem.keys:
-            key_tile = round_up(key_tile, math.lcm(problem.source.page_size, WORD))
+            key_tile = round_up(key_tile, math.lcm(problem.source.page_size, WORD_BITS))
         return problem.grid(self._side(problem.queries, limit), key_tile)
 
     def _side(self, length: int, limit: int) -> int:
@@ -76,16 +76,16 @@ class Steps:
 
 # Every step costs launches and, on a GPU, a wait for the loop's condition. So steps are large,
 # and skip less. These sizes are reasoned, not timed.
-ACCELERATOR = Steps(
+ACCELERATOR = StepSizes(
     tiles=(1024, 4096), multiple=128, elements=2**25, joins_masks=True, pins_layout=True
 )
 
 # Products run at full speed from a side of 256, and larger tiles waste more along a mask's edge.
 # A step stays in the cores' caches: on two cores, one over a whole large batch takes twice as long.
 # Up to 8 MiB of scores, though, a single step wins, since its backward pass recomputes nothing.
-CPU = Steps(
+CPU = StepSizes(
     tiles=(256, 256),
-    multiple=WORD,
+    multiple=WORD_BITS,
     elements=min(2**19 * max(2, os.cpu_count() or 1), ACCELERATOR.elements),
     joins_masks=False,
     pins_layout=False,
@@ -93,5 +93,5 @@ CPU = Steps(
 )
 
 
-def for_default_device() -> Steps:
+def for_default_device() -> StepSizes:
     return CPU if backend.get_default_device().platform == "cpu" else ACCELERATOR

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-WORD = 32  # Keys in one word of a packed mask.
+WORD_BITS = 32  # Keys in one word of a packed mask.
 
 type Index = int | jax.Array
 type Shape = tuple[int, ...]
@@ -29,7 +29,7 @@ def divisors(n: int, limit: int) -> list[int]:
     return sorted((d for d in found if d <= max(limit, 1)), reverse=True)
 
 
-def divide(index: Index, size: int) -> tuple[Index, Index]:
+def udivmod(index: Index, size: int) -> tuple[Index, Index]:
     """`divmod` of an index that is not negative, without the instructions for one that is."""
     if size == 1:
         return index, 0
@@ -43,7 +43,7 @@ def unravel(index: Index, shape: Sequence[int]) -> tuple[Index, ...]:
     """`jnp.unravel_index` for a kernel, of an index that is in range."""
     if len(shape) < 2:
         return (index,) * len(shape)
-    rest, last = divide(index, shape[-1])
+    rest, last = udivmod(index, shape[-1])
     return *unravel(rest, shape[:-1]), last
 
 
@@ -80,8 +80,8 @@ def sum_to(x: jax.Array, shape: Sequence[int]) -> jax.Array:
 
 
 def pack_bits(flags: jax.Array) -> jax.Array:
-    """Packs a boolean array's last axis: entry `s` is bit `s % WORD` of word `s // WORD`."""
-    count = cdiv(flags.shape[-1], WORD)
-    bits = pad_to(flags, -1, count * WORD).reshape(*flags.shape[:-1], count, WORD)
+    """Packs the last axis: entry `s` is bit `s % WORD_BITS` of word `s // WORD_BITS`."""
+    count = cdiv(flags.shape[-1], WORD_BITS)
+    bits = pad_to(flags, -1, count * WORD_BITS).reshape(*flags.shape[:-1], count, WORD_BITS)
     places = lax.broadcasted_iota(jnp.uint32, bits.shape, bits.ndim - 1)
     return (bits.astype(jnp.uint32) << places).sum(-1, dtype=jnp.uint32)

@@ -65,7 +65,7 @@ def array(name: str, x: object) -> AnyArray:
     return host
 
 
-def known(x: AnyArray) -> np.ndarray | None:
+def concrete(x: AnyArray) -> np.ndarray | None:
     """The values of `x`, or None while they are traced or spread over other hosts."""
     if isinstance(x, jax.core.Tracer) or not getattr(x, "is_fully_addressable", True):
         return None
@@ -93,7 +93,7 @@ def integers(name: str, x: object) -> AnyArray:
 def int32s(name: str, x: object, low: int | None = None, high: int | None = None) -> AnyArray:
     """`x` as int32, saturating. Values that are known must lie in `[low, high]`."""
     x = integers(name, x)
-    values = known(x) if (low, high) != (None, None) else None
+    values = concrete(x) if (low, high) != (None, None) else None
     if values is not None and values.size:
         if low is not None and int(values.min()) < low:
             raise ValueError(f"{name} must be at least {low}, got {values.min()}")
@@ -114,7 +114,7 @@ def fits(x: AnyArray, dtype: DTypeLike) -> AnyArray:
 
 def require_fit(name: str, x: AnyArray, dtype: np.dtype) -> None:
     """Refuses known integers that do not fit the `dtype` in which they will be used."""
-    values = known(x) if x.dtype != dtype and dtype.kind in "iu" else None
+    values = concrete(x) if x.dtype != dtype and dtype.kind in "iu" else None
     if values is not None and not fits(values, dtype).all():
         raise ValueError(
             f"{name} must fit {dtype}, got values from {values.min()} to {values.max()}. Renumber "
@@ -127,7 +127,7 @@ def flags(name: str, x: object) -> AnyArray:
     x = array(name, x)
     if x.dtype != bool and not jnp.issubdtype(x.dtype, jnp.integer):
         raise TypeError(f"{name} must be boolean or hold integer 0s and 1s, got {x.dtype}")
-    if x.dtype == bool or (values := known(x)) is None:
+    if x.dtype == bool or (values := concrete(x)) is None:
         return x
     if (odd := values[(values != 0) & (values != 1)]).size:
         raise ValueError(f"{name} must {ONLY_FLAGS}, got {odd[0]}")
@@ -145,7 +145,7 @@ def booleans(name: str, x: object) -> AnyArray:
     return x
 
 
-def number(name: str, x: object) -> float:
+def static_float(name: str, x: object) -> float:
     """`x` as a finite Python float. It shapes the program, so it cannot be traced."""
     if isinstance(x, jax.core.Tracer):
         raise TypeError(f"{name} must be a Python number, got a traced value; make it static")
@@ -158,7 +158,7 @@ def number(name: str, x: object) -> float:
     return float(x)
 
 
-def count(name: str, x: object, low: int = 0) -> int:
+def static_int(name: str, x: object, low: int = 0) -> int:
     """`x` as a Python int of at least `low`."""
     if isinstance(x, bool) or not isinstance(x, numbers.Integral):
         raise TypeError(f"{name} must be a Python int, got {x!r}")
@@ -167,7 +167,7 @@ def count(name: str, x: object, low: int = 0) -> int:
     return int(x)
 
 
-def switch(name: str, x: object) -> bool:
+def static_bool(name: str, x: object) -> bool:
     """`x` as a Python bool. It shapes the program, so it cannot be traced."""
     if isinstance(x, jax.core.Tracer):
         raise TypeError(f"{name} must be a Python bool, got a traced value; make it static")

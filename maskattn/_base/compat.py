@@ -39,7 +39,7 @@ def device_arch() -> str | None:
     return "sm" + device.compute_capability.replace(".", "")
 
 
-def device_multiprocessors() -> int | None:
+def device_sm_count() -> int | None:
     """How many the default device has, if it is an NVIDIA GPU."""
     return None if device_arch() is None else get_default_device().core_count
 
@@ -48,7 +48,7 @@ def device_multiprocessors() -> int | None:
 partitioning = jax.make_user_context(False)
 
 
-def spans_devices() -> bool:
+def is_multi_device() -> bool:
     """Whether the code that is being traced belongs to a program for several devices."""
     return partitioning.value or jax.sharding.get_abstract_mesh().size > 1
 
@@ -73,7 +73,7 @@ def weakly_typed(x: jax.Array) -> jax.Array:
     )
 
 
-def einsum_by(
+def einsum_with(
     dot_general: Callable[..., jax.Array], precision: jax.lax.PrecisionLike
 ) -> Callable[..., jax.Array]:
     return functools.partial(jax.numpy.einsum, precision=precision, _dot_general=dot_general)
@@ -110,7 +110,7 @@ def parts_by_device(x: jax.ShapeDtypeStruct) -> np.ndarray:
 # Importing Pallas takes a while, which a program without a GPU is spared.
 
 
-def store_scattered(target: Any, x: jax.Array) -> None:
+def store_uncoalesced(target: Any, x: jax.Array) -> None:
     """Stores from a kernel's registers, whether or not that fills whole sectors."""
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -120,7 +120,7 @@ def store_scattered(target: Any, x: jax.Array) -> None:
         target[...] = x
 
 
-def add_scattered(target: Any, x: jax.Array) -> None:
+def atomic_add(target: Any, x: jax.Array) -> None:
     """Adds atomically from a kernel's registers, whether or not that fills whole cache lines."""
     from jax.experimental.pallas import mosaic_gpu as plgpu
 

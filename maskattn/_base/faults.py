@@ -20,13 +20,13 @@ from maskattn._base import checks, compat
 from maskattn._base.checks import AnyArray
 
 
-def refuse[T: AnyArray](bad: T, message: Callable[..., str], *values: Any) -> T:
+def raise_or_flag[T: AnyArray](bad: T, message: Callable[..., str], *values: Any) -> T:
     """Raises `ValueError(message(index, *entries))` for the first True of `bad`, if that is known.
 
     `entries` are those of `values` there, and `message` may only format its arguments. A traced
     `bad` is returned, for the caller to turn into NaN.
     """
-    if (known := checks.known(bad)) is not None:
+    if (known := checks.concrete(bad)) is not None:
         if known.any():
             index = [int(n) for n in np.unravel_index(known.argmax(), known.shape)]
             entries = (np.broadcast_to(x, known.shape)[*index] for x in values)

@@ -16,7 +16,7 @@ from typing import Any, dataclass_transform
 
 import jax
 
-OPERAND = "nts"
+SIDE_INPUT = "nts"
 TABLE = "nt-"
 
 
@@ -35,7 +35,7 @@ def record[T](cls: type[T]) -> type[T]:
     return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
 
 
-def axes_of(tree: Any, declared: str = OPERAND) -> Any:
+def axes_of(tree: Any, declared: str = SIDE_INPUT) -> Any:
     """`tree`, with the string of its axes in place of each array."""
     if isinstance(tree, tuple):
         return tuple(axes_of(x, declared) for x in tree)

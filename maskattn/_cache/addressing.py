@@ -18,7 +18,7 @@ def step_mask(given: object, causal_step: bool) -> Mask | None:
     mask = None if given is None else _masks.as_mask("mask", given)
     is_causal = lambda x: isinstance(x, Causal)
     names_causal = any(map(is_causal, jax.tree.leaves(mask, is_causal)))
-    if _checks.switch("causal_step", causal_step) and not names_causal:
+    if _checks.static_bool("causal_step", causal_step) and not names_causal:
         return both(masks.causal(), mask)
     return mask
 

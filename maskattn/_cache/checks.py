@@ -17,14 +17,16 @@ from maskattn._problem.coordinates import MAX_LENGTH
 
 def size(name: str, x: object) -> int:
     """A positive int, small enough that adding two cannot overflow an int32 index."""
-    return fixed(name, x if _checks.is_symbolic(x) else _checks.count(name, x, low=1))
+    return fixed(name, x if _checks.is_symbolic(x) else _checks.static_int(name, x, low=1))
 
 
 def batch_shape(shape: object, name: str = "batch_shape") -> tuple[int, ...]:
     """Ints, or `jax.export`'s symbolic sizes."""
     sizes = tuple(shape) if isinstance(shape, (tuple, list)) else (shape,)
     is_symbolic = _checks.is_symbolic
-    return tuple(n if is_symbolic(n) else _checks.count(f"Each size in {name}", n) for n in sizes)
+    return tuple(
+        n if is_symbolic(n) else _checks.static_int(f"Each size in {name}", n) for n in sizes
+    )
 
 
 def fixed(name: str, n: Any, limit: int = MAX_LENGTH) -> int:
@@ -130,9 +132,9 @@ def valid(given: object, shape: tuple[int, ...]) -> Valid | None:
     if jnp.iscomplexobj(given):
         raise TypeError(f"valid must be boolean, or hold only 0 and 1, but got {given.dtype}.")
     real = jnp.broadcast_to(given != 0, shape)
-    values = given if (known := _checks.known(given)) is None else known
+    values = given if (known := _checks.concrete(given)) is None else known
     message = lambda _, x: f"valid must be boolean, or hold only 0 and 1, but holds {x}."
-    odd = faults.refuse((values != 0) & (values != 1), message, values)
+    odd = faults.raise_or_flag((values != 0) & (values != 1), message, values)
     return Valid(given, real, jnp.broadcast_to(odd.any(-1), shape[:-1]) if known is None else None)
 
 
@@ -165,4 +167,4 @@ def fits(
             f" and a step of {step_length} does not fit or an earlier one did not. Create the cache"
             " with a larger capacity, or truncate that sequence."
         )
-    return faults.refuse(overflowed, message, held)
+    return faults.raise_or_flag(overflowed, message, held)

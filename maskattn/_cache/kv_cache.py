@@ -15,7 +15,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from maskattn import masks
 from maskattn._api.call import QUANTISED, is_per_token
-from maskattn._api.options import Attended, Options, ScoreKeywords, require_known
+from maskattn._api.options import AttentionOutput, Options, ScoreKeywords, check_keywords
 from maskattn._base import checks as _checks
 from maskattn._base import faults
 from maskattn._cache import checks, quantised, storage, view
@@ -215,7 +215,7 @@ class KVCache:
         causal_step: bool = True,
         return_residual: bool = False,
         **keywords: Unpack[ScoreKeywords],
-    ) -> Attended:
+    ) -> AttentionOutput:
         """Attention over the cache, for the queries of the step last appended.
 
         Slots that hold no real token are always hidden.
@@ -239,12 +239,12 @@ class KVCache:
         Returns:
             As `dot_product_attention`, but NaN for a sequence that has overflowed.
         """
-        require_known("KVCache.attend", keywords, ScoreKeywords)
+        check_keywords("KVCache.attend", keywords, ScoreKeywords)
         options = Options(bias, mask, return_residual=return_residual, **keywords)
         query = checks.step("query", query, self.key)
         batch = jnp.broadcast_shapes(query.shape[:-3], self.lengths.shape)
         flags = checks.valid(valid, (*batch, query.shape[-3]))
-        causal_step = _checks.switch("causal_step", causal_step)
+        causal_step = _checks.static_bool("causal_step", causal_step)
         return view.attend_to_cache(self, query, options, flags, causal_step)
 
     def truncate(self, lengths: ArrayLike) -> KVCache:
@@ -266,14 +266,16 @@ class KVCache:
             raise ValueError(f"lengths must be a scalar or have shape {batch}, but got {shape}.")
         truncated, lost = _truncate(self, jnp.expand_dims(limit, range(len(batch) - limit.ndim)))
         if isinstance(limit, jax.core.Tracer):  # One that is known has been checked.
-            faults.refuse(limit < 0, lambda _, x: f"lengths must be at least 0, got {x}", limit)
+            faults.raise_or_flag(
+                limit < 0, lambda _, x: f"lengths must be at least 0, got {x}", limit
+            )
         if self.window is not None:
             message = lambda index: (
                 f"lengths takes sequence {index} back to tokens that this rolling cache has"
                 f" forgotten. With capacity {self.capacity} and window {self.window} it can go back"
                 f" {view.longest_step(self)} from its longest, or to 0. Give it a larger capacity."
             )
-            faults.refuse(lost, message)
+            faults.raise_or_flag(lost, message)
         return truncated
 
 
@@ -282,9 +284,9 @@ def _migrated(cache: KVCache) -> KVCache:
 
     A gap would push out a token that the window, which counts real tokens, still needs.
     """
-    if cache.window is None or (valid := _checks.known(cache.valid)) is None:
+    if cache.window is None or (valid := _checks.concrete(cache.valid)) is None:
         return cache
-    if (lengths := _checks.known(cache.lengths)) is None:
+    if (lengths := _checks.concrete(cache.lengths)) is None:
         return cache
     oldest_first = (
         lengths[..., None].astype(np.int64) + np.arange(cache.capacity)

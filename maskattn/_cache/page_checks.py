@@ -33,7 +33,7 @@ def pools(key_pages: Any, value_pages: Any) -> tuple[jax.Array, jax.Array | None
 
 
 def latent_size(given: object, keys: jax.Array, values: jax.Array | None) -> int | None:
-    size = maybe(lambda x: _checks.count("value_head_dim", x, low=1), given)
+    size = maybe(lambda x: _checks.static_int("value_head_dim", x, low=1), given)
     if values is not None:
         if size not in (None, values.shape[-1]):
             raise ValueError(
@@ -139,7 +139,7 @@ def _out_of_range(
     (count, page_size), width = pool.shape[:2], table.shape[-1]
     capacity = width * page_size
     beyond = jnp.asarray((stop < 0) | (stop > capacity))
-    beyond = faults.refuse(
+    beyond = faults.raise_or_flag(
         beyond,
         lambda _, x: (
             f"{name} must be from 0 to {capacity}, which is {width} pages of {page_size}, got {x}"
@@ -162,7 +162,7 @@ def _out_of_range(
         f"page_table[{''.join(f'{n}, ' for n in at[:-1])}{entry}] is in use, so it must be a page "
         f"from 0 to {count - 1}, got {page}"
     )
-    return beyond, faults.refuse(wrong, message, entry, table)
+    return beyond, faults.raise_or_flag(wrong, message, entry, table)
 
 
 def too_short(counts: AnyArray, added: Index, says: str) -> jax.Array:
@@ -172,7 +172,7 @@ def too_short(counts: AnyArray, added: Index, says: str) -> jax.Array:
         f"and {says} {added}. Pass the lengths that append_to_pages returned, or "
         "causal_step=False for other queries"
     )
-    return faults.refuse(jnp.asarray(added > counts), message, counts, added)
+    return faults.raise_or_flag(jnp.asarray(added > counts), message, counts, added)
 
 
 def or_refused(

@@ -18,7 +18,7 @@ from jax import lax
 
 from maskattn._base import checks as _checks
 from maskattn._base import faults
-from maskattn._base.arrays import divide
+from maskattn._base.arrays import udivmod
 from maskattn._base.checks import AnyArray
 from maskattn._cache import storage
 from maskattn._cache.ragged import Ragged
@@ -50,7 +50,7 @@ def read_twice(
         " slot. Give it another page, or pass local_window_size if the earlier token is behind its"
         " window."
     )
-    return faults.refuse(failed, message)
+    return faults.raise_or_flag(failed, message)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -103,7 +103,7 @@ def written_twice(
     """
     if step is not None and step.is_empty:
         return failed
-    whole = lambda x: functools.reduce(explicit.whole_along, range(x.ndim), x)
+    whole = lambda x: functools.reduce(explicit.unshard_axis, range(x.ndim), x)
     owners = None if step is None else (step.starts, step.owners()[0])
     arrays = map(whole, (table, before, added, failed))
     found = _written_twice(*pool.shape[:2], rows, *arrays, owners)
@@ -112,7 +112,7 @@ def written_twice(
         " Give each sequence its own copy of a shared page before it writes there, let only one"
         " write a shared prefix, and give a ring of pages room for a whole step."
     )
-    return storage.shard_like(faults.refuse(found, message), failed)
+    return storage.shard_like(faults.raise_or_flag(found, message), failed)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
@@ -135,7 +135,7 @@ def _written_twice(
         start, count = before[sequence], added[sequence]
         rank = storage.arange(rows, 1) - starts[sequence]
         page_of = lambda entry: table.at[sequence, entry].get(mode="clip")
-    entry, row = divide(start + rank, page_size)
+    entry, row = udivmod(start + rank, page_size)
     page, below = page_of(entry), lambda x, limit: x.astype(jnp.uint32) < limit
     # A token that has no page fails its sequence elsewhere, and collides with nothing.
     has_page = (start >= 0) & below(entry, table.shape[-1]) & below(page, pages)

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from maskattn import masks
 from maskattn._api import attention, dispatch
-from maskattn._api.options import Attended, Implementation, Options, Stored
+from maskattn._api.options import AttentionOutput, Implementation, Options, StoredKV
 from maskattn._base import checks as _checks
 from maskattn._base.arrays import Index, cdiv
 from maskattn._cache import addressing, checks, page_checks, quantised, ragged, storage
@@ -88,7 +88,7 @@ def paged_attention(
     value_scale: ArrayLike | None = None,
     implementation: Implementation = None,
     return_residual: bool = False,
-) -> Attended:
+) -> AttentionOutput:
     """Attention of each sequence's last step over its pages. It has forward mode, but no gradient.
 
     A length, or a table entry in use, that is out of range raises `ValueError` where it is known.
@@ -154,16 +154,16 @@ def paged_attention(
         sequences = dataclasses.replace(sequences, **padded)
     options = dataclasses.replace(options, query_offset=counts - end, sequences=sequences)
     pools = keys, keys if values is None else values
-    stored = Stored(*pools, jnp.asarray(table), *scales, latent_size=latent_size)
+    stored = StoredKV(*pools, jnp.asarray(table), *scales, latent_size=latent_size)
     if step is not None:
         return _attend_ragged(query, stored, options, step, failed)
     return attention.attend(query, dataclasses.replace(stored, failed=failed), options)
 
 
 def _attend_ragged(
-    query: jax.Array, stored: Stored, options: Options, step: ragged.Ragged, failed: jax.Array
-) -> Attended:
-    query = jnp.asarray(explicit.whole_along(query, 0))
+    query: jax.Array, stored: StoredKV, options: Options, step: ragged.Ragged, failed: jax.Array
+) -> AttentionOutput:
+    query = jnp.asarray(explicit.unshard_axis(query, 0))
     if step.is_empty:  # There is nothing to cut into tiles, so one sequence sees no keys.
         stored = dataclasses.replace(stored, page_table=jnp.zeros((1, 1), jnp.int32))
         nothing = Options(mask=masks.lengths(key=0), return_residual=options.return_residual)
@@ -262,7 +262,7 @@ def append_to_pages(
 
     def write(pool: jax.Array, x: jax.Array, scale: jax.Array | None) -> jax.Array:
         x = quantised.quantise(x, scale, pool.dtype)
-        return pool.at[at].set(x, mode="drop", out_sharding=explicit.same_sharding(pool))
+        return pool.at[at].set(x, mode="drop", out_sharding=explicit.out_sharding_like(pool))
 
     values = jax.tree.map(lambda pool, x: write(pool, x, scales[1]), values, value)
     return write(keys, key, scales[0]), values, after

@@ -16,7 +16,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from maskattn._api.call import FLOAT8, INT8, QUANTISED, is_per_token
-from maskattn._api.options import Attended, Options, Stored
+from maskattn._api.options import AttentionOutput, Options, StoredKV
 from maskattn._base import checks as _checks
 from maskattn._base import faults
 from maskattn._cache import storage
@@ -54,7 +54,7 @@ def checked_scale(
             f"{name} must be a scalar or have shape ({num_heads},), one a key/value head{each}, but"
             f" got shape {array.shape}."
         )
-    if (values := _checks.known(array)) is not None:
+    if (values := _checks.concrete(array)) is not None:
         _out_of_range(name, values.astype(np.float64))
     # A copy, since donating the cache would otherwise delete the caller's array.
     return jnp.array(jnp.broadcast_to(array, shape), jnp.float32, copy=True)
@@ -80,7 +80,7 @@ def unusable(
 def _out_of_range[T: _checks.AnyArray](name: str, scale: T) -> T:
     limits: Any = np.finfo(np.float32)
     message = lambda _, x: f"{name} must be positive and finite in float32, but got {x}."
-    return faults.refuse(~((scale >= limits.tiny) & (scale <= limits.max)), message, scale)
+    return faults.raise_or_flag(~((scale >= limits.tiny) & (scale <= limits.max)), message, scale)
 
 
 def _per_entry(scale: jax.Array, rank: int) -> jax.Array:
@@ -103,7 +103,7 @@ def unstorable(name: str, x: jax.Array, dtype: np.dtype, real: jax.Array) -> jax
         f"{name} must be finite to be stored in int8, but token {index} holds NaN or an infinity."
         " If that token is padding, mark it with valid=."
     )
-    return faults.refuse(faulty, message)
+    return faults.raise_or_flag(faulty, message)
 
 
 # As one step, so that `jax.debug_infs` does not see an outlier before it saturates.
@@ -164,11 +164,11 @@ def _each_head(x: jax.Array, scale: jax.Array) -> jax.Array:
 
 
 def attend(
-    run: Callable[[jax.Array, Stored, Options], Attended],
+    run: Callable[[jax.Array, StoredKV, Options], AttentionOutput],
     query: jax.Array,
-    stored: Stored,
+    stored: StoredKV,
     options: Options,
-) -> Attended:
+) -> AttentionOutput:
     """`run`, in float32 if the query is float16 and the values have a scale for each token.
 
     That scale multiplies P before PV, and float16 has too few exponent bits for the product.

@@ -40,7 +40,7 @@ class Ragged(NamedTuple):
 
     def any(self, flags: jax.Array) -> jax.Array:
         """`[sequences]`: whether `flags [tokens]` marks one of a sequence's rows."""
-        flags, row = jnp.asarray(explicit.whole_along(flags, 0)), jnp.arange(self.tokens)[None]
+        flags, row = jnp.asarray(explicit.unshard_axis(flags, 0)), jnp.arange(self.tokens)[None]
         owned = (self.starts[:-1, None] <= row) & (row < self.starts[1:, None])
         return (owned & flags[None]).any(-1)
 
@@ -69,10 +69,10 @@ def check(given: ArrayLike | None, name: str, step: jax.Array, valid: object) ->
 
     def is_wrong(starts: Any, xp: Any) -> Any:
         before = xp.pad(starts, (1, 0))[:-1]
-        return faults.refuse((starts < before) | (starts > tokens), message, starts, before)
+        return faults.raise_or_flag((starts < before) | (starts > tokens), message, starts, before)
 
-    if (known := _checks.known(starts)) is not None:
+    if (known := _checks.concrete(starts)) is not None:
         is_wrong(known, np)
-    starts = jnp.asarray(explicit.whole_along(starts, 0))
+    starts = jnp.asarray(explicit.unshard_axis(starts, 0))
     failed = is_wrong(starts, jnp).any()
     return Ragged(jnp.where(failed, 0, starts), failed, tokens)

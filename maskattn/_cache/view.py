@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from maskattn import masks
 from maskattn._api import attention
-from maskattn._api.options import Attended, Options, Stored
+from maskattn._api.options import AttentionOutput, Options, StoredKV
 from maskattn._base import faults
 from maskattn._cache import addressing, checks, quantised, storage
 from maskattn._cache.last_step import LastStep
@@ -21,7 +21,7 @@ from maskattn._problem.sequences import Sequences, Step
 if TYPE_CHECKING:
     from maskattn._cache.kv_cache import KVCache
 
-type _Run = Callable[[jax.Array, Stored, Options], Attended]
+type _Run = Callable[[jax.Array, StoredKV, Options], AttentionOutput]
 
 
 def attend_to_cache(
@@ -34,7 +34,7 @@ def attend_to_cache(
     run: _Run = attention.attend,
     in_order: bool = False,
     just_appended: bool = False,
-) -> Attended:
+) -> AttentionOutput:
     """`KVCache.attend`, whose arguments these are, once `query` and `valid` are checked.
 
     `run` stands in for `attention.attend`, and `in_order` gives it the keys oldest first.
@@ -71,7 +71,7 @@ def attend_to_projected(
     *,
     run: _Run,
     in_order: bool,
-) -> Attended:
+) -> AttentionOutput:
     """Attention over a cache that one step has filled, as over that step's keys without a cache."""
     if options.query_offset is None and query.shape[-3] == cache.capacity:
         options = dataclasses.replace(options, query_offset=0)  # The storage is longer.
@@ -84,14 +84,14 @@ def attend_to_projected(
 def _attend(
     cache: KVCache,
     query: jax.Array,
-    stored: Stored,
+    stored: StoredKV,
     used: jax.Array,
     options: Options,
     sequences: Sequences,
     failures: list[jax.Array | None],
     run: _Run,
     in_order: bool,
-) -> Attended:
+) -> AttentionOutput:
     """Attends to the real keys among the first `used`. What `failures [...]` mark gives NaN.
 
     It takes the storage whole, never a slice: the mask keeps an implementation to the live tiles.
@@ -112,12 +112,12 @@ def _attend(
     return quantised.attend(run, query, dataclasses.replace(stored, failed=failed), options)
 
 
-def _stored(cache: KVCache, slots: jax.Array | None = None) -> Stored:
+def _stored(cache: KVCache, slots: jax.Array | None = None) -> StoredKV:
     """The cache's keys and values with their scales: all, or a copy of `slots [..., S]`."""
     key, value = (cache.key, cache.key_scale), (cache.value, cache.value_scale)
     if slots is not None:
         key, value = quantised.read(*key, slots), quantised.read(*value, slots)
-    return Stored(key[0], value[0], key_scale=key[1], value_scale=value[1])
+    return StoredKV(key[0], value[0], key_scale=key[1], value_scale=value[1])
 
 
 def _has_rolled(cache: KVCache) -> jax.Array:
@@ -126,7 +126,7 @@ def _has_rolled(cache: KVCache) -> jax.Array:
         f"Sequence {index} comes from a rolling cache, but this cache has no window. Restore it"
         " into a cache that is made with the same window."
     )
-    return faults.refuse(cache.evicted > 0, message)
+    return faults.raise_or_flag(cache.evicted > 0, message)
 
 
 def _differs_from_appended(
@@ -144,7 +144,7 @@ def _differs_from_appended(
         " Pass the same valid to append and attend, or causal_step=False and the valid of other"
         " queries."
     )
-    return faults.refuse(differs & ~cache.overflowed, message)
+    return faults.raise_or_flag(differs & ~cache.overflowed, message)
 
 
 @jax.jit
@@ -211,12 +211,12 @@ def _needs_evicted(
         f"query sees tokens of sequence {index} that this rolling cache has forgotten. After"
         " truncate, append a step before attending, or give the cache a larger capacity."
     )
-    return faults.refuse((queries > 0) & (held < needed) & ~cache.overflowed, message)
+    return faults.raise_or_flag((queries > 0) & (held < needed) & ~cache.overflowed, message)
 
 
 def _as_it_lies(
     cache: KVCache, step: Step, real: jax.Array | None
-) -> tuple[Stored, Sequences, jax.Array]:
+) -> tuple[StoredKV, Sequences, jax.Array]:
     """One query does not mind the order of its keys, so the ring is read in place."""
     slots = storage.rounded_up(storage.held_index(cache.lengths, cache.capacity))
     step = dataclasses.replace(step, key_slots=slots, is_wrapped=True)
@@ -226,7 +226,7 @@ def _as_it_lies(
 
 def _unrolled(
     cache: KVCache, step: Step, real: jax.Array | None
-) -> tuple[Stored, Sequences, jax.Array]:
+) -> tuple[StoredKV, Sequences, jax.Array]:
     """A copy of the last `capacity` tokens, oldest first."""
     back = storage.arange(cache.key.shape[-3], cache.valid.ndim) - cache.capacity
     slots = cache.lengths[..., None] + jnp.minimum(back, 0)
@@ -236,7 +236,7 @@ def _unrolled(
     return stored, sequences, jnp.full_like(cache.lengths, cache.capacity)
 
 
-def _read_tokens(cache: KVCache, index: jax.Array) -> tuple[Stored, jax.Array]:
+def _read_tokens(cache: KVCache, index: jax.Array) -> tuple[StoredKV, jax.Array]:
     """The keys, values and validity at the given indices of each sequence."""
     held = (index >= cache.evicted[..., None]) & (index < cache.lengths[..., None])
     slots = index % cache.capacity

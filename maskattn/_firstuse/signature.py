@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from maskattn._base.records import OPERAND, axes_of
+from maskattn._base.records import SIDE_INPUT, axes_of
 from maskattn._problem.problem import Problem
 from maskattn._problem.sources import Paged
 from maskattn._problem.terms import Bias
@@ -48,7 +48,7 @@ class PassSignature(NamedTuple):
             ScoreArray(isinstance(term, Bias), x.dtype.name, x.shape[-2] > 1, x.shape[-1] > 1)
             for term in problem.scoring.terms
             for x, axes in zip(*map(jax.tree.leaves, (term, axes_of(term))), strict=True)
-            if axes == OPERAND and jnp.issubdtype(x.dtype, jnp.floating)
+            if axes == SIDE_INPUT and jnp.issubdtype(x.dtype, jnp.floating)
             if isinstance(term, Bias) or max(x.shape[-2:]) > 1
         )
         return PassSignature(

@@ -14,7 +14,7 @@ from flax import linen
 from jax.typing import ArrayLike, DTypeLike
 
 from maskattn import masks
-from maskattn._api.options import Implementation, Options, Stored
+from maskattn._api.options import Implementation, Options, StoredKV
 from maskattn._base import checks as _checks
 from maskattn._base import compat
 from maskattn._layers import checks, core, heads
@@ -74,21 +74,21 @@ def flax_attention_fn(
     if einsum_dot_general is not None:
         if qk_attn_weights_einsum is not None or attn_weights_value_einsum is not None:
             raise ValueError("Got einsum_dot_general as well as an einsum. Pass one or the other.")
-        einsum = compat.einsum_by(einsum_dot_general, precision)
+        einsum = compat.einsum_with(einsum_dot_general, precision)
         qk_attn_weights_einsum = attn_weights_value_einsum = einsum
         precision = None
     options = dataclasses.replace(Options.among(locals()), mask=checks.mask(mask))
     if deterministic:
         options = dataclasses.replace(options, dropout_rate=0.0, dropout_rng=None)
     hooks = heads.WeightHooks(sower(module), qk_attn_weights_einsum, attn_weights_value_einsum)
-    return checks.nan_where_additive(hooks.run(q, Stored(k, v), options), mask)
+    return checks.nan_where_additive(hooks.run(q, StoredKV(k, v), options), mask)
 
 
 def hooks_for(module: object, sow_weights: Any, *einsums: Any) -> heads.WeightHooks:
     """For a layer's `sow_weights`, which is a flag or the query rows to sow."""
     if np.ndim(_checks.array("sow_weights", False if sow_weights is None else sow_weights)):
         return heads.WeightHooks(sower(module), *einsums, rows=sow_weights)  # type: ignore[misc]
-    is_on = sow_weights is not None and _checks.switch("sow_weights", sow_weights)
+    is_on = sow_weights is not None and _checks.static_bool("sow_weights", sow_weights)
     return heads.WeightHooks(sower(module if is_on else None), *einsums)
 
 

@@ -52,7 +52,7 @@ def use_bias(given: object) -> bool | tuple[str, ...]:
             f" {given!r}."
         )
     if not isinstance(given, tuple | list | set | frozenset):
-        return given is not None and _checks.switch("use_bias", given)
+        return given is not None and _checks.static_bool("use_bias", given)
     for name in (name for name in given if name not in PROJECTIONS):
         raise ValueError(f"use_bias may name only {PROJECTIONS}, but got {name!r}.")
     return tuple(name for name in PROJECTIONS if name in given)
@@ -74,7 +74,7 @@ def hooks(normalize_qk: bool, query_norm: object, key_norm: object, **others: ob
 
 
 def dropout_rate(rate: object) -> None:
-    if not 0 <= _checks.number("dropout_rate", rate) < 1:
+    if not 0 <= _checks.static_float("dropout_rate", rate) < 1:
         raise ValueError(f"dropout_rate must be in [0, 1), but got {rate}.")
 
 
@@ -86,7 +86,7 @@ def constant(name: str, value: object, shape: tuple[int, ...]) -> Any:
     if value.shape != shape or value.dtype == bool or jnp.iscomplexobj(value):
         wanted = f"{shape[0]} real numbers, one a head" if shape else "a real number"
         raise ValueError(f"{name} must be {wanted}, but got {value.dtype}{list(value.shape)}.")
-    if (values := _checks.known(value)) is None:
+    if (values := _checks.concrete(value)) is None:
         return value
     return tuple(map(float, values)) if shape else float(values)
 
@@ -97,7 +97,7 @@ def cache_options(given: object) -> FrozenDict[str, object]:
         raise TypeError(f"cache_options must be a dict, but got {given!r}.")
 
     def frozen(x: object) -> object:
-        if isinstance(x, np.ndarray | jax.Array) and (values := _checks.known(x)) is not None:
+        if isinstance(x, np.ndarray | jax.Array) and (values := _checks.concrete(x)) is not None:
             x = values.tolist()
         return tuple(map(frozen, x)) if isinstance(x, list) else x
 
@@ -189,7 +189,7 @@ def _is_additive(lowest: Any) -> Any:
         f"mask must be boolean, or 1 to attend and 0 to hide, but holds {x}. Pass an additive mask"
         " as bias=, or as mask=(mask == 0)."
     )
-    return faults.refuse(~(lowest >= 0), message, lowest)
+    return faults.raise_or_flag(~(lowest >= 0), message, lowest)
 
 
 def nan_where_additive(output: Any, given: object) -> jax.Array:
@@ -224,7 +224,7 @@ def same_cache(options: Mapping[str, Any], cache: KVCache) -> None:
             continue
         if (scale := getattr(cache, name)) is None or is_per_token(scale, cache.key):
             differs[name] = None
-        elif (values := _checks.known(scale)) is not None and not np.allclose(
+        elif (values := _checks.concrete(scale)) is not None and not np.allclose(
             values, wanted, atol=0
         ):
             differs[name] = values

@@ -42,7 +42,7 @@ def frozen(given: object) -> Any:
     """A constructor's `mask` as a `ConstantMask`, or as a `Mask` if it has a traced array."""
     if (mask := thawed(given)) is None:
         return None
-    is_traced = any(_is_array(x) and checks.known(x) is None for x in jax.tree.leaves(mask))
+    is_traced = any(_is_array(x) and checks.concrete(x) is None for x in jax.tree.leaves(mask))
     return mask if is_traced else ConstantMask(mask)
 
 

@@ -11,7 +11,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from maskattn import masks
-from maskattn._api.options import Implementation, Options, Stored
+from maskattn._api.options import Implementation, Options, StoredKV
 from maskattn._base import checks as _checks
 from maskattn._cache import addressing, storage, view
 from maskattn._cache import checks as cache_checks
@@ -82,7 +82,7 @@ def check_call(
     inputs = checks.inputs(x_q, x_k, x_v) if memory is None else checks.inputs(x_q, None, None)[:1]
     options, shape, keys = Options.among(arguments), inputs[0].shape[:-1], inputs[-1].shape[-2]
     valid, positions = arguments["valid"], arguments["input_positions"]
-    causal_step = _checks.switch("causal_step", arguments["causal_step"])
+    causal_step = _checks.static_bool("causal_step", arguments["causal_step"])
     paired = dict(
         valid=valid, input_positions=positions, decode=(has_cache and causal_step) or None
     )
@@ -105,7 +105,7 @@ def check_call(
             "query_offset must be None while decoding, where the cache sets it, but got"
             f" {options.query_offset!r}."
         )
-    _checks.switch("is_causal", options.is_causal)
+    _checks.static_bool("is_causal", options.is_causal)
     valid = cache_checks.valid(valid, shape)
     at_q, at_k = (
         None if positions is None else checks.positions(positions, x.shape[:-1])
@@ -251,7 +251,9 @@ def run(
             mask, failed = addressing.both(masks.padding(valid.real), mask), valid.failed
             sequences = Sequences(valid.real, valid.real, in_line=options.query_offset is None)
             masked = dataclasses.replace(options, mask=mask, sequences=sequences)
-        output = cache_checks.nan_where_failed(hooks.run(query, Stored(key, value), masked), failed)
+        output = cache_checks.nan_where_failed(
+            hooks.run(query, StoredKV(key, value), masked), failed
+        )
         return checks.nan_where_additive(output, call.options.mask), None
 
     given, length = None if valid is None else valid.given, query.shape[-3]
@@ -327,7 +329,7 @@ def _real_before(x: jax.Array, valid: cache_checks.Valid | None) -> jax.Array:
     """`[..., T]`: how many real tokens come before each of `x [..., T, heads, D]`."""
     if valid is None:
         return jnp.broadcast_to(jnp.arange(x.shape[-3], dtype=jnp.int32), x.shape[:-2])
-    real = explicit.whole_along(valid.real, -1).astype(jnp.int32)
+    real = explicit.unshard_axis(valid.real, -1).astype(jnp.int32)
     return jnp.cumsum(real, -1, dtype=jnp.int32) - real
 
 

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from maskattn._api import attention
-from maskattn._api.options import Attended, Options, Stored
-from maskattn._api.weights import weigh
+from maskattn._api.options import AttentionOutput, Options, StoredKV
+from maskattn._api.weights import dense_weights
 from maskattn._base import checks as _checks
 from maskattn._cache import quantised
 
@@ -37,12 +37,12 @@ class WeightHooks:
     def any(self) -> bool:
         return self.sow is not None or self.qk_einsum is not None
 
-    def run(self, query: jax.Array, stored: Stored, options: Options) -> Attended:
+    def run(self, query: jax.Array, stored: StoredKV, options: Options) -> AttentionOutput:
         """`attention.attend`, or its dense equivalent if there is a hook."""
         if not self.any:
             return attention.attend(query, stored, options)
         key = quantised.dequantise(jnp.asarray(stored.key), stored.key_scale, query.dtype)
-        weights = functools.partial(weigh, query, Stored(key, key), einsum=self.qk_einsum)
+        weights = functools.partial(dense_weights, query, StoredKV(key, key), einsum=self.qk_einsum)
         undropped = dataclasses.replace(options, dropout_rate=0.0)
         if self.sow is not None and self.rows is not None:
             self.sow(weights(undropped, self.rows))
@@ -67,7 +67,7 @@ class WeightHooks:
         if self.sow is not None and self.rows is None:
             self.sow(weights(undropped) if dropped is None or options.dropout_rate else dropped)
         if self.value_einsum is None:
-            return attention.attend(query, Stored(key, value), options)
+            return attention.attend(query, StoredKV(key, value), options)
         return self.value_einsum("...hqk,...khd->...qhd", dropped, _seen(query, value, options))
 
 
@@ -77,5 +77,5 @@ def _seen(query: jax.Array, value: jax.Array, options: Options) -> jax.Array:
     masking = Options(mask=options.mask, is_causal=options.is_causal, sequences=options.sequences)
     masking = dataclasses.replace(masking, query_offset=options.query_offset)
     blank_query, blank_key = jnp.zeros_like(query[..., :1]), jnp.zeros_like(value[..., :1])
-    visible = weigh(blank_query, Stored(blank_key, blank_key), masking) > 0
+    visible = dense_weights(blank_query, StoredKV(blank_key, blank_key), masking) > 0
     return jnp.where(visible.any(-2).swapaxes(-1, -2)[..., None], value, 0)

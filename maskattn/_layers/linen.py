@@ -67,7 +67,7 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
         checks.dtypes(dtype=self.dtype, param_dtype=self.param_dtype)
         checks.dropout_rate(self.dropout_rate)
         as_scores(self.score)
-        _checks.switch("use_sinks", self.use_sinks)
+        _checks.static_bool("use_sinks", self.use_sinks)
         # A Linen module is often a static argument, and so has to hash.
         self.use_bias = checks.use_bias(self.use_bias)
         self.mask = constant_mask.frozen(self.mask)

@@ -156,7 +156,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         self.alibi_slopes: Any = _setting("alibi_slopes", alibi_slopes, (num_heads,))
         self.score = nnx.data(score) if as_scores(score) else None
         self.mask = _mask_setting(mask)
-        use_sinks = _checks.switch("use_sinks", use_sinks)
+        use_sinks = _checks.static_bool("use_sinks", use_sinks)
         sinks = nnx.Param(jnp.zeros(num_heads, self.param_dtype)) if use_sinks else None
         self.sinks = nnx.data(sinks)
         self.query_norm = query_norm
@@ -433,4 +433,4 @@ def _mask_setting(given: object) -> Any:
 def _flag(name: str, in_call: bool | None, in_layer: bool | None) -> bool:
     if in_call is None and in_layer is None:
         raise ValueError(f"{name} must be True or False, in the constructor or the call; got None.")
-    return _checks.switch(name, in_layer if in_call is None else in_call)
+    return _checks.static_bool(name, in_layer if in_call is None else in_call)

@@ -31,7 +31,7 @@ def rotary(
         and dtype of `x`. It hashes and compares by value, pickles, and is no part of a layer's
         state.
     """
-    values = checks.known(checks.array("frequencies", frequencies))
+    values = checks.concrete(checks.array("frequencies", frequencies))
     if values is None:
         raise TypeError(
             "frequencies are constants, but got a traced value. Compute them with NumPy."
@@ -42,9 +42,9 @@ def rotary(
             f" but got {values.dtype}{list(values.shape)}."
         )
     return Rotary(
-        tuple(checks.number("frequencies", float(value)) for value in values),
-        checks.switch("interleaved", interleaved),
-        checks.number("gain", gain),
+        tuple(checks.static_float("frequencies", float(value)) for value in values),
+        checks.static_bool("interleaved", interleaved),
+        checks.static_float("gain", gain),
     )
 
 

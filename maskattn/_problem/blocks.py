@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from maskattn._base import checks
-from maskattn._base.arrays import cdiv, divide
+from maskattn._base.arrays import cdiv, udivmod
 from maskattn._base.checks import AnyArray
 from maskattn._base.records import TABLE, array, record, static
 from maskattn._problem.coordinates import Coordinates
@@ -125,4 +125,4 @@ class Blocks(Pattern):
         return self._block_of_slot(slot, axis)
 
     def _block_of_slot(self, slot: jax.Array, axis: int) -> jax.Array:
-        return jnp.minimum(divide(slot, self.size[axis])[0], self.shape[axis] - 1)
+        return jnp.minimum(udivmod(slot, self.size[axis])[0], self.shape[axis] - 1)

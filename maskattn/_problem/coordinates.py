@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from maskattn._base.arrays import WORD, Index, cdiv, divide, round_up
+from maskattn._base.arrays import WORD_BITS, Index, cdiv, round_up, udivmod
 from maskattn._base.records import record, static
 
 # With these two limits, every position and every difference of positions fits int32.
@@ -89,20 +89,20 @@ class Runs:
 
     def take_bits(self, words: jax.Array, axis: int) -> jax.Array:
         """`take` of packed keys, a word at a time. A run may start anywhere in a word."""
-        count = cdiv(len(self.starts) * self.size, WORD)
-        firsts = jnp.arange(count, dtype=jnp.int32) * WORD  # The first token of each new word.
+        count = cdiv(len(self.starts) * self.size, WORD_BITS)
+        firsts = jnp.arange(count, dtype=jnp.int32) * WORD_BITS  # The first token of each new word.
 
         def below(token: int) -> jax.Array:
             """The bits of the result that stand for tokens before this one."""
-            bits = jnp.clip(token - firsts, 0, WORD).astype(jnp.uint32)
-            return ~(jnp.uint32(2**WORD - 1) << bits)  # XLA shifts a whole word out to 0.
+            bits = jnp.clip(token - firsts, 0, WORD_BITS).astype(jnp.uint32)
+            return ~(jnp.uint32(2**WORD_BITS - 1) << bits)  # XLA shifts a whole word out to 0.
 
         result = jnp.zeros((*words.shape[:axis], count), jnp.uint32)
         for run, start in enumerate(self.starts):
             first = jnp.int32(start - run * self.size)
-            near = jnp.take(words, first // WORD + jnp.arange(count + 1), axis, mode="clip")
-            shift = (first % WORD).astype(jnp.uint32)
-            moved = (near[..., :-1] >> shift) | (near[..., 1:] << (WORD - shift))
+            near = jnp.take(words, first // WORD_BITS + jnp.arange(count + 1), axis, mode="clip")
+            shift = (first % WORD_BITS).astype(jnp.uint32)
+            moved = (near[..., :-1] >> shift) | (near[..., 1:] << (WORD_BITS - shift))
             result |= moved & below((run + 1) * self.size) & ~below(run * self.size)
         return result
 
@@ -114,7 +114,7 @@ class Repeats:
     count: int = static()
 
     def outer(self, index: jax.Array) -> jax.Array:
-        return jnp.asarray(divide(index, self.count)[0])
+        return jnp.asarray(udivmod(index, self.count)[0])
 
     def before(self, outer: jax.Array) -> jax.Array:
         return jnp.minimum(outer, MAX_LENGTH // self.count) * self.count

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from maskattn._base import checks
 from maskattn._base.checks import AnyArray
-from maskattn._base.records import OPERAND, array, record, static
+from maskattn._base.records import SIDE_INPUT, array, record, static
 from maskattn._problem import intervals, programs
 from maskattn._problem.declared import Declared
 from maskattn._problem.frame import Frame, Reads
@@ -72,7 +72,7 @@ def _inputs(
 class Function:
     """As a mask or score it has the caller's arrays, and as a pattern or term their operands."""
 
-    arrays: tuple[AnyArray, ...] = array(OPERAND)
+    arrays: tuple[AnyArray, ...] = array(SIDE_INPUT)
     program: Program = static()
 
     def _entry(self, n: int, stored: AnyArray) -> jax.Array:

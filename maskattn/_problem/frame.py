@@ -114,8 +114,10 @@ class Frame:
 
         `x` has the batch axes, and then so many `axes` of its own.
         """
-        values = x if (known := checks.known(x)) is None else known
-        bad = faults.refuse(~holds(values), lambda _, x: f"{name} must {wanted}, got {x}", values)
+        values = x if (known := checks.concrete(x)) is None else known
+        bad = faults.raise_or_flag(
+            ~holds(values), lambda _, x: f"{name} must {wanted}, got {x}", values
+        )
         if known is not None:
             return
         bad = bad.any(tuple(range(x.ndim))[max(x.ndim - axes, 0) :])

@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 
 from maskattn._base import checks
-from maskattn._base.arrays import WORD, cdiv, pack_bits
+from maskattn._base.arrays import WORD_BITS, cdiv, pack_bits
 from maskattn._base.checks import INT32, AnyArray
 from maskattn._base.records import array, maybe, record, static
 from maskattn._problem import programs, ranges
@@ -320,14 +320,14 @@ class Function(Mask):
             return as_pattern(self._visible(frame))
 
         def word(first: jax.Array) -> jax.Array:
-            slots = jnp.minimum(first + jnp.arange(WORD, dtype=jnp.int32), keys - 1)
-            j = slots.reshape(1, 1, 1, WORD)
+            slots = jnp.minimum(first + jnp.arange(WORD_BITS, dtype=jnp.int32), keys - 1)
+            j = slots.reshape(1, 1, 1, WORD_BITS)
             if frame.positions is not None:
                 j = jnp.take(frame.key_positions(), slots, -1, mode="clip")
             return pack_bits(self._evaluate(frame, frame.query_positions(), j))[..., 0]
 
-        firsts = jnp.arange(cdiv(keys, WORD), dtype=jnp.int32) * WORD
+        firsts = jnp.arange(cdiv(keys, WORD_BITS), dtype=jnp.int32) * WORD_BITS
         at_once = None
         if not checks.is_symbolic(*owners, queries, keys):
-            at_once = max(1, _FUNCTION_PAIRS // (math.prod(owners) * queries * WORD))
+            at_once = max(1, _FUNCTION_PAIRS // (math.prod(owners) * queries * WORD_BITS))
         return Bits(jnp.moveaxis(lax.map(word, firsts, batch_size=at_once), 0, -1))

@@ -19,7 +19,7 @@ from jax.typing import ArrayLike
 from maskattn._base import checks
 from maskattn._base.arrays import pack_bits
 from maskattn._base.checks import AnyArray
-from maskattn._base.records import OPERAND, array, record
+from maskattn._base.records import SIDE_INPUT, array, record
 from maskattn._problem import ranges, unpadded
 from maskattn._problem.declared import Declared
 from maskattn._problem.frame import Frame, Reads
@@ -69,9 +69,9 @@ class Mask(Declared, abc.ABC):
         """The dense form: booleans of shape `[*batch_shape, num_heads, T, S]`."""
         if not isinstance(batch_shape, Sequence):
             raise TypeError(f"batch_shape must be a tuple of ints, got {batch_shape!r}")
-        size = lambda name, x: x if checks.is_symbolic(x) else checks.count(name, x)
+        size = lambda name, x: x if checks.is_symbolic(x) else checks.static_int(name, x)
         batch = tuple(size("batch_shape", x) for x in batch_shape)
-        heads = checks.count("num_heads", num_heads)
+        heads = checks.static_int("num_heads", num_heads)
         frame = Frame(batch, heads, size("T", T), size("S", S), query_offset)
         return jnp.broadcast_to(self._define(frame), (*batch_shape, num_heads, T, S))
 
@@ -155,7 +155,7 @@ def as_mask(name: str, x: object) -> Mask:
 
 @record
 class Dense(Mask):
-    array: AnyArray = array(OPERAND)
+    array: AnyArray = array(SIDE_INPUT)
     _reads = Reads.NOTHING
 
     def _label(self, field: str, index: int) -> str:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from maskattn._base.arrays import WORD, negate
+from maskattn._base.arrays import WORD_BITS, negate
 from maskattn._base.records import array, record, static
 from maskattn._problem.coordinates import MAX_LENGTH
 from maskattn._problem.tile import ArrayTile, Tile
@@ -130,7 +130,7 @@ class Ids(Pattern):
     def coverage(self, region: ArrayTile, extent: Extent) -> Coverage:
         def summary(ids: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
             """A tile's least and greatest id, and a bit for each of its ids modulo 32."""
-            bits = by_tile(jnp.bitwise_or.reduce, 1 << (ids & (WORD - 1)), region)
+            bits = by_tile(jnp.bitwise_or.reduce, 1 << (ids & (WORD_BITS - 1)), region)
             return *extremes(ids, region), bits
 
         queries, keys = (summary(region.read(ids)) for ids in (self.queries, self.keys))
@@ -153,11 +153,13 @@ class Bits(Pattern):
 
     def coverage(self, region: ArrayTile, extent: Extent) -> Coverage:
         grid, words = region.unread.grid, region.read_words(self.words)
-        count, spare = -(-grid.key_tile // WORD), -grid.key_tile % WORD
+        count, spare = -(-grid.key_tile // WORD_BITS), -grid.key_tile % WORD_BITS
         height = min(words.shape[-2], grid.query_tile)
         words = words.reshape(*words.shape[:-2], -1, height, words.shape[-1] // count, count)
         # Only a tile that spans all keys can end inside a word.
-        used = jnp.array([2**WORD - 1] * (count - 1) + [(2**WORD - 1) >> spare], jnp.uint32)
+        used = jnp.array(
+            [2**WORD_BITS - 1] * (count - 1) + [(2**WORD_BITS - 1) >> spare], jnp.uint32
+        )
         return Coverage((words & used != 0).any((-3, -1)), (words & used == used).all((-3, -1)))
 
     def seen_keys(self, whole: ArrayTile) -> jax.Array:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import jax.numpy as jnp
 
-from maskattn._base.arrays import WORD, Shape, cdiv, pad_to
+from maskattn._base.arrays import WORD_BITS, Shape, cdiv, pad_to
 from maskattn._base.records import array, axes_of, map_axis, record, static
 from maskattn._math.lse import Lse
 from maskattn._problem import ranges, schedule
@@ -116,7 +116,7 @@ def padded[T](parts: T, grid: Grid) -> T:
     queries, keys = grid.padded
     extend = lambda size: lambda x, axis: x if x.shape[axis] == 1 else pad_to(x, axis, size, None)
     parts = map_axis(extend(keys), "s", map_axis(extend(queries), "t", parts))
-    return map_axis(lambda x, axis: pad_to(x, axis, cdiv(keys, WORD)), "w", parts)
+    return map_axis(lambda x, axis: pad_to(x, axis, cdiv(keys, WORD_BITS)), "w", parts)
 
 
 @record

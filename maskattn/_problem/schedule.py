@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from maskattn._base.arrays import WORD, Index, Shape, broadcast_index, cdiv, divide, pad_to
+from maskattn._base.arrays import WORD_BITS, Index, Shape, broadcast_index, cdiv, pad_to, udivmod
 from maskattn._base.records import record, static
 from maskattn._problem import coverage
 from maskattn._problem.coordinates import Coordinates
@@ -22,7 +22,7 @@ from maskattn._problem.patterns import Coverage, Pattern
 from maskattn._problem.ranges import Hull, Range
 from maskattn._problem.tile import ArrayTile, Tile
 
-_MAPPED = WORD  # A row of up to so many tiles is two words of bits, and not a list.
+_MAPPED = WORD_BITS  # A row of up to so many tiles is two words of bits, and not a list.
 _LISTED = 512  # Entries a row, at most. A row with more tiles lists them in groups.
 _TILES_A_PASS = 2**22  # A table is made a few rows at a time, once it has more tiles than this.
 _PARTIAL, _TOTAL, _GROUP, _HEADER = range(4)  # What a row of a table starts with.
@@ -38,7 +38,7 @@ class RowSchedule(NamedTuple):
 
 def of_hull(hull: Hull, tile: int) -> RowSchedule:
     """A range is visited in a cycle from the end of its full tiles, so both edges come first."""
-    down = lambda column: jnp.asarray(divide(column, tile)[0])
+    down = lambda column: jnp.asarray(udivmod(column, tile)[0])
     first, full_stop = down(hull.any_start), down(hull.all_stop)
     total = jnp.where(hull.any_start < hull.any_stop, down(hull.any_stop + tile - 1) - first, 0)
     full = jnp.maximum(full_stop - down(hull.all_start + tile - 1), 0)
@@ -55,7 +55,7 @@ def _bit_counts(word: jax.Array) -> list[jax.Array]:
     """`word`, and then how many bits it has set in each field of 2, 4, 8, 16 and 32 bits."""
     counts = [word]
     for width in 1, 2, 4, 8, 16:
-        low = np.uint32((2**WORD - 1) // (2**width + 1))
+        low = np.uint32((2**WORD_BITS - 1) // (2**width + 1))
         counts.append((counts[-1] & low) + ((counts[-1] >> width) & low))
     return counts
 

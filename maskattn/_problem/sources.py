@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from maskattn._base.arrays import Index, broadcast_index, cdiv, divide, pad_to
+from maskattn._base.arrays import Index, broadcast_index, cdiv, pad_to, udivmod
 from maskattn._base.records import array, record, static
 from maskattn._problem.coordinates import Runs
 from maskattn._problem.terms import Scale, Term
@@ -126,7 +126,7 @@ class _Pages(Source):
         return self.key.shape[-3]
 
     def locate(self, batch: tuple[Index, ...], token: Index) -> tuple[Index, ...]:
-        entry, row = divide(token, self.page_size)
+        entry, row = udivmod(token, self.page_size)
         page = self.table[(*broadcast_index(batch, self.table.shape), entry)]
         return *batch, jnp.clip(page, 0, self.key.shape[-4] - 1), row
 

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from maskattn._base.arrays import WORD, Index, Shape, broadcast_index, cdiv
+from maskattn._base.arrays import WORD_BITS, Index, Shape, broadcast_index, cdiv
 from maskattn._base.records import record
 from maskattn._problem.coordinates import Coordinates
 
@@ -174,14 +174,14 @@ class ArrayTile:
         return jax.tree.map(cut, operands)
 
     def read_words(self, words: jax.Array) -> jax.Array:
-        start = self.start and (*self.start[:-1], self.start[-1] // WORD)
-        shape = *self.shape[:-1], cdiv(self.shape[-1], WORD)
+        start = self.start and (*self.start[:-1], self.start[-1] // WORD_BITS)
+        shape = *self.shape[:-1], cdiv(self.shape[-1], WORD_BITS)
         part = dataclasses.replace(self, shape=shape, start=start).read(words)
         return jnp.broadcast_to(part, (*part.shape[:-1], shape[-1]))
 
     def read_bits(self, words: jax.Array) -> jax.Array:
         part = self.read_words(words)
-        bits = (part[..., None] >> jnp.arange(WORD, dtype=part.dtype)) & 1 != 0
+        bits = (part[..., None] >> jnp.arange(WORD_BITS, dtype=part.dtype)) & 1 != 0
         return bits.reshape(*part.shape[:-1], -1)[..., : self.shape[-1]]
 
     def lookup(self, table: jax.Array, index: jax.Array) -> jax.Array:

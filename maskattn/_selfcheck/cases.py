@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 import maskattn
 from maskattn import masks, scores
 from maskattn._base import compat
-from maskattn._config import OnPartOfCard
+from maskattn._config import PallasOnFewSms
 from maskattn._firstuse.check_cache import CheckOutcome
 from maskattn._firstuse.gate import Launching
 from maskattn._firstuse.gpu_identity import GpuIdentity
@@ -194,7 +194,7 @@ def _on_both_grids(
     entries = _MANY * _ALIGNED // max(signature.queries, 128) * 2 // signature.group
     if config.interpret:
         entries = 2
-        config = OnPartOfCard(**vars(config), multiprocessors=synthetic.FEW_MULTIPROCESSORS)
+        config = PallasOnFewSms(**vars(config), multiprocessors=synthetic.FEW_MULTIPROCESSORS)
     for persistent in (False, True) if has_persistent_blocks else (False,):
         yield synthetic.case(signature, entries), dataclasses.replace(config, persistent=persistent)
 

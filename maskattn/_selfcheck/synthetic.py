@@ -15,10 +15,10 @@ import numpy as np
 
 from maskattn import masks, scores
 from maskattn._api import attention
-from maskattn._api.options import Options, Stored
+from maskattn._api.options import Options, StoredKV
 from maskattn._base.records import array, record
 from maskattn._cache.addressing import Held
-from maskattn._config import OnPartOfCard, Pallas
+from maskattn._config import Pallas, PallasOnFewSms
 from maskattn._firstuse.check_cache import NOT_RUN, CheckOutcome
 from maskattn._firstuse.gate import Launching
 from maskattn._firstuse.gpu_identity import GpuIdentity
@@ -111,9 +111,9 @@ def _configs(card: GpuIdentity, signature: PassSignature, main: Kind) -> Iterato
     tiles = "backward_tiles" if signature.backward else "forward_tiles"
     named: Any = {"family": main.family, tiles: main.tiles}
     # With few multiprocessors a persistent block takes many items, and decoding splits no keys.
-    makers: list[Any] = [Pallas] if signature.backward else [Pallas, OnPartOfCard]
+    makers: list[Any] = [Pallas] if signature.backward else [Pallas, PallasOnFewSms]
     if main.persistent:
-        makers = [functools.partial(OnPartOfCard, multiprocessors=FEW_MULTIPROCESSORS)]
+        makers = [functools.partial(PallasOnFewSms, multiprocessors=FEW_MULTIPROCESSORS)]
     for given, make in itertools.product([{}, named], makers):
         yield make(card.arch, card.is_interpreted, **config, **given)
 
@@ -148,7 +148,7 @@ def _case(signature: PassSignature, entries: int) -> CheckCase:
         if signature.stored_dtype != signature.dtype:
             k, v = (x.astype(signature.stored_dtype) for x in (k, v))
         latent_size = value_size if signature.is_latent else None
-        source = Stored(k, k if latent_size else v, **data["storage"], latent_size=latent_size)
+        source = StoredKV(k, k if latent_size else v, **data["storage"], latent_size=latent_size)
         options = Options(
             mask=data["mask"],
             query_offset=offset,
@@ -233,7 +233,7 @@ def _not_every_ninth(i: jax.Array, j: jax.Array) -> jax.Array:
 def _storage(
     signature: PassSignature, arrays: list[np.ndarray], rng: np.random.Generator
 ) -> tuple[list[np.ndarray], dict[str, np.ndarray]]:
-    """K and V as they are stored, but in the query's dtype, and the other fields of `Stored`."""
+    """K and V as they are stored, but in the query's dtype, and the other fields of `StoredKV`."""
     entries, keys, heads, _ = arrays[0].shape
     fields: dict[str, np.ndarray] = {}
     if signature.stored_dtype != signature.dtype:

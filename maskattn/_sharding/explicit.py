@@ -57,7 +57,7 @@ def run[T](
     return jax.sharding.auto_axes(inner, axes=mesh.explicit_axes, out_sharding=shardings)(arrays)
 
 
-def whole_along(x: AnyArray, axis: int) -> AnyArray:
+def unshard_axis(x: AnyArray, axis: int) -> AnyArray:
     """`x` with one axis unsharded, as a running sum along an explicit axis needs."""
     spec = list(_spec(x))
     if not spec[axis]:
@@ -73,7 +73,7 @@ def on_host[T](tree: T) -> T:
     return jax.tree.map(lambda x: np.asarray(x) if is_split(x) else x, tree)
 
 
-def same_sharding(x: jax.Array) -> NamedSharding | None:
+def out_sharding_like(x: jax.Array) -> NamedSharding | None:
     """The `out_sharding` that keeps an update of `x` as it is, on a mesh that needs one."""
     sharding = jax.typeof(x).sharding
     return sharding if sharding.mesh.explicit_axes else None
@@ -96,7 +96,7 @@ def _on_host_if_scalar(x: object) -> object:
     """A known scalar may be a setting, such as `softcap`, and must not become a traced value."""
     if not isinstance(x, jax.Array) or x.ndim or jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
         return x
-    value = checks.known(x)
+    value = checks.concrete(x)
     return x if value is None else value
 
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.export import is_symbolic_dim
 
-from maskattn._backends.xla import Xla
+from maskattn._backends.xla import XlaBackend
 from maskattn._base.arrays import Index, Shape, cdiv, round_up
 from maskattn._base.records import axes_of, map_axis, record
 from maskattn._math.merge import Merge
@@ -27,7 +27,7 @@ from maskattn._problem.problem import (
     Wanted,
 )
 
-BLOCK = 2048  # Tokens. The backend skips the tiles of a block that lie past the end.
+CHUNK = 2048  # Tokens. The backend skips the tiles of a block that lie past the end.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +35,7 @@ class AnySize:
     """Runs a backend on a problem whose batch sizes and lengths may be symbolic."""
 
     backend: Backend
-    for_tangents: Xla
+    for_tangents: XlaBackend
 
     def tangent(self, problem: Problem, direction: Direction) -> Results:
         if _has_symbolic_length(problem) or any(map(is_symbolic_dim, direction.batch)):
@@ -101,11 +101,11 @@ def _nth(length: int, n: Index, size: int) -> _Overhanging:
 
 
 def _queries(problem: Problem, n: Index) -> _Overhanging:
-    return _nth(problem.queries, n, BLOCK)
+    return _nth(problem.queries, n, CHUNK)
 
 
 def _keys(problem: Problem, n: Index) -> _Overhanging:
-    return _nth(problem.keys, n, round_up(BLOCK, problem.source.page_size or 1))
+    return _nth(problem.keys, n, round_up(CHUNK, problem.source.page_size or 1))
 
 
 def _block(problem: Problem, queries: Runs, keys: Runs) -> Problem:

@@ -49,7 +49,7 @@ class Gpu:
         if family not in (None, "mma", _CARDS[arch].family):
             cards = " or ".join(name for name, card in _CARDS.items() if card.family == family)
             raise UnsupportedError(f"family={family!r} needs {cards}, got {arch}; leave family out")
-        cores = compat.device_multiprocessors() or _CARDS[arch].multiprocessors
+        cores = compat.device_sm_count() or _CARDS[arch].multiprocessors
         return Gpu(arch, family or _CARDS[arch].family, interpret, cores)
 
     def require_runs_on(self, arch: str) -> None:

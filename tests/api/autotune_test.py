@@ -16,7 +16,7 @@ import maskattn
 from benchmarks import cases, sweep
 from maskattn import Pallas, masks
 from maskattn._api import autotune
-from maskattn._backends.xla import Xla
+from maskattn._backends.xla import XlaBackend
 from maskattn.pallas.backend import Kernels
 from tests import planted
 
@@ -39,7 +39,7 @@ def _tune(seconds, implementation=_H100, **keywords):
         mock.patch.multiple(autotune, FORWARD_TILES=_FORWARD, BACKWARD_TILES=_BACKWARD),
         mock.patch.object(autotune, "_require_gpu"),
         mock.patch.object(autotune.Search, "_time", time_one),
-        mock.patch.object(autotune, "seconds_a_call", lambda run: seconds(timed[-1])),
+        mock.patch.object(autotune, "seconds_per_call", lambda run: seconds(timed[-1])),
         contextlib.redirect_stderr(io.StringIO()) as printed,
     ):
         found = maskattn.autotune(_X, _X, _X, implementation=implementation, **keywords)
@@ -51,11 +51,11 @@ def _xla_for_kernels(is_wrong=lambda kernels, name: False):
     """Spares the interpreter. The tile tables and the refusals stay the kernels' own."""
 
     def forward(self, problem):
-        results = Xla(None).forward(problem)
+        results = XlaBackend(None).forward(problem)
         return planted.one_wrong_row(results) if is_wrong(self, "forward") else results
 
     def backward(self, problem, cotangent, wanted):
-        found = Xla(None).backward(problem, cotangent, wanted)
+        found = XlaBackend(None).backward(problem, cotangent, wanted)
         return planted.one_wrong_row(found, "query") if is_wrong(self, "backward") else found
 
     with mock.patch.multiple(Kernels, forward=forward, backward=backward), cases.traced_afresh():
@@ -122,7 +122,7 @@ class SearchTest(parameterized.TestCase):
         with (
             _xla_for_kernels(lambda kernels, _: kernels.forward_tiles == _FORWARD[0]),
             mock.patch.multiple(autotune, FORWARD_TILES=_FORWARD, _require_gpu=mock.Mock()),
-            mock.patch.object(autotune, "seconds_a_call", side_effect=[4e-3, 1e-3]),
+            mock.patch.object(autotune, "seconds_per_call", side_effect=[4e-3, 1e-3]),
             mock.patch.object(sweep, "shapes", lambda *_: [_X.shape] * 3),
         ):
             *_, wrong, fast, best = (x for (x,) in sweep.tune(config, "forward", 32))
@@ -138,7 +138,7 @@ class SearchTest(parameterized.TestCase):
 
         calls = []
         with mock.patch.object(time, "perf_counter", return_value=0.0) as clock:
-            self.assertEqual(autotune.seconds_a_call(lambda: (calls.append(1), Pending())), 0.5)
+            self.assertEqual(autotune.seconds_per_call(lambda: (calls.append(1), Pending())), 0.5)
 
 
 def _bias():

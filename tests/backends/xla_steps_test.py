@@ -65,7 +65,7 @@ class StepsTest(parameterized.TestCase):
     @pytest.mark.optimised
     @pytest.mark.long
     def test_any_box_gives_the_oracles_result(self, case, tiles_a_step):
-        steps = xla_steps.Steps(
+        steps = xla_steps.StepSizes(
             (32, 32), 32, elements=tiles_a_step, joins_masks=True, pins_layout=True
         )
         inputs = case.inputs()
@@ -73,7 +73,7 @@ class StepsTest(parameterized.TestCase):
         run = functools.partial(oracle.both_passes, "xla", tuple(inputs.options.items()))
         with (
             mock.patch.multiple(xla_steps, CPU=steps, ACCELERATOR=steps),
-            mock.patch.object(xla_steps.Steps, "_room", return_value=tiles_a_step) as room,
+            mock.patch.object(xla_steps.StepSizes, "_room", return_value=tiles_a_step) as room,
         ):
             results = jax.jit(run)(poisoned.arrays, poisoned.data, poisoned.cotangents)
         room.assert_called()

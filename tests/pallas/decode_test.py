@@ -32,7 +32,7 @@ def tiles_by_block(step, multiprocessors):
         end_block(buffer, block)
 
     with (
-        mock.patch.object(compat, "device_multiprocessors", lambda: multiprocessors),
+        mock.patch.object(compat, "device_sm_count", lambda: multiprocessors),
         mock.patch.object(interpreter.GlobalMemory, "end_block", record),
     ):
         arguments, inputs = step.build()
@@ -64,9 +64,7 @@ class DivisionTest(parameterized.TestCase):
         self.assertEqual((most(8), most(1024)), (8, 1))
 
     def test_the_card_that_is_there_says_how_many_multiprocessors_it_has(self):
-        self.assertEqual(
-            gpu.Gpu.named("sm120").multiprocessors, compat.device_multiprocessors() or 188
-        )
+        self.assertEqual(gpu.Gpu.named("sm120").multiprocessors, compat.device_sm_count() or 188)
         offline.skip_unless_available()
         with jax.default_device(offline.devices("rtx5090")[0]):
             self.assertEqual(gpu.Gpu.named("sm120").multiprocessors, 170)

@@ -15,7 +15,7 @@ import maskattn
 from benchmarks import offline
 from maskattn import Pallas, masks
 from maskattn._api import call
-from maskattn._api.options import Options, Stored
+from maskattn._api.options import Options, StoredKV
 from maskattn._problem.problem import Wanted
 from maskattn.pallas import gpu, interpreter
 from maskattn.pallas.backend import Kernels
@@ -53,7 +53,7 @@ def check(implementation, case):
 
 
 def problem_of(query, key, value, **options):
-    return call.check(query, Stored(key, value), Options(**options)).compile()
+    return call.check(query, StoredKV(key, value), Options(**options)).compile()
 
 
 def chosen_kernels(arch, arrays, reproducible=False, **options):

@@ -10,7 +10,7 @@ from jax.experimental.mosaic import gpu as mgpu
 
 from benchmarks import atomics, machine_code, offline
 from maskattn._api import call
-from maskattn._api.options import Options, Stored
+from maskattn._api.options import Options, StoredKV
 from maskattn._problem.problem import Wanted
 from maskattn.pallas.backend import Kernels
 from maskattn.pallas.gpu import Gpu
@@ -49,7 +49,7 @@ LAYOUTS = dict(
 
 def _layout(arch, tiles, arrays):
     def problem(query, key, value):
-        return call.check(query, Stored(key, value), Options()).compile()
+        return call.check(query, StoredKV(key, value), Options()).compile()
 
     traced = jax.eval_shape(problem, *(arrays[name] for name in ("query", "key", "value")))
     kernels = Kernels(Gpu.named(arch, interpret=True), backward_tiles=tiles)

@@ -13,7 +13,7 @@ from absl.testing import absltest, parameterized
 import maskattn
 from benchmarks import offline
 from maskattn._api import attention
-from maskattn._api.options import Options, Stored
+from maskattn._api.options import Options, StoredKV
 from maskattn.pallas import kinds
 from tests import mask_twins as twins
 from tests import oracle
@@ -59,7 +59,7 @@ class Step:
             key, value = ((x / self.steps()).astype(self.stored) for x in (key, value))
             scale = jnp.asarray(self.scale())
             return attention.attend(
-                query, Stored(key, value, None, scale, scale), Options(**options)
+                query, StoredKV(key, value, None, scale, scale), Options(**options)
             )
 
         attend = quantised if self.stored else maskattn.dot_product_attention

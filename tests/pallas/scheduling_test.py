@@ -14,7 +14,7 @@ import maskattn
 from benchmarks import cases, modelled, speed
 from benchmarks.cases import Case
 from maskattn import Pallas
-from maskattn._backends.xla import Xla
+from maskattn._backends.xla import XlaBackend
 from maskattn._base import compat
 from maskattn._problem.schedule import RowSchedule
 from maskattn.pallas import gpu, interpreter, kinds
@@ -76,16 +76,16 @@ class GridTest(parameterized.TestCase):
     def test_so_does_a_program_that_only_the_compiler_knows_to_be_sharded(self):
         if jax.device_count() < 2:
             self.skipTest("It needs two devices.")
-        seen, forward = [], Xla.forward
+        seen, forward = [], XlaBackend.forward
 
         def spy(*arguments):
-            seen.append(compat.spans_devices())
+            seen.append(compat.is_multi_device())
             return forward(*arguments)
 
         mesh = jax.sharding.Mesh(jax.devices()[:2], ("x",))
         attend = lambda x: maskattn.dot_product_attention(x, x, x, implementation="xla")
         sharded = jax.jit(attend, in_shardings=jax.NamedSharding(mesh, jax.P("x")))
-        with mock.patch.object(Xla, "forward", spy):
+        with mock.patch.object(XlaBackend, "forward", spy):
             sharded.lower(jax.ShapeDtypeStruct((2, 24, 1, 8), jnp.float32)).compile()
         self.assertEqual((seen[0], seen[-1]), (False, True))
 

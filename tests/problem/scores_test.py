@@ -91,7 +91,7 @@ def _lower_operations(is_tile):
         for name, dtypes, settings in calls:
             args = (convert(jnp.asarray(x), dtype) for x, dtype in zip(sources, dtypes))
             total += convert(jnp.asarray(operations[name](*args, *settings)), f)
-        compat.store_scattered(result, total)
+        compat.store_uncoalesced(result, total)
 
     x, approximate = jax.ShapeDtypeStruct((64, 8), f), plgpu.CompilerParams(approx_math=True)
     return offline.compile_for(

@@ -78,7 +78,7 @@ def _array(*shape, dtype=jnp.bfloat16):
 class SymbolicTest(parameterized.TestCase):
     def setUp(self):
         super().setUp()
-        self.enter_context(mock.patch.object(symbolic, "BLOCK", 32))
+        self.enter_context(mock.patch.object(symbolic, "CHUNK", 32))
 
     @parameterized.named_parameters(
         ("batch", "xla", _EVERYTHING, {3: B}),
@@ -143,7 +143,7 @@ class SymbolicTest(parameterized.TestCase):
     def test_kernels_are_lowered_for_both_passes(self, shape):
         implementation = maskattn.Pallas("sm90")
         loss = lambda x: attend(x, x, x, is_causal=True, implementation=implementation).sum()
-        with mock.patch.object(symbolic, "BLOCK", 256):
+        with mock.patch.object(symbolic, "CHUNK", 256):
             exported = export.export(jax.jit(jax.grad(loss)), platforms=["cuda"])(_array(*shape))
         self.assertGreaterEqual(exported.mlir_module().count("@mosaic_gpu"), 2)
 

@@ -10,7 +10,7 @@ from typing import ClassVar, Literal, NamedTuple
 import jax.numpy as jnp
 
 from maskattn._base import compat
-from maskattn._base.arrays import Index, Shape, cdiv, divide, round_up
+from maskattn._base.arrays import Index, Shape, cdiv, round_up, udivmod
 from maskattn._problem.problem import Problem
 from maskattn._problem.programs import programs_in
 from maskattn._problem.sources import Source
@@ -192,7 +192,7 @@ class Kernel[Inputs, Results, Scratch](abc.ABC):
         persistent = scheduler.persistent(self.gpu.multiprocessors, operands.balance)
         if self.persistent:
             return persistent
-        if compat.spans_devices():  # Persistent blocks would leave NCCL no multiprocessor.
+        if compat.is_multi_device():  # Persistent blocks would leave NCCL no multiprocessor.
             return scheduler
         steps = operands.coordinates.grid.shape[not operands.key_major]
         return (
@@ -218,7 +218,7 @@ def stream(
 
     def copies(step: Index, slot: Index) -> list[Copy]:
         index, head = place(step)
-        head, tile = divide(head, group)[0], stages.buffer.whole(slot)
+        head, tile = udivmod(head, group)[0], stages.buffer.whole(slot)
         if source is None:
             return tensor.copies(lambda row: (*batch, index * rows + row), head, tile)
         locate = lambda row: source.locate(batch, index * rows + row)

@@ -14,7 +14,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from maskattn._base import compat
-from maskattn._base.arrays import Index, broadcast_index, cdiv, divide
+from maskattn._base.arrays import Index, broadcast_index, cdiv, udivmod
 from maskattn._base.records import maybe, record
 from maskattn._math import guard
 from maskattn._math.softmax import Base, Softmax, by_row
@@ -98,7 +98,7 @@ class Combine:
     def _work(self, inputs: _Inputs, results: Combined, scratch: _Scratch, item: WorkItem) -> Work:
         parts, (*batch, head), width = inputs.parts, item.owner, scratch.parts.buffer.shape[2]
         first_slot, count = (parts.places[(*batch, n)] for n in (0, 1))
-        row, strip = divide(item.row, self.features // width)
+        row, strip = udivmod(item.row, self.features // width)
         row, feature = row * ROWS, strip * width
         rows = *item.owner, span(row, ROWS)
 
@@ -133,6 +133,8 @@ class Combine:
             output = softmax.finish(accumulator, maybe(tile.per_row, inputs.sinks))
             staging = maybe(lambda x: x[0], scratch.staging)
             results.output.store((*item.owner, row), 0, output, staging, feature)
-            pl.when(strip == 0)(lambda: compat.store_scattered(results.lse.at[rows], softmax.lse()))
+            pl.when(strip == 0)(
+                lambda: compat.store_uncoalesced(results.lse.at[rows], softmax.lse())
+            )
 
         return Work([], [outputs], count, consume)

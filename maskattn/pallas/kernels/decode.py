@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from maskattn._base import compat
-from maskattn._base.arrays import Index, Shape, divide, round_up
+from maskattn._base.arrays import Index, Shape, round_up, udivmod
 from maskattn._base.records import axes_of, maybe, record
 from maskattn._math.softmax import Softmax
 from maskattn._problem import problem as problems
@@ -180,7 +180,7 @@ class Decode(Forward):
             return operands.row_schedule(tile, row).total
         first, stop = _span(operands, tile)
         filled = jnp.maximum(tile.read(holes.shown), 0) + tile.shape[1] - 1
-        return jnp.minimum(stop - first, divide(filled, tile.shape[1])[0])
+        return jnp.minimum(stop - first, udivmod(filled, tile.shape[1])[0])
 
     def steps(self, operands: Operands, tile: RegisterTile, row: Index, item: Split) -> RowSchedule:  # type: ignore[override]
         if _holes(operands) is None:
@@ -211,10 +211,10 @@ class Decode(Forward):
         @pl.when(share == 0)
         def _() -> None:
             if isinstance(results, Combined):
-                compat.store_scattered(results.lse.at[at], softmax.lse())
+                compat.store_uncoalesced(results.lse.at[at], softmax.lse())
                 return
-            compat.store_scattered(results.row_max.at[(*at, item.part)], softmax.row_max)
-            compat.store_scattered(results.row_sum.at[(*at, item.part)], softmax.row_sum)
+            compat.store_uncoalesced(results.row_max.at[(*at, item.part)], softmax.row_max)
+            compat.store_uncoalesced(results.row_sum.at[(*at, item.part)], softmax.row_sum)
 
             @pl.when(item.part + head + item.row == 0)
             def _() -> None:
@@ -242,5 +242,5 @@ def _without_table(operands: Operands) -> Operands:
 def _span(operands: Operands, tile: RegisterTile) -> tuple[jax.Array, jax.Array]:
     """The first tile of the pattern's range, and one past its last."""
     start, stop = tile.read(operands.pattern.parts[0]).seen_span(tile.coordinates)  # type: ignore[union-attr]
-    first, last = (divide(x, tile.shape[1])[0] for x in (start, stop + tile.shape[1] - 1))
+    first, last = (udivmod(x, tile.shape[1])[0] for x in (start, stop + tile.shape[1] - 1))
     return jnp.int32(first), jnp.where(start < stop, last, first)

@@ -19,7 +19,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from maskattn._base import compat
-from maskattn._base.arrays import Index, Shape, divide, unravel
+from maskattn._base.arrays import Index, Shape, udivmod, unravel
 from maskattn._base.records import record, static
 from maskattn._problem.patterns import Pattern
 from maskattn._problem.ranges import Range
@@ -204,7 +204,7 @@ class KeyGradients(Kernel[Inputs, Results, Scratch]):
 
     def work(self, inputs: Inputs, results: Results, scratch: Scratch, item: WorkItem) -> Work:
         operands, fold, owner = inputs.operands, inputs.fold, item.owner
-        row, slice_ = divide(item.row, self.slices)  # Early keys are seen the most.
+        row, slice_ = udivmod(item.row, self.slices)  # Early keys are seen the most.
         if inputs.phase is not None:
             owner = tuple(a + b for a, b in zip(owner, unravel(inputs.phase[0], inputs.phases)))
         batch, unit = owner[:-1], owner[-1]
@@ -213,7 +213,7 @@ class KeyGradients(Kernel[Inputs, Results, Scratch]):
         steps = RowSchedule(tiles.partial * fold, tiles.total * fold, tiles.column)
 
         def place(step: Index) -> tuple[Index, Index]:
-            step, member = divide(step, fold)
+            step, member = udivmod(step, fold)
             return tiles.column(step), unit * fold + member
 
         own, group = lambda _: (row, unit * fold), inputs.query.shape[-2] // inputs.key.shape[-2]
@@ -226,7 +226,7 @@ class KeyGradients(Kernel[Inputs, Results, Scratch]):
 
         def with_statistics(step: Index, slot: Index) -> list[Copy]:
             index, head = place(step)
-            index = divide(index, self.statistics_block // self.tiles.queries)[0]
+            index = udivmod(index, self.statistics_block // self.tiles.queries)[0]
             statistics = inputs.statistics.at[(*batch, head, index)], scratch.statistics.at[slot]
             return [*bare.copies(step, slot), statistics]
 
@@ -295,7 +295,7 @@ class KeyGradients(Kernel[Inputs, Results, Scratch]):
                 at, unit, x, None if buffer is None else buffer[me.number], me.part * x.shape[1]
             )
         for k, x in sums.terms.items():
-            compat.store_scattered(
+            compat.store_uncoalesced(
                 results.sums[k].at[(*at[:-1], unit, me.part, span(at[-1], len(x)))], x
             )
 
@@ -309,7 +309,7 @@ class KeyGradients(Kernel[Inputs, Results, Scratch]):
         @pl.when(self.slices == 1 or me.part == 0)
         def _() -> None:
             for k, gradient in me.results.pairs.items():
-                compat.add_scattered(gradient.data.at[tile.window(gradient)], shares[k])
+                compat.atomic_add(gradient.data.at[tile.window(gradient)], shares[k])
             for k, table in me.results.tables.items():
                 tile.scatter(table, shares[k])
 
@@ -317,7 +317,7 @@ class KeyGradients(Kernel[Inputs, Results, Scratch]):
 
     def _statistic(self, me: Consumer, slot: Index, tile: RegisterTile, which: int) -> jax.Array:
         size = self.statistics_block
-        block, first = divide(tile.start[1], size)
+        block, first = udivmod(tile.start[1], size)
         first = me.own.start[1] if size == self.tiles.queries else first  # Which is a constant.
         queries = span(which * size + first, me.own.shape[1])
         if self.stages_statistics:

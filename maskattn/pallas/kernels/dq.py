@@ -155,7 +155,7 @@ class QueryGradients(Kernel[Inputs, Results, Scratch]):
             def _() -> None:
                 for k, x in sums.items():
                     at = *item.owner, span(first, height)
-                    compat.store_scattered(results.sums[k].at[at], x)
+                    compat.store_uncoalesced(results.sums[k].at[at], x)
 
         return Work([query, d_output], [value, key], steps.total, consume)
 

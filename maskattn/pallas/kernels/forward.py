@@ -297,7 +297,7 @@ class Forward(Kernel[Inputs, Results, Scratch]):
         @pl.when(share == 0)
         def _() -> None:
             lse = results.rows[0].at[(*item.owner, span(first, rows.tile.shape[0]))]
-            compat.store_scattered(lse, operands.marked(rows.tile, softmax.lse()))
+            compat.store_uncoalesced(lse, operands.marked(rows.tile, softmax.lse()))
 
     def finish(
         self,

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from maskattn._base import compat
-from maskattn._base.arrays import Index, divide, pad_to
+from maskattn._base.arrays import Index, pad_to, udivmod
 from maskattn._base.records import maybe, record, static
 from maskattn._math import limits
 from maskattn._math.softmax import Base
@@ -95,10 +95,10 @@ class Preprocess(Kernel[Inputs, Results, Scratch]):
             # Weights from a coarse log-sum-exp are wrong, which matters if there is a cotangent.
             is_wrong = limits.is_coarse(normaliser, self.shapes.dtype) & (d_size != 0)
             normaliser = jnp.where(is_wrong, jnp.nan, normaliser)
-            block, row = divide(first, self.tiles.queries)
+            block, row = udivmod(first, self.tiles.queries)
             found = inputs.base.from_logit(normaliser), delta_of(along, normaliser, d_lse)
             for which, x in enumerate(found):
                 at = *item.owner, block, span(which * self.tiles.queries + row, ROWS)
-                compat.store_scattered(results.statistics.at[at], x)
+                compat.store_uncoalesced(results.statistics.at[at], x)
 
         return Work([], streams, 1, consume)

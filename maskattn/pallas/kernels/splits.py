@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from maskattn._base.arrays import Index, Shape, cdiv, divide, unravel
+from maskattn._base.arrays import Index, Shape, cdiv, udivmod, unravel
 from maskattn._base.checks import INT32
 from maskattn._problem.schedule import RowSchedule
 from maskattn.pallas.parts.registers import Ref
@@ -145,7 +145,7 @@ class SplitScheduler(NamedTuple):
                 if self.before is None
                 else self.before[budget.entries]
             )
-            chunk = jnp.maximum(divide(total + budget.chunks - 1, budget.chunks)[0], _LEAST_CHUNK)
+            chunk = jnp.maximum(udivmod(total + budget.chunks - 1, budget.chunks)[0], _LEAST_CHUNK)
         first = lambda entry, before: entry + lax.div(before, chunk)
 
         def scan(n: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:

@@ -114,7 +114,7 @@ class Tensor:
         """Writes a tile, in whole lines if it can go by way of `staging`, or adds it atomically."""
         x, add = x.astype(self.data.dtype), add or self.accumulates
         if staging is None:
-            write = compat.add_scattered if add else compat.store_scattered
+            write = compat.atomic_add if add else compat.store_uncoalesced
             write(self.window(at, head, feature, x.shape), x)
         elif len(self.data.shape) == 2:  # There is no TMA.
             staging.store(x)

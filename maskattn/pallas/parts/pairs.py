@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from maskattn._base.arrays import Index, round_up
-from maskattn._base.records import OPERAND, axes_of
+from maskattn._base.records import SIDE_INPUT, axes_of
 from maskattn._problem.problem import Problem
 from maskattn.pallas.gpu import Gpu
 from maskattn.pallas.parts.global_memory import Copy, Tensor
@@ -46,7 +46,7 @@ def find(problem: Problem) -> tuple[Pairs, ...]:
     return tuple(
         Pairs(n, x.dtype, bool(is_ragged) and term.takes_zeros and x.dtype.itemsize == 2)
         for n, ((x, axes), term) in enumerate(arrays)
-        if axes == OPERAND
+        if axes == SIDE_INPUT
         and min(x.shape[-2:]) > 1
         and x.dtype in ("bfloat16", "float16", "float32")
     )

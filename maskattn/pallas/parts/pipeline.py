@@ -18,7 +18,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from maskattn._base.arrays import Index, divide
+from maskattn._base.arrays import Index, udivmod
 from maskattn._base.records import record, static
 from maskattn.pallas.gpu import Gpu
 from maskattn.pallas.parts.global_memory import Copy, await_stores
@@ -179,7 +179,7 @@ class _Ring(NamedTuple):
     is_persistent: bool
 
     def slot(self, stream: Stream, step: Index) -> Index:
-        return divide(self.done + step, stream.stages.count)[1]
+        return udivmod(self.done + step, stream.stages.count)[1]
 
     def parity(self, step: Index) -> Index:
         return (self.done + step) & 1
@@ -280,7 +280,7 @@ class _SelfServed:
             self._zero(stream, 0, self._await(stream, 0, self._copies(work.streams) * self._stages))
 
     def slot(self, stream: Stream, step: Index) -> Index:
-        return divide(step, stream.stages.count)[1]
+        return udivmod(step, stream.stages.count)[1]
 
     def parity(self, step: Index) -> Index:
         return step & 1

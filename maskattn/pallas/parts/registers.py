@@ -14,8 +14,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from maskattn._base import compat
-from maskattn._base.arrays import WORD, Index, Shape, broadcast_index, divide, where
-from maskattn._base.records import OPERAND, axes_of, record, static
+from maskattn._base.arrays import WORD_BITS, Index, Shape, broadcast_index, udivmod, where
+from maskattn._base.records import SIDE_INPUT, axes_of, record, static
 from maskattn._problem.coordinates import Coordinates
 from maskattn._problem.programs import Operations
 from maskattn._problem.tile import Share, Sparse
@@ -77,7 +77,7 @@ def as_operands[T](tree: T, *, key_major: bool) -> T:
     """Lays out a problem's padded arrays for tiles whose rows are keys, or queries."""
 
     def convert(x: jax.Array, names: str) -> Operand | jax.Array:
-        if names != OPERAND:  # Words go before queries, whichever way the tiles lie.
+        if names != SIDE_INPUT:  # Words go before queries, whichever way the tiles lie.
             return x.mT if names == "ntw" else x
         x = x.mT if key_major else x
         axes = tuple(axis for axis in (0, 1) if x.shape[axis - 2] > 1)
@@ -145,7 +145,7 @@ class RegisterTile:
 
     def read_bits(self, words: Ref) -> jax.Array:
         keys = 0 if self.key_major else 1
-        queries, first = 1 - keys, divide(self.start[keys], WORD)[0]
+        queries, first = 1 - keys, udivmod(self.start[keys], WORD_BITS)[0]
 
         def word(n: int, shape: tuple[int, int]) -> jax.Array:
             at = *broadcast_index(self.owner, words.shape), first + n
@@ -154,14 +154,16 @@ class RegisterTile:
             ref = words.at[(*at, span(self.start[queries], shape[queries]))]
             return spread(queries, load_along(queries, ref, self.layout), shape, self.layout)
 
-        count, key = self.shape[keys] // WORD, self._iota(keys)
+        count, key = self.shape[keys] // WORD_BITS, self._iota(keys)
         if self.key_major:  # A word's keys are fewer than the layout's rows, so no concatenation.
             bits = word(0, self.shape)
             for n in range(1, count):
-                bits = jnp.where(key >= n * WORD, word(n, self.shape), bits)
+                bits = jnp.where(key >= n * WORD_BITS, word(n, self.shape), bits)
         else:
-            bits = jnp.concatenate([word(n, (self.shape[0], WORD)) for n in range(count)], axis=1)
-        return bits & (jnp.uint32(1) << (key & (WORD - 1)).astype(jnp.uint32)) != 0
+            bits = jnp.concatenate(
+                [word(n, (self.shape[0], WORD_BITS)) for n in range(count)], axis=1
+            )
+        return bits & (jnp.uint32(1) << (key & (WORD_BITS - 1)).astype(jnp.uint32)) != 0
 
     def lookup(self, table: Ref, index: jax.Array) -> jax.Array:
         return compat.gather(*self._entries(table, index), self.layout)

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from maskattn._base.arrays import Index, Shape, cdiv, divide, divisors, unravel
+from maskattn._base.arrays import Index, Shape, cdiv, divisors, udivmod, unravel
 
 BLOCK_AXIS = "block"
 # What the blocks that run together may stream. It leaves room in an A100's 40 MiB of L2.
@@ -135,26 +135,26 @@ class Scheduler(NamedTuple):
 
     def _item(self, index: Index) -> WorkItem:
         together = self._together
-        section, place = divide(index, together * self.rows)
+        section, place = udivmod(index, together * self.rows)
         if self.resident is not None:
-            half, is_short = divide(place, 2)
+            half, is_short = udivmod(place, 2)
             if self.rotates:
                 pairs = self.rows // 2
-                turn = divide(section * _golden_stride(pairs), pairs)[1]
-                half = divide(half + turn * together, pairs * together)[1]
+                turn = udivmod(section * _golden_stride(pairs), pairs)[1]
+                half = udivmod(half + turn * together, pairs * together)[1]
             place = jnp.where(is_short == 1, together * self.rows - 1 - half, half)
         row, member = _divide_in_32_bits(place, together)
         return WorkItem(unravel(section * together + member, self.owners), row)
 
 
 def _divide_in_32_bits(index: Index, size: int) -> tuple[Index, Index]:
-    """`divide` of an index that LLVM knows to be small.
+    """`udivmod` of an index that LLVM knows to be small.
 
     It would divide in 16 bits, which uniform registers cannot. Every address of the item would then
     take a register in each thread.
     """
     extra = 0 if size.bit_count() == 1 else cdiv(2**16, size)
-    quotient, rest = divide(index + extra * size, size)
+    quotient, rest = udivmod(index + extra * size, size)
     return quotient - extra, rest
 
 

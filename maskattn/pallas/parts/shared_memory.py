@@ -19,7 +19,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from maskattn._base import compat
-from maskattn._base.arrays import Index, divide
+from maskattn._base.arrays import Index, udivmod
 from maskattn._base.records import record, static
 from maskattn.pallas.parts import split
 from maskattn.pallas.parts.registers import LAYOUT, Layout, Ref, span
@@ -164,7 +164,7 @@ class Shared(NamedTuple):
         rows = span(row, self.size[0])
         if buffer.has_panels:
             view = list(buffer.ref)[(buffer.view or 0) + for_copy]
-            panel, column = divide(column, buffer.width)
+            panel, column = udivmod(column, buffer.width)
             whole = self.size[1] == buffer.width
             columns = slice(None) if whole else span(column, self.size[1], buffer.width)
             ref = view.at[self.slot, panel, rows, columns]

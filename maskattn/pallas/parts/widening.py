@@ -25,7 +25,7 @@ def widen(source: Shared, target: Shared) -> None:
     for first in range(0, features, _AT_ONCE):
         piece, room = (x.cut(1, first, min(_AT_ONCE, features - first)) for x in (source, target))
         strips = [plgpu.load(x.ref(), layout=layout, optimized=False) for _, x in piece.strips()]
-        compat.store_scattered(
+        compat.store_uncoalesced(
             room.ref(), _converted(jnp.concatenate(strips, 1), target.buffer.dtype)
         )
 

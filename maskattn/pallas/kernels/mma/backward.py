@@ -132,4 +132,4 @@ class MmaKeyGradients(KeyGradients):
             for stream in held if first + width == features else ():
                 me.pipe.release(stream, n)
             target = result.window(at, head, keys.start[1] + first, d_query.shape)
-            compat.add_scattered(target, d_query)
+            compat.atomic_add(target, d_query)
