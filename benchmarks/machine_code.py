@@ -20,7 +20,7 @@ _ZERO = Target("==", 0)
 _SCRATCH_MIB = Target("<=", 256)
 # At head size 128: instructions a score over tokamax's, forward and backward.
 _RATIOS = {"h100": (1.0, 0.65), "a100": (1.0, 1.0)}
-_CARDS = "a100", "l4", "b200", "rtx5090"
+_ARCH_SPECS = "a100", "l4", "b200", "rtx5090"
 TCGEN05_A_SCORE = {"forward": 3.6, "backward": 10}  # Instructions, at most.
 # The cards of the `mma` family, each with the most barriers for 32 scores, if that is a target.
 MMA_BARRIERS = {"a100": Target("<=", 13), "l4": None, "rtx5090": None}
@@ -85,7 +85,7 @@ def other_cards() -> Iterator[list[Figure]]:
     """Each head size on the other cards, and an H100's reproducible backward pass."""
     for size in cases.HEAD_SIZES:
         case = Case.standard("causal", head_size=size)
-        for target in _CARDS:
+        for target in _ARCH_SPECS:
             yield _health(target, case)
         yield _health("h100", case, reproducible=True)
 

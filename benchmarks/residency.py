@@ -20,9 +20,9 @@ from maskattn._api import call
 from maskattn._api.options import Options, StoredKV
 from maskattn._base.arrays import round_up
 from maskattn._problem.problem import Problem, Wanted
-from maskattn.pallas.backend import FAMILIES, Kernels
-from maskattn.pallas.gpu import ARCHS, Family, Gpu, UnsupportedError
-from maskattn.pallas.kernels.base import Kernel, Pass, Tiles
+from maskattn.pallas.backend import FAMILIES, PallasBackend
+from maskattn.pallas.gpu import ARCHS, FamilyName, Gpu, UnsupportedError
+from maskattn.pallas.kernels.base import Kernel, KernelName, Tiles
 from maskattn.pallas.parts import launch
 
 WARP, WARPGROUP = 32, 128  # Threads.
@@ -50,8 +50,8 @@ class Entry(NamedTuple):
     """
 
     arch: str
-    family: Family
-    name: Pass
+    family: FamilyName
+    name: KernelName
     head_size: int  # The table's key.
     value_head_size: int
     tiles: Tiles
@@ -66,7 +66,7 @@ class Entry(NamedTuple):
     def kernel(self) -> Kernel[Any, Any, Any] | None:
         """None if the card's SMEM cannot hold these tiles, or the family leaves out float32."""
         problem = _problem(self._arrays(), self._softcap)
-        kernels = Kernels(Gpu.named(self.arch, self.family), self.name == "backward_dq")
+        kernels = PallasBackend(Gpu.named(self.arch, self.family), self.name == "backward_dq")
         try:
             with self._as_only_choice():
                 if self.name in ("forward", "decode"):
@@ -112,13 +112,13 @@ class Entry(NamedTuple):
 
     @contextlib.contextmanager
     def _as_only_choice(self) -> Iterator[None]:
-        listed = Kernels.tile_options
+        listed = PallasBackend.tile_options
 
-        def options(kernels: Kernels, name: Pass, *args: Any) -> list[Tiles]:
+        def options(kernels: PallasBackend, name: KernelName, *args: Any) -> list[Tiles]:
             return [self.tiles] if name == self.name else listed(kernels, name, *args)
 
         with (
-            mock.patch.object(Kernels, "tile_options", options),
+            mock.patch.object(PallasBackend, "tile_options", options),
             mock.patch.object(Gpu, "fallback", None),  # It would bring another family.
         ):
             yield

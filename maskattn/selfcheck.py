@@ -27,7 +27,7 @@ from maskattn._processes.watchdog import TimeLimits
 from maskattn._selfcheck.cases import CHECKS, find_device, run_check
 from maskattn.pallas.gpu import ARCHS
 from maskattn.pallas.kernels.wgmma.wide import MAX_HEAD_SIZE
-from maskattn.pallas.kinds import Kind
+from maskattn.pallas.kinds import KernelKind
 
 __all__: list[str] = []  # It is a command, not a library.
 
@@ -83,7 +83,7 @@ def _main(argv: Sequence[str] | None = None) -> int:
     print(_ROW.format("Check", "Result", "Head size", "Seconds", "Detail"))
     print(_ROW.format("-" * 16, "-" * 7, "-" * 9, "-" * 7, "-" * 6), flush=True)
     outcomes = {}
-    faulty: set[Kind] = set()
+    faulty: set[KernelKind] = set()
     for row, events in _run(rows, card, limits, workers):
         outcomes[row] = outcome = gate.outcome_of(events)
         detail = f"{row.signature}: {outcome.detail}" if row.signature else outcome.detail
@@ -115,7 +115,7 @@ def _run(
     yield from skipped.items()
 
 
-def _renew(record: CheckCache, row: _Row, events: list[Any], faulty: set[Kind]) -> None:
+def _renew(record: CheckCache, row: _Row, events: list[Any], faulty: set[KernelKind]) -> None:
     """Writes a row's outcome for its kernels, but no pass over a fault of this same run."""
     outcome = gate.outcome_to_cache(events)
     launched = [x.kinds for x in events if isinstance(x, gate.Launching)]

@@ -78,12 +78,12 @@ def judge_without_guard(*args):
 
 
 def judge_refusing_kernel(*args):
-    from maskattn.pallas.backend import Kernels
+    from maskattn.pallas.backend import PallasBackend
 
     def refuse(self, problem):
         raise RuntimeError("ptxas gave up\nat length")
 
-    Kernels.forward = refuse
+    PallasBackend.forward = refuse
     return cases.run_check(*args)
 
 
@@ -102,10 +102,10 @@ def check_passing(card, signature):
 
 def _check_with(name, spoil, card, signature):
     """The real check, of kernels whose pass `name` has its results go through `spoil`."""
-    from maskattn.pallas.backend import Kernels
+    from maskattn.pallas.backend import PallasBackend
 
-    sound = getattr(Kernels, name)
-    setattr(Kernels, name, lambda *args, **kwargs: spoil(sound(*args, **kwargs)))
+    sound = getattr(PallasBackend, name)
+    setattr(PallasBackend, name, lambda *args, **kwargs: spoil(sound(*args, **kwargs)))
     return synthetic.check(card, signature)
 
 

@@ -24,7 +24,7 @@ from maskattn._problem.programs import programs_in
 from maskattn._transforms import symbolic
 
 if TYPE_CHECKING:
-    from maskattn.pallas.backend import Kernels
+    from maskattn.pallas.backend import PallasBackend
 
 DEFAULT_VARIABLE = "MASKATTN_IMPLEMENTATION"  # In the environment: what None stands for.
 INTERPRET_VARIABLE = "MASKATTN_INTERPRET"  # A GPU that the interpreter plays for None.
@@ -61,7 +61,9 @@ class Choice[B: Backend](NamedTuple):
     name: str
     reason: str
     backend: B | None = None  # None stands for the reference.
-    tiled: XlaBackend | Kernels | None = None  # What is inside `backend`, and knows the tiles.
+    tiled: XlaBackend | PallasBackend | None = (
+        None  # What is inside `backend`, and knows the tiles.
+    )
     is_fallback: bool = False
     is_interpreted: bool = False
     card: GpuIdentity | None = (
@@ -130,7 +132,7 @@ def select(call: Call, implementation: object) -> Choice[Backend]:
     return Choice("pallas", reason, CudaOr(kernels, Refusal(_NEEDS_GPU)), kernels)
 
 
-def _by_default(kernels: Kernels, xla: XlaBackend) -> Choice[Backend]:
+def _by_default(kernels: PallasBackend, xla: XlaBackend) -> Choice[Backend]:
     """The kernels behind their first-use check, unless the GPU is only described."""
     from maskattn._firstuse.gate import CheckedBackend
 
@@ -177,9 +179,9 @@ def _checked(name: str, implementation: object) -> Implementation:
     return implementation
 
 
-def _kernels(config: Pallas, call: Call) -> Kernels:
+def _kernels(config: Pallas, call: Call) -> PallasBackend:
     # Importing Pallas takes a while, which a program without a GPU is spared.
-    from maskattn.pallas.backend import Kernels
+    from maskattn.pallas.backend import PallasBackend
     from maskattn.pallas.gpu import Gpu, UnsupportedError
     from maskattn.pallas.parts import arithmetic
 
@@ -192,9 +194,9 @@ def _kernels(config: Pallas, call: Call) -> Kernels:
             gpu = gpu.fallback or gpu  # Another card can run sm100's `mma` kernels.
         gpu.require_runs_on(present)
     if isinstance(config, PallasOnFewSms):
-        gpu = dataclasses.replace(gpu, multiprocessors=config.multiprocessors)
+        gpu = dataclasses.replace(gpu, sm_count=config.multiprocessors)
     tiles = config.forward_tiles, config.backward_tiles
-    kernels = Kernels(gpu, is_reproducible(config), *tiles, config.persistent)
+    kernels = PallasBackend(gpu, is_reproducible(config), *tiles, config.persistent)
     problem = symbolic.piece(call.unmasked)
     if checks.is_symbolic(*(shape := problem.source.key.shape)):
         raise UnsupportedError(

@@ -23,7 +23,7 @@ import platformdirs
 
 from maskattn._firstuse.gpu_identity import GpuIdentity
 from maskattn._firstuse.signature import PassSignature, ScoreArray
-from maskattn.pallas.kinds import Kind
+from maskattn.pallas.kinds import KernelKind
 
 FOLDER_VARIABLE = "MASKATTN_CACHE_DIR"
 NOT_RUN = "NOT RUN"  # The check could not start, which says nothing of the kernel.
@@ -50,14 +50,16 @@ class CheckCache:
         key = card.name, card.arch, card.driver, _software()
         self.folder = pathlib.Path(root, "checks", _digest(key))
 
-    def read(self, kind: Kind) -> CheckOutcome | None:
+    def read(self, kind: KernelKind) -> CheckOutcome | None:
         match _load(self._path(kind)):
             case {"kind": stored, "verdict": verdict, "detail": str(detail)}:
                 is_sound = stored == kind and verdict in _VERDICTS
                 return CheckOutcome(verdict, detail) if is_sound else None
         return None
 
-    def write(self, kind: Kind, outcome: CheckOutcome, signature: PassSignature | None) -> None:
+    def write(
+        self, kind: KernelKind, outcome: CheckOutcome, signature: PassSignature | None
+    ) -> None:
         """`signature` lets the self-check repeat a first-use check. None keeps any earlier one."""
         if signature is None and isinstance(earlier := _load(self._path(kind)), dict):
             signature = earlier.get("signature")
@@ -75,7 +77,7 @@ class CheckCache:
             with contextlib.suppress(KeyError, TypeError):
                 signature = PassSignature(*_load(path)["signature"])
                 arrays = tuple(ScoreArray(*x) for x in signature.score_arrays)
-                kinds = tuple(Kind(*x) for x in signature.kinds)
+                kinds = tuple(KernelKind(*x) for x in signature.kinds)
                 if path in map(self._path, kinds):
                     found.append(signature._replace(score_arrays=arrays, kinds=kinds))
         return list(dict.fromkeys(found))
@@ -96,7 +98,7 @@ class CheckCache:
                     stack.enter_context(lock.acquire(timeout=_LOCK_S))
             yield
 
-    def _path(self, kind: Kind) -> pathlib.Path:
+    def _path(self, kind: KernelKind) -> pathlib.Path:
         return self.folder / f"{kind.name}-{_digest(kind)}.json"
 
 

@@ -25,7 +25,7 @@ from maskattn._problem.problem import Backend, Cotangent, Gradients, Problem, Re
 from maskattn._processes import jobs
 from maskattn._processes.watchdog import TimeLimits
 from maskattn.pallas import kinds as kernel_kinds
-from maskattn.pallas.kinds import Kind
+from maskattn.pallas.kinds import KernelKind
 
 TIMEOUT_S = 300.0
 HANG_S = 20.0
@@ -37,7 +37,7 @@ _ENDED_FROM_OUTSIDE = "Killed", "Terminated", "Interrupt", "Hangup"
 
 _lock = threading.Lock()
 _outcomes: dict[
-    tuple[GpuIdentity, Kind], CheckOutcome
+    tuple[GpuIdentity, KernelKind], CheckOutcome
 ] = {}  # Of this process, which may have no folder.
 _reported: list[
     tuple[GpuIdentity, PassSignature, CheckOutcome]
@@ -47,7 +47,7 @@ _reported: list[
 class Launching(NamedTuple):
     """What a check's job yields just before it compiles and runs these kernels."""
 
-    kinds: tuple[Kind, ...]
+    kinds: tuple[KernelKind, ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,7 +91,7 @@ def known_outcome(card: GpuIdentity, signature: PassSignature) -> CheckOutcome |
     return _stored(card, signature.kinds) or _reported_fault(card, signature)
 
 
-def _stored(card: GpuIdentity, kinds: Iterable[Kind]) -> CheckOutcome | None:
+def _stored(card: GpuIdentity, kinds: Iterable[KernelKind]) -> CheckOutcome | None:
     found: list[CheckOutcome | None] = []
     for kind in kinds:
         stored = _outcomes.get((card, kind))

@@ -11,7 +11,7 @@ from maskattn._base.records import SIDE_INPUT, axes_of
 from maskattn._problem.problem import Problem
 from maskattn._problem.sources import Paged
 from maskattn._problem.terms import Bias
-from maskattn.pallas.kinds import Kind
+from maskattn.pallas.kinds import KernelKind
 
 
 class ScoreArray(NamedTuple):
@@ -36,13 +36,13 @@ class PassSignature(NamedTuple):
     is_latent: bool = False
     has_token_scales: bool = False
     score_arrays: tuple[ScoreArray, ...] = ()
-    features: tuple[str, ...] = ()  # As in `Kind`.
+    features: tuple[str, ...] = ()  # As in `KernelKind`.
     backward: bool = False
-    kinds: tuple[Kind, ...] = ()  # The kernels that the pass launches.
+    kinds: tuple[KernelKind, ...] = ()  # The kernels that the pass launches.
     chunk_tile: int | None = None  # The tokens of a query tile, in a ragged step that pairs them.
 
     @staticmethod
-    def of(problem: Problem, kinds: tuple[Kind, ...]) -> PassSignature:
+    def of(problem: Problem, kinds: tuple[KernelKind, ...]) -> PassSignature:
         source = problem.source
         score_arrays = tuple(
             ScoreArray(isinstance(term, Bias), x.dtype.name, x.shape[-2] > 1, x.shape[-1] > 1)

@@ -51,7 +51,7 @@ class TracedCase(NamedTuple):
 
     case: CheckCase
     run: Callable[..., Outputs]
-    kinds: tuple[kinds.Kind, ...]  # Without those that this process had traced before.
+    kinds: tuple[kinds.KernelKind, ...]  # Without those that this process had traced before.
 
     @staticmethod
     def of(case: CheckCase, implementation: Any) -> "TracedCase":

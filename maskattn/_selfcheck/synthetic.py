@@ -29,7 +29,7 @@ from maskattn._problem.spans import Spans
 from maskattn._processes import jobs
 from maskattn._selfcheck import comparison
 from maskattn._selfcheck.comparison import CheckCase, Outputs, TracedCase
-from maskattn.pallas.kinds import Kind
+from maskattn.pallas.kinds import KernelKind
 
 # A stand-in length has more tiles than any pipeline has stages, and the caller's remainder.
 _LONGEST, _LARGEST_TILE = 768, 256
@@ -102,7 +102,7 @@ def _candidates(
         yield from ((variant, config) for config in _configs(card, signature, main))
 
 
-def _configs(card: GpuIdentity, signature: PassSignature, main: Kind) -> Iterator[Pallas]:
+def _configs(card: GpuIdentity, signature: PassSignature, main: KernelKind) -> Iterator[Pallas]:
     """First the tables choose the family and tiles, since not all their choices can be named."""
     reproducible = any(
         x.name == "backward_dq" or "reproducible" in x.layout for x in signature.kinds

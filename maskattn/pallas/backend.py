@@ -19,12 +19,13 @@ from maskattn._problem.coordinates import Grid
 from maskattn._problem.problem import Cotangent, Gradients, Problem, Results, Wanted
 from maskattn._problem.ranges import Range
 from maskattn.pallas.gpu import Gpu, UnsupportedError
-from maskattn.pallas.kernels import backward, decode, forward, mma, narrow_decode, tcgen05, wgmma
-from maskattn.pallas.kernels.base import Kernel, Pass, Shapes, Tiles, by_padded_work
+from maskattn.pallas.kernels import backward, decode, forward, mma, tcgen05, wgmma
+from maskattn.pallas.kernels.base import Kernel, KernelName, KernelShapes, Tiles, by_padded_work
 from maskattn.pallas.kernels.dkv import KeyGradients
 from maskattn.pallas.kernels.dq import QueryGradients
 from maskattn.pallas.kernels.family import Family
-from maskattn.pallas.kernels.forward import Forward
+from maskattn.pallas.kernels.forward import ForwardKernel
+from maskattn.pallas.kernels.mma import narrow_decode
 from maskattn.pallas.kernels.wgmma import paired, wide
 from maskattn.pallas.parts import launch, pairs, split
 from maskattn.pallas.parts.global_memory import Tensor
@@ -44,7 +45,7 @@ _BACKWARD_FEATURES = 32  # Halves of it are the narrowest that the backward kern
 
 
 @dataclasses.dataclass(frozen=True)
-class Kernels:
+class PallasBackend:
     gpu: Gpu
     reproducible: bool = False
     forward_tiles: tuple[int, int, int] | None = None
@@ -132,20 +133,20 @@ class Kernels:
 
     def families(self, problem: Problem) -> tuple[str, str, str | None]:
         """Those of the two passes, and if either is not the card's first choice, why."""
-        forward, why = self._first_served(Kernels._forward_kernel, problem)
-        (keys, _), why_too = self._first_served(Kernels._backward_kernels, problem, Wanted())
+        forward, why = self._first_served(PallasBackend._forward_kernel, problem)
+        (keys, _), why_too = self._first_served(PallasBackend._backward_kernels, problem, Wanted())
         return forward.gpu.family, keys.gpu.family, why or why_too
 
-    def forward_kernel(self, problem: Problem) -> Forward:
-        return self._first_served(Kernels._forward_kernel, problem)[0]
+    def forward_kernel(self, problem: Problem) -> ForwardKernel:
+        return self._first_served(PallasBackend._forward_kernel, problem)[0]
 
     def backward_kernels(
         self, problem: Problem, wanted: Wanted
     ) -> tuple[KeyGradients, QueryGradients | None]:
-        return self._first_served(Kernels._backward_kernels, problem, wanted)[0]
+        return self._first_served(PallasBackend._backward_kernels, problem, wanted)[0]
 
     def _first_served[T, *Ts](
-        self, make: Callable[[Kernels, *Ts], T], *args: *Ts
+        self, make: Callable[[PallasBackend, *Ts], T], *args: *Ts
     ) -> tuple[T, str | None]:
         try:
             return make(self, *args), None
@@ -158,7 +159,7 @@ class Kernels:
         except UnsupportedError as why:
             raise UnsupportedError(f"{reason}, and for mma {why}") from None
 
-    def _forward_kernel(self, problem: Problem) -> Forward:
+    def _forward_kernel(self, problem: Problem) -> ForwardKernel:
         page_size, stored = problem.source.page_size, problem.source.key.dtype
         row_bytes = _NARROWEST_SWIZZLE * forward.column_tiles(self.gpu, page_size)
         is_decoding = decode.suits(problem)
@@ -166,8 +167,8 @@ class Kernels:
         shapes = self._shapes(problem, rows, row_bytes // min(stored.itemsize, 2))
         # XLA would split a whole float32 cache or pool, of which a step reads only a part.
         reads_a_cache = is_decoding or page_size is not None
-        converts = stored != shapes.dtype or (shapes.parts == 2 and reads_a_cache)
-        shapes = shapes._replace(page_size=page_size, converts=converts)
+        converts = stored != shapes.dtype or (shapes.limbs == 2 and reads_a_cache)
+        shapes = shapes._replace(page_size=page_size, converts_kv=converts)
         if problem.source.is_latent:
             tiles = self.forward_tiles or wgmma.LATENT_TILES
             kernel = self._fitting(wgmma.latent, "decode", shapes, tiles)
@@ -179,8 +180,8 @@ class Kernels:
         plain = self._fitting(make, name, shapes, self.forward_tiles, lengths)  # type: ignore[arg-type]
         if not is_decoding:
             return plain
-        is_wide = isinstance(plain, wide.WideForward)
-        kind = wide.WideDecode if is_wide else decode.Decode
+        is_wide = isinstance(plain, wide.WideForwardKernel)
+        kind = wide.WideDecodeKernel if is_wide else decode.DecodeKernel
         decoding = kind(**vars(plain), reproducible=self.reproducible)
         if not decoding.is_worthwhile(problem):
             if self.forward_tiles or problem.keys > plain.tiles.keys:
@@ -205,7 +206,7 @@ class Kernels:
             return keys, None
         return keys, self._fitting(self._family.query_gradients, "backward_dq", shapes, None)
 
-    def tile_options(self, name: Pass, head_size: int, is_plain: bool = True) -> list[Tiles]:
+    def tile_options(self, name: KernelName, head_size: int, is_plain: bool = True) -> list[Tiles]:
         entries = self._family.tile_table(self.gpu, is_plain)[name]
         return [Tiles(*tiles) for tiles in entries[min(n for n in entries if n >= head_size)]]
 
@@ -248,23 +249,25 @@ class Kernels:
     def _family(self) -> Family:
         return FAMILIES[self.gpu.family]
 
-    def _shapes(self, problem: Problem, queries: int, multiple: int) -> Shapes:
+    def _shapes(self, problem: Problem, queries: int, multiple: int) -> KernelShapes:
         if max(problem.head_sizes) > wide.ABOVE and not problem.source.is_latent:
             multiple = wide.FEATURE_MULTIPLE
         key_features, value_features = (round_up(n, multiple) for n in problem.head_sizes)
         is_ragged = (key_features, value_features) != problem.head_sizes
         clips = lambda length: self.gpu.has_tma and (is_ragged or length % TILING_ROWS != 0)
         dtypes = problem.query.dtype, problem.source.key.dtype
-        shapes = Shapes(*dtypes, key_features, value_features, clips(queries), clips(problem.keys))
+        shapes = KernelShapes(
+            *dtypes, key_features, value_features, clips(queries), clips(problem.keys)
+        )
         scoring, is_range = problem.scoring, isinstance(problem.pattern, Range | None)
-        is_plain = is_range and scoring.dropout is None and not scoring.terms and shapes.parts == 1
+        is_plain = is_range and scoring.dropout is None and not scoring.terms and shapes.limbs == 1
         return shapes._replace(pairs=pairs.find(problem), is_plain=is_plain)
 
     def _fitting[K: Kernel](
         self,
-        make: Callable[[Gpu, Shapes, Tiles], K],
-        name: Pass,
-        shapes: Shapes,
+        make: Callable[[Gpu, KernelShapes, Tiles], K],
+        name: KernelName,
+        shapes: KernelShapes,
         given: tuple[int, int, int] | None,
         lengths: tuple[int, int] | None = None,
     ) -> K:
@@ -277,7 +280,7 @@ class Kernels:
         options = (
             [Tiles(*given)]
             if given
-            else self.tile_options(name, size * shapes.parts, shapes.is_plain)
+            else self.tile_options(name, size * shapes.limbs, shapes.is_plain)
         )
         for option in by_padded_work(options, *lengths) if lengths else options:
             kernel = make(self.gpu, shapes, option)
@@ -285,10 +288,10 @@ class Kernels:
                 kernel = dataclasses.replace(kernel, persistent=self.persistent)
             for stages in (2, 1, 0) if shapes.pairs and kernel.streams_pairs else (0,):
                 kernel = dataclasses.replace(kernel, pair_stages=stages)
-                if (needed := launch.shared_bytes(kernel.scratch())) <= self.gpu.shared_bytes:
+                if (needed := launch.shared_bytes(kernel.scratch())) <= self.gpu.smem_bytes:
                     return kernel
         raise UnsupportedError(
             f"the {name} kernel with {option} needs {needed} bytes of shared memory at head size "
-            f"{size}, and {self.gpu.arch} has {self.gpu.shared_bytes}; take smaller tiles or "
+            f"{size}, and {self.gpu.arch} has {self.gpu.smem_bytes}; take smaller tiles or "
             "fewer stages"
         )

@@ -7,28 +7,28 @@ from typing import Literal, NamedTuple
 
 from maskattn._base import compat
 
-type Family = Literal["tcgen05", "wgmma", "mma"]
+type FamilyName = Literal["tcgen05", "wgmma", "mma"]
 
 
-class _Card(NamedTuple):
+class _ArchSpec(NamedTuple):
     shared_kib: int  # The most that one block may have.
-    multiprocessors: int  # Of the largest such card, for when there is none to ask.
-    family: Family = "mma"  # The fastest. Every card can run `mma`.
+    sm_count: int  # Of the largest such card, for when there is none to ask.
+    family: FamilyName = "mma"  # The fastest. Every card can run `mma`.
 
 
-_CARDS = {
-    "sm80": _Card(163, 108),
-    "sm86": _Card(99, 84),
-    "sm87": _Card(163, 16),
-    "sm89": _Card(99, 142),
-    "sm90": _Card(227, 132, "wgmma"),
-    "sm100": _Card(227, 148, "tcgen05"),
-    "sm103": _Card(227, 160, "tcgen05"),
-    "sm110": _Card(227, 20),
-    "sm120": _Card(99, 188),
-    "sm121": _Card(99, 48),
+_ARCH_SPECS = {
+    "sm80": _ArchSpec(163, 108),
+    "sm86": _ArchSpec(99, 84),
+    "sm87": _ArchSpec(163, 16),
+    "sm89": _ArchSpec(99, 142),
+    "sm90": _ArchSpec(227, 132, "wgmma"),
+    "sm100": _ArchSpec(227, 148, "tcgen05"),
+    "sm103": _ArchSpec(227, 160, "tcgen05"),
+    "sm110": _ArchSpec(227, 20),
+    "sm120": _ArchSpec(99, 188),
+    "sm121": _ArchSpec(99, 48),
 }
-ARCHS = tuple(_CARDS)
+ARCHS = tuple(_ARCH_SPECS)
 
 
 class UnsupportedError(ValueError):
@@ -38,24 +38,24 @@ class UnsupportedError(ValueError):
 @dataclasses.dataclass(frozen=True)
 class Gpu:
     arch: str
-    family: Family
+    family: FamilyName
     interpret: bool
-    multiprocessors: int  # It only decides how finely work is split.
+    sm_count: int  # It only decides how finely work is split.
 
     @staticmethod
-    def named(arch: str, family: Family | None = None, interpret: bool = False) -> Gpu:
-        if arch not in _CARDS:
+    def named(arch: str, family: FamilyName | None = None, interpret: bool = False) -> Gpu:
+        if arch not in _ARCH_SPECS:
             raise UnsupportedError(f"there is no kernel for {arch}, only for {', '.join(ARCHS)}")
-        if family not in (None, "mma", _CARDS[arch].family):
-            cards = " or ".join(name for name, card in _CARDS.items() if card.family == family)
+        if family not in (None, "mma", _ARCH_SPECS[arch].family):
+            cards = " or ".join(name for name, card in _ARCH_SPECS.items() if card.family == family)
             raise UnsupportedError(f"family={family!r} needs {cards}, got {arch}; leave family out")
-        cores = compat.device_sm_count() or _CARDS[arch].multiprocessors
-        return Gpu(arch, family or _CARDS[arch].family, interpret, cores)
+        cores = compat.device_sm_count() or _ARCH_SPECS[arch].sm_count
+        return Gpu(arch, family or _ARCH_SPECS[arch].family, interpret, cores)
 
     def require_runs_on(self, arch: str) -> None:
         """The compiler builds for the card that is there, whatever a kernel was laid out for."""
         card = Gpu.named(arch, self.family)
-        lacks = card.shared_bytes < self.shared_bytes or card.converts_float8 < self.converts_float8
+        lacks = card.smem_bytes < self.smem_bytes or card.converts_float8 < self.converts_float8
         if lacks or card.has_tma != self.has_tma:
             raise UnsupportedError(
                 f"{self.arch}'s kernels do not run on this GPU, which is {arch}; leave arch out"
@@ -85,5 +85,5 @@ class Gpu:
         return int(self.arch[2:]) >= 89
 
     @property
-    def shared_bytes(self) -> int:
-        return _CARDS[self.arch].shared_kib * 1024
+    def smem_bytes(self) -> int:
+        return _ARCH_SPECS[self.arch].shared_kib * 1024

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from maskattn.pallas.parts.operands import Operands
 
 
-class Kind(NamedTuple):
+class KernelKind(NamedTuple):
     """One kernel, as far as its machine code goes."""
 
     name: str  # As in a profile: "forward", "decode", "backward", ...
@@ -41,17 +41,17 @@ class Kind(NamedTuple):
     def is_backward(self) -> bool:
         return self.name.startswith(("preprocess", "backward"))
 
-    def without_features(self) -> Kind:
+    def without_features(self) -> KernelKind:
         return self._replace(features=())
 
 
-_recorded = contextvars.ContextVar[list[Kind] | None]("recorded", default=None)
+_recorded = contextvars.ContextVar[list[KernelKind] | None]("recorded", default=None)
 
 
 @contextlib.contextmanager
-def recording() -> Iterator[list[Kind]]:
+def recording() -> Iterator[list[KernelKind]]:
     """Lists the kernels that this thread traces. Those in `jit`'s cache are not traced again."""
-    found: list[Kind] = []
+    found: list[KernelKind] = []
     token = _recorded.set(found)
     try:
         yield found
@@ -88,7 +88,7 @@ def note(
             features.add(f"gradient {field.name}")
     queries, keys, stages = kernel.tiles
     found.append(
-        Kind(
+        KernelKind(
             name,
             kernel.gpu.family,
             shapes.dtype.name,

@@ -17,7 +17,7 @@ from benchmarks import cases, sweep
 from maskattn import Pallas, masks
 from maskattn._api import autotune
 from maskattn._backends.xla import XlaBackend
-from maskattn.pallas.backend import Kernels
+from maskattn.pallas.backend import PallasBackend
 from tests import planted
 
 _X = jax.ShapeDtypeStruct((1, 128, 1, 32), jnp.bfloat16)
@@ -58,7 +58,10 @@ def _xla_for_kernels(is_wrong=lambda kernels, name: False):
         found = XlaBackend(None).backward(problem, cotangent, wanted)
         return planted.one_wrong_row(found, "query") if is_wrong(self, "backward") else found
 
-    with mock.patch.multiple(Kernels, forward=forward, backward=backward), cases.traced_afresh():
+    with (
+        mock.patch.multiple(PallasBackend, forward=forward, backward=backward),
+        cases.traced_afresh(),
+    ):
         yield
 
 
@@ -82,7 +85,7 @@ class SearchTest(parameterized.TestCase):
 
     @pytest.mark.long
     def test_the_real_kernels_are_judged_right_and_a_wrong_choice_is_dropped(self):
-        sound = Kernels.forward
+        sound = PallasBackend.forward
 
         def forward(self, problem):
             results = sound(self, problem)
@@ -91,7 +94,7 @@ class SearchTest(parameterized.TestCase):
         clock = lambda config: {_FORWARD[0]: 1, _FORWARD[1]: 2}.get(config.forward_tiles, 3)
         start = dataclasses.replace(_H100, family="mma")
         mask = masks.causal() & masks.segments(np.arange(128)[None] // 50 - 1)
-        with mock.patch.object(Kernels, "forward", forward), cases.traced_afresh():
+        with mock.patch.object(PallasBackend, "forward", forward), cases.traced_afresh():
             found, *_ = _tune(clock, start, mask=mask, backward=False)
         self.assertEqual(found, dataclasses.replace(start, forward_tiles=_FORWARD[1]))
 

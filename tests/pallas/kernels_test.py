@@ -18,7 +18,7 @@ from maskattn._api import call
 from maskattn._api.options import Options, StoredKV
 from maskattn._problem.problem import Wanted
 from maskattn.pallas import gpu, interpreter
-from maskattn.pallas.backend import Kernels
+from maskattn.pallas.backend import PallasBackend
 from maskattn.pallas.kernels import backward
 from maskattn.pallas.parts import launch, pipeline
 from maskattn.pallas.parts.scheduler import Scheduler
@@ -58,7 +58,7 @@ def problem_of(query, key, value, **options):
 
 def chosen_kernels(arch, arrays, reproducible=False, **options):
     problem = jax.eval_shape(lambda *x: problem_of(*x, **options), *arrays)
-    kernels = Kernels(gpu.Gpu.named(arch, interpret=True), reproducible)
+    kernels = PallasBackend(gpu.Gpu.named(arch, interpret=True), reproducible)
     found = kernels.forward_kernel(problem), *kernels.backward_kernels(problem, Wanted())
     return [kernel for kernel in found if kernel]
 
@@ -74,7 +74,7 @@ class TilesTest(parameterized.TestCase):
                 chosen_kernels(arch, arrays, True, softcap=9),
             ):
                 needed += [launch.shared_bytes(kernel.scratch()) for kernel in chosen]
-        self.assertLessEqual(max(needed), gpu.Gpu.named(arch).shared_bytes)
+        self.assertLessEqual(max(needed), gpu.Gpu.named(arch).smem_bytes)
 
     @parameterized.product(variant=kernel_variants.ALL, size=(24, 96, 160, 192, 216))
     @pytest.mark.slow
@@ -136,7 +136,7 @@ class PersistentTest(parameterized.TestCase):
     case = Case(640, 640, N=2, K=2, mask=lambda _, x=real: twins.causal() & twins.padding(x, x))
 
     def run_on_three_blocks(self, persistent, inputs, arch="sm90"):
-        card = mock.patch.dict(gpu._CARDS, {arch: gpu._CARDS[arch]._replace(multiprocessors=3)})
+        card = mock.patch.dict(gpu._ARCH_SPECS, {arch: gpu._ARCH_SPECS[arch]._replace(sm_count=3)})
         with card, interpreter.count_reads() as launches:
             found = oracle.run(Pallas(arch, True, persistent=persistent), inputs)
         return found, [x.blocks for x in launches if "preprocess" not in x.name]
@@ -181,7 +181,7 @@ class PersistentTest(parameterized.TestCase):
         self.assertCountEqual(taken, range(items))
 
 
-def _release_at_once(ring, stream, step, wait=pipeline._Ring.wait):
+def _release_at_once(ring, stream, step, wait=pipeline.SpecializedPipeline.wait):
     slot = wait(ring, stream, step)
     if stream.stages.count > 1:
         plgpu.barrier_arrive(stream.stages.empty.at[slot])
@@ -192,8 +192,18 @@ class PlantedFaultTest(parameterized.TestCase):
     """The interpreter's silence on the real kernels means something."""
 
     @parameterized.named_parameters(
-        ("early_release", "sm90", pipeline._Ring, dict(wait=_release_at_once, release=None)),
-        ("no_wait", "sm90", pipeline._Ring, dict(wait=pipeline._Ring.slot)),
+        (
+            "early_release",
+            "sm90",
+            pipeline.SpecializedPipeline,
+            dict(wait=_release_at_once, release=None),
+        ),
+        (
+            "no_wait",
+            "sm90",
+            pipeline.SpecializedPipeline,
+            dict(wait=pipeline.SpecializedPipeline.stage),
+        ),
         ("no_commit", "sm90", plgpu, dict(commit_smem=None)),
         ("no_wait_for_a_store", "sm90", plgpu, dict(wait_smem_to_gmem=None)),
         ("no_wait_for_cp_async", "sm80", plgpu, dict(wait_gmem_to_smem=None)),
@@ -201,7 +211,7 @@ class PlantedFaultTest(parameterized.TestCase):
     def test_is_caught(self, arch, owner, changes):
         changes = {name: fn or (lambda *_, **__: None) for name, fn in changes.items()}
         x = jnp.ones((1, 384, 1, 128), jnp.bfloat16)
-        problem, kernels = problem_of(x, x, x), Kernels(gpu.Gpu.named(arch, interpret=True))
+        problem, kernels = problem_of(x, x, x), PallasBackend(gpu.Gpu.named(arch, interpret=True))
         with mock.patch.multiple(owner, **changes), self.assertRaises(interpreter.KernelFault):
             kernels.forward(problem)
 

@@ -12,7 +12,7 @@ from benchmarks import atomics, machine_code, offline
 from maskattn._api import call
 from maskattn._api.options import Options, StoredKV
 from maskattn._problem.problem import Wanted
-from maskattn.pallas.backend import Kernels
+from maskattn.pallas.backend import PallasBackend
 from maskattn.pallas.gpu import Gpu
 from tests import kernel_variants, oracle
 from tests import mask_twins as twins
@@ -52,7 +52,7 @@ def _layout(arch, tiles, arrays):
         return call.check(query, StoredKV(key, value), Options()).compile()
 
     traced = jax.eval_shape(problem, *(arrays[name] for name in ("query", "key", "value")))
-    kernels = Kernels(Gpu.named(arch, interpret=True), backward_tiles=tiles)
+    kernels = PallasBackend(Gpu.named(arch, interpret=True), backward_tiles=tiles)
     kernel, _ = kernels.backward_kernels(traced, Wanted())
     scratch = kernel.scratch()
     overlaid = (name for name in ("query", "d_output") if getattr(scratch, name).buffer.others)

@@ -158,7 +158,7 @@ class SelectionTest(parameterized.TestCase):
         inputs, config = step.inputs(), maskattn.Pallas(arch, interpret=True)
         with kinds.recording() as found:
             jax.eval_shape(functools.partial(step.attend, config), inputs.arrays, inputs.data)
-        self.assertEqual("NarrowDecode" in found[0].layout, is_narrow)
+        self.assertEqual("NarrowDecodeKernel" in found[0].layout, is_narrow)
 
 
 if __name__ == "__main__":

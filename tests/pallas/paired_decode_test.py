@@ -50,10 +50,10 @@ class PairingTest(parameterized.TestCase):
         np.testing.assert_array_equal(tiles._partners(), [0, 1, -1, 1, -1, 0, 0, 0, 1, -1, 0, 0])
 
     @parameterized.parameters(
-        (CHUNKS, Pallas("sm90"), "PairedDecode"),
-        (CHUNKS, Pallas("sm90", reproducible=True), "Decode"),
-        (CHUNKS, Pallas("sm90", family="mma"), "Decode"),
-        (CHUNKS.but(counts=(4, 4, 0, 4), spare=(0, 1)), Pallas("sm90"), "Decode"),
+        (CHUNKS, Pallas("sm90"), "PairedDecodeKernel"),
+        (CHUNKS, Pallas("sm90", reproducible=True), "DecodeKernel"),
+        (CHUNKS, Pallas("sm90", family="mma"), "DecodeKernel"),
+        (CHUNKS.but(counts=(4, 4, 0, 4), spare=(0, 1)), Pallas("sm90"), "DecodeKernel"),
     )
     @pytest.mark.long
     def test_who_gets_it(self, step, config, name):
@@ -72,7 +72,7 @@ class FirstUseTest(parameterized.TestCase):
         ):
             jax.eval_shape(functools.partial(step.attend, None), arguments)
         signature = asked.call_args.args[1]
-        self.assertIn("PairedDecode", signature.kinds[0].layout)
+        self.assertIn("PairedDecodeKernel", signature.kinds[0].layout)
         *_, outcome = synthetic.check(GpuIdentity.interpreted("sm90"), signature)
         self.assertEqual(outcome.verdict, "ok", outcome)
 

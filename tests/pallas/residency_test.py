@@ -23,7 +23,7 @@ def wanted_warps(entry):
     if is_one_warpgroup and entry.head_size > 128:  # 64 rows of two operands take 64 KiB.
         return 4
     # Decoding waits for memory, and so spends SMEM on stages. Float32 also converts them there.
-    is_small = Gpu.named(entry.arch).shared_bytes < 100 * 1024
+    is_small = Gpu.named(entry.arch).smem_bytes < 100 * 1024
     return 4 if entry.name == "decode" and (is_small or entry.dtype == "float32") else 8
 
 

@@ -107,7 +107,7 @@ class GridTest(parameterized.TestCase):
     def test_the_kernels_follow_a_rotating_deal(self):
         ids = np.arange(512)[None] // 200
         case = conformance_cases.Case(512, 512, N=3, K=3, mask=lambda _: twins.segments(ids))
-        card = mock.patch.dict(gpu._CARDS, sm90=gpu._CARDS["sm90"]._replace(multiprocessors=2))
+        card = mock.patch.dict(gpu._ARCH_SPECS, sm90=gpu._ARCH_SPECS["sm90"]._replace(sm_count=2))
         small_l2 = mock.patch("maskattn.pallas.parts.scheduler._L2_BYTES", 1)
         self.assertTrue(Scheduler((3,), 4, 2**30).persistent(2, Balance.UNEVEN).rotates)
         with card, small_l2, interpreter.count_reads() as launches:

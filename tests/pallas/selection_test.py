@@ -7,7 +7,7 @@ from absl.testing import absltest, parameterized
 import maskattn
 from maskattn import Pallas
 from maskattn.pallas import interpreter
-from maskattn.pallas.kernels.decode import Decode
+from maskattn.pallas.kernels.decode import DecodeKernel
 from tests import kernel_variants
 from tests import mask_twins as twins
 from tests.conformance_cases import Case
@@ -32,7 +32,7 @@ class ShortSequenceTest(parameterized.TestCase):
         query = shapes(64, batch=batch, queries=queries, heads=12)[0]
         _, key, value = shapes(64, batch=batch, keys=keys, heads=12 // group)
         kernel = chosen_kernels(arch, (query, key, value))[0]
-        self.assertEqual(isinstance(kernel, Decode), is_decode)
+        self.assertEqual(isinstance(kernel, DecodeKernel), is_decode)
 
     @parameterized.parameters("sm90", "sm89")
     @pytest.mark.long

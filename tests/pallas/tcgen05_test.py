@@ -15,7 +15,7 @@ from benchmarks import machine_code, offline
 from benchmarks.cases import Case
 from maskattn import Pallas
 from maskattn._base import compat
-from maskattn.pallas.kernels.tcgen05 import dkv, turns
+from maskattn.pallas.kernels.tcgen05 import dkv, ping_pong
 from maskattn.pallas.parts import pipeline
 from tests.kernel_variants import SM100
 
@@ -136,7 +136,7 @@ class PlantedFaultTest(parameterized.TestCase):
         attend = lambda x: maskattn.dot_product_attention(x, x, x, implementation=config)
         jax.block_until_ready(jax.vjp(attend, x)[1](x))
 
-    @parameterized.named_parameters(("turns", turns), ("dkv", dkv))
+    @parameterized.named_parameters(("ping_pong", ping_pong), ("dkv", dkv))
     def test_no_wait_or_fence_can_be_left_out(self, module):
         self.addCleanup(jax.clear_caches)
         with mock.patch.object(module, "plgpu", _WithoutOneCall(None)) as intact:
@@ -154,7 +154,7 @@ class PlantedFaultTest(parameterized.TestCase):
     def test_a_block_waits_for_its_last_releases(self):
         self.addCleanup(jax.clear_caches)
         with (
-            mock.patch.object(pipeline._Ring, "await_issued_releases"),
+            mock.patch.object(pipeline.SpecializedPipeline, "await_issued_releases"),
             self.assertRaisesRegex(RuntimeError, "arrival is still in flight"),
         ):
             self.run_both_passes()

@@ -31,13 +31,15 @@ from maskattn._processes import jobs
 from maskattn._processes.watchdog import TimeLimits
 from maskattn._selfcheck import cases, synthetic
 from maskattn.pallas import interpreter
-from maskattn.pallas.kinds import Kind
+from maskattn.pallas.kinds import KernelKind
 
 _ROOT = pathlib.Path(__file__).resolve().parents[2]
 _X = np.random.default_rng(0).standard_normal((2, 72, 1, 16)).astype(jnp.bfloat16)
 _INTERPRETER = GpuIdentity.interpreted("sm89")
 _H100 = GpuIdentity("NVIDIA H100", "sm90", "580.65", 0)
-_KIND = Kind("forward", "wgmma", "bfloat16", "bfloat16", (64, 64), None, (), (128, 128, 2), False)
+_KIND = KernelKind(
+    "forward", "wgmma", "bfloat16", "bfloat16", (64, 64), None, (), (128, 128, 2), False
+)
 _SIGNATURE = PassSignature("bfloat16", "bfloat16", (64, 64), 512, 512, kinds=(_KIND,))
 
 _LAUNCHING, _DONE = gate.Launching((_KIND,)), jobs.JobExit("done")

@@ -257,7 +257,7 @@ class CasesTest(parameterized.TestCase):
             _error(comparison.CheckCase(run, None, (x,), np.zeros(x.shape[:2], bool)), "coarse")
 
     def test_only_float32_is_skipped_where_shared_memory_is_too_small(self):
-        with mock.patch.object(gpu.Gpu, "shared_bytes", 1024):
+        with mock.patch.object(gpu.Gpu, "smem_bytes", 1024):
             (outcome,) = cases.run_check("float32-decode", 16, "sm89", True)
             with self.assertRaisesRegex(ValueError, "shared memory"):
                 list(cases.run_check("decode", 16, "sm89", True))

@@ -147,9 +147,7 @@ def _fold(
     if terms or any(x.shape[-3] > 1 for x in jax.tree.leaves(problem.pattern)):
         return 1
     unfolded = math.prod(owners) * grid.shape[1] * kernel.slices
-    limit = max(
-        unfolded // (_WAVES * kernel.gpu.multiprocessors), _QUERIES_AN_ITEM // grid.padded[0]
-    )
+    limit = max(unfolded // (_WAVES * kernel.gpu.sm_count), _QUERIES_AN_ITEM // grid.padded[0])
     return divisors(problem.group, limit)[0]
 
 
@@ -192,7 +190,7 @@ def _launch(kernel: KeyGradients, inputs: Inputs, results: Results, owners: Shap
     rows = grid.shape[1] * kernel.slices
     scheduler = Scheduler(units, rows, grid.queries * inputs.fold * streamed)
     if isinstance(inputs.operands.walk, Downwards):  # A section's long rows start all at once.
-        scheduler = scheduler._replace(least_heads=2 * kernel.gpu.multiprocessors // rows)
+        scheduler = scheduler._replace(least_heads=2 * kernel.gpu.sm_count // rows)
     name = "backward" if kernel.fused else "backward_dkv"
     zeroes = inputs.live_queries is not None or inputs.operands.hides_tokens
     return kernel.launch(name, inputs, results, inputs.operands, scheduler, zeroes=zeroes)

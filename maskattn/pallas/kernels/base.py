@@ -21,7 +21,7 @@ from maskattn.pallas.parts.global_memory import Copy, Tensor
 from maskattn.pallas.parts.matmul import Matmul
 from maskattn.pallas.parts.operands import Operands
 from maskattn.pallas.parts.pairs import Pairs
-from maskattn.pallas.parts.pipeline import Stages, Stream, Work
+from maskattn.pallas.parts.pipeline import Stages, Stream, WorkPlan
 from maskattn.pallas.parts.registers import LAYOUT, Layout
 from maskattn.pallas.parts.scheduler import Scheduler, WorkItem
 from maskattn.pallas.parts.zeroing import Live, Zeroing
@@ -29,11 +29,11 @@ from maskattn.pallas.parts.zeroing import Live, Zeroing
 _MAX_STAGES = 8
 _PADDING_ALLOWED = 1.1  # What a table's better tiles are taken to gain over its next ones.
 
-type Pass = Literal["forward", "decode", "backward", "backward_dq"]
+type KernelName = Literal["forward", "decode", "backward", "backward_dq"]
 # For head sizes up to the key: (queries, keys, stages), best first. The first that fits is taken,
 # after `by_padded_work` has put back those that are too coarse for a call's lengths.
 # Float32 takes the entries of twice its head size, whose tiles have as many bytes.
-type TileTable = Mapping[Pass, Mapping[int, Sequence[tuple[int, int, int]]]]
+type TileTable = Mapping[KernelName, Mapping[int, Sequence[tuple[int, int, int]]]]
 
 
 def extended(table: TileTable, changes: TileTable) -> TileTable:
@@ -65,7 +65,7 @@ def by_padded_work(options: Sequence[Tiles], queries: int, keys: int) -> list[Ti
     return sorted(options, key=lambda tiles: work(tiles) > most)
 
 
-class Shapes(NamedTuple):
+class KernelShapes(NamedTuple):
     """What the size of a kernel's shared memory depends on, beside its tiles."""
 
     dtype: jnp.dtype
@@ -75,14 +75,14 @@ class Shapes(NamedTuple):
     clips_queries: bool  # Whether copies must stop at a ragged edge of Q and the output.
     clips_keys: bool  # The same for K and V.
     page_size: int | None = None
-    converts: bool = False  # Whether the kernel turns K and V into factors, tile by tile.
+    converts_kv: bool = False  # Whether the kernel turns K and V into factors, tile by tile.
     pairs: tuple[Pairs, ...] = ()  # The operands that could stream.
     is_plain: bool = (
         True  # Whether a tile's mask and scores take few registers beside the products.
     )
 
     @property
-    def parts(self) -> int:
+    def limbs(self) -> int:
         return split.count(self.dtype)
 
     @property
@@ -103,14 +103,14 @@ class Kernel[Inputs, Results, Scratch](abc.ABC):
 
     gpu: Gpu
     matmul: Matmul
-    shapes: Shapes
+    shapes: KernelShapes
     tiles: Tiles
     consumers: int = 1
     persistent: bool | None = None
     pair_stages: int = 0  # With none, threads load operands straight from global memory.
 
     streams_pairs: ClassVar[bool] = False  # Whether it can take `pair_stages`.
-    has_issuer: ClassVar[bool] = False  # Whether a last warpgroup runs each `Work.issue`.
+    has_issuer: ClassVar[bool] = False  # Whether a last warpgroup runs each `WorkPlan.issue`.
     # Whether the consumers have the same rows, and each accumulates a part of the features.
     consumers_share_rows: ClassVar[bool] = False
 
@@ -119,11 +119,11 @@ class Kernel[Inputs, Results, Scratch](abc.ABC):
         """Of a consumer's scores."""
         return LAYOUT
 
-    def row_share(self, consumer: Index) -> tuple[Index, int]:
+    def row_slice(self, consumer: Index) -> tuple[Index, int]:
         """Which part of a tile's rows a consumer has, and of how many."""
         return (0, 1) if self.consumers_share_rows else (consumer, self.consumers)
 
-    def feature_share(self, consumer: Index) -> tuple[Index, int]:
+    def feature_slice(self, consumer: Index) -> tuple[Index, int]:
         """Which part of the result's features a consumer has, and of how many."""
         return (consumer, self.consumers) if self.consumers_share_rows else (0, 1)
 
@@ -131,7 +131,9 @@ class Kernel[Inputs, Results, Scratch](abc.ABC):
     def scratch(self) -> Scratch: ...
 
     @abc.abstractmethod
-    def work(self, inputs: Inputs, results: Results, scratch: Scratch, item: WorkItem) -> Work: ...
+    def plan(
+        self, inputs: Inputs, results: Results, scratch: Scratch, item: WorkItem
+    ) -> WorkPlan: ...
 
     def pair_buffers(self) -> tuple[Stages, ...]:
         shape = self.pair_stages, *self.tiles[:2]
@@ -139,7 +141,7 @@ class Kernel[Inputs, Results, Scratch](abc.ABC):
             x.stages(self.gpu, self.consumers, shape) for x in self.shapes.pairs if self.pair_stages
         )
 
-    def begin(self, scratch: Scratch) -> None:  # noqa: B027
+    def init_barriers(self, scratch: Scratch) -> None:  # noqa: B027
         """Runs once in each warpgroup, before its first item."""
 
     def inside(self, scheduler: Scheduler, inputs: Inputs) -> Scheduler:
@@ -160,12 +162,14 @@ class Kernel[Inputs, Results, Scratch](abc.ABC):
             scheduler = self._choose_grid(scheduler, operands)
 
         def body(inputs: Inputs, results: Results, scratch: Scratch) -> None:
-            plan = lambda item: self.work(inputs, results, scratch, item)
-            self.begin(scratch)
+            plan = lambda item: self.plan(inputs, results, scratch, item)
+            self.init_barriers(scratch)
             if self.consumers == 1:
-                pipeline.run_alone(self.gpu, self.matmul, self.inside(scheduler, inputs), plan)
+                pipeline.run_single_warpgroup(
+                    self.gpu, self.matmul, self.inside(scheduler, inputs), plan
+                )
             else:
-                pipeline.run_specialised(
+                pipeline.run_warp_specialized(
                     self.consumers, zeroes, self.has_issuer, self.inside(scheduler, inputs), plan
                 )
 
@@ -182,14 +186,14 @@ class Kernel[Inputs, Results, Scratch](abc.ABC):
             (inputs, results, self.scratch()),
             scheduler,
             warpgroups=self.consumers + (self.consumers > 1) + self.has_issuer,
-            approximate=(self.shapes.parts == 1 or not is_nonlinear) and not is_exact,
+            approximate=(self.shapes.limbs == 1 or not is_nonlinear) and not is_exact,
         )
 
     def _choose_grid(self, scheduler: Scheduler, operands: Operands) -> Scheduler:
         """Persistent blocks, or the no-loop grid in which each item has a block."""
         if self.consumers == 1 or self.persistent is False:  # Small blocks overlap each other.
             return scheduler
-        persistent = scheduler.persistent(self.gpu.multiprocessors, operands.balance)
+        persistent = scheduler.persistent(self.gpu.sm_count, operands.balance)
         if self.persistent:
             return persistent
         if compat.is_multi_device():  # Persistent blocks would leave NCCL no multiprocessor.

@@ -23,7 +23,7 @@ from maskattn.pallas.gpu import Gpu
 from maskattn.pallas.parts import launch, pipeline
 from maskattn.pallas.parts.global_memory import Copy, Tensor
 from maskattn.pallas.parts.matmul import Matmul
-from maskattn.pallas.parts.pipeline import Pipe, Stages, Stream, Work
+from maskattn.pallas.parts.pipeline import Pipeline, Stages, Stream, WorkPlan
 from maskattn.pallas.parts.registers import LAYOUT, ROWS, Operand, Ref, RegisterTile, span, zeros
 from maskattn.pallas.parts.scheduler import Scheduler, WorkItem
 from maskattn.pallas.parts.shared_memory import Buffer
@@ -33,7 +33,7 @@ _MOST_STAGES = 8
 
 
 @record
-class Parts:
+class SplitOutputs:
     """What the splits leave. Slots and columns that no split has hold anything."""
 
     output: Tensor  # `[slot, head, row, 1, feature]`, each normalised by its own sum.
@@ -43,13 +43,13 @@ class Parts:
 
 
 @record
-class Combined:
+class DecodeOutputs:
     output: Tensor  # `[*batch, head, row, 1, feature]`.
     lse: Ref  # `[*batch, head, row]`.
 
 
 class _Inputs(NamedTuple):
-    parts: Parts
+    parts: SplitOutputs
     sinks: Operand | None
     failed: Operand | None
 
@@ -60,7 +60,7 @@ class _Scratch(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Combine:
+class CombineKernel:
     """`features` are padded. With `is_staged`, the output leaves through shared memory."""
 
     gpu: Gpu
@@ -70,8 +70,13 @@ class Combine:
     is_staged: bool
 
     def __call__(
-        self, parts: Parts, sinks: Operand | None, failed: Operand | None, rows: int, size: int
-    ) -> Combined:
+        self,
+        parts: SplitOutputs,
+        sinks: Operand | None,
+        failed: Operand | None,
+        rows: int,
+        size: int,
+    ) -> DecodeOutputs:
         """For so many real `rows`, of `size` real features."""
         *owners, padded, splits = parts.row_max.shape
         dtype, has_panels = parts.output.data.dtype, parts.output.data.ndim == 4
@@ -80,22 +85,24 @@ class Combine:
         stages = Stages.of(self.gpu, 1, room(min(splits // 2, _MOST_STAGES)))
         scratch = _Scratch(stages, room(1) if self.is_staged else None)
         shape = *owners, rows, 1, size
-        results = Combined(
+        results = DecodeOutputs(
             Tensor.result(self.gpu, shape, dtype, ROWS, self.features, scratch.staging),
             jax.ShapeDtypeStruct((*owners, padded), jnp.float32),
         )
         scheduler = Scheduler((*owners,), cdiv(rows, ROWS) * (self.features // width), 1)
 
-        def body(inputs: _Inputs, results: Combined, scratch: _Scratch) -> None:
+        def body(inputs: _Inputs, results: DecodeOutputs, scratch: _Scratch) -> None:
             plan = lambda item: self._work(inputs, results, scratch, item)
-            pipeline.run_alone(self.gpu, self.matmul, scheduler, plan)
+            pipeline.run_single_warpgroup(self.gpu, self.matmul, scheduler, plan)
 
         arguments = _Inputs(parts, sinks, failed), results, scratch
         return launch.launch(
             self.gpu, "combine", body, arguments, scheduler, warpgroups=1, approximate=True
         )
 
-    def _work(self, inputs: _Inputs, results: Combined, scratch: _Scratch, item: WorkItem) -> Work:
+    def _work(
+        self, inputs: _Inputs, results: DecodeOutputs, scratch: _Scratch, item: WorkItem
+    ) -> WorkPlan:
         parts, (*batch, head), width = inputs.parts, item.owner, scratch.parts.buffer.shape[2]
         first_slot, count = (parts.places[(*batch, n)] for n in (0, 1))
         row, strip = udivmod(item.row, self.features // width)
@@ -108,7 +115,7 @@ class Combine:
 
         outputs = Stream(scratch.parts, copies)
 
-        def consume(pipe: Pipe, _: Index) -> None:
+        def consume(pipe: Pipeline, _: Index) -> None:
             load = lambda ref: plgpu.load(ref, layout=LAYOUT, optimized=False)
             maxima, sums = load(parts.row_max.at[rows]), load(parts.row_sum.at[rows])
             split = plgpu.broadcasted_iota(jnp.int32, maxima.shape, 1, layout=LAYOUT)
@@ -137,4 +144,4 @@ class Combine:
                 lambda: compat.store_uncoalesced(results.lse.at[rows], softmax.lse())
             )
 
-        return Work([], [outputs], count, consume)
+        return WorkPlan([], [outputs], count, consume)

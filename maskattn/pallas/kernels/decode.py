@@ -28,9 +28,9 @@ from maskattn._problem.ranges import Range
 from maskattn._problem.schedule import RowSchedule
 from maskattn._problem.sources import Source
 from maskattn.pallas.kernels import forward
-from maskattn.pallas.kernels.combine import Combine, Combined, Parts
-from maskattn.pallas.kernels.forward import Forward, Rows
-from maskattn.pallas.kernels.splits import Budget, Split, SplitScheduler
+from maskattn.pallas.kernels.combine import CombineKernel, DecodeOutputs, SplitOutputs
+from maskattn.pallas.kernels.forward import ForwardConsumer, ForwardKernel
+from maskattn.pallas.kernels.splits import Split, SplitBudget, SplitScheduler
 from maskattn.pallas.parts import launch
 from maskattn.pallas.parts.global_memory import Copy, Locate, Tensor
 from maskattn.pallas.parts.operands import Operands
@@ -89,17 +89,17 @@ class HeadMajor:
 
 
 @record
-class Inputs(forward.Inputs):
+class DecodeInputs(forward.ForwardInputs):
     before: Ref = None  # The running sum of tiles, where XLA has made it.
 
 
 @dataclasses.dataclass(frozen=True)
-class Decode(Forward):
+class DecodeKernel(ForwardKernel):
     """With `reproducible`, an entry's bits do not depend on the rest of its batch."""
 
     _: dataclasses.KW_ONLY
     reproducible: bool = False
-    budget: Budget = dataclasses.field(default=Budget(1), compare=False)
+    budget: SplitBudget = dataclasses.field(default=SplitBudget(1), compare=False)
 
     name = "decode"
     consumers_share_rows = True  # Each then has some of the output's features.
@@ -127,15 +127,15 @@ class Decode(Forward):
             return True
         return self._budget(problem).most > 1
 
-    def _budget(self, packed: Problem) -> Budget:
+    def _budget(self, packed: Problem) -> SplitBudget:
         entries, (rows, tiles) = math.prod(packed.batch), packed.grid(*self.tiles[:2]).shape
         if self.reproducible:  # A page table is as wide as its batch needs, so that may not count.
-            return Budget.fixed(entries, None if packed.source.page_size else tiles)
-        fit = min(self.gpu.shared_bytes // launch.shared_bytes(self.scratch()), _MOST_RESIDENT)
-        resident = self.gpu.multiprocessors * fit // (packed.heads * rows)
-        return Budget.filling(entries, tiles, resident, is_ragged=packed.pattern is not None)
+            return SplitBudget.fixed(entries, None if packed.source.page_size else tiles)
+        fit = min(self.gpu.smem_bytes // launch.shared_bytes(self.scratch()), _MOST_RESIDENT)
+        resident = self.gpu.sm_count * fit // (packed.heads * rows)
+        return SplitBudget.filling(entries, tiles, resident, is_ragged=packed.pattern is not None)
 
-    def _run(self, problem: Problem) -> Combined:
+    def _run(self, problem: Problem) -> DecodeOutputs:
         """Of a packed problem."""
         budget, scratch, grid = self.budget, self.scratch(), problem.grid(*self.tiles[:2])
         operands = _without_table(Operands.of(self.gpu, problem, grid, key_major=False))
@@ -143,7 +143,7 @@ class Decode(Forward):
         tiles = functools.partial(self.tiles_of, operands, problem.source)
         before = budget.running_sum(problem.batch, tiles)
         by_head = HeadMajor(Tensor.of(self.gpu, query, scratch.query.buffer))
-        inputs = Inputs(by_head, *self.stored(problem), operands, before)  # type: ignore[arg-type]
+        inputs = DecodeInputs(by_head, *self.stored(problem), operands, before)  # type: ignore[arg-type]
 
         owners, size = (*problem.batch, problem.heads), problem.head_sizes[1]
         features, staging = self.shapes.value_features, self._staging(scratch)
@@ -154,11 +154,11 @@ class Decode(Forward):
         start: Callable[..., Any] = functools.partial(self.launch, self.name, inputs, zeroes=True)
         run = lambda results: start(results, operands, scheduler)
         if budget.most == 1:
-            return run(Combined(output, rows()))
+            return run(DecodeOutputs(output, rows()))
         columns, places = rows(round_up(budget.most, COLUMNS)), (*problem.batch, 2)
-        parts = run(Parts(output, columns, columns, jax.ShapeDtypeStruct(places, jnp.int32)))
+        parts = run(SplitOutputs(output, columns, columns, jax.ShapeDtypeStruct(places, jnp.int32)))
         base = operands.scoring.fastest_base()
-        combine = Combine(self.gpu, self.matmul, base, features, staging is not None)
+        combine = CombineKernel(self.gpu, self.matmul, base, features, staging is not None)
         failed = as_operands(problem.failed, key_major=False)
         return combine(
             parts,
@@ -168,7 +168,7 @@ class Decode(Forward):
             size,
         )
 
-    def inside(self, scheduler: SplitScheduler, inputs: Inputs) -> SplitScheduler:  # type: ignore[override]
+    def inside(self, scheduler: SplitScheduler, inputs: DecodeInputs) -> SplitScheduler:  # type: ignore[override]
         tiles = functools.partial(self.tiles_of, inputs.operands, inputs.addresses)
         return scheduler._replace(tiles=tiles, before=inputs.before)
 
@@ -192,15 +192,15 @@ class Decode(Forward):
 
     def _epilogue(  # type: ignore[override]
         self,
-        rows: Rows,
+        rows: ForwardConsumer,
         softmax: Softmax,
         accumulator: jax.Array,
         operands: Operands,
-        results: Parts | Combined,
+        results: SplitOutputs | DecodeOutputs,
         item: Split,
     ) -> None:
         (*batch, head), first = item.owner, rows.tile.start[0]
-        sinks = operands.sinks if isinstance(results, Combined) else None
+        sinks = operands.sinks if isinstance(results, DecodeOutputs) else None
         output = self.finish(rows, softmax, accumulator, operands, sinks)
         staging = maybe(lambda x: x[rows.consumer], self._staging(rows.scratch))
         share = rows.consumer if self.consumers_share_rows else 0
@@ -210,7 +210,7 @@ class Decode(Forward):
 
         @pl.when(share == 0)
         def _() -> None:
-            if isinstance(results, Combined):
+            if isinstance(results, DecodeOutputs):
                 compat.store_uncoalesced(results.lse.at[at], softmax.lse())
                 return
             compat.store_uncoalesced(results.row_max.at[(*at, item.part)], softmax.row_max)

@@ -30,7 +30,7 @@ from maskattn.pallas.kernels.gradients import Derivative, Factors, Terms
 from maskattn.pallas.parts import pairs
 from maskattn.pallas.parts.global_memory import Copy, Tensor
 from maskattn.pallas.parts.operands import Operands
-from maskattn.pallas.parts.pipeline import Pipe, Stages, Stream, Work
+from maskattn.pallas.parts.pipeline import Pipeline, Stages, Stream, WorkPlan
 from maskattn.pallas.parts.registers import (
     ROWS,
     Operand,
@@ -104,7 +104,7 @@ class Consumer(NamedTuple):
     statistics: Ref  # In global memory.
     scratch: Scratch
     results: Results
-    pipe: Pipe
+    pipe: Pipeline
     d_output: Stream
     query: Stream
     pairs: list[Stream]
@@ -202,7 +202,7 @@ class KeyGradients(Kernel[Inputs, Results, Scratch]):
         size = block.shape[1] // self.parts
         return block.cut(1, me.part * size, size)
 
-    def work(self, inputs: Inputs, results: Results, scratch: Scratch, item: WorkItem) -> Work:
+    def plan(self, inputs: Inputs, results: Results, scratch: Scratch, item: WorkItem) -> WorkPlan:
         operands, fold, owner = inputs.operands, inputs.fold, item.owner
         row, slice_ = udivmod(item.row, self.slices)  # Early keys are seen the most.
         if inputs.phase is not None:
@@ -238,7 +238,7 @@ class KeyGradients(Kernel[Inputs, Results, Scratch]):
         query = dataclasses.replace(bare, copies=copies)
         by_pair = pairs.streams(scratch.pairs, operands.pairs, of_pair)
 
-        def consume(pipe: Pipe, index: Index) -> None:
+        def consume(pipe: Pipeline, index: Index) -> None:
             own = self.own_tile(dataclasses.replace(block, start=(0, 0)), index)
             mine, part = self.own_tile(block, index), self.feature_part(slice_, index)
             pattern, scoring = mine.hold((operands.pattern, operands.scoring), one_head=fold == 1)
@@ -253,7 +253,7 @@ class KeyGradients(Kernel[Inputs, Results, Scratch]):
             gradients = sums.d_key * scoring.scale, sums.d_value * scoring.dropout_gain
             self._epilogue(me, Sums(*gradients, sums.terms), (*batch, mine.start[0]), unit)
 
-        return Work([key, value], [d_output, query, *by_pair], steps.total, consume)
+        return WorkPlan([key, value], [d_output, query, *by_pair], steps.total, consume)
 
     def derivative(
         self,
@@ -276,7 +276,7 @@ class KeyGradients(Kernel[Inputs, Results, Scratch]):
         terms: Terms,
     ) -> Derivative:
         """For a caller that has waited for the step's queries."""
-        results, slot = me.results, me.pipe.slot(me.query, n)
+        results, slot = me.results, me.pipe.stage(me.query, n)
         tile = self.own_tile(whole, me.number)
         loads = (own_part(x.T, me.own).load for x in pairs.wait(me.pipe, me.pairs, n))
         # Where registers are short, what depends on the keys alone is worked out anew.

@@ -20,7 +20,7 @@ from maskattn.pallas.kernels.base import Kernel, stream
 from maskattn.pallas.kernels.gradients import Derivative, Factors, Terms
 from maskattn.pallas.parts.global_memory import Tensor
 from maskattn.pallas.parts.operands import Operands, each_step
-from maskattn.pallas.parts.pipeline import Pipe, Stages, Stream, Work
+from maskattn.pallas.parts.pipeline import Pipeline, Stages, Stream, WorkPlan
 from maskattn.pallas.parts.registers import Operand, Ref, row_sums, span, zeros
 from maskattn.pallas.parts.scheduler import Scheduler, WorkItem
 from maskattn.pallas.parts.shared_memory import Buffer
@@ -60,7 +60,7 @@ class Rows(NamedTuple):
     factors: Factors
     key: Stream
     value: Stream
-    pipe: Pipe
+    pipe: Pipeline
     scratch: Scratch
     consumer: Index
 
@@ -115,7 +115,7 @@ class QueryGradients(Kernel[Inputs, Results, Scratch]):
         key, value = (staged(stages, keys, n, shapes.clips_keys) for n in shapes.features)
         return Scratch((query, d_output, key, value))
 
-    def work(self, inputs: Inputs, results: Results, scratch: Scratch, item: WorkItem) -> Work:
+    def plan(self, inputs: Inputs, results: Results, scratch: Scratch, item: WorkItem) -> WorkPlan:
         operands, batch, head = inputs.operands, item.owner[:-1], item.owner[-1]
         row = operands.coordinates.grid.shape[0] - 1 - item.row  # Late queries see the most.
         block, stages = operands.first_tile(item.owner, row, self.layout), scratch.stages
@@ -127,8 +127,8 @@ class QueryGradients(Kernel[Inputs, Results, Scratch]):
         key = stream(stages[2], inputs.key, batch, visited, group=group, live=live)
         value = stream(stages[3], inputs.value, batch, visited, group=group)
 
-        def consume(pipe: Pipe, consumer: Index) -> None:
-            share, shares = self.row_share(consumer)
+        def consume(pipe: Pipeline, consumer: Index) -> None:
+            share, shares = self.row_slice(consumer)
             mine = block.part(0, share, shares)
             height, first = mine.shape[0], mine.start[0]
             factors = Factors(*(x.buffer[0] for x in stages[:2])).cut(share * height, height)
@@ -148,7 +148,7 @@ class QueryGradients(Kernel[Inputs, Results, Scratch]):
             staging = maybe(lambda _: factors.scored, self._staging(scratch))
             if scratch.staging is not None:
                 staging = scratch.staging[consumer]
-            feature = self.feature_share(consumer)[0] * d_query.shape[1]
+            feature = self.feature_slice(consumer)[0] * d_query.shape[1]
             results.d_query.store((*batch, first), head, d_query * scoring.scale, staging, feature)
 
             @pl.when(feature == 0)
@@ -157,12 +157,12 @@ class QueryGradients(Kernel[Inputs, Results, Scratch]):
                     at = *item.owner, span(first, height)
                     compat.store_uncoalesced(results.sums[k].at[at], x)
 
-        return Work([query, d_output], [value, key], steps.total, consume)
+        return WorkPlan([query, d_output], [value, key], steps.total, consume)
 
     def main_loop(self, rows: Rows, sums: Terms) -> Sums:
         """dQ without its factor, and `sums` with the shares of all steps."""
         key, value, pipe = rows.key, rows.value, rows.pipe
-        share, shares = self.feature_share(rows.consumer)
+        share, shares = self.feature_slice(rows.consumer)
         height, features = rows.factors.scored.shape[0], self.shapes.key_features // shares
 
         def step(n: jax.Array, pattern: Pattern | None, carry: Sums) -> Sums:
@@ -185,4 +185,4 @@ class QueryGradients(Kernel[Inputs, Results, Scratch]):
     def _staging(self, scratch: Scratch) -> Buffer | None:
         if scratch.staging is not None:
             return scratch.staging
-        return scratch.stages[0].buffer if self.shapes.parts == 1 else None
+        return scratch.stages[0].buffer if self.shapes.limbs == 1 else None

@@ -5,25 +5,29 @@ from __future__ import annotations
 from typing import Protocol
 
 from maskattn.pallas.gpu import Gpu
-from maskattn.pallas.kernels.base import Pass, Shapes, Tiles, TileTable
+from maskattn.pallas.kernels.base import KernelName, KernelShapes, Tiles, TileTable
 from maskattn.pallas.kernels.dkv import KeyGradients
 from maskattn.pallas.kernels.dq import QueryGradients
-from maskattn.pallas.kernels.forward import Forward
+from maskattn.pallas.kernels.forward import ForwardKernel
 
 
 class Family(Protocol):
     """A module. Its functions raise `UnsupportedError` for tiles that they cannot take."""
 
-    def require(self, name: Pass, shapes: Shapes) -> None:
+    def require(self, name: KernelName, shapes: KernelShapes) -> None:
         """Raises `UnsupportedError` for what it leaves to the card's `fallback`."""
 
     def tile_table(self, gpu: Gpu, is_plain: bool) -> TileTable:
-        """`is_plain` is as in `Shapes`."""
+        """`is_plain` is as in `KernelShapes`."""
 
-    def forward(self, gpu: Gpu, shapes: Shapes, tiles: Tiles, *, alone: bool) -> Forward:
+    def forward(
+        self, gpu: Gpu, shapes: KernelShapes, tiles: Tiles, *, alone: bool
+    ) -> ForwardKernel:
         """With `alone`, the kernel has one warpgroup and 64 queries, as decoding needs."""
 
-    def key_gradients(self, gpu: Gpu, shapes: Shapes, tiles: Tiles, *, fused: bool) -> KeyGradients:
+    def key_gradients(
+        self, gpu: Gpu, shapes: KernelShapes, tiles: Tiles, *, fused: bool
+    ) -> KeyGradients:
         """With `fused`, the kernel adds up dQ too."""
 
-    def query_gradients(self, gpu: Gpu, shapes: Shapes, tiles: Tiles) -> QueryGradients: ...
+    def query_gradients(self, gpu: Gpu, shapes: KernelShapes, tiles: Tiles) -> QueryGradients: ...

@@ -29,7 +29,7 @@ from maskattn.pallas.parts import pairs, split, widening, zeroing
 from maskattn.pallas.parts.global_memory import Tensor
 from maskattn.pallas.parts.matmul import Factor
 from maskattn.pallas.parts.operands import Operands, each_step
-from maskattn.pallas.parts.pipeline import Pipe, Stages, Stream, Work
+from maskattn.pallas.parts.pipeline import Pipeline, Stages, Stream, WorkPlan
 from maskattn.pallas.parts.registers import Operand, Ref, RegisterTile, as_operands, span, zeros
 from maskattn.pallas.parts.scheduler import Scheduler, WorkItem
 from maskattn.pallas.parts.shared_memory import TILING_ROWS, Buffer, Shared
@@ -37,7 +37,7 @@ from maskattn.pallas.parts.zeroing import Live
 
 
 @record
-class Inputs:
+class ForwardInputs:
     query: Tensor
     key: Tensor
     value: Tensor
@@ -46,7 +46,7 @@ class Inputs:
 
 
 @record
-class Results:
+class ForwardOutputs:
     """`rows` holds the log-sum-exp, as `[*batch, head, query]`."""
 
     output: Tensor
@@ -54,10 +54,10 @@ class Results:
 
 
 @record
-class Scratch:
+class ForwardScratch:
     query: Stages
     key: Stages
-    value: Stages = None  # type: ignore[assignment]  # Latent attention has none.
+    value: Stages = None  # type: ignore[assignment]  # LatentKernel attention has none.
     converted: tuple[Buffer, Buffer] | None = None  # K and V as factors, if not stored so.
     pairs: tuple[Stages, ...] = ()
     staging: Buffer | None = None  # For each consumer's output.
@@ -69,7 +69,7 @@ class _ShapeOnly:
     shape: tuple[int, ...] = static()
 
 
-class Rows(NamedTuple):
+class ForwardConsumer(NamedTuple):
     """What one consumer has of a work item. `tile` is the first of its row."""
 
     tile: RegisterTile
@@ -80,13 +80,13 @@ class Rows(NamedTuple):
     key: Stream
     value: Stream
     pairs: list[Stream]
-    pipe: Pipe
-    scratch: Scratch
+    pipe: Pipeline
+    scratch: ForwardScratch
     consumer: Index
 
 
 @dataclasses.dataclass(frozen=True)
-class Forward(Kernel[Inputs, Results, Scratch]):
+class ForwardKernel(Kernel[ForwardInputs, ForwardOutputs, ForwardScratch]):
     """`width` is a multiple of the features at which the family's products cut a factor."""
 
     _: dataclasses.KW_ONLY
@@ -101,14 +101,14 @@ class Forward(Kernel[Inputs, Results, Scratch]):
             gpu, problem, grid, zip(shapes.pairs, scratch.pairs), key_major=False
         )
         failed: Any = as_operands(problem.failed, key_major=False)
-        inputs = Inputs(
+        inputs = ForwardInputs(
             Tensor.of(gpu, problem.query, scratch.query.buffer),
             *self.stored(problem),
             dataclasses.replace(operands, failed=failed),
         )
         shape = *problem.batch, problem.queries, problem.heads, problem.head_sizes[1]
         staging = self._staging(scratch)
-        results = Results(
+        results = ForwardOutputs(
             Tensor.result(
                 gpu, shape, shapes.dtype, grid.query_tile, shapes.value_features, staging
             ),
@@ -121,7 +121,7 @@ class Forward(Kernel[Inputs, Results, Scratch]):
         return problems.Results(output, results.rows[0][..., : problem.queries])
 
     def stored(self, problem: Problem) -> tuple[Tensor, Tensor, Source]:
-        """K, V and their addresses, as `Inputs` has them."""
+        """K, V and their addresses, as `ForwardInputs` has them."""
         source = problem.source.addressable(problem.grid(*self.tiles[:2]).padded[1])
         scratch, is_paged = self.scratch(), self.shapes.page_size is not None
         key, value = (
@@ -131,13 +131,13 @@ class Forward(Kernel[Inputs, Results, Scratch]):
         shapes = (_ShapeOnly(x.shape) for x in (source.key, source.value))
         return key, value, source.with_storage(*shapes)  # type: ignore[arg-type, return-value]
 
-    def scratch(self) -> Scratch:
+    def scratch(self) -> ForwardScratch:
         gpu, shapes, (queries, keys, stages) = self.gpu, self.shapes, self.tiles
         runs, cuts = (
             keys // math.gcd(keys, shapes.page_size or 0),
             column_tiles(gpu, shapes.page_size),
         )
-        landing = Buffer.of if shapes.converts else Buffer.for_factor
+        landing = Buffer.of if shapes.converts_kv else Buffer.for_factor
         key, value = (
             landing(
                 (stages, keys, n),
@@ -148,24 +148,30 @@ class Forward(Kernel[Inputs, Results, Scratch]):
             for n in shapes.features
         )
         # One bfloat16 part holds a float8 or an int8 exactly.
-        is_narrow = shapes.parts == 2 and shapes.stored_dtype != shapes.dtype
+        is_narrow = shapes.limbs == 2 and shapes.stored_dtype != shapes.dtype
         factor = lambda n: Buffer.for_factor(
             (1, keys, n), split.PART if is_narrow else shapes.dtype, self.width
         )
         query = Buffer.for_factor(
             (1, queries, shapes.key_features), shapes.dtype, self.width, panels=shapes.clips_queries
         )
-        return Scratch(
+        return ForwardScratch(
             Stages.of(gpu, self.consumers, query),
             Stages.of(gpu, self.consumers, key, runs),
             Stages.of(gpu, self.consumers, value, runs),
             (factor(shapes.key_features), factor(shapes.value_features))
-            if shapes.converts
+            if shapes.converts_kv
             else None,
             self.pair_buffers(),
         )
 
-    def work(self, inputs: Inputs, results: Results, scratch: Scratch, item: WorkItem) -> Work:
+    def plan(
+        self,
+        inputs: ForwardInputs,
+        results: ForwardOutputs,
+        scratch: ForwardScratch,
+        item: WorkItem,
+    ) -> WorkPlan:
         operands, (*batch, head) = inputs.operands, item.owner
         row = operands.coordinates.grid.shape[0] - 1 - item.row  # Late queries see the most.
         block = operands.first_tile(item.owner, row, self.layout)
@@ -176,22 +182,22 @@ class Forward(Kernel[Inputs, Results, Scratch]):
             scratch.pairs, operands.pairs, lambda n: (item.owner, row, steps.column(n))
         )
 
-        def consume(pipe: Pipe, consumer: Index) -> None:
-            share, shares = self.row_share(consumer)
+        def consume(pipe: Pipeline, consumer: Index) -> None:
+            share, shares = self.row_slice(consumer)
             tile = block.part(0, share, shares)
             own = scratch.query.buffer[0].cut(0, share * tile.shape[0], tile.shape[0])
             pattern, scoring = self.score_tile(tile).hold((operands.pattern, operands.scoring))
-            rows = Rows(
+            rows = ForwardConsumer(
                 tile, steps, pattern, scoring, own, key, value, by_pair, pipe, scratch, consumer
             )
             self._epilogue(rows, *self.accumulate(rows), operands, results, item)
 
-        return Work([query], [key, value, *by_pair], steps.total, consume)
+        return WorkPlan([query], [key, value, *by_pair], steps.total, consume)
 
     def key_streams(
         self,
-        inputs: Inputs,
-        scratch: Scratch,
+        inputs: ForwardInputs,
+        scratch: ForwardScratch,
         owner: tuple[Index, ...],
         steps: RowSchedule,
         live: Live | None,
@@ -205,11 +211,11 @@ class Forward(Kernel[Inputs, Results, Scratch]):
         )
         return key, dataclasses.replace(value, lag=self.value_lag)
 
-    def accumulate(self, rows: Rows) -> tuple[Softmax, jax.Array]:
+    def accumulate(self, rows: ForwardConsumer) -> tuple[Softmax, jax.Array]:
         """`main_loop`, from the state before any key."""
         tile = rows.tile
         softmax = Softmax.start(zeros(tile.shape[:1], tile.layout), rows.scoring.fastest_base())
-        features = self.shapes.value_features // self.feature_share(rows.consumer)[1]
+        features = self.shapes.value_features // self.feature_slice(rows.consumer)[1]
         return self.main_loop(rows, softmax, zeros((tile.shape[0], features), tile.layout))
 
     def steps(
@@ -224,7 +230,7 @@ class Forward(Kernel[Inputs, Results, Scratch]):
         return 0
 
     def main_loop(
-        self, rows: Rows, softmax: Softmax, accumulator: jax.Array
+        self, rows: ForwardConsumer, softmax: Softmax, accumulator: jax.Array
     ) -> tuple[Softmax, jax.Array]:
         """The softmax state and the weighted sum of values, after all of the row's tiles."""
 
@@ -243,7 +249,7 @@ class Forward(Kernel[Inputs, Results, Scratch]):
 
         return each_step(rows.steps, rows.pattern, step, (softmax, accumulator))
 
-    def query_at(self, rows: Rows, step: Index) -> Shared:
+    def query_at(self, rows: ForwardConsumer, step: Index) -> Shared:
         """Q, as a step of the plain loop addresses it."""
         return rows.query
 
@@ -256,7 +262,12 @@ class Forward(Kernel[Inputs, Results, Scratch]):
         return Buffer.of(shape, shapes.dtype, shapes.value_features, panels=panels)
 
     def softmax_step(
-        self, rows: Rows, n: Index, pattern: Pattern | None, dots: jax.Array, softmax: Softmax
+        self,
+        rows: ForwardConsumer,
+        n: Index,
+        pattern: Pattern | None,
+        dots: jax.Array,
+        softmax: Softmax,
     ) -> tuple[Softmax, jax.Array, jax.Array]:
         """The new state, the tile's weights after dropout, and the factor for older sums."""
         tile = self.score_tile(rows.tile).at_column(rows.steps.column(n) * rows.tile.shape[1])
@@ -281,17 +292,17 @@ class Forward(Kernel[Inputs, Results, Scratch]):
 
     def _epilogue(
         self,
-        rows: Rows,
+        rows: ForwardConsumer,
         softmax: Softmax,
         accumulator: jax.Array,
         operands: Operands,
-        results: Results,
+        results: ForwardOutputs,
         item: WorkItem,
     ) -> None:
         (*batch, head), first = item.owner, rows.tile.start[0]
         output = self.finish(rows, softmax, accumulator, operands, operands.sinks)
         staging = maybe(lambda x: x[rows.consumer], self._staging(rows.scratch))
-        share = self.feature_share(rows.consumer)[0]
+        share = self.feature_slice(rows.consumer)[0]
         results.output.store((*batch, first), head, output, staging, share * output.shape[1])
 
         @pl.when(share == 0)
@@ -301,7 +312,7 @@ class Forward(Kernel[Inputs, Results, Scratch]):
 
     def finish(
         self,
-        rows: Rows,
+        rows: ForwardConsumer,
         softmax: Softmax,
         accumulator: jax.Array,
         operands: Operands,
@@ -312,14 +323,14 @@ class Forward(Kernel[Inputs, Results, Scratch]):
         output = softmax.finish(accumulator, sink, rows.scoring.dropout_gain * gain)
         return operands.marked(rows.tile, output)
 
-    def _staging(self, scratch: Scratch) -> Buffer | None:
+    def _staging(self, scratch: ForwardScratch) -> Buffer | None:
         """What the output leaves through. Where it fits, a lone warpgroup reuses the queries'."""
         if scratch.staging is not None:
             return scratch.staging
-        fits = self.shapes.key_features == self.shapes.value_features and self.shapes.parts == 1
+        fits = self.shapes.key_features == self.shapes.value_features and self.shapes.limbs == 1
         return scratch.query.buffer if fits else None
 
-    def _factor(self, rows: Rows, source: Stream, step: Index, which: int) -> Shared:
+    def _factor(self, rows: ForwardConsumer, source: Stream, step: Index, which: int) -> Shared:
         """Waits for a tile of K or V, and converts it if it is not stored as a factor."""
         tile = source.stages.buffer[rows.pipe.wait(source, step)]
         if rows.scratch.converted is None:

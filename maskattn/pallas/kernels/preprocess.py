@@ -15,7 +15,7 @@ from maskattn._math.softmax import Base
 from maskattn._problem.problem import Cotangent, delta_of
 from maskattn.pallas.kernels.base import Kernel, stream
 from maskattn.pallas.parts.global_memory import Tensor
-from maskattn.pallas.parts.pipeline import Pipe, Stages, Work
+from maskattn.pallas.parts.pipeline import Pipeline, Stages, WorkPlan
 from maskattn.pallas.parts.registers import ROWS, Ref, load_along, span, zeros
 from maskattn.pallas.parts.scheduler import Scheduler, WorkItem
 from maskattn.pallas.parts.shared_memory import WIDEST, Buffer
@@ -70,14 +70,14 @@ class Preprocess(Kernel[Inputs, Results, Scratch]):
         stages = Stages.of(self.gpu, 1, Buffer.of(shape, shapes.dtype, WIDEST, panels=panels))
         return Scratch((stages, stages), self.staging)
 
-    def work(self, inputs: Inputs, results: Results, scratch: Scratch, item: WorkItem) -> Work:
+    def plan(self, inputs: Inputs, results: Results, scratch: Scratch, item: WorkItem) -> WorkPlan:
         batch, head, first = item.owner[:-1], item.owner[-1], item.row * ROWS
         # cp.async does not clip, and the last block of the statistics may end past its tiles.
         last = -(-inputs.factors[0].shape[-3] // ROWS) - 1
         place = lambda _: (jnp.minimum(item.row, last), head)
         streams = [stream(s, x, batch, place) for s, x in zip(scratch.factors, inputs.factors)]
 
-        def consume(pipe: Pipe, _: Index) -> None:
+        def consume(pipe: Pipeline, _: Index) -> None:
             if results.d_query is not None:
                 staging = maybe(lambda x: x[0].cut(0, 0, ROWS), scratch.staging)
                 nothing = zeros((ROWS, self.shapes.key_features))
@@ -101,4 +101,4 @@ class Preprocess(Kernel[Inputs, Results, Scratch]):
                 at = *item.owner, block, span(which * self.tiles.queries + row, ROWS)
                 compat.store_uncoalesced(results.statistics.at[at], x)
 
-        return Work([], streams, 1, consume)
+        return WorkPlan([], streams, 1, consume)

@@ -53,7 +53,7 @@ class Split(NamedTuple):
         return RowSchedule(partial, stop - start, lambda step: steps.column(start + step))
 
 
-class Budget(NamedTuple):
+class SplitBudget(NamedTuple):
     """An entry has at `most` so many splits, and the batch at most so many `chunks`."""
 
     entries: int
@@ -62,22 +62,30 @@ class Budget(NamedTuple):
     chunk: int | None = None  # By default it follows the tiles of the whole batch.
 
     @staticmethod
-    def filling(entries: int, tiles: int, resident: int, *, is_ragged: bool) -> "Budget":
+    def filling(entries: int, tiles: int, resident: int, *, is_ragged: bool) -> "SplitBudget":
         """For a card that runs `resident` splits at once, and entries of up to `tiles`."""
         if tiles * resident <= entries * _SHORT:  # Not even the longest entry would end last.
-            return Budget(entries)
+            return SplitBudget(entries)
         # A batch that takes several waves of blocks gets finer chunks, for an even last wave.
         chunks = resident * (min(cdiv(2 * entries, resident), _SKEW) if is_ragged else 1)
         even = chunks // entries
         most = min(max(_SKEW * even, _SPLITS) if is_ragged else even, chunks, tiles // _LEAST_CHUNK)
         most = min(most, _MOST_SPLITS, INT32.max // tiles)
-        return Budget(entries, most, min(chunks, entries * most)) if most > 1 else Budget(entries)
+        return (
+            SplitBudget(entries, most, min(chunks, entries * most))
+            if most > 1
+            else SplitBudget(entries)
+        )
 
     @staticmethod
-    def fixed(entries: int, tiles: int | None) -> "Budget":
+    def fixed(entries: int, tiles: int | None) -> "SplitBudget":
         """Cuts an entry in the same places in any batch, and on any card."""
         most = _SPLITS if tiles is None else min(_SPLITS, tiles // _FIXED_CHUNK)
-        return Budget(entries, most, entries * most, _FIXED_CHUNK) if most > 1 else Budget(entries)
+        return (
+            SplitBudget(entries, most, entries * most, _FIXED_CHUNK)
+            if most > 1
+            else SplitBudget(entries)
+        )
 
     @property
     def slots(self) -> int:
@@ -105,7 +113,7 @@ class SplitScheduler(NamedTuple):
     kernel.
     """
 
-    budget: Budget
+    budget: SplitBudget
     owners: Shape
     rows: int
     tiles: Tiles | None = None

@@ -44,7 +44,7 @@ def shared_bytes(scratch: object) -> int:
 def blocks_in_smem(gpu: Gpu, block_bytes: int) -> int:
     """How many blocks a multiprocessor's shared memory holds, each of so many `shared_bytes`."""
     block = round_up(block_bytes + _DRIVER_BYTES, _ALLOCATION_BYTES)
-    return (gpu.shared_bytes + _DRIVER_BYTES) // block
+    return (gpu.smem_bytes + _DRIVER_BYTES) // block
 
 
 def launch[I, R, S](

@@ -14,7 +14,7 @@ from maskattn._base.records import SIDE_INPUT, axes_of
 from maskattn._problem.problem import Problem
 from maskattn.pallas.gpu import Gpu
 from maskattn.pallas.parts.global_memory import Copy, Tensor
-from maskattn.pallas.parts.pipeline import Pipe, Stages, Stream
+from maskattn.pallas.parts.pipeline import Pipeline, Stages, Stream
 from maskattn.pallas.parts.shared_memory import TILING_ROWS, WIDEST, Buffer, Shared
 
 
@@ -70,12 +70,12 @@ def streams(
     return list(map(one, stages, tensors))
 
 
-def wait(pipe: Pipe, given: Sequence[Stream], step: Index) -> list[Shared]:
+def wait(pipe: Pipeline, given: Sequence[Stream], step: Index) -> list[Shared]:
     """Each stream's tile, with queries for rows."""
     return [stream.stages.buffer[pipe.wait(stream, step)] for stream in given]
 
 
-def release(pipe: Pipe, given: Sequence[Stream], step: Index) -> None:
+def release(pipe: Pipeline, given: Sequence[Stream], step: Index) -> None:
     if given:
         plgpu.commit_smem()  # Orders this warpgroup's loads before TMA's writes.
     for stream in given:

@@ -86,10 +86,10 @@ class Stream:
                 plgpu.copy_gmem_to_smem(source, target, done)
 
 
-class Pipe(Protocol):
+class Pipeline(Protocol):
     """A consumer's end of the streams. It waits for and releases every step of each."""
 
-    def slot(self, stream: Stream, step: Index) -> Index: ...
+    def stage(self, stream: Stream, step: Index) -> Index: ...
 
     def parity(self, step: Index) -> Index:
         """0 and 1 in turn, from step to step and on into the next item."""
@@ -104,36 +104,36 @@ class Pipe(Protocol):
         """Lets the next work item's resident tiles come in."""
 
 
-class Work(NamedTuple):
+class WorkPlan(NamedTuple):
     """One item: the tiles that stay, those that come at each step, and what each consumer does."""
 
     resident: Sequence[Stream]
     streams: Sequence[Stream]
     steps: Index
-    consume: Callable[[Pipe, Index], None]
-    issue: Callable[[jax.Array, Pipe], None] | None = None  # Takes `steps`.
+    consume: Callable[[Pipeline, Index], None]
+    issue: Callable[[jax.Array, Pipeline], None] | None = None  # Takes `steps`.
 
 
-def run_alone(
-    gpu: Gpu, matmul: Matmul, scheduler: Scheduler, plan: Callable[[WorkItem], Work]
+def run_single_warpgroup(
+    gpu: Gpu, matmul: Matmul, scheduler: Scheduler, plan: Callable[[WorkItem], WorkPlan]
 ) -> None:
     """Runs a block of one warpgroup."""
 
     def run(item: WorkItem, *_: object) -> None:
         work = plan(item)
-        work.consume(_SelfServed(gpu, matmul, work), 0)
+        work.consume(SelfLoadingPipeline(gpu, matmul, work), 0)
 
     scheduler.for_each(run, None)
     if gpu.has_tma:  # The block, and so its shared memory, must outlive its stores.
         await_stores()
 
 
-def run_specialised(
+def run_warp_specialized(
     consumers: int,
     zeroes: bool,
     has_issuer: bool,
     scheduler: Scheduler,
-    plan: Callable[[WorkItem], Work],
+    plan: Callable[[WorkItem], WorkPlan],
 ) -> None:
     """Runs `consumers` warpgroups, a producer that `zeroes` rows or does not, and any issuer."""
     # The warpgroups share 512 registers a thread, and 504 if they are three.
@@ -142,17 +142,17 @@ def run_specialised(
         registers = (40, 216) if zeroes else (24, 224)
     warpgroup, is_persistent = lax.axis_index(THREAD_AXIS), scheduler.resident is not None
 
-    def each_item(fn: Callable[[_Ring, Index], None]) -> _Ring:
+    def each_item(fn: Callable[[SpecializedPipeline, Index], None]) -> SpecializedPipeline:
         """Returns the ring after the last item. Only the stages of its `work` can still be used."""
-        traced: list[Work] = []
+        traced: list[WorkPlan] = []
 
         def run(item: WorkItem, number: Index, done: Index) -> Index:
             traced.append(work := plan(item))
-            fn(_Ring(work, done, is_persistent), number)
+            fn(SpecializedPipeline(work, done, is_persistent), number)
             return done + work.steps
 
         done = scheduler.for_each(run, jnp.int32(0) if is_persistent else 0)
-        return _Ring(traced[0], done, is_persistent)
+        return SpecializedPipeline(traced[0], done, is_persistent)
 
     def consume() -> None:
         plgpu.set_max_registers(registers[1], action="increase")
@@ -161,7 +161,7 @@ def run_specialised(
 
     def produce() -> None:
         plgpu.set_max_registers(registers[0], action="decrease")
-        each_item(_Ring.produce).await_issued_releases()
+        each_item(SpecializedPipeline.produce).await_issued_releases()
 
     def issue() -> None:
         plgpu.set_max_registers(512 - registers[0] - consumers * registers[1], action="decrease")
@@ -171,27 +171,27 @@ def run_specialised(
     lax.cond(warpgroup < consumers, consume, serve)
 
 
-class _Ring(NamedTuple):
+class SpecializedPipeline(NamedTuple):
     """Both ends of an item's streams. Their slots go on from the `done` steps of earlier items."""
 
-    work: Work
+    work: WorkPlan
     done: Index
     is_persistent: bool
 
-    def slot(self, stream: Stream, step: Index) -> Index:
+    def stage(self, stream: Stream, step: Index) -> Index:
         return udivmod(self.done + step, stream.stages.count)[1]
 
     def parity(self, step: Index) -> Index:
         return (self.done + step) & 1
 
     def wait(self, stream: Stream, step: Index, *, is_full: bool = False) -> Index:
-        slot = self.slot(stream, step)
+        slot = self.stage(stream, step)
         plgpu.barrier_wait(stream.stages.full.at[slot])
         return slot
 
     def release(self, stream: Stream, step: Index) -> None:
         arrive = plgpu.tcgen05_commit_arrive if stream.stages.is_issued else plgpu.barrier_arrive
-        arrive(stream.stages.empty.at[self.slot(stream, step)])
+        arrive(stream.stages.empty.at[self.stage(stream, step)])
 
     def release_resident(self) -> None:
         for stream in self.work.resident if self.is_persistent else ():
@@ -243,7 +243,7 @@ class _Ring(NamedTuple):
             self.wait(stream, 0)
 
     def _load(self, stream: Stream, step: Index, was_used: bool | jax.Array) -> None:
-        stages, slot = stream.stages, self.slot(stream, step)
+        stages, slot = stream.stages, self.stage(stream, step)
         pl.when(was_used)(lambda: plgpu.barrier_wait(stages.empty.at[slot]))
         if stream.zeroing is None:
             stream.start(step, slot)
@@ -261,10 +261,10 @@ class _Ring(NamedTuple):
         lax.cond(zeroing.needed, load_and_zero, lambda: stream.start(step, slot))
 
 
-class _SelfServed:
-    """The `Pipe` of a lone warpgroup. All of its streams have the same number of stages."""
+class SelfLoadingPipeline:
+    """The `Pipeline` of a lone warpgroup. All of its streams have the same number of stages."""
 
-    def __init__(self, gpu: Gpu, matmul: Matmul, work: Work) -> None:
+    def __init__(self, gpu: Gpu, matmul: Matmul, work: WorkPlan) -> None:
         self._gpu, self._matmul = gpu, matmul
         self._streams, self._steps = list(work.streams), jnp.int32(work.steps)
         self._stages = work.streams[0].stages.count
@@ -279,7 +279,7 @@ class _SelfServed:
         for stream in work.resident:
             self._zero(stream, 0, self._await(stream, 0, self._copies(work.streams) * self._stages))
 
-    def slot(self, stream: Stream, step: Index) -> Index:
+    def stage(self, stream: Stream, step: Index) -> Index:
         return udivmod(step, stream.stages.count)[1]
 
     def parity(self, step: Index) -> Index:
@@ -303,11 +303,11 @@ class _SelfServed:
         """A lone warpgroup's block has one item."""
 
     def _refill(self, stream: Stream, step: Index) -> None:
-        pl.when(step < self._steps)(lambda: stream.start(step, self.slot(stream, step)))
+        pl.when(step < self._steps)(lambda: stream.start(step, self.stage(stream, step)))
 
     def _await(self, stream: Stream, step: Index, newer: int) -> Index:
         """cp.async can only wait for all but the `newer` copies, and the last steps start none."""
-        slot = self.slot(stream, step)
+        slot = self.stage(stream, step)
         if self._gpu.has_tma:
             plgpu.barrier_wait(stream.stages.full.at[slot])
         else:

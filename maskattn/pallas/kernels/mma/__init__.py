@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from maskattn.pallas.gpu import Gpu
-from maskattn.pallas.kernels.base import Pass, Shapes, Tiles, TileTable, extended
+from maskattn.pallas.kernels.base import KernelName, KernelShapes, Tiles, TileTable, extended
 from maskattn.pallas.kernels.dq import QueryGradients
-from maskattn.pallas.kernels.forward import Forward
+from maskattn.pallas.kernels.forward import ForwardKernel
 from maskattn.pallas.kernels.mma.backward import MmaKeyGradients
 from maskattn.pallas.kernels.mma.matmul import NARROW, Mma
 from maskattn.pallas.parts.registers import ROWS
@@ -46,7 +46,7 @@ SM80_TILES: TileTable = {
 }
 
 
-def require(name: Pass, shapes: Shapes) -> None:
+def require(name: KernelName, shapes: KernelShapes) -> None:
     """It serves all that the kernels do."""
 
 
@@ -55,18 +55,18 @@ def tile_table(gpu: Gpu, is_plain: bool) -> TileTable:
     return extended(table, SM80_TILES) if gpu.arch in ("sm80", "sm87") else table
 
 
-def forward(gpu: Gpu, shapes: Shapes, tiles: Tiles, *, alone: bool) -> Forward:
+def forward(gpu: Gpu, shapes: KernelShapes, tiles: Tiles, *, alone: bool) -> ForwardKernel:
     # A step also comes here with the tiles that were given for tcgen05's prefill.
     tiles.require("forward_tiles", (64, 128, 256) if alone else (64, 128), (32, 64, 128, 256), 1)
-    return Forward(
+    return ForwardKernel(
         gpu, Mma(), shapes, tiles._replace(queries=ROWS) if alone else tiles, width=NARROW
     )
 
 
-def key_gradients(gpu: Gpu, shapes: Shapes, tiles: Tiles, *, fused: bool) -> MmaKeyGradients:
+def key_gradients(gpu: Gpu, shapes: KernelShapes, tiles: Tiles, *, fused: bool) -> MmaKeyGradients:
     tiles.require("backward_tiles", (32, 64, 128), (64, 128), 1)
     return MmaKeyGradients(gpu, Mma(), shapes, tiles, fused=fused).fitted()
 
 
-def query_gradients(gpu: Gpu, shapes: Shapes, tiles: Tiles) -> QueryGradients:
+def query_gradients(gpu: Gpu, shapes: KernelShapes, tiles: Tiles) -> QueryGradients:
     return QueryGradients(gpu, Mma(), shapes, tiles, width=WIDEST)

@@ -56,7 +56,7 @@ class MmaKeyGradients(KeyGradients):
     @property
     def strips(self) -> int:
         """Where dK and dV take over 64 registers, S and dP have room for only 32 queries."""
-        (queries, keys, _), features = self.tiles, sum(self.shapes.features) * self.shapes.parts
+        (queries, keys, _), features = self.tiles, sum(self.shapes.features) * self.shapes.limbs
         return queries // min(queries, ROWS if keys * features <= ROWS * 128 else NARROW)
 
     def scratch(self) -> Scratch:
@@ -106,7 +106,7 @@ class MmaKeyGradients(KeyGradients):
             for stream in streams[: len(streams) - len(held)]:
                 pipe.release(stream, n)
             if held:
-                room = held[0].stages.buffer.overlay(0)[pipe.slot(held[0], n)]
+                room = held[0].stages.buffer.overlay(0)[pipe.stage(held[0], n)]
                 room = room.cut(0, 0, self.tiles.keys)
                 room.store(*(jnp.concatenate(part, axis=1) for part in zip(*unstored)))
                 self._add_d_query(me, n, whole, room, held)

@@ -6,11 +6,11 @@ One warpgroup loads, one warp issues all products, and two warpgroups work on th
 from __future__ import annotations
 
 from maskattn.pallas.gpu import Gpu, UnsupportedError
-from maskattn.pallas.kernels.base import Pass, Shapes, Tiles, TileTable
+from maskattn.pallas.kernels.base import KernelName, KernelShapes, Tiles, TileTable
 from maskattn.pallas.kernels.mma.matmul import Mma
 from maskattn.pallas.kernels.tcgen05.dkv import Tcgen05KeyGradients
 from maskattn.pallas.kernels.tcgen05.dq import Tcgen05QueryGradients
-from maskattn.pallas.kernels.tcgen05.forward import Tcgen05Forward
+from maskattn.pallas.kernels.tcgen05.forward import Tcgen05ForwardKernel
 from maskattn.pallas.kernels.tcgen05.tensor_memory import CONSUMERS
 
 MAX_HEAD_SIZE = 128  # Two sums of so many features take half of tensor memory.
@@ -28,10 +28,10 @@ TILES: TileTable = {
 }
 
 
-def require(name: Pass, shapes: Shapes) -> None:
-    if shapes.parts > 1:
+def require(name: KernelName, shapes: KernelShapes) -> None:
+    if shapes.limbs > 1:
         raise UnsupportedError(f"tcgen05 takes bfloat16 and float16, got {shapes.dtype}")
-    if shapes.converts:
+    if shapes.converts_kv:
         raise UnsupportedError(f"tcgen05 does not convert keys from {shapes.stored_dtype}")
     if name == "decode":
         raise UnsupportedError("so few queries would leave tcgen05's tiles mostly empty")
@@ -43,16 +43,18 @@ def tile_table(gpu: Gpu, is_plain: bool) -> TileTable:
     return TILES
 
 
-def forward(gpu: Gpu, shapes: Shapes, tiles: Tiles, *, alone: bool) -> Tcgen05Forward:
+def forward(gpu: Gpu, shapes: KernelShapes, tiles: Tiles, *, alone: bool) -> Tcgen05ForwardKernel:
     tiles.require("tcgen05's forward_tiles", (256,), (64, 128), 2)
-    return Tcgen05Forward(gpu, Mma(), shapes, tiles, CONSUMERS, width=tiles.keys)
+    return Tcgen05ForwardKernel(gpu, Mma(), shapes, tiles, CONSUMERS, width=tiles.keys)
 
 
-def key_gradients(gpu: Gpu, shapes: Shapes, tiles: Tiles, *, fused: bool) -> Tcgen05KeyGradients:
+def key_gradients(
+    gpu: Gpu, shapes: KernelShapes, tiles: Tiles, *, fused: bool
+) -> Tcgen05KeyGradients:
     tiles.require("tcgen05's backward_tiles", (128,), (128,), 2)
     return Tcgen05KeyGradients(gpu, Mma(), shapes, tiles, CONSUMERS, fused=fused)
 
 
-def query_gradients(gpu: Gpu, shapes: Shapes, tiles: Tiles) -> Tcgen05QueryGradients:
+def query_gradients(gpu: Gpu, shapes: KernelShapes, tiles: Tiles) -> Tcgen05QueryGradients:
     tiles.require("tcgen05's tiles for dQ", (256,), (32, 64), 2)
     return Tcgen05QueryGradients(gpu, Mma(), shapes, tiles, CONSUMERS, False, width=tiles.keys)

@@ -36,10 +36,16 @@ from maskattn.pallas.kernels.dkv import (
     own_part,
 )
 from maskattn.pallas.kernels.gradients import Terms
-from maskattn.pallas.kernels.tcgen05.tensor_memory import CONSUMERS, LANES, Columns, barrier, matrix
+from maskattn.pallas.kernels.tcgen05.tensor_memory import (
+    CONSUMERS,
+    LANES,
+    TmemSlice,
+    barrier,
+    matrix,
+)
 from maskattn.pallas.parts import pairs
 from maskattn.pallas.parts.operands import each_step
-from maskattn.pallas.parts.pipeline import Pipe, Stream, Work
+from maskattn.pallas.parts.pipeline import Pipeline, Stream, WorkPlan
 from maskattn.pallas.parts.registers import ROW_LAYOUT, TALL_LAYOUT, Layout, Ref, zeros
 from maskattn.pallas.parts.scheduler import WorkItem
 from maskattn.pallas.parts.shared_memory import WIDEST, Buffer
@@ -64,14 +70,14 @@ class TensorMemory:
     has_d_dots: Ref
     used_d_dots: Ref
 
-    def dots(self) -> Columns:
+    def dots(self) -> TmemSlice:
         wide, _ = self.dots_or_weights
-        return Columns.part(wide)
+        return TmemSlice.of(wide)
 
-    def weights(self, consumer: Index) -> Columns:
+    def weights(self, consumer: Index) -> TmemSlice:
         """They cover only the consumer's own dots, since the other may still be loading."""
         _, narrow = self.dots_or_weights
-        room = Columns.part(narrow, consumer, CONSUMERS)
+        room = TmemSlice.of(narrow, consumer, CONSUMERS)
         return room.cut(0, room.size // 2)
 
 
@@ -127,24 +133,24 @@ class Tcgen05KeyGradients(KeyGradients):
         shape = CONSUMERS, LANES, features
         return Buffer.of(shape, jnp.float32, features, panels=self.shapes.clips_queries)
 
-    def work(self, inputs: Inputs, results: Results, scratch: Scratch, item: WorkItem) -> Work:
-        work = super().work(inputs, results, scratch, item)
+    def plan(self, inputs: Inputs, results: Results, scratch: Scratch, item: WorkItem) -> WorkPlan:
+        work = super().plan(inputs, results, scratch, item)
         d_output, query, *others = work.streams
         issue = functools.partial(self._issue, scratch, query, d_output)
         return work._replace(streams=[query, d_output, *others], issue=issue)
 
     def _issue(
-        self, scratch: Scratch, query: Stream, d_output: Stream, steps: jax.Array, pipe: Pipe
+        self, scratch: Scratch, query: Stream, d_output: Stream, steps: jax.Array, pipe: Pipeline
     ) -> None:
         assert scratch.d_dots is not None
         memory: TensorMemory = scratch.exchange
         keys, values, d_dots = scratch.key.buffer[0], scratch.value.buffer[0], scratch.d_dots[0]
-        reused, half = Columns.part(memory.d_weights_or_d_query), self.tiles.queries // CONSUMERS
+        reused, half = TmemSlice.of(memory.d_weights_or_d_query), self.tiles.queries // CONSUMERS
 
         def start_dots(n: Index) -> None:
             @pl.when(n < steps)
             def _() -> None:
-                memory.dots().multiply(keys, scratch.query.buffer[pipe.wait(query, n)].T)
+                memory.dots().mma(keys, scratch.query.buffer[pipe.wait(query, n)].T)
                 plgpu.tcgen05_commit_arrive(memory.has_dots)
 
         start_dots(jnp.int32(0))
@@ -155,11 +161,11 @@ class Tcgen05KeyGradients(KeyGradients):
             plgpu.barrier_wait(memory.has_weights)
             for part in range(CONSUMERS):
                 factors = memory.weights(part), cotangents.cut(0, part * half, half)
-                Columns.part(memory.d_value).multiply(*factors, add=part > 0 or n > 0)
+                TmemSlice.of(memory.d_value).mma(*factors, add=part > 0 or n > 0)
             plgpu.tcgen05_commit_arrive(memory.used_weights)
 
             plgpu.barrier_wait(memory.took_d_query)
-            reused.multiply(values, cotangents.T)
+            reused.mma(values, cotangents.T)
             plgpu.tcgen05_commit_arrive(memory.has_d_weights)
             pipe.release(d_output, n)
 
@@ -167,11 +173,11 @@ class Tcgen05KeyGradients(KeyGradients):
             start_dots(n + 1)
 
             plgpu.barrier_wait(memory.has_d_dots)
-            queries = scratch.query.buffer[pipe.slot(query, n)]
-            Columns.part(memory.d_key).multiply(d_dots, queries, add=n > 0)
+            queries = scratch.query.buffer[pipe.stage(query, n)]
+            TmemSlice.of(memory.d_key).mma(d_dots, queries, add=n > 0)
             pipe.release(query, n)
             if self.fused:
-                reused.cut(0, keys.shape[1]).multiply(d_dots.T, keys)
+                reused.cut(0, keys.shape[1]).mma(d_dots.T, keys)
             plgpu.tcgen05_commit_arrive(memory.used_d_dots)
 
         pipe.release_resident()
@@ -198,7 +204,7 @@ class Tcgen05KeyGradients(KeyGradients):
             lax.cond(n > 0, lambda: self._end_step(me, n - 1, took_d_query), make_room)
 
             plgpu.barrier_wait(memory.has_d_weights)
-            d_weights = Columns(memory.d_weights_or_d_query, first, count).load(self.layout)
+            d_weights = TmemSlice(memory.d_weights_or_d_query, first, count).load(self.layout)
             d_dots, terms = derivative.pull_back(found, d_weights)
             own_part(d_dots_buffer[0], me.own).store(d_dots.astype(self.shapes.dtype))
             plgpu.wait_load_tmem()
@@ -208,7 +214,7 @@ class Tcgen05KeyGradients(KeyGradients):
             return terms
 
         terms = each_step(me.steps, me.pattern, step, terms)
-        sums = [Columns.part(x, me.part, CONSUMERS) for x in (memory.d_key, memory.d_value)]
+        sums = [TmemSlice.of(x, me.part, CONSUMERS) for x in (memory.d_key, memory.d_value)]
 
         def load() -> list[jax.Array]:
             self._end_step(me, me.steps.total - 1, lambda: None)
@@ -233,7 +239,7 @@ class Tcgen05KeyGradients(KeyGradients):
         width = half if self.shapes.is_plain else staging.shape[2]
         for start in range(0, half, width):
             first = me.part * half + start
-            piece = Columns(memory.d_weights_or_d_query, first, width).load(ROW_LAYOUT)
+            piece = TmemSlice(memory.d_weights_or_d_query, first, width).load(ROW_LAYOUT)
             if start + width == half:
                 when_loaded()
             piece = plgpu.layout_cast(piece, ROW_LAYOUT(4))  # 16 bytes a thread, for the banks.

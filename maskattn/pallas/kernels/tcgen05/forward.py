@@ -16,11 +16,16 @@ from maskattn._base.arrays import Index
 from maskattn._math.softmax import Softmax
 from maskattn._problem.patterns import Pattern
 from maskattn.pallas.kernels import forward
-from maskattn.pallas.kernels.forward import Forward, Inputs, Results, Rows
-from maskattn.pallas.kernels.tcgen05.tensor_memory import LANES, Columns
-from maskattn.pallas.kernels.tcgen05.turns import Turns
+from maskattn.pallas.kernels.forward import (
+    ForwardConsumer,
+    ForwardInputs,
+    ForwardKernel,
+    ForwardOutputs,
+)
+from maskattn.pallas.kernels.tcgen05.ping_pong import TmemPingPong
+from maskattn.pallas.kernels.tcgen05.tensor_memory import LANES, TmemSlice
 from maskattn.pallas.parts.operands import Operands, each_step
-from maskattn.pallas.parts.pipeline import Work
+from maskattn.pallas.parts.pipeline import WorkPlan
 from maskattn.pallas.parts.registers import ROW_LAYOUT, TALL_LAYOUT, Layout, Operand, spread
 from maskattn.pallas.parts.scheduler import WorkItem
 from maskattn.pallas.parts.shared_memory import opaque_zero
@@ -30,7 +35,7 @@ _RESCALED = 16  # Features at a time.
 
 
 @dataclasses.dataclass(frozen=True)
-class Tcgen05Forward(Forward):
+class Tcgen05ForwardKernel(ForwardKernel):
     """A rescale is a round trip to tensor memory, so it waits until a weight would pass 256."""
 
     streams_pairs = has_issuer = True
@@ -45,7 +50,7 @@ class Tcgen05Forward(Forward):
     def value_lag(self) -> int:
         return 1
 
-    def scratch(self) -> forward.Scratch:
+    def scratch(self) -> forward.ForwardScratch:
         shapes, scratch = self.shapes, super().scratch()
         return dataclasses.replace(
             scratch,
@@ -53,38 +58,46 @@ class Tcgen05Forward(Forward):
             key=scratch.key.issued(),
             value=scratch.value.issued(),
             staging=self.output_staging(LANES, _STAGED_BYTES),
-            turns=Turns.of(1, self.tiles.keys, shapes.value_features, shapes.dtype),
+            turns=TmemPingPong.of(1, self.tiles.keys, shapes.value_features, shapes.dtype),
         )
 
-    def begin(self, scratch: forward.Scratch) -> None:
-        scratch.turns.begin()
+    def init_barriers(self, scratch: forward.ForwardScratch) -> None:
+        scratch.turns.init_barriers()
 
-    def work(
-        self, inputs: Inputs, results: Results, scratch: forward.Scratch, item: WorkItem
-    ) -> Work:
-        work = super().work(inputs, results, scratch, item)
+    def plan(
+        self,
+        inputs: ForwardInputs,
+        results: ForwardOutputs,
+        scratch: forward.ForwardScratch,
+        item: WorkItem,
+    ) -> WorkPlan:
+        work = super().plan(inputs, results, scratch, item)
         (query,), (key, value, *_) = work.resident, work.streams
         issue = functools.partial(scratch.turns.issue, [(query, key)], value)
         return work._replace(issue=issue)
 
     def main_loop(
-        self, rows: Rows, softmax: Softmax, accumulator: jax.Array
+        self, rows: ForwardConsumer, softmax: Softmax, accumulator: jax.Array
     ) -> tuple[Softmax, jax.Array]:
-        turns: Turns = rows.scratch.turns
+        turns: TmemPingPong = rows.scratch.turns
 
         def step(n: Index, pattern: Pattern | None, softmax: Softmax) -> Softmax:
-            (dots,) = turns.take(rows.consumer, self.layout)
+            (dots,) = turns.load_products(rows.consumer, self.layout)
             softmax, weights, rescale = self.softmax_step(rows, n, pattern, dots, softmax)
             weights = lax.optimization_barrier(weights)  # Or dropout's flags would spill.
-            turns.give(rows.consumer, n, weights, functools.partial(self._rescale, n, rescale))
+            turns.store_operand(
+                rows.consumer, n, weights, functools.partial(self._rescale, n, rescale)
+            )
             return softmax
 
         softmax = each_step(rows.steps, rows.pattern, step, softmax)
-        return softmax, turns.total(rows.consumer, rows.steps.total, accumulator, self.layout)
+        return softmax, turns.load_accumulator(
+            rows.consumer, rows.steps.total, accumulator, self.layout
+        )
 
     def finish(
         self,
-        rows: Rows,
+        rows: ForwardConsumer,
         softmax: Softmax,
         accumulator: jax.Array,
         operands: Operands,
@@ -96,7 +109,7 @@ class Tcgen05Forward(Forward):
         # Only stores of 16 bytes a thread avoid bank conflicts.
         return plgpu.layout_cast(output.astype(self.shapes.dtype), ROW_LAYOUT(8))
 
-    def _rescale(self, step: Index, factor: jax.Array, total: Columns) -> None:
+    def _rescale(self, step: Index, factor: jax.Array, total: TmemSlice) -> None:
         """A row whose maximum has stayed is multiplied by 1, and so keeps its bits."""
 
         @pl.when(compat.any_differs(factor, 1, self.layout.reduce(1)))

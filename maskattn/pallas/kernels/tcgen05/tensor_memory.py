@@ -26,7 +26,7 @@ def barrier(arrivals: int = 1, count: int | tuple[()] = ()) -> Ref:
     return plgpu.Barrier(num_arrivals=arrivals, num_barriers=count, orders_tensor_core=True)
 
 
-class Columns(NamedTuple):
+class TmemSlice(NamedTuple):
     """A window of a matrix in tensor memory. `start` is a multiple of 16."""
 
     whole: Ref
@@ -34,12 +34,12 @@ class Columns(NamedTuple):
     size: int
 
     @staticmethod
-    def part(whole: Ref, index: Index = 0, count: int = 1) -> Columns:
+    def of(whole: Ref, index: Index = 0, count: int = 1) -> TmemSlice:
         size = whole.shape[1] // count
-        return Columns(whole, index * size, size)
+        return TmemSlice(whole, index * size, size)
 
-    def cut(self, start: Index, size: int) -> Columns:
-        return Columns(self.whole, self.start + start, size)
+    def cut(self, start: Index, size: int) -> TmemSlice:
+        return TmemSlice(self.whole, self.start + start, size)
 
     def ref(self) -> Ref:
         return self.whole.at[:, span(self.start, self.size, 16)]
@@ -52,7 +52,7 @@ class Columns(NamedTuple):
         """Nothing sees the values before `commit_tmem`."""
         plgpu.async_store_tmem(self.ref(), x.astype(self.whole.dtype))
 
-    def multiply(self, a: Shared | Columns, b: Shared, *, add: bool | jax.Array = False) -> None:
+    def mma(self, a: Shared | TmemSlice, b: Shared, *, add: bool | jax.Array = False) -> None:
         """Starts to set this to `a @ b`, or to `add` that. Only the issuer calls it."""
         (depth, columns), width = b.shape, b.contiguous(1)
         step = min(b.contiguous(0), a.contiguous(1) if isinstance(a, Shared) else depth)

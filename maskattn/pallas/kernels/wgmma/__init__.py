@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from maskattn.pallas.gpu import Gpu, UnsupportedError
-from maskattn.pallas.kernels.base import Pass, Shapes, Tiles, TileTable, extended
+from maskattn.pallas.kernels.base import KernelName, KernelShapes, Tiles, TileTable, extended
 from maskattn.pallas.kernels.dkv import KeyGradients
 from maskattn.pallas.kernels.dq import QueryGradients
-from maskattn.pallas.kernels.forward import Forward
+from maskattn.pallas.kernels.forward import ForwardKernel
 from maskattn.pallas.kernels.wgmma import wide
 from maskattn.pallas.kernels.wgmma.backward import WgmmaKeyGradients
-from maskattn.pallas.kernels.wgmma.forward import PingPong
-from maskattn.pallas.kernels.wgmma.latent import CONSUMERS, Latent
+from maskattn.pallas.kernels.wgmma.forward import PingPongKernel
+from maskattn.pallas.kernels.wgmma.latent import CONSUMERS, LatentKernel
 from maskattn.pallas.kernels.wgmma.matmul import Wgmma
 from maskattn.pallas.parts.registers import ROWS
 
@@ -54,8 +54,8 @@ PLAIN_TILES: TileTable = {
 }
 
 
-def require(name: Pass, shapes: Shapes) -> None:
-    if wide.is_needed(shapes) and shapes.parts > 1:
+def require(name: KernelName, shapes: KernelShapes) -> None:
+    if wide.is_needed(shapes) and shapes.limbs > 1:
         raise UnsupportedError(
             f"head sizes over {wide.ABOVE // 2} need half precision, got float32"
         )
@@ -69,25 +69,25 @@ def tile_table(gpu: Gpu, is_plain: bool) -> TileTable:
 # of the swizzle's width.
 
 
-def forward(gpu: Gpu, shapes: Shapes, tiles: Tiles, *, alone: bool) -> Forward:
+def forward(gpu: Gpu, shapes: KernelShapes, tiles: Tiles, *, alone: bool) -> ForwardKernel:
     if wide.is_needed(shapes):
         tiles.require("forward_tiles", (64,), (32, 64), 1)
-        return wide.WideForward(
+        return wide.WideForwardKernel(
             gpu, Wgmma(), shapes, tiles, wide.CONSUMERS, False, width=tiles.keys
         )
     alone = alone or tiles.queries == ROWS
     tiles.require("forward_tiles", (64, 128, 192), (32, 64, 128, 256), 1 if alone else 2)
     if alone:
-        return Forward(gpu, Wgmma(), shapes, tiles._replace(queries=ROWS), width=tiles.keys)
-    return PingPong(gpu, Wgmma(), shapes, tiles, tiles.queries // ROWS, width=tiles.keys)
+        return ForwardKernel(gpu, Wgmma(), shapes, tiles._replace(queries=ROWS), width=tiles.keys)
+    return PingPongKernel(gpu, Wgmma(), shapes, tiles, tiles.queries // ROWS, width=tiles.keys)
 
 
-def latent(gpu: Gpu, shapes: Shapes, tiles: Tiles) -> Latent:
+def latent(gpu: Gpu, shapes: KernelShapes, tiles: Tiles) -> LatentKernel:
     tiles.require("forward_tiles", (64,), (32, 64), 1)
-    return Latent(gpu, Wgmma(), shapes, tiles, CONSUMERS, False, width=tiles.keys)
+    return LatentKernel(gpu, Wgmma(), shapes, tiles, CONSUMERS, False, width=tiles.keys)
 
 
-def query_gradients(gpu: Gpu, shapes: Shapes, tiles: Tiles) -> QueryGradients:
+def query_gradients(gpu: Gpu, shapes: KernelShapes, tiles: Tiles) -> QueryGradients:
     if wide.is_needed(shapes):
         return wide.WideQueryGradients(
             gpu, Wgmma(), shapes, tiles, wide.CONSUMERS, False, width=tiles.keys
@@ -97,7 +97,7 @@ def query_gradients(gpu: Gpu, shapes: Shapes, tiles: Tiles) -> QueryGradients:
     )
 
 
-def key_gradients(gpu: Gpu, shapes: Shapes, tiles: Tiles, *, fused: bool) -> KeyGradients:
+def key_gradients(gpu: Gpu, shapes: KernelShapes, tiles: Tiles, *, fused: bool) -> KeyGradients:
     if wide.is_needed(shapes):  # dQ's product needs 64 queries a tile, so it is never fused.
         tiles.require("backward_tiles", (32,), (64,), 1)
         return wide.WideKeyGradients(

@@ -56,7 +56,7 @@ class WgmmaKeyGradients(KeyGradients):
         cuts = [n // self.parts for n in shapes.features] + [self._d_query_shape[1]] * self.fused
         width = math.gcd(WIDEST, queries // self.parts, *cuts)  # A `wgmma` takes one swizzle.
         # dO is done with sooner than Q, so at the largest sizes it gives up a stage.
-        is_crowded = sum(shapes.features) * shapes.parts > _CROWDED_FEATURES
+        is_crowded = sum(shapes.features) * shapes.limbs > _CROWDED_FEATURES
         exchanged = Buffer.for_factor((2, keys, queries), shapes.dtype, width)
         exchanges = self.shares_keys or self.fused
         return dataclasses.replace(
@@ -89,7 +89,7 @@ class WgmmaKeyGradients(KeyGradients):
             is_fixed = scratch.d_output.count == 1  # Its addresses are then those of every step.
             cotangents = scratch.d_output.buffer[opaque_zero(n) if is_fixed else slot]
             derivative = self.derivative(me, n, tile, pattern, sums.terms)
-            queries = Factors(scratch.query.buffer[pipe.slot(me.query, n)], cotangents)
+            queries = Factors(scratch.query.buffer[pipe.stage(me.query, n)], cotangents)
             found = derivative.in_registers(
                 self, me.keys(n), queries.cut(own.start[1], own.shape[1])
             )

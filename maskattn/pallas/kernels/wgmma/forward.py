@@ -13,7 +13,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from maskattn._base.arrays import Index
 from maskattn._math.softmax import Softmax, by_row
 from maskattn._problem.patterns import Pattern
-from maskattn.pallas.kernels.forward import Forward, Rows, Scratch
+from maskattn.pallas.kernels.forward import ForwardConsumer, ForwardKernel, ForwardScratch
 from maskattn.pallas.parts.matmul import Accumulator, Factor
 from maskattn.pallas.parts.operands import each_step
 from maskattn.pallas.parts.pipeline import THREAD_AXIS
@@ -26,7 +26,7 @@ type _State = tuple[Softmax, Factor, jax.Array]  # With the last tile's weights,
 
 
 @dataclasses.dataclass(frozen=True)
-class PingPong(Forward):
+class PingPongKernel(ForwardKernel):
     """A step starts its own product with K and the last tile's with V, and passes the turn on.
 
     Its softmax then runs beside the second product, and beside those of the other consumers.
@@ -38,19 +38,19 @@ class PingPong(Forward):
     def value_lag(self) -> int:
         return 1
 
-    def scratch(self) -> Scratch:
+    def scratch(self) -> ForwardScratch:
         key_features, value_features = self.shapes.features
         is_crowded = value_features <= 128 < key_features  # Half leaves room for 128 keys a tile.
         staging = self.output_staging(ROWS, _STAGED_BYTES // 2 if is_crowded else _STAGED_BYTES)
         turn = plgpu.Barrier(num_barriers=self.consumers)
         return dataclasses.replace(super().scratch(), staging=staging, turns=turn)
 
-    def begin(self, scratch: Scratch) -> None:
+    def init_barriers(self, scratch: ForwardScratch) -> None:
         is_last = lax.axis_index(THREAD_AXIS) == self.consumers - 1
         pl.when(is_last)(lambda: plgpu.barrier_arrive(scratch.turns.at[0]))
 
     def main_loop(
-        self, rows: Rows, softmax: Softmax, accumulator: jax.Array
+        self, rows: ForwardConsumer, softmax: Softmax, accumulator: jax.Array
     ) -> tuple[Softmax, jax.Array]:
         def visit() -> tuple[Softmax, jax.Array]:
             state = *self._first_step(rows, softmax), accumulator
@@ -69,7 +69,7 @@ class PingPong(Forward):
 
         return lax.cond(rows.steps.total > 0, visit, skip)
 
-    def _first_step(self, rows: Rows, softmax: Softmax) -> tuple[Softmax, Factor]:
+    def _first_step(self, rows: ForwardConsumer, softmax: Softmax) -> tuple[Softmax, Factor]:
         softmax = dataclasses.replace(softmax, row_sum=zeros((ROWS, COLUMNS)))
         keys = rows.scratch.key.buffer[rows.pipe.wait(rows.key, 0)]
         dots = self.matmul(self._query(rows, rows.steps.total), keys.T)
@@ -82,9 +82,11 @@ class PingPong(Forward):
         _await_keys(rows, 1)
         return softmax, self.as_factor(weights)
 
-    def _step(self, rows: Rows, n: Index, pattern: Pattern | None, state: _State) -> _State:
+    def _step(
+        self, rows: ForwardConsumer, n: Index, pattern: Pattern | None, state: _State
+    ) -> _State:
         (softmax, weights, accumulator), pipe, turn = state, rows.pipe, rows.scratch.turns
-        keys = rows.scratch.key.buffer[pipe.slot(rows.key, n)]
+        keys = rows.scratch.key.buffer[pipe.stage(rows.key, n)]
         values = rows.scratch.value.buffer[pipe.wait(rows.value, n - 1)]
         query = self._query(rows, n)
         plgpu.barrier_wait(turn.at[rows.consumer])
@@ -107,13 +109,13 @@ class PingPong(Forward):
 
         return self.matmul.scope(body, rows.tile.shape, accumulator)
 
-    def _query(self, rows: Rows, varying: Index) -> Shared:
+    def _query(self, rows: ForwardConsumer, varying: Index) -> Shared:
         """Where registers are short, Q's addresses are worked out anew with each `varying`."""
         is_crowded = self.shapes.key_features > 2 * ROWS or self.shapes.clips_queries
         return rows.query._replace(slot=opaque_zero(varying)) if is_crowded else rows.query
 
 
-def _await_keys(rows: Rows, step: Index) -> None:
+def _await_keys(rows: ForwardConsumer, step: Index) -> None:
     @pl.when(step < rows.steps.total)
     def _() -> None:
         rows.pipe.wait(rows.key, step)

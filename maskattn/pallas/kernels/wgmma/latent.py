@@ -14,11 +14,11 @@ from jax import lax
 from maskattn._base.arrays import Index
 from maskattn._math.softmax import Softmax, by_row
 from maskattn.pallas.kernels.base import stream
-from maskattn.pallas.kernels.combine import Combined, Parts
-from maskattn.pallas.kernels.decode import Decode, Inputs
-from maskattn.pallas.kernels.forward import Rows, Scratch
+from maskattn.pallas.kernels.combine import DecodeOutputs, SplitOutputs
+from maskattn.pallas.kernels.decode import DecodeInputs, DecodeKernel
+from maskattn.pallas.kernels.forward import ForwardConsumer, ForwardScratch
 from maskattn.pallas.kernels.splits import Split
-from maskattn.pallas.parts.pipeline import Pipe, Stages, Work
+from maskattn.pallas.parts.pipeline import Pipeline, Stages, WorkPlan
 from maskattn.pallas.parts.registers import ROWS, zeros
 from maskattn.pallas.parts.shared_memory import Buffer
 
@@ -28,7 +28,7 @@ type _State = tuple[Softmax, jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
-class Latent(Decode):
+class LatentKernel(DecodeKernel):
     name = "latent"
 
     @property
@@ -36,17 +36,23 @@ class Latent(Decode):
         """Of the values that one consumer sums."""
         return self.shapes.value_features // CONSUMERS
 
-    def scratch(self) -> Scratch:
+    def scratch(self) -> ForwardScratch:
         gpu, shapes, (_, keys, stages) = self.gpu, self.shapes, self.tiles
         width, size = math.gcd(self.width, self._features), shapes.key_features
         query = Buffer.of((1, ROWS, size), shapes.dtype, width, panels=shapes.clips_queries)
         key = Buffer.of((stages, keys, size), shapes.dtype, width)
         runs = keys // math.gcd(keys, shapes.page_size or 0)
-        return Scratch(Stages.of(gpu, CONSUMERS, query), Stages.of(gpu, CONSUMERS, key, runs))
+        return ForwardScratch(
+            Stages.of(gpu, CONSUMERS, query), Stages.of(gpu, CONSUMERS, key, runs)
+        )
 
-    def work(  # type: ignore[override]
-        self, inputs: Inputs, results: Parts | Combined, scratch: Scratch, item: Split
-    ) -> Work:
+    def plan(  # type: ignore[override]
+        self,
+        inputs: DecodeInputs,
+        results: SplitOutputs | DecodeOutputs,
+        scratch: ForwardScratch,
+        item: Split,
+    ) -> WorkPlan:
         operands, batch, head = inputs.operands, item.owner[:-1], item.owner[-1]
         tile = operands.first_tile(item.owner, item.row)
         steps, live = self.steps(operands, tile, item.row, item), operands.live_keys(tile)
@@ -54,17 +60,19 @@ class Latent(Decode):
         place = lambda step: (steps.column(step), head)
         key = stream(scratch.key, inputs.key, batch, place, source=inputs.addresses, live=live)
 
-        def consume(pipe: Pipe, consumer: Index) -> None:
+        def consume(pipe: Pipeline, consumer: Index) -> None:
             pattern, scoring = tile.hold((operands.pattern, operands.scoring))
             own = scratch.query.buffer[0]
-            rows = Rows(tile, steps, pattern, scoring, own, key, key, [], pipe, scratch, consumer)
+            rows = ForwardConsumer(
+                tile, steps, pattern, scoring, own, key, key, [], pipe, scratch, consumer
+            )
             softmax = Softmax.start(zeros((ROWS,)), scoring.fastest_base())
             done = self.main_loop(rows, softmax, zeros((ROWS, self._features)))
             self._epilogue(rows, *done, operands, results, item)
 
-        return Work([query], [key], steps.total, consume)
+        return WorkPlan([query], [key], steps.total, consume)
 
-    def main_loop(self, rows: Rows, softmax: Softmax, accumulator: jax.Array) -> _State:
+    def main_loop(self, rows: ForwardConsumer, softmax: Softmax, accumulator: jax.Array) -> _State:
         def step(n: Index, state: _State) -> _State:
             softmax, accumulator = state
             keys = rows.scratch.key.buffer[rows.pipe.wait(rows.key, n)]
@@ -82,5 +90,5 @@ class Latent(Decode):
         total = jnp.int32(rows.steps.total)
         return lax.fori_loop(jnp.int32(0), total, step, (softmax, accumulator))
 
-    def _staging(self, scratch: Scratch) -> None:
+    def _staging(self, scratch: ForwardScratch) -> None:
         """Shared memory is full, and the other consumer may still be reading the queries."""

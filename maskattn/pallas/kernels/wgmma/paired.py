@@ -22,14 +22,14 @@ from maskattn._problem.ranges import Hull, Range
 from maskattn._problem.sources import Paged, Source
 from maskattn.pallas.kernels import wgmma
 from maskattn.pallas.kernels.base import Tiles
-from maskattn.pallas.kernels.combine import Combined, Parts
-from maskattn.pallas.kernels.decode import Decode, Inputs
-from maskattn.pallas.kernels.forward import Rows, Scratch
+from maskattn.pallas.kernels.combine import DecodeOutputs, SplitOutputs
+from maskattn.pallas.kernels.decode import DecodeInputs, DecodeKernel
+from maskattn.pallas.kernels.forward import ForwardConsumer, ForwardScratch
 from maskattn.pallas.kernels.splits import Split, SplitScheduler
-from maskattn.pallas.kernels.wgmma.forward import PingPong
+from maskattn.pallas.kernels.wgmma.forward import PingPongKernel
 from maskattn.pallas.parts.global_memory import Copy
 from maskattn.pallas.parts.operands import Operands
-from maskattn.pallas.parts.pipeline import Pipe, Stages, Stream, Work
+from maskattn.pallas.parts.pipeline import Pipeline, Stages, Stream, WorkPlan
 from maskattn.pallas.parts.registers import ROWS
 from maskattn.pallas.parts.zeroing import LiveSpan
 
@@ -38,31 +38,31 @@ _CONSUMERS = 2
 type _Batch = tuple[Index, ...]
 
 
-def in_place_of(alone: Decode, problem: Problem) -> Decode:
+def in_place_of(alone: DecodeKernel, problem: Problem) -> DecodeKernel:
     """This kernel, if the step has pairs of tiles and it serves them.
 
     Batch invariance rules it out, since a sequence's kernel would depend on the size of the step.
     """
     source, shapes = problem.source, alone.shapes
     has_pairs = isinstance(source, Paged) and source.partner is not None
-    serves = alone.gpu.family == "wgmma" and not shapes.converts and not alone.reproducible
+    serves = alone.gpu.family == "wgmma" and not shapes.converts_kv and not alone.reproducible
     if not (has_pairs and serves and isinstance(problem.pattern, Range)):
         return alone
     table = wgmma.TILES["forward"]
     _, keys, stages = table[min(n for n in table if n >= max(shapes.features))][0]
     tiles = Tiles(ROWS, keys, stages)
-    return PairedDecode(alone.gpu, alone.matmul, shapes, tiles, _CONSUMERS, False, width=keys)
+    return PairedDecodeKernel(alone.gpu, alone.matmul, shapes, tiles, _CONSUMERS, False, width=keys)
 
 
 @dataclasses.dataclass(frozen=True)
-class PairedDecode(Decode, PingPong):
+class PairedDecodeKernel(DecodeKernel, PingPongKernel):
     """`tiles.queries` are those of one consumer."""
 
     consumers_share_rows = False
 
-    def scratch(self) -> Scratch:
+    def scratch(self) -> ForwardScratch:
         both = self.tiles._replace(queries=_CONSUMERS * ROWS)
-        scratch = PingPong.scratch(dataclasses.replace(self, tiles=both))
+        scratch = PingPongKernel.scratch(dataclasses.replace(self, tiles=both))
         query = Stages.of(self.gpu, _CONSUMERS, scratch.query.buffer, runs=_CONSUMERS)
         return dataclasses.replace(scratch, query=query)
 
@@ -71,13 +71,17 @@ class PairedDecode(Decode, PingPong):
         hull = _hull(operands, (*batch, 0), _partner(source, batch))
         return schedule.of_hull(hull, self.tiles.keys).total
 
-    def inside(self, scheduler: SplitScheduler, inputs: Inputs) -> SplitScheduler:  # type: ignore[override]
+    def inside(self, scheduler: SplitScheduler, inputs: DecodeInputs) -> SplitScheduler:  # type: ignore[override]
         has_work = lambda batch: _partner(inputs.addresses, batch) >= 0
         return super().inside(scheduler, inputs)._replace(has_work=has_work)
 
-    def work(  # type: ignore[override]
-        self, inputs: Inputs, results: Parts | Combined, scratch: Scratch, item: Split
-    ) -> Work:
+    def plan(  # type: ignore[override]
+        self,
+        inputs: DecodeInputs,
+        results: SplitOutputs | DecodeOutputs,
+        scratch: ForwardScratch,
+        item: Split,
+    ) -> WorkPlan:
         operands, partner = inputs.operands, _partner(inputs.addresses, item.owner[:-1])
         hull = _hull(operands, item.owner, partner)
         steps = item.of(schedule.of_hull(hull, self.tiles.keys))
@@ -89,14 +93,14 @@ class PairedDecode(Decode, PingPong):
             *batch, head = _moved(item.owner, consumer * partner)
             return inputs.query.copies(lambda row: (*batch, row), head, queries_of(consumer))
 
-        def consume(pipe: Pipe, consumer: Index) -> None:
+        def consume(pipe: Pipeline, consumer: Index) -> None:
             ahead = consumer * partner
             own = item._replace(
                 owner=_moved(item.owner, ahead), slot=item.slot + ahead * item.slots_to_next
             )
             tile, query = operands.first_tile(own.owner, 0), queries_of(consumer)
             pattern, scoring = tile.hold((operands.pattern, operands.scoring))
-            rows = Rows(
+            rows = ForwardConsumer(
                 tile, steps, pattern, scoring, query, key, value, [], pipe, scratch, consumer
             )
             done = self.accumulate(rows)
@@ -104,7 +108,7 @@ class PairedDecode(Decode, PingPong):
             pl.when(ahead == consumer)(store)
 
         query = Stream(scratch.query, lambda *_: [*query_copies(0), *query_copies(1)])
-        return Work([query], [key, value], steps.total, consume)
+        return WorkPlan([query], [key, value], steps.total, consume)
 
 
 def _partner(source: Source, batch: _Batch) -> jax.Array:

@@ -21,8 +21,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from maskattn._base.arrays import Index
 from maskattn._problem.patterns import Pattern
 from maskattn.pallas.kernels import dkv, dq, forward
-from maskattn.pallas.kernels.base import Shapes
-from maskattn.pallas.kernels.decode import Decode
+from maskattn.pallas.kernels.base import KernelShapes
+from maskattn.pallas.kernels.decode import DecodeKernel
 from maskattn.pallas.kernels.gradients import Factors, Terms
 from maskattn.pallas.parts.matmul import Accumulator
 from maskattn.pallas.parts.operands import each_step
@@ -35,8 +35,8 @@ ABOVE, MAX_HEAD_SIZE = 256, 512
 FEATURE_MULTIPLE = 128  # A quarter of the features is then whole strips of 32.
 
 
-def is_needed(shapes: Shapes) -> bool:
-    return max(shapes.features) * shapes.parts > ABOVE
+def is_needed(shapes: KernelShapes) -> bool:
+    return max(shapes.features) * shapes.limbs > ABOVE
 
 
 def _unhoisted(tile: Shared, step: Index) -> Shared:
@@ -45,25 +45,27 @@ def _unhoisted(tile: Shared, step: Index) -> Shared:
 
 
 @dataclasses.dataclass(frozen=True)
-class WideForward(forward.Forward):
+class WideForwardKernel(forward.ForwardKernel):
     """Each consumer accumulates half of the output's features."""
 
     consumers_share_rows = True
 
-    def scratch(self) -> forward.Scratch:
+    def scratch(self) -> forward.ForwardScratch:
         return dataclasses.replace(super().scratch(), staging=self.output_staging(ROWS, WIDEST))
 
-    def query_at(self, rows: forward.Rows, step: Index) -> Shared:
+    def query_at(self, rows: forward.ForwardConsumer, step: Index) -> Shared:
         return _unhoisted(rows.query, step)
 
-    def _factor(self, rows: forward.Rows, source: Stream, step: Index, which: int) -> Shared:
+    def _factor(
+        self, rows: forward.ForwardConsumer, source: Stream, step: Index, which: int
+    ) -> Shared:
         tile = _unhoisted(super()._factor(rows, source, step, which), step)
         half = tile.shape[1] // CONSUMERS
         return tile.cut(1, rows.consumer * half, half) if source is rows.value else tile
 
 
 @dataclasses.dataclass(frozen=True)
-class WideDecode(Decode, WideForward):
+class WideDecodeKernel(DecodeKernel, WideForwardKernel):
     """The same loop, with split-KV and GQA packing."""
 
 
@@ -96,7 +98,7 @@ class WideKeyGradients(dkv.KeyGradients):
         def step(n: jax.Array, pattern: Pattern | None, sums: dkv.Sums) -> dkv.Sums:
             cotangents = _unhoisted(scratch.d_output.buffer[pipe.wait(me.d_output, n)], n)
             derivative = self.derivative(me, n, me.whole(n), pattern, sums.terms)
-            queries = _unhoisted(scratch.query.buffer[pipe.slot(me.query, n)], n)
+            queries = _unhoisted(scratch.query.buffer[pipe.stage(me.query, n)], n)
             found = derivative.in_registers(self, me.keys(n), Factors(queries, cotangents))
             plgpu.commit_smem()  # Orders the reads of the statistics before their refill.
 

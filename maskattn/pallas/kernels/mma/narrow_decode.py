@@ -9,7 +9,7 @@ four. So the warps share the queries and split each tile's keys, as blocks do in
         O = O * rescale + P V
     merge the four softmax states and outputs through SMEM
 
-What comes before and after this loop is `Decode`'s.
+What comes before and after this loop is `DecodeKernel`'s.
 """
 
 from __future__ import annotations
@@ -27,9 +27,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from maskattn._base.arrays import Index
 from maskattn._math.softmax import Softmax, by_row
 from maskattn._problem.patterns import Pattern
-from maskattn.pallas.kernels.base import Shapes, Tiles
-from maskattn.pallas.kernels.decode import Decode
-from maskattn.pallas.kernels.forward import Rows, Scratch
+from maskattn.pallas.kernels.base import KernelShapes, Tiles
+from maskattn.pallas.kernels.decode import DecodeKernel
+from maskattn.pallas.kernels.forward import ForwardConsumer, ForwardScratch
 from maskattn.pallas.kernels.mma.matmul import NARROW, Mma
 from maskattn.pallas.parts import launch, warp_mma
 from maskattn.pallas.parts.operands import each_step
@@ -43,39 +43,39 @@ _SMALLEST_QUANTISED = 64  # Head size. Below it, Q's buffer is too small for `_m
 type _State = tuple[Softmax, list[jax.Array]]  # With the output, in strips as V is stored.
 
 
-def in_place_of(wide: Decode, rows: int, *, keeps_tiles: bool) -> Decode:
+def in_place_of(wide: DecodeKernel, rows: int, *, keeps_tiles: bool) -> DecodeKernel:
     """This kernel, for so many packed `rows`, if it serves them and is the better one."""
     gpu, shapes = wide.gpu, wide.shapes
-    if rows > warp_mma.QUERIES or shapes.parts > 1:
+    if rows > warp_mma.QUERIES or shapes.limbs > 1:
         return wide
-    if not shapes.converts and gpu.family == "wgmma":  # It reads K and V straight from SMEM.
+    if not shapes.converts_kv and gpu.family == "wgmma":  # It reads K and V straight from SMEM.
         return wide
-    if shapes.converts and shapes.key_features < _SMALLEST_QUANTISED:
+    if shapes.converts_kv and shapes.key_features < _SMALLEST_QUANTISED:
         return wide
-    gpu, width = dataclasses.replace(gpu, family="mma"), WIDEST if shapes.converts else NARROW
+    gpu, width = dataclasses.replace(gpu, family="mma"), WIDEST if shapes.converts_kv else NARROW
     options: Any = dict(width=width, reproducible=wide.reproducible, is_half_padding=rows <= _HALF)
     for tiles in [wide.tiles] if keeps_tiles else _tiles(shapes, wide.tiles):
-        kernel = NarrowDecode(gpu, Mma(), shapes, tiles, **options)
-        fits = launch.shared_bytes(kernel.scratch()) <= gpu.shared_bytes
+        kernel = NarrowDecodeKernel(gpu, Mma(), shapes, tiles, **options)
+        fits = launch.shared_bytes(kernel.scratch()) <= gpu.smem_bytes
         if fits and tiles.keys % warp_mma.KEYS == 0:
             return kernel
     return wide
 
 
-def _tiles(shapes: Shapes, usual: Tiles) -> list[Tiles]:
+def _tiles(shapes: KernelShapes, usual: Tiles) -> list[Tiles]:
     """Best first. 8-bit tiles take twice the keys, which halves the loop's fixed cost a byte."""
-    longer = [Tiles(ROWS, 128, 2)] if shapes.converts and max(shapes.features) <= 128 else []
+    longer = [Tiles(ROWS, 128, 2)] if shapes.converts_kv and max(shapes.features) <= 128 else []
     return [*longer, usual, *(Tiles(ROWS, warp_mma.KEYS, stages) for stages in (2, 1))]
 
 
 @dataclasses.dataclass(frozen=True)
-class NarrowDecode(Decode):
+class NarrowDecodeKernel(DecodeKernel):
     """With `is_half_padding`, there are at most 8 real rows."""
 
     _: dataclasses.KW_ONLY
     is_half_padding: bool = False
 
-    def scratch(self) -> Scratch:
+    def scratch(self) -> ForwardScratch:
         """The warps merge their results in Q's buffer."""
         scratch = dataclasses.replace(super().scratch(), converted=None)
         merging = Buffer.of((1, ROWS, self.shapes.key_features // 2), jnp.float32, COLUMNS)
@@ -93,7 +93,7 @@ class NarrowDecode(Decode):
         return softmax, warp_mma.by_query(weights), rescale
 
     def main_loop(
-        self, rows: Rows, softmax: Softmax, accumulator: jax.Array
+        self, rows: ForwardConsumer, softmax: Softmax, accumulator: jax.Array
     ) -> tuple[Softmax, jax.Array]:
         shapes, pipe, width = self.shapes, rows.pipe, rows.scratch.value.buffer.width
         load_queries = functools.partial(
@@ -124,9 +124,9 @@ class NarrowDecode(Decode):
         start = softmax, [nothing] * (shapes.value_features // width)
         softmax, strips = each_step(rows.steps, rows.pattern, step, start)
         room = rows.scratch.query.buffer.overlay(0)[0]
-        size = COLUMNS * vector if shapes.converts else math.gcd(width, room.shape[1])
+        size = COLUMNS * vector if shapes.converts_kv else math.gcd(width, room.shape[1])
         pieces = [x[:, n : n + size] for x in strips for n in range(0, width, size)]
-        if shapes.converts:
+        if shapes.converts_kv:
             pieces = [warp_mma.in_usual_layout(x, room) for x in pieces]
         return _merged(softmax.gathered(), pieces, room)
 
@@ -141,9 +141,9 @@ def _in_first_half(x: jax.Array, fill: float) -> jax.Array:
     return jnp.where(row & _HALF == 0, x, jnp.float32(fill))
 
 
-def _value_vector(shapes: Shapes, width: int) -> int:
+def _value_vector(shapes: KernelShapes, width: int) -> int:
     """How many features of V a thread loads at once. Eight times as many must fit Q's buffer."""
-    if not shapes.converts:
+    if not shapes.converts_kv:
         return 1
     return min(width // COLUMNS, 8 if shapes.key_features >= 128 else 4)
 

@@ -18,13 +18,19 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from maskattn._base.arrays import Index
 from maskattn._base.records import record
-from maskattn.pallas.kernels.tcgen05.tensor_memory import CONSUMERS, LANES, Columns, barrier, matrix
-from maskattn.pallas.parts.pipeline import THREAD_AXIS, Pipe, Stream
+from maskattn.pallas.kernels.tcgen05.tensor_memory import (
+    CONSUMERS,
+    LANES,
+    TmemSlice,
+    barrier,
+    matrix,
+)
+from maskattn.pallas.parts.pipeline import THREAD_AXIS, Pipeline, Stream
 from maskattn.pallas.parts.registers import Layout, Ref
 
 
 @record
-class Turns:
+class TmemPingPong:
     """`factors`, `sums` and all barriers but `taken` have a part for each consumer."""
 
     dots: tuple[Ref, ...]
@@ -36,20 +42,24 @@ class Turns:
     added: Ref  # It is in the sum.
 
     @staticmethod
-    def of(products: int, keys: int, features: int, dtype: jnp.dtype) -> Turns:
+    def of(products: int, keys: int, features: int, dtype: jnp.dtype) -> TmemPingPong:
         each = barrier(count=CONSUMERS)
         factors, sums = matrix(CONSUMERS * keys, dtype), matrix(CONSUMERS * features)
-        return Turns((matrix(keys),) * products, factors, sums, each, barrier(), each, each)
+        return TmemPingPong((matrix(keys),) * products, factors, sums, each, barrier(), each, each)
 
-    def begin(self) -> None:
+    def init_barriers(self) -> None:
         pl.when(lax.axis_index(THREAD_AXIS) == 0)(lambda: plgpu.barrier_arrive(self.taken))
 
     def issue(
-        self, pairs: Sequence[tuple[Stream, Stream]], summed: Stream, steps: jax.Array, pipe: Pipe
+        self,
+        pairs: Sequence[tuple[Stream, Stream]],
+        summed: Stream,
+        steps: jax.Array,
+        pipe: Pipeline,
     ) -> None:
         """A step's dots are those of `pairs` of a resident and a stream. Its sum takes `summed`."""
         streams = [stream for _, stream in pairs]
-        tile = lambda stream, n: stream.stages.buffer[pipe.slot(stream, n)]
+        tile = lambda stream, n: stream.stages.buffer[pipe.stage(stream, n)]
 
         def multiply(consumer: int, n: Index) -> None:
             for stream in streams if consumer == 0 else ():
@@ -57,7 +67,7 @@ class Turns:
             plgpu.barrier_wait(self.taken)
             for dots, (resident, stream) in zip(self.dots, pairs, strict=True):
                 rows = resident.stages.buffer[0].cut(0, consumer * LANES, LANES)
-                Columns.part(dots).multiply(rows, tile(stream, n).T)
+                TmemSlice.of(dots).mma(rows, tile(stream, n).T)
             plgpu.tcgen05_commit_arrive(self.multiplied.at[consumer])
             for stream in streams if consumer == CONSUMERS - 1 else ():
                 if stream is not summed:
@@ -67,7 +77,7 @@ class Turns:
             if consumer == 0 and summed not in streams:
                 pipe.wait(summed, n)
             plgpu.barrier_wait(self.given.at[consumer])
-            self._sum(consumer).multiply(self._factor(consumer), tile(summed, n), add=n > 0)
+            self._sum(consumer).mma(self._factor(consumer), tile(summed, n), add=n > 0)
             plgpu.tcgen05_commit_arrive(self.added.at[consumer])
             if consumer == CONSUMERS - 1:
                 pipe.release(summed, n)
@@ -79,19 +89,19 @@ class Turns:
                 pl.when(n < steps)(functools.partial(multiply, consumer, n))
                 pl.when(n > 0)(functools.partial(add, consumer, n - 1))
 
-    def take(self, consumer: Index, layout: Layout) -> list[jax.Array]:
+    def load_products(self, consumer: Index, layout: Layout) -> list[jax.Array]:
         plgpu.barrier_wait(self.multiplied.at[consumer])
-        found = [Columns.part(dots).load(layout) for dots in self.dots]
+        found = [TmemSlice.of(dots).load(layout) for dots in self.dots]
         plgpu.wait_load_tmem()
         plgpu.barrier_arrive(self.taken)
         return found
 
-    def give(
+    def store_operand(
         self,
         consumer: Index,
         n: Index,
         factor: jax.Array,
-        adjust: Callable[[Columns], None] = lambda _: None,
+        adjust: Callable[[TmemSlice], None] = lambda _: None,
     ) -> None:
         """`adjust` may change the sum of the steps before `n`."""
         factor = factor.astype(self.factors.dtype)
@@ -105,7 +115,9 @@ class Turns:
         plgpu.commit_tmem()
         plgpu.barrier_arrive(self.given.at[consumer])
 
-    def total(self, consumer: Index, steps: Index, nothing: jax.Array, layout: Layout) -> jax.Array:
+    def load_accumulator(
+        self, consumer: Index, steps: Index, nothing: jax.Array, layout: Layout
+    ) -> jax.Array:
         """The sum of all steps, or `nothing` if there were none."""
 
         def load() -> jax.Array:
@@ -116,8 +128,8 @@ class Turns:
 
         return lax.cond(steps > 0, load, lambda: nothing)
 
-    def _factor(self, consumer: Index) -> Columns:
-        return Columns.part(self.factors, consumer, CONSUMERS)
+    def _factor(self, consumer: Index) -> TmemSlice:
+        return TmemSlice.of(self.factors, consumer, CONSUMERS)
 
-    def _sum(self, consumer: Index) -> Columns:
-        return Columns.part(self.sums, consumer, CONSUMERS)
+    def _sum(self, consumer: Index) -> TmemSlice:
+        return TmemSlice.of(self.sums, consumer, CONSUMERS)
