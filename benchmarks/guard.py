@@ -20,10 +20,10 @@ CASES = tuple(map(Case.standard, ("causal", "left padding", "no mask")))
 
 # What an implementation without a guard does in place of each part.
 UNGUARDED: dict[str, Any] = dict(
-    initial_maximum=lambda dtype: -jnp.inf,
-    unless_empty=lambda total, x: x,
-    is_empty=lambda lse: jnp.zeros(lse.shape, bool),
-    normaliser=lambda lse, empty: lse,
+    initial_row_max=lambda dtype: -jnp.inf,
+    zero_fully_masked=lambda total, x: x,
+    is_fully_masked=lambda lse: jnp.zeros(lse.shape, bool),
+    guarded_lse=lambda lse, empty: lse,
 )
 
 

@@ -19,7 +19,7 @@ from benchmarks import cases, offline, sass
 from maskattn._api import call
 from maskattn._api.options import Options, StoredKV
 from maskattn._base.arrays import round_up
-from maskattn._problem.problem import Problem, Wanted
+from maskattn._problem.problem import Problem, WantedGradients
 from maskattn.pallas.backend import FAMILIES, PallasBackend
 from maskattn.pallas.gpu import ARCHS, FamilyName, Gpu, UnsupportedError
 from maskattn.pallas.kernels.base import Kernel, KernelName, Tiles
@@ -71,7 +71,9 @@ class Entry(NamedTuple):
             with self._as_only_choice():
                 if self.name in ("forward", "decode"):
                     return kernels.forward_kernel(problem)
-                return kernels.backward_kernels(problem, Wanted())[self.name == "backward_dq"]
+                return kernels.backward_kernels(problem, WantedGradients())[
+                    self.name == "backward_dq"
+                ]
         except UnsupportedError as why:
             if "bytes of shared memory" in str(why) or "got float32" in str(why):
                 return None

@@ -25,8 +25,8 @@ from benchmarks import offline
 from maskattn._api import call as calls
 from maskattn._api import dispatch, explain
 from maskattn._api.options import Options, StoredKV
-from maskattn._problem import pieces
-from maskattn._problem.coordinates import Runs
+from maskattn._problem import subproblems
+from maskattn._problem.coordinates import TokenRuns
 
 HEADS, HEAD_SIZE = 16, 128
 LONGEST = 2**20
@@ -99,8 +99,8 @@ def causal_tiles(devices: int, tokens: int, balanced: bool) -> np.ndarray:
         call = calls.check(x, StoredKV(x, x), Options(is_causal=True))
         kernels = dispatch.select(call, maskattn.Pallas("sm90", interpret=True)).tiled
         assert kernels is not None
-        runs = (Runs.of(i, devices, length, balanced) for i in (device, source))
-        block = pieces.placed(call.compile(), *runs)
+        runs = (TokenRuns.of(i, devices, length, balanced) for i in (device, source))
+        block = subproblems.at_tokens(call.compile(), *runs)
         return jnp.count_nonzero(explain.tile_kinds(block.tiled(kernels.grid(block))))
 
     return np.array([[count(i, (i - n) % devices) for n in range(devices)] for i in range(devices)])

@@ -307,12 +307,12 @@ def _exact(arrays, cotangents, static, visible, i, j, gain):
         delta -= cotangents["lse"].mT[..., None]
     d_scores = weights * (d_weights - delta)
     shares, d_scores = {name: d_scores * x for name, x in by_entry.items()}, d_scores * slope
-    d_dots = d_scores * steepness * arrays["scale"]
+    d_qk = d_scores * steepness * arrays["scale"]
     values = dict(
         output=((weights * gain) @ v).swapaxes(-2, -3),
         lse=lse[..., 0].mT,
-        query=(d_dots @ k).swapaxes(-2, -3),
-        key=_by_key_head((d_dots.mT @ q).swapaxes(-2, -3), arrays["key"]),
+        query=(d_qk @ k).swapaxes(-2, -3),
+        key=_by_key_head((d_qk.mT @ q).swapaxes(-2, -3), arrays["key"]),
         value=_by_key_head(((weights * gain).mT @ d_output).swapaxes(-2, -3), arrays["value"]),
     )
     sums = dict(

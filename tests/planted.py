@@ -73,7 +73,7 @@ def prepare_then_time(folder, name, seconds, company):
 
 
 def judge_without_guard(*args):
-    guard.unless_empty = lambda total, x: x
+    guard.zero_fully_masked = lambda total, x: x
     return cases.run_check(*args)
 
 

@@ -12,13 +12,13 @@ from maskattn._api.options import AttentionOutput, Implementation, Keywords, Opt
 from maskattn._base import checks, compat
 from maskattn._math import softmax
 from maskattn._problem.masks import Mask
-from maskattn._problem.problem import Results
+from maskattn._problem.problem import AttentionResults
 from maskattn._problem.scores import Scores
 from maskattn._sharding import explicit, placement
 from maskattn._sharding.layout import Layout
 from maskattn._transforms import autodiff
 
-RESULT_AXES = Results("tn-", "nt")  # type: ignore[arg-type]
+RESULT_AXES = AttentionResults("tn-", "nt")  # type: ignore[arg-type]
 
 
 @overload
@@ -129,7 +129,9 @@ def attend(query: ArrayLike, stored: StoredKV, options: Options) -> AttentionOut
     # `jit`'s own `in_shardings` leave no trace in a type, so there may be a mesh that is not seen.
     is_alone = jax.device_count() == 1 and compat.mesh_of((query, stored)).empty
 
-    def run(layout: Layout | None, query: ArrayLike, stored: StoredKV, options: Options) -> Results:
+    def run(
+        layout: Layout | None, query: ArrayLike, stored: StoredKV, options: Options
+    ) -> AttentionResults:
         call = calls.check(query, stored, options)
         choice = dispatch.choose(call, options.implementation)
         if choice.backend is None:
@@ -143,10 +145,10 @@ def attend(query: ArrayLike, stored: StoredKV, options: Options) -> AttentionOut
     return returned(on_mesh(run, RESULT_AXES, query, stored, options), options)
 
 
-def returned(results: Results, options: Options) -> AttentionOutput:
+def returned(results: AttentionResults, options: Options) -> AttentionOutput:
     if not options.return_residual:
         return results.output
-    return results.output, softmax.true_lse(results.lse).mT
+    return results.output, softmax.from_finite_lse(results.lse).mT
 
 
 def on_mesh[T](

@@ -15,14 +15,14 @@ from maskattn._backends import reference
 from maskattn._base import checks, faults
 from maskattn._base.records import maybe
 from maskattn._problem import mask_kinds, masks, sources, terms
+from maskattn._problem.call_info import CallInfo
 from maskattn._problem.coordinates import MAX_OFFSET, Picked
-from maskattn._problem.frame import Frame
 from maskattn._problem.masks import Mask
-from maskattn._problem.problem import Problem, Results
+from maskattn._problem.problem import AttentionResults, Problem
 from maskattn._problem.query_tiles import QueryTiles
 from maskattn._problem.scores import AlibiScore, as_scores
 from maskattn._problem.scoring import Dropout, Scoring
-from maskattn._problem.sequences import SequenceFrame
+from maskattn._problem.sequences import PaddedCallInfo
 
 FLOAT8, INT8 = QUANTISED = jnp.dtype(jnp.float8_e4m3fn), jnp.dtype(jnp.int8)
 _RANGE = "{} must lie in the range of {}, as must its inverse, got {}"
@@ -32,7 +32,7 @@ _RANGE = "{} must lie in the range of {}, as must its inverse, got {}"
 class Call:
     """A problem whose mask is not yet compiled, since the reference takes its definition."""
 
-    frame: Frame
+    info: CallInfo
     mask: Mask | None
     unmasked: Problem
     precision: PrecisionLike
@@ -43,16 +43,18 @@ class Call:
 
     @property
     def is_empty(self) -> bool:
-        return 0 in (self.frame.batch, self.frame.queries, self.frame.keys)
+        return 0 in (self.info.batch, self.info.queries, self.info.keys)
 
     def compile(self) -> Problem:
         with jax.named_scope("maskattn_mask"):
-            pattern = maybe(lambda mask: self._tiled(mask._compile(self.frame)), self.mask)
+            pattern = maybe(lambda mask: self._tiled(mask._compile(self.info)), self.mask)
         return dataclasses.replace(self._with_faults(), pattern=pattern)
 
-    def on_reference(self) -> Results:
+    def on_reference(self) -> AttentionResults:
         allowed = self.allowed()
-        return self._with_faults().marked(reference.run(self.unmasked, allowed, self.precision))
+        return self._with_faults().fill_failed(
+            reference.run(self.unmasked, allowed, self.precision)
+        )
 
     def reference_weights(self, einsum: reference.Einsum | None) -> jax.Array:
         weights = reference.weigh(self.unmasked, self.allowed(), self.precision, einsum).weights
@@ -60,75 +62,75 @@ class Call:
         return weights if failed is None else jnp.where(failed, jnp.nan, weights)
 
     def allowed(self) -> jax.Array:
-        return jnp.array(True) if self.mask is None else self._tiled(self.mask._define(self.frame))
+        return jnp.array(True) if self.mask is None else self._tiled(self.mask._define(self.info))
 
     def _with_faults(self) -> Problem:
         """Call it after the mask has been read, which is when its traced values are checked."""
-        found = [*jax.tree.leaves(self.unmasked.failed), *map(self._tiled, self.frame.faults)]
+        found = [*jax.tree.leaves(self.unmasked.failed), *map(self._tiled, self.info.faults)]
         failed = functools.reduce(jnp.logical_or, found) if found else None
         is_mask_alone = failed is not None and self.unmasked.failed is None
         return dataclasses.replace(self.unmasked, failed=failed, spoils_gradients=is_mask_alone)
 
 
 def check(
-    query: object, stored: StoredKV, options: Options, make_frame: Callable[..., Frame] = Frame
+    query: object, stored: StoredKV, options: Options, make_info: Callable[..., CallInfo] = CallInfo
 ) -> Call:
     quantised, table = stored.key_scale is not None, stored.page_table
     q, k, v = _check_arrays(query, stored.key, stored.value, quantised, paged=table is not None)
     *batch_shape, queries, heads, _ = q.shape
     shared = (None,) * len(batch_shape)  # All sequences read one pool.
-    source: sources.Source = sources.Dense(k, v)
+    source: sources.KVSource = sources.DenseKV(k, v)
     if table is not None:
         batch_shape = [*table.shape[:-1]]  # In a ragged step, the sequences share `query`.
-        source = sources.Paged(table, k[shared], v[shared])
+        source = sources.PagedKV(table, k[shared], v[shared])
         if stored.latent_size is not None:
-            source = sources.Latent(table, k[shared], stored.latent_size)
+            source = sources.LatentKV(table, k[shared], stored.latent_size)
     if options.sequences is not None:
-        make_frame = functools.partial(SequenceFrame, sequences=options.sequences)
-    frame = make_frame(tuple(batch_shape), heads, queries, source.length, options.query_offset)
-    coordinates = frame.coordinates()
+        make_info = functools.partial(PaddedCallInfo, sequences=options.sequences)
+    info = make_info(tuple(batch_shape), heads, queries, source.length, options.query_offset)
+    coordinates = info.coordinates()
     if options.rows is not None:
-        frame = dataclasses.replace(frame, picked=options.rows)
+        info = dataclasses.replace(info, picked=options.rows)
         q = jnp.take(q, options.rows, -3, mode="clip")
-        slots = frame.query_slots()
+        slots = info.query_slots()
         coordinates = dataclasses.replace(coordinates, queries=(Picked(slots),))
     if options.sequences is None or options.sequences.step is None:  # Or it is the cache's own.
-        _check_offset(frame)
+        _check_offset(info)
     dtype = jnp.dtype(jnp.float64 if q.dtype == jnp.float64 else jnp.float32)
     if quantised:
-        source = _with_scales(source, stored, frame, dtype)
+        source = _with_scales(source, stored, info, dtype)
 
-    bias = maybe(lambda x: frame.pick(frame.per_pair("bias", check_bias(x))), options.bias)
+    bias = maybe(lambda x: info.pick(info.per_pair("bias", check_bias(x))), options.bias)
     mask = _joined_mask(options)
-    scoring = _scoring(options, frame, bias, q.shape[-1], dtype)
-    sinks = maybe(lambda x: _per_head("sinks", x, frame, dtype), options.sinks)
-    failed = maybe(lambda x: frame.per_batch("failed", x), stored.failed)
+    scoring = _scoring(options, info, bias, q.shape[-1], dtype)
+    sinks = maybe(lambda x: _per_head("sinks", x, info, dtype), options.sinks)
+    failed = maybe(lambda x: info.per_batch("failed", x), stored.failed)
     problem = Problem(q, source, coordinates, scoring, None, sinks, failed)
     if (tiles := stored.query_tiles) is not None:
         problem = tiles.problem(problem)
-    return Call(frame, mask, problem, _check_precision(options.precision), tiles)
+    return Call(info, mask, problem, _check_precision(options.precision), tiles)
 
 
-def _check_offset(frame: Frame) -> None:
-    if isinstance(offset := frame.query_offset, jax.core.Tracer):
-        frame.require(
+def _check_offset(info: CallInfo) -> None:
+    if isinstance(offset := info.query_offset, jax.core.Tracer):
+        info.require(
             "query_offset", offset, lambda x: x >= -MAX_OFFSET, f"be at least {-MAX_OFFSET}"
         )
-        frame.require("query_offset", offset, lambda x: x <= MAX_OFFSET, f"be at most {MAX_OFFSET}")
+        info.require("query_offset", offset, lambda x: x <= MAX_OFFSET, f"be at most {MAX_OFFSET}")
 
 
 def _with_scales(
-    source: sources.Source, stored: StoredKV, frame: Frame, dtype: jnp.dtype
-) -> sources.Quantised:
+    source: sources.KVSource, stored: StoredKV, info: CallInfo, dtype: jnp.dtype
+) -> sources.QuantisedKV:
     scales = {}
     for name, x in ("key", stored.key_scale), ("value", stored.value_scale):
         assert x is not None
         if is_per_token(x, stored.key):
             scales[f"{name}_token_scale"] = x[..., None, :].astype(dtype)
         else:
-            group = frame.heads // source.key.shape[-2]
-            scales[f"{name}_scale"] = frame.per_head(jnp.repeat(x, group, -1).astype(dtype))
-    return sources.Quantised(source, **scales)
+            group = info.heads // source.key.shape[-2]
+            scales[f"{name}_scale"] = info.per_head(jnp.repeat(x, group, -1).astype(dtype))
+    return sources.QuantisedKV(source, **scales)
 
 
 def is_per_token(scale: jax.Array | None, storage: Any) -> bool:
@@ -232,15 +234,15 @@ def window_sizes(window: Any) -> list[checks.AnyArray]:
     return [checks.int32s(name, size, low=0) for size in sizes]
 
 
-def _per_head(name: str, given: object, frame: Frame, dtype: jnp.dtype) -> jax.Array:
-    x, heads = checks.floats(name, given), frame.heads
+def _per_head(name: str, given: object, info: CallInfo, dtype: jnp.dtype) -> jax.Array:
+    x, heads = checks.floats(name, given), info.heads
     if x.shape != (heads,):
         raise ValueError(f"{name} must have one entry a head, shape ({heads},), got {x.shape}")
-    return frame.per_head(x.astype(dtype))
+    return info.per_head(x.astype(dtype))
 
 
-def _slopes(given: object, frame: Frame, dtype: jnp.dtype) -> jax.Array:
-    slopes = _per_head("alibi_slopes", given, frame, dtype)
+def _slopes(given: object, info: CallInfo, dtype: jnp.dtype) -> jax.Array:
+    slopes = _per_head("alibi_slopes", given, info, dtype)
     if (values := checks.concrete(checks.array("alibi_slopes", given))) is None:
         return _nan_out_of_range("alibi_slopes", slopes)
     for x in values[~np.isfinite(values.astype(dtype))]:
@@ -265,7 +267,7 @@ def _nan_out_of_range(name: str, x: jax.Array) -> jax.Array:
 
 
 def _scoring(
-    options: Options, frame: Frame, bias: jax.Array | None, head_size: int, dtype: jnp.dtype
+    options: Options, info: CallInfo, bias: jax.Array | None, head_size: int, dtype: jnp.dtype
 ) -> Scoring:
     """The terms go in the order of the contract."""
     scale, steps = options.scale, list[terms.Term]()
@@ -275,7 +277,7 @@ def _scoring(
         if scale.shape != () or not real:
             raise ValueError(f"scale must be a real scalar, got {scale.dtype}{list(scale.shape)}")
         fixed_scale = 1.0
-        steps.append(terms.Scale(frame.per_head(_nan_out_of_range("scale", scale.astype(dtype)))))
+        steps.append(terms.Scale(info.per_head(_nan_out_of_range("scale", scale.astype(dtype)))))
     elif scale is not None:
         fixed_scale = _factor("scale", scale, dtype)
     if options.softcap is not None:
@@ -285,25 +287,25 @@ def _scoring(
     if bias is not None:
         steps.append(terms.Bias(bias))
     if options.alibi_slopes is not None:
-        steps.append(AlibiScore(_slopes(options.alibi_slopes, frame, dtype))._compile(frame, dtype))
-    steps += [score._compile(frame, dtype) for score in as_scores(options.score)]
+        steps.append(AlibiScore(_slopes(options.alibi_slopes, info, dtype))._compile(info, dtype))
+    steps += [score._compile(info, dtype) for score in as_scores(options.score)]
     rate = checks.static_float("dropout_rate", options.dropout_rate)
     if not 0 <= rate < 1:
         raise ValueError(f"dropout_rate must be at least 0 and below 1, got {rate}")
     shared = checks.static_bool("broadcast_dropout", options.broadcast_dropout)
-    dropout = Dropout(_dropout_seeds(frame, options.dropout_rng, shared), rate) if rate else None
+    dropout = Dropout(_dropout_seeds(info, options.dropout_rng, shared), rate) if rate else None
     return Scoring(fixed_scale, tuple(steps), dropout)
 
 
-def _dropout_seeds(frame: Frame, rng: Any, shared: bool) -> jax.Array:
+def _dropout_seeds(info: CallInfo, rng: Any, shared: bool) -> jax.Array:
     is_array = isinstance(rng, jax.Array | np.ndarray)
     typed = is_array and jnp.issubdtype(rng.dtype, jax.dtypes.prng_key) and rng.ndim == 0
     raw = jax.eval_shape(jax.random.PRNGKey, 0)
     if not (typed or (is_array and (rng.dtype, rng.shape) == (raw.dtype, raw.shape))):
         came = f"{rng.dtype}{list(rng.shape)}" if is_array else repr(rng)
         raise TypeError(f"dropout_rng must be one PRNG key when dropout_rate > 0, got {came}")
-    owners = (1,) * (len(frame.batch_shape) + 1) if shared else (*frame.batch_shape, frame.heads)
-    return frame.own_queries(jax.random.bits(rng, (*owners, frame.queries, 1), jnp.uint32))
+    owners = (1,) * (len(info.batch_shape) + 1) if shared else (*info.batch_shape, info.heads)
+    return info.own_queries(jax.random.bits(rng, (*owners, info.queries, 1), jnp.uint32))
 
 
 def _check_precision(precision: PrecisionLike) -> PrecisionLike:

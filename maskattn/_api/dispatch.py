@@ -19,7 +19,7 @@ from maskattn._base import checks, compat
 from maskattn._base.records import maybe
 from maskattn._config import Pallas, PallasOnFewSms
 from maskattn._firstuse.gpu_identity import GpuIdentity
-from maskattn._problem.problem import Backend, WithTangent
+from maskattn._problem.problem import Backend, JvpBackend
 from maskattn._problem.programs import programs_in
 from maskattn._transforms import symbolic
 
@@ -71,7 +71,7 @@ class Choice[B: Backend](NamedTuple):
     )
 
 
-def choose(call: Call, implementation: object) -> Choice[WithTangent]:
+def choose(call: Call, implementation: object) -> Choice[JvpBackend]:
     """`select`, with a warning the first time that a GPU has to do without the kernels.
 
     Its backend takes symbolic sizes, and has a tangent pass.

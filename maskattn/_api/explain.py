@@ -18,7 +18,7 @@ from maskattn._api.options import Keywords, Options, StoredKV, check_keywords
 from maskattn._backends.xla import XlaBackend
 from maskattn._base import checks, compat
 from maskattn._base.arrays import unravel
-from maskattn._problem import coverage, empty_rows, schedule
+from maskattn._problem import coverage, fully_masked_rows, schedule
 from maskattn._problem.masks import Mask
 from maskattn._problem.problem import Problem
 from maskattn._problem.tile import ArrayTile
@@ -183,12 +183,12 @@ def explain(
 
     @compat.standard_settings()
     def count_rows() -> int:
-        if frame.keys == 0 or frame.batch * frame.queries == 0:
-            return frame.batch * frame.heads * frame.queries
+        if info.keys == 0 or info.batch * info.queries == 0:
+            return info.batch * info.heads * info.queries
         counts = np.asarray(
-            jax.jit(lambda: empty_rows.count(checked().compile())).lower().compile()()
+            jax.jit(lambda: fully_masked_rows.count(checked().compile())).lower().compile()()
         )
-        return int(counts.sum(dtype=np.int64)) * (frame.batch * frame.heads // len(counts))
+        return int(counts.sum(dtype=np.int64)) * (info.batch * info.heads // len(counts))
 
     @compat.standard_settings()
     def kinds() -> jax.Array:
@@ -197,21 +197,21 @@ def explain(
         if choice.name == "pallas":
             choice = _describe_kernels(choice, call, problem, kernels)
         if choice.tiled is None:  # The reference works on every pair, as one tile.
-            found.extend([choice, call.frame, (problem.queries, problem.keys)])
+            found.extend([choice, call.info, (problem.queries, problem.keys)])
             kind = TileKind.FULL if call.mask is None else TileKind.PARTIAL
             return jnp.full((int(not call.is_empty),) * 2, int(kind), jnp.int8)
         grid = choice.tiled.grid(problem)
-        found.extend([choice, call.frame, grid[2:]])
+        found.extend([choice, call.info, grid[2:]])
         return tile_kinds(problem.tiled(grid))
 
     # The compiler drops the stand-ins, so they take no memory.
     tiles = np.asarray(jax.jit(kinds).lower().compile()())
-    choice, frame, tile_shape = found
-    *batch, heads, rows, columns = (1,) * (len(frame.batch_shape) + 3 - tiles.ndim) + tiles.shape
+    choice, info, tile_shape = found
+    *batch, heads, rows, columns = (1,) * (len(info.batch_shape) + 3 - tiles.ndim) + tiles.shape
     if math.prod(batch) > 1:
-        tiles = np.broadcast_to(tiles, (*frame.batch_shape, heads, rows, columns))
-    tiles = tiles.reshape(frame.batch if math.prod(batch) > 1 else 1, heads, rows, columns)
-    tiles = np.broadcast_to(tiles, (frame.batch, frame.heads, rows, columns))
+        tiles = np.broadcast_to(tiles, (*info.batch_shape, heads, rows, columns))
+    tiles = tiles.reshape(info.batch if math.prod(batch) > 1 else 1, heads, rows, columns)
+    tiles = np.broadcast_to(tiles, (info.batch, info.heads, rows, columns))
     return Explanation(
         choice.name, choice.reason, tile_shape, tiles, **kernels, _count_rows=count_rows
     )
@@ -246,7 +246,7 @@ def _describe_kernels(
 def tile_kinds(problem: Problem, *, key_major: bool = False) -> jax.Array:
     """`[*batch, head, row, column]`, as the schedule of a `tiled` problem has them."""
     pattern, at = problem.pattern, problem.coordinates
-    owners = coverage.owners(pattern, at)
+    owners = coverage.batch_head_shape(pattern, at)
     rows, columns = at.grid.shape[:: -1 if key_major else 1]
     if (count := math.prod(owners) * rows * columns) > _MAX_TILES:
         raise ValueError(

@@ -13,7 +13,7 @@ from maskattn._config import Pallas
 from maskattn._problem.masks import Mask
 from maskattn._problem.query_tiles import QueryTiles
 from maskattn._problem.scores import Scores
-from maskattn._problem.sequences import Sequences
+from maskattn._problem.sequences import SequenceInfo
 
 type Implementation = str | Pallas | None
 type AttentionOutput = (
@@ -43,7 +43,7 @@ class Options:
     broadcast_dropout: bool = False
     precision: PrecisionLike = None
     score: Scores = None
-    sequences: Sequences | None = None  # Not the caller's: a layer or a cache adds it.
+    sequences: SequenceInfo | None = None  # Not the caller's: a layer or a cache adds it.
     rows: jax.Array | None = None  # For `attention_weights`: the only queries that are wanted.
 
     @classmethod

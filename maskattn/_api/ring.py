@@ -17,10 +17,10 @@ from maskattn._api.zigzag import unzigzag
 from maskattn._backends import reference
 from maskattn._base import checks, compat
 from maskattn._base.checks import AnyArray
-from maskattn._problem.coordinates import Runs
-from maskattn._problem.frame import Frame
+from maskattn._problem.call_info import CallInfo
+from maskattn._problem.coordinates import TokenRuns
 from maskattn._problem.masks import Mask
-from maskattn._problem.problem import Results
+from maskattn._problem.problem import AttentionResults
 from maskattn._problem.scoring import Scoring
 from maskattn._sharding import manual, placement
 from maskattn._sharding.layout import Axes, Layout
@@ -126,20 +126,20 @@ def _run_ring(
     query: ArrayLike,
     stored: StoredKV,
     options: Options,
-) -> Results:
+) -> AttentionResults:
     devices = lax.axis_size(axes)
 
-    def make_frame(
+    def make_info(
         batch: tuple[int, ...], heads: int, queries: int, keys: int, offset: ArrayLike | None
-    ) -> Frame:
+    ) -> CallInfo:
         if zigzag and (queries % 2 or keys % 2):
             raise ValueError(
                 'order="zigzag" needs an even number of queries and of keys on each device, got '
                 f"{queries} and {keys}. Pad the sequence to a multiple of {2 * devices}."
             )
-        return _RingFrame(batch, heads, queries * devices, keys * devices, offset, axes, zigzag)
+        return _RingCallInfo(batch, heads, queries * devices, keys * devices, offset, axes, zigzag)
 
-    call = calls.check(query, stored, options, make_frame)
+    call = calls.check(query, stored, options, make_info)
     choice = dispatch.choose(call, options.implementation)
     if choice.backend is None:  # There are no pairs, and so nothing to mask or to score.
         bare = dataclasses.replace(call.unmasked, scoring=Scoring(1.0))
@@ -153,7 +153,7 @@ def _run_ring(
 
 
 @dataclasses.dataclass(frozen=True)
-class _RingFrame(Frame):
+class _RingCallInfo(CallInfo):
     """Has the global sizes, and makes operands of this device's queries and of all keys."""
 
     axes: Axes = ()
@@ -164,7 +164,9 @@ class _RingFrame(Frame):
         return self.queries // lax.axis_size(self.axes)
 
     def own_queries(self, x: jax.Array) -> jax.Array:
-        own = Runs.of(lax.axis_index(self.axes), lax.axis_size(self.axes), self.rows, self.zigzag)
+        own = TokenRuns.of(
+            lax.axis_index(self.axes), lax.axis_size(self.axes), self.rows, self.zigzag
+        )
         return own.take(x, x.ndim - 2)
 
     def per_key(self, name: str, x: AnyArray) -> jax.Array:

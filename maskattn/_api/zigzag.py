@@ -8,7 +8,7 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from maskattn._base import checks
-from maskattn._problem.coordinates import Runs
+from maskattn._problem.coordinates import TokenRuns
 
 
 def zigzag[T](x: T, num_shards: int, axis: int = 1) -> T:
@@ -33,7 +33,7 @@ def unzigzag[T](x: T, num_shards: int, axis: int = 1) -> T:
 
 def _chunk_order(num_shards: int) -> np.ndarray:
     shards = np.arange(checks.static_int("num_shards", num_shards, low=1))
-    return np.stack(Runs.of(shards, num_shards, 2, zigzag=True).starts, axis=1).reshape(-1)  # type: ignore[arg-type]
+    return np.stack(TokenRuns.of(shards, num_shards, 2, zigzag=True).starts, axis=1).reshape(-1)  # type: ignore[arg-type]
 
 
 def _reorder[T](tree: T, chunks: np.ndarray, axis: int) -> T:

@@ -9,7 +9,14 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from maskattn._base import checks
-from maskattn._problem.problem import Backend, Cotangent, Gradients, Problem, Results, Wanted
+from maskattn._problem.problem import (
+    AttentionResults,
+    Backend,
+    Gradients,
+    Problem,
+    VjpInputs,
+    WantedGradients,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,10 +24,12 @@ class CudaOr:
     cuda: Backend
     other: Backend
 
-    def forward(self, problem: Problem) -> Results:
+    def forward(self, problem: Problem) -> AttentionResults:
         return lax.platform_dependent(problem, cuda=self.cuda.forward, default=self.other.forward)
 
-    def backward(self, problem: Problem, cotangent: Cotangent, wanted: Wanted) -> Gradients:
+    def backward(
+        self, problem: Problem, cotangent: VjpInputs, wanted: WantedGradients
+    ) -> Gradients:
         cuda = functools.partial(self.cuda.backward, wanted=wanted)
         other = functools.partial(self.other.backward, wanted=wanted)
         return lax.platform_dependent(problem, cotangent, cuda=cuda, default=other)
@@ -32,10 +41,12 @@ class Refusal:
 
     message: str
 
-    def forward(self, problem: Problem) -> Results:
+    def forward(self, problem: Problem) -> AttentionResults:
         return self._refused(problem, problem.result_types())
 
-    def backward(self, problem: Problem, cotangent: Cotangent, wanted: Wanted) -> Gradients:
+    def backward(
+        self, problem: Problem, cotangent: VjpInputs, wanted: WantedGradients
+    ) -> Gradients:
         return self._refused(problem, wanted.types(problem, cotangent.batch))
 
     def _refused[T](self, problem: Problem, types: T) -> T:
@@ -50,11 +61,13 @@ class WarnsOnCuda:
     backend: Backend
     message: str
 
-    def forward(self, problem: Problem) -> Results:
+    def forward(self, problem: Problem) -> AttentionResults:
         query = _warn_p.bind(problem.query, message=self.message)
         return self.backend.forward(dataclasses.replace(problem, query=query))
 
-    def backward(self, problem: Problem, cotangent: Cotangent, wanted: Wanted) -> Gradients:
+    def backward(
+        self, problem: Problem, cotangent: VjpInputs, wanted: WantedGradients
+    ) -> Gradients:
         return self.backend.backward(problem, cotangent, wanted)
 
 

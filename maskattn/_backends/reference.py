@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.lax import PrecisionLike
 
 from maskattn._base.records import SIDE_INPUT, axes_of
-from maskattn._problem.problem import Problem, Results
+from maskattn._problem.problem import AttentionResults, Problem
 from maskattn._problem.tile import ArrayTile
 
 type Einsum = Callable[..., jax.Array]
@@ -28,7 +28,7 @@ def weigh(
     problem: Problem, allowed: jax.Array, precision: PrecisionLike, einsum: Einsum | None = None
 ) -> Weights:
     """`allowed` is the dense mask. `einsum` stands in for `jnp.einsum` in the first product."""
-    scoring, dtype = problem.whole_scoring, problem.score_dtype
+    scoring, dtype = problem.scoring_with_kv_scales, problem.score_dtype
     shape = *problem.batch, problem.heads, problem.queries, problem.keys
     visible = allowed = jnp.broadcast_to(allowed, shape)
     for shown in (term.shows() for term in scoring.terms):
@@ -55,7 +55,7 @@ def weigh(
             x = term.define(x, i, j)
         return x
 
-    if any(term.hides_low for term in scoring.terms):
+    if any(term.masks_low_scores for term in scoring.terms):
         visible &= ~(score(visible, None) <= -(2.0**24))
     elif any(term.may_give_infinity for term in scoring.terms):
         visible &= score(visible, None) != -jnp.inf
@@ -79,18 +79,18 @@ def weigh(
     return Weights(weights, lse, seen, sees)
 
 
-def run(problem: Problem, allowed: jax.Array, precision: PrecisionLike) -> Results:
+def run(problem: Problem, allowed: jax.Array, precision: PrecisionLike) -> AttentionResults:
     """Its log-sum-exp has any sink in it."""
     weights, lse, seen, sees = weigh(problem, allowed, precision)
-    if problem.source.gain is not None:
-        weights *= problem.source.gain
-    if (token_gain := problem.whole_scoring.token_gain) is not None:
-        weights *= jnp.where(jnp.moveaxis(seen, -3, -1), token_gain, 0)
+    if problem.source.value_scale is not None:
+        weights *= problem.source.value_scale
+    if (value_token_scale := problem.scoring_with_kv_scales.value_token_scale) is not None:
+        weights *= jnp.where(jnp.moveaxis(seen, -3, -1), value_token_scale, 0)
     value = jnp.where(seen, _per_head(problem, problem.source.value), 0)[
         ..., : problem.head_sizes[1]
     ]
     output = jnp.einsum("...nts,...snd->...tnd", weights, value, precision=precision)
-    return Results(jnp.where(sees, output, 0).astype(problem.query.dtype), lse)
+    return AttentionResults(jnp.where(sees, output, 0).astype(problem.query.dtype), lse)
 
 
 def _per_head(problem: Problem, storage: jax.Array) -> jax.Array:

@@ -18,19 +18,19 @@ from jax.experimental import layout
 from maskattn._backends import xla_steps
 from maskattn._base.arrays import Index, Shape, pad_to, sum_to, unravel
 from maskattn._base.records import map_axis, maybe
-from maskattn._math.softmax import Base
+from maskattn._math.softmax import SoftmaxMode
 from maskattn._problem import coverage, schedule
-from maskattn._problem.coordinates import Grid
+from maskattn._problem.coordinates import TileGrid
 from maskattn._problem.patterns import Pattern
 from maskattn._problem.problem import (
+    AttentionResults,
     Problem,
-    Results,
 )
 from maskattn._problem.ranges import Range
 from maskattn._problem.scoring import Scoring
-from maskattn._problem.sources import Dense
+from maskattn._problem.sources import DenseKV
 from maskattn._problem.terms import times
-from maskattn._problem.tile import ArrayTile, Share, Sparse
+from maskattn._problem.tile import ArrayTile, PairGradient, SparseGradient
 
 # With so many rows of tiles, transposing K and V once beats transposing each tile in each row.
 _ROWS_TO_TRANSPOSE = 4
@@ -49,13 +49,13 @@ class Loop:
     problem: Problem
     owners: Shape  # The batch and the heads.
     box: Shape  # How many of each a step takes.
-    plan: schedule.Plan
+    plan: schedule.SchedulePlan
     steps: xla_steps.StepSizes
     precision: lax.PrecisionLike
     by_head: tuple[jax.Array, jax.Array] | None  # K and V as `[*batch, head, token, feature]`.
 
     @property
-    def grid(self) -> Grid:
+    def grid(self) -> TileGrid:
         return self.problem.coordinates.grid
 
     @property
@@ -75,12 +75,12 @@ class Loop:
     @property
     def scoring(self) -> Scoring:
         """For the products of a Q that has its `query_scale`."""
-        whole = self.problem.whole_scoring
+        whole = self.problem.scoring_with_kv_scales
         return dataclasses.replace(whole, scale=whole.scale / self.query_scale)
 
     @property
-    def base(self) -> Base:
-        return Base(are_dots=self.scoring.scale == 1 and not self.scoring.terms)
+    def mode(self) -> SoftmaxMode:
+        return SoftmaxMode(scores_are_qk=self.scoring.scale == 1 and not self.scoring.terms)
 
     @staticmethod
     def over(
@@ -94,20 +94,24 @@ class Loop:
             problem = with_padded_keys(problem, grid.padded[1])
         pattern, at = problem.pattern, problem.coordinates
         plan = schedule.plan(pattern, at, box=box)
-        if isinstance(pattern, Range) and not schedule.leaves_nothing_out(pattern, at):
+        if isinstance(pattern, Range) and not schedule.no_token_fully_masked(pattern, at):
             whole = ArrayTile((*batch, problem.heads, *grid.padded), at)
             plan = plan._replace(seen_keys=coverage.seen_keys(pattern, whole))
         source, by_head = problem.source, None
-        if isinstance(source, Dense) and grid.shape[0] >= _ROWS_TO_TRANSPOSE:
+        if isinstance(source, DenseKV) and grid.shape[0] >= _ROWS_TO_TRANSPOSE:
             by_head = source.key.swapaxes(-2, -3), source.value.swapaxes(-2, -3)
         return Loop(problem, (*batch, problem.heads), box, plan, steps, precision, by_head)
 
-    def results(self, body: Callable[[Row, Results], Results], like: Results) -> Results:
+    def results(
+        self, body: Callable[[Row, AttentionResults], AttentionResults], like: AttentionResults
+    ) -> AttentionResults:
         """Runs a `body` that puts each row's results, in the dtypes of `like`."""
         (*batch, heads), problem, rows = self.owners, self.problem, self.grid.padded[0]
         output = jnp.zeros((*batch, rows, heads, problem.head_sizes[1]), like.output.dtype)
         per_row = lambda x: jnp.zeros((*batch, heads, rows), x.dtype)
-        done = self.each_row(body, Results(output, per_row(like.lse), maybe(per_row, like.lse_low)))
+        done = self.each_row(
+            body, AttentionResults(output, per_row(like.lse), maybe(per_row, like.lse_low))
+        )
         return map_axis(
             lambda x, axis: lax.slice_in_dim(x, 0, self.grid.queries, axis=axis), "t", done
         )
@@ -196,12 +200,14 @@ class Row:
         """Adds a block to the tile's queries, or keys, in `[*batch, token, head, D]`."""
         return _add_at(x, *self._window(x, tile, by_key), block.swapaxes(-2, -3))
 
-    def put(self, results: Results, output: jax.Array, *lse: jax.Array) -> Results:
+    def put(
+        self, results: AttentionResults, output: jax.Array, *lse: jax.Array
+    ) -> AttentionResults:
         start, _ = self._window(results.output, self.tile(0), by_key=False)
         *batch, query, head, _ = start
         output = output.swapaxes(-2, -3).astype(results.output.dtype)
         parts = zip(jax.tree.leaves(results)[1:], lse, strict=True)
-        return Results(
+        return AttentionResults(
             lax.dynamic_update_slice(results.output, output, start),
             *(lax.dynamic_update_slice(x, new, (*batch, head, query)) for x, new in parts),
         )
@@ -261,7 +267,9 @@ def _add_at(x: jax.Array, start: list[jax.Array], sizes: list[int], block: jax.A
     return lax.dynamic_update_slice(x, total, start)
 
 
-def add_share(x: jax.Array, tile: ArrayTile, share: Share) -> jax.Array:
-    if isinstance(share, Sparse) and share.entry is not None:
+def add_share(x: jax.Array, tile: ArrayTile, share: PairGradient) -> jax.Array:
+    if isinstance(share, SparseGradient) and share.entry is not None:
         return tile.scatter(x, share)
-    return _add_at(x, *tile.window(x.shape), share.dense() if isinstance(share, Sparse) else share)
+    return _add_at(
+        x, *tile.window(x.shape), share.dense() if isinstance(share, SparseGradient) else share
+    )

@@ -9,7 +9,7 @@ from jax.extend import backend
 
 from maskattn._base.arrays import WORD_BITS, Shape, cdiv, divisors, round_up
 from maskattn._problem import coverage
-from maskattn._problem.coordinates import Grid
+from maskattn._problem.coordinates import TileGrid
 from maskattn._problem.problem import Problem
 
 
@@ -28,7 +28,7 @@ class StepSizes:
     # A call with at most so many queries and keys, and so many scores in all, is a single step.
     whole: tuple[int, int] = 0, 0
 
-    def grid(self, problem: Problem) -> Grid:
+    def grid(self, problem: Problem) -> TileGrid:
         if self._is_whole(problem, problem.batch):
             return problem.grid(problem.queries, problem.keys)
         limit, greatest = self.tiles
@@ -37,14 +37,14 @@ class StepSizes:
             limit *= 2
         return self._grid(problem, limit)
 
-    def box(self, problem: Problem, batch: Shape, grid: Grid) -> Shape:
+    def box(self, problem: Problem, batch: Shape, grid: TileGrid) -> Shape:
         """How many entries of each batch axis, and how many heads, a step takes."""
         room, group, owners = self._room(problem, grid), problem.group, (*batch, problem.heads)
         if self._is_whole(problem, batch):
             return owners
         masks: Shape = (1,) * len(owners)
         if problem.pattern is not None and not (self.joins_masks or grid.shape[1] == 1):
-            own = coverage.owners(problem.pattern, problem.coordinates)
+            own = coverage.batch_head_shape(problem.pattern, problem.coordinates)
             masks = jnp.broadcast_shapes(masks, own)
         box: Shape = ()
         for size, varying in zip(owners[::-1], masks[::-1], strict=True):
@@ -57,7 +57,7 @@ class StepSizes:
         count = math.prod((*batch, problem.heads, *sides))
         return problem.source.is_differentiable and max(sides) <= side and count <= scores
 
-    def _grid(self, problem: Problem, limit: int) -> Grid:
+    def _grid(self, problem: Problem, limit: int) -> TileGrid:
         key_tile = self._side(problem.keys, limit)
         if problem.source.page_size is not None and key_tile < problem.keys:
             key_tile = round_up(key_tile, math.lcm(problem.source.page_size, WORD_BITS))
@@ -68,7 +68,7 @@ class StepSizes:
         count = cdiv(length, limit)
         return length if count == 1 else round_up(cdiv(length, count), self.multiple)
 
-    def _room(self, problem: Problem, grid: Grid) -> int:
+    def _room(self, problem: Problem, grid: TileGrid) -> int:
         """How many tiles fit a step."""
         features = cdiv(sum(problem.head_sizes), problem.group)
         return max(1, self.elements // (grid.key_tile * (grid.query_tile + features)))

@@ -7,7 +7,7 @@ from maskattn import masks
 from maskattn._base import checks as _checks
 from maskattn._base.records import array, record, static
 from maskattn._problem import masks as _masks
-from maskattn._problem.frame import Frame, Reads
+from maskattn._problem.call_info import CallInfo, Reads
 from maskattn._problem.mask_kinds import Causal
 from maskattn._problem.masks import Mask
 from maskattn._problem.patterns import Holes, Pattern
@@ -34,11 +34,11 @@ class ByIndex(_masks.Combination):
 
     mask: Mask
 
-    def _visible(self, frame: Frame) -> jax.Array:
-        return self.mask._define(frame.by_index())
+    def _visible(self, info: CallInfo) -> jax.Array:
+        return self.mask._define(info.by_index())
 
-    def _pattern(self, frame: Frame) -> Pattern:
-        return self.mask._compile(frame.by_index())
+    def _pattern(self, info: CallInfo) -> Pattern:
+        return self.mask._compile(info.by_index())
 
 
 @record
@@ -49,10 +49,10 @@ class Held(Mask):
     count: jax.Array = array("")
     _reads = Reads.NOTHING
 
-    def _visible(self, frame: Frame) -> jax.Array:
+    def _visible(self, info: CallInfo) -> jax.Array:
         return self.slots
 
-    def _pattern(self, frame: Frame) -> Pattern:
+    def _pattern(self, info: CallInfo) -> Pattern:
         return Holes(self.slots.astype(jnp.int32), self.count)
 
 
@@ -63,10 +63,10 @@ class WithinWindow(_masks.Combination):
     mask: Mask
     window: int = static()
 
-    def _visible(self, frame: Frame) -> jax.Array:
-        self.mask._require_window(frame, self.window)
-        return self.mask._define(frame)
+    def _visible(self, info: CallInfo) -> jax.Array:
+        self.mask._require_window(info, self.window)
+        return self.mask._define(info)
 
-    def _pattern(self, frame: Frame) -> Pattern:
-        self.mask._require_window(frame, self.window)
-        return self.mask._compile(frame)
+    def _pattern(self, info: CallInfo) -> Pattern:
+        self.mask._require_window(info, self.window)
+        return self.mask._compile(info)

@@ -17,7 +17,7 @@ from maskattn._cache import addressing, checks, page_checks, quantised, ragged, 
 from maskattn._problem.masks import Mask
 from maskattn._problem.query_tiles import QueryTiles
 from maskattn._problem.scores import Scores
-from maskattn._problem.sequences import Sequences, Step
+from maskattn._problem.sequences import CacheStep, SequenceInfo
 from maskattn._sharding import explicit
 
 _FAILED = -1  # The length of a sequence whose tokens could not be written.
@@ -148,9 +148,11 @@ def paged_attention(
     counts = jnp.clip(counts, 0, table.shape[-1] * keys.shape[1])
     end = steps if step is None else step.starts[1:]  # One past each sequence's last row.
     options = _masked(options, masks.lengths(key=counts))
-    sequences = Sequences(step=Step(counts, counts, end), capacity=table.shape[-1] * keys.shape[1])
+    sequences = SequenceInfo(
+        step=CacheStep(counts, counts, end), capacity=table.shape[-1] * keys.shape[1]
+    )
     if real is not None and steps > 1:  # Padding has no slot, so the real queries are out of line.
-        padded: Any = dict(real_queries=real, step=Step(counts, counts, None), in_line=False)
+        padded: Any = dict(real_queries=real, step=CacheStep(counts, counts, None), in_line=False)
         sequences = dataclasses.replace(sequences, **padded)
     options = dataclasses.replace(options, query_offset=counts - end, sequences=sequences)
     pools = keys, keys if values is None else values

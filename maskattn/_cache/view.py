@@ -16,7 +16,7 @@ from maskattn._api.options import AttentionOutput, Options, StoredKV
 from maskattn._base import faults
 from maskattn._cache import addressing, checks, quantised, storage
 from maskattn._cache.last_step import LastStep
-from maskattn._problem.sequences import Sequences, Step
+from maskattn._problem.sequences import CacheStep, SequenceInfo
 
 if TYPE_CHECKING:
     from maskattn._cache.kv_cache import KVCache
@@ -46,12 +46,14 @@ def attend_to_cache(
     failures = [None if valid is None else valid.failed]
     if not just_appended and (causal_step or real is None):
         failures.append(_differs_from_appended(cache, last, real, length))
-    step = Step(cache.num_tokens, cache.lengths, end)
+    step = CacheStep(cache.num_tokens, cache.lengths, end)
     if cache.window is None:
         in_line = real is None or causal_step or just_appended
         mask = addressing.step_mask(options.mask, causal_step)
         options = dataclasses.replace(options, mask=mask, query_offset=cache.lengths - end)
-        sequences = Sequences(real, storage.rounded_up(cache.valid), step, cache.capacity, in_line)
+        sequences = SequenceInfo(
+            real, storage.rounded_up(cache.valid), step, cache.capacity, in_line
+        )
         stored, used = _stored(cache), cache.lengths
         failures.append(_has_rolled(cache))
     else:
@@ -76,7 +78,7 @@ def attend_to_projected(
     if options.query_offset is None and query.shape[-3] == cache.capacity:
         options = dataclasses.replace(options, query_offset=0)  # The storage is longer.
     real, failed = (None, None) if valid is None else (valid.real, valid.failed)
-    sequences = Sequences(real, storage.rounded_up(cache.valid), None, cache.capacity, False)
+    sequences = SequenceInfo(real, storage.rounded_up(cache.valid), None, cache.capacity, False)
     stored, used = _stored(cache), cache.lengths
     return _attend(cache, query, stored, used, options, sequences, [failed], run, in_order)
 
@@ -87,7 +89,7 @@ def _attend(
     stored: StoredKV,
     used: jax.Array,
     options: Options,
-    sequences: Sequences,
+    sequences: SequenceInfo,
     failures: list[jax.Array | None],
     run: _Run,
     in_order: bool,
@@ -215,24 +217,24 @@ def _needs_evicted(
 
 
 def _as_it_lies(
-    cache: KVCache, step: Step, real: jax.Array | None
-) -> tuple[StoredKV, Sequences, jax.Array]:
+    cache: KVCache, step: CacheStep, real: jax.Array | None
+) -> tuple[StoredKV, SequenceInfo, jax.Array]:
     """One query does not mind the order of its keys, so the ring is read in place."""
     slots = storage.rounded_up(storage.held_index(cache.lengths, cache.capacity))
     step = dataclasses.replace(step, key_slots=slots, is_wrapped=True)
-    sequences = Sequences(real, storage.rounded_up(cache.valid), step, cache.capacity, False)
+    sequences = SequenceInfo(real, storage.rounded_up(cache.valid), step, cache.capacity, False)
     return _stored(cache), sequences, jnp.minimum(cache.lengths, cache.capacity)
 
 
 def _unrolled(
-    cache: KVCache, step: Step, real: jax.Array | None
-) -> tuple[StoredKV, Sequences, jax.Array]:
+    cache: KVCache, step: CacheStep, real: jax.Array | None
+) -> tuple[StoredKV, SequenceInfo, jax.Array]:
     """A copy of the last `capacity` tokens, oldest first."""
     back = storage.arange(cache.key.shape[-3], cache.valid.ndim) - cache.capacity
     slots = cache.lengths[..., None] + jnp.minimum(back, 0)
     stored, held = _read_tokens(cache, slots)
     step = dataclasses.replace(step, key_slots=slots, end=step.end if real is None else None)
-    sequences = Sequences(real, held, step, cache.capacity, in_line=real is None)
+    sequences = SequenceInfo(real, held, step, cache.capacity, in_line=real is None)
     return stored, sequences, jnp.full_like(cache.lengths, cache.capacity)
 
 

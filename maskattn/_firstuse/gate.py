@@ -21,7 +21,14 @@ from maskattn._base import checks
 from maskattn._firstuse.check_cache import NOT_RUN, CheckCache, CheckOutcome
 from maskattn._firstuse.gpu_identity import GpuIdentity
 from maskattn._firstuse.signature import PassSignature
-from maskattn._problem.problem import Backend, Cotangent, Gradients, Problem, Results, Wanted
+from maskattn._problem.problem import (
+    AttentionResults,
+    Backend,
+    Gradients,
+    Problem,
+    VjpInputs,
+    WantedGradients,
+)
 from maskattn._processes import jobs
 from maskattn._processes.watchdog import TimeLimits
 from maskattn.pallas import kinds as kernel_kinds
@@ -58,10 +65,12 @@ class CheckedBackend:
     fallback: Backend
     card: GpuIdentity
 
-    def forward(self, problem: Problem) -> Results:
+    def forward(self, problem: Problem) -> AttentionResults:
         return self._run(lambda backend: backend.forward, problem)
 
-    def backward(self, problem: Problem, cotangent: Cotangent, wanted: Wanted) -> Gradients:
+    def backward(
+        self, problem: Problem, cotangent: VjpInputs, wanted: WantedGradients
+    ) -> Gradients:
         of = lambda backend: functools.partial(backend.backward, wanted=wanted)
         return self._run(of, problem, cotangent)
 

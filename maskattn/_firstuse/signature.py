@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from maskattn._base.records import SIDE_INPUT, axes_of
 from maskattn._problem.problem import Problem
-from maskattn._problem.sources import Paged
+from maskattn._problem.sources import PagedKV
 from maskattn._problem.terms import Bias
 from maskattn.pallas.kinds import KernelKind
 
@@ -60,12 +60,12 @@ class PassSignature(NamedTuple):
             problem.group,
             source.page_size,
             source.is_latent,
-            source.token_gain is not None,
+            source.value_token_scale is not None,
             score_arrays,
             tuple(sorted({feature for kind in kinds for feature in kind.features})),
             kinds[-1].is_backward,
             kinds,
-            problem.queries if isinstance(source, Paged) and source.partner is not None else None,
+            problem.queries if isinstance(source, PagedKV) and source.partner is not None else None,
         )
 
     def __str__(self) -> str:

@@ -19,7 +19,7 @@ from maskattn._cache.kv_cache import KVCache
 from maskattn._layers import checks, constant_mask, heads
 from maskattn._problem.coordinates import MAX_OFFSET
 from maskattn._problem.scores import Scores, as_scores, value_of
-from maskattn._problem.sequences import Sequences
+from maskattn._problem.sequences import SequenceInfo
 from maskattn._sharding import explicit
 
 # Q, K and V, each `[..., length, heads, D]`, or those of them that a call projects.
@@ -249,7 +249,7 @@ def run(
         masked, failed = options, None
         if valid is not None:
             mask, failed = addressing.both(masks.padding(valid.real), mask), valid.failed
-            sequences = Sequences(valid.real, valid.real, in_line=options.query_offset is None)
+            sequences = SequenceInfo(valid.real, valid.real, in_line=options.query_offset is None)
             masked = dataclasses.replace(options, mask=mask, sequences=sequences)
         output = cache_checks.nan_where_failed(
             hooks.run(query, StoredKV(key, value), masked), failed

@@ -10,21 +10,21 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 
-def initial_maximum(dtype: DTypeLike) -> float:
+def initial_row_max(dtype: DTypeLike) -> float:
     """Where a running maximum starts: finite, so that a hidden score weighs `exp(-inf) = 0`."""
     return float(jnp.finfo(dtype).min)
 
 
-def unless_empty(total: jax.Array, x: jax.Array) -> jax.Array:
+def zero_fully_masked(total: jax.Array, x: jax.Array) -> jax.Array:
     """`x`, or exactly 0 where a row's total weight is 0. A NaN total is not empty."""
     return jnp.where(total == 0, jnp.zeros((), x.dtype), x)
 
 
-def is_empty(lse: jax.Array) -> jax.Array:
+def is_fully_masked(lse: jax.Array) -> jax.Array:
     """Whether a row with this log-sum-exp saw no key."""
     return lse == -jnp.inf
 
 
-def normaliser(lse: jax.Array, empty: jax.Array) -> jax.Array:
+def guarded_lse(lse: jax.Array, empty: jax.Array) -> jax.Array:
     """What a backward pass subtracts from scores: `+inf` in an empty row, for weights of 0."""
     return jnp.where(empty, jnp.inf, lse)

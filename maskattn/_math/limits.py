@@ -9,17 +9,17 @@ from jax.typing import DTypeLike
 # From here on, neighbouring float32 scores differ by more than 1.
 HUGE = 2.0**24
 # A bias or a `score` at or below this hides its pair.
-HIDING = -HUGE
+MASK_THRESHOLD = -HUGE
 # A score this far below its row's maximum has a weight of exactly 0 in float32.
 UNDERFLOW = 128.0
 
 
-def hiding_bound(dtype: DTypeLike) -> float:
-    """`HIDING` for an additive array. Float16 cannot reach it, and takes half of its minimum."""
-    return max(HIDING, float(jnp.finfo(dtype).min) / 2)
+def mask_threshold(dtype: DTypeLike) -> float:
+    """`MASK_THRESHOLD` for an additive array. Float16 takes half of its minimum."""
+    return max(MASK_THRESHOLD, float(jnp.finfo(dtype).min) / 2)
 
 
-def is_coarse(lse: jax.Array, dtype: DTypeLike) -> jax.Array:
+def is_lse_too_large(lse: jax.Array, dtype: DTypeLike) -> jax.Array:
     """Whether a float32 log-sum-exp is too large to recompute weights from, for inputs of `dtype`.
 
     Its rounding error scales every weight of the row, and must stay within one rounding of the

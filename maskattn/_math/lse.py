@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from maskattn._base.records import record
 from maskattn._math import guard
-from maskattn._math.softmax import Base
+from maskattn._math.softmax import SoftmaxMode
 
 
 @record
@@ -29,11 +29,11 @@ class Lse:
         high = row_max + log_sum
         return Lse(high, jnp.where(row_sum == 0, 0, log_sum - (high - row_max)))
 
-    def weights(self, scores: jax.Array, base: Base = Base()) -> jax.Array:  # noqa: B008
-        return jnp.exp(base.shifted(scores, self.high) - self.low)
+    def weights(self, scores: jax.Array, mode: SoftmaxMode = SoftmaxMode()) -> jax.Array:  # noqa: B008
+        return jnp.exp(mode.shifted(scores, self.high) - self.low)
 
     def with_sink(self, sink: jax.Array) -> Lse:
         """With one more logit in the sum."""
         high = jnp.logaddexp(self.high, sink)
         total = jnp.exp((self.high - high) + self.low) + jnp.exp(sink - high)
-        return Lse(high, jnp.where(guard.is_empty(high), 0, jnp.log(total)))
+        return Lse(high, jnp.where(guard.is_fully_masked(high), 0, jnp.log(total)))

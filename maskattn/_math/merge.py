@@ -13,16 +13,16 @@ from maskattn._base.arrays import Shape
 from maskattn._base.records import record
 from maskattn._math import guard
 from maskattn._math.lse import Lse
-from maskattn._math.softmax import Base, Softmax, by_row
+from maskattn._math.softmax import OnlineSoftmax, SoftmaxMode, broadcast_rows
 
 
 def merge_stacked(outputs: jax.Array, lses: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The output and log-sum-exp of parts that are stacked on axis 0. It is differentiable."""
-    start = Softmax.start(jnp.zeros(lses.shape[1:], lses.dtype), Base())
+    start = OnlineSoftmax.start(jnp.zeros(lses.shape[1:], lses.dtype), SoftmaxMode())
     softmax, weights, _ = start.update(jnp.moveaxis(lses, 0, -1), autodiff=True)
     # Where all parts are empty, a sum of 1 keeps the derivatives of 1 / x and log(x) finite.
     nothing = softmax.row_sum == 0
-    safe = Softmax(softmax.row_max, jnp.where(nothing, 1, softmax.row_sum), Base())
+    safe = OnlineSoftmax(softmax.row_max, jnp.where(nothing, 1, softmax.row_sum), SoftmaxMode())
     # With the weights normalised first, a part that has them all gets an lse gradient of exactly 0.
     weights = jnp.moveaxis(safe.finish(weights, None), -1, 0)
     output = (weights[..., None] * _unless_empty(lses, outputs)).sum(0)
@@ -31,39 +31,41 @@ def merge_stacked(outputs: jax.Array, lses: jax.Array) -> tuple[jax.Array, jax.A
 
 def _unless_empty(lse: jax.Array, output: jax.Array) -> jax.Array:
     """The output of an empty part may hold anything."""
-    return jnp.where(guard.is_empty(lse)[..., None], 0, output).astype(lse.dtype)
+    return jnp.where(guard.is_fully_masked(lse)[..., None], 0, output).astype(lse.dtype)
 
 
 @record
-class Merge:
+class RunningMerge:
     """A merge that takes its parts one at a time."""
 
-    softmax: Softmax
+    softmax: OnlineSoftmax
     accumulator: jax.Array
     coarse_sum: jax.Array  # The share of `softmax.row_sum` from parts whose `Lse.low` is unknown.
 
     @staticmethod
-    def start(shape: Shape, dtype: DTypeLike) -> Merge:
+    def start(shape: Shape, dtype: DTypeLike) -> RunningMerge:
         """For outputs of this shape, whose last axis is the features."""
         zeros = jnp.zeros(shape[:-1], dtype)
-        return Merge(Softmax.start(zeros, Base()), jnp.zeros(shape, dtype), zeros)
+        return RunningMerge(
+            OnlineSoftmax.start(zeros, SoftmaxMode()), jnp.zeros(shape, dtype), zeros
+        )
 
-    def add(self, output: jax.Array, lse: Lse) -> Merge:
+    def add(self, output: jax.Array, lse: Lse) -> RunningMerge:
         older = self.relative_to(jnp.maximum(self.softmax.row_max, lse.high))
         row_max, is_coarse = older.softmax.row_max, jnp.isnan(lse.low)
         weight = jnp.exp((lse.high - row_max) + jnp.where(is_coarse, 0, lse.low))
-        return Merge(
-            Softmax(row_max, older.softmax.row_sum + weight, Base()),
-            older.accumulator + by_row(weight, output) * _unless_empty(lse.high, output),
+        return RunningMerge(
+            OnlineSoftmax(row_max, older.softmax.row_sum + weight, SoftmaxMode()),
+            older.accumulator + broadcast_rows(weight, output) * _unless_empty(lse.high, output),
             older.coarse_sum + jnp.where(is_coarse, weight, 0),
         )
 
-    def relative_to(self, row_max: jax.Array) -> Merge:
+    def relative_to(self, row_max: jax.Array) -> RunningMerge:
         """The same sums under a maximum that is no smaller, so that several can be added."""
         rescale = jnp.exp(self.softmax.row_max - row_max)
-        return Merge(
-            Softmax(row_max, self.softmax.row_sum * rescale, Base()),
-            self.accumulator * by_row(rescale, self.accumulator),
+        return RunningMerge(
+            OnlineSoftmax(row_max, self.softmax.row_sum * rescale, SoftmaxMode()),
+            self.accumulator * broadcast_rows(rescale, self.accumulator),
             self.coarse_sum * rescale,
         )
 
@@ -74,5 +76,5 @@ class Merge:
         """
         row_max = self.softmax.row_max
         row_sum = jnp.where(self.coarse_sum > 0, jnp.nan, self.softmax.row_sum)
-        output = Softmax(row_max, row_sum, Base()).finish(self.accumulator, sink)
+        output = OnlineSoftmax(row_max, row_sum, SoftmaxMode()).finish(self.accumulator, sink)
         return output, Lse.of(row_max, row_sum)

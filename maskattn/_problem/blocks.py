@@ -7,10 +7,10 @@ from maskattn._base import checks
 from maskattn._base.arrays import cdiv, udivmod
 from maskattn._base.checks import AnyArray
 from maskattn._base.records import TABLE, array, record, static
+from maskattn._problem.call_info import CallInfo, Reads
 from maskattn._problem.coordinates import Coordinates
-from maskattn._problem.frame import Frame, Reads
 from maskattn._problem.masks import Mask
-from maskattn._problem.patterns import Coverage, Extent, Pattern, extremes
+from maskattn._problem.patterns import Coverage, Pattern, TileExtent, extremes
 from maskattn._problem.tile import ArrayTile, Tile
 
 
@@ -21,16 +21,18 @@ class BlockMask(Mask):
     _name = "masks.blocks"
     _reads = Reads.NOTHING
 
-    def _matrix(self, frame: Frame) -> tuple[jax.Array, tuple[jax.Array | None, jax.Array | None]]:
+    def _matrix(
+        self, info: CallInfo
+    ) -> tuple[jax.Array, tuple[jax.Array | None, jax.Array | None]]:
         """`[*batch, head, block of queries, block of keys]`, and the slots that it is read at."""
-        if checks.is_symbolic(frame.queries, frame.keys):
+        if checks.is_symbolic(info.queries, info.keys):
             raise ValueError(
-                f"masks.blocks needs fixed lengths, got {frame.queries} and {frame.keys}. For "
+                f"masks.blocks needs fixed lengths, got {info.queries} and {info.keys}. For "
                 "symbolic ones, use masks.elementwise."
             )
         rows, columns = (1, 1, *self.array.shape)[-2:]
-        tokens, slots = frame.block_slots("masks.blocks' array", (rows, columns), self.size)
-        full = (*frame.batch_shape, frame.heads, *map(cdiv, tokens, self.size))
+        tokens, slots = info.block_slots("masks.blocks' array", (rows, columns), self.size)
+        full = (*info.batch_shape, info.heads, *map(cdiv, tokens, self.size))
         if not checks.broadcasts(self.array.shape, full):
             raise ValueError(
                 f"masks.blocks' array must broadcast to [..., heads, blocks of queries, blocks of "
@@ -39,16 +41,16 @@ class BlockMask(Mask):
             )
         return jnp.expand_dims(jnp.asarray(self.array), range(len(full) - self.array.ndim)), slots
 
-    def _visible(self, frame: Frame) -> jax.Array:
-        shown, slots = self._matrix(frame)
-        for axis, own in (-2, frame.query_slots()), (-1, frame.key_slots()):
+    def _visible(self, info: CallInfo) -> jax.Array:
+        shown, slots = self._matrix(info)
+        for axis, own in (-2, info.query_slots()), (-1, info.key_slots()):
             if shown.shape[axis] > 1:
                 at = own if (given := slots[axis]) is None else given
                 shown = jnp.take_along_axis(shown, at // self.size[axis], axis, mode="clip")
         return shown
 
-    def _pattern(self, frame: Frame) -> Pattern:
-        shown, slots = self._matrix(frame)
+    def _pattern(self, info: CallInfo) -> Pattern:
+        shown, slots = self._matrix(info)
         *owners, rows, columns = shown.shape
         if (rows + 1) * (columns + 1) > checks.INT32.max:
             raise ValueError(
@@ -84,7 +86,7 @@ class Blocks(Pattern):
             column = self._block_of_slot(key_slots, 1)
         return tile.lookup(self.table, row + column) != 0
 
-    def coverage(self, region: ArrayTile, extent: Extent) -> Coverage:
+    def coverage(self, region: ArrayTile, extent: TileExtent) -> Coverage:
         """Counts the blocks that each tile meets, from the four corners of a summed-area table."""
         sums = self._matrix()
         for axis in -2, -1:

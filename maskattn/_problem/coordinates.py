@@ -23,7 +23,7 @@ MAX_LENGTH = 2**29
 MAX_OFFSET = 2**30
 
 
-class Grid(NamedTuple):
+class TileGrid(NamedTuple):
     """How many queries and keys there are, and how many of each a tile holds."""
 
     queries: int
@@ -42,19 +42,19 @@ class Grid(NamedTuple):
 
 
 @record
-class Runs:
+class TokenRuns:
     """Some of an axis' tokens: runs of one `size`, from `starts`, which rise."""
 
     starts: tuple[Index, ...]
     size: int = static()
 
     @staticmethod
-    def of(device: Index, devices: int, length: int, zigzag: bool = False) -> Runs:
+    def of(device: Index, devices: int, length: int, zigzag: bool = False) -> TokenRuns:
         """The share of one of `devices`, each of which holds `length` tokens."""
         if not zigzag:
-            return Runs((device * length,), length)
+            return TokenRuns((device * length,), length)
         size = length // 2
-        return Runs((device * size, (2 * devices - 1 - device) * size), size)
+        return TokenRuns((device * size, (2 * devices - 1 - device) * size), size)
 
     def outer(self, index: jax.Array) -> jax.Array:
         """Where token `index` of these lies on the whole axis."""
@@ -136,10 +136,12 @@ class Coordinates:
 
     offset: jax.Array | None  # `query_offset` as an operand, or None for 0.
     is_aligned: bool = static()  # Whether tracing knows that each query `t` sits on key `t`.
-    # The steps from an index to a slot. The starts of `Runs` are operands here.
-    queries: tuple[Runs | Repeats | Picked, ...] = ()
-    keys: tuple[Runs | Repeats, ...] = ()
-    grid: Grid = static(default=Grid(0, 0, 1, 1))  # The tiles, once a backend has chosen them.
+    # The steps from an index to a slot. The starts of `TokenRuns` are operands here.
+    queries: tuple[TokenRuns | Repeats | Picked, ...] = ()
+    keys: tuple[TokenRuns | Repeats, ...] = ()
+    grid: TileGrid = static(
+        default=TileGrid(0, 0, 1, 1)
+    )  # The tiles, once a backend has chosen them.
     batch_rank: int = static(default=0)  # Once tiled. A pattern without arrays cannot tell.
 
     def query_position(self, index: jax.Array) -> jax.Array:
@@ -162,7 +164,9 @@ class Coordinates:
             index = step.before(index)  # type: ignore[union-attr]
         return index
 
-    def within(self, queries: Runs | Repeats | None, keys: Runs | None, rank: int) -> Coordinates:
+    def within(
+        self, queries: TokenRuns | Repeats | None, keys: TokenRuns | None, rank: int
+    ) -> Coordinates:
         """Those of a problem that holds these of this one's tokens, and has `rank` batch axes."""
         as_operand = lambda start: jnp.full((1,) * (rank + 3), start, jnp.int32)
         first = lambda step: () if step is None else (jax.tree.map(as_operand, step),)

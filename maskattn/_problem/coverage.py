@@ -13,7 +13,7 @@ from jax import lax
 from maskattn._base.arrays import Index, Shape
 from maskattn._problem import spans
 from maskattn._problem.coordinates import Coordinates
-from maskattn._problem.patterns import All, Coverage, Extent, Flags, Pattern
+from maskattn._problem.patterns import AllOf, Coverage, Flags, Pattern, TileExtent
 from maskattn._problem.ranges import Range
 from maskattn._problem.spans import Spans
 from maskattn._problem.tile import ArrayTile
@@ -22,7 +22,7 @@ from maskattn._problem.tile import ArrayTile
 _PAIRS_A_ROUND = 2**22
 
 
-def owners(pattern: Pattern | None, at: Coordinates) -> Shape:
+def batch_head_shape(pattern: Pattern | None, at: Coordinates) -> Shape:
     """The sizes of the batch axes and the head axis over which a pattern varies."""
     shapes = (x.shape[:-2] for x in jax.tree.leaves((pattern, at)))
     return jnp.broadcast_shapes((1,) * (at.batch_rank + 1), *shapes)
@@ -34,13 +34,13 @@ def estimate(pattern: Pattern, region: ArrayTile) -> Coverage:
     queries = region.per_query(lambda t: (t[..., ::height, :], t[..., height - 1 :: height, :]))
     keys = region.per_key(lambda s: (s[..., ::width], s[..., width - 1 :: width]))
     shape = *region.shape[:-2], region.shape[-2] // height, region.shape[-1] // width
-    found = pattern.coverage(region, Extent(queries, keys))
+    found = pattern.coverage(region, TileExtent(queries, keys))
     return Coverage(*(jnp.broadcast_to(x, shape) for x in found))
 
 
 def seen_keys(pattern: Pattern, whole: ArrayTile) -> jax.Array | None:
     """An operand of the keys that some query sees, or None if only `settle` can tell."""
-    parts = pattern.parts if isinstance(pattern, All) else (pattern,)
+    parts = pattern.parts if isinstance(pattern, AllOf) else (pattern,)
     is_flags_by = lambda part, axis: isinstance(part, Flags) and part.flags.shape[-3 - axis] == 1
     by_key = [part for part in parts if is_flags_by(part, -1)]
     by_query = [part for part in parts if is_flags_by(part, -2) and part not in by_key]
@@ -49,13 +49,13 @@ def seen_keys(pattern: Pattern, whole: ArrayTile) -> jax.Array | None:
     if all(isinstance(part, Range) for part in rest):
         (ranges,) = rest or [Range(())]
         assert isinstance(ranges, Range)
-        found = ranges.seen_keys(whole, All(tuple(by_query)).visible(whole) if by_query else None)
+        found = ranges.seen_keys(whole, AllOf(tuple(by_query)).visible(whole) if by_query else None)
     elif whole.unread.is_aligned and pattern.is_reflexive:
         diagonal = _Diagonal(whole.shape, whole.unread)
         each = (x.seen_keys(whole) if isinstance(x, Range) else x.visible(diagonal) for x in rest)
         found = functools.reduce(jnp.logical_and, each)
     elif all(isinstance(part, Range | Spans) for part in rest):
-        real_queries = All(tuple(by_query)).visible(whole) if by_query else None
+        real_queries = AllOf(tuple(by_query)).visible(whole) if by_query else None
         found = spans.seen_keys(rest, whole, real_queries)
     elif len(rest) == 1 and not by_query:
         found = rest[0].seen_keys(whole)

@@ -17,7 +17,7 @@ from typing import Any, Self
 import jax
 
 from maskattn._base.checks import AnyArray
-from maskattn._problem.frame import Frame, Reads
+from maskattn._problem.call_info import CallInfo, Reads
 
 
 class Declared:
@@ -39,14 +39,14 @@ class Declared:
         """What error messages call array `index` of a field."""
         return f"{self._name}'s {field}"
 
-    def _checked(self, frame: Frame, label: str, field: str, x: AnyArray) -> AnyArray:
-        """Checks an array's values with `frame.require`, and gives it the dtype that it runs in."""
+    def _checked(self, info: CallInfo, label: str, field: str, x: AnyArray) -> AnyArray:
+        """Checks an array's values with `info.require`, and gives it the dtype that it runs in."""
         return x
 
-    def _bound(self, frame: Frame) -> tuple[Self, Frame]:
+    def _bound(self, info: CallInfo) -> tuple[Self, CallInfo]:
         """This record with operands in place of its arrays, and the frame with its positions."""
         if self._reads & (Reads.ORDER | Reads.DISTANCE | Reads.QUERY):
-            frame.require_alignment(self._name)
+            info.require_alignment(self._name)
 
         def operand(field: dataclasses.Field, index: int, x: AnyArray) -> AnyArray:
             label = self._label(field.name, index)
@@ -55,8 +55,8 @@ class Declared:
                     f"{label} must declare its axes, so that caches can address it. Give the "
                     f"field records.array(axes), with one of {(*_LAYOUTS, '-')}."
                 )
-            x = self._checked(frame, label, field.name, x)
-            return x if axes == "-" else frame.pick(getattr(frame, _LAYOUTS[axes])(label, x))
+            x = self._checked(info, label, field.name, x)
+            return x if axes == "-" else info.pick(getattr(info, _LAYOUTS[axes])(label, x))
 
         operands: dict[str, Any] = {}
         for field in dataclasses.fields(self):  # type: ignore[arg-type]
@@ -66,7 +66,7 @@ class Declared:
                 converted = map(convert, range(len(arrays)), arrays)
                 operands[field.name] = jax.tree.unflatten(tree, converted)
         bound = dataclasses.replace(self, **operands)  # type: ignore[type-var]
-        return bound, frame.reading(self._reads, self._name)
+        return bound, info.reading(self._reads, self._name)
 
 
 _LAYOUTS = {"": "per_batch", "t": "per_query", "s": "per_key", "nts": "per_pair"}

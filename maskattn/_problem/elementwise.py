@@ -13,14 +13,14 @@ from maskattn._base import checks
 from maskattn._base.checks import AnyArray
 from maskattn._base.records import SIDE_INPUT, array, record, static
 from maskattn._problem import intervals, programs
+from maskattn._problem.call_info import CallInfo, Reads
 from maskattn._problem.declared import Declared
-from maskattn._problem.frame import Frame, Reads
 from maskattn._problem.intervals import Interval
 from maskattn._problem.masks import Mask
-from maskattn._problem.patterns import Coverage, Extent, Pattern, extremes
+from maskattn._problem.patterns import Coverage, Pattern, TileExtent, extremes
 from maskattn._problem.programs import COTANGENT, DISTANCE, SCORE, I, J, Program, Scaled
 from maskattn._problem.scores import Score, value_of
-from maskattn._problem.terms import Shares, Step, Term
+from maskattn._problem.terms import LazyGradients, Term, TermResult
 from maskattn._problem.tile import (
     ArrayTile,
     PositionedTile,
@@ -69,7 +69,7 @@ def _inputs(
 
 
 @record
-class Function:
+class ProgramWithArrays:
     """As a mask or score it has the caller's arrays, and as a pattern or term their operands."""
 
     arrays: tuple[AnyArray, ...] = array(SIDE_INPUT)
@@ -96,7 +96,7 @@ def _on_every_pair(tile: Tile, x: jax.Array, like: jax.Array) -> jax.Array:
 
 
 @record
-class _DeclaredFunction(Function, Declared):
+class _DeclaredFunction(ProgramWithArrays, Declared):
     @property
     def _name(self) -> str:
         return self.program.name + "'s i"  # Errors about a whole function concern only that.
@@ -114,10 +114,10 @@ class _DeclaredFunction(Function, Declared):
     def _label(self, field: str, index: int) -> str:
         return f"{self.program.name}'s array {index}"
 
-    def _checked(self, frame: Frame, label: str, field: str, x: AnyArray) -> AnyArray:
+    def _checked(self, info: CallInfo, label: str, field: str, x: AnyArray) -> AnyArray:
         dtype = jax.dtypes.canonicalize_dtype(x.dtype)
         if dtype in (np.int64, np.uint64):
-            frame.require(label, x, lambda x: checks.fits(x, _INT32), "fit int32", axes=3)
+            info.require(label, x, lambda x: checks.fits(x, _INT32), "fit int32", axes=3)
         is_int32 = jnp.issubdtype(dtype, jnp.integer) and dtype != np.uint32
         return checks.int32s(label, x) if is_int32 else x
 
@@ -137,13 +137,13 @@ class _DeclaredFunction(Function, Declared):
 
 @record
 class ScoreFunction(_DeclaredFunction, Score):
-    def _term(self, frame: Frame, dtype: jnp.dtype) -> Term:
-        return Mapped(*self._typed(dtype))
+    def _term(self, info: CallInfo, dtype: jnp.dtype) -> Term:
+        return ElementwiseTerm(*self._typed(dtype))
 
 
 @record
-class Mapped(Function, Term):
-    hides_low = True
+class ElementwiseTerm(ProgramWithArrays, Term):
+    masks_low_scores = True
 
     @property
     def may_give_infinity(self) -> bool:  # type: ignore[override]
@@ -160,7 +160,7 @@ class Mapped(Function, Term):
     def factor_after(self, factor: float | None) -> float | None:
         return self._capped()[1]
 
-    def apply(self, tile: Tile, x: jax.Array, factor: float) -> Step:
+    def apply(self, tile: Tile, x: jax.Array, factor: float) -> TermResult:
         program, forward = self.program, dict[int, Scaled]()
 
         def run(output: int, values: dict[int, Scaled], d: jax.Array | None = None) -> jax.Array:
@@ -169,14 +169,14 @@ class Mapped(Function, Term):
             found = program.run(output, values, read, tile.operations)
             return _on_every_pair(tile, found, x if d is None else d)
 
-        def pullback(d: jax.Array) -> tuple[jax.Array, Shares]:
+        def pullback(d: jax.Array) -> tuple[jax.Array, LazyGradients]:
             values = dict(forward)
             d_score, *shares = (functools.partial(run, n, values, d) for n in program.outputs[1:])
             is_float = lambda x: jnp.issubdtype(x, jnp.floating)
             entries = (dtype for which, dtype in program.inputs if isinstance(which, int))
             return d_score(), [shares.pop(0) if is_float(dtype) else None for dtype in entries]
 
-        return Step(run(self._capped()[0], forward), pullback)
+        return TermResult(run(self._capped()[0], forward), pullback)
 
     def define(self, scores: jax.Array, i: jax.Array, j: jax.Array) -> jax.Array:
         return self._call(scores, i, j).astype(scores.dtype)
@@ -192,21 +192,23 @@ class Mapped(Function, Term):
 
 @record
 class MaskFunction(_DeclaredFunction, Mask):
-    def _visible(self, frame: Frame) -> jax.Array:
-        shown = Function(*self._typed())._call(frame.query_positions(), frame.key_positions())
-        return shown if shown.ndim else frame.per_batch("mask", shown)
+    def _visible(self, info: CallInfo) -> jax.Array:
+        shown = ProgramWithArrays(*self._typed())._call(
+            info.query_positions(), info.key_positions()
+        )
+        return shown if shown.ndim else info.per_batch("mask", shown)
 
-    def _pattern(self, frame: Frame) -> Pattern:
+    def _pattern(self, info: CallInfo) -> Pattern:
         return Predicate(*self._typed())
 
 
 @record
-class Predicate(Function, Pattern):
+class Predicate(ProgramWithArrays, Pattern):
     def visible(self, tile: Tile) -> jax.Array:
         read = functools.partial(self._read, tile)
         return self.program.run(self.program.outputs[0], {}, read, tile.operations)
 
-    def coverage(self, region: ArrayTile, extent: Extent) -> Coverage:
+    def coverage(self, region: ArrayTile, extent: TileExtent) -> Coverage:
         at, bounds = region.coordinates, lambda x: Interval(*extremes(x, region))
         i = Interval(*(at.query_position(t.clip(0, at.grid.queries - 1)) for t in extent.queries))
         j = Interval(*map(at.key_position, extent.keys))

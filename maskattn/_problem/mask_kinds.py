@@ -17,7 +17,7 @@ from maskattn._base.arrays import WORD_BITS, cdiv, pack_bits
 from maskattn._base.checks import INT32, AnyArray
 from maskattn._base.records import array, maybe, record, static
 from maskattn._problem import programs, ranges
-from maskattn._problem.frame import Frame, Reads
+from maskattn._problem.call_info import CallInfo, Reads
 from maskattn._problem.masks import Mask, as_pattern
 from maskattn._problem.patterns import Bits, Ids, Pattern
 from maskattn._problem.ranges import Range
@@ -26,15 +26,15 @@ from maskattn._problem.ranges import Range
 _FUNCTION_PAIRS = 2**20
 
 
-def _at_least(frame: Frame, label: str, x: AnyArray, low: int) -> AnyArray:
-    frame.require(label, x, lambda x: x >= low, f"be at least {low}")
+def _at_least(info: CallInfo, label: str, x: AnyArray, low: int) -> AnyArray:
+    info.require(label, x, lambda x: x >= low, f"be at least {low}")
     return x
 
 
-def _as_int32(frame: Frame, label: str, x: AnyArray) -> AnyArray:
+def _as_int32(info: CallInfo, label: str, x: AnyArray) -> AnyArray:
     """For an array with an entry a token."""
     if not np.can_cast(x.dtype, np.int32):
-        frame.require(label, x, lambda x: checks.fits(x, np.int32), "fit int32", axes=1)
+        info.require(label, x, lambda x: checks.fits(x, np.int32), "fit int32", axes=1)
     return checks.int32s(label, x)
 
 
@@ -57,24 +57,24 @@ class Window(Mask):
     def _label(self, field: str, index: int) -> str:
         return self.name if self.name == "local_window_size" else f"{self.name}'s {field}"
 
-    def _checked(self, frame: Frame, label: str, field: str, x: AnyArray) -> AnyArray:
-        return _at_least(frame, label, x, 0)
+    def _checked(self, info: CallInfo, label: str, field: str, x: AnyArray) -> AnyArray:
+        return _at_least(info, label, x, 0)
 
     def _first_key(self, i: jax.Array) -> jax.Array:
         return jnp.maximum(i - _each(self.left, i, 0), 0)
 
-    def _require_window(self, frame: Frame, window: int) -> None:
+    def _require_window(self, info: CallInfo, window: int) -> None:
         if self.left is not None:
             wanted = f"be below the rolling cache's window={window}, or the cache's window larger"
-            frame.require(f"{self.name}'s left", self.left, lambda x: x < window, wanted)
+            info.require(f"{self.name}'s left", self.left, lambda x: x < window, wanted)
 
-    def _visible(self, frame: Frame) -> jax.Array:
+    def _visible(self, info: CallInfo) -> jax.Array:
         left, right = (INT32.max if n is None else n for n in (self.left, self.right))
-        behind = frame.query_positions() - frame.key_positions()
+        behind = info.query_positions() - info.key_positions()
         return (behind <= left) & (-behind <= right)
 
-    def _pattern(self, frame: Frame) -> Pattern:
-        return Range((ranges.Window(self.left, self.right),))  # type: ignore[arg-type]
+    def _pattern(self, info: CallInfo) -> Pattern:
+        return Range((ranges.WindowRule(self.left, self.right),))  # type: ignore[arg-type]
 
 
 @record
@@ -84,11 +84,11 @@ class Causal(Mask):
     name: str = static(default="masks.causal()")
     _reads = Reads.ORDER
 
-    def _visible(self, frame: Frame) -> jax.Array:
-        return frame.key_positions() <= frame.query_positions()
+    def _visible(self, info: CallInfo) -> jax.Array:
+        return info.key_positions() <= info.query_positions()
 
-    def _pattern(self, frame: Frame) -> Pattern:
-        return Range((ranges.Causal(),))
+    def _pattern(self, info: CallInfo) -> Pattern:
+        return Range((ranges.CausalRule(),))
 
 
 @record
@@ -97,17 +97,17 @@ class Chunked(Mask):
     _name = "masks.chunked"
     _reads = Reads.QUERY | Reads.KEY
 
-    def _checked(self, frame: Frame, label: str, field: str, x: AnyArray) -> AnyArray:
-        return _at_least(frame, label, x, 1)
+    def _checked(self, info: CallInfo, label: str, field: str, x: AnyArray) -> AnyArray:
+        return _at_least(info, label, x, 1)
 
     def _first_key(self, i: jax.Array) -> jax.Array:
         return i - i % _each(self.size, i, 1)
 
-    def _visible(self, frame: Frame) -> jax.Array:
-        return frame.query_positions() // self.size == frame.key_positions() // self.size
+    def _visible(self, info: CallInfo) -> jax.Array:
+        return info.query_positions() // self.size == info.key_positions() // self.size
 
-    def _pattern(self, frame: Frame) -> Pattern:
-        return Range((ranges.Chunks(jnp.asarray(self.size)),))
+    def _pattern(self, info: CallInfo) -> Pattern:
+        return Range((ranges.ChunkRule(jnp.asarray(self.size)),))
 
 
 @record
@@ -116,20 +116,20 @@ class Prefix(Mask):
     _name = "masks.prefix"
     _reads = Reads.KEY
 
-    def _checked(self, frame: Frame, label: str, field: str, x: AnyArray) -> AnyArray:
-        return _at_least(frame, label, x, 0)
+    def _checked(self, info: CallInfo, label: str, field: str, x: AnyArray) -> AnyArray:
+        return _at_least(info, label, x, 0)
 
-    def _require_window(self, frame: Frame, window: int) -> None:
+    def _require_window(self, info: CallInfo, window: int) -> None:
         raise ValueError(
             "A rolling cache forgets its first tokens, so mask cannot hold masks.prefix. Use a "
             "cache with no window."
         )
 
-    def _visible(self, frame: Frame) -> jax.Array:
-        return frame.key_positions() < self.length
+    def _visible(self, info: CallInfo) -> jax.Array:
+        return info.key_positions() < self.length
 
-    def _pattern(self, frame: Frame) -> Pattern:
-        return Range((ranges.FirstKeys(jnp.asarray(self.length)),))
+    def _pattern(self, info: CallInfo) -> Pattern:
+        return Range((ranges.KeysBefore(jnp.asarray(self.length)),))
 
 
 @record
@@ -145,11 +145,11 @@ class _ByGivenPositions(Mask):
     def _label(self, field: str, index: int) -> str:
         return f"{self._name}'s {'size' if field == 'size' else 'positions'}"
 
-    def _checked(self, frame: Frame, label: str, field: str, x: AnyArray) -> AnyArray:
+    def _checked(self, info: CallInfo, label: str, field: str, x: AnyArray) -> AnyArray:
         if field == "size":
-            return _at_least(frame, label, x, self._least_size)
-        frame.require_same_tokens(label)
-        return _as_int32(frame, label, x)
+            return _at_least(info, label, x, self._least_size)
+        info.require_same_tokens(label)
+        return _as_int32(info, label, x)
 
 
 @record
@@ -157,10 +157,10 @@ class ChunkedAt(_ByGivenPositions):
     _name = "masks.chunked"
     _least_size = 1
 
-    def _visible(self, frame: Frame) -> jax.Array:
+    def _visible(self, info: CallInfo) -> jax.Array:
         return jnp.asarray(self.query // self.size == self.key // self.size)
 
-    def _pattern(self, frame: Frame) -> Pattern:
+    def _pattern(self, info: CallInfo) -> Pattern:
         query, key = (jnp.asarray(x // self.size) for x in (self.query, self.key))
         return Ids(query, key, symmetric=True)
 
@@ -170,11 +170,11 @@ class PrefixAt(_ByGivenPositions):
     _name = "masks.prefix"
     _least_size = 0
 
-    def _visible(self, frame: Frame) -> jax.Array:
+    def _visible(self, info: CallInfo) -> jax.Array:
         return jnp.asarray(self.key < self.size)
 
-    def _pattern(self, frame: Frame) -> Pattern:
-        return as_pattern(self._visible(frame))
+    def _pattern(self, info: CallInfo) -> Pattern:
+        return as_pattern(self._visible(info))
 
 
 @record
@@ -188,29 +188,29 @@ class _Length(Mask):
     def _label(self, field: str, index: int) -> str:
         return self.name
 
-    def _checked(self, frame: Frame, label: str, field: str, x: AnyArray) -> AnyArray:
-        return _at_least(frame, label, x, 0)
+    def _checked(self, info: CallInfo, label: str, field: str, x: AnyArray) -> AnyArray:
+        return _at_least(info, label, x, 0)
 
 
 @record
 class FirstQueries(_Length):
-    def _visible(self, frame: Frame) -> jax.Array:
-        return frame.query_slots() < self.length
+    def _visible(self, info: CallInfo) -> jax.Array:
+        return info.query_slots() < self.length
 
-    def _pattern(self, frame: Frame) -> Pattern:
-        count = jnp.clip(self.length, 0, frame.queries)
-        return Range((ranges.FirstQueries(frame.coordinates().query_position(count)),))
+    def _pattern(self, info: CallInfo) -> Pattern:
+        count = jnp.clip(self.length, 0, info.queries)
+        return Range((ranges.QueriesBefore(info.coordinates().query_position(count)),))
 
 
 @record
 class FirstKeys(_Length):
-    def _visible(self, frame: Frame) -> jax.Array:
-        return frame.key_slots() < self.length
+    def _visible(self, info: CallInfo) -> jax.Array:
+        return info.key_slots() < self.length
 
-    def _pattern(self, frame: Frame) -> Pattern:
-        if frame.rolled_key_slots() is not None:
-            return as_pattern(self._visible(frame))
-        return Range((ranges.FirstKeys(jnp.asarray(self.length)),))
+    def _pattern(self, info: CallInfo) -> Pattern:
+        if info.rolled_key_slots() is not None:
+            return as_pattern(self._visible(info))
+        return Range((ranges.KeysBefore(jnp.asarray(self.length)),))
 
 
 def lengths(query: tuple[str, object], key: tuple[str, object]) -> list[Mask]:
@@ -227,17 +227,17 @@ class Padding(Mask):
     _name = "masks.padding"
     _reads = Reads.NOTHING
 
-    def _checked(self, frame: Frame, label: str, field: str, x: AnyArray) -> AnyArray:
+    def _checked(self, info: CallInfo, label: str, field: str, x: AnyArray) -> AnyArray:
         if x.dtype != bool:
-            frame.require(label, x, lambda x: (x == 0) | (x == 1), checks.ONLY_FLAGS, axes=1)
+            info.require(label, x, lambda x: (x == 0) | (x == 1), checks.ONLY_FLAGS, axes=1)
         return x.astype(bool)
 
-    def _visible(self, frame: Frame) -> jax.Array:
+    def _visible(self, info: CallInfo) -> jax.Array:
         return functools.reduce(jnp.logical_and, jax.tree.leaves(self))
 
-    def _pattern(self, frame: Frame) -> Pattern:
+    def _pattern(self, info: CallInfo) -> Pattern:
         query, key = (maybe(jnp.asarray, x) for x in (self.query, self.key))
-        symmetric = self.symmetric and frame.coordinates().is_aligned
+        symmetric = self.symmetric and info.coordinates().is_aligned
         if symmetric and query is not None and key is not None:
             ids = jnp.where(query, 0, jnp.int32(-1)), jnp.where(key, 0, jnp.int32(-2))
             return Ids(*ids, symmetric=True)
@@ -257,11 +257,11 @@ class Segments(Mask):
         ids = "query_ids" if field == "query_digits" else "key_ids (query_ids by default)"
         return f"masks.segments' {ids}"
 
-    def _visible(self, frame: Frame) -> jax.Array:
+    def _visible(self, info: CallInfo) -> jax.Array:
         digits = zip(self.query_digits, self.key_digits, strict=True)
         return functools.reduce(jnp.logical_and, [(q == k) & (q >= 0) for q, k in digits])
 
-    def _pattern(self, frame: Frame) -> Pattern:
+    def _pattern(self, info: CallInfo) -> Pattern:
         # Negative ids become -1 among queries and -2 among keys, and so match nothing.
         parts: list[Pattern] = [
             Ids(jnp.maximum(query, -1), jnp.where(key < 0, -2, key), self.symmetric)
@@ -277,54 +277,54 @@ class Function(Mask):
     _name = "masks.from_function"
     _reads = Reads.KEY  # And `i`, if tracing `fn` shows that.
 
-    def _indices(self, frame: Frame, i: jax.Array, j: jax.Array) -> tuple[jax.Array, ...]:
+    def _indices(self, info: CallInfo, i: jax.Array, j: jax.Array) -> tuple[jax.Array, ...]:
         """The first four arguments of `fn`, which sees the batch axes as one."""
 
         def flat(x: jax.Array) -> jax.Array:
             if any(size != 1 for size in x.shape[:-3]):
-                x = jnp.broadcast_to(x, (*frame.batch_shape, *x.shape[-3:]))
+                x = jnp.broadcast_to(x, (*info.batch_shape, *x.shape[-3:]))
             return x.reshape(math.prod(x.shape[:-3]), *x.shape[-3:])
 
-        batch = jnp.arange(frame.batch, dtype=jnp.int32).reshape(frame.batch, 1, 1, 1)
-        head = jnp.arange(frame.heads, dtype=jnp.int32).reshape(1, frame.heads, 1, 1)
+        batch = jnp.arange(info.batch, dtype=jnp.int32).reshape(info.batch, 1, 1, 1)
+        head = jnp.arange(info.heads, dtype=jnp.int32).reshape(1, info.heads, 1, 1)
         return batch, head, flat(i), flat(j)
 
     def _call(self, *indices: jax.Array) -> Any:
         with programs.int32_constants(self._name):
             return self.fn(*indices, *jax.tree.map(jnp.asarray, self.arrays))
 
-    def _evaluate(self, frame: Frame, i: jax.Array, j: jax.Array) -> jax.Array:
+    def _evaluate(self, info: CallInfo, i: jax.Array, j: jax.Array) -> jax.Array:
         name = "the result of masks.from_function's fn"
-        result = checks.array(name, self._call(*self._indices(frame, i, j)))
+        result = checks.array(name, self._call(*self._indices(info, i, j)))
         if result.dtype != bool:
             raise TypeError(f"{name} must be boolean, got {result.dtype}")
-        flat = Frame((frame.batch,), frame.heads, i.shape[-2], j.shape[-1])
+        flat = CallInfo((info.batch,), info.heads, i.shape[-2], j.shape[-1])
         pairs = flat.per_pair(f"{name}, which must be elementwise,", result)
-        batch_shape = (1,) * len(frame.batch_shape) if pairs.shape[0] == 1 else frame.batch_shape
+        batch_shape = (1,) * len(info.batch_shape) if pairs.shape[0] == 1 else info.batch_shape
         return pairs.reshape(*batch_shape, *pairs.shape[1:])
 
-    def _reads_i(self, frame: Frame) -> bool:
-        indices = self._indices(frame, frame.query_positions(), frame.key_positions())
+    def _reads_i(self, info: CallInfo) -> bool:
+        indices = self._indices(info, info.query_positions(), info.key_positions())
         jaxpr = jax.make_jaxpr(self._call)(*indices).jaxpr
         return any(x is jaxpr.invars[2] for equation in jaxpr.eqns for x in equation.invars)
 
-    def _visible(self, frame: Frame) -> jax.Array:
-        visible = self._evaluate(frame, frame.query_positions(), frame.key_positions())
-        if frame.is_ambiguous and self._reads_i(frame):
-            frame.require_alignment("masks.from_function's i")
+    def _visible(self, info: CallInfo) -> jax.Array:
+        visible = self._evaluate(info, info.query_positions(), info.key_positions())
+        if info.is_ambiguous and self._reads_i(info):
+            info.require_alignment("masks.from_function's i")
         return visible
 
-    def _pattern(self, frame: Frame) -> Pattern:
-        *owners, queries, keys = jax.eval_shape(lambda: self._visible(frame)).shape
+    def _pattern(self, info: CallInfo) -> Pattern:
+        *owners, queries, keys = jax.eval_shape(lambda: self._visible(info)).shape
         if 1 in (queries, keys):
-            return as_pattern(self._visible(frame))
+            return as_pattern(self._visible(info))
 
         def word(first: jax.Array) -> jax.Array:
             slots = jnp.minimum(first + jnp.arange(WORD_BITS, dtype=jnp.int32), keys - 1)
             j = slots.reshape(1, 1, 1, WORD_BITS)
-            if frame.positions is not None:
-                j = jnp.take(frame.key_positions(), slots, -1, mode="clip")
-            return pack_bits(self._evaluate(frame, frame.query_positions(), j))[..., 0]
+            if info.positions is not None:
+                j = jnp.take(info.key_positions(), slots, -1, mode="clip")
+            return pack_bits(self._evaluate(info, info.query_positions(), j))[..., 0]
 
         firsts = jnp.arange(cdiv(keys, WORD_BITS), dtype=jnp.int32) * WORD_BITS
         at_once = None

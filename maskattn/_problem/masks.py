@@ -21,8 +21,8 @@ from maskattn._base.arrays import pack_bits
 from maskattn._base.checks import AnyArray
 from maskattn._base.records import SIDE_INPUT, array, record
 from maskattn._problem import ranges, unpadded
+from maskattn._problem.call_info import CallInfo, Reads
 from maskattn._problem.declared import Declared
-from maskattn._problem.frame import Frame, Reads
 from maskattn._problem.patterns import Bits, Flags, Not, Pattern
 
 # Each part adds code to the program, and each level a few frames to Python's stack.
@@ -72,8 +72,8 @@ class Mask(Declared, abc.ABC):
         size = lambda name, x: x if checks.is_symbolic(x) else checks.static_int(name, x)
         batch = tuple(size("batch_shape", x) for x in batch_shape)
         heads = checks.static_int("num_heads", num_heads)
-        frame = Frame(batch, heads, size("T", T), size("S", S), query_offset)
-        return jnp.broadcast_to(self._define(frame), (*batch_shape, num_heads, T, S))
+        info = CallInfo(batch, heads, size("T", T), size("S", S), query_offset)
+        return jnp.broadcast_to(self._define(info), (*batch_shape, num_heads, T, S))
 
     @functools.cached_property
     def _parts(self) -> int:
@@ -86,33 +86,33 @@ class Mask(Declared, abc.ABC):
     def _children(self) -> list[Mask]:
         return [x for x in vars(self).values() if isinstance(x, Mask)]
 
-    def _define(self, frame: Frame) -> jax.Array:
+    def _define(self, info: CallInfo) -> jax.Array:
         """A boolean operand."""
-        bound, frame = self._bound(frame)
-        return bound._visible(frame)
+        bound, info = self._bound(info)
+        return bound._visible(info)
 
-    def _compile(self, frame: Frame) -> Pattern:
-        bound, frame = self._bound(frame)
-        if frame.positions is None:
-            return bound._pattern(frame)
-        if not frame.keys_are_in_order:  # There is only one query then, so this is one flag a key.
-            return as_pattern(bound._visible(frame))
-        return unpadded.pattern(bound._pattern(frame), frame.positions, frame.is_self_attention)
+    def _compile(self, info: CallInfo) -> Pattern:
+        bound, info = self._bound(info)
+        if info.positions is None:
+            return bound._pattern(info)
+        if not info.keys_are_in_order:  # There is only one query then, so this is one flag a key.
+            return as_pattern(bound._visible(info))
+        return unpadded.pattern(bound._pattern(info), info.positions, info.is_self_attention)
 
     def _first_key(self, i: jax.Array) -> jax.Array:
         """`[...]`: a position before which a query at `i [...]`, or later, sees no key."""
         return jnp.zeros_like(i)
 
-    def _require_window(self, frame: Frame, window: int) -> None:
+    def _require_window(self, info: CallInfo, window: int) -> None:
         """Refuses to be cut short by a rolling cache that shows so many tokens."""
         for child in self._children():
-            child._require_window(frame, window)
+            child._require_window(info, window)
 
     @abc.abstractmethod
-    def _visible(self, frame: Frame) -> jax.Array: ...
+    def _visible(self, info: CallInfo) -> jax.Array: ...
 
     @abc.abstractmethod
-    def _pattern(self, frame: Frame) -> Pattern: ...
+    def _pattern(self, info: CallInfo) -> Pattern: ...
 
 
 def _join(kind: type[Intersection | Union], a: Mask, b: Mask) -> Mask:
@@ -161,11 +161,11 @@ class Dense(Mask):
     def _label(self, field: str, index: int) -> str:
         return "mask"
 
-    def _visible(self, frame: Frame) -> jax.Array:
+    def _visible(self, info: CallInfo) -> jax.Array:
         return jnp.asarray(self.array)
 
-    def _pattern(self, frame: Frame) -> Pattern:
-        return as_pattern(self._visible(frame))
+    def _pattern(self, info: CallInfo) -> Pattern:
+        return as_pattern(self._visible(info))
 
 
 def as_pattern(visible: jax.Array) -> Pattern:
@@ -176,8 +176,8 @@ def as_pattern(visible: jax.Array) -> Pattern:
 class Combination(Mask):
     """Has no arrays of its own, and leaves the positions to its parts."""
 
-    def _bound(self, frame: Frame) -> tuple[Self, Frame]:
-        return self, frame
+    def _bound(self, info: CallInfo) -> tuple[Self, CallInfo]:
+        return self, info
 
 
 @record
@@ -185,11 +185,11 @@ class Intersection(Combination):
     a: Mask
     b: Mask
 
-    def _visible(self, frame: Frame) -> jax.Array:
-        return self.a._define(frame) & self.b._define(frame)
+    def _visible(self, info: CallInfo) -> jax.Array:
+        return self.a._define(info) & self.b._define(info)
 
-    def _pattern(self, frame: Frame) -> Pattern:
-        return ranges.intersect(self.a._compile(frame), self.b._compile(frame))
+    def _pattern(self, info: CallInfo) -> Pattern:
+        return ranges.intersect(self.a._compile(info), self.b._compile(info))
 
     def _first_key(self, i: jax.Array) -> jax.Array:
         return jnp.maximum(self.a._first_key(i), self.b._first_key(i))
@@ -200,11 +200,11 @@ class Union(Combination):
     a: Mask
     b: Mask
 
-    def _visible(self, frame: Frame) -> jax.Array:
-        return self.a._define(frame) | self.b._define(frame)
+    def _visible(self, info: CallInfo) -> jax.Array:
+        return self.a._define(info) | self.b._define(info)
 
-    def _pattern(self, frame: Frame) -> Pattern:
-        return ranges.unite(self.a._compile(frame), self.b._compile(frame))
+    def _pattern(self, info: CallInfo) -> Pattern:
+        return ranges.unite(self.a._compile(info), self.b._compile(info))
 
     def _first_key(self, i: jax.Array) -> jax.Array:
         return jnp.minimum(self.a._first_key(i), self.b._first_key(i))
@@ -214,8 +214,8 @@ class Union(Combination):
 class Complement(Combination):
     mask: Mask
 
-    def _visible(self, frame: Frame) -> jax.Array:
-        return ~self.mask._define(frame)
+    def _visible(self, info: CallInfo) -> jax.Array:
+        return ~self.mask._define(info)
 
-    def _pattern(self, frame: Frame) -> Pattern:
-        return Not(self.mask._compile(frame))
+    def _pattern(self, info: CallInfo) -> Pattern:
+        return Not(self.mask._compile(info))

@@ -25,7 +25,7 @@ class Coverage(NamedTuple):
     full: jax.Array
 
 
-class Extent(NamedTuple):
+class TileExtent(NamedTuple):
     """For each tile, the first and last index of the queries and keys that may be in a pair."""
 
     queries: tuple[jax.Array, jax.Array]
@@ -38,11 +38,11 @@ class Pattern(abc.ABC):
     @abc.abstractmethod
     def visible(self, tile: Tile) -> jax.Array: ...
 
-    def coverage(self, region: ArrayTile, extent: Extent) -> Coverage:
+    def coverage(self, region: ArrayTile, extent: TileExtent) -> Coverage:
         """An estimate that errs only towards partial. By default every tile is in doubt."""
         return Coverage(jnp.array(True), jnp.array(False))
 
-    def narrow(self, region: ArrayTile, extent: Extent) -> Extent:
+    def narrow(self, region: ArrayTile, extent: TileExtent) -> TileExtent:
         """Leaves out of `extent` the tokens at its ends that this pattern pairs with nothing."""
         return extent
 
@@ -82,10 +82,10 @@ class Flags(Pattern):
     def visible(self, tile: Tile) -> jax.Array:
         return tile.read(self.flags) != 0
 
-    def coverage(self, region: ArrayTile, extent: Extent) -> Coverage:
+    def coverage(self, region: ArrayTile, extent: TileExtent) -> Coverage:
         return Coverage(*(by_tile(f, self.visible(region), region) for f in (jnp.any, jnp.all)))
 
-    def narrow(self, region: ArrayTile, extent: Extent) -> Extent:
+    def narrow(self, region: ArrayTile, extent: TileExtent) -> TileExtent:
         def ends(index: jax.Array, old: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
             first = by_tile(jnp.min, jnp.where(self.visible(region), index, MAX_LENGTH), region)
             last = by_tile(jnp.max, jnp.where(self.visible(region), index, -1), region)
@@ -127,7 +127,7 @@ class Ids(Pattern):
     def visible(self, tile: Tile) -> jax.Array:
         return tile.read(self.queries) == tile.read(self.keys)
 
-    def coverage(self, region: ArrayTile, extent: Extent) -> Coverage:
+    def coverage(self, region: ArrayTile, extent: TileExtent) -> Coverage:
         def summary(ids: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
             """A tile's least and greatest id, and a bit for each of its ids modulo 32."""
             bits = by_tile(jnp.bitwise_or.reduce, 1 << (ids & (WORD_BITS - 1)), region)
@@ -151,7 +151,7 @@ class Bits(Pattern):
     def visible(self, tile: Tile) -> jax.Array:
         return tile.read_bits(self.words)
 
-    def coverage(self, region: ArrayTile, extent: Extent) -> Coverage:
+    def coverage(self, region: ArrayTile, extent: TileExtent) -> Coverage:
         grid, words = region.unread.grid, region.read_words(self.words)
         count, spare = -(-grid.key_tile // WORD_BITS), -grid.key_tile % WORD_BITS
         height = min(words.shape[-2], grid.query_tile)
@@ -167,13 +167,13 @@ class Bits(Pattern):
 
 
 @record
-class All(Pattern):
+class AllOf(Pattern):
     parts: tuple[Pattern, ...]
 
     def visible(self, tile: Tile) -> jax.Array:
         return functools.reduce(jnp.logical_and, [part.visible(tile) for part in self.parts])
 
-    def coverage(self, region: ArrayTile, extent: Extent) -> Coverage:
+    def coverage(self, region: ArrayTile, extent: TileExtent) -> Coverage:
         for part in self.parts:
             extent = part.narrow(region, extent)
         found = zip(*(part.coverage(region, extent) for part in self.parts), strict=True)
@@ -195,7 +195,7 @@ class AnyOf(Pattern):
     def visible(self, tile: Tile) -> jax.Array:
         return functools.reduce(jnp.logical_or, [part.visible(tile) for part in self.parts])
 
-    def coverage(self, region: ArrayTile, extent: Extent) -> Coverage:
+    def coverage(self, region: ArrayTile, extent: TileExtent) -> Coverage:
         found = zip(*(part.coverage(region, extent) for part in self.parts), strict=True)
         return Coverage(*(functools.reduce(jnp.logical_or, xs) for xs in found))
 
@@ -211,6 +211,6 @@ class Not(Pattern):
     def visible(self, tile: Tile) -> jax.Array:
         return negate(self.part.visible(tile))
 
-    def coverage(self, region: ArrayTile, extent: Extent) -> Coverage:
+    def coverage(self, region: ArrayTile, extent: TileExtent) -> Coverage:
         some, full = self.part.coverage(region, extent)
         return Coverage(~full, ~some)

@@ -12,10 +12,10 @@ from maskattn._base.arrays import WORD_BITS, Shape, cdiv, pad_to
 from maskattn._base.records import array, axes_of, map_axis, record, static
 from maskattn._math.lse import Lse
 from maskattn._problem import ranges, schedule
-from maskattn._problem.coordinates import Coordinates, Grid
+from maskattn._problem.coordinates import Coordinates, TileGrid
 from maskattn._problem.patterns import Pattern
 from maskattn._problem.scoring import Scoring
-from maskattn._problem.sources import Source
+from maskattn._problem.sources import KVSource
 from maskattn._problem.terms import Term
 
 
@@ -24,7 +24,7 @@ class Problem:
     """A checked call: a tree of parts, whose arrays declare their axes as `records` describes."""
 
     query: jax.Array = array("tn-")
-    source: Source
+    source: KVSource
     coordinates: Coordinates
     scoring: Scoring
     pattern: Pattern | None = None
@@ -68,38 +68,44 @@ class Problem:
         return jnp.dtype(jnp.float64 if self.query.dtype == jnp.float64 else jnp.float32)
 
     @property
-    def whole_scoring(self) -> Scoring:
+    def scoring_with_kv_scales(self) -> Scoring:
         """With the source's dequantisation scales, whose terms come first."""
 
         def per_query_head(x: jax.Array) -> jax.Array:
             return x if x.shape[-3] in (1, self.heads) else jnp.repeat(x, self.group, -3)
 
-        terms, gain = jax.tree.map(per_query_head, (self.source.terms, self.source.token_gain))
-        return dataclasses.replace(self.scoring, terms=terms + self.scoring.terms, token_gain=gain)
+        terms, gain = jax.tree.map(
+            per_query_head, (self.source.terms, self.source.value_token_scale)
+        )
+        return dataclasses.replace(
+            self.scoring, terms=terms + self.scoring.terms, value_token_scale=gain
+        )
 
     @property
-    def may_have_empty_rows(self) -> bool:
+    def may_have_fully_masked_rows(self) -> bool:
         pattern, at = self.pattern, self.coordinates
-        return self.scoring.may_hide or not schedule.leaves_nothing_out(pattern, at)
+        return self.scoring.may_mask or not schedule.no_token_fully_masked(pattern, at)
 
-    def result_types(self) -> Results:
+    def result_types(self) -> AttentionResults:
         """The shapes and dtypes of a forward pass's results."""
         batch, queries, heads, dtype = self.batch, self.queries, self.heads, self.query.dtype
         output: Any = jax.ShapeDtypeStruct((*batch, queries, heads, self.head_sizes[1]), dtype)
         lse: Any = jax.ShapeDtypeStruct((*batch, heads, queries), self.score_dtype)
-        return Results(output, lse, lse)
+        return AttentionResults(output, lse, lse)
 
-    def marked(self, results: Results, fill: float = jnp.nan) -> Results:
+    def fill_failed(self, results: AttentionResults, fill: float = jnp.nan) -> AttentionResults:
         """With `fill` throughout each sequence that has `failed`. Every backend owes that."""
         if self.failed is None:
             return results
         output = jnp.where(self.failed, fill, results.output)
-        return Results(output, jnp.where(self.failed[..., 0], fill, results.lse), results.lse_low)
+        return AttentionResults(
+            output, jnp.where(self.failed[..., 0], fill, results.lse), results.lse_low
+        )
 
-    def grid(self, query_tile: int, key_tile: int) -> Grid:
-        return Grid(self.queries, self.keys, query_tile, key_tile)
+    def grid(self, query_tile: int, key_tile: int) -> TileGrid:
+        return TileGrid(self.queries, self.keys, query_tile, key_tile)
 
-    def tiled(self, grid: Grid) -> Problem:
+    def tiled(self, grid: TileGrid) -> Problem:
         """Extends all but Q, K and V to whole tiles, with copies, and hides the added keys."""
         parts, keys = (self.source, self.scoring, self.pattern, self.sinks), grid.padded[1]
         source, scoring, pattern, sinks = padded(parts, grid)
@@ -111,7 +117,7 @@ class Problem:
         )
 
 
-def padded[T](parts: T, grid: Grid) -> T:
+def padded[T](parts: T, grid: TileGrid) -> T:
     """Extends the operands and tables in `parts` to whole tiles, with copies."""
     queries, keys = grid.padded
     extend = lambda size: lambda x, axis: x if x.shape[axis] == 1 else pad_to(x, axis, size, None)
@@ -120,7 +126,7 @@ def padded[T](parts: T, grid: Grid) -> T:
 
 
 @record
-class Results:
+class AttentionResults:
     output: jax.Array = array("tn-")
     lse: jax.Array = array("nt")  # Over the keys alone, without a sink.
     lse_low: jax.Array | None = array(
@@ -134,44 +140,44 @@ class Results:
 
 
 @record
-class Cotangent:
+class VjpInputs:
     """What a backward pass needs of the forward pass and its cotangents, for the whole batch."""
 
     d_output: jax.Array = array("tn-")  # It may hold anything in an empty row.
     output: jax.Array = array("tn-")
-    normaliser: jax.Array = array("nt")  # The log-sum-exp, or +inf in an empty row.
+    guarded_lse: jax.Array = array("nt")  # The log-sum-exp, or +inf in an empty row.
     lse_low: jax.Array = array("nt")
     d_lse: jax.Array | None = array("nt")
 
     @property
     def batch(self) -> Shape:
-        return self.normaliser.shape[:-2]
+        return self.guarded_lse.shape[:-2]
 
     def delta(self) -> jax.Array:
-        wide = self.normaliser.dtype
+        wide = self.guarded_lse.dtype
         along = (self.output.astype(wide) * self.d_output.astype(wide)).sum(-1).mT
-        return delta_of(along, self.normaliser, self.d_lse)
+        return compute_delta(along, self.guarded_lse, self.d_lse)
 
 
-def delta_of(along: jax.Array, normaliser: jax.Array, d_lse: jax.Array | None) -> jax.Array:
+def compute_delta(along: jax.Array, guarded_lse: jax.Array, d_lse: jax.Array | None) -> jax.Array:
     """The weighted mean of a row's weights' cotangents, from `output . d_output`. 0 if empty."""
-    return jnp.where(normaliser == jnp.inf, 0, along if d_lse is None else along - d_lse)
+    return jnp.where(guarded_lse == jnp.inf, 0, along if d_lse is None else along - d_lse)
 
 
 @record
-class Direction:
+class JvpInputs:
     """What a tangent pass needs: the tangents of a problem's arrays, or None where they are 0."""
 
-    output: jax.Array = array("tn-")  # Like the next two, as in `Cotangent`.
-    normaliser: jax.Array = array("nt")
+    output: jax.Array = array("tn-")  # Like the next two, as in `VjpInputs`.
+    guarded_lse: jax.Array = array("nt")
     lse_low: jax.Array = array("nt")
     query: jax.Array | None = array("tn-")
-    source: Source | None
+    source: KVSource | None
     terms: tuple[Term, ...]
 
     @property
     def batch(self) -> Shape:
-        return self.normaliser.shape[:-2]
+        return self.guarded_lse.shape[:-2]
 
 
 @record
@@ -179,10 +185,10 @@ class Gradients:
     query: jax.Array
     key: jax.Array
     value: jax.Array
-    terms: dict[int, jax.Array]  # As `Wanted.terms` counts them.
+    terms: dict[int, jax.Array]  # As `WantedGradients.terms` counts them.
 
 
-class Wanted(NamedTuple):
+class WantedGradients(NamedTuple):
     """Which gradients a backward pass gives, beside those of Q, K and V."""
 
     # Indices into the score terms' arrays. They count from the end, as a source's terms go first.
@@ -214,13 +220,15 @@ class Wanted(NamedTuple):
 class Backend(Protocol):
     """A way to run a problem. It is hashable, and equal backends compile to the same program."""
 
-    def forward(self, problem: Problem) -> Results: ...
+    def forward(self, problem: Problem) -> AttentionResults: ...
 
-    def backward(self, problem: Problem, cotangent: Cotangent, wanted: Wanted) -> Gradients: ...
+    def backward(
+        self, problem: Problem, cotangent: VjpInputs, wanted: WantedGradients
+    ) -> Gradients: ...
 
 
-class WithTangent(Backend, Protocol):
-    def tangent(self, problem: Problem, direction: Direction) -> Results:
+class JvpBackend(Backend, Protocol):
+    def tangent(self, problem: Problem, direction: JvpInputs) -> AttentionResults:
         """Two sums over keys, in the scores' dtype, with weights `p` and scores `x`.
 
         The output is that of `p * (dx * (v - output) + dv)`, and the log-sum-exp that of `p * dx`.

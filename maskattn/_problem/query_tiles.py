@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 
 from maskattn._base.records import axes_of, record, static
-from maskattn._problem.coordinates import Runs
+from maskattn._problem.coordinates import TokenRuns
 from maskattn._problem.problem import Problem
-from maskattn._problem.sources import Paged
+from maskattn._problem.sources import PagedKV
 
 _ROWS = 64  # Of the decoding kernel's tile, which holds a token's queries of one key head each.
 _FEWEST_PAIRED = 4  # Full tiles. A smaller step gains nothing from pairing them.
@@ -63,10 +63,10 @@ class QueryTiles:
 
     def problem(self, whole: Problem) -> Problem:
         tiled = self.take(whole)
-        rows = Runs((self._places()[1][:, None, None, None],), self.size)
+        rows = TokenRuns((self._places()[1][:, None, None, None],), self.size)
         at = dataclasses.replace(tiled.coordinates, queries=(rows,))
         source = tiled.source
-        if isinstance(source, Paged) and self._has_room_for_chunks:
+        if isinstance(source, PagedKV) and self._has_room_for_chunks:
             source = dataclasses.replace(source, partner=self._partners()[:, None, None, None])
         return dataclasses.replace(tiled, coordinates=at, source=source)
 
@@ -85,7 +85,7 @@ class QueryTiles:
         return self.size > 1 and self.tokens // self.size >= fewest
 
     def _partners(self) -> jax.Array:
-        """`Paged.partner`. Each sequence's tiles pair up from its first."""
+        """`PagedKV.partner`. Each sequence's tiles pair up from its first."""
         sequence, first = self._places()
         start, stop = self.starts[sequence], self.starts[sequence + 1]
         is_second = (first - start) // self.size % 2 == 1

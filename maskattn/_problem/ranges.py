@@ -17,7 +17,7 @@ from jax import lax
 from maskattn._base.arrays import Index
 from maskattn._base.records import maybe, record
 from maskattn._problem.coordinates import MAX_LENGTH, MAX_OFFSET, Coordinates
-from maskattn._problem.patterns import All, AnyOf, Coverage, Extent, Pattern
+from maskattn._problem.patterns import AllOf, AnyOf, Coverage, Pattern, TileExtent
 from maskattn._problem.tile import ArrayTile, Tile
 
 type Bounds = tuple[jax.Array | None, jax.Array | None]  # `[start, stop)`. None is no bound.
@@ -25,7 +25,7 @@ type Bounds = tuple[jax.Array | None, jax.Array | None]  # `[start, stop)`. None
 _FIRST, _LAST = -MAX_OFFSET, MAX_OFFSET + MAX_LENGTH  # Every position lies between these.
 
 
-class Rule(abc.ABC):
+class RangeRule(abc.ABC):
     """Bounds on positions that never fall from one token to the next, and skip no position."""
 
     shows_diagonal: ClassVar[bool] = True
@@ -42,7 +42,7 @@ class Rule(abc.ABC):
 
 
 @record
-class Causal(Rule):
+class CausalRule(RangeRule):
     is_staircase = True
 
     def keys_of(self, i: jax.Array) -> Bounds:
@@ -53,7 +53,7 @@ class Causal(Rule):
 
 
 @record
-class Window(Rule):
+class WindowRule(RangeRule):
     """A size below zero counts as zero."""
 
     left: jax.Array | None
@@ -74,7 +74,7 @@ def _around(x: jax.Array, before: jax.Array | None, after: jax.Array | None) -> 
 
 
 @record
-class Chunks(Rule):
+class ChunkRule(RangeRule):
     """A size below 1 counts as 1."""
 
     size: jax.Array
@@ -94,7 +94,7 @@ def _all_if(condition: jax.Array) -> Bounds:
 
 
 @record
-class FirstKeys(Rule):
+class KeysBefore(RangeRule):
     """The keys before position `stop`."""
 
     stop: jax.Array
@@ -109,7 +109,7 @@ class FirstKeys(Rule):
 
 
 @record
-class KeysFrom(Rule):
+class KeysFrom(RangeRule):
     """The keys from position `start` on."""
 
     start: jax.Array
@@ -123,7 +123,7 @@ class KeysFrom(Rule):
 
 
 @record
-class FirstQueries(Rule):
+class QueriesBefore(RangeRule):
     """The queries before position `stop`."""
 
     stop: jax.Array
@@ -137,10 +137,10 @@ class FirstQueries(Rule):
 
 
 @record
-class Either(Rule):
+class UnionRule(RangeRule):
     """The union of staircases, such as a causal mask and a prefix."""
 
-    rules: tuple[Rule, ...]
+    rules: tuple[RangeRule, ...]
     is_staircase = True
 
     @property
@@ -183,7 +183,7 @@ class Range(Pattern):
     Methods that take `Coordinates` need them, and this record, to have been read.
     """
 
-    rules: tuple[Rule, ...]
+    rules: tuple[RangeRule, ...]
 
     def bounds(self, at: Coordinates, row: jax.Array, key_major: bool) -> Bounds:
         """The indices of the columns that a row pairs with."""
@@ -235,7 +235,7 @@ class Range(Pattern):
         tests += [] if stop is None else [distance < stop - first]
         return functools.reduce(jnp.logical_and, tests)
 
-    def coverage(self, region: ArrayTile, extent: Extent) -> Coverage:
+    def coverage(self, region: ArrayTile, extent: TileExtent) -> Coverage:
         hull = region.read(self).hull(region.coordinates, *extent.queries, key_major=False)
         first, last = extent.keys
         some = jnp.maximum(hull.any_start, first) < jnp.minimum(hull.any_stop, last + 1)
@@ -264,12 +264,12 @@ class Range(Pattern):
 
 def intersect(*patterns: Pattern | None) -> Pattern:
     """The intersection, with all of its ranges joined into one, which comes first."""
-    parts = [p for x in patterns if x for p in (x.parts if isinstance(x, All) else [x])]
+    parts = [p for x in patterns if x for p in (x.parts if isinstance(x, AllOf) else [x])]
     ranges = [part for part in parts if isinstance(part, Range)]
     parts = [part for part in parts if not isinstance(part, Range)]
     if ranges:
         parts.insert(0, Range(tuple(rule for part in ranges for rule in part.rules)))
-    return parts[0] if len(parts) == 1 else All(tuple(parts))
+    return parts[0] if len(parts) == 1 else AllOf(tuple(parts))
 
 
 def unite(*patterns: Pattern) -> Pattern:
@@ -279,5 +279,5 @@ def unite(*patterns: Pattern) -> Pattern:
     stairs = [x for x in ranges if len(x.rules) == 1 and x.rules[0].is_staircase]
     parts = [part for part in parts if part not in stairs]
     if stairs:
-        parts.insert(0, Range((Either(tuple(x.rules[0] for x in stairs)),)))
+        parts.insert(0, Range((UnionRule(tuple(x.rules[0] for x in stairs)),)))
     return parts[0] if len(parts) == 1 else AnyOf(tuple(parts))

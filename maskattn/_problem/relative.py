@@ -8,11 +8,11 @@ from maskattn._base import checks
 from maskattn._base.arrays import negate, where
 from maskattn._base.checks import AnyArray
 from maskattn._base.records import TABLE, array, record, static
-from maskattn._math.limits import hiding_bound
-from maskattn._problem.frame import Frame, Reads
+from maskattn._math.limits import mask_threshold
+from maskattn._problem.call_info import CallInfo, Reads
 from maskattn._problem.scores import Score
-from maskattn._problem.terms import Shares, Step, Term, times
-from maskattn._problem.tile import Sparse, Tile, distance_range, distances
+from maskattn._problem.terms import LazyGradients, Term, TermResult, times
+from maskattn._problem.tile import SparseGradient, Tile, distance_range, distances
 
 
 @record
@@ -22,15 +22,15 @@ class RelativeScore(Score):
     _name = "scores.relative"
     _reads = Reads.DISTANCE
 
-    def _term(self, frame: Frame, dtype: jnp.dtype) -> Term:
-        owners, table = (*frame.batch_shape, frame.heads), jnp.asarray(self.table, dtype)
+    def _term(self, info: CallInfo, dtype: jnp.dtype) -> Term:
+        owners, table = (*info.batch_shape, info.heads), jnp.asarray(self.table, dtype)
         if not checks.broadcasts(table.shape[:-1], owners):
             raise ValueError(
                 f"scores.relative's table must have shape [..., heads, L], whose axes before L "
                 f"broadcast to {owners}, got {table.shape}"
             )
         table = jnp.expand_dims(table, range(len(owners) + 1 - table.ndim))[..., None, :]
-        bound = hiding_bound(self.table.dtype if self.table.dtype == jnp.float16 else dtype)
+        bound = mask_threshold(self.table.dtype if self.table.dtype == jnp.float16 else dtype)
         return Relative(table[..., :1], table[..., -1:], table, self.left, bound)
 
 
@@ -49,7 +49,7 @@ class Relative(Term):
     bound: float = static()  # An entry at or below it counts as `-inf`.
     may_give_infinity = True
 
-    def apply(self, tile: Tile, x: jax.Array, factor: float) -> Step:
+    def apply(self, tile: Tile, x: jax.Array, factor: float) -> TermResult:
         (least, greatest), end = distance_range(tile), self.table.shape[-1] - 1
         is_before, is_after = self.left - least <= 0, self.left - greatest >= max(end, 1)
         is_inside = negate(is_before | is_after)
@@ -57,11 +57,15 @@ class Relative(Term):
         index = lambda: self.left - distances(tile)
         entry = lambda: jnp.clip(index(), 0, end)
 
-        def pullback(d: jax.Array) -> tuple[jax.Array, Shares]:
+        def pullback(d: jax.Array) -> tuple[jax.Array, LazyGradients]:
             return d, [
-                lambda: Sparse(d, lambda: index() <= 0, is_inside, is_before),
-                lambda: Sparse(d, lambda: index() >= max(end, 1), is_inside, negate(is_before)),
-                lambda: Sparse(d, lambda: (index() > 0) & (index() < end), is_inside, entry=entry),
+                lambda: SparseGradient(d, lambda: index() <= 0, is_inside, is_before),
+                lambda: SparseGradient(
+                    d, lambda: index() >= max(end, 1), is_inside, negate(is_before)
+                ),
+                lambda: SparseGradient(
+                    d, lambda: (index() > 0) & (index() < end), is_inside, entry=entry
+                ),
             ]
 
         add = lambda entries: times(x, factor) + self._hiding(entries)
@@ -70,7 +74,7 @@ class Relative(Term):
             lambda: add(tile.lookup(self.table, entry())),
             lambda: add(where(is_before, *tile.read((self.first, self.last)))),
         )
-        return Step(scores, pullback)
+        return TermResult(scores, pullback)
 
     def define(self, scores: jax.Array, i: jax.Array, j: jax.Array) -> jax.Array:
         index = jnp.clip(j - i + self.left, 0, self.table.shape[-1] - 1)

@@ -80,7 +80,7 @@ def _of_bits(word: Callable[[Index], jax.Array]) -> RowSchedule:
 
 
 @record
-class Table:
+class ScheduleTable:
     """`rows [*batch, head, row, :]` holds a header, and then the tiles in the order of their steps.
 
     In a row that has too many tiles, an entry stands for a group of neighbours. A short row is just
@@ -110,17 +110,21 @@ class Table:
         return RowSchedule(partial, total, column)
 
 
-class Plan(NamedTuple):
+class SchedulePlan(NamedTuple):
     """All that a backend needs to know of a mask before it starts. A `Range` needs neither."""
 
-    table: Table | None = None
+    table: ScheduleTable | None = None
     seen_keys: jax.Array | None = None  # An operand. None where no key goes unseen.
 
 
 def of_row(
-    pattern: Pattern | None, table: Table | None, tile: Tile, owner: tuple[Index, ...], row: Index
+    pattern: Pattern | None,
+    table: ScheduleTable | None,
+    tile: Tile,
+    owner: tuple[Index, ...],
+    row: Index,
 ) -> RowSchedule:
-    """The schedule of the row that `tile` lies in. `owner` is as for `Table.row`."""
+    """The schedule of the row that `tile` lies in. `owner` is as for `ScheduleTable.row`."""
     grid, axis = tile.coordinates.grid, -1 if tile.key_major else -2
     if table is not None:
         return table.row(owner, row)
@@ -131,7 +135,7 @@ def of_row(
     return of_hull(hull.joined(), grid[-3 - axis])
 
 
-def leaves_nothing_out(pattern: Pattern | None, at: Coordinates) -> bool:
+def no_token_fully_masked(pattern: Pattern | None, at: Coordinates) -> bool:
     """Whether it is known while tracing that every query sees a key and every key is seen."""
     shows_all = pattern is None or (isinstance(pattern, Range) and not pattern.rules)
     return shows_all or (at.is_aligned and pattern is not None and pattern.shows_diagonal)
@@ -140,11 +144,11 @@ def leaves_nothing_out(pattern: Pattern | None, at: Coordinates) -> bool:
 @functools.partial(jax.jit, static_argnames=("key_major", "box"))
 def plan(
     pattern: Pattern | None, at: Coordinates, *, key_major: bool = False, box: Shape | None = None
-) -> Plan:
+) -> SchedulePlan:
     """Schedules a padded pattern. With a `box` of batch entries and heads, those share a row."""
     if pattern is None or isinstance(pattern, Range):
-        return Plan()
-    owners, grid = coverage.owners(pattern, at), at.grid
+        return SchedulePlan()
+    owners, grid = coverage.batch_head_shape(pattern, at), at.grid
     axis = -1 if key_major else -2
     rows, columns, height = grid.shape[axis], grid.shape[-3 - axis], grid[axis]
     count = max(1, min(rows, _TILES_A_PASS // (columns * math.prod(owners))))
@@ -175,7 +179,9 @@ def plan(
             *shape, _, width = (some := jax.eval_shape(some_rows, 0, seen)[0]).shape
             start = jnp.zeros((*shape, rows, width), some.dtype), seen
             table, seen = lax.fori_loop(jnp.int32(0), jnp.int32(cdiv(rows, count)), step, start)
-    return Plan(Table(table, columns), None if leaves_nothing_out(pattern, at) else seen)
+    return SchedulePlan(
+        ScheduleTable(table, columns), None if no_token_fully_masked(pattern, at) else seen
+    )
 
 
 def _joined(found: Coverage, box: Shape | None) -> Coverage:
@@ -189,7 +195,7 @@ def _joined(found: Coverage, box: Shape | None) -> Coverage:
 
 
 def _listed(found: Coverage) -> jax.Array:
-    """Rows of a `Table`."""
+    """Rows of a `ScheduleTable`."""
     columns = found.some.shape[-1]
     if columns <= _MAPPED:
         wanted = jnp.arange(2)[:, None] == 1

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from maskattn._base import checks
 from maskattn._base.records import array, record
 from maskattn._problem import unpadded
+from maskattn._problem.call_info import CallInfo, Reads
 from maskattn._problem.declared import Declared
-from maskattn._problem.frame import Frame, Reads
 from maskattn._problem.masks import Mask
 from maskattn._problem.terms import Alibi, Term
 
@@ -23,13 +23,13 @@ class Score(Declared, abc.ABC):
     recompile. Make one with the functions of `maskattn.scores`; it is not meant to be subclassed.
     """
 
-    def _compile(self, frame: Frame, dtype: jnp.dtype) -> Term:
-        bound, frame = self._bound(frame)
-        term = bound._term(frame, dtype)
-        return term if frame.positions is None else unpadded.term(term, frame.positions)
+    def _compile(self, info: CallInfo, dtype: jnp.dtype) -> Term:
+        bound, info = self._bound(info)
+        term = bound._term(info, dtype)
+        return term if info.positions is None else unpadded.term(term, info.positions)
 
     @abc.abstractmethod
-    def _term(self, frame: Frame, dtype: jnp.dtype) -> Term:
+    def _term(self, info: CallInfo, dtype: jnp.dtype) -> Term:
         """Called on a copy whose arrays are operands, as `declared` describes."""
 
 
@@ -41,7 +41,7 @@ class AlibiScore(Score):
     _name = "alibi_slopes"
     _reads = Reads.DISTANCE
 
-    def _term(self, frame: Frame, dtype: jnp.dtype) -> Term:
+    def _term(self, info: CallInfo, dtype: jnp.dtype) -> Term:
         return Alibi(self.slopes)
 
 

@@ -16,13 +16,13 @@ from maskattn._base import checks
 from maskattn._base.arrays import cdiv, pad_to
 from maskattn._base.checks import AnyArray
 from maskattn._base.records import maybe, record, static
+from maskattn._problem.call_info import CallInfo, Reads
 from maskattn._problem.coordinates import MAX_LENGTH, MAX_OFFSET
-from maskattn._problem.frame import Frame, Reads
 from maskattn._problem.tile import Positions
 
 
 @record
-class Step:
+class CacheStep:
     """The queries are their sequences' last tokens. Each array is `[...]`, unless it says more.
 
     Attributes:
@@ -43,7 +43,7 @@ class Step:
 
 
 @record
-class Sequences:
+class SequenceInfo:
     """What a layer or a cache knows of a call's tokens. Hiding the padding is left to a mask.
 
     Attributes:
@@ -57,16 +57,16 @@ class Sequences:
 
     real_queries: jax.Array | None = None
     real_keys: jax.Array | None = None
-    step: Step | None = None
+    step: CacheStep | None = None
     capacity: int | None = static(default=None)
     in_line: bool = static(default=True)
 
 
 @dataclasses.dataclass(frozen=True)
-class SequenceFrame(Frame):
+class PaddedCallInfo(CallInfo):
     """Gives masks and scores the positions of real tokens, and fits their arrays to a cache."""
 
-    sequences: Sequences = dataclasses.field(default_factory=Sequences)
+    sequences: SequenceInfo = dataclasses.field(default_factory=SequenceInfo)
 
     @property
     def is_ambiguous(self) -> bool:
@@ -107,15 +107,15 @@ class SequenceFrame(Frame):
 
     def per_query(self, name: str, x: AnyArray) -> jax.Array:
         size = x.shape[-1] if x.ndim else 1
-        return self._addressed(name, size, 1, lambda frame: frame.per_query(name, x))
+        return self._addressed(name, size, 1, lambda info: info.per_query(name, x))
 
     def per_key(self, name: str, x: AnyArray) -> jax.Array:
         size = x.shape[-1] if x.ndim else 1
-        return self._addressed(name, 1, size, lambda frame: frame.per_key(name, x))
+        return self._addressed(name, 1, size, lambda info: info.per_key(name, x))
 
     def per_pair(self, name: str, x: AnyArray) -> jax.Array:
         rows, columns = (1, 1, *x.shape)[-2:]
-        return self._addressed(name, rows, columns, lambda frame: frame.per_pair(name, x))
+        return self._addressed(name, rows, columns, lambda info: info.per_pair(name, x))
 
     def block_slots(
         self, name: str, counts: tuple[int, int], size: tuple[int, int]
@@ -138,7 +138,7 @@ class SequenceFrame(Frame):
         return (queries, keys), (query_slots, maybe(lambda x: jnp.maximum(x, 0), key_slots))
 
     def _addressed(
-        self, name: str, rows: int, columns: int, operand: Callable[[Frame], jax.Array]
+        self, name: str, rows: int, columns: int, operand: Callable[[CallInfo], jax.Array]
     ) -> jax.Array:
         """An array with so many rows and columns, as an operand of this call's queries and keys.
 
@@ -157,7 +157,7 @@ class SequenceFrame(Frame):
         is_whole = rows not in (1, self.queries) and (rows == capacity or key_slots is not None)
         is_whole &= self.sequences.step is not None
         sizes = rows if is_whole else self.queries, capacity if columns == 1 else columns
-        x = operand(Frame(self.batch_shape, self.heads, *sizes))
+        x = operand(CallInfo(self.batch_shape, self.heads, *sizes))
         if is_whole:
             x = jnp.take_along_axis(x, self._step_slots(), -2, mode="clip")
         if key_slots is None:  # The cache's own mask hides the slots past the capacity.

@@ -10,12 +10,12 @@ from jax import lax
 
 from maskattn._base.arrays import Index, broadcast_index, cdiv, pad_to, udivmod
 from maskattn._base.records import array, record, static
-from maskattn._problem.coordinates import Runs
+from maskattn._problem.coordinates import TokenRuns
 from maskattn._problem.terms import Scale, Term
 from maskattn._problem.tile import ArrayTile
 
 
-class Source(abc.ABC):
+class KVSource(abc.ABC):
     """`key` and `value` are the storage. Each ends with the axes `[rows, K, D]`."""
 
     key: jax.Array
@@ -48,12 +48,12 @@ class Source(abc.ABC):
         return ()
 
     @property
-    def token_gain(self) -> jax.Array | None:
+    def value_token_scale(self) -> jax.Array | None:
         """`[*batch, K, 1, S]`: each value's dequantisation scale, which multiplies P before PV."""
         return None
 
     @property
-    def gain(self) -> jax.Array | None:
+    def value_scale(self) -> jax.Array | None:
         """An operand with each head's dequantisation scale for V, which multiplies the output."""
         return None
 
@@ -66,7 +66,7 @@ class Source(abc.ABC):
         """`[*batch, token, K, D]` for the keys of `tile`, whose head axis counts key heads."""
 
     @abc.abstractmethod
-    def take(self, keys: Runs) -> Self:
+    def take(self, keys: TokenRuns) -> Self:
         """The source of these keys alone."""
 
     def define(self, storage: jax.Array) -> jax.Array:
@@ -82,7 +82,7 @@ class Source(abc.ABC):
 
 
 @record
-class Dense(Source):
+class DenseKV(KVSource):
     key: jax.Array = array("kn-")
     value: jax.Array = array("kn-")
     is_differentiable = True
@@ -103,12 +103,12 @@ class Dense(Source):
         box = jnp.indices(sizes, jnp.int32, sparse=True)  # The last tile reaches past the keys.
         return storage.at[tuple(map(jnp.add, start, box))].get(mode="fill", fill_value=0)
 
-    def take(self, keys: Runs) -> Self:
+    def take(self, keys: TokenRuns) -> Self:
         return self.with_storage(*(keys.take(x, x.ndim - 3) for x in (self.key, self.value)))
 
 
 @record
-class _Pages(Source):
+class _Pages(KVSource):
     """Pools `[P, page_size, K, D]`, and a `table` of each sequence's pages.
 
     An entry that is out of range stands for the nearest page.
@@ -142,7 +142,7 @@ class _Pages(Source):
         block = block.reshape(*block.shape[:-4], count, *storage.shape[-2:])
         return lax.dynamic_slice_in_dim(block, head, heads, -2)
 
-    def take(self, keys: Runs) -> Self:
+    def take(self, keys: TokenRuns) -> Self:
         entries = keys.indices()[:: self.page_size] // self.page_size
         return dataclasses.replace(self, table=jnp.take(self.table, entries, -1, mode="clip"))
 
@@ -155,7 +155,7 @@ class _Pages(Source):
 
 
 @record
-class Paged(_Pages):
+class PagedKV(_Pages):
     """In a ragged step, two neighbouring batch entries may be consecutive queries of one sequence.
 
     `partner` is then an operand that is 1 for the first of such a pair, -1 for the second, and
@@ -167,7 +167,7 @@ class Paged(_Pages):
 
 
 @record
-class Latent(_Pages):
+class LatentKV(_Pages):
     """One pool, whose first `size` features are the values too."""
 
     size: int = static()
@@ -181,7 +181,7 @@ class Latent(_Pages):
 
 
 @record
-class Quantised(Source):
+class QuantisedKV(KVSource):
     """FP8 or int8 storage, in which a key or value stands for itself times a scale.
 
     K and V each have one kind of scale: an operand with an entry a query head, or
@@ -189,7 +189,7 @@ class Quantised(Source):
     a GQA group here, so that the decoding kernel reads it where the cache holds it.
     """
 
-    stored: Source
+    stored: KVSource
     key_scale: jax.Array | None = None
     value_scale: jax.Array | None = None
     key_token_scale: jax.Array | None = array("n-s", default=None)
@@ -201,8 +201,6 @@ class Quantised(Source):
     page_size = property(lambda self: self.stored.page_size)
     value_size = property(lambda self: self.stored.value_size)
     is_latent = property(lambda self: self.stored.is_latent)
-    gain = property(lambda self: self.value_scale)
-    token_gain = property(lambda self: self.value_token_scale)
 
     @property
     def terms(self) -> tuple[Term, ...]:
@@ -217,7 +215,7 @@ class Quantised(Source):
         storage, token = lax.optimization_barrier((storage, jnp.int32(tile.start[-1])))
         return self.stored.read(storage, dataclasses.replace(tile, start=(*tile.start[:-1], token)))
 
-    def take(self, keys: Runs) -> Self:
+    def take(self, keys: TokenRuns) -> Self:
         return dataclasses.replace(self, stored=self.stored.take(keys))
 
     def define(self, storage: jax.Array) -> jax.Array:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from maskattn._base.records import maybe, record, static
-from maskattn._problem.patterns import Coverage, Extent, Pattern, extremes
+from maskattn._problem.patterns import Coverage, Pattern, TileExtent, extremes
 from maskattn._problem.ranges import Range
 from maskattn._problem.tile import ArrayTile, Tile
 
@@ -30,7 +30,7 @@ class Spans(Pattern):
         tests += [] if self.stop is None else [slots < tile.read(self.stop)]
         return functools.reduce(jnp.logical_and, tests)
 
-    def coverage(self, region: ArrayTile, extent: Extent) -> Coverage:
+    def coverage(self, region: ArrayTile, extent: TileExtent) -> Coverage:
         first, last = map(region.coordinates.key_position, extent.keys)
         some = full = jnp.array(True)
         if self.start is not None:

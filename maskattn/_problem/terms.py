@@ -9,13 +9,13 @@ import jax.numpy as jnp
 
 from maskattn._base.arrays import negate
 from maskattn._base.records import record, static
-from maskattn._math.limits import hiding_bound
-from maskattn._problem.tile import Share, Tile, distances
+from maskattn._math.limits import mask_threshold
+from maskattn._problem.tile import PairGradient, Tile, distances
 
-type Shares = Sequence[Callable[[], Share] | None]
+type LazyGradients = Sequence[Callable[[], PairGradient] | None]
 
 
-class Step(NamedTuple):
+class TermResult(NamedTuple):
     """What a term makes of a tile.
 
     Attributes:
@@ -26,7 +26,7 @@ class Step(NamedTuple):
     """
 
     scores: jax.Array
-    pullback: Callable[[jax.Array], tuple[jax.Array, Shares]]
+    pullback: Callable[[jax.Array], tuple[jax.Array, LazyGradients]]
     visible: jax.Array | None = None
 
 
@@ -37,9 +37,11 @@ class Term(abc.ABC):
     yet. One that is left at the end costs nothing, since the softmax folds it into its exponent.
     """
 
-    may_hide: ClassVar[bool] = False  # Whether its `Step.visible` can leave a row empty.
+    may_mask: ClassVar[bool] = False  # Whether its `TermResult.visible` can leave a row empty.
     may_give_infinity: ClassVar[bool] = False  # Whether a visible pair's score can become -inf.
-    hides_low: ClassVar[bool] = False  # Whether it makes a final score of -2^24 or less hide.
+    masks_low_scores: ClassVar[bool] = (
+        False  # Whether it makes a final score of -2^24 or less hide.
+    )
     is_singular: ClassVar[bool] = False  # Whether its derivative can be infinite or NaN.
     takes_zeros: ClassVar[bool] = False  # Whether it stays finite where its arrays hold 0.
     is_nonlinear: ClassVar[bool] = False  # Whether it calls a function that a GPU approximates.
@@ -49,14 +51,14 @@ class Term(abc.ABC):
         return None
 
     @abc.abstractmethod
-    def apply(self, tile: Tile, x: jax.Array, factor: float) -> Step: ...
+    def apply(self, tile: Tile, x: jax.Array, factor: float) -> TermResult: ...
 
     @abc.abstractmethod
     def define(self, scores: jax.Array, i: jax.Array, j: jax.Array) -> jax.Array:
         """The plain definition over all pairs, for the reference. `i` and `j` are positions."""
 
     def shows(self) -> jax.Array | None:
-        """The plain definition of `Step.visible`."""
+        """The plain definition of `TermResult.visible`."""
         return None
 
 
@@ -73,9 +75,9 @@ class Scale(Term):
     def factor_after(self, factor: float | None) -> float | None:
         return factor
 
-    def apply(self, tile: Tile, x: jax.Array, factor: float) -> Step:
+    def apply(self, tile: Tile, x: jax.Array, factor: float) -> TermResult:
         scale = tile.read(self.scale)
-        return Step(x * scale, lambda d: (d * scale, [lambda: d * x * factor]))
+        return TermResult(x * scale, lambda d: (d * scale, [lambda: d * x * factor]))
 
     def define(self, scores: jax.Array, i: jax.Array, j: jax.Array) -> jax.Array:
         return scores * self.scale
@@ -89,9 +91,9 @@ class SoftCap(Term):
     def factor_after(self, factor: float | None) -> float:
         return self.cap
 
-    def apply(self, tile: Tile, x: jax.Array, factor: float) -> Step:
+    def apply(self, tile: Tile, x: jax.Array, factor: float) -> TermResult:
         tanh = jnp.tanh(x * (factor / self.cap))
-        return Step(tanh, lambda d: (d * (1 - tanh * tanh), []))
+        return TermResult(tanh, lambda d: (d * (1 - tanh * tanh), []))
 
     def define(self, scores: jax.Array, i: jax.Array, j: jax.Array) -> jax.Array:
         return self.cap * jnp.tanh(scores / self.cap)
@@ -102,29 +104,31 @@ class Bias(Term):
     """An entry of -2^24 or less hides its pair, whatever `q . k` is."""
 
     bias: jax.Array
-    may_hide = takes_zeros = True
+    may_mask = takes_zeros = True
 
-    def apply(self, tile: Tile, x: jax.Array, factor: float) -> Step:
+    def apply(self, tile: Tile, x: jax.Array, factor: float) -> TermResult:
         bias = tile.read(self.bias)
         wide = bias.astype(jnp.promote_types(bias.dtype, x.dtype))
-        shown = negate(wide <= hiding_bound(bias.dtype))  # True for NaN.
-        return Step(times(x, factor) + wide.astype(x.dtype), lambda d: (d, [lambda: d]), shown)
+        shown = negate(wide <= mask_threshold(bias.dtype))  # True for NaN.
+        return TermResult(
+            times(x, factor) + wide.astype(x.dtype), lambda d: (d, [lambda: d]), shown
+        )
 
     def define(self, scores: jax.Array, i: jax.Array, j: jax.Array) -> jax.Array:
         return scores + jnp.where(self.shows(), self.bias, 0).astype(scores.dtype)
 
     def shows(self) -> jax.Array:
-        return ~(self.bias <= hiding_bound(self.bias.dtype))
+        return ~(self.bias <= mask_threshold(self.bias.dtype))
 
 
 @record
 class Alibi(Term):
     slopes: jax.Array
 
-    def apply(self, tile: Tile, x: jax.Array, factor: float) -> Step:
+    def apply(self, tile: Tile, x: jax.Array, factor: float) -> TermResult:
         distance = lambda: jnp.abs(distances(tile).astype(x.dtype))
         scores = times(x, factor) - tile.read(self.slopes) * distance()
-        return Step(scores, lambda d: (d, [lambda: -d * distance()]))
+        return TermResult(scores, lambda d: (d, [lambda: -d * distance()]))
 
     def define(self, scores: jax.Array, i: jax.Array, j: jax.Array) -> jax.Array:
         return scores - self.slopes * jnp.abs(i - j).astype(scores.dtype)

@@ -17,7 +17,7 @@ from maskattn._base.records import record
 from maskattn._problem.coordinates import Coordinates
 
 
-class Sparse(NamedTuple):
+class SparseGradient(NamedTuple):
     """A share in a gradient that only some pairs have. Most tiles need no look at each pair.
 
     Attributes:
@@ -37,7 +37,7 @@ class Sparse(NamedTuple):
         return jnp.where(self.select(), self.values, 0)
 
 
-type Share = jax.Array | Sparse
+type PairGradient = jax.Array | SparseGradient
 
 
 class Tile(Protocol):
@@ -187,7 +187,7 @@ class ArrayTile:
     def lookup(self, table: jax.Array, index: jax.Array) -> jax.Array:
         return self._entries(table, index).get(mode="clip", wrap_negative_indices=False)
 
-    def scatter(self, table: jax.Array, share: Sparse) -> jax.Array:
+    def scatter(self, table: jax.Array, share: SparseGradient) -> jax.Array:
         """`table` with the pairs' shares added."""
 
         def add() -> jax.Array:

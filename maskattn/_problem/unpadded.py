@@ -12,10 +12,10 @@ import jax.numpy as jnp
 from maskattn._base import checks
 from maskattn._base.records import maybe, record
 from maskattn._problem import ranges
-from maskattn._problem.patterns import Bits, Coverage, Extent, Flags, Ids, Pattern
+from maskattn._problem.patterns import Bits, Coverage, Flags, Ids, Pattern, TileExtent
 from maskattn._problem.ranges import Range
 from maskattn._problem.spans import Spans
-from maskattn._problem.terms import Shares, Step, Term
+from maskattn._problem.terms import LazyGradients, Term, TermResult
 from maskattn._problem.tile import ArrayTile, PositionedTile, Positions, Tile
 
 
@@ -32,14 +32,14 @@ def term(by_slot: Term, positions: Positions) -> Term:
     return cast(Term, _PositionedTerm(by_slot, positions))
 
 
-def _slots_of(rule: ranges.Rule, positions: Positions, is_self_attention: bool) -> Pattern:
+def _slots_of(rule: ranges.RangeRule, positions: Positions, is_self_attention: bool) -> Pattern:
     """Positions never fall from slot to slot, so a range of them is a range of slots."""
     first_slot = lambda j: j if positions.key is None else _searchsorted(positions.key, j)
     start, stop = (maybe(first_slot, j) for j in rule.keys_of(positions.query))
     if any(x is not None and x.shape[-2] != 1 for x in (start, stop)):
         return Spans(start, stop, reflexive=is_self_attention and rule.is_reflexive)
     # All queries have the same range, as in a one-token step, and it needs no schedule table.
-    rules = maybe(ranges.KeysFrom, start), maybe(ranges.FirstKeys, stop)
+    rules = maybe(ranges.KeysFrom, start), maybe(ranges.KeysBefore, stop)
     return Range(tuple(rule for rule in rules if rule is not None))
 
 
@@ -61,7 +61,7 @@ class _PositionedPattern(Pattern):
     def visible(self, tile: Tile) -> jax.Array:
         return self.pattern.visible(PositionedTile.of(tile, self.positions))
 
-    def coverage(self, region: ArrayTile, extent: Extent) -> Coverage:
+    def coverage(self, region: ArrayTile, extent: TileExtent) -> Coverage:
         return self.pattern.coverage(PositionedTile.of(region, self.positions), extent)
 
 
@@ -75,11 +75,11 @@ class _PositionedTerm:
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "term"), name)
 
-    def apply(self, tile: Tile, x: jax.Array, factor: float) -> Step:
+    def apply(self, tile: Tile, x: jax.Array, factor: float) -> TermResult:
         step = self.term.apply(PositionedTile.of(tile, self.positions), x, factor)
         count = sum(x is not None for x in vars(self.positions).values())
 
-        def pullback(d: jax.Array) -> tuple[jax.Array, Shares]:
+        def pullback(d: jax.Array) -> tuple[jax.Array, LazyGradients]:
             d, shares = step.pullback(d)
             return d, [*shares, *[None] * count]  # Positions have no gradient.
 

@@ -23,7 +23,7 @@ from maskattn._firstuse.check_cache import NOT_RUN, CheckOutcome
 from maskattn._firstuse.gate import Launching
 from maskattn._firstuse.gpu_identity import GpuIdentity
 from maskattn._firstuse.signature import PassSignature
-from maskattn._problem.frame import Frame, Reads
+from maskattn._problem.call_info import CallInfo, Reads
 from maskattn._problem.query_tiles import QueryTiles
 from maskattn._problem.spans import Spans
 from maskattn._processes import jobs
@@ -219,10 +219,10 @@ class _Band(masks.Mask):
     stop: jax.Array = array("t")
     _reads = Reads.NOTHING
 
-    def _visible(self, frame: Frame) -> jax.Array:
-        return (self.start <= frame.key_slots()) & (frame.key_slots() < self.stop)
+    def _visible(self, info: CallInfo) -> jax.Array:
+        return (self.start <= info.key_slots()) & (info.key_slots() < self.stop)
 
-    def _pattern(self, frame: Frame) -> Spans:
+    def _pattern(self, info: CallInfo) -> Spans:
         return Spans(self.start, self.stop)
 
 
@@ -282,7 +282,7 @@ def _scoring(signature: PassSignature, arrays: dict[str, jax.Array]) -> dict[str
     has = signature.features.__contains__
     options: dict[str, Any] = {x: arrays.get(x) for x in ("scale", "alibi_slopes", "sinks")}
     options["bias"], options["score"] = arrays.get("bias", arrays.get("row bias")), ()
-    if has("Mapped"):
+    if has("ElementwiseTerm"):
         read = [x for name, x in sorted(arrays.items()) if name.startswith("score array")]
         options["score"] += (scores.elementwise(_gated, *read),)
     if has("Relative"):

@@ -13,13 +13,13 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 from maskattn._problem.problem import (
-    Cotangent,
-    Direction,
+    AttentionResults,
     Gradients,
+    JvpBackend,
+    JvpInputs,
     Problem,
-    Results,
-    Wanted,
-    WithTangent,
+    VjpInputs,
+    WantedGradients,
 )
 
 # The identity, and no instruction. It has no derivative: it runs only inside a `custom_jvp`.
@@ -54,18 +54,20 @@ def untyped[T](tree: T) -> T:
 class PerDevice:
     """Runs a backend on arrays that may vary between devices."""
 
-    backend: WithTangent
+    backend: JvpBackend
 
-    def forward(self, problem: Problem) -> Results:
+    def forward(self, problem: Problem) -> AttentionResults:
         return vary(self.backend.forward(untyped(problem)), varying_axes(problem))
 
-    def tangent(self, problem: Problem, direction: Direction) -> Results:
+    def tangent(self, problem: Problem, direction: JvpInputs) -> AttentionResults:
         sums = self.backend.tangent(untyped(problem), untyped(direction))
         return vary(sums, varying_axes(problem))
 
     def for_reference(self, problem: Problem) -> tuple[Problem, jax.lax.PrecisionLike]:
         return self.backend.for_reference(problem)
 
-    def backward(self, problem: Problem, cotangent: Cotangent, wanted: Wanted) -> Gradients:
+    def backward(
+        self, problem: Problem, cotangent: VjpInputs, wanted: WantedGradients
+    ) -> Gradients:
         gradients = self.backend.backward(untyped(problem), untyped(cotangent), wanted)
         return vary(gradients, varying_axes(problem))

@@ -10,13 +10,13 @@ import jax
 
 from maskattn._base import checks, compat
 from maskattn._problem.problem import (
-    Cotangent,
-    Direction,
+    AttentionResults,
     Gradients,
+    JvpBackend,
+    JvpInputs,
     Problem,
-    Results,
-    Wanted,
-    WithTangent,
+    VjpInputs,
+    WantedGradients,
 )
 from maskattn._sharding import automatic, explicit, manual
 from maskattn._sharding.layout import Layout
@@ -25,12 +25,12 @@ from maskattn._transforms import autodiff
 
 
 def run(
-    backend: WithTangent,
+    backend: JvpBackend,
     problem: Problem,
     layout: Layout | None,
     interpreted: bool,
-    ring: Callable[[WithTangent], WithTangent] | None = None,
-) -> Results:
+    ring: Callable[[JvpBackend], JvpBackend] | None = None,
+) -> AttentionResults:
     """`autodiff.attend` on any mesh.
 
     `layout` is given where explicit axes alone decide it. `ring` makes a caller's own ring.
@@ -64,15 +64,17 @@ def run(
 class _Wrapper(abc.ABC):
     """A backend that treats all passes of another alike."""
 
-    backend: WithTangent
+    backend: JvpBackend
 
-    def forward(self, problem: Problem) -> Results:
+    def forward(self, problem: Problem) -> AttentionResults:
         return self._run(Task(self.backend, None), (problem,))
 
-    def tangent(self, problem: Problem, direction: Direction) -> Results:
+    def tangent(self, problem: Problem, direction: JvpInputs) -> AttentionResults:
         return self._run(Task(self.backend, None), (problem, direction))
 
-    def backward(self, problem: Problem, cotangent: Cotangent, wanted: Wanted) -> Gradients:
+    def backward(
+        self, problem: Problem, cotangent: VjpInputs, wanted: WantedGradients
+    ) -> Gradients:
         return self._run(Task(self.backend, wanted), (problem, cotangent))
 
     def for_reference(self, problem: Problem) -> tuple[Problem, jax.lax.PrecisionLike]:

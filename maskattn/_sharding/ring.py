@@ -20,18 +20,18 @@ from jax import lax
 
 from maskattn._base.arrays import Index, pad_to, round_up
 from maskattn._base.records import map_axis, maybe
-from maskattn._math.merge import Merge
-from maskattn._math.softmax import Softmax
-from maskattn._problem import pieces
-from maskattn._problem.coordinates import Runs
+from maskattn._math.merge import RunningMerge
+from maskattn._math.softmax import OnlineSoftmax
+from maskattn._problem import subproblems
+from maskattn._problem.coordinates import TokenRuns
 from maskattn._problem.problem import (
-    Cotangent,
-    Direction,
+    AttentionResults,
     Gradients,
+    JvpBackend,
+    JvpInputs,
     Problem,
-    Results,
-    Wanted,
-    WithTangent,
+    VjpInputs,
+    WantedGradients,
 )
 from maskattn._sharding.layout import Axes
 from maskattn._sharding.manual import untyped
@@ -43,41 +43,45 @@ type _Pair = tuple[jax.Array, jax.Array]  # K and V, or their gradients.
 class Ring:
     """Gradients are this device's share: the caller sums those of arrays that devices share."""
 
-    backend: WithTangent
+    backend: JvpBackend
     mesh_axes: Axes  # All of them, in the mesh's order.
     query_axes: Axes
     key_axes: Axes
     zigzag: bool = False
 
-    def forward(self, problem: Problem) -> Results:
+    def forward(self, problem: Problem) -> AttentionResults:
         pair = problem.source.key, problem.source.value
         if not self.key_axes:
             return self.backend.forward(self._block(problem, 0, pair))
 
-        def work(step: Index, pair: _Pair, merged: Merge) -> Merge:
-            return pieces.merge_in(self.backend, self._block(problem, step, pair), merged)
+        def work(step: Index, pair: _Pair, merged: RunningMerge) -> RunningMerge:
+            return subproblems.merge_in(self.backend, self._block(problem, step, pair), merged)
 
-        def work_and_pass_on(step: jax.Array, carry: tuple[jax.Array, Merge]) -> tuple:
+        def work_and_pass_on(step: jax.Array, carry: tuple[jax.Array, RunningMerge]) -> tuple:
             parcel, merged = carry
             return self._pass_on(parcel), work(step, _part(parcel, pair), merged)
 
-        merged = pieces.start_merge(problem)
+        merged = subproblems.start_merge(problem)
         if last := self._steps() - 1:
             parcel, merged = lax.fori_loop(0, last, work_and_pass_on, (_join(pair), merged))
             pair = _part(parcel, pair)
         merged = work(last, pair, merged)
         merged = merged if self._turns else self._summed(merged)
-        return problem.marked(pieces.finish_merge(problem, merged))  # Blocks may have been skipped.
+        return problem.fill_failed(
+            subproblems.finish_merge(problem, merged)
+        )  # Blocks may have been skipped.
 
-    def tangent(self, problem: Problem, direction: Direction) -> Results:
-        def work(step: Index, pairs: tuple[_Pair, _Pair | None]) -> Results:
+    def tangent(self, problem: Problem, direction: JvpInputs) -> AttentionResults:
+        def work(step: Index, pairs: tuple[_Pair, _Pair | None]) -> AttentionResults:
             keys = self._runs(self.key_axes, problem.keys, step) if self.key_axes else None
             source = maybe(lambda pair: problem.source.with_storage(*pair), pairs[1])
             terms = direction.terms if keys is None else map_axis(keys.take, "s", direction.terms)
             moved = dataclasses.replace(direction, source=source, terms=terms)
             return self.backend.tangent(self._block(problem, step, pairs[0]), moved)
 
-        def pass_on_and_work(step: jax.Array, carry: tuple[Any, Results]) -> tuple[Any, Results]:
+        def pass_on_and_work(
+            step: jax.Array, carry: tuple[Any, AttentionResults]
+        ) -> tuple[Any, AttentionResults]:
             pairs = jax.tree.map(self._pass_on, carry[0])
             return pairs, jax.tree.map(jnp.add, carry[1], work(step, pairs))
 
@@ -88,7 +92,9 @@ class Ring:
             return lax.fori_loop(1, self._steps(), pass_on_and_work, (pairs, sums))[1]
         return untyped(lax.psum(sums, self.key_axes))
 
-    def backward(self, problem: Problem, cotangent: Cotangent, wanted: Wanted) -> Gradients:
+    def backward(
+        self, problem: Problem, cotangent: VjpInputs, wanted: WantedGradients
+    ) -> Gradients:
         pair, wide = (problem.source.key, problem.source.value), problem.score_dtype
         if not self.key_axes:
             return self.backend.backward(self._block(problem, 0, pair), cotangent, wanted)
@@ -103,10 +109,12 @@ class Ring:
 
             def run(carry: tuple[_Pair, Gradients]) -> tuple[_Pair, Gradients]:
                 new = self.backend.backward(block, cotangent, wanted)
-                added = pieces.add_along(carry[1], but_the_pair(new), but_the_pair(axes), "s", keys)
+                added = subproblems.add_along(
+                    carry[1], but_the_pair(new), but_the_pair(axes), "s", keys
+                )
                 return (new.key, new.value), added
 
-            return pieces.unless_hidden(block, run, (no_pair, sums))
+            return subproblems.skip_if_masked(block, run, (no_pair, sums))
 
         def zeros(x: jax.Array, names: str) -> jax.Array:
             """An entry for one key comes from one block, so it needs no wider sum."""
@@ -134,8 +142,8 @@ class Ring:
         source, count = problem.source, lax.axis_size(self.query_axes)
         if self.key_axes:
             source = source.with_storage(gathered(source.key), gathered(source.value))
-        queries = Runs.of(lax.axis_index(self.query_axes), count, problem.queries, self.zigzag)
-        whole = pieces.placed(dataclasses.replace(problem, source=source), queries, None)
+        queries = TokenRuns.of(lax.axis_index(self.query_axes), count, problem.queries, self.zigzag)
+        whole = subproblems.at_tokens(dataclasses.replace(problem, source=source), queries, None)
         return self.backend.for_reference(whole)
 
     def _circulate(
@@ -181,23 +189,23 @@ class Ring:
         ring = numbers.transpose([axes.index(name) for name in self.key_axes]).ravel().tolist()
         return untyped(lax.ppermute(parcel, axes, list(zip(ring, ring[1:] + ring[:1]))))
 
-    def _runs(self, axes: Axes, length: int, step: Index = 0) -> Runs:
+    def _runs(self, axes: Axes, length: int, step: Index = 0) -> TokenRuns:
         """The tokens that were `step` devices back at the start."""
         count = lax.axis_size(axes)
         device = (untyped(lax.axis_index(axes)) - jnp.int32(step)) % count
-        return Runs.of(device, count, length, self.zigzag)
+        return TokenRuns.of(device, count, length, self.zigzag)
 
     def _block(self, problem: Problem, step: Index, pair: _Pair) -> Problem:
         queries = self._runs(self.query_axes, problem.queries) if self.query_axes else None
         keys = self._runs(self.key_axes, problem.keys, step) if self.key_axes else None
         problem = dataclasses.replace(problem, source=problem.source.with_storage(*pair))
-        return pieces.placed(problem, queries, keys)
+        return subproblems.at_tokens(problem, queries, keys)
 
-    def _summed(self, merged: Merge) -> Merge:
+    def _summed(self, merged: RunningMerge) -> RunningMerge:
         own = merged.relative_to(untyped(lax.pmax(merged.softmax.row_max, self.key_axes)))
         sums = own.softmax.row_sum, own.accumulator, own.coarse_sum
         row_sum, *others = untyped(lax.psum(sums, self.key_axes))
-        return Merge(Softmax(own.softmax.row_max, row_sum, own.softmax.base), *others)
+        return RunningMerge(OnlineSoftmax(own.softmax.row_max, row_sum, own.softmax.mode), *others)
 
 
 def _join(pair: _Pair) -> jax.Array:

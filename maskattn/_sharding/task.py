@@ -10,20 +10,20 @@ from jax import lax
 
 from maskattn._base.arrays import Shape
 from maskattn._base.records import axes_of
-from maskattn._problem.problem import Wanted, WithTangent
+from maskattn._problem.problem import JvpBackend, WantedGradients
 from maskattn._sharding import layout as layouts
 from maskattn._sharding.layout import Axes, Layout
 from maskattn._sharding.ring import Ring
 
-type Args = tuple[Any, ...]  # A `Problem`, and then any `Cotangent` or `Direction`.
+type Args = tuple[Any, ...]  # A `Problem`, and then any `VjpInputs` or `JvpInputs`.
 
 
 @dataclasses.dataclass(frozen=True)
 class Task:
     """A backward pass if there is a `wanted`. Otherwise the arguments tell which pass it is."""
 
-    backend: WithTangent
-    wanted: Wanted | None
+    backend: JvpBackend
+    wanted: WantedGradients | None
 
     def batch(self, args: Args) -> Shape:
         return args[-1].batch

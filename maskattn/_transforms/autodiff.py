@@ -23,7 +23,14 @@ from maskattn._base.arrays import sum_to
 from maskattn._base.records import record
 from maskattn._math import guard, softmax
 from maskattn._math.lse import Lse
-from maskattn._problem.problem import Cotangent, Direction, Problem, Results, Wanted, WithTangent
+from maskattn._problem.problem import (
+    AttentionResults,
+    JvpBackend,
+    JvpInputs,
+    Problem,
+    VjpInputs,
+    WantedGradients,
+)
 from maskattn._transforms import higher_order
 from maskattn._transforms.vmap import over_batch_axes
 
@@ -32,36 +39,36 @@ RESIDUAL_NAME = "maskattn_residual"
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def attend(backend: WithTangent, problem: Problem) -> Results:
+def attend(backend: JvpBackend, problem: Problem) -> AttentionResults:
     """The output, and the log-sum-exp with any sink in it, as `softmax.finite_lse` has it."""
     return _with_sinks(problem, _forward(backend, problem, for_derivative=False))
 
 
 @functools.partial(jax.jit, static_argnames=("backend", "for_derivative"))
-def _forward(backend: WithTangent, problem: Problem, *, for_derivative: bool) -> Results:
+def _forward(backend: JvpBackend, problem: Problem, *, for_derivative: bool) -> AttentionResults:
     results = over_batch_axes(lambda _, problem: backend.forward(problem))(
         lax.stop_gradient(problem)
     )
     low = results.lse_low if for_derivative else None
-    return Results(results.output, softmax.finite_lse(results.lse), low)
+    return AttentionResults(results.output, softmax.to_finite_lse(results.lse), low)
 
 
-def _with_sinks(problem: Problem, results: Results) -> Results:
+def _with_sinks(problem: Problem, results: AttentionResults) -> AttentionResults:
     if problem.sinks is None:
-        return Results(results.output, results.lse)
-    return Results(results.output, jnp.logaddexp(results.lse, problem.sinks[..., 0]))
+        return AttentionResults(results.output, results.lse)
+    return AttentionResults(results.output, jnp.logaddexp(results.lse, problem.sinks[..., 0]))
 
 
 @record
 class _Saved:
     problem: Problem
-    results: Results
+    results: AttentionResults
 
 
 class _Linear(NamedTuple):
     """The primitive's operands are the leaves of a `_Saved`, and then the tangents."""
 
-    backend: WithTangent
+    backend: JvpBackend
     saved: jax.tree_util.PyTreeDef
     perturbed: tuple[int, ...]  # The leaves of the problem that have a tangent.
 
@@ -69,8 +76,8 @@ class _Linear(NamedTuple):
 @functools.partial(attend.defjvp, symbolic_zeros=True)
 @compat.standard_settings()
 def _(
-    backend: WithTangent, primals: tuple[Problem], tangents: tuple[Problem]
-) -> tuple[Results, Results]:
+    backend: JvpBackend, primals: tuple[Problem], tangents: tuple[Problem]
+) -> tuple[AttentionResults, AttentionResults]:
     (problem,), (tangent,) = primals, tangents
     if marks_last := not problem.spoils_gradients:  # So the backward pass never sees the NaN.
         problem, tangent = (dataclasses.replace(x, failed=None) for x in (problem, tangent))
@@ -78,24 +85,24 @@ def _(
     saved = jax.tree.map(lambda x: checkpoint_name(x, RESIDUAL_NAME), saved)
     results, d_results = _resumed_jvp(backend, (problem, saved), (tangent, None))
     if marks_last:
-        return primals[0].marked(results), primals[0].marked(d_results, 0)
+        return primals[0].fill_failed(results), primals[0].fill_failed(d_results, 0)
     return results, d_results
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _resumed(backend: WithTangent, problem: Problem, saved: Results) -> Results:
+def _resumed(backend: JvpBackend, problem: Problem, saved: AttentionResults) -> AttentionResults:
     """`attend`, given its forward pass, so that each further order runs that no second time."""
     return _with_sinks(problem, saved)
 
 
 @compat.standard_settings()
 def _resumed_jvp(
-    backend: WithTangent, primals: tuple[Problem, Results], tangents: tuple[Problem, Any]
-) -> tuple[Results, Results]:
+    backend: JvpBackend, primals: tuple[Problem, AttentionResults], tangents: tuple[Problem, Any]
+) -> tuple[AttentionResults, AttentionResults]:
     given = {n: x for n, x in enumerate(jax.tree.leaves(tangents[0])) if higher_order.is_given(x)}
     leaves, tree = jax.tree.flatten(_Saved(*primals))
     found = _tangent_p.bind(*leaves, *given.values(), linear=_Linear(backend, tree, tuple(given)))
-    return _resumed(backend, *primals), Results(*found)
+    return _resumed(backend, *primals), AttentionResults(*found)
 
 
 _resumed.defjvp(_resumed_jvp, symbolic_zeros=True)
@@ -142,8 +149,8 @@ def _tangent(*operands: jax.Array, linear: _Linear) -> list[jax.Array]:
         storage = (jnp.zeros_like(x) if dx is None else dx for x, dx in zip(*pairs, strict=True))
         source = problem.source.with_storage(*storage)
     empty, lse = _rows(saved)
-    rows = output, guard.normaliser(lse.high, empty), lse.low
-    direction = Direction(*rows, moved.query, source, moved.scoring.terms)
+    rows = output, guard.guarded_lse(lse.high, empty), lse.low
+    direction = JvpInputs(*rows, moved.query, source, moved.scoring.terms)
     sums = linear.backend.tangent(problem, direction)
     d_output, d_lse = sums.output, sums.lse
     if moved.sinks is not None:
@@ -188,27 +195,31 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, linear: _Linear) -> li
     for n, tangent in zip(linear.perturbed, operands[len(leaves) :], strict=True):
         if ad.is_undefined_primal(tangent):  # A `vmap` may have mapped the tangent alone.
             leaves[n] = jnp.broadcast_to(leaves[n], tangent.aval.shape)
-    d_results = Results(ad.instantiate_zeros(d_output), None if type(d_lse) is ad.Zero else d_lse)  # type: ignore[arg-type]
+    d_results = AttentionResults(
+        ad.instantiate_zeros(d_output), None if type(d_lse) is ad.Zero else d_lse
+    )  # type: ignore[arg-type]
     found = _backward(linear, jax.tree.unflatten(linear.saved, leaves), d_results)
     return [None] * len(leaves) + found
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _backward(linear: _Linear, saved: _Saved, d_results: Results) -> list[jax.Array]:
+def _backward(linear: _Linear, saved: _Saved, d_results: AttentionResults) -> list[jax.Array]:
     return _gradients(linear, saved, d_results)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _gradients(linear: _Linear, saved: _Saved, d_results: Results) -> list[jax.Array]:
+def _gradients(linear: _Linear, saved: _Saved, d_results: AttentionResults) -> list[jax.Array]:
     """The gradients of the perturbed leaves."""
     numbers = jax.tree.unflatten(linear.saved, range(linear.saved.num_leaves)).problem
     arrays = jax.tree.leaves(numbers.scoring.terms)
     terms = enumerate(arrays, -len(arrays))
     qkv = dict(query=numbers.query, key=numbers.source.key, value=numbers.source.value)
     unread = tuple(name for name, leaf in qkv.items() if leaf not in linear.perturbed)
-    wanted = Wanted(tuple(n for n, leaf in terms if leaf in linear.perturbed), unread=unread)
+    wanted = WantedGradients(
+        tuple(n for n, leaf in terms if leaf in linear.perturbed), unread=unread
+    )
 
-    def run(vmaps: int, saved: _Saved, d_results: Results) -> list[jax.Array]:
+    def run(vmaps: int, saved: _Saved, d_results: AttentionResults) -> list[jax.Array]:
         problem, (cotangent, lse) = saved.problem, _cotangent(saved, d_results)
         gradients = linear.backend.backward(problem, cotangent, wanted._replace(separate=vmaps))
         found = dict(zip(*map(jax.tree.leaves, (wanted.of(numbers), gradients)), strict=True))
@@ -226,7 +237,9 @@ def _gradients(linear: _Linear, saved: _Saved, d_results: Results) -> list[jax.A
 
 @functools.partial(_gradients.defjvp, symbolic_zeros=True)
 def _(
-    linear: _Linear, primals: tuple[_Saved, Results], tangents: tuple[_Saved, Results]
+    linear: _Linear,
+    primals: tuple[_Saved, AttentionResults],
+    tangents: tuple[_Saved, AttentionResults],
 ) -> tuple[list[jax.Array], list[jax.Array]]:
     found, (leaves, tree) = _gradients(linear, *primals), jax.tree.flatten(primals)
 
@@ -241,21 +254,21 @@ def _(
 def _rows(saved: _Saved) -> tuple[jax.Array, Lse]:
     """Which rows see no key, and their log-sum-exp with the sink."""
     lse, sinks = saved.results.whole_lse, saved.problem.sinks
-    lse = Lse(softmax.true_lse(lse.high), lse.low)
-    return guard.is_empty(lse.high), lse if sinks is None else lse.with_sink(sinks[..., 0])
+    lse = Lse(softmax.from_finite_lse(lse.high), lse.low)
+    return guard.is_fully_masked(lse.high), lse if sinks is None else lse.with_sink(sinks[..., 0])
 
 
 def _times_sink_weight(problem: Problem, lse: Lse, x: jax.Array) -> jax.Array:
     sink = problem.sinks[..., 0]  # type: ignore[index]
-    return jnp.where(guard.is_empty(sink) | (x == 0), 0, lse.weights(sink) * x)
+    return jnp.where(guard.is_fully_masked(sink) | (x == 0), 0, lse.weights(sink) * x)
 
 
-def _cotangent(saved: _Saved, d_results: Results) -> tuple[Cotangent, Lse]:
+def _cotangent(saved: _Saved, d_results: AttentionResults) -> tuple[VjpInputs, Lse]:
     """Also returns the log-sum-exp with the sink."""
     empty, lse = _rows(saved)
-    normaliser = guard.normaliser(lse.high, empty)
-    found = Cotangent(d_results.output, saved.results.output, normaliser, lse.low, d_results.lse)
-    rank = normaliser.ndim - 2
+    guarded_lse = guard.guarded_lse(lse.high, empty)
+    found = VjpInputs(d_results.output, saved.results.output, guarded_lse, lse.low, d_results.lse)
+    rank = guarded_lse.ndim - 2
     batch = jnp.broadcast_shapes(*(x.shape[:rank] for x in jax.tree.leaves(found)))
     return jax.tree.map(lambda x: jnp.broadcast_to(x, batch + x.shape[rank:]), found), lse
 

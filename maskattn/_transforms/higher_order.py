@@ -22,9 +22,9 @@ from maskattn._backends import reference
 from maskattn._base import checks, compat
 from maskattn._base.arrays import cdiv, pad_to, round_up
 from maskattn._base.records import axes_of, record, static
-from maskattn._problem import pieces
-from maskattn._problem.coordinates import Runs
-from maskattn._problem.problem import Problem, Results, WithTangent
+from maskattn._problem import subproblems
+from maskattn._problem.coordinates import TokenRuns
+from maskattn._problem.problem import AttentionResults, JvpBackend, Problem
 from maskattn._problem.tile import ArrayTile
 
 type Arrays = dict[str, jax.Array]  # Some arrays of a problem, each by its path in that tree.
@@ -65,14 +65,14 @@ def arrays_of(problem: Any) -> Arrays:
     return {jax.tree_util.keystr(path): x for path, x in jax.tree.leaves_with_path(problem)}
 
 
-def tangent(backend: WithTangent, problem: Problem, moved: Arrays) -> Results:
+def tangent(backend: JvpBackend, problem: Problem, moved: Arrays) -> AttentionResults:
     """The tangent pass, in the scores' dtype. A tangent may have a batch that its array lacks."""
     given = {name: jnp.broadcast_to(arrays_of(problem)[name], x.shape) for name, x in moved.items()}
     gather = functools.partial(_gathered, backend, problem)
     _, moved, strips = jax.jvp(gather, (given,), (moved,), has_aux=True)
 
     @jax.checkpoint
-    def of_strip(start: jax.Array, own: Arrays, d_own: Arrays) -> Results:
+    def of_strip(start: jax.Array, own: Arrays, d_own: Arrays) -> AttentionResults:
         arrays, tangents = strips.shared | own, strips.without_rows(moved) | d_own
         run = lambda new: strips.run(arrays | new, start)
         return jax.jvp(run, ({name: arrays[name] for name in tangents},), (tangents,))[1]
@@ -82,7 +82,7 @@ def tangent(backend: WithTangent, problem: Problem, moved: Arrays) -> Results:
 
 
 def backward(
-    backend: WithTangent, problem: Problem, names: Sequence[str], d_results: Results
+    backend: JvpBackend, problem: Problem, names: Sequence[str], d_results: AttentionResults
 ) -> Arrays:
     """The backward pass: the gradients of the arrays that have these `names`."""
     given = {name: arrays_of(problem)[name] for name in names}
@@ -91,10 +91,10 @@ def backward(
     d_results = jax.tree.map(lambda x: x.astype(problem.score_dtype), d_results)
 
     @jax.checkpoint
-    def of_strip(start: jax.Array, own: Arrays, d_own: Results) -> Arrays:
+    def of_strip(start: jax.Array, own: Arrays, d_own: AttentionResults) -> Arrays:
         arrays = strips.shared | own
 
-        def run(new: Arrays) -> Results:
+        def run(new: Arrays) -> AttentionResults:
             results = strips.run(arrays | new, start)
             return results if d_own.lse is not None else dataclasses.replace(results, lse=None)
 
@@ -111,7 +111,7 @@ def backward(
     return scatter(sums | joined)[0]
 
 
-def _gathered(backend: WithTangent, problem: Problem, given: Arrays) -> tuple[Arrays, "_Strips"]:
+def _gathered(backend: JvpBackend, problem: Problem, given: Arrays) -> tuple[Arrays, "_Strips"]:
     """The problem with the `given` arrays in it and all of its keys, and those arrays there."""
     problem, precision = backend.for_reference(_replaced(problem, given))
     wide = lambda x: x.astype(problem.score_dtype) if x.dtype == problem.query.dtype else x
@@ -178,9 +178,11 @@ class _Strips:
         x = lax.collapse(jnp.moveaxis(x, 0, axis), axis, axis + 2)
         return lax.slice_in_dim(x, 0, self.problem.queries, axis=axis)
 
-    def run(self, arrays: Arrays, start: jax.Array) -> Results:
+    def run(self, arrays: Arrays, start: jax.Array) -> AttentionResults:
         """The reference on the strip from row `start`, whose `arrays` these are."""
-        strip = pieces.placed(_replaced(self.problem, arrays), Runs((start,), self.rows), None)
+        strip = subproblems.at_tokens(
+            _replaced(self.problem, arrays), TokenRuns((start,), self.rows), None
+        )
         strip = strip.tiled(strip.grid(self.rows, strip.keys))
         pairs = ArrayTile((*strip.batch, strip.heads, self.rows, strip.keys), strip.coordinates)
         allowed = pairs.per_query(lambda row: start + row < self.problem.queries)

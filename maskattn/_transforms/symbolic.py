@@ -14,17 +14,17 @@ from jax.export import is_symbolic_dim
 from maskattn._backends.xla import XlaBackend
 from maskattn._base.arrays import Index, Shape, cdiv, round_up
 from maskattn._base.records import axes_of, map_axis, record
-from maskattn._math.merge import Merge
-from maskattn._problem import pieces, ranges
-from maskattn._problem.coordinates import Runs
+from maskattn._math.merge import RunningMerge
+from maskattn._problem import ranges, subproblems
+from maskattn._problem.coordinates import TokenRuns
 from maskattn._problem.problem import (
+    AttentionResults,
     Backend,
-    Cotangent,
-    Direction,
     Gradients,
+    JvpInputs,
     Problem,
-    Results,
-    Wanted,
+    VjpInputs,
+    WantedGradients,
 )
 
 CHUNK = 2048  # Tokens. The backend skips the tiles of a block that lie past the end.
@@ -37,7 +37,7 @@ class AnySize:
     backend: Backend
     for_tangents: XlaBackend
 
-    def tangent(self, problem: Problem, direction: Direction) -> Results:
+    def tangent(self, problem: Problem, direction: JvpInputs) -> AttentionResults:
         if _has_symbolic_length(problem) or any(map(is_symbolic_dim, direction.batch)):
             raise ValueError(
                 "Forward mode needs fixed sizes, got a symbolic batch or length. Export with "
@@ -48,16 +48,18 @@ class AnySize:
     def for_reference(self, problem: Problem) -> tuple[Problem, jax.lax.PrecisionLike]:
         return problem, self.for_tangents.precision
 
-    def forward(self, problem: Problem) -> Results:
+    def forward(self, problem: Problem) -> AttentionResults:
         return self._looped(problem, problem.batch).forward(problem)
 
-    def backward(self, problem: Problem, cotangent: Cotangent, wanted: Wanted) -> Gradients:
+    def backward(
+        self, problem: Problem, cotangent: VjpInputs, wanted: WantedGradients
+    ) -> Gradients:
         return self._looped(problem, cotangent.batch).backward(problem, cotangent, wanted)
 
     def _looped(self, problem: Problem, batch: Shape) -> Backend:
         backend = _ByBlock(self.backend) if _has_symbolic_length(problem) else self.backend
         for axis, size in enumerate(batch):
-            backend = pieces.ByEntry(backend, axis) if is_symbolic_dim(size) else backend
+            backend = subproblems.BatchLoop(backend, axis) if is_symbolic_dim(size) else backend
         return backend
 
 
@@ -66,7 +68,7 @@ def piece(problem: Problem) -> Problem:
 
     def first(problem: Problem) -> Problem:
         for axis in (n for n, size in enumerate(problem.batch) if is_symbolic_dim(size)):
-            problem = pieces.entry(problem, axis, jnp.int32(0))
+            problem = subproblems.batch_entry(problem, axis, jnp.int32(0))
         if _has_symbolic_length(problem):
             problem = _block(problem, _queries(problem, 0), _keys(problem, 0))
         return problem
@@ -80,7 +82,7 @@ def _has_symbolic_length(problem: Problem) -> bool:
 
 
 @record
-class _Overhanging(Runs):
+class _Overhanging(TokenRuns):
     """One run, which may reach past the end of its axis. It reads zeros there."""
 
     def take(self, x: jax.Array, axis: int) -> jax.Array:
@@ -108,59 +110,65 @@ def _keys(problem: Problem, n: Index) -> _Overhanging:
     return _nth(problem.keys, n, round_up(CHUNK, problem.source.page_size or 1))
 
 
-def _block(problem: Problem, queries: Runs, keys: Runs) -> Problem:
+def _block(problem: Problem, queries: TokenRuns, keys: TokenRuns) -> Problem:
     """An ordinary problem, in which the tokens past either end are hidden."""
     end = lambda length: jnp.full((1,) * problem.query.ndim, length, jnp.int32)
     last_query = problem.coordinates.query_position(end(problem.queries))
-    real = ranges.Range((ranges.FirstQueries(last_query), ranges.FirstKeys(end(problem.keys))))
+    real = ranges.Range((ranges.QueriesBefore(last_query), ranges.KeysBefore(end(problem.keys))))
     pattern = ranges.intersect(problem.pattern, real)
     problem = dataclasses.replace(problem, source=problem.source.take(keys), pattern=pattern)
-    return pieces.placed(map_axis(queries.take, "t", problem), queries, keys)
+    return subproblems.at_tokens(map_axis(queries.take, "t", problem), queries, keys)
 
 
 @dataclasses.dataclass(frozen=True)
 class _ByBlock:
     backend: Backend
 
-    def forward(self, problem: Problem) -> Results:
-        def each_query_block(m: jax.Array, results: Results) -> Results:
+    def forward(self, problem: Problem) -> AttentionResults:
+        def each_query_block(m: jax.Array, results: AttentionResults) -> AttentionResults:
             queries = _queries(problem, m)
             rows = map_axis(queries.take, "t", problem)
 
-            def each_key_block(n: jax.Array, merged: Merge) -> Merge:
+            def each_key_block(n: jax.Array, merged: RunningMerge) -> RunningMerge:
                 block = _block(problem, queries, _keys(problem, n))
-                return pieces.merge_in(self.backend, block, merged)
+                return subproblems.merge_in(self.backend, block, merged)
 
             count = jnp.int32(cdiv(problem.keys, _keys(problem, 0).size))
-            merged = lax.fori_loop(jnp.int32(0), count, each_key_block, pieces.start_merge(rows))
+            merged = lax.fori_loop(
+                jnp.int32(0), count, each_key_block, subproblems.start_merge(rows)
+            )
             add = lambda x, new, axes: queries.add(x, new, len(problem.batch) + axes.index("t"))
-            return jax.tree.map(add, results, pieces.finish_merge(rows, merged), axes_of(results))
+            return jax.tree.map(
+                add, results, subproblems.finish_merge(rows, merged), axes_of(results)
+            )
 
         start = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), problem.result_types())
         count = jnp.int32(cdiv(problem.queries, _queries(problem, 0).size))
         results = lax.fori_loop(jnp.int32(0), count, each_query_block, start)
-        return problem.marked(results)  # Blocks may have been skipped.
+        return problem.fill_failed(results)  # Blocks may have been skipped.
 
-    def backward(self, problem: Problem, cotangent: Cotangent, wanted: Wanted) -> Gradients:
+    def backward(
+        self, problem: Problem, cotangent: VjpInputs, wanted: WantedGradients
+    ) -> Gradients:
         columns, axes = cdiv(problem.keys, _keys(problem, 0).size), wanted.axes(problem)
 
         def each_query_block(m: jax.Array, sums: Gradients) -> Gradients:
             queries = _queries(problem, m)
             own = map_axis(queries.take, "t", cotangent)
             real = queries.indices() < problem.queries
-            own = dataclasses.replace(own, normaliser=jnp.where(real, own.normaliser, jnp.inf))
+            own = dataclasses.replace(own, guarded_lse=jnp.where(real, own.guarded_lse, jnp.inf))
 
             def each_key_block(n: jax.Array, sums: Gradients) -> Gradients:
                 keys = _keys(problem, n)
                 block = _block(problem, queries, keys)
                 run = lambda: self.backend.backward(block, own, wanted)
-                add = lambda sums: pieces.add_along(sums, run(), axes, "sk", keys)
-                return pieces.unless_hidden(block, add, sums)
+                add = lambda sums: subproblems.add_along(sums, run(), axes, "sk", keys)
+                return subproblems.skip_if_masked(block, add, sums)
 
             types = wanted.types(map_axis(queries.take, "t", problem), cotangent.batch)
             zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, problem.score_dtype), types)
             new = lax.fori_loop(jnp.int32(0), jnp.int32(columns), each_key_block, zeros)
-            return pieces.add_along(sums, new, axes, "t", queries)
+            return subproblems.add_along(sums, new, axes, "t", queries)
 
         rows = cdiv(problem.queries, _queries(problem, 0).size)
-        return pieces.sum_gradients(problem, cotangent.batch, wanted, rows, each_query_block)
+        return subproblems.sum_gradients(problem, cotangent.batch, wanted, rows, each_query_block)

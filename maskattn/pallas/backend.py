@@ -14,9 +14,15 @@ from maskattn._base import checks
 from maskattn._base.arrays import round_up
 from maskattn._base.records import TABLE, axes_of
 from maskattn._math import limits
-from maskattn._problem import pieces
-from maskattn._problem.coordinates import Grid
-from maskattn._problem.problem import Cotangent, Gradients, Problem, Results, Wanted
+from maskattn._problem import subproblems
+from maskattn._problem.coordinates import TileGrid
+from maskattn._problem.problem import (
+    AttentionResults,
+    Gradients,
+    Problem,
+    VjpInputs,
+    WantedGradients,
+)
 from maskattn._problem.ranges import Range
 from maskattn.pallas.gpu import Gpu, UnsupportedError
 from maskattn.pallas.kernels import backward, decode, forward, mma, tcgen05, wgmma
@@ -110,38 +116,42 @@ class PallasBackend:
                     'implementation="xla".'
                 )
         if source.is_differentiable:
-            self.backward_kernels(problem, Wanted())
+            self.backward_kernels(problem, WantedGradients())
 
-    def grid(self, problem: Problem) -> Grid:
+    def grid(self, problem: Problem) -> TileGrid:
         """The forward pass's tiles."""
         return problem.grid(*self.forward_kernel(problem).tiles[:2])
 
-    def forward(self, problem: Problem) -> Results:
+    def forward(self, problem: Problem) -> AttentionResults:
         results = self.forward_kernel(problem)(problem)
-        is_coarse = limits.is_coarse(results.lse, problem.query.dtype)
+        is_coarse = limits.is_lse_too_large(results.lse, problem.query.dtype)
         low = jnp.where(is_coarse, jnp.nan, jnp.zeros_like(results.lse))
         return dataclasses.replace(results, lse_low=low)
 
-    def backward(self, problem: Problem, cotangent: Cotangent, wanted: Wanted) -> Gradients:
+    def backward(
+        self, problem: Problem, cotangent: VjpInputs, wanted: WantedGradients
+    ) -> Gradients:
         types = wanted.types(problem, cotangent.batch)
         for axis, size in enumerate(cotangent.batch):
             # Entries that share K or V add to its gradient atomically, in an order that varies.
             if self.reproducible and any(x.shape[axis] != size for x in (types.key, types.value)):
-                return pieces.ByEntry(self, axis).backward(problem, cotangent, wanted)
+                return subproblems.BatchLoop(self, axis).backward(problem, cotangent, wanted)
         keys, queries = self.backward_kernels(problem, wanted)
         return backward.run(keys, queries, problem, cotangent, wanted, self.reproducible)
 
     def families(self, problem: Problem) -> tuple[str, str, str | None]:
         """Those of the two passes, and if either is not the card's first choice, why."""
         forward, why = self._first_served(PallasBackend._forward_kernel, problem)
-        (keys, _), why_too = self._first_served(PallasBackend._backward_kernels, problem, Wanted())
+        (keys, _), why_too = self._first_served(
+            PallasBackend._backward_kernels, problem, WantedGradients()
+        )
         return forward.gpu.family, keys.gpu.family, why or why_too
 
     def forward_kernel(self, problem: Problem) -> ForwardKernel:
         return self._first_served(PallasBackend._forward_kernel, problem)[0]
 
     def backward_kernels(
-        self, problem: Problem, wanted: Wanted
+        self, problem: Problem, wanted: WantedGradients
     ) -> tuple[KeyGradients, QueryGradients | None]:
         return self._first_served(PallasBackend._backward_kernels, problem, wanted)[0]
 
@@ -195,7 +205,7 @@ class PallasBackend:
         return narrow_decode.in_place_of(decoding, rows, keeps_tiles=bool(self.forward_tiles))
 
     def _backward_kernels(
-        self, problem: Problem, wanted: Wanted
+        self, problem: Problem, wanted: WantedGradients
     ) -> tuple[KeyGradients, QueryGradients | None]:
         fused = not (self.reproducible or backward.by_query(problem, wanted))
         shapes = self._shapes(problem, problem.queries, _BACKWARD_FEATURES)

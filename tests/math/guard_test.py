@@ -15,10 +15,10 @@ from tests import kernel_variants, oracle
 
 # What goes wrong first without each part.
 _SPOILT = dict(
-    initial_maximum="output",
-    unless_empty="output",
-    is_empty="query|key|value",
-    normaliser="query|key|value",
+    initial_row_max="output",
+    zero_fully_masked="output",
+    is_fully_masked="query|key|value",
+    guarded_lse="query|key|value",
 )
 _OVER_TILES = cases.CASES["more_queries_than_keys"].but(T=520, N=1, K=1)
 
@@ -50,17 +50,17 @@ class GuardTest(parameterized.TestCase):
     def test_xla_needs(self, name):
         self.assert_fails_without(name, "xla", _OVER_TILES)
 
-    @parameterized.parameters("initial_maximum", "unless_empty")
+    @parameterized.parameters("initial_row_max", "zero_fully_masked")
     def test_one_tile_of_xla_needs(self, name):
         """Its backward pass finds the empty rows as its forward pass does."""
         self.assert_fails_without(name, "xla")
 
     @parameterized.parameters(
-        (kernel_variants.SM90, "initial_maximum", "more_queries_than_keys"),
-        (kernel_variants.SM90, "normaliser", "more_queries_than_keys"),
-        (kernel_variants.SM90, "unless_empty", "decode_unused_cache"),
-        (kernel_variants.MMA_TMA, "unless_empty", "more_queries_than_keys"),
-        (kernel_variants.MMA_CP_ASYNC, "initial_maximum", "more_queries_than_keys"),
+        (kernel_variants.SM90, "initial_row_max", "more_queries_than_keys"),
+        (kernel_variants.SM90, "guarded_lse", "more_queries_than_keys"),
+        (kernel_variants.SM90, "zero_fully_masked", "decode_unused_cache"),
+        (kernel_variants.MMA_TMA, "zero_fully_masked", "more_queries_than_keys"),
+        (kernel_variants.MMA_CP_ASYNC, "initial_row_max", "more_queries_than_keys"),
     )
     @pytest.mark.long
     def test_kernels_need(self, variant, name, case):

@@ -16,7 +16,7 @@ from benchmarks import offline
 from maskattn import Pallas, masks
 from maskattn._api import call
 from maskattn._api.options import Options, StoredKV
-from maskattn._problem.problem import Wanted
+from maskattn._problem.problem import WantedGradients
 from maskattn.pallas import gpu, interpreter
 from maskattn.pallas.backend import PallasBackend
 from maskattn.pallas.kernels import backward
@@ -59,7 +59,7 @@ def problem_of(query, key, value, **options):
 def chosen_kernels(arch, arrays, reproducible=False, **options):
     problem = jax.eval_shape(lambda *x: problem_of(*x, **options), *arrays)
     kernels = PallasBackend(gpu.Gpu.named(arch, interpret=True), reproducible)
-    found = kernels.forward_kernel(problem), *kernels.backward_kernels(problem, Wanted())
+    found = kernels.forward_kernel(problem), *kernels.backward_kernels(problem, WantedGradients())
     return [kernel for kernel in found if kernel]
 
 

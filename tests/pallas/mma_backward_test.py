@@ -11,7 +11,7 @@ from jax.experimental.mosaic import gpu as mgpu
 from benchmarks import atomics, machine_code, offline
 from maskattn._api import call
 from maskattn._api.options import Options, StoredKV
-from maskattn._problem.problem import Wanted
+from maskattn._problem.problem import WantedGradients
 from maskattn.pallas.backend import PallasBackend
 from maskattn.pallas.gpu import Gpu
 from tests import kernel_variants, oracle
@@ -53,7 +53,7 @@ def _layout(arch, tiles, arrays):
 
     traced = jax.eval_shape(problem, *(arrays[name] for name in ("query", "key", "value")))
     kernels = PallasBackend(Gpu.named(arch, interpret=True), backward_tiles=tiles)
-    kernel, _ = kernels.backward_kernels(traced, Wanted())
+    kernel, _ = kernels.backward_kernels(traced, WantedGradients())
     scratch = kernel.scratch()
     overlaid = (name for name in ("query", "d_output") if getattr(scratch, name).buffer.others)
     return next(overlaid, "apart"), scratch.statistics is not None, kernel.strips

@@ -13,7 +13,7 @@ import maskattn
 from maskattn import masks, scores
 from maskattn._base.records import array, record
 from maskattn._problem import terms, tile
-from maskattn._problem.frame import Reads
+from maskattn._problem.call_info import Reads
 from maskattn._problem.patterns import Pattern
 from tests import kernel_variants, padded_runs
 from tests.sharding_harness import make_mesh, moved_floats, put, run
@@ -28,13 +28,13 @@ class Wave(scores.Score, terms.Term):
     amplitude: jax.Array = array("nts")
     _reads = Reads.NOTHING
 
-    def _term(self, frame, dtype):
+    def _term(self, info, dtype):
         return self
 
     def apply(self, tile, x, factor):
         x, amplitude = x * factor, tile.read(self.amplitude)
         pullback = lambda d: (d * (1 + amplitude * jnp.cos(x)), [lambda: d * jnp.sin(x)])
-        return terms.Step(x + amplitude * jnp.sin(x), pullback)
+        return terms.TermResult(x + amplitude * jnp.sin(x), pullback)
 
     def define(self, scores, i, j):
         return scores + self.amplitude * jnp.sin(scores)
@@ -48,10 +48,10 @@ class Cleared(masks.Mask):
     level: jax.Array = array("s")
     _reads = Reads.NOTHING
 
-    def _visible(self, frame):
+    def _visible(self, info):
         return self.level <= self.clearance
 
-    def _pattern(self, frame):
+    def _pattern(self, info):
         return _AtMost(self.level, self.clearance)
 
 
@@ -71,11 +71,11 @@ class Early(masks.Mask):
     limit: jax.Array = array("t")
     _reads = Reads.KEY
 
-    def _visible(self, frame):
-        return frame.key_positions() <= self.limit
+    def _visible(self, info):
+        return info.key_positions() <= self.limit
 
-    def _pattern(self, frame):
-        return _AtMost(frame.key_positions(), self.limit)
+    def _pattern(self, info):
+        return _AtMost(info.key_positions(), self.limit)
 
 
 @record
@@ -85,7 +85,7 @@ class Decay(scores.Score):
     rate: jax.Array = array("t")
     _reads = Reads.DISTANCE
 
-    def _term(self, frame, dtype):
+    def _term(self, info, dtype):
         return _Decay(self.rate)
 
 
@@ -96,7 +96,7 @@ class _Decay(terms.Term):
     def apply(self, pairs, x, factor):
         distance = tile.distances(pairs).astype(x.dtype)
         pullback = lambda d: (d, [lambda: -d * distance])
-        return terms.Step(x * factor - pairs.read(self.rate) * distance, pullback)
+        return terms.TermResult(x * factor - pairs.read(self.rate) * distance, pullback)
 
     def define(self, scores, i, j):
         return scores - self.rate * (i - j)
@@ -172,7 +172,7 @@ class NewPartsTest(parameterized.TestCase):
 
         @record
         class NoReads(scores.Score):
-            def _term(self, frame, dtype):
+            def _term(self, info, dtype):
                 return terms.SoftCap(1.0)
 
         x = np.zeros((1, 2, 1, 1), np.float32)

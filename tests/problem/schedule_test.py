@@ -53,7 +53,7 @@ class _ExactSchedule(parameterized.TestCase):
         def survey(arrays, data):
             problem = calls.check(**arrays, **data).compile().tiled(grid)
             pattern, at = problem.pattern, problem.coordinates
-            whole = ArrayTile((*coverage.owners(pattern, at), queries, keys), at)
+            whole = ArrayTile((*coverage.batch_head_shape(pattern, at), queries, keys), at)
             table, seen = schedule.plan(pattern, at)
             known = coverage.seen_keys(pattern, whole)
             seen = known if table is None else seen
@@ -142,7 +142,7 @@ class ExactScheduleTest(_ExactSchedule):
         ):
             problem = calls.check(x, x, x, **arguments).compile()
             pattern, at = problem.pattern, problem.coordinates
-            self.assertTrue(schedule.leaves_nothing_out(pattern, at), arguments)
+            self.assertTrue(schedule.no_token_fully_masked(pattern, at), arguments)
 
 
 @pytest.mark.slow

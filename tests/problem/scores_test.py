@@ -17,8 +17,8 @@ from benchmarks import offline
 from maskattn import masks, scores
 from maskattn._base import compat
 from maskattn._problem import coverage, programs
-from maskattn._problem.coordinates import Coordinates, Grid
-from maskattn._problem.frame import Frame
+from maskattn._problem.call_info import CallInfo
+from maskattn._problem.coordinates import Coordinates, TileGrid
 from maskattn._problem.tile import ArrayTile
 from maskattn.pallas.parts import arithmetic
 from tests import conformance_cases as cases
@@ -307,11 +307,11 @@ class IntervalsTest(parameterized.TestCase):
     )
     def test_tiles_are_never_misjudged_and_seldom_in_needless_doubt(self, share, fn):
         mask = masks.elementwise(fn, _IDS[:, None], _IDS)
-        at = Coordinates(np.full((1, 1, 1), -70, np.int32), False, grid=Grid(256, 256, 8, 8))
+        at = Coordinates(np.full((1, 1, 1), -70, np.int32), False, grid=TileGrid(256, 256, 8, 8))
 
         @jax.jit
         def survey(mask, at):
-            pattern, whole = mask._compile(Frame((), 1, 256, 256)), ArrayTile((1, 256, 256), at)
+            pattern, whole = mask._compile(CallInfo((), 1, 256, 256)), ArrayTile((1, 256, 256), at)
             return coverage.estimate(pattern, whole), mask.to_array(256, 256, query_offset=-70)
 
         (some, full), pairs = jax.device_get(survey(mask, at))

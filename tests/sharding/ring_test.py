@@ -13,7 +13,7 @@ from jax import P
 import maskattn
 from maskattn import masks
 from maskattn._base.arrays import pack_bits
-from maskattn._problem.coordinates import Runs
+from maskattn._problem.coordinates import TokenRuns
 from maskattn.pallas import interpreter
 from tests import kernel_variants, oracle
 from tests import mask_twins as twins
@@ -345,7 +345,7 @@ class OrderTest(parameterized.TestCase):
 
         @jax.jit
         def cut_and_expected(device):
-            keys = Runs.of(device, 3, length, balanced)
+            keys = TokenRuns.of(device, 3, length, balanced)
             cut = keys.take_bits(pack_bits(jnp.asarray(visible)), 3)
             return cut, pack_bits(jnp.asarray(visible)[..., keys.indices()])
 

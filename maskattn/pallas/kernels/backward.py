@@ -12,9 +12,9 @@ from jax import lax
 
 from maskattn._base.arrays import Shape, divisors, sum_to
 from maskattn._base.records import TABLE
-from maskattn._problem.coordinates import Grid
-from maskattn._problem.problem import Cotangent, Gradients, Problem, Wanted
-from maskattn._problem.ranges import Range, Window
+from maskattn._problem.coordinates import TileGrid
+from maskattn._problem.problem import Gradients, Problem, VjpInputs, WantedGradients
+from maskattn._problem.ranges import Range, WindowRule
 from maskattn.pallas.kernels import preprocess
 from maskattn.pallas.kernels.base import Tiles
 from maskattn.pallas.kernels.dkv import Inputs, KeyGradients, Results
@@ -33,7 +33,7 @@ _WAVES = 3
 _QUERIES_AN_ITEM = 2048
 
 
-def by_query(problem: Problem, wanted: Wanted) -> list[int]:
+def by_query(problem: Problem, wanted: WantedGradients) -> list[int]:
     """The wanted arrays that vary along queries alone. The kernel for dQ sums their gradients."""
     return [n for n, x in wanted.of(problem).terms.items() if x.shape[-1] == 1 < x.shape[-2]]
 
@@ -42,8 +42,8 @@ def run(
     keys: KeyGradients,
     queries: QueryGradients | None,
     problem: Problem,
-    cotangent: Cotangent,
-    wanted: Wanted,
+    cotangent: VjpInputs,
+    wanted: WantedGradients,
     reproducible: bool,
 ) -> Gradients:
     """`queries` is None if `keys` is fused. Batch entries that share K or V add atomically."""
@@ -90,29 +90,31 @@ def run(
     return jax.tree.map(lambda x, like: x.astype(like.dtype), found, types)
 
 
-def _preprocess(keys: KeyGradients, problem: Problem, cotangent: Cotangent) -> preprocess.Results:
+def _preprocess(keys: KeyGradients, problem: Problem, cotangent: VjpInputs) -> preprocess.Results:
     gpu, shapes, block = keys.gpu, keys.shapes, keys.statistics_block
     staging, room = keys.d_query_staging() if keys.fused else None, None
     if keys.fused:
         shape, wide = (*cotangent.batch, *problem.query.shape[-3:]), jnp.dtype(jnp.float32)
         room = Tensor.result(gpu, shape, wide, block, shapes.key_features, staging)
     kernel = preprocess.Preprocess(gpu, keys.matmul, shapes, Tiles(block, 0, 1), staging=staging)
-    return kernel(cotangent, problem.scoring.fastest_base(), room)
+    return kernel(cotangent, problem.scoring.kernel_softmax_mode(), room)
 
 
 def _inputs(
     kernel: KeyGradients,
     problem: Problem,
-    cotangent: Cotangent,
+    cotangent: VjpInputs,
     statistics: jax.Array,
-    grid: Grid,
+    grid: TileGrid,
     fold: int,
 ) -> Inputs:
     gpu, scratch = kernel.gpu, kernel.scratch()
     live = None
-    is_range = isinstance(problem.pattern, Range) and not problem.scoring.may_hide
-    if problem.may_have_empty_rows and not is_range:  # A range says itself which rows are empty.
-        live = LiveFlags.of(cotangent.normaliser != jnp.inf, problem.queries, grid.query_tile)
+    is_range = isinstance(problem.pattern, Range) and not problem.scoring.may_mask
+    if (
+        problem.may_have_fully_masked_rows and not is_range
+    ):  # A range says itself which rows are empty.
+        live = LiveFlags.of(cotangent.guarded_lse != jnp.inf, problem.queries, grid.query_tile)
     operands = Operands.of(
         gpu, problem, grid, zip(kernel.shapes.pairs, scratch.pairs), key_major=True
     )
@@ -133,7 +135,7 @@ def _walk(operands: Operands) -> Walk | None:
     pattern, rows = operands.pattern, operands.coordinates.grid.shape[1]
     if operands.balance is Balance.EQUAL:
         return None
-    if isinstance(pattern, Range) and any(isinstance(rule, Window) for rule in pattern.rules):
+    if isinstance(pattern, Range) and any(isinstance(rule, WindowRule) for rule in pattern.rules):
         return InPhase()
     # Under a causal mask the short rows still walk up. A block starts one as a long row ends, which
     # puts all blocks at the same query again.
@@ -141,7 +143,7 @@ def _walk(operands: Operands) -> Walk | None:
 
 
 def _fold(
-    kernel: KeyGradients, problem: Problem, owners: Shape, terms: dict[int, Shape], grid: Grid
+    kernel: KeyGradients, problem: Problem, owners: Shape, terms: dict[int, Shape], grid: TileGrid
 ) -> int:
     """How many query heads an item takes. They must share a schedule, and need no sums apart."""
     if terms or any(x.shape[-3] > 1 for x in jax.tree.leaves(problem.pattern)):
@@ -157,7 +159,7 @@ def _results(
     owners: Shape,
     types: Gradients,
     terms: dict[int, Shape],
-    grid: Grid,
+    grid: TileGrid,
     fold: int,
 ) -> Results:
     gpu, shapes, (*batch, heads) = kernel.gpu, kernel.shapes, owners

@@ -13,7 +13,7 @@ from maskattn._base import compat
 from maskattn._base.arrays import Index, Shape, cdiv, round_up, udivmod
 from maskattn._problem.problem import Problem
 from maskattn._problem.programs import programs_in
-from maskattn._problem.sources import Source
+from maskattn._problem.sources import KVSource
 from maskattn.pallas import kinds
 from maskattn.pallas.gpu import Gpu, UnsupportedError
 from maskattn.pallas.parts import launch, pipeline, split
@@ -211,7 +211,7 @@ def stream(
     place: Callable[[Index], tuple[Index, Index]],
     *,
     group: int = 1,
-    source: Source | None = None,
+    source: KVSource | None = None,
     live: Live | None = None,
 ) -> Stream:
     """Brings a tile of `tensor` a step. `place(step)` is its index and its query head.

@@ -17,7 +17,7 @@ from maskattn._base import compat
 from maskattn._base.arrays import Index, broadcast_index, cdiv, udivmod
 from maskattn._base.records import maybe, record
 from maskattn._math import guard
-from maskattn._math.softmax import Base, Softmax, by_row
+from maskattn._math.softmax import OnlineSoftmax, SoftmaxMode, broadcast_rows
 from maskattn._problem.coordinates import Coordinates
 from maskattn.pallas.gpu import Gpu
 from maskattn.pallas.parts import launch, pipeline
@@ -65,7 +65,7 @@ class CombineKernel:
 
     gpu: Gpu
     matmul: Matmul
-    base: Base
+    mode: SoftmaxMode
     features: int
     is_staged: bool
 
@@ -119,16 +119,18 @@ class CombineKernel:
             load = lambda ref: plgpu.load(ref, layout=LAYOUT, optimized=False)
             maxima, sums = load(parts.row_max.at[rows]), load(parts.row_sum.at[rows])
             split = plgpu.broadcasted_iota(jnp.int32, maxima.shape, 1, layout=LAYOUT)
-            maxima = jnp.where(split < count, maxima, guard.initial_maximum(jnp.float32))
+            maxima = jnp.where(split < count, maxima, guard.initial_row_max(jnp.float32))
             largest = maxima.max(1)
             weights = jnp.where(split < count, sums, 0.0)
-            weights *= self.base.exp(maxima - by_row(largest, maxima))
+            weights *= self.mode.exp(maxima - broadcast_rows(largest, maxima))
 
             def add(n: jax.Array, accumulator: jax.Array) -> jax.Array:
                 weight = jnp.where(split == n, weights, 0.0).sum(1)
                 output = load(scratch.parts.buffer[pipe.wait(outputs, n)].ref())
                 pipe.release(outputs, n)
-                return accumulator + by_row(weight, accumulator) * output.astype(jnp.float32)
+                return accumulator + broadcast_rows(weight, accumulator) * output.astype(
+                    jnp.float32
+                )
 
             accumulator = lax.fori_loop(jnp.int32(0), count, add, zeros((ROWS, width)))
             tile = RegisterTile(item.owner, (row, 0), (ROWS, width), Coordinates(None, False))
@@ -136,7 +138,7 @@ class CombineKernel:
             if inputs.failed is not None:
                 failed = inputs.failed.data[broadcast_index(item.owner, inputs.failed.data.shape)]
                 row_sum += jnp.where(failed, jnp.float32(jnp.nan), 0)
-            softmax = Softmax(largest, row_sum, self.base)
+            softmax = OnlineSoftmax(largest, row_sum, self.mode)
             output = softmax.finish(accumulator, maybe(tile.per_row, inputs.sinks))
             staging = maybe(lambda x: x[0], scratch.staging)
             results.output.store((*item.owner, row), 0, output, staging, feature)

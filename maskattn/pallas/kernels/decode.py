@@ -19,14 +19,14 @@ from jax.experimental import pallas as pl
 from maskattn._base import compat
 from maskattn._base.arrays import Index, Shape, round_up, udivmod
 from maskattn._base.records import axes_of, maybe, record
-from maskattn._math.softmax import Softmax
+from maskattn._math.softmax import OnlineSoftmax
 from maskattn._problem import problem as problems
 from maskattn._problem.coordinates import Repeats
-from maskattn._problem.patterns import All, Flags, Holes
+from maskattn._problem.patterns import AllOf, Flags, Holes
 from maskattn._problem.problem import Problem
 from maskattn._problem.ranges import Range
 from maskattn._problem.schedule import RowSchedule
-from maskattn._problem.sources import Source
+from maskattn._problem.sources import KVSource
 from maskattn.pallas.kernels import forward
 from maskattn.pallas.kernels.combine import CombineKernel, DecodeOutputs, SplitOutputs
 from maskattn.pallas.kernels.forward import ForwardConsumer, ForwardKernel
@@ -104,18 +104,18 @@ class DecodeKernel(ForwardKernel):
     name = "decode"
     consumers_share_rows = True  # Each then has some of the output's features.
 
-    def __call__(self, problem: Problem) -> problems.Results:
+    def __call__(self, problem: Problem) -> problems.AttentionResults:
         packed, batch, queries = pack(problem), problem.batch, problem.queries
         budget = self._budget(packed)
         found = dataclasses.replace(self, budget=budget)._run(packed)
         shape = *batch, problem.key_heads, queries, problem.group
         output = found.output.unpadded(packed.queries, problem.head_sizes[1]).reshape(*shape, -1)
         lse = found.lse[..., : packed.queries].reshape(shape)
-        results = problems.Results(
+        results = problems.AttentionResults(
             output.swapaxes(-3, -4).reshape(*batch, queries, problem.heads, -1),
             lse.mT.reshape(*batch, -1, queries),
         )
-        return problem.marked(results) if budget.most == 1 else results
+        return problem.fill_failed(results) if budget.most == 1 else results
 
     def is_worthwhile(self, problem: Problem) -> bool:
         """Whether there is a GQA group to pack, or keys to split.
@@ -157,8 +157,8 @@ class DecodeKernel(ForwardKernel):
             return run(DecodeOutputs(output, rows()))
         columns, places = rows(round_up(budget.most, COLUMNS)), (*problem.batch, 2)
         parts = run(SplitOutputs(output, columns, columns, jax.ShapeDtypeStruct(places, jnp.int32)))
-        base = operands.scoring.fastest_base()
-        combine = CombineKernel(self.gpu, self.matmul, base, features, staging is not None)
+        mode = operands.scoring.kernel_softmax_mode()
+        combine = CombineKernel(self.gpu, self.matmul, mode, features, staging is not None)
         failed = as_operands(problem.failed, key_major=False)
         return combine(
             parts,
@@ -172,7 +172,7 @@ class DecodeKernel(ForwardKernel):
         tiles = functools.partial(self.tiles_of, inputs.operands, inputs.addresses)
         return scheduler._replace(tiles=tiles, before=inputs.before)
 
-    def tiles_of(self, operands: Operands, source: Source, batch: tuple[Index, ...]) -> Index:
+    def tiles_of(self, operands: Operands, source: KVSource, batch: tuple[Index, ...]) -> Index:
         """How many tiles an entry's first head visits; with holes, how many its tokens fill."""
         row = operands.coordinates.grid.shape[0] - 1
         tile = operands.first_tile((*batch, 0), row)
@@ -193,7 +193,7 @@ class DecodeKernel(ForwardKernel):
     def _epilogue(  # type: ignore[override]
         self,
         rows: ForwardConsumer,
-        softmax: Softmax,
+        softmax: OnlineSoftmax,
         accumulator: jax.Array,
         operands: Operands,
         results: SplitOutputs | DecodeOutputs,
@@ -223,7 +223,7 @@ class DecodeKernel(ForwardKernel):
 
 def _holes(operands: Operands) -> Holes | None:
     """The pattern's `Holes`, if its first part is a range that can schedule it."""
-    parts = operands.pattern.parts if isinstance(operands.pattern, All) else ()
+    parts = operands.pattern.parts if isinstance(operands.pattern, AllOf) else ()
     if parts and isinstance(parts[0], Range) and all(isinstance(x, Flags) for x in parts[1:]):
         return next((x for x in parts if isinstance(x, Holes)), None)
     return None
@@ -233,9 +233,9 @@ def _without_table(operands: Operands) -> Operands:
     """A cache's holes need no table, and share their flags with the keys that are seen."""
     if (holes := _holes(operands)) is None:
         return operands
-    assert isinstance(operands.pattern, All) and operands.seen_keys is not None
+    assert isinstance(operands.pattern, AllOf) and operands.seen_keys is not None
     seen = dataclasses.replace(holes, flags=Operand(operands.seen_keys.tokens, (1,)))  # type: ignore[arg-type]
-    pattern = All(tuple(seen if x is holes else x for x in operands.pattern.parts))
+    pattern = AllOf(tuple(seen if x is holes else x for x in operands.pattern.parts))
     return dataclasses.replace(operands, pattern=pattern, table=None)
 
 

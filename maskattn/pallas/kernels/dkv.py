@@ -86,7 +86,7 @@ class Scratch:
     pairs: tuple[Stages, ...]
     # Tiles that go from registers to a product that reads them in another layout.
     weights: Buffer | None = None
-    d_dots: Buffer | None = None
+    d_qk: Buffer | None = None
     exchange: Ref = None  # What a family has for its warpgroups to hand tiles over.
     staging: Buffer | None = None
 
@@ -250,7 +250,7 @@ class KeyGradients(Kernel[Inputs, Results, Scratch]):
             memory, streams = (inputs.statistics, scratch, results), (d_output, query, by_pair)
             me = Consumer(index, part, own, steps, whole, pattern, scoring, *memory, pipe, *streams)
             sums = self.main_loop(me, {k: zeros(own.shape[:1], own.layout) for k in results.sums})
-            gradients = sums.d_key * scoring.scale, sums.d_value * scoring.dropout_gain
+            gradients = sums.d_key * scoring.scale, sums.d_value * scoring.dropout_scale
             self._epilogue(me, Sums(*gradients, sums.terms), (*batch, mine.start[0]), unit)
 
         return WorkPlan([key, value], [d_output, query, *by_pair], steps.total, consume)

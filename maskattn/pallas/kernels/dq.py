@@ -14,7 +14,7 @@ from maskattn._base import compat
 from maskattn._base.arrays import Index, pad_to
 from maskattn._base.records import maybe, record
 from maskattn._problem.patterns import Pattern
-from maskattn._problem.problem import Cotangent, Problem
+from maskattn._problem.problem import Problem, VjpInputs
 from maskattn._problem.schedule import RowSchedule
 from maskattn.pallas.kernels.base import Kernel, stream
 from maskattn.pallas.kernels.gradients import Derivative, Factors, Terms
@@ -73,7 +73,7 @@ class QueryGradients(Kernel[Inputs, Results, Scratch]):
     width: int
 
     def __call__(
-        self, problem: Problem, cotangent: Cotangent, statistics: jax.Array, wanted: Sequence[int]
+        self, problem: Problem, cotangent: VjpInputs, statistics: jax.Array, wanted: Sequence[int]
     ) -> Sums:
         """dQ, and the sums for the `wanted` arrays. `statistics` come from `preprocess`."""
         gpu, shapes, scratch = self.gpu, self.shapes, self.scratch()
@@ -172,7 +172,7 @@ class QueryGradients(Kernel[Inputs, Results, Scratch]):
             found = derivative.in_registers(self, self.at_step(rows.factors, n), columns)
             pipe.release(value, n)
             keys = columns.scored.cut(1, share * features, features)
-            d_query = self.matmul(found.d_dots, keys, carry[0])
+            d_query = self.matmul(found.d_qk, keys, carry[0])
             pipe.release(key, n)
             return d_query, found.sums
 

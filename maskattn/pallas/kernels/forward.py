@@ -16,13 +16,13 @@ from jax.experimental import pallas as pl
 from maskattn._base import compat
 from maskattn._base.arrays import Index
 from maskattn._base.records import maybe, record, static
-from maskattn._math.softmax import Softmax, by_row
+from maskattn._math.softmax import OnlineSoftmax, broadcast_rows
 from maskattn._problem import problem as problems
 from maskattn._problem.patterns import Pattern
 from maskattn._problem.problem import Problem
 from maskattn._problem.schedule import RowSchedule
 from maskattn._problem.scoring import Scoring
-from maskattn._problem.sources import Source
+from maskattn._problem.sources import KVSource
 from maskattn.pallas.gpu import Gpu
 from maskattn.pallas.kernels.base import Kernel, stream
 from maskattn.pallas.parts import pairs, split, widening, zeroing
@@ -41,7 +41,7 @@ class ForwardInputs:
     query: Tensor
     key: Tensor
     value: Tensor
-    addresses: Source  # With the shapes of its storage in place of that.
+    addresses: KVSource  # With the shapes of its storage in place of that.
     operands: Operands
 
 
@@ -92,9 +92,9 @@ class ForwardKernel(Kernel[ForwardInputs, ForwardOutputs, ForwardScratch]):
     _: dataclasses.KW_ONLY
     width: int
 
-    slack: ClassVar[float] = 0  # As in `Softmax.update`.
+    slack: ClassVar[float] = 0  # As in `OnlineSoftmax.update`.
 
-    def __call__(self, problem: Problem) -> problems.Results:
+    def __call__(self, problem: Problem) -> problems.AttentionResults:
         gpu, shapes, scratch = self.gpu, self.shapes, self.scratch()
         grid, owners = problem.grid(*self.tiles[:2]), (*problem.batch, problem.heads)
         operands = Operands.of(
@@ -118,9 +118,9 @@ class ForwardKernel(Kernel[ForwardInputs, ForwardOutputs, ForwardScratch]):
         zeroes = inputs.operands.hides_tokens
         results = self.launch("forward", inputs, results, inputs.operands, scheduler, zeroes=zeroes)
         output = results.output.unpadded(problem.queries, problem.head_sizes[1])
-        return problems.Results(output, results.rows[0][..., : problem.queries])
+        return problems.AttentionResults(output, results.rows[0][..., : problem.queries])
 
-    def stored(self, problem: Problem) -> tuple[Tensor, Tensor, Source]:
+    def stored(self, problem: Problem) -> tuple[Tensor, Tensor, KVSource]:
         """K, V and their addresses, as `ForwardInputs` has them."""
         source = problem.source.addressable(problem.grid(*self.tiles[:2]).padded[1])
         scratch, is_paged = self.scratch(), self.shapes.page_size is not None
@@ -211,10 +211,12 @@ class ForwardKernel(Kernel[ForwardInputs, ForwardOutputs, ForwardScratch]):
         )
         return key, dataclasses.replace(value, lag=self.value_lag)
 
-    def accumulate(self, rows: ForwardConsumer) -> tuple[Softmax, jax.Array]:
+    def accumulate(self, rows: ForwardConsumer) -> tuple[OnlineSoftmax, jax.Array]:
         """`main_loop`, from the state before any key."""
         tile = rows.tile
-        softmax = Softmax.start(zeros(tile.shape[:1], tile.layout), rows.scoring.fastest_base())
+        softmax = OnlineSoftmax.start(
+            zeros(tile.shape[:1], tile.layout), rows.scoring.kernel_softmax_mode()
+        )
         features = self.shapes.value_features // self.feature_slice(rows.consumer)[1]
         return self.main_loop(rows, softmax, zeros((tile.shape[0], features), tile.layout))
 
@@ -230,18 +232,18 @@ class ForwardKernel(Kernel[ForwardInputs, ForwardOutputs, ForwardScratch]):
         return 0
 
     def main_loop(
-        self, rows: ForwardConsumer, softmax: Softmax, accumulator: jax.Array
-    ) -> tuple[Softmax, jax.Array]:
+        self, rows: ForwardConsumer, softmax: OnlineSoftmax, accumulator: jax.Array
+    ) -> tuple[OnlineSoftmax, jax.Array]:
         """The softmax state and the weighted sum of values, after all of the row's tiles."""
 
         def step(
-            n: Index, pattern: Pattern | None, state: tuple[Softmax, jax.Array]
-        ) -> tuple[Softmax, jax.Array]:
+            n: Index, pattern: Pattern | None, state: tuple[OnlineSoftmax, jax.Array]
+        ) -> tuple[OnlineSoftmax, jax.Array]:
             softmax, accumulator = state
-            dots = self.matmul(self.query_at(rows, n), self._factor(rows, rows.key, n, 0).T)
+            qk = self.matmul(self.query_at(rows, n), self._factor(rows, rows.key, n, 0).T)
             rows.pipe.release(rows.key, n)
-            softmax, weights, rescale = self.softmax_step(rows, n, pattern, dots, softmax)
-            accumulator *= by_row(rescale, accumulator)
+            softmax, weights, rescale = self.softmax_step(rows, n, pattern, qk, softmax)
+            accumulator *= broadcast_rows(rescale, accumulator)
             values = self._factor(rows, rows.value, n, 1)
             accumulator = self.matmul(self.as_factor(weights), values, accumulator)
             rows.pipe.release(rows.value, n)
@@ -266,26 +268,28 @@ class ForwardKernel(Kernel[ForwardInputs, ForwardOutputs, ForwardScratch]):
         rows: ForwardConsumer,
         n: Index,
         pattern: Pattern | None,
-        dots: jax.Array,
-        softmax: Softmax,
-    ) -> tuple[Softmax, jax.Array, jax.Array]:
+        qk: jax.Array,
+        softmax: OnlineSoftmax,
+    ) -> tuple[OnlineSoftmax, jax.Array, jax.Array]:
         """The new state, the tile's weights after dropout, and the factor for older sums."""
         tile = self.score_tile(rows.tile).at_column(rows.steps.column(n) * rows.tile.shape[1])
         height, streamed = tile.shape[0], pairs.wait(rows.pipe, rows.pairs, n)
         loads = tuple(x.cut(0, rows.consumer * height, height).load for x in streamed)
         tile = dataclasses.replace(tile, streamed=loads)
-        scores = rows.scoring.score(tile, dots, pattern, softmax.base).scores
+        scores = rows.scoring.score(tile, qk, pattern, softmax.mode).scores
         pairs.release(rows.pipe, rows.pairs, n)
         softmax, weights, rescale = self.update(softmax, scores)
-        return softmax, rows.scoring.drop(tile, weights), rescale
+        return softmax, rows.scoring.p_for_pv(tile, weights), rescale
 
     def score_tile(self, tile: RegisterTile) -> RegisterTile:
         """The rows of a consumer's tile for which it computes scores, and their layout."""
         return tile
 
-    def update(self, softmax: Softmax, scores: jax.Array) -> tuple[Softmax, jax.Array, jax.Array]:
-        """`Softmax.update`, for scores and weights in the layout of `score_tile`."""
-        return softmax.update(scores, slack=self.slack)
+    def update(
+        self, softmax: OnlineSoftmax, scores: jax.Array
+    ) -> tuple[OnlineSoftmax, jax.Array, jax.Array]:
+        """`OnlineSoftmax.update`, for scores and weights in the layout of `score_tile`."""
+        return softmax.update(scores, rescale_threshold=self.slack)
 
     def as_factor(self, weights: jax.Array) -> Factor:
         return split.parts(weights, self.shapes.dtype)
@@ -293,7 +297,7 @@ class ForwardKernel(Kernel[ForwardInputs, ForwardOutputs, ForwardScratch]):
     def _epilogue(
         self,
         rows: ForwardConsumer,
-        softmax: Softmax,
+        softmax: OnlineSoftmax,
         accumulator: jax.Array,
         operands: Operands,
         results: ForwardOutputs,
@@ -308,20 +312,20 @@ class ForwardKernel(Kernel[ForwardInputs, ForwardOutputs, ForwardScratch]):
         @pl.when(share == 0)
         def _() -> None:
             lse = results.rows[0].at[(*item.owner, span(first, rows.tile.shape[0]))]
-            compat.store_uncoalesced(lse, operands.marked(rows.tile, softmax.lse()))
+            compat.store_uncoalesced(lse, operands.fill_failed(rows.tile, softmax.lse()))
 
     def finish(
         self,
         rows: ForwardConsumer,
-        softmax: Softmax,
+        softmax: OnlineSoftmax,
         accumulator: jax.Array,
         operands: Operands,
         sinks: Operand | None,
     ) -> jax.Array:
         gain = 1 if operands.gain is None else rows.tile.per_row(operands.gain)
         sink = maybe(rows.tile.per_row, sinks)
-        output = softmax.finish(accumulator, sink, rows.scoring.dropout_gain * gain)
-        return operands.marked(rows.tile, output)
+        output = softmax.finish(accumulator, sink, rows.scoring.dropout_scale * gain)
+        return operands.fill_failed(rows.tile, output)
 
     def _staging(self, scratch: ForwardScratch) -> Buffer | None:
         """What the output leaves through. Where it fits, a lone warpgroup reuses the queries'."""

@@ -11,8 +11,8 @@ from jax import lax
 
 from maskattn._base.arrays import negate
 from maskattn._problem.patterns import Pattern
-from maskattn._problem.scoring import Scored, Scoring
-from maskattn._problem.tile import Share
+from maskattn._problem.scoring import Scoring, TileScores
+from maskattn._problem.tile import PairGradient
 from maskattn.pallas.kernels.base import Kernel
 from maskattn.pallas.parts import split
 from maskattn.pallas.parts.matmul import Accumulator
@@ -34,12 +34,12 @@ class Factors(NamedTuple):
 
 class TileGradients(NamedTuple):
     weights: tuple[jax.Array, ...]  # After dropout. Like the next, they are a factor's parts.
-    d_dots: tuple[jax.Array, ...]
+    d_qk: tuple[jax.Array, ...]
     sums: Terms  # What `add_shares` gave.
 
 
 class Recomputed(NamedTuple):
-    scored: Scored
+    scored: TileScores
     weights: jax.Array  # Before dropout.
     kept: jax.Array | None
 
@@ -47,7 +47,7 @@ class Recomputed(NamedTuple):
 class Derivative(NamedTuple):
     """The backward pass of one tile, between its products.
 
-    `statistic(0)` loads each query's normaliser, as an exponent, and `statistic(1)` its delta.
+    `statistic(0)` loads each query's guarded_lse, as an exponent, and `statistic(1)` its delta.
     """
 
     tile: RegisterTile
@@ -55,12 +55,12 @@ class Derivative(NamedTuple):
     scoring: Scoring
     statistic: Callable[[int], jax.Array]
     wanted: Sequence[int]
-    add_shares: Callable[[dict[int, Share]], Terms]
+    add_shares: Callable[[dict[int, PairGradient]], Terms]
 
-    def recompute(self, dots: jax.Array) -> Recomputed:
-        tile, scoring, base = self.tile, self.scoring, self.scoring.fastest_base()
-        scored = scoring.score(tile, dots, self.pattern, base)
-        weights = scoring.weights(scored, self.statistic(0), base)
+    def recompute(self, qk: jax.Array) -> Recomputed:
+        tile, scoring, mode = self.tile, self.scoring, self.scoring.kernel_softmax_mode()
+        scored = scoring.score(tile, qk, self.pattern, mode)
+        weights = scoring.recompute_p(scored, self.statistic(0), mode)
         if scoring.dropout is None:
             return Recomputed(scored, weights, None)
         # Dropout travels in the weights' signs: flags would spill.
@@ -68,25 +68,25 @@ class Derivative(NamedTuple):
         return Recomputed(scored, jnp.abs(signed), negate(signed <= 0))
 
     def dropped(self, found: Recomputed) -> jax.Array:
-        return self.scoring.drop(self.tile, found.weights, found.kept)
+        return self.scoring.p_for_pv(self.tile, found.weights, found.kept)
 
-    def pull_back(self, found: Recomputed, d_weights: jax.Array) -> tuple[jax.Array, Terms]:
+    def pull_back(self, found: Recomputed, dp: jax.Array) -> tuple[jax.Array, Terms]:
         """The cotangent of the dots, and what `add_shares` gives."""
         scored, weights, kept = found
-        d_dots, shares = self.scoring.backward(
-            self.tile, scored, weights, d_weights, self.statistic(1), self.wanted, kept
+        d_qk, shares = self.scoring.backward(
+            self.tile, scored, weights, dp, self.statistic(1), self.wanted, kept
         )
-        return d_dots, self.add_shares(shares)
+        return d_qk, self.add_shares(shares)
 
     def in_registers(self, kernel: Kernel, rows: Factors, columns: Factors) -> TileGradients:
         """The whole step, from the factors of the tile's rows and columns."""
 
-        def body(dots: Accumulator, d_weights: Accumulator) -> TileGradients:
-            dots.add(rows.scored, columns.scored.T)
-            d_weights.add(rows.weighted, columns.weighted.T)
-            found = self.recompute(dots.read())
-            d_dots, sums = self.pull_back(found, d_weights.read())
-            factors = (split.parts(x, kernel.shapes.dtype) for x in (self.dropped(found), d_dots))
+        def body(qk: Accumulator, dp: Accumulator) -> TileGradients:
+            qk.add(rows.scored, columns.scored.T)
+            dp.add(rows.weighted, columns.weighted.T)
+            found = self.recompute(qk.read())
+            d_qk, sums = self.pull_back(found, dp.read())
+            factors = (split.parts(x, kernel.shapes.dtype) for x in (self.dropped(found), d_qk))
             return TileGradients(next(factors), next(factors), sums)
 
         return kernel.matmul.scope(body, self.tile.shape, self.tile.shape)

@@ -11,8 +11,8 @@ from maskattn._base import compat
 from maskattn._base.arrays import Index, pad_to, udivmod
 from maskattn._base.records import maybe, record, static
 from maskattn._math import limits
-from maskattn._math.softmax import Base
-from maskattn._problem.problem import Cotangent, delta_of
+from maskattn._math.softmax import SoftmaxMode
+from maskattn._problem.problem import VjpInputs, compute_delta
 from maskattn.pallas.kernels.base import Kernel, stream
 from maskattn.pallas.parts.global_memory import Tensor
 from maskattn.pallas.parts.pipeline import Pipeline, Stages, WorkPlan
@@ -24,9 +24,9 @@ from maskattn.pallas.parts.shared_memory import WIDEST, Buffer
 @record
 class Inputs:
     factors: tuple[Tensor, ...]  # The output and its cotangent.
-    normaliser: Ref
+    guarded_lse: Ref
     d_lse: Ref
-    base: Base = static()
+    mode: SoftmaxMode = static()
 
 
 @record
@@ -48,17 +48,17 @@ class Preprocess(Kernel[Inputs, Results, Scratch]):
     _: dataclasses.KW_ONLY
     staging: Buffer | None
 
-    def __call__(self, cotangent: Cotangent, base: Base, d_query: Tensor | None) -> Results:
-        """The normalisers come out as exponents of `base`. `d_query` is room for its sums."""
-        *owners, queries = cotangent.normaliser.shape
+    def __call__(self, cotangent: VjpInputs, mode: SoftmaxMode, d_query: Tensor | None) -> Results:
+        """The normalisers come out as exponents of `mode`. `d_query` is room for its sums."""
+        *owners, queries = cotangent.guarded_lse.shape
         block, scratch = self.tiles.queries, self.scratch()
         blocks = -(-queries // block)
         arrays = zip((cotangent.output, cotangent.d_output), scratch.factors, strict=True)
         inputs = Inputs(
             tuple(Tensor.of(self.gpu, x, stages.buffer) for x, stages in arrays),
-            pad_to(cotangent.normaliser, -1, blocks * block, jnp.inf),
+            pad_to(cotangent.guarded_lse, -1, blocks * block, jnp.inf),
             maybe(lambda x: pad_to(x, -1, blocks * block), cotangent.d_lse),
-            base,
+            mode,
         )
         results = Results(jax.ShapeDtypeStruct((*owners, blocks, 2 * block), jnp.float32), d_query)
         scheduler = Scheduler((*owners,), blocks * block // ROWS, 1)
@@ -83,7 +83,7 @@ class Preprocess(Kernel[Inputs, Results, Scratch]):
                 nothing = zeros((ROWS, self.shapes.key_features))
                 results.d_query.store((*batch, first), head, nothing, staging)
             per_row = lambda ref: load_along(0, ref.at[(*item.owner, span(first, ROWS))])
-            normaliser, d_lse = per_row(inputs.normaliser), maybe(per_row, inputs.d_lse)
+            guarded_lse, d_lse = per_row(inputs.guarded_lse), maybe(per_row, inputs.d_lse)
             output, d_output = (x.stages.buffer[pipe.wait(x, 0)] for x in streams)
             along, width = zeros((ROWS,)), output.buffer.width
             d_size = along if d_lse is None else jnp.abs(d_lse)
@@ -93,10 +93,10 @@ class Preprocess(Kernel[Inputs, Results, Scratch]):
                 along += (a * b).sum(axis=1)
                 d_size += jnp.abs(b).sum(axis=1)
             # Weights from a coarse log-sum-exp are wrong, which matters if there is a cotangent.
-            is_wrong = limits.is_coarse(normaliser, self.shapes.dtype) & (d_size != 0)
-            normaliser = jnp.where(is_wrong, jnp.nan, normaliser)
+            is_wrong = limits.is_lse_too_large(guarded_lse, self.shapes.dtype) & (d_size != 0)
+            guarded_lse = jnp.where(is_wrong, jnp.nan, guarded_lse)
             block, row = udivmod(first, self.tiles.queries)
-            found = inputs.base.from_logit(normaliser), delta_of(along, normaliser, d_lse)
+            found = inputs.mode.from_logit(guarded_lse), compute_delta(along, guarded_lse, d_lse)
             for which, x in enumerate(found):
                 at = *item.owner, block, span(which * self.tiles.queries + row, ROWS)
                 compat.store_uncoalesced(results.statistics.at[at], x)

@@ -13,11 +13,11 @@ from jax import lax
 from maskattn._base.arrays import Index
 from maskattn._base.records import maybe, record, static
 from maskattn._problem import schedule
-from maskattn._problem.coordinates import Coordinates, Grid
+from maskattn._problem.coordinates import Coordinates, TileGrid
 from maskattn._problem.patterns import Pattern
 from maskattn._problem.problem import Problem
 from maskattn._problem.ranges import Range
-from maskattn._problem.schedule import RowSchedule, Table
+from maskattn._problem.schedule import RowSchedule, ScheduleTable
 from maskattn._problem.scoring import Scoring
 from maskattn.pallas.gpu import Gpu
 from maskattn.pallas.parts.global_memory import Tensor
@@ -36,7 +36,7 @@ class Operands:
     scoring: Scoring
     sinks: Operand | None
     gain: Operand | None
-    table: Table | None
+    table: ScheduleTable | None
     seen_keys: LiveFlags | None
     pairs: tuple[Tensor, ...]  # The arrays of `scoring` that stream.
     key_major: bool = static()
@@ -49,7 +49,7 @@ class Operands:
     def of(
         gpu: Gpu,
         problem: Problem,
-        grid: Grid,
+        grid: TileGrid,
         streamed: Iterable[tuple[Pairs, Stages]] = (),
         *,
         key_major: bool,
@@ -59,9 +59,9 @@ class Operands:
         parts: tuple[Any, ...] = (
             tiled.coordinates,
             tiled.pattern,
-            tiled.whole_scoring,
+            tiled.scoring_with_kv_scales,
             tiled.sinks,
-            tiled.source.gain,
+            tiled.source.value_scale,
         )
         # The pages that pad a table are real ones, so their keys are not zeros.
         length = grid.keys if problem.source.page_size is None else grid.padded[1]
@@ -79,9 +79,9 @@ class Operands:
     @property
     def hides_tokens(self) -> bool:
         """Whether the mask may leave a query without keys, or a key without queries."""
-        return not schedule.leaves_nothing_out(self.pattern, self.coordinates)
+        return not schedule.no_token_fully_masked(self.pattern, self.coordinates)
 
-    def marked(self, tile: RegisterTile, x: jax.Array) -> jax.Array:
+    def fill_failed(self, tile: RegisterTile, x: jax.Array) -> jax.Array:
         """`x`, or NaN in a sequence that has `failed`. In XLA that would be a pass over O."""
         if self.failed is None:
             return x

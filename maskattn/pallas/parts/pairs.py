@@ -30,7 +30,9 @@ class Pairs(NamedTuple):
 
     def tensor(self, gpu: Gpu, problem: Problem, tiled: Problem, buffer: Buffer) -> Tensor:
         """Its heads count as a batch axis, its queries as tokens and its keys as features."""
-        x = jax.tree.leaves((problem if self.clips else tiled).whole_scoring.terms)[self.number]
+        x = jax.tree.leaves((problem if self.clips else tiled).scoring_with_kv_scales.terms)[
+            self.number
+        ]
         return Tensor.of(
             gpu, x[..., None, :], buffer, features=round_up(x.shape[-1], buffer.shape[2])
         )

@@ -18,7 +18,7 @@ from maskattn._base.arrays import WORD_BITS, Index, Shape, broadcast_index, udiv
 from maskattn._base.records import SIDE_INPUT, axes_of, record, static
 from maskattn._problem.coordinates import Coordinates
 from maskattn._problem.programs import Operations
-from maskattn._problem.tile import Share, Sparse
+from maskattn._problem.tile import PairGradient, SparseGradient
 from maskattn.pallas.parts import arithmetic
 
 type Ref = Any  # A reference to memory, or outside a kernel the array or allocation behind it.
@@ -52,8 +52,8 @@ def spread(axis: int, x: jax.Array, shape: Shape, layout: Layout = LAYOUT) -> ja
     return plgpu.layout_cast(lax.broadcast_in_dim(x, shape, (axis,)), layout)
 
 
-def row_sums(share: Share) -> jax.Array:
-    if not isinstance(share, Sparse):
+def row_sums(share: PairGradient) -> jax.Array:
+    if not isinstance(share, SparseGradient):
         return share.sum(axis=1)
     total = share.values.sum(axis=1)
     alike = lambda: where(share.is_whole, total, 0)
@@ -168,7 +168,7 @@ class RegisterTile:
     def lookup(self, table: Ref, index: jax.Array) -> jax.Array:
         return compat.gather(*self._entries(table, index), self.layout)
 
-    def scatter(self, table: Ref, share: Sparse) -> None:
+    def scatter(self, table: Ref, share: SparseGradient) -> None:
         @pl.when(share.is_mixed)
         def _() -> None:
             assert share.entry is not None

@@ -96,17 +96,17 @@ def qk(query: jax.Array, keys: Shared) -> jax.Array:
     layouts, height = (SCORES, _in_every_warp(vector), _key_layout(vector)), WARPS * _RUN
     dtypes = query.dtype, keys.buffer.dtype
 
-    def product(dots: Any, q: Any, k: Any) -> Any:
-        return _mma(dots, _own(dots), q, k, _own(k).T, *dtypes)
+    def product(qk: Any, q: Any, k: Any) -> Any:
+        return _mma(qk, _own(qk), q, k, _own(k).T, *dtypes)
 
-    twin = lambda dots, q, k: dots + q.astype(np.float32) @ k.astype(np.float32).T
-    dots = plgpu.layout_cast(jnp.zeros((QUERIES, keys.shape[0]), jnp.float32), SCORES)
+    twin = lambda qk, q, k: qk + q.astype(np.float32) @ k.astype(np.float32).T
+    qk = plgpu.layout_cast(jnp.zeros((QUERIES, keys.shape[0]), jnp.float32), SCORES)
     for first in range(0, keys.shape[1], width):
         strip = keys.cut(1, first, width)
         k = [_load(strip.cut(0, n, height), layouts[2]) for n in range(0, keys.shape[0], height)]
-        arguments = dots, query[:, first : first + width], jnp.concatenate(k)
-        dots = _inline(product, twin, arguments, layouts, dots.shape, SCORES)
-    return dots
+        arguments = qk, query[:, first : first + width], jnp.concatenate(k)
+        qk = _inline(product, twin, arguments, layouts, qk.shape, SCORES)
+    return qk
 
 
 def pv(sums: jax.Array, weights: jax.Array, values: Shared, vector: int) -> jax.Array:

@@ -67,12 +67,12 @@ class MmaKeyGradients(KeyGradients):
         if not self.fused:
             return scratch
         if not self.overlays_d_dots or keys > max(shapes.features):
-            d_dots = Buffer.for_factor((1, keys, queries), shapes.dtype, NARROW)
-            return dataclasses.replace(scratch, d_dots=d_dots)
+            d_qk = Buffer.for_factor((1, keys, queries), shapes.dtype, NARROW)
+            return dataclasses.replace(scratch, d_qk=d_qk)
         name = "query" if keys <= shapes.key_features else "d_output"  # Q is released later anyway.
         host = getattr(scratch, name)
-        d_dots = Buffer.for_factor((stages, host.buffer.shape[2], queries), shapes.dtype, NARROW)
-        host = dataclasses.replace(host, buffer=host.buffer.overlaid(d_dots))
+        d_qk = Buffer.for_factor((stages, host.buffer.shape[2], queries), shapes.dtype, NARROW)
+        host = dataclasses.replace(host, buffer=host.buffer.overlaid(d_qk))
         return dataclasses.replace(scratch, **{name: host})
 
     def staging(self, scratch: Scratch, dtype: jnp.dtype) -> tuple[Buffer, Buffer] | None:
@@ -95,13 +95,13 @@ class MmaKeyGradients(KeyGradients):
                 strip = me._replace(own=own), n, whole.part(1, i, strips)
                 # With a number of its own, a strip loads K and V anew, and keeps no registers.
                 derivative = self.derivative_of_loaded(*strip, pattern, terms)
-                weights, d_dots, terms = derivative.in_registers(self, me.keys(n + i), queries)
+                weights, d_qk, terms = derivative.in_registers(self, me.keys(n + i), queries)
                 d_value = self.matmul(weights, self.own_features(me, queries.weighted), d_value)
-                d_key = self.matmul(d_dots, self.own_features(me, queries.scored), d_key)
+                d_key = self.matmul(d_qk, self.own_features(me, queries.scored), d_key)
                 if held:
-                    unstored.append(d_dots)
-                elif scratch.d_dots is not None:
-                    scratch.d_dots[0].cut(1, own.start[1], own.shape[1]).store(*d_dots)
+                    unstored.append(d_qk)
+                elif scratch.d_qk is not None:
+                    scratch.d_qk[0].cut(1, own.start[1], own.shape[1]).store(*d_qk)
             # dO could go after dV, but the branch that refills it causes spills there.
             for stream in streams[: len(streams) - len(held)]:
                 pipe.release(stream, n)
@@ -110,15 +110,15 @@ class MmaKeyGradients(KeyGradients):
                 room = room.cut(0, 0, self.tiles.keys)
                 room.store(*(jnp.concatenate(part, axis=1) for part in zip(*unstored)))
                 self._add_d_query(me, n, whole, room, held)
-            elif scratch.d_dots is not None:
-                self._add_d_query(me, n, whole, scratch.d_dots[0], held)
+            elif scratch.d_qk is not None:
+                self._add_d_query(me, n, whole, scratch.d_qk[0], held)
             return Sums(d_key, d_value, terms)
 
         d_key, d_value = (zeros((self.tiles.keys, n // self.parts)) for n in self.shapes.features)
         return each_step(me.steps, me.pattern, step, Sums(d_key, d_value, terms))
 
     def _add_d_query(
-        self, me: Consumer, n: Index, tile: RegisterTile, d_dots: Shared, held: list[Stream]
+        self, me: Consumer, n: Index, tile: RegisterTile, d_qk: Shared, held: list[Stream]
     ) -> None:
         """Releases the `held` streams before the last atomics, which then overlap their loads."""
         result, queries = me.results.d_query, tile.shape[1]
@@ -128,7 +128,7 @@ class MmaKeyGradients(KeyGradients):
         width = unit * divisors(features // unit, _D_QUERY_ENTRIES // (queries * unit))[0]
         at, head = (*tile.owner[:-1], tile.start[1]), tile.owner[-1]
         for first in range(0, features, width):
-            d_query = product_for_atomics(d_dots.T, keys.cut(1, first, width))
+            d_query = product_for_atomics(d_qk.T, keys.cut(1, first, width))
             for stream in held if first + width == features else ():
                 me.pipe.release(stream, n)
             target = result.window(at, head, keys.start[1] + first, d_query.shape)

@@ -25,7 +25,7 @@ import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from maskattn._base.arrays import Index
-from maskattn._math.softmax import Softmax, by_row
+from maskattn._math.softmax import OnlineSoftmax, broadcast_rows
 from maskattn._problem.patterns import Pattern
 from maskattn.pallas.kernels.base import KernelShapes, Tiles
 from maskattn.pallas.kernels.decode import DecodeKernel
@@ -40,7 +40,7 @@ _HALF = warp_mma.QUERIES // 2
 _HELD_FEATURES = 128  # Up to this head size, Q stays in registers.
 _SMALLEST_QUANTISED = 64  # Head size. Below it, Q's buffer is too small for `_merged`.
 
-type _State = tuple[Softmax, list[jax.Array]]  # With the output, in strips as V is stored.
+type _State = tuple[OnlineSoftmax, list[jax.Array]]  # With the output, in strips as V is stored.
 
 
 def in_place_of(wide: DecodeKernel, rows: int, *, keeps_tiles: bool) -> DecodeKernel:
@@ -85,7 +85,9 @@ class NarrowDecodeKernel(DecodeKernel):
     def score_tile(self, tile: RegisterTile) -> RegisterTile:
         return dataclasses.replace(tile.part(0, 0, warp_mma.WARPS), layout=warp_mma.SCORES)
 
-    def update(self, softmax: Softmax, scores: jax.Array) -> tuple[Softmax, jax.Array, jax.Array]:
+    def update(
+        self, softmax: OnlineSoftmax, scores: jax.Array
+    ) -> tuple[OnlineSoftmax, jax.Array, jax.Array]:
         softmax, weights, rescale = softmax.update(warp_mma.by_warp(scores))
         if self.is_half_padding:
             softmax, weights = jax.tree.map(lambda x: _in_first_half(x, 0), (softmax, weights))
@@ -93,8 +95,8 @@ class NarrowDecodeKernel(DecodeKernel):
         return softmax, warp_mma.by_query(weights), rescale
 
     def main_loop(
-        self, rows: ForwardConsumer, softmax: Softmax, accumulator: jax.Array
-    ) -> tuple[Softmax, jax.Array]:
+        self, rows: ForwardConsumer, softmax: OnlineSoftmax, accumulator: jax.Array
+    ) -> tuple[OnlineSoftmax, jax.Array]:
         shapes, pipe, width = self.shapes, rows.pipe, rows.scratch.value.buffer.width
         load_queries = functools.partial(
             warp_mma.load_queries, rows.query.cut(0, 0, warp_mma.QUERIES), shapes.stored_dtype
@@ -105,14 +107,14 @@ class NarrowDecodeKernel(DecodeKernel):
         def step(n: Index, pattern: Pattern | None, state: _State) -> _State:
             softmax, strips = state
             keys = rows.scratch.key.buffer[pipe.wait(rows.key, n)]
-            dots = warp_mma.qk(load_queries() if held is None else held, keys)
+            qk = warp_mma.qk(load_queries() if held is None else held, keys)
             pipe.release(rows.key, n)
-            softmax, weights, rescale = self.softmax_step(rows, n, pattern, dots, softmax)
+            softmax, weights, rescale = self.softmax_step(rows, n, pattern, qk, softmax)
             weights = weights.astype(shapes.dtype)
             values = rows.scratch.value.buffer[pipe.wait(rows.value, n, is_full=pattern is None)]
             strips = [
                 warp_mma.pv(
-                    x * by_row(rescale, x), weights, values.cut(1, i * width, width), vector
+                    x * broadcast_rows(rescale, x), weights, values.cut(1, i * width, width), vector
                 )
                 for i, x in enumerate(strips)
             ]
@@ -128,7 +130,7 @@ class NarrowDecodeKernel(DecodeKernel):
         pieces = [x[:, n : n + size] for x in strips for n in range(0, width, size)]
         if shapes.converts_kv:
             pieces = [warp_mma.in_usual_layout(x, room) for x in pieces]
-        return _merged(softmax.gathered(), pieces, room)
+        return _merged(softmax.reduce_partial_sums(), pieces, room)
 
 
 def _in_first_half(x: jax.Array, fill: float) -> jax.Array:
@@ -148,14 +150,16 @@ def _value_vector(shapes: KernelShapes, width: int) -> int:
     return min(width // COLUMNS, 8 if shapes.key_features >= 128 else 4)
 
 
-def _merged(softmax: Softmax, pieces: list[jax.Array], room: Shared) -> tuple[Softmax, jax.Array]:
+def _merged(
+    softmax: OnlineSoftmax, pieces: list[jax.Array], room: Shared
+) -> tuple[OnlineSoftmax, jax.Array]:
     """The state and the output over the keys of all four warps."""
 
     def of_rows(join: Callable[..., jax.Array], x: jax.Array) -> jax.Array:
         return warp_mma.across_warps(join, spread(0, x, (ROWS, COLUMNS)), room).max(1)
 
     row_max = of_rows(jnp.maximum, softmax.row_max)
-    rescale = softmax.base.exp(softmax.row_max - row_max)
+    rescale = softmax.mode.exp(softmax.row_max - row_max)
     row_sum = of_rows(jnp.add, softmax.row_sum * rescale)
-    sums = [warp_mma.across_warps(jnp.add, x * by_row(rescale, x), room) for x in pieces]
+    sums = [warp_mma.across_warps(jnp.add, x * broadcast_rows(rescale, x), room) for x in pieces]
     return dataclasses.replace(softmax, row_max=row_max, row_sum=row_sum), jnp.concatenate(sums, 1)

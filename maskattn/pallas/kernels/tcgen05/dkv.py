@@ -70,7 +70,7 @@ class TensorMemory:
     has_d_dots: Ref
     used_d_dots: Ref
 
-    def dots(self) -> TmemSlice:
+    def qk(self) -> TmemSlice:
         wide, _ = self.dots_or_weights
         return TmemSlice.of(wide)
 
@@ -123,7 +123,7 @@ class Tcgen05KeyGradients(KeyGradients):
             value=scratch.value.issued(),
             query=scratch.query.issued(),
             d_output=scratch.d_output.issued(),
-            d_dots=Buffer.for_factor((1, keys, queries), shapes.dtype, width),
+            d_qk=Buffer.for_factor((1, keys, queries), shapes.dtype, width),
             staging=self.common_staging(self.d_query_staging()),
             exchange=memory,
         )
@@ -142,15 +142,15 @@ class Tcgen05KeyGradients(KeyGradients):
     def _issue(
         self, scratch: Scratch, query: Stream, d_output: Stream, steps: jax.Array, pipe: Pipeline
     ) -> None:
-        assert scratch.d_dots is not None
+        assert scratch.d_qk is not None
         memory: TensorMemory = scratch.exchange
-        keys, values, d_dots = scratch.key.buffer[0], scratch.value.buffer[0], scratch.d_dots[0]
+        keys, values, d_qk = scratch.key.buffer[0], scratch.value.buffer[0], scratch.d_qk[0]
         reused, half = TmemSlice.of(memory.d_weights_or_d_query), self.tiles.queries // CONSUMERS
 
         def start_dots(n: Index) -> None:
             @pl.when(n < steps)
             def _() -> None:
-                memory.dots().mma(keys, scratch.query.buffer[pipe.wait(query, n)].T)
+                memory.qk().mma(keys, scratch.query.buffer[pipe.wait(query, n)].T)
                 plgpu.tcgen05_commit_arrive(memory.has_dots)
 
         start_dots(jnp.int32(0))
@@ -174,17 +174,17 @@ class Tcgen05KeyGradients(KeyGradients):
 
             plgpu.barrier_wait(memory.has_d_dots)
             queries = scratch.query.buffer[pipe.stage(query, n)]
-            TmemSlice.of(memory.d_key).mma(d_dots, queries, add=n > 0)
+            TmemSlice.of(memory.d_key).mma(d_qk, queries, add=n > 0)
             pipe.release(query, n)
             if self.fused:
-                reused.cut(0, keys.shape[1]).mma(d_dots.T, keys)
+                reused.cut(0, keys.shape[1]).mma(d_qk.T, keys)
             plgpu.tcgen05_commit_arrive(memory.used_d_dots)
 
         pipe.release_resident()
 
     def main_loop(self, me: Consumer, terms: Terms) -> Sums:
         memory: TensorMemory = me.scratch.exchange
-        d_dots_buffer, first, count = me.scratch.d_dots, me.own.start[1], me.own.shape[1]
+        d_dots_buffer, first, count = me.scratch.d_qk, me.own.start[1], me.own.shape[1]
         assert d_dots_buffer is not None
         make_room = lambda: plgpu.barrier_arrive(memory.took_d_query)
 
@@ -195,7 +195,7 @@ class Tcgen05KeyGradients(KeyGradients):
         def step(n: jax.Array, pattern: Pattern | None, terms: Terms) -> Terms:
             plgpu.barrier_wait(memory.has_dots)
             derivative = self.derivative(me, n, me.whole(n), pattern, terms)
-            found = derivative.recompute(memory.dots().cut(first, count).load(self.layout))
+            found = derivative.recompute(memory.qk().cut(first, count).load(self.layout))
             plgpu.wait_load_tmem()
             memory.weights(me.number).store(derivative.dropped(found))
             plgpu.commit_tmem()
@@ -204,9 +204,9 @@ class Tcgen05KeyGradients(KeyGradients):
             lax.cond(n > 0, lambda: self._end_step(me, n - 1, took_d_query), make_room)
 
             plgpu.barrier_wait(memory.has_d_weights)
-            d_weights = TmemSlice(memory.d_weights_or_d_query, first, count).load(self.layout)
-            d_dots, terms = derivative.pull_back(found, d_weights)
-            own_part(d_dots_buffer[0], me.own).store(d_dots.astype(self.shapes.dtype))
+            dp = TmemSlice(memory.d_weights_or_d_query, first, count).load(self.layout)
+            d_qk, terms = derivative.pull_back(found, dp)
+            own_part(d_dots_buffer[0], me.own).store(d_qk.astype(self.shapes.dtype))
             plgpu.wait_load_tmem()
             plgpu.commit_smem()  # It also orders the reads of the statistics before their refill.
             plgpu.barrier_arrive(memory.has_d_dots)

@@ -42,9 +42,9 @@ class Tcgen05QueryGradients(QueryGradients):
 
         def step(n: Index, pattern: Pattern | None, sums: Terms) -> Terms:
             derivative = rows.derivative(n, pattern, sums)
-            dots, d_weights = turns.load_products(rows.consumer, self.layout)
-            d_dots, sums = derivative.pull_back(derivative.recompute(dots), d_weights)
-            turns.store_operand(rows.consumer, n, d_dots)
+            qk, dp = turns.load_products(rows.consumer, self.layout)
+            d_qk, sums = derivative.pull_back(derivative.recompute(qk), dp)
+            turns.store_operand(rows.consumer, n, d_qk)
             return sums
 
         sums = each_step(rows.steps, rows.pattern, step, sums)

@@ -13,7 +13,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from maskattn._base import compat
 from maskattn._base.arrays import Index
-from maskattn._math.softmax import Softmax
+from maskattn._math.softmax import OnlineSoftmax
 from maskattn._problem.patterns import Pattern
 from maskattn.pallas.kernels import forward
 from maskattn.pallas.kernels.forward import (
@@ -77,13 +77,13 @@ class Tcgen05ForwardKernel(ForwardKernel):
         return work._replace(issue=issue)
 
     def main_loop(
-        self, rows: ForwardConsumer, softmax: Softmax, accumulator: jax.Array
-    ) -> tuple[Softmax, jax.Array]:
+        self, rows: ForwardConsumer, softmax: OnlineSoftmax, accumulator: jax.Array
+    ) -> tuple[OnlineSoftmax, jax.Array]:
         turns: TmemPingPong = rows.scratch.turns
 
-        def step(n: Index, pattern: Pattern | None, softmax: Softmax) -> Softmax:
-            (dots,) = turns.load_products(rows.consumer, self.layout)
-            softmax, weights, rescale = self.softmax_step(rows, n, pattern, dots, softmax)
+        def step(n: Index, pattern: Pattern | None, softmax: OnlineSoftmax) -> OnlineSoftmax:
+            (qk,) = turns.load_products(rows.consumer, self.layout)
+            softmax, weights, rescale = self.softmax_step(rows, n, pattern, qk, softmax)
             weights = lax.optimization_barrier(weights)  # Or dropout's flags would spill.
             turns.store_operand(
                 rows.consumer, n, weights, functools.partial(self._rescale, n, rescale)
@@ -98,7 +98,7 @@ class Tcgen05ForwardKernel(ForwardKernel):
     def finish(
         self,
         rows: ForwardConsumer,
-        softmax: Softmax,
+        softmax: OnlineSoftmax,
         accumulator: jax.Array,
         operands: Operands,
         sinks: Operand | None,

@@ -33,7 +33,7 @@ from maskattn.pallas.parts.registers import Layout, Ref
 class TmemPingPong:
     """`factors`, `sums` and all barriers but `taken` have a part for each consumer."""
 
-    dots: tuple[Ref, ...]
+    qk: tuple[Ref, ...]
     factors: Ref
     sums: Ref
     multiplied: Ref  # The dots are there.
@@ -65,9 +65,9 @@ class TmemPingPong:
             for stream in streams if consumer == 0 else ():
                 pipe.wait(stream, n)
             plgpu.barrier_wait(self.taken)
-            for dots, (resident, stream) in zip(self.dots, pairs, strict=True):
+            for qk, (resident, stream) in zip(self.qk, pairs, strict=True):
                 rows = resident.stages.buffer[0].cut(0, consumer * LANES, LANES)
-                TmemSlice.of(dots).mma(rows, tile(stream, n).T)
+                TmemSlice.of(qk).mma(rows, tile(stream, n).T)
             plgpu.tcgen05_commit_arrive(self.multiplied.at[consumer])
             for stream in streams if consumer == CONSUMERS - 1 else ():
                 if stream is not summed:
@@ -91,7 +91,7 @@ class TmemPingPong:
 
     def load_products(self, consumer: Index, layout: Layout) -> list[jax.Array]:
         plgpu.barrier_wait(self.multiplied.at[consumer])
-        found = [TmemSlice.of(dots).load(layout) for dots in self.dots]
+        found = [TmemSlice.of(qk).load(layout) for qk in self.qk]
         plgpu.wait_load_tmem()
         plgpu.barrier_arrive(self.taken)
         return found

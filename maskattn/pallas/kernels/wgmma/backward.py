@@ -62,7 +62,7 @@ class WgmmaKeyGradients(KeyGradients):
         return dataclasses.replace(
             self.inputs_scratch(width, max(stages - is_crowded, 1)),
             weights=exchanged if self.shares_keys else None,
-            d_dots=exchanged if exchanges else None,
+            d_qk=exchanged if exchanges else None,
             exchange=plgpu.Barrier(num_arrivals=2) if exchanges else None,
             staging=self.common_staging(self.d_query_staging()),
         )
@@ -117,26 +117,26 @@ class WgmmaKeyGradients(KeyGradients):
         """Adds a step to dK, dV and any dQ, and releases it. `tile` is that of all consumers."""
         # Steps use two copies in turn, so one consumer can be a step ahead of the other.
         scratch, own, copy = me.scratch, me.own, me.pipe.parity(n)
-        for buffer, x in (scratch.weights, found.weights), (scratch.d_dots, found.d_dots):
+        for buffer, x in (scratch.weights, found.weights), (scratch.d_qk, found.d_qk):
             if buffer is not None:
                 own_part(buffer[copy], own).store(*x)
         plgpu.commit_smem()  # It also orders the reads of the statistics before their refill.
         if scratch.exchange is not None:
             plgpu.barrier_arrive(scratch.exchange)
         weights: Factor = found.weights
-        d_dots: Factor = found.d_dots
+        d_qk: Factor = found.d_qk
         if scratch.weights is not None:
             plgpu.barrier_wait(scratch.exchange)
             weights = scratch.weights[copy]
-        if scratch.d_dots is not None:  # Keeping it in registers as well would spill.
-            d_dots = scratch.d_dots[copy].cut(0, own.start[0], own.shape[0])
+        if scratch.d_qk is not None:  # Keeping it in registers as well would spill.
+            d_qk = scratch.d_qk[copy].cut(0, own.start[0], own.shape[0])
 
         def body(d_key: Accumulator, d_value: Accumulator) -> _Pair:
             d_value.add(weights, self.own_features(me, queries.weighted))
 
             def start_d_key() -> jax.Array:
                 """Issues dK's product, and waits for dV's."""
-                d_key.add(d_dots, self.own_features(me, queries.scored))
+                d_key.add(d_qk, self.own_features(me, queries.scored))
                 values = d_value.read()
                 me.pipe.release(me.d_output, n)
                 return values
@@ -157,14 +157,14 @@ class WgmmaKeyGradients(KeyGradients):
         cores have work during the store, and returns what that gives.
         """
         scratch, result, (rows, features) = me.scratch, me.results.d_query, self._d_query_shape
-        assert scratch.d_dots is not None and scratch.staging is not None and result is not None
+        assert scratch.d_qk is not None and scratch.staging is not None and result is not None
         row, first = (me.number * rows, 0) if rows < tile.shape[1] else (0, me.number * features)
         at, head, staging = (
             (*tile.owner[:-1], tile.start[1] + row),
             tile.owner[-1],
             scratch.staging[me.number + self._unhoisted(n)],
         )
-        d_dots = scratch.d_dots[me.pipe.parity(n)].T.cut(0, row, rows)
+        d_qk = scratch.d_qk[me.pipe.parity(n)].T.cut(0, row, rows)
         all_keys, width = scratch.key.buffer[opaque_zero(n)], staging.shape[1]
         keys = lambda start: all_keys.cut(1, first + start, width)
         store = lambda start, x: result.store(at, head, x, staging, first + start, add=True)
@@ -172,10 +172,10 @@ class WgmmaKeyGradients(KeyGradients):
             plgpu.barrier_wait(scratch.exchange)
         *others, last = range(0, features, width)
         for start in others:
-            store(start, self.matmul(d_dots, keys(start)))
+            store(start, self.matmul(d_qk, keys(start)))
 
         def last_piece(d_query: Accumulator) -> T:
-            d_query.add(d_dots, keys(last))
+            d_query.add(d_qk, keys(last))
             done = issue_next()
             store(last, d_query.read())
             return done

@@ -11,7 +11,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from maskattn._base.arrays import Index
-from maskattn._math.softmax import Softmax, by_row
+from maskattn._math.softmax import OnlineSoftmax, broadcast_rows
 from maskattn._problem.patterns import Pattern
 from maskattn.pallas.kernels.forward import ForwardConsumer, ForwardKernel, ForwardScratch
 from maskattn.pallas.parts.matmul import Accumulator, Factor
@@ -22,7 +22,9 @@ from maskattn.pallas.parts.shared_memory import Shared, opaque_zero
 
 _STAGED_BYTES = 256  # Of a row of the output at a time.
 
-type _State = tuple[Softmax, Factor, jax.Array]  # With the last tile's weights, not yet summed.
+type _State = tuple[
+    OnlineSoftmax, Factor, jax.Array
+]  # With the last tile's weights, not yet summed.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,9 +52,9 @@ class PingPongKernel(ForwardKernel):
         pl.when(is_last)(lambda: plgpu.barrier_arrive(scratch.turns.at[0]))
 
     def main_loop(
-        self, rows: ForwardConsumer, softmax: Softmax, accumulator: jax.Array
-    ) -> tuple[Softmax, jax.Array]:
-        def visit() -> tuple[Softmax, jax.Array]:
+        self, rows: ForwardConsumer, softmax: OnlineSoftmax, accumulator: jax.Array
+    ) -> tuple[OnlineSoftmax, jax.Array]:
+        def visit() -> tuple[OnlineSoftmax, jax.Array]:
             state = *self._first_step(rows, softmax), accumulator
             step = lambda n, pattern, state: self._step(rows, n, pattern, state)
             done, weights, total = each_step(rows.steps, rows.pattern, step, state, first=1)
@@ -61,20 +63,22 @@ class PingPongKernel(ForwardKernel):
             values = rows.scratch.value.buffer[rows.pipe.wait(rows.value, last)]
             total = self.matmul(weights, values, total)
             rows.pipe.release(rows.value, last)
-            return done.gathered(), total
+            return done.reduce_partial_sums(), total
 
-        def skip() -> tuple[Softmax, jax.Array]:
+        def skip() -> tuple[OnlineSoftmax, jax.Array]:
             rows.pipe.release_resident()
             return softmax, accumulator
 
         return lax.cond(rows.steps.total > 0, visit, skip)
 
-    def _first_step(self, rows: ForwardConsumer, softmax: Softmax) -> tuple[Softmax, Factor]:
+    def _first_step(
+        self, rows: ForwardConsumer, softmax: OnlineSoftmax
+    ) -> tuple[OnlineSoftmax, Factor]:
         softmax = dataclasses.replace(softmax, row_sum=zeros((ROWS, COLUMNS)))
         keys = rows.scratch.key.buffer[rows.pipe.wait(rows.key, 0)]
-        dots = self.matmul(self._query(rows, rows.steps.total), keys.T)
+        qk = self.matmul(self._query(rows, rows.steps.total), keys.T)
         rows.pipe.release(rows.key, 0)
-        weigh = lambda pattern: lambda: self.softmax_step(rows, 0, pattern, dots, softmax)[:2]
+        weigh = lambda pattern: lambda: self.softmax_step(rows, 0, pattern, qk, softmax)[:2]
         if rows.pattern is None:
             softmax, weights = weigh(None)()
         else:
@@ -91,12 +95,12 @@ class PingPongKernel(ForwardKernel):
         query = self._query(rows, n)
         plgpu.barrier_wait(turn.at[rows.consumer])
 
-        def body(dots: Accumulator, sums: Accumulator) -> _State:
-            dots.add(query, keys.T)
+        def body(qk: Accumulator, sums: Accumulator) -> _State:
+            qk.add(query, keys.T)
             sums.add(weights, values)
             is_last = rows.consumer == self.consumers - 1
             plgpu.barrier_arrive(turn.at[jnp.where(is_last, 0, rows.consumer + 1)])
-            done = dots.read()
+            done = qk.read()
             pipe.release(rows.key, n)
             new_softmax, new_weights, rescale = self.softmax_step(rows, n, pattern, done, softmax)
             # ptxas would move the wait for `sums` above the softmax. It cannot move it past the
@@ -105,7 +109,7 @@ class PingPongKernel(ForwardKernel):
             _await_keys(rows, n + 1)
             total = sums.read()
             pipe.release(rows.value, n - 1)
-            return new_softmax, self.as_factor(new_weights), total * by_row(rescale, total)
+            return new_softmax, self.as_factor(new_weights), total * broadcast_rows(rescale, total)
 
         return self.matmul.scope(body, rows.tile.shape, accumulator)
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from maskattn._base.arrays import Index
-from maskattn._math.softmax import Softmax, by_row
+from maskattn._math.softmax import OnlineSoftmax, broadcast_rows
 from maskattn.pallas.kernels.base import stream
 from maskattn.pallas.kernels.combine import DecodeOutputs, SplitOutputs
 from maskattn.pallas.kernels.decode import DecodeInputs, DecodeKernel
@@ -24,7 +24,7 @@ from maskattn.pallas.parts.shared_memory import Buffer
 
 CONSUMERS = 2
 
-type _State = tuple[Softmax, jax.Array]
+type _State = tuple[OnlineSoftmax, jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,22 +66,24 @@ class LatentKernel(DecodeKernel):
             rows = ForwardConsumer(
                 tile, steps, pattern, scoring, own, key, key, [], pipe, scratch, consumer
             )
-            softmax = Softmax.start(zeros((ROWS,)), scoring.fastest_base())
+            softmax = OnlineSoftmax.start(zeros((ROWS,)), scoring.kernel_softmax_mode())
             done = self.main_loop(rows, softmax, zeros((ROWS, self._features)))
             self._epilogue(rows, *done, operands, results, item)
 
         return WorkPlan([query], [key], steps.total, consume)
 
-    def main_loop(self, rows: ForwardConsumer, softmax: Softmax, accumulator: jax.Array) -> _State:
+    def main_loop(
+        self, rows: ForwardConsumer, softmax: OnlineSoftmax, accumulator: jax.Array
+    ) -> _State:
         def step(n: Index, state: _State) -> _State:
             softmax, accumulator = state
             keys = rows.scratch.key.buffer[rows.pipe.wait(rows.key, n)]
             # Or the compiler keeps the addresses of Q's 36 pieces in registers, and spills.
             query = rows.query._replace(slot=lax.optimization_barrier(jnp.int32(0)))
-            dots = self.matmul(query, keys.T)
-            softmax, weights, rescale = self.softmax_step(rows, n, rows.pattern, dots, softmax)
+            qk = self.matmul(query, keys.T)
+            softmax, weights, rescale = self.softmax_step(rows, n, rows.pattern, qk, softmax)
             values = keys.cut(1, rows.consumer * self._features, self._features)
-            accumulator *= by_row(rescale, accumulator)
+            accumulator *= broadcast_rows(rescale, accumulator)
             accumulator = self.matmul(self.as_factor(weights), values, accumulator)
             rows.pipe.release(rows.key, n)
             return softmax, accumulator

@@ -19,7 +19,7 @@ from maskattn._base.arrays import Index, broadcast_index
 from maskattn._problem import schedule
 from maskattn._problem.problem import Problem
 from maskattn._problem.ranges import Hull, Range
-from maskattn._problem.sources import Paged, Source
+from maskattn._problem.sources import KVSource, PagedKV
 from maskattn.pallas.kernels import wgmma
 from maskattn.pallas.kernels.base import Tiles
 from maskattn.pallas.kernels.combine import DecodeOutputs, SplitOutputs
@@ -44,7 +44,7 @@ def in_place_of(alone: DecodeKernel, problem: Problem) -> DecodeKernel:
     Batch invariance rules it out, since a sequence's kernel would depend on the size of the step.
     """
     source, shapes = problem.source, alone.shapes
-    has_pairs = isinstance(source, Paged) and source.partner is not None
+    has_pairs = isinstance(source, PagedKV) and source.partner is not None
     serves = alone.gpu.family == "wgmma" and not shapes.converts_kv and not alone.reproducible
     if not (has_pairs and serves and isinstance(problem.pattern, Range)):
         return alone
@@ -66,7 +66,7 @@ class PairedDecodeKernel(DecodeKernel, PingPongKernel):
         query = Stages.of(self.gpu, _CONSUMERS, scratch.query.buffer, runs=_CONSUMERS)
         return dataclasses.replace(scratch, query=query)
 
-    def tiles_of(self, operands: Operands, source: Source, batch: _Batch) -> Index:
+    def tiles_of(self, operands: Operands, source: KVSource, batch: _Batch) -> Index:
         """Both tiles of a pair count the same, and so get as many splits."""
         hull = _hull(operands, (*batch, 0), _partner(source, batch))
         return schedule.of_hull(hull, self.tiles.keys).total
@@ -111,9 +111,9 @@ class PairedDecodeKernel(DecodeKernel, PingPongKernel):
         return WorkPlan([query], [key, value], steps.total, consume)
 
 
-def _partner(source: Source, batch: _Batch) -> jax.Array:
+def _partner(source: KVSource, batch: _Batch) -> jax.Array:
     """1 in a pair's first tile, -1 in its second, and else 0. A shard's edge may cut a pair."""
-    assert isinstance(source, Paged) and source.partner is not None
+    assert isinstance(source, PagedKV) and source.partner is not None
     shape = source.partner.shape
     at = broadcast_index(batch, shape)
     partner = source.partner[(*at, 0, 0, 0)]

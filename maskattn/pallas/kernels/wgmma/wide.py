@@ -104,7 +104,7 @@ class WideKeyGradients(dkv.KeyGradients):
 
             def products(d_key: Accumulator, d_value: Accumulator) -> dkv.Sums:
                 d_value.add(found.weights, self.own_features(me, cotangents))
-                d_key.add(found.d_dots, self.own_features(me, queries))
+                d_key.add(found.d_qk, self.own_features(me, queries))
                 values = d_value.read()
                 pipe.release(me.d_output, n)
                 keys = d_key.read()

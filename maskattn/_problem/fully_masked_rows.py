@@ -17,13 +17,13 @@ _ROWS_AT_ONCE = 256  # Of tiles.
 
 def count(problem: Problem) -> jax.Array:
     """`[owner, row of tiles]`, for each sequence and head in which the mask differs."""
-    if schedule.leaves_nothing_out(problem.pattern, problem.coordinates):
+    if schedule.no_token_fully_masked(problem.pattern, problem.coordinates):
         return jnp.zeros((1, 1), jnp.int32)
     height, width = min(_TILE, problem.queries), min(_TILE, problem.keys)
     tiled = problem.tiled(problem.grid(height, width))
     pattern, at = tiled.pattern, tiled.coordinates
     assert pattern is not None
-    owners, rows = coverage.owners(pattern, at), at.grid.shape[0]
+    owners, rows = coverage.batch_head_shape(pattern, at), at.grid.shape[0]
     table, box = schedule.plan(pattern, at).table, (1,) * len(owners) + (height, width)
 
     def of_row(index: jax.Array) -> jax.Array:

@@ -32,7 +32,7 @@ class Reads(enum.Flag):
 
 
 @dataclasses.dataclass(frozen=True)
-class Frame:
+class CallInfo:
     """The sizes of a call, and where its queries sit among the keys.
 
     Attributes:
@@ -129,10 +129,10 @@ class Frame:
         """The frame for a mask or score that reads so much, with any `positions` that it needs."""
         return self
 
-    def by_index(self) -> "Frame":
+    def by_index(self) -> "CallInfo":
         """A frame of these sizes that knows of no padding or cache, and whose faults go unread."""
         sizes = self.batch_shape, self.heads, self.queries, self.keys
-        return Frame(*sizes, self.query_offset, picked=self.picked)
+        return CallInfo(*sizes, self.query_offset, picked=self.picked)
 
     def coordinates(self) -> Coordinates:
         offset = self.query_offset

@@ -9,14 +9,21 @@ from jax import lax
 
 from maskattn._base.arrays import Shape
 from maskattn._base.records import map_axis, maybe
-from maskattn._math.merge import Merge
+from maskattn._math.merge import RunningMerge
 from maskattn._problem import coverage
-from maskattn._problem.coordinates import Runs
-from maskattn._problem.problem import Backend, Cotangent, Gradients, Problem, Results, Wanted
+from maskattn._problem.coordinates import TokenRuns
+from maskattn._problem.problem import (
+    AttentionResults,
+    Backend,
+    Gradients,
+    Problem,
+    VjpInputs,
+    WantedGradients,
+)
 from maskattn._problem.tile import ArrayTile
 
 
-def placed(problem: Problem, queries: Runs | None, keys: Runs | None) -> Problem:
+def at_tokens(problem: Problem, queries: TokenRuns | None, keys: TokenRuns | None) -> Problem:
     """For a problem whose Q, K and V are these tokens already, and whose operands have all keys."""
     if keys is not None:
         problem = map_axis(keys.take_bits, "w", map_axis(keys.take, "s", problem))
@@ -24,7 +31,7 @@ def placed(problem: Problem, queries: Runs | None, keys: Runs | None) -> Problem
     return dataclasses.replace(problem, coordinates=at)
 
 
-def unless_hidden[T](block: Problem, run: Callable[[T], T], carry: T) -> T:
+def skip_if_masked[T](block: Problem, run: Callable[[T], T], carry: T) -> T:
     """Launches nothing for a block in which no pair is visible."""
     if block.pattern is None:
         return run(carry)
@@ -34,27 +41,27 @@ def unless_hidden[T](block: Problem, run: Callable[[T], T], carry: T) -> T:
     return lax.cond(coverage.estimate(one_tile.pattern, whole).some.any(), run, lambda x: x, carry)
 
 
-def start_merge(problem: Problem) -> Merge:
-    return Merge.start(problem.result_types().output.shape, problem.score_dtype)
+def start_merge(problem: Problem) -> RunningMerge:
+    return RunningMerge.start(problem.result_types().output.shape, problem.score_dtype)
 
 
-def merge_in(backend: Backend, block: Problem, merged: Merge) -> Merge:
+def merge_in(backend: Backend, block: Problem, merged: RunningMerge) -> RunningMerge:
     """Adds a block of keys. A sink joins only once, in `finish_merge`."""
 
-    def run(merged: Merge) -> Merge:
+    def run(merged: RunningMerge) -> RunningMerge:
         results = backend.forward(dataclasses.replace(block, sinks=None))
         return merged.add(results.output, jax.tree.map(jnp.matrix_transpose, results.whole_lse))
 
-    return unless_hidden(block, run, merged)
+    return skip_if_masked(block, run, merged)
 
 
-def finish_merge(problem: Problem, merged: Merge) -> Results:
+def finish_merge(problem: Problem, merged: RunningMerge) -> AttentionResults:
     output, lse = merged.finish(maybe(lambda x: x[..., 0].mT, problem.sinks))
-    return Results(output.astype(problem.query.dtype), lse.high.mT, lse.low.mT)
+    return AttentionResults(output.astype(problem.query.dtype), lse.high.mT, lse.low.mT)
 
 
 def add_along(
-    sums: Gradients, new: Gradients, axes: Gradients, letters: str, at: Runs
+    sums: Gradients, new: Gradients, axes: Gradients, letters: str, at: TokenRuns
 ) -> Gradients:
     """Adds the gradients of a piece, which has the tokens `at` of an axis named by `letters`."""
 
@@ -69,7 +76,7 @@ def add_along(
 def sum_gradients(
     problem: Problem,
     batch: Shape,
-    wanted: Wanted,
+    wanted: WantedGradients,
     count: int,
     step: Callable[[jax.Array, Gradients], Gradients],
 ) -> Gradients:
@@ -80,27 +87,31 @@ def sum_gradients(
     return jax.tree.map(lambda x, like: x.astype(like.dtype), sums, types)
 
 
-def entry[T](tree: T, axis: int, index: jax.Array) -> T:
+def batch_entry[T](tree: T, axis: int, index: jax.Array) -> T:
     """One entry of a batch axis, which stays as an axis of size 1."""
-    return jax.tree.map(lambda x: Runs((index,), 1).take(x, axis), tree)
+    return jax.tree.map(lambda x: TokenRuns((index,), 1).take(x, axis), tree)
 
 
 @dataclasses.dataclass(frozen=True)
-class ByEntry:
+class BatchLoop:
     """Runs a backend on the entries of one batch axis, one after another."""
 
     backend: Backend
     axis: int
 
-    def forward(self, problem: Problem) -> Results:
+    def forward(self, problem: Problem) -> AttentionResults:
         entries = jnp.arange(problem.batch[self.axis], dtype=jnp.int32)
-        results = lax.map(lambda b: self.backend.forward(entry(problem, self.axis, b)), entries)
+        results = lax.map(
+            lambda b: self.backend.forward(batch_entry(problem, self.axis, b)), entries
+        )
         return jax.tree.map(lambda x: x.swapaxes(0, self.axis + 1)[0], results)
 
-    def backward(self, problem: Problem, cotangent: Cotangent, wanted: Wanted) -> Gradients:
+    def backward(
+        self, problem: Problem, cotangent: VjpInputs, wanted: WantedGradients
+    ) -> Gradients:
         def step(b: jax.Array, sums: Gradients) -> Gradients:
-            new = self.backend.backward(*entry((problem, cotangent), self.axis, b), wanted)
-            add = lambda x, share: Runs((b,), 1).add(x, share.astype(x.dtype), self.axis)
+            new = self.backend.backward(*batch_entry((problem, cotangent), self.axis, b), wanted)
+            add = lambda x, share: TokenRuns((b,), 1).add(x, share.astype(x.dtype), self.axis)
             return jax.tree.map(add, sums, new)
 
         return sum_gradients(problem, cotangent.batch, wanted, cotangent.batch[self.axis], step)
