@@ -8,8 +8,16 @@ from jax.typing import ArrayLike
 
 from maskattn._api import call as calls
 from maskattn._api import dispatch
-from maskattn._api.options import AttentionOutput, Implementation, Keywords, Options, StoredKV
-from maskattn._base import checks, compat
+from maskattn._api.options import (
+    AttentionOutput,
+    Implementation,
+    Keywords,
+    Options,
+    StoredKV,
+    check_returns,
+)
+from maskattn._api.stats import Stats
+from maskattn._base import compat
 from maskattn._math import softmax
 from maskattn._problem.masks import Mask
 from maskattn._problem.problem import AttentionResults
@@ -17,8 +25,6 @@ from maskattn._problem.scores import Scores
 from maskattn._sharding import explicit, placement
 from maskattn._sharding.layout import Layout
 from maskattn._transforms import autodiff
-
-RESULT_AXES = AttentionResults("tn-", "nt")  # type: ignore[arg-type]
 
 
 @overload
@@ -30,6 +36,7 @@ def dot_product_attention(
     mask: Mask | ArrayLike | None = None,
     *,
     return_residual: Literal[False] = False,
+    return_stats: Literal[False] = False,
     **options: Unpack[Keywords],
 ) -> jax.Array: ...
 
@@ -43,8 +50,21 @@ def dot_product_attention(
     mask: Mask | ArrayLike | None = None,
     *,
     return_residual: Literal[True],
+    return_stats: Literal[False] = False,
     **options: Unpack[Keywords],
 ) -> tuple[jax.Array, jax.Array]: ...
+@overload
+def dot_product_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = None,
+    mask: Mask | ArrayLike | None = None,
+    *,
+    return_residual: Literal[False] = False,
+    return_stats: Literal[True],
+    **options: Unpack[Keywords],
+) -> tuple[jax.Array, Stats]: ...
 
 
 @overload
@@ -55,7 +75,8 @@ def dot_product_attention(
     bias: ArrayLike | None = None,
     mask: Mask | ArrayLike | None = None,
     *,
-    return_residual: bool,
+    return_residual: bool = False,
+    return_stats: bool = False,
     **options: Unpack[Keywords],
 ) -> AttentionOutput: ...
 
@@ -74,6 +95,7 @@ def dot_product_attention(
     local_window_size: int | tuple[int, int] | None = None,
     implementation: Implementation = None,
     return_residual: bool = False,
+    return_stats: bool = False,
     query_offset: ArrayLike | None = None,
     softcap: float | None = None,
     sinks: ArrayLike | None = None,
@@ -105,6 +127,7 @@ def dot_product_attention(
         `"cudnn"` is taken as `"pallas"`. One that is named and cannot serve the call raises.
       return_residual: Also returns the natural log-sum-exp, `[..., T, N]`, in float32 (float64 for
         float64 inputs). It is differentiable, and `-inf` for a row that sees nothing.
+      return_stats: Returns `Stats` in place of that: the log-sum-exp and each row's largest logit.
       query_offset: An int or a per-batch array: query `t` sits at position `t + query_offset`.
         With `T != S`, pass 0 to align the first query and key, or `S - T` to align the last.
       softcap: Caps scaled scores as `softcap * tanh(x / softcap)`, before bias and ALiBi.
@@ -118,14 +141,13 @@ def dot_product_attention(
         TF32 in float32. `"highest"` gets full float32, on `"xla"`.
 
     Returns:
-      The output `[..., T, N, Dv]` in the query's dtype, and the log-sum-exp if it was asked for.
+      The output `[..., T, N, Dv]` in the query's dtype, and any log-sum-exp or `Stats` beside it.
     """
     return attend(query, StoredKV(key, value), Options.among(locals()))
 
 
 @compat.standard_settings()
 def attend(query: ArrayLike, stored: StoredKV, options: Options) -> AttentionOutput:
-    checks.static_bool("return_residual", options.return_residual)
     # `jit`'s own `in_shardings` leave no trace in a type, so there may be a mesh that is not seen.
     is_alone = jax.device_count() == 1 and compat.mesh_of((query, stored)).empty
 
@@ -142,13 +164,19 @@ def attend(query: ArrayLike, stored: StoredKV, options: Options) -> AttentionOut
 
     if is_alone:
         return returned(run(None, query, stored, options), options)
-    return returned(on_mesh(run, RESULT_AXES, query, stored, options), options)
+    return returned(on_mesh(run, result_axes(options), query, stored, options), options)
+
+
+def result_axes(options: Options) -> AttentionResults:
+    with_stats = check_returns(options.return_residual, options.return_stats)
+    return AttentionResults("tn-", "nt", None, "nt" if with_stats else None)  # type: ignore[arg-type]
 
 
 def returned(results: AttentionResults, options: Options) -> AttentionOutput:
-    if not options.return_residual:
-        return results.output
-    return results.output, softmax.from_finite_lse(results.lse).mT
+    by_query = lambda x: softmax.from_finite_lse(x).mT
+    if results.max_logit is not None:
+        return results.output, Stats(by_query(results.lse), by_query(results.max_logit))
+    return (results.output, by_query(results.lse)) if options.return_residual else results.output
 
 
 def on_mesh[T](

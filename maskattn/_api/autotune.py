@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 
 from maskattn._api import attention, dispatch
 from maskattn._api import call as calls
-from maskattn._api.options import Keywords, Options, StoredKV, check_keywords
+from maskattn._api.options import Keywords, Options, StoredKV, check_keywords, check_returns
 from maskattn._base import checks
 from maskattn._config import Pallas
 from maskattn._firstuse.gpu_identity import GpuIdentity
@@ -54,6 +54,7 @@ def autotune(
     *,
     backward: bool = True,
     return_residual: bool = False,
+    return_stats: bool = False,
     **keywords: Unpack[Keywords],
 ) -> Pallas:
     """Times the kernels' choices for this call on this GPU, and returns the fastest that is right.
@@ -70,6 +71,7 @@ def autotune(
       mask: A typical one, since the work depends on its values.
       backward: Times the output together with dQ, dK and dV. False times the forward pass alone.
       return_residual: Accepted as in the call. The kernels write the log-sum-exp either way.
+      return_stats: Accepted as in the call. It adds one store a row, which is not timed.
       **keywords: Those of `dot_product_attention`. Fields that a `Pallas` given as `implementation`
         sets are kept, so `Pallas(reproducible=True)` tunes the reproducible backward pass.
 
@@ -78,7 +80,7 @@ def autotune(
       ValueError: If the kernels cannot serve the call.
     """
     check_keywords("autotune", keywords, Keywords)
-    checks.static_bool("return_residual", return_residual)
+    check_returns(return_residual, return_stats)
     options = Options(bias, mask, **keywords)  # type: ignore[arg-type]
     search = Search(query, key, value, options, checks.static_bool("backward", backward))
     from tqdm import auto as tqdm

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.lax import PrecisionLike
 
-from maskattn._api.options import Options, StoredKV
+from maskattn._api.options import Options, StoredKV, check_returns
 from maskattn._backends import reference
 from maskattn._base import checks, faults
 from maskattn._base.records import maybe
@@ -75,6 +75,7 @@ class Call:
 def check(
     query: object, stored: StoredKV, options: Options, make_info: Callable[..., CallInfo] = CallInfo
 ) -> Call:
+    with_stats = check_returns(options.return_residual, options.return_stats)
     quantised, table = stored.key_scale is not None, stored.page_table
     q, k, v = _check_arrays(query, stored.key, stored.value, quantised, paged=table is not None)
     *batch_shape, queries, heads, _ = q.shape
@@ -105,7 +106,9 @@ def check(
     scoring = _scoring(options, info, bias, q.shape[-1], dtype)
     sinks = maybe(lambda x: _per_head("sinks", x, info, dtype), options.sinks)
     failed = maybe(lambda x: info.per_batch("failed", x), stored.failed)
-    problem = Problem(q, source, coordinates, scoring, None, sinks, failed)
+    problem = Problem(
+        q, source, coordinates, scoring, None, sinks, failed, with_max_logit=with_stats
+    )
     if (tiles := stored.query_tiles) is not None:
         problem = tiles.problem(problem)
     return Call(info, mask, problem, _check_precision(options.precision), tiles)

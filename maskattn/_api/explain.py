@@ -156,6 +156,7 @@ def explain(
     mask: Mask | ArrayLike | None = None,
     *,
     return_residual: bool = False,
+    return_stats: bool = False,
     **keywords: Unpack[Keywords],
 ) -> Explanation:
     """Says what `dot_product_attention` would do with these arguments, without doing it.
@@ -164,10 +165,11 @@ def explain(
     see a GPU's tiles on a machine without one, pass `implementation=Pallas("sm90")`.
     """
     check_keywords("explain", keywords, Keywords)
-    options = Options(None, mask, **keywords)
+    options = Options(
+        None, mask, return_residual=return_residual, return_stats=return_stats, **keywords
+    )
     if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(options)):
         raise TypeError("explain needs the values of mask and options; call it outside of jit")
-    checks.static_bool("return_residual", return_residual)
     for name, x in dict(query=query, key=key, value=value, bias=bias).items():
         if checks.is_symbolic(*(shape := getattr(x, "shape", ()))):
             raise ValueError(f"explain counts tiles, so {name} needs fixed sizes, got {shape}")

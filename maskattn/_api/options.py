@@ -8,6 +8,8 @@ import jax
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
 
+from maskattn._api.stats import Stats
+from maskattn._base import checks
 from maskattn._base.records import record
 from maskattn._config import Pallas
 from maskattn._problem.masks import Mask
@@ -16,9 +18,8 @@ from maskattn._problem.scores import Scores
 from maskattn._problem.sequences import SequenceInfo
 
 type Implementation = str | Pallas | None
-type AttentionOutput = (
-    jax.Array | tuple[jax.Array, jax.Array]
-)  # With the log-sum-exp, if it is asked for.
+# The output, and the log-sum-exp or the statistics if they are asked for.
+type AttentionOutput = jax.Array | tuple[jax.Array, jax.Array] | tuple[jax.Array, Stats]
 
 
 @record
@@ -34,6 +35,7 @@ class Options:
     local_window_size: int | tuple[int, int] | None = None
     implementation: Implementation = None
     return_residual: bool = False
+    return_stats: bool = False
     query_offset: ArrayLike | None = None
     softcap: float | None = None
     sinks: ArrayLike | None = None
@@ -83,13 +85,24 @@ class ScoreKeywords(TypedDict, total=False):
 
 
 class Keywords(ScoreKeywords, total=False):
-    """With those that do. Only `return_residual` is left, since it decides the result's type."""
+    """With those that do. `return_residual` and `return_stats` are left: they decide the type."""
 
     is_causal: bool
     query_seq_lengths: ArrayLike | None
     key_value_seq_lengths: ArrayLike | None
     local_window_size: int | tuple[int, int] | None
     query_offset: ArrayLike | None
+
+
+def check_returns(return_residual: object, return_stats: object) -> bool:
+    """Checks both keywords, and returns `return_stats`."""
+    with_stats = checks.static_bool("return_stats", return_stats)
+    if checks.static_bool("return_residual", return_residual) and with_stats:
+        raise ValueError(
+            "return_residual and return_stats cannot both be True. Pass return_stats=True alone: "
+            "its Stats.lse is the log-sum-exp that return_residual gives."
+        )
+    return with_stats
 
 
 def check_keywords(function: str, given: ScoreKeywords, known: type) -> None:

@@ -13,9 +13,10 @@ from jax.typing import ArrayLike
 from maskattn._api import attention, dispatch
 from maskattn._api import call as calls
 from maskattn._api.options import AttentionOutput, Keywords, Options, StoredKV, check_keywords
+from maskattn._api.stats import Stats
 from maskattn._api.zigzag import unzigzag
 from maskattn._backends import reference
-from maskattn._base import checks, compat
+from maskattn._base import compat
 from maskattn._base.checks import AnyArray
 from maskattn._problem.call_info import CallInfo
 from maskattn._problem.coordinates import TokenRuns
@@ -38,6 +39,7 @@ def ring_attention(
     axis_name: Hashable | tuple[Hashable, ...],
     order: Literal["contiguous", "zigzag"] = "contiguous",
     return_residual: Literal[False] = False,
+    return_stats: Literal[False] = False,
     **keywords: Unpack[Keywords],
 ) -> jax.Array: ...
 @overload
@@ -51,8 +53,23 @@ def ring_attention(
     axis_name: Hashable | tuple[Hashable, ...],
     order: Literal["contiguous", "zigzag"] = "contiguous",
     return_residual: Literal[True],
+    return_stats: Literal[False] = False,
     **keywords: Unpack[Keywords],
 ) -> tuple[jax.Array, jax.Array]: ...
+@overload
+def ring_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = None,
+    mask: Mask | ArrayLike | None = None,
+    *,
+    axis_name: Hashable | tuple[Hashable, ...],
+    order: Literal["contiguous", "zigzag"] = "contiguous",
+    return_residual: Literal[False] = False,
+    return_stats: Literal[True],
+    **keywords: Unpack[Keywords],
+) -> tuple[jax.Array, Stats]: ...
 def ring_attention(
     query: ArrayLike,
     key: ArrayLike,
@@ -63,6 +80,7 @@ def ring_attention(
     axis_name: Hashable | tuple[Hashable, ...],
     order: Literal["contiguous", "zigzag"] = "contiguous",
     return_residual: bool = False,
+    return_stats: bool = False,
     **keywords: Unpack[Keywords],
 ) -> AttentionOutput:
     """Attention over a sequence that a `shard_map` has split along `axis_name`.
@@ -83,17 +101,19 @@ def ring_attention(
       order: `"zigzag"` if the tokens were put through `zigzag` before they were split. Under a
         causal mask, every device then has the same amount of work in every step.
       return_residual: Also returns the log-sum-exp over all keys, `[..., T / n, N]`.
+      return_stats: Also returns `Stats` over all keys.
       **keywords: Any other of `dot_product_attention`. `implementation` is not `"reference"`.
 
     Returns:
-      The output `[..., T / n, N, Dv]`, and the log-sum-exp if it was asked for.
+      The output `[..., T / n, N, Dv]`, and any log-sum-exp or `Stats` beside it.
     """
     axes = _manual_axes(axis_name)
     if not isinstance(order, str) or order not in ("contiguous", "zigzag"):
         raise ValueError(f'order must be "contiguous" or "zigzag", got {order!r}')
     check_keywords("ring_attention", keywords, Keywords)
-    checks.static_bool("return_residual", return_residual)
-    options = Options(bias, mask, return_residual=return_residual, **keywords)
+    options = Options(
+        bias, mask, return_residual=return_residual, return_stats=return_stats, **keywords
+    )
     if isinstance(options.implementation, str) and options.implementation == "reference":
         raise ValueError(
             'implementation must not be "reference", which has no ring. Pass "xla", or call '
@@ -102,7 +122,7 @@ def ring_attention(
     run = functools.partial(_run_ring, axes, order == "zigzag")
     with compat.standard_settings():
         results = attention.on_mesh(
-            run, attention.RESULT_AXES, query, StoredKV(key, value), options
+            run, attention.result_axes(options), query, StoredKV(key, value), options
         )
         return attention.returned(results, options)
 

@@ -22,6 +22,7 @@ class Weights(NamedTuple):
     lse: jax.Array  # [..., N, T]: the most negative finite number for an empty row.
     seen: jax.Array  # [..., S, N, 1]: whether any query may see a key.
     sees: jax.Array  # [..., T, N, 1]: whether a query sees any key.
+    max_logit: jax.Array | None  # [..., N, T], without the sink. Like `lse` for an empty row.
 
 
 def weigh(
@@ -76,12 +77,15 @@ def weigh(
 
     if scoring.dropout is not None:
         weights = jnp.where(scoring.dropout.kept(pairs), weights / (1 - scoring.dropout.rate), 0)
-    return Weights(weights, lse, seen, sees)
+    max_logit = None
+    if problem.with_max_logit:
+        max_logit = jax.lax.stop_gradient(x[..., :-1]).max(-1, initial=lowest, where=visible)
+    return Weights(weights, lse, seen, sees, max_logit)
 
 
 def run(problem: Problem, allowed: jax.Array, precision: PrecisionLike) -> AttentionResults:
     """Its log-sum-exp has any sink in it."""
-    weights, lse, seen, sees = weigh(problem, allowed, precision)
+    weights, lse, seen, sees, max_logit = weigh(problem, allowed, precision)
     if problem.source.value_scale is not None:
         weights *= problem.source.value_scale
     if (value_token_scale := problem.scoring_with_kv_scales.value_token_scale) is not None:
@@ -90,7 +94,9 @@ def run(problem: Problem, allowed: jax.Array, precision: PrecisionLike) -> Atten
         ..., : problem.head_sizes[1]
     ]
     output = jnp.einsum("...nts,...snd->...tnd", weights, value, precision=precision)
-    return AttentionResults(jnp.where(sees, output, 0).astype(problem.query.dtype), lse)
+    return AttentionResults(
+        jnp.where(sees, output, 0).astype(problem.query.dtype), lse, None, max_logit
+    )
 
 
 def _per_head(problem: Problem, storage: jax.Array) -> jax.Array:

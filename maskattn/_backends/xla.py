@@ -115,7 +115,8 @@ def _forward_row(row: Row, results: AttentionResults) -> AttentionResults:
     )
     output = softmax.finish(accumulator, maybe(row.per_query, problem.sinks), gain)
     lse = Lse.of(softmax.row_max, softmax.row_sum)
-    return row.put(results, output, lse.high, lse.low)
+    max_logit = None if results.max_logit is None else softmax.max_logit()
+    return row.put(results, output, *jax.tree.leaves((lse, max_logit)))
 
 
 def _backward_row(row: Row, sums: Gradients, cotangent: VjpInputs) -> Gradients:

@@ -17,7 +17,7 @@ from jax.experimental import layout
 
 from maskattn._backends import xla_steps
 from maskattn._base.arrays import Index, Shape, pad_to, sum_to, unravel
-from maskattn._base.records import map_axis, maybe
+from maskattn._base.records import map_axis
 from maskattn._math.softmax import SoftmaxMode
 from maskattn._problem import coverage, schedule
 from maskattn._problem.coordinates import TileGrid
@@ -109,9 +109,8 @@ class Loop:
         (*batch, heads), problem, rows = self.owners, self.problem, self.grid.padded[0]
         output = jnp.zeros((*batch, rows, heads, problem.head_sizes[1]), like.output.dtype)
         per_row = lambda x: jnp.zeros((*batch, heads, rows), x.dtype)
-        done = self.each_row(
-            body, AttentionResults(output, per_row(like.lse), maybe(per_row, like.lse_low))
-        )
+        statistics = jax.tree.map(per_row, (like.lse, like.lse_low, like.max_logit))
+        done = self.each_row(body, AttentionResults(output, *statistics))
         return map_axis(
             lambda x, axis: lax.slice_in_dim(x, 0, self.grid.queries, axis=axis), "t", done
         )

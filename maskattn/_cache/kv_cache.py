@@ -16,6 +16,7 @@ from jax.typing import ArrayLike, DTypeLike
 from maskattn import masks
 from maskattn._api.call import QUANTISED, is_per_token
 from maskattn._api.options import AttentionOutput, Options, ScoreKeywords, check_keywords
+from maskattn._api.stats import Stats
 from maskattn._base import checks as _checks
 from maskattn._base import faults
 from maskattn._cache import checks, quantised, storage, view
@@ -191,6 +192,7 @@ class KVCache:
         valid: ArrayLike | None = None,
         causal_step: bool = True,
         return_residual: Literal[False] = False,
+        return_stats: Literal[False] = False,
         **keywords: Unpack[ScoreKeywords],
     ) -> jax.Array: ...
     @overload
@@ -203,8 +205,22 @@ class KVCache:
         valid: ArrayLike | None = None,
         causal_step: bool = True,
         return_residual: Literal[True],
+        return_stats: Literal[False] = False,
         **keywords: Unpack[ScoreKeywords],
     ) -> tuple[jax.Array, jax.Array]: ...
+    @overload
+    def attend(
+        self,
+        query: ArrayLike,
+        bias: ArrayLike | None = None,
+        mask: masks.Mask | ArrayLike | None = None,
+        *,
+        valid: ArrayLike | None = None,
+        causal_step: bool = True,
+        return_residual: Literal[False] = False,
+        return_stats: Literal[True],
+        **keywords: Unpack[ScoreKeywords],
+    ) -> tuple[jax.Array, Stats]: ...
     def attend(
         self,
         query: ArrayLike,
@@ -214,6 +230,7 @@ class KVCache:
         valid: ArrayLike | None = None,
         causal_step: bool = True,
         return_residual: bool = False,
+        return_stats: bool = False,
         **keywords: Unpack[ScoreKeywords],
     ) -> AttentionOutput:
         """Attention over the cache, for the queries of the step last appended.
@@ -233,6 +250,7 @@ class KVCache:
             causal_step: False leaves the order to `mask`, so the queries need not be the cache's
                 last tokens, as in cross-attention.
             return_residual: also returns the log-sum-exp.
+            return_stats: also returns `Stats`.
             **keywords: for `dot_product_attention`: `scale`, `softcap`, `sinks`, `alibi_slopes`,
                 `score`, `implementation`, `precision` and the dropout arguments.
 
@@ -240,7 +258,9 @@ class KVCache:
             As `dot_product_attention`, but NaN for a sequence that has overflowed.
         """
         check_keywords("KVCache.attend", keywords, ScoreKeywords)
-        options = Options(bias, mask, return_residual=return_residual, **keywords)
+        options = Options(
+            bias, mask, return_residual=return_residual, return_stats=return_stats, **keywords
+        )
         query = checks.step("query", query, self.key)
         batch = jnp.broadcast_shapes(query.shape[:-3], self.lengths.shape)
         flags = checks.valid(valid, (*batch, query.shape[-3]))

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from maskattn import masks
 from maskattn._api import attention, dispatch
 from maskattn._api.options import AttentionOutput, Implementation, Options, StoredKV
+from maskattn._api.stats import Stats
 from maskattn._base import checks as _checks
 from maskattn._base.arrays import Index, cdiv
 from maskattn._cache import addressing, checks, page_checks, quantised, ragged, storage
@@ -52,6 +53,7 @@ def paged_attention(
     lengths: ArrayLike,
     *,
     return_residual: Literal[False] = False,
+    return_stats: Literal[False] = False,
     **keywords: Unpack[_PagedKeywords],
 ) -> jax.Array: ...
 @overload
@@ -63,8 +65,21 @@ def paged_attention(
     lengths: ArrayLike,
     *,
     return_residual: Literal[True],
+    return_stats: Literal[False] = False,
     **keywords: Unpack[_PagedKeywords],
 ) -> tuple[jax.Array, jax.Array]: ...
+@overload
+def paged_attention(
+    query: ArrayLike,
+    key_pages: ArrayLike,
+    value_pages: ArrayLike | None,
+    page_table: ArrayLike,
+    lengths: ArrayLike,
+    *,
+    return_residual: Literal[False] = False,
+    return_stats: Literal[True],
+    **keywords: Unpack[_PagedKeywords],
+) -> tuple[jax.Array, Stats]: ...
 def paged_attention(
     query: ArrayLike,
     key_pages: ArrayLike,
@@ -88,6 +103,7 @@ def paged_attention(
     value_scale: ArrayLike | None = None,
     implementation: Implementation = None,
     return_residual: bool = False,
+    return_stats: bool = False,
 ) -> AttentionOutput:
     """Attention of each sequence's last step over its pages. It has forward mode, but no gradient.
 
@@ -118,6 +134,7 @@ def paged_attention(
       value_scale: The same for the values.
       implementation: The kernels need a page size that is a multiple of 16.
       return_residual: Also returns the log-sum-exp.
+      return_stats: Also returns `Stats`.
     """
     options = Options.among(locals())
     query = page_checks.tokens("query", query)
@@ -168,8 +185,8 @@ def _attend_ragged(
     query = jnp.asarray(explicit.unshard_axis(query, 0))
     if step.is_empty:  # There is nothing to cut into tiles, so one sequence sees no keys.
         stored = dataclasses.replace(stored, page_table=jnp.zeros((1, 1), jnp.int32))
-        nothing = Options(mask=masks.lengths(key=0), return_residual=options.return_residual)
-        nothing = dataclasses.replace(nothing, sinks=options.sinks, implementation="reference")
+        kept = {x: getattr(options, x) for x in ("return_residual", "return_stats", "sinks")}
+        nothing = Options(mask=masks.lengths(key=0), implementation="reference", **kept)
         return jax.tree.map(lambda x: x[0], attention.attend(query[None], stored, nothing))
     group = cdiv(query.shape[-2], np.shape(stored.key)[-2])
     is_invariant = dispatch.is_reproducible(options.implementation)

@@ -40,6 +40,7 @@ class PassSignature(NamedTuple):
     backward: bool = False
     kinds: tuple[KernelKind, ...] = ()  # The kernels that the pass launches.
     chunk_tile: int | None = None  # The tokens of a query tile, in a ragged step that pairs them.
+    with_max_logit: bool = False
 
     @staticmethod
     def of(problem: Problem, kinds: tuple[KernelKind, ...]) -> PassSignature:
@@ -66,6 +67,7 @@ class PassSignature(NamedTuple):
             kinds[-1].is_backward,
             kinds,
             problem.queries if isinstance(source, PagedKV) and source.partner is not None else None,
+            problem.with_max_logit,
         )
 
     def __str__(self) -> str:

@@ -92,16 +92,20 @@ def hooks_for(module: object, sow_weights: Any, *einsums: Any) -> heads.WeightHo
     return heads.WeightHooks(sower(module if is_on else None), *einsums)
 
 
-def sower(module: object) -> Callable[[jax.Array], object] | None:
-    """What stores attention weights in `module`, where Flax's layers would put them."""
+def stats_sower(module: object, sow_stats: object) -> Callable[[Any], object] | None:
+    return sower(module, "attention_stats") if _checks.static_bool("sow_stats", sow_stats) else None
+
+
+def sower(module: object, name: str = "attention_weights") -> Callable[[Any], object] | None:
+    """A function that sows its argument among the intermediates of `module`."""
     if module is None:
         return None
     if isinstance(module, linen.Module):
-        return functools.partial(module.sow, "intermediates", "attention_weights")
+        return functools.partial(module.sow, "intermediates", name)
     from flax import nnx  # Only here, since Linen also runs on versions of JAX that NNX does not.
 
     if isinstance(module, nnx.Module):
-        return functools.partial(module.sow, nnx.Intermediate, "attention_weights")
+        return functools.partial(module.sow, nnx.Intermediate, name)
     raise TypeError(f"module must be an NNX or Linen module, but got {type(module).__name__}.")
 
 

@@ -192,13 +192,13 @@ def _is_additive(lowest: Any) -> Any:
     return faults.raise_or_flag(~(lowest >= 0), message, lowest)
 
 
-def nan_where_additive(output: Any, given: object) -> jax.Array:
+def nan_where_additive[T](output: T, given: object) -> T:
     """Refuses a traced mask that `mask` would refuse: its sequences of the output are NaN."""
     if given is not None and not isinstance(given, masks.Mask):
         given = _checks.array("mask", given)
     if not isinstance(given, jax.core.Tracer) or given.dtype == bool:
         return output
-    batch = output.shape[:-3]
+    batch = jax.tree.leaves(output)[0].shape[:-3]
     additive = _is_additive(given.min(tuple(range(given.ndim))[-3:], initial=0))
     additive = additive.reshape(additive.shape[max(additive.ndim - len(batch), 0) :])
     return cache_checks.nan_where_failed(output, jnp.broadcast_to(additive, batch))

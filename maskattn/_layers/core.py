@@ -12,6 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from maskattn import masks
 from maskattn._api.options import Implementation, Options, StoredKV
+from maskattn._api.stats import Stats
 from maskattn._base import checks as _checks
 from maskattn._cache import addressing, storage, view
 from maskattn._cache import checks as cache_checks
@@ -233,8 +234,24 @@ def run(
     cache: KVCache | None,
     options: Options,
     hooks: heads.WeightHooks,
+    sow_stats: Callable[[Stats], object] | None,
 ) -> tuple[jax.Array, KVCache | None]:
     """The output `[..., T, N, D]`, and the cache, if there is one, with this step added."""
+    options = dataclasses.replace(options, return_stats=sow_stats is not None)
+    output, cache = _attend(prepared, call, cache, options, hooks)
+    if sow_stats is not None:
+        output, stats = output
+        sow_stats(stats)
+    return output, cache
+
+
+def _attend(
+    prepared: Heads,
+    call: LayerCall,
+    cache: KVCache | None,
+    options: Options,
+    hooks: heads.WeightHooks,
+) -> tuple[Any, KVCache | None]:
     query, valid, mask = prepared[0], call.valid, options.mask
     if call.memory is not None:
         query = cache_checks.step("query", query, call.memory.key)

@@ -59,6 +59,11 @@ class WeightHooks:
                 ' einsums need the T x S weights, so this call runs on "reference". To keep it,'
                 " give sow_weights a list of rows."
             )
+        if self.qk_einsum is not None and options.return_stats:
+            raise ValueError(
+                "sow_stats cannot be used with qk_attn_weights_einsum: the statistics come from"
+                " maskattn's own QK^T. Pass one or the other."
+            )
         options = dataclasses.replace(options, implementation="reference")
         value = quantised.dequantise(jnp.asarray(stored.value), stored.value_scale, query.dtype)
 

@@ -96,6 +96,7 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
         valid: ArrayLike | None = None,
         query_offset: ArrayLike | None = None,
         causal_step: bool = True,
+        sow_stats: bool = False,
     ) -> jax.Array:
         """Attends from `inputs_q [..., T, features]`.
 
@@ -123,7 +124,8 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
         if self.dropout_rate and not nn.merge_param(*settings):
             rng = self.make_rng("dropout") if dropout_rng is None else dropout_rng
         options = core.options_of(self, call, sinks, rng)
-        output, cache = core.run(prepared, call, cache, options, self._hooks(sow_weights))
+        hooks, sow = self._hooks(sow_weights), attention_fn.stats_sower(self, sow_stats)
+        output, cache = core.run(prepared, call, cache, options, hooks, sow)
         if decode:
             # As in Flax, the call that finds no cache makes an empty one, and attends without it.
             self.put_variable(*_CACHE, self._new_cache(*prepared[1:]) if cache is None else cache)
@@ -245,6 +247,7 @@ class _CallKeywords(TypedDict, total=False):
     valid: ArrayLike | None
     query_offset: ArrayLike | None
     causal_step: bool
+    sow_stats: bool
 
 
 class SelfAttention(MultiHeadDotProductAttention):

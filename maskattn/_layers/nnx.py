@@ -186,6 +186,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         valid: ArrayLike | None = None,
         query_offset: ArrayLike | None = None,
         causal_step: bool = True,
+        sow_stats: bool = False,
     ) -> jax.Array:
         """Attends from `inputs_q [..., T, features]`. The arguments are Flax's, and the following.
 
@@ -197,6 +198,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             decode: appends any number of tokens to the cache, and attends over it.
             sow_weights: True stores the dense weights, and so uses the reference implementation.
                 Query slots `[R]` store those rows, `[..., N, R, S]`, and keep the implementation.
+            sow_stats: sows the call's `maskattn.Stats` as the intermediate `attention_stats`.
             is_causal: hides later tokens, whatever `mask` and `causal_step` say.
             input_positions: `[..., T]`, for `rope`. By default they count real tokens. Several a
                 token, `[..., T, A]`, are handed to `rope` as they come.
@@ -220,7 +222,8 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         sinks = None if self.sinks is None else self.sinks[...]
         options = core.options_of(self, call, sinks, self._dropout_rng(deterministic, rngs))
         hooks = attention_fn.hooks_for(self, sow_weights)
-        output, cache = core.run(prepared, call, cache, options, hooks)
+        sow = attention_fn.stats_sower(self, sow_stats)
+        output, cache = core.run(prepared, call, cache, options, hooks, sow)
         if cache is not None and self.cache is not None:
             before = self.cache.get_value().key
             is_open = jax.typeof(before).weak_type and before.dtype == cache.key.dtype

@@ -41,16 +41,18 @@ class RunningMerge:
     softmax: OnlineSoftmax
     accumulator: jax.Array
     coarse_sum: jax.Array  # The share of `softmax.row_sum` from parts whose `Lse.low` is unknown.
+    max_logit: jax.Array | None = None
 
     @staticmethod
-    def start(shape: Shape, dtype: DTypeLike) -> RunningMerge:
+    def start(shape: Shape, dtype: DTypeLike, with_max_logit: bool = False) -> RunningMerge:
         """For outputs of this shape, whose last axis is the features."""
         zeros = jnp.zeros(shape[:-1], dtype)
+        max_logit = zeros - jnp.inf if with_max_logit else None
         return RunningMerge(
-            OnlineSoftmax.start(zeros, SoftmaxMode()), jnp.zeros(shape, dtype), zeros
+            OnlineSoftmax.start(zeros, SoftmaxMode()), jnp.zeros(shape, dtype), zeros, max_logit
         )
 
-    def add(self, output: jax.Array, lse: Lse) -> RunningMerge:
+    def add(self, output: jax.Array, lse: Lse, max_logit: jax.Array | None = None) -> RunningMerge:
         older = self.relative_to(jnp.maximum(self.softmax.row_max, lse.high))
         row_max, is_coarse = older.softmax.row_max, jnp.isnan(lse.low)
         weight = jnp.exp((lse.high - row_max) + jnp.where(is_coarse, 0, lse.low))
@@ -58,6 +60,7 @@ class RunningMerge:
             OnlineSoftmax(row_max, older.softmax.row_sum + weight, SoftmaxMode()),
             older.accumulator + broadcast_rows(weight, output) * _unless_empty(lse.high, output),
             older.coarse_sum + jnp.where(is_coarse, weight, 0),
+            jax.tree.map(jnp.maximum, self.max_logit, max_logit),
         )
 
     def relative_to(self, row_max: jax.Array) -> RunningMerge:
@@ -67,6 +70,7 @@ class RunningMerge:
             OnlineSoftmax(row_max, self.softmax.row_sum * rescale, SoftmaxMode()),
             self.accumulator * broadcast_rows(rescale, self.accumulator),
             self.coarse_sum * rescale,
+            self.max_logit,
         )
 
     def finish(self, sink: jax.Array | None = None) -> tuple[jax.Array, Lse]:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from maskattn._base.records import record, static
+from maskattn._base.records import maybe, record, static
 from maskattn._math import guard, limits
 
 
@@ -88,6 +88,8 @@ class OnlineSoftmax:
     row_max: jax.Array
     row_sum: jax.Array
     mode: SoftmaxMode = static()
+    # The exact maximum, kept only where `max_logit` is needed and `row_max` may lag.
+    exact_max: jax.Array | None = None
 
     @staticmethod
     def start(zeros: jax.Array, mode: SoftmaxMode) -> OnlineSoftmax:
@@ -135,14 +137,21 @@ class OnlineSoftmax:
             parts = (weights[..., n : n + width] for n in range(0, scores.shape[-1], width))
             older = self.row_sum * broadcast_rows(rescale, self.row_sum)
             row_sum = older + functools.reduce(jnp.add, parts)
-        return OnlineSoftmax(row_max, row_sum, self.mode), weights, rescale
+        exact_max = maybe(lambda x: jnp.maximum(x, largest), self.exact_max)
+        return OnlineSoftmax(row_max, row_sum, self.mode, exact_max), weights, rescale
 
     def reduce_partial_sums(self) -> OnlineSoftmax:
-        return OnlineSoftmax(self.row_max, self.row_sum.sum(axis=-1), self.mode)
+        return OnlineSoftmax(self.row_max, self.row_sum.sum(axis=-1), self.mode, self.exact_max)
 
     def lse(self) -> jax.Array:
         """Over the keys alone, without a sink. It is `-inf` for an empty row."""
         return self.mode.to_logit(self.row_max) + jnp.log(self._checked_sum())
+
+    def max_logit(self) -> jax.Array:
+        """The largest visible score: `-inf` in a fully masked row, and NaN where `lse` is."""
+        row_sum = self._checked_sum()
+        largest = self.mode.to_logit(self.row_max if self.exact_max is None else self.exact_max)
+        return jnp.where(row_sum == 0, -jnp.inf, largest + row_sum * 0)
 
     def finish(
         self, accumulator: jax.Array, sink: jax.Array | None, gain: jax.Array | float = 1.0

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 
 from maskattn._base.arrays import WORD_BITS, Shape, cdiv, pad_to
-from maskattn._base.records import array, axes_of, map_axis, record, static
+from maskattn._base.records import array, axes_of, map_axis, maybe, record, static
 from maskattn._math.lse import Lse
 from maskattn._problem import ranges, schedule
 from maskattn._problem.coordinates import Coordinates, TileGrid
@@ -32,6 +33,7 @@ class Problem:
     failed: jax.Array | None = None  # True for each sequence whose results are to be NaN.
     # Whether that NaN may reach the sequence's gradients, which spares two passes over the output.
     spoils_gradients: bool = static(default=False)
+    with_max_logit: bool = static(default=False)  # Whether the forward pass returns it.
 
     @property
     def batch(self) -> Shape:
@@ -91,16 +93,16 @@ class Problem:
         batch, queries, heads, dtype = self.batch, self.queries, self.heads, self.query.dtype
         output: Any = jax.ShapeDtypeStruct((*batch, queries, heads, self.head_sizes[1]), dtype)
         lse: Any = jax.ShapeDtypeStruct((*batch, heads, queries), self.score_dtype)
-        return AttentionResults(output, lse, lse)
+        return AttentionResults(output, lse, lse, lse if self.with_max_logit else None)
 
     def fill_failed(self, results: AttentionResults, fill: float = jnp.nan) -> AttentionResults:
         """With `fill` throughout each sequence that has `failed`. Every backend owes that."""
         if self.failed is None:
             return results
         output = jnp.where(self.failed, fill, results.output)
-        return AttentionResults(
-            output, jnp.where(self.failed[..., 0], fill, results.lse), results.lse_low
-        )
+        mark_rows = functools.partial(jnp.where, self.failed[..., 0], fill)
+        max_logit = maybe(mark_rows, results.max_logit)
+        return AttentionResults(output, mark_rows(results.lse), results.lse_low, max_logit)
 
     def grid(self, query_tile: int, key_tile: int) -> TileGrid:
         return TileGrid(self.queries, self.keys, query_tile, key_tile)
@@ -132,6 +134,7 @@ class AttentionResults:
     lse_low: jax.Array | None = array(
         "nt", default=None
     )  # `Lse.low`, from every `Backend.forward`.
+    max_logit: jax.Array | None = array("nt", default=None)  # If `Problem.with_max_logit`.
 
     @property
     def whole_lse(self) -> Lse:

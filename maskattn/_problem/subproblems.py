@@ -42,7 +42,9 @@ def skip_if_masked[T](block: Problem, run: Callable[[T], T], carry: T) -> T:
 
 
 def start_merge(problem: Problem) -> RunningMerge:
-    return RunningMerge.start(problem.result_types().output.shape, problem.score_dtype)
+    return RunningMerge.start(
+        problem.result_types().output.shape, problem.score_dtype, problem.with_max_logit
+    )
 
 
 def merge_in(backend: Backend, block: Problem, merged: RunningMerge) -> RunningMerge:
@@ -50,14 +52,16 @@ def merge_in(backend: Backend, block: Problem, merged: RunningMerge) -> RunningM
 
     def run(merged: RunningMerge) -> RunningMerge:
         results = backend.forward(dataclasses.replace(block, sinks=None))
-        return merged.add(results.output, jax.tree.map(jnp.matrix_transpose, results.whole_lse))
+        by_query = jax.tree.map(jnp.matrix_transpose, (results.whole_lse, results.max_logit))
+        return merged.add(results.output, *by_query)
 
     return skip_if_masked(block, run, merged)
 
 
 def finish_merge(problem: Problem, merged: RunningMerge) -> AttentionResults:
     output, lse = merged.finish(maybe(lambda x: x[..., 0].mT, problem.sinks))
-    return AttentionResults(output.astype(problem.query.dtype), lse.high.mT, lse.low.mT)
+    by_head = jax.tree.map(jnp.matrix_transpose, (lse.high, lse.low, merged.max_logit))
+    return AttentionResults(output.astype(problem.query.dtype), *by_head)
 
 
 def add_along(

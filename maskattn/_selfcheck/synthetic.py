@@ -153,7 +153,8 @@ def _case(signature: PassSignature, entries: int) -> CheckCase:
             mask=data["mask"],
             query_offset=offset,
             implementation=implementation,
-            return_residual=True,
+            return_residual=not signature.with_max_logit,
+            return_stats=signature.with_max_logit,
             **_scoring(signature, data["fixed"] | learned),
         )
         if signature.chunk_tile is None:
@@ -162,14 +163,20 @@ def _case(signature: PassSignature, entries: int) -> CheckCase:
             jnp.array([0, signature.queries]), signature.queries, signature.chunk_tile
         )
         by_tile = attention.attend(q, dataclasses.replace(source, query_tiles=tiles), options)
-        return [x.reshape(1, -1, *x.shape[2:])[:, : signature.queries] for x in by_tile]
+        return jax.tree.map(
+            lambda x: x.reshape(1, -1, *x.shape[2:])[:, : signature.queries], by_tile
+        )
 
     def run(implementation: Any, data: Any, q: Any, k: Any, v: Any, cotangent: Any) -> Outputs:
         call = functools.partial(attend, implementation, data)
         if not signature.backward:
-            output, lse = call(q, k, v, data["learned"])
+            output, rows = call(q, k, v, data["learned"])
+            lse = rows.lse if signature.with_max_logit else rows
             # A row that holds only a sink has a log-sum-exp.
-            return comparison.with_lse(output, jnp.where(empty[..., None], -jnp.inf, lse))
+            found = comparison.with_lse(output, jnp.where(empty[..., None], -jnp.inf, lse))
+            if signature.with_max_logit:
+                found["exp(max_logit)"] = jnp.exp(rows.max_logit)[..., None]
+            return found
         output, backward = jax.vjp(lambda *xs: call(*xs)[0], q, k, v, data["learned"])
         *d_qkv, d_learned = backward(cotangent)
         found = dict(zip(("output", "dQ", "dK", "dV"), (output, *d_qkv), strict=True))

@@ -20,7 +20,7 @@ from jax.interpreters import ad, batching, mlir
 
 from maskattn._base import compat
 from maskattn._base.arrays import sum_to
-from maskattn._base.records import record
+from maskattn._base.records import maybe, record
 from maskattn._math import guard, softmax
 from maskattn._math.lse import Lse
 from maskattn._problem.problem import (
@@ -40,7 +40,7 @@ RESIDUAL_NAME = "maskattn_residual"
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def attend(backend: JvpBackend, problem: Problem) -> AttentionResults:
-    """The output, and the log-sum-exp with any sink in it, as `softmax.finite_lse` has it."""
+    """The output, and the log-sum-exp with any sink in it, as `softmax.to_finite_lse` has it."""
     return _with_sinks(problem, _forward(backend, problem, for_derivative=False))
 
 
@@ -50,13 +50,14 @@ def _forward(backend: JvpBackend, problem: Problem, *, for_derivative: bool) -> 
         lax.stop_gradient(problem)
     )
     low = results.lse_low if for_derivative else None
-    return AttentionResults(results.output, softmax.to_finite_lse(results.lse), low)
+    max_logit = maybe(softmax.to_finite_lse, results.max_logit)
+    return AttentionResults(results.output, softmax.to_finite_lse(results.lse), low, max_logit)
 
 
 def _with_sinks(problem: Problem, results: AttentionResults) -> AttentionResults:
-    if problem.sinks is None:
-        return AttentionResults(results.output, results.lse)
-    return AttentionResults(results.output, jnp.logaddexp(results.lse, problem.sinks[..., 0]))
+    sinks = problem.sinks
+    lse = results.lse if sinks is None else jnp.logaddexp(results.lse, sinks[..., 0])
+    return AttentionResults(results.output, lse, None, results.max_logit)
 
 
 @record
@@ -83,7 +84,12 @@ def _(
         problem, tangent = (dataclasses.replace(x, failed=None) for x in (problem, tangent))
     saved = _forward(backend, problem, for_derivative=True)
     saved = jax.tree.map(lambda x: checkpoint_name(x, RESIDUAL_NAME), saved)
+    # `max_logit` has no derivative, so the tangent and backward passes never see it.
+    max_logit, saved = saved.max_logit, dataclasses.replace(saved, max_logit=None)
+    problem = dataclasses.replace(problem, with_max_logit=False)
     results, d_results = _resumed_jvp(backend, (problem, saved), (tangent, None))
+    results = dataclasses.replace(results, max_logit=max_logit)
+    d_results = dataclasses.replace(d_results, max_logit=maybe(jnp.zeros_like, max_logit))
     if marks_last:
         return primals[0].fill_failed(results), primals[0].fill_failed(d_results, 0)
     return results, d_results

@@ -148,7 +148,8 @@ class PallasBackend:
         return forward.gpu.family, keys.gpu.family, why or why_too
 
     def forward_kernel(self, problem: Problem) -> ForwardKernel:
-        return self._first_served(PallasBackend._forward_kernel, problem)[0]
+        kernel = self._first_served(PallasBackend._forward_kernel, problem)[0]
+        return dataclasses.replace(kernel, with_max_logit=problem.with_max_logit)
 
     def backward_kernels(
         self, problem: Problem, wanted: WantedGradients

@@ -45,7 +45,11 @@ class SplitOutputs:
 @record
 class DecodeOutputs:
     output: Tensor  # `[*batch, head, row, 1, feature]`.
-    lse: Ref  # `[*batch, head, row]`.
+    rows: tuple[Ref, ...]  # The log-sum-exp and any `max_logit`, each `[*batch, head, row]`.
+
+    def store_rows(self, at: tuple[object, ...], softmax: OnlineSoftmax) -> None:
+        for ref, statistic in zip(self.rows, (softmax.lse, softmax.max_logit)):
+            compat.store_uncoalesced(ref.at[at], statistic())
 
 
 class _Inputs(NamedTuple):
@@ -68,6 +72,7 @@ class CombineKernel:
     mode: SoftmaxMode
     features: int
     is_staged: bool
+    with_max_logit: bool
 
     def __call__(
         self,
@@ -87,7 +92,7 @@ class CombineKernel:
         shape = *owners, rows, 1, size
         results = DecodeOutputs(
             Tensor.result(self.gpu, shape, dtype, ROWS, self.features, scratch.staging),
-            jax.ShapeDtypeStruct((*owners, padded), jnp.float32),
+            (jax.ShapeDtypeStruct((*owners, padded), jnp.float32),) * (1 + self.with_max_logit),
         )
         scheduler = Scheduler((*owners,), cdiv(rows, ROWS) * (self.features // width), 1)
 
@@ -142,8 +147,6 @@ class CombineKernel:
             output = softmax.finish(accumulator, maybe(tile.per_row, inputs.sinks))
             staging = maybe(lambda x: x[0], scratch.staging)
             results.output.store((*item.owner, row), 0, output, staging, feature)
-            pl.when(strip == 0)(
-                lambda: compat.store_uncoalesced(results.lse.at[rows], softmax.lse())
-            )
+            pl.when(strip == 0)(lambda: results.store_rows(rows, softmax))
 
         return WorkPlan([], [outputs], count, consume)

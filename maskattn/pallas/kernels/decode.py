@@ -110,10 +110,15 @@ class DecodeKernel(ForwardKernel):
         found = dataclasses.replace(self, budget=budget)._run(packed)
         shape = *batch, problem.key_heads, queries, problem.group
         output = found.output.unpadded(packed.queries, problem.head_sizes[1]).reshape(*shape, -1)
-        lse = found.lse[..., : packed.queries].reshape(shape)
+        lse, *max_logit = (
+            x[..., : packed.queries].reshape(shape).mT.reshape(*batch, -1, queries)
+            for x in found.rows
+        )
         results = problems.AttentionResults(
             output.swapaxes(-3, -4).reshape(*batch, queries, problem.heads, -1),
-            lse.mT.reshape(*batch, -1, queries),
+            lse,
+            None,
+            *max_logit,
         )
         return problem.fill_failed(results) if budget.most == 1 else results
 
@@ -154,11 +159,13 @@ class DecodeKernel(ForwardKernel):
         start: Callable[..., Any] = functools.partial(self.launch, self.name, inputs, zeroes=True)
         run = lambda results: start(results, operands, scheduler)
         if budget.most == 1:
-            return run(DecodeOutputs(output, rows()))
+            return run(DecodeOutputs(output, (rows(),) * (1 + self.with_max_logit)))
         columns, places = rows(round_up(budget.most, COLUMNS)), (*problem.batch, 2)
         parts = run(SplitOutputs(output, columns, columns, jax.ShapeDtypeStruct(places, jnp.int32)))
         mode = operands.scoring.kernel_softmax_mode()
-        combine = CombineKernel(self.gpu, self.matmul, mode, features, staging is not None)
+        combine = CombineKernel(
+            self.gpu, self.matmul, mode, features, staging is not None, self.with_max_logit
+        )
         failed = as_operands(problem.failed, key_major=False)
         return combine(
             parts,
@@ -211,7 +218,7 @@ class DecodeKernel(ForwardKernel):
         @pl.when(share == 0)
         def _() -> None:
             if isinstance(results, DecodeOutputs):
-                compat.store_uncoalesced(results.lse.at[at], softmax.lse())
+                results.store_rows(at, softmax)
                 return
             compat.store_uncoalesced(results.row_max.at[(*at, item.part)], softmax.row_max)
             compat.store_uncoalesced(results.row_sum.at[(*at, item.part)], softmax.row_sum)

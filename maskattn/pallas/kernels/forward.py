@@ -47,7 +47,7 @@ class ForwardInputs:
 
 @record
 class ForwardOutputs:
-    """`rows` holds the log-sum-exp, as `[*batch, head, query]`."""
+    """`rows` holds the log-sum-exp and any `max_logit`, each as `[*batch, head, query]`."""
 
     output: Tensor
     rows: tuple[Ref, ...]
@@ -91,6 +91,7 @@ class ForwardKernel(Kernel[ForwardInputs, ForwardOutputs, ForwardScratch]):
 
     _: dataclasses.KW_ONLY
     width: int
+    with_max_logit: bool = False
 
     slack: ClassVar[float] = 0  # As in `OnlineSoftmax.update`.
 
@@ -112,13 +113,15 @@ class ForwardKernel(Kernel[ForwardInputs, ForwardOutputs, ForwardScratch]):
             Tensor.result(
                 gpu, shape, shapes.dtype, grid.query_tile, shapes.value_features, staging
             ),
-            (jax.ShapeDtypeStruct((*owners, grid.padded[0]), jnp.float32),),
+            (jax.ShapeDtypeStruct((*owners, grid.padded[0]), jnp.float32),)
+            * (1 + self.with_max_logit),
         )
         scheduler = Scheduler(owners, grid.shape[0], shapes.key_bytes(problem))
         zeroes = inputs.operands.hides_tokens
         results = self.launch("forward", inputs, results, inputs.operands, scheduler, zeroes=zeroes)
         output = results.output.unpadded(problem.queries, problem.head_sizes[1])
-        return problems.AttentionResults(output, results.rows[0][..., : problem.queries])
+        lse, *max_logit = (x[..., : problem.queries] for x in results.rows)
+        return problems.AttentionResults(output, lse, None, *max_logit)
 
     def stored(self, problem: Problem) -> tuple[Tensor, Tensor, KVSource]:
         """K, V and their addresses, as `ForwardInputs` has them."""
@@ -311,8 +314,9 @@ class ForwardKernel(Kernel[ForwardInputs, ForwardOutputs, ForwardScratch]):
 
         @pl.when(share == 0)
         def _() -> None:
-            lse = results.rows[0].at[(*item.owner, span(first, rows.tile.shape[0]))]
-            compat.store_uncoalesced(lse, operands.fill_failed(rows.tile, softmax.lse()))
+            at = *item.owner, span(first, rows.tile.shape[0])
+            for ref, statistic in zip(results.rows, (softmax.lse, softmax.max_logit)):
+                compat.store_uncoalesced(ref.at[at], operands.fill_failed(rows.tile, statistic()))
 
     def finish(
         self,

@@ -90,6 +90,8 @@ class Tcgen05ForwardKernel(ForwardKernel):
             )
             return softmax
 
+        if self.with_max_logit:
+            softmax = dataclasses.replace(softmax, exact_max=softmax.row_max)
         softmax = each_step(rows.steps, rows.pattern, step, softmax)
         return softmax, turns.load_accumulator(
             rows.consumer, rows.steps.total, accumulator, self.layout
