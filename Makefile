@@ -34,21 +34,21 @@ demo: $(VENV)/.run ## Run the demo.
 	$(VENV)/bin/python examples/demo.py $(ARGS)
 
 test: $(VENV)/.test ## Run the quick tests.
-	$(VENV)/bin/python $(PYTEST) -m "not long and not slow" $(ARGS)
+	$(VENV)/bin/python $(PYTEST) --tier "not long and not slow" $(ARGS)
 
 test-long: $(PINNED_VENV)/.test ## Run the longer tier, on the versions in .ci/pins.txt.
-	$(PINNED_VENV)/bin/python $(PYTEST) -m "long and not slow" $(ARGS)
+	$(PINNED_VENV)/bin/python $(PYTEST) --tier "long and not slow" $(ARGS)
 
 test-slow: $(VENV)/.test ## Run the sweeps that CI leaves out.
-	$(VENV)/bin/python $(PYTEST) -m slow $(ARGS)
+	$(VENV)/bin/python $(PYTEST) --tier slow $(ARGS)
 
 test-gpu: ## Run the kernel suites on this machine's GPU.
 	@$(if $(GPU),,echo "No NVIDIA GPU here: the kernels will be interpreted, not run.")
 	@$(call choose_python,pytest pytest-xdist) && set -x && "$$python" -u $(PYTEST) \
-		-m "gpu and not slow" -v --tb short --max-worker-restart 1000 $(SHORT_LIMIT) $(ARGS)
+		--tier "gpu and not slow" -v --tb short --max-worker-restart 1000 $(SHORT_LIMIT) $(ARGS)
 
 test-lower-bound: $(LOWER_VENV)/.test ## Run a short subset on the oldest supported versions.
-	$(LOWER_VENV)/bin/python $(PYTEST) -m "lower_bound and not slow" $(ARGS)
+	$(LOWER_VENV)/bin/python $(PYTEST) --tier "lower_bound and not slow" $(ARGS)
 
 test-package: $(VENV)/.test ## Install a wheel and a git URL outside the checkout, and run them.
 	$(VENV)/bin/python -m pytest tests/project/packaging_test.py $(ARGS)

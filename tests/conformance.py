@@ -12,17 +12,19 @@ import jax.extend
 import jax.numpy as jnp
 import numpy as np
 from absl.testing import parameterized
+from pytest import mark
 
 import maskattn
 from tests import conformance_cases as cases
 from tests import mask_twins as twins
 from tests import oracle
 from tests.conformance_cases import CASES, LAYER, tiny_mask
-from tests.tiers import ALL, KERNELS, Tiers, each
+from tests.tiers import FAMILIES, each
 
 equal = np.testing.assert_array_equal
 
-_CAUSAL_LAW = Tiers(quick=ALL, spot_check="tma")  # These reuse the program of "causal_130".
+_XLA_ONLY = mark.slow_on("reference", *FAMILIES)
+_SPOT_CHECK = mark.spot_check_on("tma")
 
 
 def floats(x):
@@ -68,11 +70,33 @@ class Base(parameterized.TestCase):
 
 
 class Table(Base):
-    @each(CASES, lambda case: case.tiers)
+    @each(
+        CASES,
+        causal_130=[mark.headline, _SPOT_CHECK],
+        more_queries_than_keys=[mark.reproducible_too],
+        padding=[mark.reproducible_too, mark.lower_bound_on("xla", *FAMILIES), _SPOT_CHECK],
+        window_softcap_256=[mark.reproducible_too],
+        prefix_lm_sinks_scale=[mark.reproducible_too],
+        chunked_alibi_offsets=[mark.slow_on_gpu("wgmma", "tcgen05")],
+        packed_946=[mark.reproducible_too],
+        dense_bias=[mark.reproducible_too, mark.lower_bound_on("wgmma", "tcgen05"), _SPOT_CHECK],
+        nested_masks_two_batch_axes=[mark.slow_on("cp_async"), mark.lower_bound_on("xla")],
+        score_functions=[mark.slow_on("mma")],
+        relative_blocks=[mark.slow_on("reference", "mma"), mark.lower_bound_on("wgmma", "tcgen05")],
+        function_mask_capped_bias=[mark.long, _XLA_ONLY],
+        decode_scores_blocks=[mark.slow_on("xla", "mma")],
+        dropout=[
+            mark.reproducible_too,
+            mark.lower_bound_on("reproducible"),
+            mark.spot_check_on("reproducible"),
+        ],
+        decode_drafts=[mark.reproducible_too, mark.lower_bound_on("wgmma", "tcgen05"), _SPOT_CHECK],
+        decode_dense_dropout=[mark.slow_on("tma"), mark.slow_on_gpu("wgmma", "tcgen05")],
+    )
     def test_case(self, case):
         self.conform(*cases.prepared(case))
 
-    @each(cases.BIAS_CASES, lambda _: Tiers(quick="", slow=f"reference {KERNELS}"))
+    @each(cases.BIAS_CASES, mark.long, _XLA_ONLY)
     def test_bias_gradient(self, case):
         self.conform(*cases.prepared(case))
 
@@ -97,11 +121,16 @@ class ForwardMode(Base):
 
         oracle.expect_tangents(inputs, moved).check(run(arrays, tangents.arrays, inputs.data))
 
-    @Tiers(slow=f"reference {KERNELS}", lower_bound="xla")
+    @_XLA_ONLY
+    @mark.lower_bound_on("xla")
     def test_tangents_of_a_layer(self):
         self.check_tangents(LAYER)
 
-    @each({name: case for name, case in CASES.items() if case.lse}, lambda case: case.tangent_tiers)
+    @each(
+        {name: case for name, case in CASES.items() if case.lse},
+        mark.slow,
+        score_functions=[mark.long, _XLA_ONLY],
+    )
     def test_tangents(self, case):
         self.check_tangents(case)
 
@@ -109,7 +138,14 @@ class ForwardMode(Base):
 class WideFloats(Base):
     """For the implementations that take them."""
 
-    @each(CASES, lambda case: case.float32_tiers)
+    @each(
+        CASES,
+        mark.slow,
+        causal_130=[mark.long, _XLA_ONLY],
+        padding=[_XLA_ONLY],
+        prefix_lm_sinks_scale=[mark.long, _XLA_ONLY],
+        tiny=[mark.long, _XLA_ONLY],
+    )
     def test_in_float32(self, case):
         # Twice plain attention's error in one number, such as the scale's gradient, is a matter of
         # luck. So those numbers are taken from several draws, and held to the rule as one array.
@@ -124,7 +160,16 @@ class WideFloats(Base):
                 expected = oracle.with_lse_roundings(inputs, expected, name)
             self.conform(inputs, expected)
 
-    @each(CASES, lambda case: case.float64_tiers)
+    @each(
+        CASES,
+        mark.slow,
+        causal_130=[mark.long, _XLA_ONLY],
+        padding=[mark.long, _XLA_ONLY],
+        prefix_lm_sinks_scale=[mark.long, _XLA_ONLY],
+        nested_masks_two_batch_axes=[mark.slow_on("xla")],
+        tiny=[mark.lower_bound_on("reference")],
+        decode_drafts=[mark.slow_on("xla")],
+    )
     def test_in_float64(self, case):
         """The oracle is no more exact than these results, so the bound is 4096 roundings."""
         with jax.enable_x64():
@@ -144,7 +189,7 @@ class SplitFloat32(Base):
     def conform_to_tf32(self, inputs):
         return self.conform(inputs, oracle.expect(inputs, tf32=True))
 
-    @each(cases.FLOAT32_CASES, lambda case: case.float32_tiers)
+    @each(cases.FLOAT32_CASES, mark.slow, causal_192=[], padding=[], decode_drafts=[])
     def test_in_float32(self, case):
         self.conform_to_tf32(case.inputs())
 
@@ -178,17 +223,17 @@ class CausalLaws(Base):
         ]
         return np.concatenate(parts, -1)[..., :keys].swapaxes(-2, -3)
 
-    @_CAUSAL_LAW
+    @_SPOT_CHECK
     def test_the_diagonal_is_open_the_last_row_sees_everything_and_the_future_weighs_zero(self):
         weights = self.weights(self.inputs.replace(query=self.inputs.arrays["query"] / 4))
         equal(weights > 0, np.broadcast_to(np.tri(130, dtype=bool), weights.shape))
         equal(np.triu(weights, 1), 0)
 
-    @_CAUSAL_LAW
+    @_SPOT_CHECK
     def test_rows_sum_to_one(self):
         self.assert_within_a_rounding(self.weights(self.inputs).sum(-1), 1, cases.F16)
 
-    @_CAUSAL_LAW
+    @_SPOT_CHECK
     def test_the_first_row_is_the_first_value(self):
         equal(self.passes(self.inputs)["output"][:, 0], self.value[:, 0])
 
@@ -205,7 +250,7 @@ class CausalLaws(Base):
         self.assertFalse(np.triu(weights, 1).any() or weights[0, ..., :141].any())
 
     @parameterized.parameters(1, 64, 129)
-    @_CAUSAL_LAW
+    @_SPOT_CHECK
     def test_no_gradient_flows_from_the_future(self, split):
         past = (np.arange(130) < split)[:, None]
         output, lse = self.inputs.cotangents.values()
@@ -217,7 +262,8 @@ class CausalLaws(Base):
 
 class Contract(Base):
     @parameterized.parameters(("causal_192", 100), ("causal_130", 129), ("dropout", 33))
-    @Tiers(slow="", spot_check="reproducible")
+    @mark.reproducible_too
+    @mark.spot_check_on("reproducible")
     def test_hidden_keys_and_values_may_hold_any_finite_number(self, name, split):
         self.check_hidden(CASES[name].inputs(), split, jnp.finfo(CASES[name].dtype).max)
 
@@ -326,7 +372,7 @@ class Contract(Base):
         for _ in range(repeats):
             chex.assert_trees_all_equal(self.passes(inputs), first)
 
-    @Tiers(slow="")
+    @mark.reproducible_too
     def test_both_passes_visit_exactly_the_tiles_with_a_visible_pair(self):
         """Each tile has NaN in a feature of its own, and `0 * NaN` marks all tiles that meet it."""
         if self.tile is None:
@@ -450,7 +496,7 @@ class Transforms(Base, chex.TestCase):
             expected.check({name: np.asarray(x)[n] for name, x in results.items()}, f"Member {n}.")
 
     @chex.variants(with_jit=True, without_jit=True)
-    @Tiers(slow="reproducible tma cp_async")
+    @mark.slow_on("mma")
     def test_grad(self):
         inputs, expected = cases.prepared(CASES["causal_130"])
 
@@ -463,17 +509,19 @@ class Transforms(Base, chex.TestCase):
         d_arrays, results = gradients(inputs.arrays)
         expected.check(results | d_arrays)
 
-    @Tiers(lower_bound="xla")
+    @mark.lower_bound_on("xla")
     def test_gradient_of_vmap_over_every_argument(self):
         (arrays, data, cotangents), _ = stacked_arguments()
         fn = lambda arrays: jax.vmap(self.layer)(arrays, data)
         self.check_members(jax.jit(oracle.with_gradients, static_argnums=0)(fn, arrays, cotangents))
 
-    @Tiers(slow=f"reference {KERNELS}")
+    @_XLA_ONLY
     def test_vmap_of_the_gradient_over_only_queries(self):
         self.check_vmap_of_the_gradient("query", "output", "lse")
 
-    @Tiers(quick="", slow=f"reference {KERNELS}", lower_bound="xla")
+    @mark.long
+    @_XLA_ONLY
+    @mark.lower_bound_on("xla")
     def test_vmap_of_the_gradient_over_only_mask_scale_and_dropout(self):
         self.check_vmap_of_the_gradient("mask", "scale", "dropout_rng")
 
@@ -482,13 +530,15 @@ class Transforms(Base, chex.TestCase):
         fn = functools.partial(oracle.both_passes, self.implementation, LAYER.options.items())
         self.check_members(jax.jit(jax.vmap(fn, axes))(*arguments), mapped)
 
-    @Tiers(quick="", slow="reference reproducible tma cp_async", slow_on_gpu="sm90")
+    @mark.long
+    @mark.slow_on("reference", "mma")
+    @mark.slow_on_gpu(*FAMILIES)
     def test_gradient_of_a_scan_over_checkpointed_layers_with_a_window_each(self):
         (arrays, data, cotangents), _ = stacked_arguments()
         fn = lambda arrays: jax.lax.map(lambda xs: jax.checkpoint(self.layer)(*xs), (arrays, data))
         self.check_members(jax.jit(oracle.with_gradients, static_argnums=0)(fn, arrays, cotangents))
 
-    @Tiers(lower_bound="xla")
+    @mark.lower_bound_on("xla")
     def test_a_remat_policy_that_saves_the_residual_runs_the_forward_pass_once(self):
         if self.implementation == "reference":
             self.skipTest("The reference has no backward rule of its own.")
@@ -508,5 +558,6 @@ class Transforms(Base, chex.TestCase):
         expected.check(saved.lower().compile()(inputs.arrays, inputs.cotangents))
 
 
+@mark.conformance
 class Suite(Table, ForwardMode, CausalLaws, Contract, KnownFaults, Transforms):
     """All that every implementation must pass."""

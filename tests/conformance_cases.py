@@ -16,7 +16,6 @@ import numpy as np
 from tests import mask_twins as twins
 from tests import oracle, score_twins
 from tests.mask_twins import runs
-from tests.tiers import ALL, KERNELS, SLOW, USUAL, Tiers
 
 BF16, F16, F32, F64 = map(np.dtype, (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64))
 INT32_MAX = 2**31 - 1
@@ -35,10 +34,6 @@ class Case:
       lse: Whether the call returns its log-sum-exp, which then gets a cotangent.
       data: Further traced arguments.
       options: Static arguments.
-      tiers: Who runs it, and when, if it is one of `CASES`.
-      float32_tiers: The same for its form in float32.
-      float64_tiers: The same for its form in float64.
-      tangent_tiers: The same for forward mode.
     """
 
     T: int
@@ -56,10 +51,6 @@ class Case:
     lse: bool = True
     data: dict[str, Any] = dataclasses.field(default_factory=dict)
     options: dict[str, Any] = dataclasses.field(default_factory=dict)
-    tiers: Tiers = USUAL
-    float32_tiers: Tiers = SLOW
-    float64_tiers: Tiers = SLOW
-    tangent_tiers: Tiers = SLOW
 
     def but(self, **changes):
         return dataclasses.replace(self, **changes)
@@ -201,9 +192,6 @@ def _chosen_blocks(shape, size):
 
 
 _CAUSAL = dict(is_causal=True)
-_ON_XLA = Tiers(quick="", slow=f"reference {KERNELS}")
-_ON_KERNELS = Tiers(quick="", slow="reference xla reproducible")
-_REPRODUCIBLE_TOO = Tiers(slow="")
 
 CASES = dict(
     unmasked=Case(256, 384, N=2, K=2, Dk=128, lse=False),
@@ -215,11 +203,8 @@ CASES = dict(
         K=2,
         dtype=F16,
         options=_CAUSAL,
-        tiers=Tiers(quick=ALL, spot_check="tma", headline=KERNELS),
-        float32_tiers=_ON_XLA,
-        float64_tiers=_ON_XLA,
     ),
-    causal_192=Case(192, 192, Dk=128, mask=lambda _: twins.causal(), float32_tiers=_ON_KERNELS),
+    causal_192=Case(192, 192, Dk=128, mask=lambda _: twins.causal()),
     more_queries_than_keys=Case(
         200,
         70,
@@ -228,7 +213,6 @@ CASES = dict(
         Dk=32,
         mask=lambda _: twins.causal(),
         data=dict(query_offset=-130),
-        tiers=_REPRODUCIBLE_TOO,
     ),
     padding=Case(
         300,
@@ -238,9 +222,6 @@ CASES = dict(
         Dk=72,
         dtype=F16,
         mask=_padded_on_either_side,
-        tiers=Tiers(ALL, slow="", lower_bound="xla sm90 tma cp_async", spot_check="tma"),
-        float32_tiers=Tiers(slow="reference reproducible"),
-        float64_tiers=_ON_XLA,
     ),
     window_softcap_256=Case(
         392,
@@ -248,7 +229,6 @@ CASES = dict(
         Dk=256,
         data=dict(query_seq_lengths=np.array([371]), key_value_seq_lengths=np.array([330])),
         options=dict(local_window_size=(270, 20), softcap=3.0),
-        tiers=_REPRODUCIBLE_TOO,
     ),
     prefix_lm_sinks_scale=Case(
         261,
@@ -262,9 +242,6 @@ CASES = dict(
             (twins.causal() | twins.prefix(np.array([150, 0]))) & twins.lengths([261, 100])
         ),
         learned=("sinks", "scale"),
-        tiers=_REPRODUCIBLE_TOO,
-        float32_tiers=_ON_XLA,
-        float64_tiers=_ON_XLA,
     ),
     chunked_alibi_offsets=Case(
         140,
@@ -279,16 +256,14 @@ CASES = dict(
         learned=("alibi_slopes",),
         data=dict(query_offset=np.array([255, -9])),
         options=dict(scale=-0.2),
-        tiers=Tiers(slow_on_gpu="sm90"),
     ),
-    packed_946=Case(946, 946, Dk=32, mask=_packed_documents, tiers=_REPRODUCIBLE_TOO),
+    packed_946=Case(946, 946, Dk=32, mask=_packed_documents),
     dense_bias=Case(
         264,
         290,
         N=2,
         mask=_block_sparse,
         bias=_hiding_bias((1, 2, 264, 290), BF16),
-        tiers=Tiers("xla sm90", slow="", lower_bound="sm90", spot_check="tma"),
     ),
     nested_masks_two_batch_axes=Case(
         136,
@@ -301,8 +276,6 @@ CASES = dict(
         bias=_hiding_bias((1, 2, 1, 136, 150), F32),
         data=dict(query_offset=5),
         options=dict(dropout_rate=0.25, broadcast_dropout=True, softcap=2.0),
-        tiers=Tiers("reference xla", slow="reproducible cp_async", lower_bound="xla"),
-        float64_tiers=Tiers(slow="xla"),
     ),
     empty_at_first=Case(
         72,
@@ -321,8 +294,6 @@ CASES = dict(
         score_arrays=dict(temperature=(2, 1, 1), by_query=(1, 2, 270, 1), by_key=(270,)),
         options=_CAUSAL
         | dict(score=(score_twins.elementwise(_gated, "temperature", "by_query", "by_key"),)),
-        tiers=Tiers(slow="reproducible tma cp_async"),
-        tangent_tiers=_ON_XLA,
     ),
     relative_blocks=Case(
         300,
@@ -334,7 +305,6 @@ CASES = dict(
         score_arrays=dict(table=(2, 40)),
         data=dict(query_offset=np.array([100, -7])),
         options=dict(score=(score_twins.relative("table", 30),)),
-        tiers=Tiers(slow="reference reproducible tma cp_async", lower_bound="sm90"),
     ),
     function_mask_capped_bias=Case(
         280,
@@ -345,7 +315,6 @@ CASES = dict(
         mask=lambda _: twins.elementwise(_near_on_a_grid, np.array([1, 9])[:, None, None]),
         score_arrays=dict(added=(280, 280)),
         options=dict(score=(score_twins.elementwise(_capped, "added"),)),
-        tiers=_ON_XLA,
     ),
     decode_scores_blocks=Case(
         3,
@@ -360,7 +329,6 @@ CASES = dict(
         options=dict(
             score=(score_twins.relative("table", 80), score_twins.elementwise(_capped, "added"))
         ),
-        tiers=Tiers(quick="", slow="xla reproducible tma cp_async"),
     ),
     dropout=Case(
         128,
@@ -368,7 +336,6 @@ CASES = dict(
         (2,),
         N=2,
         options=_CAUSAL | dict(dropout_rate=0.5),
-        tiers=Tiers(slow="", lower_bound="reproducible", spot_check="reproducible"),
     ),
     tiny=Case(
         8,
@@ -380,8 +347,6 @@ CASES = dict(
         dtype=F16,
         mask=lambda _: tiny_mask(array=np.outer(*[np.arange(8) < 4] * 2)),
         bias=lambda rng: rng.normal(size=(8, 8)).astype(F32),
-        float32_tiers=_ON_XLA,
-        float64_tiers=Tiers(lower_bound="reference"),
     ),
     # With no axis along queries or keys, these reach a kernel as scalars.
     scalar_mask_and_bias=Case(
@@ -410,9 +375,6 @@ CASES = dict(
         learned=("sinks", "alibi_slopes", "scale"),
         data=dict(query_offset=np.array([696, 255, -2])),
         options=dict(softcap=4.0),
-        tiers=Tiers("reference xla sm90 tma", slow="", lower_bound="sm90", spot_check="tma"),
-        float32_tiers=_ON_KERNELS,
-        float64_tiers=Tiers(slow="xla"),
     ),
     decode_dense_dropout=Case(
         3,
@@ -425,7 +387,6 @@ CASES = dict(
         mask=lambda rng: twins.dense(rng.random((2, 6, 3, 301)) < [[0.2], [0.2], [0]]),
         bias=(6, 1, 301),
         options=dict(dropout_rate=0.1),
-        tiers=Tiers(slow="reproducible tma", slow_on_gpu="sm90"),
     ),
 )
 

@@ -1,4 +1,4 @@
-"""Every implementation inherits the conformance suite. Each test or case says in which tier."""
+"""Every implementation inherits the conformance suite. `tiers.py` says in which tier it runs."""
 
 import dataclasses
 import functools
@@ -9,29 +9,28 @@ import pytest
 from absl.testing import absltest
 
 from maskattn._backends import xla_steps
-from tests import conformance, kernel_variants, oracle, tiers
+from tests import conformance, kernel_variants, oracle
 from tests import conformance_cases as cases
-from tests.tiers import Tiers
 
 pytestmark = pytest.mark.optimised
 
 _ON_CPU = jax.default_backend() == "cpu"
-_HAS_OWN_FAMILY = getattr(jax.devices()[0], "compute_capability", None) in ("9.0", "10.0", "10.3")
 
 
-@tiers.of("reference")
+@pytest.mark.reference
 class ReferenceTest(conformance.Suite, conformance.WideFloats):
     implementation = "reference"
 
 
-@tiers.of("xla")
+@pytest.mark.xla
 class XlaTest(conformance.Suite, conformance.WideFloats):
     implementation = "xla"
     tile = 256 if _ON_CPU else None
 
 
+@pytest.mark.conformance
 @pytest.mark.long
-@tiers.of("xla")
+@pytest.mark.xla
 class XlaLoopsTest(conformance.Table, conformance.Contract):
     """Most cases are one tile for "xla". With small tiles they go through its loops."""
 
@@ -49,6 +48,7 @@ class XlaLoopsTest(conformance.Table, conformance.Contract):
         self.enter_context(mock.patch.object(oracle, "_optimised", self.both_passes))
 
 
+@pytest.mark.gpu
 class _Kernels(conformance.Suite, conformance.SplitFloat32):
     __test__ = False
     kernels: kernel_variants.Variant
@@ -62,11 +62,12 @@ class _Kernels(conformance.Suite, conformance.SplitFloat32):
         self.reproducible = self.implementation.reproducible
         super().setUp()
 
-    @tiers.SLOW
+    @pytest.mark.slow
     def test_same_results_and_dropout_with_other_tiles_64(self):
         self.check_other_tiles((64, 32, 3), (64, 64, 1))
 
-    @Tiers(slow="reproducible tma cp_async", slow_on_gpu="sm90")
+    @pytest.mark.slow_on("mma")
+    @pytest.mark.slow_on_gpu("wgmma", "tcgen05")
     def test_same_results_and_dropout_with_other_tiles_128(self):
         self.check_other_tiles((128, 64, 3), (64, 128, 3))
 
@@ -76,40 +77,38 @@ class _Kernels(conformance.Suite, conformance.SplitFloat32):
         self.conform(*cases.prepared(cases.CASES["dropout"]))
 
 
-@pytest.mark.gpu
-@tiers.of("sm90", on_gpu=not _ON_CPU)
+@pytest.mark.wgmma
 class Sm90Test(_Kernels):
     kernels = kernel_variants.SM90
 
 
-@pytest.mark.gpu
-@tiers.of("reproducible", on_gpu=not _ON_CPU, is_first_choice=False)
+@pytest.mark.wgmma
+@pytest.mark.reproducible
 class Sm90ReproducibleTest(_Kernels):
     kernels = kernel_variants.SM90_REPRODUCIBLE
 
 
-@pytest.mark.gpu
-@tiers.of("sm90", on_gpu=not _ON_CPU)
+@pytest.mark.tcgen05
 class Sm100Test(_Kernels):
     kernels = kernel_variants.SM100
     tile = 256
 
 
-@pytest.mark.gpu
-@tiers.of("reproducible", on_gpu=not _ON_CPU, is_first_choice=False)
+@pytest.mark.tcgen05
+@pytest.mark.reproducible
 class Sm100ReproducibleTest(_Kernels):
     kernels = kernel_variants.SM100_REPRODUCIBLE
     tile = 256
 
 
-@pytest.mark.gpu
-@tiers.of("tma", on_gpu=not _ON_CPU, is_first_choice=not _HAS_OWN_FAMILY)
+@pytest.mark.mma
+@pytest.mark.tma
 class MmaTmaTest(_Kernels):
     kernels = kernel_variants.MMA_TMA
 
 
-@pytest.mark.gpu
-@tiers.of("cp_async", on_gpu=not _ON_CPU)
+@pytest.mark.mma
+@pytest.mark.cp_async
 class MmaCpAsyncTest(_Kernels):
     kernels = kernel_variants.MMA_CP_ASYNC
 

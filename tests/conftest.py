@@ -26,6 +26,7 @@ import numpy as np
 
 from benchmarks import offline
 from maskattn._processes.watchdog import TimeLimits, Watchdog
+from tests import tiers
 
 _TIMEOUT_S = 300
 _SLOW_TIMEOUT_S = 1800
@@ -37,6 +38,11 @@ _WATCHDOG = pytest.StashKey[Watchdog]()
 
 def pytest_addoption(parser):
     parser.addoption(
+        "--tier",
+        metavar="MARKEXPR",
+        help="Select tests as -m does. The Makefile uses it, so that a -m in ARGS narrows a tier.",
+    )
+    parser.addoption(
         "--hang-timeout",
         type=float,
         metavar="SECONDS",
@@ -46,6 +52,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    if tier := config.getoption("tier"):
+        config.option.markexpr = f"({tier}) and ({config.option.markexpr or tier})"
     if (seconds := config.getoption("hang_timeout")) is not None:
         if not seconds > 0:
             raise pytest.UsageError(f"--hang-timeout must be positive, got {seconds}")
@@ -56,6 +64,10 @@ def pytest_configure(config):
 
 def pytest_unconfigure(config):
     os.close(config.stash[_STDERR])
+
+
+def pytest_itemcollected(item):
+    tiers.add_markers(item)
 
 
 @pytest.hookimpl(wrapper=True)

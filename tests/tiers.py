@@ -1,85 +1,78 @@
-"""How a conformance test, or a case of its table, says in which tier each implementation runs it.
+"""Adds the markers that depend on which implementation a test runs.
 
-Any other test just carries the mark `long` or `slow`, or neither.
+Most tests simply carry `long`, `slow` or neither. A suite that each implementation inherits is
+marked `conformance`, and its subclasses with what they run: `xla`, `wgmma` and so on. Its tests
+are quick on "xla" and long on the others, unless `QUICK` or a marker says otherwise.
 """
 
-import dataclasses
-import functools
+import re
 
-import pytest
+import jax
 from absl.testing import parameterized
 
-KERNELS = "sm90 reproducible tma cp_async"  # The `tcgen05` kernels go by the first two.
-ALL = f"reference xla {KERNELS}"
+# The conformance tests that `make test` runs on the kernels and the reference too.
+QUICK = [
+    "test_case_causal_130",
+    "test_case_decode_drafts",
+    "test_case_padding",
+    "test_left_padding_as_a_bias",
+]
+
+FAMILIES = "wgmma", "tcgen05", "mma"
+
+# Outside the conformance suites, these words in a test's id or parameters give it the marker.
+_WORDS = dict(
+    reference="reference",
+    xla="xla",
+    wgmma="wgmma|sm90|h100",
+    tcgen05="tcgen05|sm10[03]|b[23]00",
+    mma=r"mma|sm8\d|sm12\d|a100|l4|rtx\d+|gb10",
+)
 
 
-@dataclasses.dataclass(frozen=True)
-class Tiers:
-    """The fields name implementations out of `ALL`. One that is neither quick nor slow is long.
-
-    It also serves as a decorator, directly above the test.
-
-    Attributes:
-      quick: Run by `make test`.
-      slow: Left out of CI and of `make test-gpu`.
-      lower_bound: Also run on the oldest JAX.
-      slow_on_gpu: Left out of `make test-gpu`, which has only minutes.
-      spot_check: Run by `make test-gpu` even on a card whose first choice is other kernels.
-      headline: Go first in `make test-gpu`.
-    """
-
-    quick: str = "xla"
-    slow: str = "reproducible"
-    lower_bound: str = ""
-    slow_on_gpu: str = ""
-    spot_check: str = ""
-    headline: str = ""
-
-    def __post_init__(self):
-        if unknown := set(" ".join(dataclasses.astuple(self)).split()) - set(ALL.split()):
-            raise ValueError(f"Tiers take names out of {ALL!r}, got {unknown}.")
-
-    def __call__(self, test):
-        test.tiers = self
-        return test
-
-    def marks(self, name, on_gpu, is_first_choice):
-        has = lambda names: name in names.split()
-        has_time = not has(self.slow_on_gpu) and (is_first_choice or has(self.spot_check))
-        if has(self.slow) or (on_gpu and not has_time):
-            return ["slow"]
-        found = dict(
-            long=not has(self.quick), lower_bound=has(self.lower_bound), headline=has(self.headline)
-        )
-        return [mark for mark, applies in found.items() if applies]
-
-
-USUAL = Tiers()
-SLOW = Tiers(slow=ALL)
-
-
-def each(table, tiers_of):
-    """A test for each case of `table`, in the tiers that `tiers_of(case)` gives."""
+def each(table, *default, **markers):
+    """Makes a test for each case of `table`, with the `markers` under its name, or `default`."""
+    if unknown := markers.keys() - table.keys():
+        raise ValueError(f"Markers were given for {unknown}, which are not in the table.")
 
     def decorate(test):
-        tests = parameterized.named_parameters(*table.items())(test)
-        return [tiers_of(case)(x) for x, case in zip(tests, table.values(), strict=True)]
+        tests = list(parameterized.named_parameters(*table.items())(test))
+        for name, case_test in zip(table, tests, strict=True):
+            case_test.pytestmark = [marker.mark for marker in markers.get(name, default)]
+        return tests
 
     return decorate
 
 
-def of(name, *, on_gpu=False, is_first_choice=True):
-    """Marks a class's tests, inherited ones too, as their tiers say for this implementation."""
+def add_markers(item):
+    is_conformance = item.get_closest_marker("conformance")
+    for name in _conformance_tiers(item) if is_conformance else _implementations_named(item):
+        item.add_marker(name)
 
-    def own_copy(test):
-        return functools.wraps(test)(lambda self: test(self))
 
-    def decorate(cls):
-        for attribute in (x for x in dir(cls) if x.startswith("test_")):
-            test = own_copy(getattr(cls, attribute))
-            for mark in getattr(test, "tiers", USUAL).marks(name, on_gpu, is_first_choice):
-                test = getattr(pytest.mark, mark)(test)
-            setattr(cls, attribute, test)
-        return cls
+def _implementations_named(item):
+    has_parameters = item.cls and issubclass(item.cls, parameterized.TestCase)
+    text = item.nodeid + (item.cls(item.name).id() if has_parameters else "")
+    text = re.sub("[^a-z0-9]", " ", text.lower())
+    return [name for name, words in _WORDS.items() if re.search(rf"\b({words})\b", text)]
 
-    return decorate
+
+def _conformance_tiers(item):
+    own = {marker.name for marker in item.iter_markers()}
+    # A `reproducible` class does not follow the markers that name its family.
+    names = {"reproducible"} if "reproducible" in own else own
+    applies = lambda marker: any(names.intersection(x.args) for x in item.iter_markers(marker))
+
+    is_slow = applies("slow_on") or ("reproducible" in own and "reproducible_too" not in own)
+    if "gpu" in own and jax.default_backend() != "cpu":  # `make test-gpu` has only minutes.
+        is_first_choice = "reproducible" not in own and not ("tma" in own and _has_own_family())
+        is_slow |= applies("slow_on_gpu") or not (is_first_choice or applies("spot_check_on"))
+    if is_slow:
+        return ["slow"]
+    is_quick = "xla" in own or (item.name in QUICK and "reproducible" not in own)
+    return ["long"] * (not is_quick) + ["lower_bound"] * applies("lower_bound_on")
+
+
+def _has_own_family():
+    """Whether this machine's GPU runs `wgmma` or `tcgen05` kernels by default."""
+    return jax.devices()[0].compute_capability in ("9.0", "10.0", "10.3")

@@ -16,18 +16,16 @@ from flax import nnx
 
 import maskattn
 from maskattn import masks, scores
-from tests import kernel_variants, oracle, score_twins, sharding_harness, tiers
+from tests import kernel_variants, oracle, score_twins, sharding_harness
 from tests.conformance_cases import BF16, F16, F32, F64, Case
-from tests.tiers import KERNELS, Tiers
+from tests.tiers import FAMILIES
 
 pytestmark = pytest.mark.optimised  # Fused multiply-adds are what used to go wrong.
 
 equal = np.testing.assert_array_equal
 BOUND = -(2.0**24)
 SIZES = 1e8, 1e9, 1e12, 1e20, 1e30
-_ONE_KERNEL = Tiers(quick="", slow="reproducible tma cp_async", slow_on_gpu=KERNELS)
-_COSTLY = Tiers(quick="", slow="reference reproducible tma cp_async", slow_on_gpu=KERNELS)
-_NO_KERNEL = Tiers(quick="", slow=f"reference {KERNELS}")
+_NOT_ON_A_GPU = pytest.mark.slow_on_gpu(*FAMILIES)
 
 
 def _added(score, i, j, entry):
@@ -77,6 +75,7 @@ def right_or_nan(expected, results):
     return {name for name, x in nans.items() if x.any()}
 
 
+@pytest.mark.conformance
 class _Suite(parameterized.TestCase):
     __test__ = False
     implementation: str | maskattn.Pallas
@@ -106,7 +105,7 @@ class _Suite(parameterized.TestCase):
     def three_tokens(self, form, additive, query=0.0):
         return _three_tokens(self.implementation, form, np.full(3, query), additive)
 
-    @Tiers(quick="reference xla", slow="reproducible tma cp_async")
+    @pytest.mark.slow_on("mma")
     def test_left_padding_as_a_bias(self):
         shown = np.tri(3, dtype=bool) & [False, True, True]
         for entry, query in (-1e9, 0), (BOUND, 0), (-1e9, 4096), (-1e30, -4096):
@@ -116,14 +115,17 @@ class _Suite(parameterized.TestCase):
             equal(d_value, 0)
 
     @parameterized.parameters((BF16, -1e9), (F16, -32752), (F64, -1e9), (F64, -1e300))
-    @_NO_KERNEL
+    @pytest.mark.long
+    @pytest.mark.slow_on("reference", *FAMILIES)
     def test_a_bias_of_another_dtype(self, dtype, entry):
         bias = np.where(np.tri(3, dtype=bool) & [False, True, True], 0, entry).astype(dtype)
         with jax.enable_x64(dtype == F64):
             equal(self.three_tokens("bias", bias)[0], [0, 2, 4])
 
     @parameterized.parameters("bias", "score")
-    @_ONE_KERNEL
+    @pytest.mark.long
+    @pytest.mark.slow_on("mma")
+    @_NOT_ON_A_GPU
     def test_the_bound_is_sharp(self, form):
         additive = np.float32([[BOUND] * 3, [BOUND, -1e4, -1e4], [BOUND, BOUND + 1, BOUND]])
         output = np.asarray(self.three_tokens(form, additive)[0])
@@ -134,7 +136,9 @@ class _Suite(parameterized.TestCase):
         ("relative", np.float32([0, 0, -1e9]), [0, 1, 1.5]),
         ("relative", np.float16([0, 0, -65504]), [0, 1, 1.5]),
     )
-    @_ONE_KERNEL
+    @pytest.mark.long
+    @pytest.mark.slow_on("mma")
+    @_NOT_ON_A_GPU
     def test_an_additive_mask_hides_whatever_the_logit(self, form, additive, wanted):
         """Nor does a visible pair turn hidden because `q . k` is very negative."""
         equal(self.three_tokens(form, additive)[0], wanted)
@@ -143,7 +147,9 @@ class _Suite(parameterized.TestCase):
             equal(output, np.where(huge & self.is_kernel, np.nan, wanted))
 
     @parameterized.parameters("bias", "score", "scaled score")
-    @_COSTLY
+    @pytest.mark.long
+    @pytest.mark.slow_on("reference", "mma")
+    @_NOT_ON_A_GPU
     def test_padded_rows_give_the_boolean_masks_gradients(self, form):
         shown = np.tri(128, dtype=bool) & (np.arange(128) >= 8)
         additive = lambda _: np.where(shown, 0, -1e9).astype(F32)
@@ -162,7 +168,8 @@ class _Suite(parameterized.TestCase):
             | dict.fromkeys(inputs.arrays.keys() & {"bias", "added"}, np.ones((128, 128), F32)),
         )
 
-    @Tiers(quick="", slow="reproducible tma", slow_on_gpu=KERNELS)
+    @pytest.mark.long
+    @_NOT_ON_A_GPU
     def test_split_keys_under_a_score_that_masks(self):
         """One sequence sees nothing, one only its last split, and one everything."""
         additive = np.where(np.arange(600) >= np.reshape([600, 590, 0], (3, 1, 1, 1)), 0, -1e9)
@@ -171,7 +178,7 @@ class _Suite(parameterized.TestCase):
         case = case.but(score_arrays=dict(added=lambda _: additive), options={"score": (twin,)})
         equal(self.check(case.inputs())["output"][0], 0)
 
-    @Tiers(slow="reproducible tma", slow_on_gpu=KERNELS)
+    @_NOT_ON_A_GPU
     def test_huge_queries(self):
         inputs = Case(64, 64, Dk=128, dtype=F32, lse=False).inputs().replace(output=1)
         for size in SIZES:
@@ -184,7 +191,8 @@ class _Suite(parameterized.TestCase):
         ("decoding", Case(1, 600, (2,), N=2, Dk=24, dtype=F32, options=dict(scale=-0.3))),
         ("terms", Case(40, 520, Dk=24, dtype=F32, bias=(520,), options=dict(dropout_rate=0.2))),
     )
-    @_NO_KERNEL
+    @pytest.mark.long
+    @pytest.mark.slow_on("reference", *FAMILIES)
     def test_huge_scores_in_every_pass(self, case):
         for size in SIZES:
             inputs = times(case.inputs(), size)
@@ -192,7 +200,9 @@ class _Suite(parameterized.TestCase):
             self.check(inputs.replace(lse=0), may_be_nan=True)
             self.check(inputs, tangents=case.inputs(1).arrays, may_be_nan=True)
 
-    @_ONE_KERNEL
+    @pytest.mark.long
+    @pytest.mark.slow_on("mma")
+    @_NOT_ON_A_GPU
     def test_huge_negative_scores_hide_nothing(self):
         inputs = Case(64, 64, Dk=128, dtype=F32, lse=False).inputs()
         query, key = (np.abs(inputs.arrays[name]) for name in ("query", "key"))
@@ -200,14 +210,18 @@ class _Suite(parameterized.TestCase):
             found = self.check(inputs.replace(query=-size * query, key=key), may_be_nan=True)
             self.assertTrue(np.all(found["output"] != 0))
 
-    @_ONE_KERNEL
+    @pytest.mark.long
+    @pytest.mark.slow_on("mma")
+    @_NOT_ON_A_GPU
     def test_a_coarse_row_without_a_cotangent_spoils_no_gradient(self):
         """-1e6 is a number, and a loss leaves out the rows that it was meant to empty."""
         bias = np.where(np.arange(3)[:, None] == 2, -1e6, np.zeros((3, 3))).astype(F32)
         np.testing.assert_allclose(self.three_tokens("bias", bias)[1], 1 / 3, rtol=2**-12)
 
     @parameterized.parameters(False, True)
-    @_COSTLY
+    @pytest.mark.long
+    @pytest.mark.slow_on("reference", "mma")
+    @_NOT_ON_A_GPU
     def test_a_ring(self, has_ties):
         """With ties, each device's share of a row is known only from the low part of its lse."""
         if self.implementation == "reference":
@@ -226,12 +240,12 @@ class _Suite(parameterized.TestCase):
         self.assertEqual(bool(nans), self.is_kernel)
 
 
-@tiers.of("reference")
+@pytest.mark.reference
 class ReferenceTest(_Suite):
     implementation = "reference"
 
 
-@tiers.of("xla")
+@pytest.mark.xla
 class XlaTest(_Suite):
     implementation = "xla"
 
@@ -244,23 +258,21 @@ class _Kernels(_Suite):
         self.implementation = self.kernels.implementation()
 
 
-_ON_GPU = jax.default_backend() != "cpu"
-
-
 @pytest.mark.gpu
-@tiers.of("sm90", on_gpu=_ON_GPU)
+@pytest.mark.wgmma
 class Sm90Test(_Kernels):
     kernels = kernel_variants.SM90
 
 
 @pytest.mark.gpu
-@tiers.of("reproducible", on_gpu=_ON_GPU)
+@pytest.mark.tcgen05
+@pytest.mark.slow
 class Sm100Test(_Kernels):
     kernels = kernel_variants.SM100
 
 
 @pytest.mark.gpu
-@tiers.of("cp_async", on_gpu=_ON_GPU)
+@pytest.mark.mma
 class MmaTest(_Kernels):
     kernels = kernel_variants.MMA_CP_ASYNC
 

@@ -12,10 +12,10 @@ from jax import P
 import maskattn
 from benchmarks import offline
 from tests import conformance_cases as cases
-from tests import kernel_variants, oracle, tiers
+from tests import kernel_variants, oracle
 from tests import mask_twins as twins
 from tests.sharding_harness import make_mesh
-from tests.tiers import Tiers
+from tests.tiers import FAMILIES
 
 _MEMBERS = 3
 _CASE = cases.Case(
@@ -64,6 +64,7 @@ def _ring(attend):
     return run
 
 
+@pytest.mark.conformance
 class _Values(parameterized.TestCase):
     __test__ = False
 
@@ -98,19 +99,22 @@ class _Values(parameterized.TestCase):
     def test_only_queries_are_mapped(self):
         self.check("query")
 
-    @Tiers(quick="", slow="tma")
+    @pytest.mark.long
+    @pytest.mark.slow_on("mma")
     def test_only_keys_and_values_are_mapped(self):
         self.check("key", "value")
 
-    @Tiers(quick="", slow=tiers.KERNELS)
+    @pytest.mark.long
+    @pytest.mark.slow_on(*FAMILIES)
     def test_only_the_bias_is_mapped(self):
         self.check("bias")
 
-    @Tiers(quick="", slow=tiers.KERNELS)
+    @pytest.mark.long
+    @pytest.mark.slow_on(*FAMILIES)
     def test_only_the_mask_is_mapped(self):
         self.check("mask")
 
-    @Tiers(slow="tma")
+    @pytest.mark.slow_on("mma")
     def test_each_members_gradient_of_its_query_alone(self):
         members = _members(("query",))
         arrays, data = members[0].arrays, members[0].data
@@ -137,29 +141,29 @@ class _Values(parameterized.TestCase):
             np.testing.assert_allclose(output.astype(float), wanted, 0, tolerance)
 
 
-@tiers.of("xla")
+@pytest.mark.xla
 class XlaTest(_Values):
     __test__ = True
     implementation = staticmethod(lambda: "xla")
 
-    @Tiers(quick="")
+    @pytest.mark.long
     def test_only_queries_are_mapped_in_a_ring(self):
         with jax.set_mesh(make_mesh(1, 2, "auto")):
             self.check("query", around=_ring)
 
-    @tiers.SLOW
+    @pytest.mark.slow
     def test_only_keys_and_values_are_mapped_in_a_ring(self):
         with jax.set_mesh(make_mesh(1, 2, "auto")):
             self.check("key", "value", around=_ring)
 
 
-@tiers.of("sm90")
+@pytest.mark.wgmma
 class Sm90Test(_Values):
     __test__ = True
     implementation = staticmethod(kernel_variants.SM90.implementation)
 
 
-@tiers.of("tma")
+@pytest.mark.mma
 class MmaTmaTest(_Values):
     __test__ = True
     implementation = staticmethod(kernel_variants.MMA_TMA.implementation)
