@@ -69,7 +69,7 @@ class Call:
         found = [*jax.tree.leaves(self.unmasked.failed), *map(self._tiled, self.info.faults)]
         failed = functools.reduce(jnp.logical_or, found) if found else None
         is_mask_alone = failed is not None and self.unmasked.failed is None
-        return dataclasses.replace(self.unmasked, failed=failed, spoils_gradients=is_mask_alone)
+        return dataclasses.replace(self.unmasked, failed=failed, nan_gradients_ok=is_mask_alone)
 
 
 def check(
@@ -124,7 +124,7 @@ def _check_offset(info: CallInfo) -> None:
 
 def _with_scales(
     source: sources.KVSource, stored: StoredKV, info: CallInfo, dtype: jnp.dtype
-) -> sources.QuantisedKV:
+) -> sources.KVSource:
     scales = {}
     for name, x in ("key", stored.key_scale), ("value", stored.value_scale):
         assert x is not None
@@ -133,7 +133,7 @@ def _with_scales(
         else:
             group = info.heads // source.key.shape[-2]
             scales[f"{name}_scale"] = info.per_head(jnp.repeat(x, group, -1).astype(dtype))
-    return sources.QuantisedKV(source, **scales)
+    return dataclasses.replace(source, **scales)
 
 
 def is_per_token(scale: jax.Array | None, storage: Any) -> bool:
@@ -308,7 +308,7 @@ def _dropout_seeds(info: CallInfo, rng: Any, shared: bool) -> jax.Array:
         came = f"{rng.dtype}{list(rng.shape)}" if is_array else repr(rng)
         raise TypeError(f"dropout_rng must be one PRNG key when dropout_rate > 0, got {came}")
     owners = (1,) * (len(info.batch_shape) + 1) if shared else (*info.batch_shape, info.heads)
-    return info.own_queries(jax.random.bits(rng, (*owners, info.queries, 1), jnp.uint32))
+    return info.local_queries(jax.random.bits(rng, (*owners, info.queries, 1), jnp.uint32))
 
 
 def _check_precision(precision: PrecisionLike) -> PrecisionLike:

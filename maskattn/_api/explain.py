@@ -261,7 +261,7 @@ def tile_kinds(problem: Problem, *, key_major: bool = False) -> jax.Array:
     def of_row(index: jax.Array) -> jax.Array:
         *owner, row = unravel(index, (*owners, rows))
         tile = ArrayTile((1,) * (len(owners) + 2), at, (*owner, 0, 0), key_major)
-        found = schedule.of_row(pattern, table, tile, (*owner,), row)
+        found = schedule.row_schedule(pattern, table, tile, (*owner,), row)
         visited = jnp.where(steps < found.total, jax.vmap(found.column)(steps), columns)
         kind = jnp.where(steps < found.partial, int(TileKind.PARTIAL), int(TileKind.FULL))
         return jnp.zeros(columns, jnp.int8).at[visited].add(kind.astype(jnp.int8), mode="drop")

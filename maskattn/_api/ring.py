@@ -183,7 +183,7 @@ class _RingCallInfo(CallInfo):
     def rows(self) -> int:
         return self.queries // lax.axis_size(self.axes)
 
-    def own_queries(self, x: jax.Array) -> jax.Array:
+    def local_queries(self, x: jax.Array) -> jax.Array:
         own = TokenRuns.of(
             lax.axis_index(self.axes), lax.axis_size(self.axes), self.rows, self.zigzag
         )

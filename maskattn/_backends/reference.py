@@ -32,7 +32,7 @@ def weigh(
     scoring, dtype = problem.scoring_with_kv_scales, problem.score_dtype
     shape = *problem.batch, problem.heads, problem.queries, problem.keys
     visible = allowed = jnp.broadcast_to(allowed, shape)
-    for shown in (term.shows() for term in scoring.terms):
+    for shown in (term.define_visible() for term in scoring.terms):
         visible = visible if shown is None else visible & shown
     pairs, seen = ArrayTile(shape, problem.coordinates), allowed.any(-2).mT[..., None]
     key = jnp.where(seen, _per_head(problem, problem.source.key), 0)

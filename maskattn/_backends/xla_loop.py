@@ -98,7 +98,8 @@ class Loop:
             whole = ArrayTile((*batch, problem.heads, *grid.padded), at)
             plan = plan._replace(seen_keys=coverage.seen_keys(pattern, whole))
         source, by_head = problem.source, None
-        if isinstance(source, DenseKV) and grid.shape[0] >= _ROWS_TO_TRANSPOSE:
+        is_plain = isinstance(source, DenseKV) and not source.is_quantised
+        if is_plain and grid.shape[0] >= _ROWS_TO_TRANSPOSE:
             by_head = source.key.swapaxes(-2, -3), source.value.swapaxes(-2, -3)
         return Loop(problem, (*batch, problem.heads), box, plan, steps, precision, by_head)
 
@@ -148,7 +149,7 @@ class Row:
         pattern, table = self.loop.problem.pattern, self.loop.plan.table
         if self.loop.grid.shape[1] == 1:  # Nothing is worth skipping, and a loop would cost more.
             return body(self.tile(0), pattern, carry)
-        steps = schedule.of_row(pattern, table, self.tile(0), self.box_index, self.row)
+        steps = schedule.row_schedule(pattern, table, self.tile(0), self.box_index, self.row)
 
         def loop(first: Index, stop: Index, pattern: Pattern | None, carry: T) -> T:
             step = lambda n, carry: body(self.tile(steps.column(n)), pattern, carry)

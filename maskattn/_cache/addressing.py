@@ -35,10 +35,10 @@ class ByIndex(_masks.Combination):
     mask: Mask
 
     def _visible(self, info: CallInfo) -> jax.Array:
-        return self.mask._define(info.by_index())
+        return self.mask._define(info.without_padding())
 
     def _pattern(self, info: CallInfo) -> Pattern:
-        return self.mask._compile(info.by_index())
+        return self.mask._compile(info.without_padding())
 
 
 @record

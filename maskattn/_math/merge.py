@@ -40,7 +40,7 @@ class RunningMerge:
 
     softmax: OnlineSoftmax
     accumulator: jax.Array
-    coarse_sum: jax.Array  # The share of `softmax.row_sum` from parts whose `Lse.low` is unknown.
+    inexact_sum: jax.Array  # The share of `softmax.row_sum` from parts whose `Lse.low` is unknown.
     max_logit: jax.Array | None = None
 
     @staticmethod
@@ -59,7 +59,7 @@ class RunningMerge:
         return RunningMerge(
             OnlineSoftmax(row_max, older.softmax.row_sum + weight, SoftmaxMode()),
             older.accumulator + broadcast_rows(weight, output) * _unless_empty(lse.high, output),
-            older.coarse_sum + jnp.where(is_coarse, weight, 0),
+            older.inexact_sum + jnp.where(is_coarse, weight, 0),
             jax.tree.map(jnp.maximum, self.max_logit, max_logit),
         )
 
@@ -69,7 +69,7 @@ class RunningMerge:
         return RunningMerge(
             OnlineSoftmax(row_max, self.softmax.row_sum * rescale, SoftmaxMode()),
             self.accumulator * broadcast_rows(rescale, self.accumulator),
-            self.coarse_sum * rescale,
+            self.inexact_sum * rescale,
             self.max_logit,
         )
 
@@ -79,6 +79,6 @@ class RunningMerge:
         A row gives NaN if a part whose weight is in doubt counts in it.
         """
         row_max = self.softmax.row_max
-        row_sum = jnp.where(self.coarse_sum > 0, jnp.nan, self.softmax.row_sum)
+        row_sum = jnp.where(self.inexact_sum > 0, jnp.nan, self.softmax.row_sum)
         output = OnlineSoftmax(row_max, row_sum, SoftmaxMode()).finish(self.accumulator, sink)
         return output, Lse.of(row_max, row_sum)

@@ -129,7 +129,7 @@ class CallInfo:
         """The frame for a mask or score that reads so much, with any `positions` that it needs."""
         return self
 
-    def by_index(self) -> "CallInfo":
+    def without_padding(self) -> "CallInfo":
         """A frame of these sizes that knows of no padding or cache, and whose faults go unread."""
         sizes = self.batch_shape, self.heads, self.queries, self.keys
         return CallInfo(*sizes, self.query_offset, picked=self.picked)
@@ -140,7 +140,7 @@ class CallInfo:
             return Coordinates(None, is_aligned=self.queries == self.keys)
         return Coordinates(self.per_batch("query_offset", offset), is_aligned=False)  # type: ignore[arg-type]
 
-    def own_queries(self, x: jax.Array) -> jax.Array:
+    def local_queries(self, x: jax.Array) -> jax.Array:
         """The `rows` of an operand that has all queries."""
         return self.pick(x)
 
@@ -151,7 +151,7 @@ class CallInfo:
         return jnp.take(x, self.picked, -2, mode="clip")
 
     def query_slots(self) -> jax.Array:
-        return self.own_queries(self._per_slot(self.queries).mT)
+        return self.local_queries(self._per_slot(self.queries).mT)
 
     def key_slots(self) -> jax.Array:
         rolled = self.rolled_key_slots()

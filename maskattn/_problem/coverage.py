@@ -11,12 +11,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from maskattn._base.arrays import Index, Shape
-from maskattn._problem import spans
+from maskattn._problem import unpadded
 from maskattn._problem.coordinates import Coordinates
 from maskattn._problem.patterns import AllOf, Coverage, Flags, Pattern, TileExtent
 from maskattn._problem.ranges import Range
-from maskattn._problem.spans import Spans
 from maskattn._problem.tile import ArrayTile
+from maskattn._problem.unpadded import Spans
 
 # Doubtful tiles are settled in rounds of at most this many pairs.
 _PAIRS_A_ROUND = 2**22
@@ -40,7 +40,7 @@ def estimate(pattern: Pattern, region: ArrayTile) -> Coverage:
 
 def seen_keys(pattern: Pattern, whole: ArrayTile) -> jax.Array | None:
     """An operand of the keys that some query sees, or None if only `settle` can tell."""
-    parts = pattern.parts if isinstance(pattern, AllOf) else (pattern,)
+    parts = pattern.children if isinstance(pattern, AllOf) else (pattern,)
     is_flags_by = lambda part, axis: isinstance(part, Flags) and part.flags.shape[-3 - axis] == 1
     by_key = [part for part in parts if is_flags_by(part, -1)]
     by_query = [part for part in parts if is_flags_by(part, -2) and part not in by_key]
@@ -56,7 +56,7 @@ def seen_keys(pattern: Pattern, whole: ArrayTile) -> jax.Array | None:
         found = functools.reduce(jnp.logical_and, each)
     elif all(isinstance(part, Range | Spans) for part in rest):
         real_queries = AllOf(tuple(by_query)).visible(whole) if by_query else None
-        found = spans.seen_keys(rest, whole, real_queries)
+        found = unpadded.seen_through_spans(rest, whole, real_queries)
     elif len(rest) == 1 and not by_query:
         found = rest[0].seen_keys(whole)
     if found is None:

@@ -29,7 +29,7 @@ def count(problem: Problem) -> jax.Array:
     def of_row(index: jax.Array) -> jax.Array:
         *owner, row = unravel(index, (*owners, rows))
         tile = lambda column: ArrayTile(box, at, (*owner, row * height, column * width))
-        steps = schedule.of_row(pattern, table, tile(0), (*owner,), row)
+        steps = schedule.row_schedule(pattern, table, tile(0), (*owner,), row)
 
         def visit(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
             step, is_empty = state

@@ -26,7 +26,7 @@ from maskattn._problem.declared import Declared
 from maskattn._problem.patterns import Bits, Flags, Not, Pattern
 
 # Each part adds code to the program, and each level a few frames to Python's stack.
-MAX_PARTS = 1024
+MAX_LEAVES = 1024
 MAX_DEPTH = 200
 
 
@@ -126,7 +126,7 @@ def _join(kind: type[Intersection | Union], a: Mask, b: Mask) -> Mask:
 
 def _within_limits(mask: Mask) -> Mask:
     for what, count, limit in (
-        ("parts", mask._parts, MAX_PARTS),
+        ("parts", mask._parts, MAX_LEAVES),
         ("levels of &, | and ~", mask._depth, MAX_DEPTH),
     ):
         if count > limit:

@@ -113,7 +113,7 @@ class Holes(Flags):
     `shown` says about how many are set. It only helps to balance work.
     """
 
-    shown: jax.Array
+    real_count: jax.Array
 
 
 @record
@@ -168,40 +168,40 @@ class Bits(Pattern):
 
 @record
 class AllOf(Pattern):
-    parts: tuple[Pattern, ...]
+    children: tuple[Pattern, ...]
 
     def visible(self, tile: Tile) -> jax.Array:
-        return functools.reduce(jnp.logical_and, [part.visible(tile) for part in self.parts])
+        return functools.reduce(jnp.logical_and, [part.visible(tile) for part in self.children])
 
     def coverage(self, region: ArrayTile, extent: TileExtent) -> Coverage:
-        for part in self.parts:
+        for part in self.children:
             extent = part.narrow(region, extent)
-        found = zip(*(part.coverage(region, extent) for part in self.parts), strict=True)
+        found = zip(*(part.coverage(region, extent) for part in self.children), strict=True)
         return Coverage(*(functools.reduce(jnp.logical_and, xs) for xs in found))
 
     @property
     def is_reflexive(self) -> bool:
-        return all(part.is_reflexive for part in self.parts)
+        return all(part.is_reflexive for part in self.children)
 
     @property
     def shows_diagonal(self) -> bool:
-        return all(part.shows_diagonal for part in self.parts)
+        return all(part.shows_diagonal for part in self.children)
 
 
 @record
 class AnyOf(Pattern):
-    parts: tuple[Pattern, ...]
+    children: tuple[Pattern, ...]
 
     def visible(self, tile: Tile) -> jax.Array:
-        return functools.reduce(jnp.logical_or, [part.visible(tile) for part in self.parts])
+        return functools.reduce(jnp.logical_or, [part.visible(tile) for part in self.children])
 
     def coverage(self, region: ArrayTile, extent: TileExtent) -> Coverage:
-        found = zip(*(part.coverage(region, extent) for part in self.parts), strict=True)
+        found = zip(*(part.coverage(region, extent) for part in self.children), strict=True)
         return Coverage(*(functools.reduce(jnp.logical_or, xs) for xs in found))
 
     @property
     def shows_diagonal(self) -> bool:
-        return any(part.shows_diagonal for part in self.parts)
+        return any(part.shows_diagonal for part in self.children)
 
 
 @record

@@ -32,7 +32,7 @@ class Problem:
     sinks: jax.Array | None = None
     failed: jax.Array | None = None  # True for each sequence whose results are to be NaN.
     # Whether that NaN may reach the sequence's gradients, which spares two passes over the output.
-    spoils_gradients: bool = static(default=False)
+    nan_gradients_ok: bool = static(default=False)
     with_max_logit: bool = static(default=False)  # Whether the forward pass returns it.
 
     @property
@@ -137,7 +137,7 @@ class AttentionResults:
     max_logit: jax.Array | None = array("nt", default=None)  # If `Problem.with_max_logit`.
 
     @property
-    def whole_lse(self) -> Lse:
+    def precise_lse(self) -> Lse:
         assert self.lse_low is not None
         return Lse(self.lse, self.lse_low)
 
@@ -197,7 +197,7 @@ class WantedGradients(NamedTuple):
     # Indices into the score terms' arrays. They count from the end, as a source's terms go first.
     terms: tuple[int, ...] = ()
     # So many leading batch axes are a `vmap`'s: each entry gets its own gradient of a shared array.
-    separate: int = 0
+    vmap_axes: int = 0
     # Those of "query", "key" and "value" whose gradient nobody reads. It is never kept separate.
     unread: tuple[str, ...] = ()
 
@@ -214,7 +214,7 @@ class WantedGradients(NamedTuple):
         """The shapes and dtypes of the gradients."""
 
         def typed(path: jax.tree_util.KeyPath, x: jax.Array) -> jax.ShapeDtypeStruct:
-            count = 0 if path[0].name in self.unread else self.separate
+            count = 0 if path[0].name in self.unread else self.vmap_axes
             return jax.ShapeDtypeStruct(batch[:count] + x.shape[count:], x.dtype)
 
         return jax.tree.map_with_path(typed, self.of(problem))

@@ -66,7 +66,7 @@ class QueryTiles:
         rows = TokenRuns((self._places()[1][:, None, None, None],), self.size)
         at = dataclasses.replace(tiled.coordinates, queries=(rows,))
         source = tiled.source
-        if isinstance(source, PagedKV) and self._has_room_for_chunks:
+        if isinstance(source, PagedKV) and not source.is_quantised and self._has_room_for_chunks:
             source = dataclasses.replace(source, partner=self._partners()[:, None, None, None])
         return dataclasses.replace(tiled, coordinates=at, source=source)
 

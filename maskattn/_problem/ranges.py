@@ -264,7 +264,7 @@ class Range(Pattern):
 
 def intersect(*patterns: Pattern | None) -> Pattern:
     """The intersection, with all of its ranges joined into one, which comes first."""
-    parts = [p for x in patterns if x for p in (x.parts if isinstance(x, AllOf) else [x])]
+    parts = [p for x in patterns if x for p in (x.children if isinstance(x, AllOf) else [x])]
     ranges = [part for part in parts if isinstance(part, Range)]
     parts = [part for part in parts if not isinstance(part, Range)]
     if ranges:
@@ -274,7 +274,7 @@ def intersect(*patterns: Pattern | None) -> Pattern:
 
 def unite(*patterns: Pattern) -> Pattern:
     """The union, with all of its staircases joined into one range."""
-    parts = [p for x in patterns for p in (x.parts if isinstance(x, AnyOf) else [x])]
+    parts = [p for x in patterns for p in (x.children if isinstance(x, AnyOf) else [x])]
     ranges = [part for part in parts if isinstance(part, Range)]
     stairs = [x for x in ranges if len(x.rules) == 1 and x.rules[0].is_staircase]
     parts = [part for part in parts if part not in stairs]

@@ -22,9 +22,9 @@ from maskattn._problem.patterns import Coverage, Pattern
 from maskattn._problem.ranges import Hull, Range
 from maskattn._problem.tile import ArrayTile, Tile
 
-_MAPPED = WORD_BITS  # A row of up to so many tiles is two words of bits, and not a list.
-_LISTED = 512  # Entries a row, at most. A row with more tiles lists them in groups.
-_TILES_A_PASS = 2**22  # A table is made a few rows at a time, once it has more tiles than this.
+_MAX_BITMAP_TILES = WORD_BITS  # A row of up to so many tiles is two words of bits, and not a list.
+_MAX_ENTRIES = 512  # Entries a row, at most. A row with more tiles lists them in groups.
+_TILES_PER_PASS = 2**22  # A table is made a few rows at a time, once it has more tiles than this.
 _PARTIAL, _TOTAL, _GROUP, _HEADER = range(4)  # What a row of a table starts with.
 
 
@@ -36,7 +36,7 @@ class RowSchedule(NamedTuple):
     column: Callable[[Index], Index]  # The tile that a step visits.
 
 
-def of_hull(hull: Hull, tile: int) -> RowSchedule:
+def range_schedule(hull: Hull, tile: int) -> RowSchedule:
     """A range is visited in a cycle from the end of its full tiles, so both edges come first."""
     down = lambda column: jnp.asarray(udivmod(column, tile)[0])
     first, full_stop = down(hull.any_start), down(hull.all_stop)
@@ -94,7 +94,7 @@ class ScheduleTable:
         """`owner` is an index on the batch axes and the head axis."""
         at = *broadcast_index(owner, self.rows.shape), row
         read = lambda n: self.rows[(*at, n)]
-        if self.columns <= _MAPPED:
+        if self.columns <= _MAX_BITMAP_TILES:
             return _of_bits(read)
         partial, total = read(_PARTIAL), read(_TOTAL)
         if self.rows.shape[-1] - _HEADER == self.columns:
@@ -117,7 +117,7 @@ class SchedulePlan(NamedTuple):
     seen_keys: jax.Array | None = None  # An operand. None where no key goes unseen.
 
 
-def of_row(
+def row_schedule(
     pattern: Pattern | None,
     table: ScheduleTable | None,
     tile: Tile,
@@ -132,7 +132,7 @@ def of_row(
         return RowSchedule(0, grid.shape[-3 - axis], lambda step: step)
     first = row * grid[axis]
     hull = tile.read(pattern).hull(tile.coordinates, first, first + grid[axis] - 1, tile.key_major)
-    return of_hull(hull.joined(), grid[-3 - axis])
+    return range_schedule(hull.joined(), grid[-3 - axis])
 
 
 def no_token_fully_masked(pattern: Pattern | None, at: Coordinates) -> bool:
@@ -151,7 +151,7 @@ def plan(
     owners, grid = coverage.batch_head_shape(pattern, at), at.grid
     axis = -1 if key_major else -2
     rows, columns, height = grid.shape[axis], grid.shape[-3 - axis], grid[axis]
-    count = max(1, min(rows, _TILES_A_PASS // (columns * math.prod(owners))))
+    count = max(1, min(rows, _TILES_PER_PASS // (columns * math.prod(owners))))
     whole = ArrayTile((*owners, *grid.padded), at)
 
     def some_rows(first: Index, seen: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -197,22 +197,24 @@ def _joined(found: Coverage, box: Shape | None) -> Coverage:
 def _listed(found: Coverage) -> jax.Array:
     """Rows of a `ScheduleTable`."""
     columns = found.some.shape[-1]
-    if columns <= _MAPPED:
+    if columns <= _MAX_BITMAP_TILES:
         wanted = jnp.arange(2)[:, None] == 1
         shown = found.some[..., None, :] & (found.full[..., None, :] == wanted)
         return (shown.astype(jnp.uint32) << jnp.arange(columns, dtype=jnp.uint32)).sum(
             -1, dtype=jnp.uint32
         )
-    exact = _in_order(found, min(columns, _LISTED))
-    if columns <= _LISTED:
+    exact = _in_order(found, min(columns, _MAX_ENTRIES))
+    if columns <= _MAX_ENTRIES:
         return exact
-    group = cdiv(columns, _LISTED)
-    some, full = (pad_to(x, -1, group * _LISTED).reshape(*x.shape[:-1], -1, group) for x in found)
+    group = cdiv(columns, _MAX_ENTRIES)
+    some, full = (
+        pad_to(x, -1, group * _MAX_ENTRIES).reshape(*x.shape[:-1], -1, group) for x in found
+    )
     groups = Coverage(some.any(-1), full.all(-1))
     short = groups.some[..., columns // group, None] * (-columns % group) if columns % group else 0
-    coarse = _in_order(groups, _LISTED)
+    coarse = _in_order(groups, _MAX_ENTRIES)
     coarse = coarse.at[..., :_HEADER].multiply(group).at[..., :_GROUP].subtract(short)
-    return jnp.where(exact[..., _TOTAL, None] <= _LISTED, exact, coarse)
+    return jnp.where(exact[..., _TOTAL, None] <= _MAX_ENTRIES, exact, coarse)
 
 
 def _in_order(found: Coverage, width: int) -> jax.Array:

@@ -51,15 +51,15 @@ class SequenceInfo:
       real_keys: `[..., S]`. None if no padding comes before a real key.
       step: None unless decoding. `query_offset` then gives the first real query's position.
       capacity: With a cache, the size that a key axis has in the caller's arrays.
-      in_line: Whether query `t` is the same token as key `t + query_offset`, so that slots compare
-        as positions do.
+      in_order: Whether query `t` is the same token as key `t + query_offset`, so that slots
+        compare as positions do.
     """
 
     real_queries: jax.Array | None = None
     real_keys: jax.Array | None = None
     step: CacheStep | None = None
     capacity: int | None = static(default=None)
-    in_line: bool = static(default=True)
+    in_order: bool = static(default=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,7 +74,7 @@ class PaddedCallInfo(CallInfo):
 
     @property
     def is_self_attention(self) -> bool:
-        return self.sequences.in_line and super().is_self_attention
+        return self.sequences.in_order and super().is_self_attention
 
     @property
     def keys_are_in_order(self) -> bool:
@@ -90,7 +90,7 @@ class PaddedCallInfo(CallInfo):
 
     def reading(self, reads: Reads, name: str) -> Self:
         found, step = self.sequences, self.sequences.step
-        is_by_slot = reads == Reads.NOTHING or (reads == Reads.ORDER and found.in_line)
+        is_by_slot = reads == Reads.NOTHING or (reads == Reads.ORDER and found.in_order)
         if is_by_slot or (found.real_queries is None and found.real_keys is None):
             return self
         if 0 in (self.queries, self.keys):
@@ -103,7 +103,7 @@ class PaddedCallInfo(CallInfo):
 
     def rolled_key_slots(self) -> jax.Array | None:
         slots = None if self.sequences.step is None else self.sequences.step.key_slots
-        return maybe(lambda x: self.by_index().per_key("key_slots", x), slots)
+        return maybe(lambda x: self.without_padding().per_key("key_slots", x), slots)
 
     def per_query(self, name: str, x: AnyArray) -> jax.Array:
         size = x.shape[-1] if x.ndim else 1
@@ -147,7 +147,7 @@ class PaddedCallInfo(CallInfo):
         """
         capacity, key_slots = self.sequences.capacity, self.rolled_key_slots()
         if capacity is None:
-            return operand(self.by_index())
+            return operand(self.without_padding())
         if key_slots is None and columns not in (1, capacity, self.keys):
             raise ValueError(
                 f"With a cache, the last axis of {name} addresses slots, so its size must be the"
@@ -188,11 +188,16 @@ class PaddedCallInfo(CallInfo):
         return jnp.maximum(length - _total(real, -2) + _rank(real, -2), 0)
 
     def _real_queries(self) -> jax.Array | None:
-        return maybe(lambda x: self.by_index().per_query("valid", x), self.sequences.real_queries)
+        return maybe(
+            lambda x: self.without_padding().per_query("valid", x), self.sequences.real_queries
+        )
 
     def _positions(self, is_absolute: bool) -> Positions:
         """Unless they are absolute, a rolling cache's count from its oldest token, to fit int32."""
-        step, by_index = self.sequences.step, dataclasses.replace(self.by_index(), picked=None)
+        step, by_index = (
+            self.sequences.step,
+            dataclasses.replace(self.without_padding(), picked=None),
+        )
         found = _positions(
             by_index.query_positions(),
             self._real_queries(),

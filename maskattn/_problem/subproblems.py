@@ -52,7 +52,7 @@ def merge_in(backend: Backend, block: Problem, merged: RunningMerge) -> RunningM
 
     def run(merged: RunningMerge) -> RunningMerge:
         results = backend.forward(dataclasses.replace(block, sinks=None))
-        by_query = jax.tree.map(jnp.matrix_transpose, (results.whole_lse, results.max_logit))
+        by_query = jax.tree.map(jnp.matrix_transpose, (results.precise_lse, results.max_logit))
         return merged.add(results.output, *by_query)
 
     return skip_if_masked(block, run, merged)

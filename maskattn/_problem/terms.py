@@ -43,7 +43,7 @@ class Term(abc.ABC):
         False  # Whether it makes a final score of -2^24 or less hide.
     )
     is_singular: ClassVar[bool] = False  # Whether its derivative can be infinite or NaN.
-    takes_zeros: ClassVar[bool] = False  # Whether it stays finite where its arrays hold 0.
+    allows_zero_fill: ClassVar[bool] = False  # Whether it stays finite where its arrays hold 0.
     is_nonlinear: ClassVar[bool] = False  # Whether it calls a function that a GPU approximates.
 
     def factor_after(self, factor: float | None) -> float | None:
@@ -57,7 +57,7 @@ class Term(abc.ABC):
     def define(self, scores: jax.Array, i: jax.Array, j: jax.Array) -> jax.Array:
         """The plain definition over all pairs, for the reference. `i` and `j` are positions."""
 
-    def shows(self) -> jax.Array | None:
+    def define_visible(self) -> jax.Array | None:
         """The plain definition of `TermResult.visible`."""
         return None
 
@@ -104,7 +104,7 @@ class Bias(Term):
     """An entry of -2^24 or less hides its pair, whatever `q . k` is."""
 
     bias: jax.Array
-    may_mask = takes_zeros = True
+    may_mask = allows_zero_fill = True
 
     def apply(self, tile: Tile, x: jax.Array, factor: float) -> TermResult:
         bias = tile.read(self.bias)
@@ -115,9 +115,9 @@ class Bias(Term):
         )
 
     def define(self, scores: jax.Array, i: jax.Array, j: jax.Array) -> jax.Array:
-        return scores + jnp.where(self.shows(), self.bias, 0).astype(scores.dtype)
+        return scores + jnp.where(self.define_visible(), self.bias, 0).astype(scores.dtype)
 
-    def shows(self) -> jax.Array:
+    def define_visible(self) -> jax.Array:
         return ~(self.bias <= mask_threshold(self.bias.dtype))
 
 

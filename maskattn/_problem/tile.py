@@ -23,14 +23,14 @@ class SparseGradient(NamedTuple):
     Attributes:
       select: Gives the pairs that have it.
       is_mixed: A scalar, which is False only if the tile's pairs all have it or all lack it.
-      is_whole: Which of those two it is.
+      all_selected: Which of those two it is.
       entry: For a table, gives each pair's entry. Only mixed tiles add to a table.
     """
 
     values: jax.Array
     select: Callable[[], jax.Array]
     is_mixed: jax.Array
-    is_whole: jax.Array | bool = False
+    all_selected: jax.Array | bool = False
     entry: Callable[[], jax.Array] | None = None
 
     def dense(self) -> jax.Array:

@@ -25,7 +25,7 @@ from maskattn._firstuse.gpu_identity import GpuIdentity
 from maskattn._firstuse.signature import PassSignature
 from maskattn._problem.call_info import CallInfo, Reads
 from maskattn._problem.query_tiles import QueryTiles
-from maskattn._problem.spans import Spans
+from maskattn._problem.unpadded import Spans
 from maskattn._processes import jobs
 from maskattn._selfcheck import comparison
 from maskattn._selfcheck.comparison import CheckCase, Outputs, TracedCase

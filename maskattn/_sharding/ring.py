@@ -203,11 +203,11 @@ class Ring:
 
     def _summed(self, merged: RunningMerge) -> RunningMerge:
         own = merged.relative_to(untyped(lax.pmax(merged.softmax.row_max, self.key_axes)))
-        sums = own.softmax.row_sum, own.accumulator, own.coarse_sum
-        row_sum, accumulator, coarse_sum = untyped(lax.psum(sums, self.key_axes))
+        sums = own.softmax.row_sum, own.accumulator, own.inexact_sum
+        row_sum, accumulator, inexact_sum = untyped(lax.psum(sums, self.key_axes))
         max_logit = untyped(lax.pmax(merged.max_logit, self.key_axes))
         softmax = OnlineSoftmax(own.softmax.row_max, row_sum, own.softmax.mode)
-        return RunningMerge(softmax, accumulator, coarse_sum, max_logit)
+        return RunningMerge(softmax, accumulator, inexact_sum, max_logit)
 
 
 def _join(pair: _Pair) -> jax.Array:

@@ -80,7 +80,7 @@ def _(
     backend: JvpBackend, primals: tuple[Problem], tangents: tuple[Problem]
 ) -> tuple[AttentionResults, AttentionResults]:
     (problem,), (tangent,) = primals, tangents
-    if marks_last := not problem.spoils_gradients:  # So the backward pass never sees the NaN.
+    if marks_last := not problem.nan_gradients_ok:  # So the backward pass never sees the NaN.
         problem, tangent = (dataclasses.replace(x, failed=None) for x in (problem, tangent))
     saved = _forward(backend, problem, for_derivative=True)
     saved = jax.tree.map(lambda x: checkpoint_name(x, RESIDUAL_NAME), saved)
@@ -227,7 +227,7 @@ def _gradients(linear: _Linear, saved: _Saved, d_results: AttentionResults) -> l
 
     def run(vmaps: int, saved: _Saved, d_results: AttentionResults) -> list[jax.Array]:
         problem, (cotangent, lse) = saved.problem, _cotangent(saved, d_results)
-        gradients = linear.backend.backward(problem, cotangent, wanted._replace(separate=vmaps))
+        gradients = linear.backend.backward(problem, cotangent, wanted._replace(vmap_axes=vmaps))
         found = dict(zip(*map(jax.tree.leaves, (wanted.of(numbers), gradients)), strict=True))
         if numbers.sinks in linear.perturbed:
             # A row that holds only a sink has a delta too, from its log-sum-exp alone.
@@ -259,7 +259,7 @@ def _(
 
 def _rows(saved: _Saved) -> tuple[jax.Array, Lse]:
     """Which rows see no key, and their log-sum-exp with the sink."""
-    lse, sinks = saved.results.whole_lse, saved.problem.sinks
+    lse, sinks = saved.results.precise_lse, saved.problem.sinks
     lse = Lse(softmax.from_finite_lse(lse.high), lse.low)
     return guard.is_fully_masked(lse.high), lse if sinks is None else lse.with_sink(sinks[..., 0])
 

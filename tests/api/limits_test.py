@@ -54,11 +54,11 @@ class LargeMaskTest(parameterized.TestCase):
 
     @parameterized.parameters(operator.or_, operator.and_)
     def test_a_chain_from_either_end_is_shallow_and_keeps_its_parts(self, join):
-        parts = [masks.prefix(n) for n in range(_masks.MAX_PARTS)]
+        parts = [masks.prefix(n) for n in range(_masks.MAX_LEAVES)]
         rightwards = functools.reduce(join, parts)
         leftwards = functools.reduce(lambda a, b: join(b, a), parts[::-1])
         for mask in rightwards, leftwards:
-            self.assertEqual(jax.tree.leaves(mask), list(range(_masks.MAX_PARTS)))
+            self.assertEqual(jax.tree.leaves(mask), list(range(_masks.MAX_LEAVES)))
             self.assertLessEqual(mask._depth, 20)
             with self.assertRaisesRegex(ValueError, "at most 1024 parts, got 1025.*from_function"):
                 join(mask, parts[0])
@@ -118,7 +118,7 @@ class LongSequenceTest(parameterized.TestCase):
                 joined = tile_kinds(problem)
             return tile_kinds(problem), tile_kinds(problem, key_major=True), joined, seen
 
-        limits = dict(_MAPPED=0, _LISTED=listed, _TILES_A_PASS=80)
+        limits = dict(_MAX_BITMAP_TILES=0, _MAX_ENTRIES=listed, _TILES_PER_PASS=80)
         with mock.patch.multiple(schedule, plan=schedule.plan.__wrapped__, **limits):
             results = run(np.zeros((2, 48, 1, 1)), np.zeros((2, 64, 1, 1)))
         by_query, by_key, joined, seen = jax.device_get(results)

@@ -186,7 +186,7 @@ class DecodeKernel(ForwardKernel):
         if (holes := _holes(operands)) is None:
             return operands.row_schedule(tile, row).total
         first, stop = _span(operands, tile)
-        filled = jnp.maximum(tile.read(holes.shown), 0) + tile.shape[1] - 1
+        filled = jnp.maximum(tile.read(holes.real_count), 0) + tile.shape[1] - 1
         return jnp.minimum(stop - first, udivmod(filled, tile.shape[1])[0])
 
     def steps(self, operands: Operands, tile: RegisterTile, row: Index, item: Split) -> RowSchedule:  # type: ignore[override]
@@ -230,7 +230,7 @@ class DecodeKernel(ForwardKernel):
 
 def _holes(operands: Operands) -> Holes | None:
     """The pattern's `Holes`, if its first part is a range that can schedule it."""
-    parts = operands.pattern.parts if isinstance(operands.pattern, AllOf) else ()
+    parts = operands.pattern.children if isinstance(operands.pattern, AllOf) else ()
     if parts and isinstance(parts[0], Range) and all(isinstance(x, Flags) for x in parts[1:]):
         return next((x for x in parts if isinstance(x, Holes)), None)
     return None
@@ -242,12 +242,12 @@ def _without_table(operands: Operands) -> Operands:
         return operands
     assert isinstance(operands.pattern, AllOf) and operands.seen_keys is not None
     seen = dataclasses.replace(holes, flags=Operand(operands.seen_keys.tokens, (1,)))  # type: ignore[arg-type]
-    pattern = AllOf(tuple(seen if x is holes else x for x in operands.pattern.parts))
+    pattern = AllOf(tuple(seen if x is holes else x for x in operands.pattern.children))
     return dataclasses.replace(operands, pattern=pattern, table=None)
 
 
 def _span(operands: Operands, tile: RegisterTile) -> tuple[jax.Array, jax.Array]:
     """The first tile of the pattern's range, and one past its last."""
-    start, stop = tile.read(operands.pattern.parts[0]).seen_span(tile.coordinates)  # type: ignore[union-attr]
+    start, stop = tile.read(operands.pattern.children[0]).seen_span(tile.coordinates)  # type: ignore[union-attr]
     first, last = (udivmod(x, tile.shape[1])[0] for x in (start, stop + tile.shape[1] - 1))
     return jnp.int32(first), jnp.where(start < stop, last, first)

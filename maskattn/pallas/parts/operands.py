@@ -98,7 +98,7 @@ class Operands:
         return dataclasses.replace(tile, coordinates=tile.read(self.coordinates), layout=layout)
 
     def row_schedule(self, tile: RegisterTile, row: Index) -> RowSchedule:
-        steps = schedule.of_row(self.pattern, self.table, tile, tile.owner, row)
+        steps = schedule.row_schedule(self.pattern, self.table, tile, tile.owner, row)
         return steps if self.walk is None else self.walk(steps, row)
 
     def live_keys(self, tile: RegisterTile) -> Live | None:

@@ -46,7 +46,7 @@ def find(problem: Problem) -> tuple[Pairs, ...]:
     is_ragged = problem.queries % (16 * TILING_ROWS) or problem.keys % WIDEST
     # A warpgroup's 64 keys must lie in one panel, which takes 16-bit entries.
     return tuple(
-        Pairs(n, x.dtype, bool(is_ragged) and term.takes_zeros and x.dtype.itemsize == 2)
+        Pairs(n, x.dtype, bool(is_ragged) and term.allows_zero_fill and x.dtype.itemsize == 2)
         for n, ((x, axes), term) in enumerate(arrays)
         if axes == SIDE_INPUT
         and min(x.shape[-2:]) > 1

@@ -56,7 +56,7 @@ def row_sums(share: PairGradient) -> jax.Array:
     if not isinstance(share, SparseGradient):
         return share.sum(axis=1)
     total = share.values.sum(axis=1)
-    alike = lambda: where(share.is_whole, total, 0)
+    alike = lambda: where(share.all_selected, total, 0)
     return lax.cond(share.is_mixed, lambda: share.dense().sum(axis=1), alike)
 
 

@@ -69,7 +69,7 @@ class PairedDecodeKernel(DecodeKernel, PingPongKernel):
     def tiles_of(self, operands: Operands, source: KVSource, batch: _Batch) -> Index:
         """Both tiles of a pair count the same, and so get as many splits."""
         hull = _hull(operands, (*batch, 0), _partner(source, batch))
-        return schedule.of_hull(hull, self.tiles.keys).total
+        return schedule.range_schedule(hull, self.tiles.keys).total
 
     def inside(self, scheduler: SplitScheduler, inputs: DecodeInputs) -> SplitScheduler:  # type: ignore[override]
         has_work = lambda batch: _partner(inputs.addresses, batch) >= 0
@@ -84,7 +84,7 @@ class PairedDecodeKernel(DecodeKernel, PingPongKernel):
     ) -> WorkPlan:
         operands, partner = inputs.operands, _partner(inputs.addresses, item.owner[:-1])
         hull = _hull(operands, item.owner, partner)
-        steps = item.of(schedule.of_hull(hull, self.tiles.keys))
+        steps = item.of(schedule.range_schedule(hull, self.tiles.keys))
         live = LiveSpan(hull.any_start, hull.any_stop, operands.zero_from)
         key, value = self.key_streams(inputs, scratch, item.owner, steps, live)
         queries_of = lambda consumer: scratch.query.buffer[0].cut(0, consumer * ROWS, ROWS)
