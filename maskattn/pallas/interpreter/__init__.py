@@ -1,9 +1,7 @@
-"""Runs Mosaic GPU kernels on the CPU, and fails on races and other faults.
+"""Runs Mosaic GPU kernels on the CPU, and raises on data races, deadlocks and other faults.
 
 `plgpu.kernel` itself traces the body, so the interpreter sees the jaxpr that the compiler sees.
-NumPy then executes that jaxpr in a single host callback.
-
-Beside `compat`, only this module imports from `jax._src`. It patches nothing.
+NumPy then executes that jaxpr in a single host callback. JAX is not patched.
 """
 
 import collections
@@ -17,47 +15,35 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src import callback, source_info_util
+from jax._src import callback
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend import core
 from jax.interpreters import mlir
 
 from maskattn._base import compat
-from maskattn.pallas.interpreter.block import Block, LaunchCounts
-from maskattn.pallas.interpreter.memory import GlobalMemory, KernelFault, unwritten
-from maskattn.pallas.interpreter.program import Origin, Program, translate
+from maskattn.pallas.interpreter.block import LaunchCounts, ThreadBlock
+from maskattn.pallas.interpreter.memory import GlobalMemory, KernelFault, Site, uninitialised
+from maskattn.pallas.interpreter.program import KernelProgram
 
 __all__ = ["KernelFault", "LaunchCounts", "count_reads", "kernel"]
-
-_FRAMES_SHOWN = 4
 
 # Process-wide, not thread-local: XLA may run a callback on a thread of its own.
 _open_counts: dict[object, list[LaunchCounts]] = {}
 
 
-def kernel(
-    body: Callable[..., None],
-    *,
-    out_type: Any = (),
-    scratch_types: Any = (),
-    grid: tuple[int, ...] = (),
-    grid_names: tuple[str, ...] = (),
-    num_threads: int | None = None,
-    thread_name: str | None = None,
-    compiler_params: plgpu.CompilerParams | None = None,
-    kernel_name: str | None = None,
-) -> Callable[..., Any]:
-    """Returns what `plgpu.kernel` does with the same arguments, but interpreted.
+def kernel(body: Callable[..., None], **options: Any) -> Callable[..., Any]:
+    """`plgpu.kernel(body, **options)`, interpreted. It has no `vmap` rule and no derivative.
 
-    A call that faults raises `KernelFault`. Under `jit`, JAX wraps that error in one of its own
-    and keeps the message. There is no `vmap` rule and no derivative.
+    A call that faults raises `KernelFault`, or under `jit` a JAX error with the same message.
     """
-    compiled = plgpu.kernel(**locals())
-    if compiler_params is not None and compiler_params.unsafe_no_auto_barriers:
+    if options.keys() & {"cluster", "cluster_names"}:
+        raise TypeError("The interpreter does not model clusters: leave out cluster=.")
+    if getattr(options.get("compiler_params"), "unsafe_no_auto_barriers", False):
         raise ValueError(
             "compiler_params.unsafe_no_auto_barriers must be False: the interpreter treats a "
             "warpgroup as one thread, so it would miss races between its warps."
         )
+    compiled, out_type = plgpu.kernel(body, **options), options.get("out_type", ())
     outputs = out_type if isinstance(out_type, tuple | list) else (out_type,)
 
     def interpreted(*operands: Any) -> Any:
@@ -67,24 +53,24 @@ def kernel(
         if len(launch.invars) != len(leaves):
             raise TypeError("body closes over a ref: pass it as an operand instead.")
         refs = tuple(i for i, x in enumerate(leaves) if isinstance(x, jax.Ref))
-        names = _leaf_names(body, (*operands, *outputs), scratch_types)
+        names = _leaf_names(body, (*operands, *outputs), options.get("scratch_types", ()))
         num_buffers = len(leaves) + len(launch.outvars)
         body_jaxpr = launch.params["jaxprs"][0]
         (scope,) = body_jaxpr.eqns  # The `run_scoped` that allocates the scratch.
         scratch = dict(zip(scope.params["jaxpr"].invars[::-1], names[num_buffers:][::-1]))
-        runner = _Runner(
+        runner = _GridRunner(
             name=launch.params["name"],
-            program=translate(body_jaxpr, Origin(_Site, scratch)),
-            grid=dict(zip(grid_names, grid, strict=True)),
-            num_threads=num_threads or 1,
-            thread_name=thread_name,
-            buffer_names=tuple(names[:num_buffers]),
+            program=KernelProgram(body_jaxpr, Site(scratch)),
+            grid=dict(zip(options.get("grid_names", ()), options.get("grid", ()), strict=True)),
+            warpgroups=options.get("num_threads") or 1,
+            warpgroup_axis=options.get("thread_name"),
+            buffer_names=names[:num_buffers],
             refs=refs,
             out_avals=[v.aval for v in launch.outvars],
         )
         values = [x[...] if i in refs else x for i, x in enumerate(leaves)]
         flat = _interpret_p.bind(*values, runner=runner)
-        for i, value in zip(refs, flat, strict=False):
+        for i, value in zip(refs, flat):
             leaves[i][...] = value
         return jax.tree.unflatten(jax.tree.structure(results), flat[len(refs) :])
 
@@ -93,11 +79,7 @@ def kernel(
 
 @contextlib.contextmanager
 def count_reads() -> Iterator[list[LaunchCounts]]:
-    """Yields a list with a `LaunchCounts` for each kernel that runs inside the `with` block.
-
-    It counts executions, so functions compiled earlier count too. The list is complete once the
-    block has ended.
-    """
+    """Lists each kernel launch that executes in the `with` block. Read the list after the block."""
     key = object()
     compat.await_dispatched_work()
     _open_counts[key] = []
@@ -109,7 +91,7 @@ def count_reads() -> Iterator[list[LaunchCounts]]:
 
 
 def _find_launch(jaxpr: Any) -> core.JaxprEqn:
-    """Returns the equation that holds the kernel, from under `plgpu.kernel`'s `custom_vmap`."""
+    """The equation that holds the kernel, from under `plgpu.kernel`'s `custom_vmap`."""
     eqn = next(e for e in jaxpr.eqns if "call" in e.params or "jaxprs" in e.params)
     return _find_launch(eqn.params["call"]) if "call" in eqn.params else eqn
 
@@ -134,32 +116,16 @@ def _leaf_names(body: Callable[..., None], args: Sequence[Any], scratch: Any) ->
     ]
 
 
-@dataclasses.dataclass(eq=False)
-class _Site:
-    """Prints as the source lines of nested equations. Only a fault pays for finding them."""
-
-    eqns: Sequence[core.JaxprEqn]
-
-    def __str__(self) -> str:
-        lines = dict.fromkeys(
-            f"{frame.file_name}:{frame.start_line}"
-            for eqn in self.eqns
-            for frame in source_info_util.user_frames(eqn.source_info.traceback)
-            if frame.file_name != __file__
-        )
-        return "\n      from ".join(list(lines)[:_FRAMES_SHOWN]) or "an unknown line"
-
-
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class _Runner:
-    """Maps operands to the final values of those that are `refs`, followed by the outputs."""
+class _GridRunner:
+    """Runs each thread block in turn. Returns the operands that are `refs`, then the outputs."""
 
     name: str
-    program: Program
+    program: KernelProgram
     grid: dict[str, int]
-    num_threads: int
-    thread_name: str | None
-    buffer_names: tuple[str, ...]
+    warpgroups: int
+    warpgroup_axis: str | None
+    buffer_names: list[str]
     refs: tuple[int, ...]
     out_avals: list[Any]
 
@@ -168,26 +134,26 @@ class _Runner:
 
     def __call__(self, *operands: Any) -> tuple[np.ndarray, ...]:
         arrays = [np.array(x) if i in self.refs else np.asarray(x) for i, x in enumerate(operands)]
-        arrays += [unwritten(aval.shape, aval.dtype) for aval in self.out_avals]
+        arrays += [uninitialised(aval.shape, aval.dtype) for aval in self.out_avals]
         writable = (*self.refs, *range(len(operands), len(arrays)))
         buffers = [
             GlobalMemory(name, array, writable=i in writable)
             for i, (name, array) in enumerate(zip(self.buffer_names, arrays, strict=True))
         ]
-        launch = LaunchCounts(self.name, math.prod(self.grid.values()), {}, collections.Counter())
+        counts = LaunchCounts(self.name, math.prod(self.grid.values()), {}, collections.Counter())
         for at in np.ndindex(*self.grid.values()):
             index = dict(zip(self.grid, at, strict=True))
-            block = Block(index, self.num_threads, self.thread_name, launch)
+            block = ThreadBlock(index, self.warpgroups, self.warpgroup_axis, counts)
             try:
                 with np.errstate(all="ignore"):
-                    block.run(lambda thread: self.program.run(thread, buffers))
+                    block.run(lambda wg: self.program.run(wg, buffers))
             except KernelFault as fault:
                 raise KernelFault(f"Kernel {self.name}, block {index}: {fault}") from None
             for buffer in buffers:
                 buffer.end_block(index)
-        launch.bytes_read.update((buffer.name, buffer.bytes_read) for buffer in buffers)
-        for counts in list(_open_counts.values()):
-            counts.append(launch)
+        counts.bytes_read.update((buffer.name, buffer.bytes_read) for buffer in buffers)
+        for launches in list(_open_counts.values()):
+            launches.append(counts)
         return tuple(arrays[i] for i in writable)
 
 
@@ -199,7 +165,7 @@ _interpret_p.def_impl(lambda *xs, runner: [jax.device_put(x) for x in runner(*xs
 _interpret_p.def_abstract_eval(lambda *xs, runner: [xs[i] for i in runner.refs] + runner.out_avals)
 
 
-def _lower_interpret(ctx: Any, *operands: Any, runner: _Runner) -> Any:
+def _lower_interpret(ctx: Any, *operands: Any, runner: _GridRunner) -> Any:
     sharding = callback._callback_op_sharding(ctx.module_context.axis_context, None, ctx.avals_out)
     call = ctx, runner, None, list(operands), ctx.avals_in, ctx.avals_out
     pure: Any = dict(has_side_effect=False, returns_token=False)

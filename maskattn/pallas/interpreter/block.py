@@ -1,202 +1,188 @@
-"""One thread block of an interpreted kernel: its warpgroups, their barriers and their turns."""
+"""One interpreted thread block: its warpgroups, which run as coroutines, and its mbarriers."""
 
 import collections
 import dataclasses
 from collections.abc import Callable, Generator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from maskattn.pallas.interpreter.memory import Access, Clock, Epoch, KernelFault, Memory
+from maskattn.pallas.interpreter.memory import (
+    Access,
+    Buffer,
+    Epoch,
+    KernelFault,
+    Site,
+    VectorClock,
+    any_before,
+)
 
-type Coroutine[T] = Generator[tuple["Barrier", object], None, T]
-"""A warpgroup's work. It yields a barrier and a source line for as long as it cannot go on."""
+# A warpgroup's code. For as long as it is blocked, it yields the barrier and the site of its wait.
+type Coroutine[T] = Generator[tuple["MBarrier", Site], None, T]
 
 
-@dataclasses.dataclass
-class LaunchCounts:
-    """What one run of a kernel did."""
-
+class LaunchCounts(NamedTuple):
     name: str
     blocks: int
-    # What copies and loads read of each operand and output, named as in the body: `inputs.key`.
-    # What TMA fills in out of bounds does not count.
+    # For each GMEM buffer, named as in the body: `inputs.key`. TMA's zero fill does not count.
     bytes_read: dict[str, int]
-    products: collections.Counter[tuple[str, int, int, int]]  # By `(family, m, n, k)`.
+    products: collections.Counter[tuple[str, int, int, int]]  # Matmuls, by `(family, m, n, k)`.
 
 
-class Registers(Memory):
-    """The registers that `wgmma` adds into."""
+class WgmmaAccumulator(Buffer):
+    last_wgmma: Access | None = None
 
-    last_product: Access | None = None
-
-    def require_idle(self, verb: str, site: object) -> None:
-        if self.last_product is not None and not self.last_product.ended:
+    def require_idle(self, verb: str, site: Site) -> None:
+        if self.last_wgmma is not None and not self.last_wgmma.ended:
             raise KernelFault(
-                f"an accumulator is {verb} before the wgmma_wait that covers its last product.\n"
-                f"  at {site}\n  {self.last_product}"
+                f"an accumulator is {verb} before the wgmma_wait that covers its last wgmma.\n"
+                f"  at {site}\n  {self.last_wgmma}"
             )
 
 
-@dataclasses.dataclass
-class Group:
-    """Asynchronous work that is awaited as one. Its accesses share these lists of epochs."""
+class CommitGroup:
+    """Asynchronous instructions that are awaited together. Their accesses share these lists."""
 
-    ended: list[Epoch] = dataclasses.field(default_factory=list)  # When it was known to be over.
-    read: list[Epoch] = dataclasses.field(default_factory=list)  # The same for a store's reads.
-    deliver: Callable[[], None] | None = None  # Makes the data of a `cp.async` appear.
+    def __init__(self) -> None:
+        self.ended: list[Epoch] = []  # The wait that saw the group complete.
+        self.source_read: list[Epoch] = []  # The waits that saw a TMA store finish reading SMEM.
+        self.deliver: Callable[[], None] = lambda: None  # Writes a `cp.async`'s data, at its wait.
 
 
 class Warpgroup:
-    """128 CUDA threads, taken as one: the compiler puts barriers around their stores and copies."""
+    """128 CUDA threads, run as one: the compiler puts barriers around their stores and copies."""
 
-    def __init__(self, block: "Block", index: int, axes: dict[Any, np.int32]) -> None:
-        self.block = block
-        self.index = index
-        self.axes = axes
-        self.clock = Clock(block.num_threads)
-        self.products: collections.deque[Group] = collections.deque()
-        self.loads: collections.deque[Group] = collections.deque()
-        self.stores: collections.deque[Group] = collections.deque()
-        self.uncommitted_stores = Group()
-        self.tensor_loads: collections.deque[Group] = collections.deque()
-        self.tensor_stores: collections.deque[Group] = collections.deque()
-        self.commits: list[list[Epoch]] = []  # For each `tcgen05` commit, the waits that saw it.
+    def __init__(self, block: "ThreadBlock", index: int, axes: dict[Any, np.int32]) -> None:
+        self.block, self.index, self.axes = block, index, axes
+        self.clock = VectorClock(block.warpgroups)
+        # Oldest first, for "wgmma", "cp.async", "tma_store", "tmem_load" and "tmem_store".
+        self.in_flight: dict[str, list[CommitGroup]] = collections.defaultdict(list)
+        self.uncommitted_stores = CommitGroup()
+        self.tcgen05_commits: list[list[Epoch]] = []  # For each, the waits that saw it arrive.
         self.warp: int | None = None  # Inside a `warp_map`.
-        self.scopes_entered: collections.Counter[object] = collections.Counter()
+        self.scopes_entered: collections.Counter[Site] = collections.Counter()
 
     def tick(self) -> Epoch:
-        """Returns a new moment, later than all that this warpgroup has told anyone of."""
+        """Advances the clock, and returns an epoch that no other warpgroup has seen yet."""
         self.clock.seen[self.index] += 1
-        self.clock.tensor[self.index] += 1
+        self.clock.tmem[self.index] += 1
         return self.index, self.clock.seen[self.index]
 
     def commit_smem(self) -> None:
         self.clock.fenced = list(self.clock.seen)
 
     def commit_stores(self) -> None:
-        self.stores.append(self.uncommitted_stores)
-        self.uncommitted_stores = Group()
+        self.in_flight["tma_store"].append(self.uncommitted_stores)
+        self.uncommitted_stores = CommitGroup()
 
-    def wait(self, groups: collections.deque[Group], allowed: int) -> None:
-        """Waits for all but the last `allowed` of `groups`."""
-        now = self.tick()
-        while len(groups) > allowed:
-            group = groups.popleft()
-            group.ended.append(now)
-            group.read.append(now)
-            if group.deliver is not None:
+    def issue(self, instruction: str) -> CommitGroup:
+        self.in_flight[instruction].append(group := CommitGroup())
+        return group
+
+    def wait(self, instruction: str, pending: int = 0, read_only: bool = False) -> None:
+        """Waits for all but the newest `pending` groups: with `read_only`, for their SMEM reads."""
+        now, groups = self.tick(), self.in_flight[instruction]
+        for group in groups[: max(len(groups) - pending, 0)]:
+            if not group.source_read:
+                group.source_read.append(now)
+            if not read_only:
+                groups.pop(0)
+                group.ended.append(now)
                 group.deliver()
 
-    def wait_for_store_reads(self, allowed: int) -> None:
-        now = self.tick()
-        for group in list(self.stores)[: max(len(self.stores) - allowed, 0)]:
-            if not group.read:
-                group.read.append(now)
+
+class _BarrierPhase:
+    """The arrivals between two flips of an mbarrier's parity, and the waits that they release."""
+
+    def __init__(self, warpgroups: int) -> None:
+        self.clock = VectorClock(warpgroups)
+        self.arrivals: list[tuple[Epoch, Site]] = []
+        self.waits: dict[Epoch, Site] = {}
+        self.async_arrivals: list[list[Epoch]] = []  # The `ended` of each TMA load or commit.
+        self.fault_if_awaited: KernelFault | None = None
 
 
-@dataclasses.dataclass
-class _Phase:
-    """The arrivals between two flips of a barrier's parity, and the waits that they end."""
+class MBarrier:
+    """The hardware keeps only the parity of the phase, and each waiter the parity of its waits.
 
-    clock: Clock
-    arrivals: list[tuple[Epoch, object]] = dataclasses.field(default_factory=list)
-    waits: list[Epoch] = dataclasses.field(default_factory=list)
-    wait_sites: list[object] = dataclasses.field(default_factory=list)
-    copies: list[list[Epoch]] = dataclasses.field(default_factory=list)
-    ambiguity: KernelFault | None = None
-
-
-class Barrier:
-    """An mbarrier.
-
-    The hardware keeps one bit of the phase's number, and each warpgroup one bit of how often it
-    has waited. So every schedule pairs waits with the same arrivals only if each arrival follows
-    the end of the phase before, and no phase ends until all waits for the one before have.
+    So waits pair with the same arrivals in every interleaving only if each arrival happens after
+    the end of the previous phase, and no phase ends before all waits for the previous one.
     """
 
-    def __init__(
-        self, name: str, num_arrivals: int, num_threads: int, orders_tensor_core: bool
-    ) -> None:
-        self.name = name
-        self._num_arrivals = num_arrivals
-        self._num_threads = num_threads
-        self._phases = [_Phase(Clock(num_threads))]  # The last one is incomplete.
-        self._waits_done = [0] * num_threads
-        self._orders_tensor_core = orders_tensor_core
+    def __init__(self, name: str, barrier_type: Any, warpgroups: int) -> None:
+        self.name, self._type = name, barrier_type
+        self._phases = [_BarrierPhase(warpgroups)]  # The last is incomplete.
+        self._waits_done = [0] * warpgroups
         self._waiting_warps: dict[int, int | None] = {}
 
-    def arrive(self, thread: Warpgroup, site: object, *, copy: list[Epoch] | None = None) -> None:
-        """Arrives. For a TMA load or a commit, `copy` collects the waits that see it land."""
-        phase = self._phases[-1]
-        if len(self._phases) > 1:
-            self._check_previous_phase_ended(thread, site)
-        phase.arrivals.append((thread.tick(), site))
-        phase.clock.join(thread.clock, self._orders_tensor_core)
-        if copy is not None:
-            phase.copies.append(copy)
-        if len(phase.arrivals) == self._num_arrivals:
-            if len(self._phases) > 1:
-                previous = self._phases[-2]
-                for epoch, wait_site in zip(previous.waits, previous.wait_sites, strict=True):
-                    if not phase.clock.follows([epoch]):
-                        raise self._overrun(len(self._phases) - 2, epoch[0], wait_site)
-            self._phases.append(_Phase(Clock(self._num_threads)))
+    def arrive(self, wg: Warpgroup, site: Site, *, ended: list[Epoch] | None = None) -> None:
+        """For a TMA load or a `tcgen05` commit, `ended` collects the waits that see it arrive."""
+        number = len(self._phases) - 1
+        phase = self._phases[number]
+        if number:
+            self._require_phase_ended(number - 1, wg, site)
+        phase.arrivals.append((wg.tick(), site))
+        phase.clock.join(wg.clock, self._type.orders_tensor_core)
+        if ended is not None:
+            phase.async_arrivals.append(ended)
+        if len(phase.arrivals) == self._type.num_arrivals:
+            for epoch, wait_site in self._phases[number - 1].waits.items() if number else ():
+                if not any_before([epoch], phase.clock.seen):
+                    raise self._overrun(number - 1, epoch[0], wait_site)
+            self._phases.append(_BarrierPhase(wg.block.warpgroups))
 
-    def is_ready(self, thread: Warpgroup) -> bool:
-        return self._waits_done[thread.index] < len(self._phases) - 1
+    def is_ready(self, wg: Warpgroup) -> bool:
+        return self._waits_done[wg.index] < len(self._phases) - 1
 
-    def wait(self, thread: Warpgroup, site: object) -> Coroutine[None]:
-        if self._waiting_warps.setdefault(thread.index, thread.warp) != thread.warp:
+    def wait(self, wg: Warpgroup, site: Site) -> Coroutine[None]:
+        if self._waiting_warps.setdefault(wg.index, wg.warp) != wg.warp:
             raise KernelFault(
-                f"the warps of warpgroup {thread.index} disagree on the phase of {self.name}: only "
+                f"the warps of warpgroup {wg.index} disagree on the phase of {self.name}: only "
                 f"some have waited for it before.\n  barrier_wait at {site}"
             )
-        while not self.is_ready(thread):
+        while not self.is_ready(wg):
             yield self, site
-        number = self._waits_done[thread.index]
+        number = self._waits_done[wg.index]
         if number < len(self._phases) - 2:
-            raise self._overrun(number, thread.index, site)
+            raise self._overrun(number, wg.index, site)
         phase = self._phases[number]
-        if phase.ambiguity is not None:
-            raise phase.ambiguity
-        self._waits_done[thread.index] += 1
-        thread.clock.join(phase.clock, self._orders_tensor_core)
-        phase.waits.append(thread.tick())
-        phase.wait_sites.append(site)
-        for copy in phase.copies:
-            copy.append(phase.waits[-1])
+        if phase.fault_if_awaited is not None:
+            raise phase.fault_if_awaited
+        self._waits_done[wg.index] += 1
+        wg.clock.join(phase.clock, self._type.orders_tensor_core)
+        now = wg.tick()
+        phase.waits[now] = site
+        for ended in phase.async_arrivals:
+            ended.append(now)
 
-    def require_idle(self) -> None:
+    def free(self) -> None:
         for phase in self._phases[-2:]:
-            if phase.copies and not phase.waits:
+            if phase.async_arrivals and not phase.waits:
                 raise KernelFault(
                     f"an arrival is still in flight when {self.name} is freed: it needs a "
                     f"barrier_wait.\n  at {phase.arrivals[-1][1]}"
                 )
 
-    def describe_wait(self, thread: Warpgroup) -> str:
+    def describe_wait(self, wg: Warpgroup) -> str:
         return (
-            f"warpgroup {thread.index} waits for phase {self._waits_done[thread.index]} of "
-            f"{self.name}, which has {len(self._phases[-1].arrivals)} of {self._num_arrivals} "
-            "arrivals"
+            f"warpgroup {wg.index} waits for phase {self._waits_done[wg.index]} of {self.name}, "
+            f"which has {len(self._phases[-1].arrivals)} of {self._type.num_arrivals} arrivals"
         )
 
-    def _check_previous_phase_ended(self, thread: Warpgroup, site: object) -> None:
-        previous, clock = self._phases[-2], thread.clock
-        if clock.follows(previous.waits):
+    def _require_phase_ended(self, number: int, wg: Warpgroup, site: Site) -> None:
+        phase, seen = self._phases[number], wg.clock.seen
+        if any_before(phase.waits, seen):
             return
-        if not previous.copies and all(clock.follows([e]) for e, _ in previous.arrivals):
+        if not phase.async_arrivals and all(any_before([e], seen) for e, _ in phase.arrivals):
             return
-        number = len(self._phases) - 2
-        previous.ambiguity = KernelFault(
+        phase.fault_if_awaited = KernelFault(
             f"an arrival meant for phase {number + 1} of {self.name} may come before phase "
-            f"{number} has ended.\n  arrival by warpgroup {thread.index} at {site}"
+            f"{number} has ended.\n  arrival by warpgroup {wg.index} at {site}"
         )
-        if previous.waits:  # Otherwise it matters only once somebody waits.
-            raise previous.ambiguity
+        if phase.waits:
+            raise phase.fault_if_awaited
 
-    def _overrun(self, number: int, waiter: int, site: object) -> KernelFault:
+    def _overrun(self, number: int, waiter: int, site: Site) -> KernelFault:
         (arriver, _), arrival_site = self._phases[number + 1].arrivals[-1]
         return KernelFault(
             f"{self.name} may run two phases ahead of a waiter: phase {number + 1} can end before "
@@ -206,53 +192,44 @@ class Barrier:
         )
 
 
-class Barriers(Memory):
+class MBarrierArray(Buffer):
     def free(self) -> None:
         for barrier in self.data.flat:
-            barrier.require_idle()
+            barrier.free()
 
 
 @dataclasses.dataclass
-class Scope:
+class ScopedBuffers:
     """The allocations of one `run_scoped`, and how many warpgroups have yet to leave it."""
 
-    buffers: Sequence[Memory]
+    buffers: Sequence[Buffer]
     users: int
 
-    def leave(self) -> None:
-        self.users -= 1
-        if not self.users:
-            for buffer in self.buffers:
-                buffer.free()
 
-
-class Block:
-    """Runs warpgroups in turn, each until it has to wait."""
+class ThreadBlock:
+    """Runs its warpgroups round-robin, each until it blocks on an mbarrier."""
 
     def __init__(
-        self, index: dict[str, int], num_threads: int, thread_name: str | None, launch: LaunchCounts
+        self, index: dict[str, int], warpgroups: int, axis: str | None, counts: LaunchCounts
     ) -> None:
-        self.num_threads = num_threads
-        self.launch = launch
-        self.collective_scopes: dict[object, Scope] = {}
+        self.warpgroups, self.counts = warpgroups, counts
+        self.collective_scopes: dict[object, ScopedBuffers] = {}
         axes = {name: np.int32(i) for name, i in index.items()}
-        self._threads = [
-            Warpgroup(self, i, {**axes, thread_name: np.int32(i)}) for i in range(num_threads)
-        ]
+        self._wgs = [Warpgroup(self, i, {**axes, axis: np.int32(i)}) for i in range(warpgroups)]
 
     def run(self, start: Callable[[Warpgroup], Coroutine[Any]]) -> None:
-        running = {thread: start(thread) for thread in self._threads}
-        waiting: dict[Warpgroup, tuple[Barrier, object]] = {}
+        running = {wg: start(wg) for wg in self._wgs}
+        waiting: dict[Warpgroup, tuple[MBarrier, Site]] = {}
         while running:
-            ready = [t for t in running if t not in waiting or waiting[t][0].is_ready(t)]
+            ready = [wg for wg in running if wg not in waiting or waiting[wg][0].is_ready(wg)]
             if not ready:
-                lines = (f"  {b.describe_wait(t)}, at {site}" for t, (b, site) in waiting.items())
+                lines = (f"  {b.describe_wait(wg)}, at {site}" for wg, (b, site) in waiting.items())
                 raise KernelFault("deadlock.\n" + "\n".join(lines))
-            for thread in ready:
+            for wg in ready:
                 try:
-                    waiting[thread] = next(running[thread])
+                    waiting[wg] = next(running[wg])
                 except StopIteration:
-                    del running[thread]
-                    waiting.pop(thread, None)
+                    del running[wg]
+                    waiting.pop(wg, None)
         if any(scope.users for scope in self.collective_scopes.values()):
             raise KernelFault("only some of the warpgroups entered a collective run_scoped.")

@@ -1,7 +1,7 @@
-"""What Mosaic GPU's loads, stores, copies, barriers and matrix products do in the interpreter.
+"""The interpreter's rules for loads, stores, TMA, `cp.async`, mbarriers, `mma` and `wgmma`.
 
-A rule looks at an equation once and returns its `Effect`. Data moves when an operation is issued,
-unless a rule says otherwise: any access that could tell the difference is a fault.
+A rule reads an equation once and returns its `Effect`. Except in `cp.async`, data moves as soon as
+an asynchronous instruction is issued: any access that could tell the difference is a race.
 """
 
 import functools
@@ -12,158 +12,150 @@ from typing import Any
 import numpy as np
 
 from maskattn.pallas.interpreter import memory
-from maskattn.pallas.interpreter.block import Barrier, Coroutine, Group, Warpgroup
+from maskattn.pallas.interpreter.block import Coroutine, MBarrier, Warpgroup
 from maskattn.pallas.interpreter.lax_rules import REDUCTIONS
-from maskattn.pallas.interpreter.memory import Access, Box, Epoch, KernelFault, Mode, Operation
-from maskattn.pallas.interpreter.views import View, placeholders, views
+from maskattn.pallas.interpreter.memory import AccessKind, Box, Epoch, KernelFault, Mode, Site
+from maskattn.pallas.interpreter.views import RefView, placeholders, views
 
 type Args = Sequence[Any]
 type Effect = Callable[[Warpgroup, Args], Any]  # Runs an equation. A coroutine, if it may block.
-type Rule = Callable[[Any, object], Effect]  # Of an equation and its source line.
+type Rule = Callable[[Any, Site], Effect]  # Takes an equation.
 
-_LOAD = Operation("load", Mode.READ)
-_STORE = Operation("store", Mode.WRITE)
-_ATOMIC = Operation("atomic", Mode.ATOMIC)
-_WGMMA = Operation("wgmma", Mode.READ, "wgmma_wait", async_proxy=True)
-_TMA_LOAD_READ = Operation("copy_gmem_to_smem", Mode.READ, "barrier_wait", in_order=False)
-_TMA_LOAD_WRITE = Operation("copy_gmem_to_smem", Mode.WRITE, "barrier_wait", async_proxy=True)
-_CP_ASYNC_READ = Operation("copy_gmem_to_smem", Mode.READ, "wait_gmem_to_smem")
-_CP_ASYNC_WRITE = Operation("copy_gmem_to_smem", Mode.WRITE, "wait_gmem_to_smem")
-_TMA_STORE_READ = Operation("copy_smem_to_gmem", Mode.READ, "wait_smem_to_gmem", async_proxy=True)
-_TMA_STORE_WRITE = Operation("copy_smem_to_gmem", Mode.WRITE, "wait_smem_to_gmem", async_proxy=True)
-_TMA_REDUCE = Operation("copy_smem_to_gmem", Mode.ATOMIC, "wait_smem_to_gmem", async_proxy=True)
+_LOAD = AccessKind("load", Mode.READ)
+_STORE = AccessKind("store", Mode.WRITE)
+_ATOMIC = AccessKind("atomic", Mode.ATOMIC)
+_WGMMA = AccessKind("wgmma", Mode.READ, "wgmma_wait", async_proxy=True)
+_TMA_LOAD_READ = AccessKind("copy_gmem_to_smem", Mode.READ, "barrier_wait", in_order=False)
+_TMA_LOAD_WRITE = AccessKind("copy_gmem_to_smem", Mode.WRITE, "barrier_wait", async_proxy=True)
+_CP_ASYNC_READ = AccessKind("copy_gmem_to_smem", Mode.READ, "wait_gmem_to_smem")
+_CP_ASYNC_WRITE = AccessKind("copy_gmem_to_smem", Mode.WRITE, "wait_gmem_to_smem")
+_TMA_STORE_READ = AccessKind("copy_smem_to_gmem", Mode.READ, "wait_smem_to_gmem", async_proxy=True)
+_TMA_STORE_WRITE = AccessKind(
+    "copy_smem_to_gmem", Mode.WRITE, "wait_smem_to_gmem", async_proxy=True
+)
+_TMA_REDUCE = AccessKind("copy_smem_to_gmem", Mode.ATOMIC, "wait_smem_to_gmem", async_proxy=True)
 
-# OpenBLAS hands larger products to threads that spin, and is then up to 100 times slower on a
-# busy machine.
-_MAX_SERIAL_PRODUCT = 1 << 18
+# OpenBLAS runs larger matmuls on threads that spin: up to 100 times slower on a busy machine.
+_MAX_SERIAL_MNK = 1 << 18
 
 
-def touch(
-    thread: Warpgroup,
+def access(
+    wg: Warpgroup,
     args: Args,
-    view: View,
-    operation: Operation,
-    site: object,
+    view: RefView,
+    kind: AccessKind,
+    site: Site,
     ended: Iterable[Epoch] | None = None,
     box: Box | None = None,
 ) -> np.ndarray:
-    """Checks and records an access, and returns its memory. By default it ends at once."""
+    """Checks an access for races, and returns its elements. Without `ended` it is synchronous."""
     buffer = args[view.position]
     box = view.box(args, site) if box is None else box
-    ended = [thread.tick()] if ended is None else ended
-    buffer.record(view.stored(box), Access(operation, thread.index, site, ended), thread.clock)
+    ended = [wg.tick()] if ended is None else ended
+    buffer.check_access(view.storage_box(box), memory.Access(kind, wg.index, site, ended), wg.clock)
     return view.window(buffer, box)
 
 
-def _value(window: np.ndarray) -> Any:
+def _copy(window: np.ndarray) -> Any:
     return window.copy() if window.ndim else window[()]
 
 
 def _reduction(name: str) -> np.ufunc:
-    if name != "add" and name not in REDUCTIONS:
+    if name not in REDUCTIONS:
         raise NotImplementedError(f"the reduction {name!r}")
-    return REDUCTIONS.get(name, np.add)
+    return REDUCTIONS[name]
 
 
-def _at_run_time(fn: Callable[[Any, object, Warpgroup, Args], Any]) -> Rule:
-    """A rule that has nothing to prepare: `fn(params, site, thread, args)` is its effect."""
+def _at_run_time(fn: Callable[[Any, Site, Warpgroup, Args], Any]) -> Rule:
+    """A rule that has nothing to prepare: `fn(params, site, wg, args)` is its effect."""
     return lambda eqn, site: functools.partial(fn, eqn.params, site)
 
 
 def predicated(eqn: Any, effect: Effect) -> Effect:
     if not eqn.params.get("has_user_predicate"):
         return effect
-    return lambda thread, args: effect(thread, args) if args[-1] else None
+    return lambda wg, args: effect(wg, args) if args[-1] else None
 
 
-# Plain accesses.
-
-
-def _load(eqn: Any, site: object) -> Effect:
+def _load(eqn: Any, site: Site) -> Effect:
     (view,) = views(eqn, eqn.params["tree"])
-    return lambda thread, args: _value(touch(thread, args, view, _LOAD, site))
+    return lambda wg, args: _copy(access(wg, args, view, _LOAD, site))
 
 
-def _swap(eqn: Any, site: object) -> Effect:
+def _swap(eqn: Any, site: Site) -> Effect:
     (view,) = views(eqn, eqn.params["tree"], first_leaf=2)
 
-    def swap(thread: Warpgroup, args: Args) -> Any:
-        window = touch(thread, args, view, _STORE, site)
-        old = _value(window)
+    def swap(wg: Warpgroup, args: Args) -> Any:
+        window = access(wg, args, view, _STORE, site)
+        old = _copy(window)
         window[...] = args[1]
         return old
 
     return swap
 
 
-def _atomic(eqn: Any, site: object) -> Effect:
+def _atomic(eqn: Any, site: Site) -> Effect:
     ref, transforms, value = eqn.params["args_tree"].unflatten(placeholders(eqn))
-    view = View(eqn, ref.position, transforms)
+    view = RefView(eqn, ref.position, transforms)
     reduce = _reduction(eqn.params["atomic_type"].name.lower())
 
-    def atomic(thread: Warpgroup, args: Args) -> None:
-        window = touch(thread, args, view, _ATOMIC, site)
+    def atomic(wg: Warpgroup, args: Args) -> None:
+        window = access(wg, args, view, _ATOMIC, site)
         reduce(window, args[value.position], out=window)
 
     return atomic
 
 
-def _inline_mgpu(eqn: Any, site: object) -> Effect:
-    """Runs the function's NumPy twin. A first argument that is a ref is read, or else added to."""
+def _inline_mgpu(eqn: Any, site: Site) -> Effect:
+    """Runs the function's NumPy twin, which reads a ref or, if it has no result, adds to it."""
     twin = getattr(eqn.params["mgpu_fn"], "interpreted", None)
     if twin is None:
         raise NotImplementedError("the primitive inline_mgpu")
     count = eqn.params["pytree_args"].num_leaves
     transforms = eqn.params["pytree_ref_transforms"].unflatten(placeholders(eqn)[count:])[0]
     if transforms is None:
-        return lambda thread, args: twin(*args)
-    view, operation = View(eqn, 0, transforms), _LOAD if eqn.outvars else _ATOMIC
-    return lambda thread, args: twin(touch(thread, args, view, operation, site), *args[1:count])
+        return lambda wg, args: twin(*args)
+    view, kind = RefView(eqn, 0, transforms), _LOAD if eqn.outvars else _ATOMIC
+    return lambda wg, args: twin(access(wg, args, view, kind, site), *args[1:count])
 
 
-# Barriers.
-
-
-def barrier_at(view: View, args: Args, site: object) -> Barrier:
+def barrier_at(view: RefView, args: Args, site: Site) -> MBarrier:
     return args[view.position].data[tuple(start for start, _ in view.box(args, site))]
 
 
-def _barrier_arrive(eqn: Any, site: object) -> Effect:
+def _barrier_arrive(eqn: Any, site: Site) -> Effect:
     (view,) = views(eqn, eqn.params["transforms_treedef"])
-    return predicated(eqn, lambda thread, args: barrier_at(view, args, site).arrive(thread, site))
+    return predicated(eqn, lambda wg, args: barrier_at(view, args, site).arrive(wg, site))
 
 
-def _barrier_wait(eqn: Any, site: object) -> Effect:
+def _barrier_wait(eqn: Any, site: Site) -> Effect:
     (view,) = views(eqn, eqn.params["transforms_treedef"])
     arrives_first = eqn.primitive.name == "barrier_arrive_and_wait"
 
-    def wait(thread: Warpgroup, args: Args) -> Coroutine[Args]:
+    def wait(wg: Warpgroup, args: Args) -> Coroutine[Args]:
         barrier = barrier_at(view, args, site)
         if arrives_first:
-            barrier.arrive(thread, site)
-        yield from barrier.wait(thread, site)
+            barrier.arrive(wg, site)
+        yield from barrier.wait(wg, site)
         return ()
 
     return wait
 
 
-# Copies.
-
-
-def _check_tile_alignment(gmem: View, smem: View, args: Args, site: object) -> None:
-    """TMA addresses global memory in the tiles of shared memory, and cannot start inside one."""
+def _check_tile_alignment(gmem: RefView, smem: RefView, args: Args, site: Site) -> None:
+    """TMA addresses GMEM in units of the SMEM buffer's tiling, so cannot start inside a unit."""
     box = gmem.unchecked_box(args)
-    named = args[smem.position].transforms[smem.member]
-    tiling = next((x.tiling for x in named if hasattr(x, "tiling")), ())
-    for dim, tile in zip(reversed(gmem.dims), reversed(tiling), strict=False):
+    transforms = args[smem.position].transforms[smem.member]
+    tiling = next((x.tiling for x in transforms if hasattr(x, "tiling")), ())
+    for dim, tile in zip(reversed(gmem.dims), reversed(tiling)):
         if box[dim][0] % tile:
             raise KernelFault(
                 f"a copy of {args[gmem.position].name}{memory.show(box)} is misaligned: it must "
-                f"start at a multiple of the shared memory's tiling {tiling}.\n  at {site}"
+                f"start at a multiple of the SMEM tiling {tiling}.\n  at {site}"
             )
 
 
-def _check_store_is_clipped(dst: View, args: Args, clipped: Box, site: object) -> None:
+def _check_store_is_clipped(dst: RefView, args: Args, clipped: Box, site: Site) -> None:
     """A contiguous store compiles to a flat copy, which only the end of the array cuts short."""
     buffer, box = args[dst.position], dst.unchecked_box(args)
     shape, sizes = buffer.data.shape, [stop - start for start, stop in box]
@@ -179,7 +171,7 @@ def _check_store_is_clipped(dst: View, args: Args, clipped: Box, site: object) -
         )
 
 
-def _copy_gmem_to_smem(eqn: Any, site: object) -> Effect:
+def _copy_gmem_to_smem(eqn: Any, site: Site) -> Effect:
     params = eqn.params
     if params["collective_axes"]:
         raise NotImplementedError("a collective copy")
@@ -189,127 +181,118 @@ def _copy_gmem_to_smem(eqn: Any, site: object) -> Effect:
     src, dst, barrier = views(eqn, *trees, params["barrier_transforms_treedef"])
     oob_mode = "ZEROS" if params["oob_mode"] is None else params["oob_mode"].name
 
-    def tma_load(thread: Warpgroup, args: Args) -> None:
+    def tma_load(wg: Warpgroup, args: Args) -> None:
         if oob_mode == "PROMISE_IN_BOUNDS":
             src.box(args, site)
         _check_tile_alignment(src, dst, args, site)
-        box, part = src.clip(args, site)
+        box, in_bounds = src.clip(args, site)
         ended: list[Epoch] = []
-        source = touch(thread, args, src, _TMA_LOAD_READ, site, ended, box)
-        target = touch(thread, args, dst, _TMA_LOAD_WRITE, site, ended)
-        barrier_at(barrier, args, site).arrive(thread, site, copy=ended)
+        source = access(wg, args, src, _TMA_LOAD_READ, site, ended, box)
+        target = access(wg, args, dst, _TMA_LOAD_WRITE, site, ended)
+        barrier_at(barrier, args, site).arrive(wg, site, ended=ended)
         if source.shape != target.shape:
-            target[...] = 0 if oob_mode == "ZEROS" else memory.unwritten((), target.dtype)
-        target[part] = source
+            target[...] = 0 if oob_mode == "ZEROS" else memory.uninitialised((), target.dtype)
+        target[in_bounds] = source
 
     return predicated(eqn, tma_load)
 
 
-def _cp_async(src: View, dst: View, *, site: object) -> Effect:
-    def cp_async(thread: Warpgroup, args: Args) -> None:
-        group = Group()
-        source = touch(thread, args, src, _CP_ASYNC_READ, site, group.ended)
-        target = touch(thread, args, dst, _CP_ASYNC_WRITE, site, group.ended)
+def _cp_async(src: RefView, dst: RefView, *, site: Site) -> Effect:
+    def cp_async(wg: Warpgroup, args: Args) -> None:
+        group = wg.issue("cp.async")
+        source = access(wg, args, src, _CP_ASYNC_READ, site, group.ended)
+        target = access(wg, args, dst, _CP_ASYNC_WRITE, site, group.ended)
         group.deliver = lambda: np.copyto(target, source)
-        thread.loads.append(group)
 
     return cp_async
 
 
-def _copy_smem_to_gmem(eqn: Any, site: object) -> Effect:
+def _copy_smem_to_gmem(eqn: Any, site: Site) -> Effect:
     params = eqn.params
     src, dst = views(eqn, params["src_transforms_treedef"], params["dst_transforms_treedef"])
     reduce = None if params["reduction_op"] is None else _reduction(params["reduction_op"])
-    operation = _TMA_STORE_WRITE if reduce is None else _TMA_REDUCE
+    kind = _TMA_STORE_WRITE if reduce is None else _TMA_REDUCE
 
-    def tma_store(thread: Warpgroup, args: Args) -> None:
+    def tma_store(wg: Warpgroup, args: Args) -> None:
         _check_tile_alignment(dst, src, args, site)
-        group = thread.uncommitted_stores
-        box, part = dst.clip(args, site)
+        group = wg.uncommitted_stores
+        box, in_bounds = dst.clip(args, site)
         if reduce is None and not args[src.position].transforms[src.member]:
             _check_store_is_clipped(dst, args, box, site)
-        source = touch(thread, args, src, _TMA_STORE_READ, site, group.read)[part]
-        target = touch(thread, args, dst, operation, site, group.ended, box)
+        source = access(wg, args, src, _TMA_STORE_READ, site, group.source_read)[in_bounds]
+        target = access(wg, args, dst, kind, site, group.ended, box)
         target[...] = source if reduce is None else reduce(target, source)
 
     issue = predicated(eqn, tma_store)
 
-    def issue_and_commit(thread: Warpgroup, args: Args) -> None:
-        issue(thread, args)
-        thread.commit_stores()  # A false predicate still commits a group, an empty one.
+    def issue_and_commit(wg: Warpgroup, args: Args) -> None:
+        issue(wg, args)
+        wg.commit_stores()  # A false predicate still commits a group, an empty one.
 
     return issue_and_commit if params["commit_group"] else issue
 
 
-def _wait_smem_to_gmem(params: Any, site: object, thread: Warpgroup, args: Args) -> None:
-    if params["wait_read_only"]:
-        thread.wait_for_store_reads(params["n"])
-    else:
-        thread.wait(thread.stores, params["n"])
+def wait_for(instruction: str) -> Rule:
+    return lambda eqn, site: (
+        lambda wg, _: wg.wait(instruction, eqn.params.get("n", 0), eqn.params.get("wait_read_only"))
+    )
 
 
-# Matrix products.
-
-
-def multiply_add(thread: Warpgroup, instruction: str, acc: Any, a: Any, b: Any) -> np.ndarray:
+def matmul_add(wg: Warpgroup, instruction: str, acc: Any, a: Any, b: Any) -> np.ndarray:
     (m, k), n = a.shape, b.shape[1]
-    thread.block.launch.products[instruction, m, n, k] += 1
+    wg.block.counts.products[instruction, m, n, k] += 1
     wide = np.promote_types(acc.dtype, np.float32) if acc.dtype.kind == "f" else acc.dtype
-    rows = math.gcd(m, 1 << max((_MAX_SERIAL_PRODUCT // (n * k)).bit_length() - 1, 1))
+    rows = math.gcd(m, 1 << max((_MAX_SERIAL_MNK // (n * k)).bit_length() - 1, 1))
     strips = a.astype(wide, order="C").reshape(-1, rows, k)
     product = (strips @ np.ascontiguousarray(b.astype(wide))).reshape(m, n)
     product += acc
     return product.astype(acc.dtype, copy=False)
 
 
-def _wgmma(eqn: Any, site: object) -> Effect:
+def _wgmma(eqn: Any, site: Site) -> Effect:
     acc, lhs, rhs = views(eqn, *(eqn.params[f"{x}_transforms_tree"] for x in ("acc", "a", "b")))
 
-    def wgmma(thread: Warpgroup, args: Args) -> None:
-        group = Group()
+    def wgmma(wg: Warpgroup, args: Args) -> None:
+        group = wg.issue("wgmma")
         accumulator, a = args[:2]
         if not isinstance(a, np.ndarray):
-            a = touch(thread, args, lhs, _WGMMA, site, group.ended)
-        b = touch(thread, args, rhs, _WGMMA, site, group.ended)
+            a = access(wg, args, lhs, _WGMMA, site, group.ended)
+        b = access(wg, args, rhs, _WGMMA, site, group.ended)
         window = acc.window(accumulator, acc.box(args, site))
-        window[...] = multiply_add(thread, "wgmma", window, a, b)
-        accumulator.last_product = Access(_WGMMA, thread.index, site, group.ended)
-        thread.products.append(group)
+        window[...] = matmul_add(wg, "wgmma", window, a, b)
+        accumulator.last_wgmma = memory.Access(_WGMMA, wg.index, site, group.ended)
 
     return wgmma
 
 
-def _accumulator_load(params: Any, site: object, thread: Warpgroup, args: Args) -> np.ndarray:
+def _accumulator_load(params: Any, site: Site, wg: Warpgroup, args: Args) -> np.ndarray:
     if params["wait_n"] is not None:
-        thread.wait(thread.products, params["wait_n"])
+        wg.wait("wgmma", params["wait_n"])
     args[0].require_idle("read", site)
     return args[0].data.copy()
 
 
-def _accumulator_store(params: Any, site: object, thread: Warpgroup, args: Args) -> Any:
+def _accumulator_store(params: Any, site: Site, wg: Warpgroup, args: Args) -> Any:
     accumulator, value = args
     accumulator.require_idle("assigned", site)
     accumulator.data[...] = value
     return value
 
 
-# The rest.
-
-
-def _axis_index(params: Any, site: object, thread: Warpgroup, args: Args) -> np.int32:
-    if (name := params["axis_name"]) not in thread.axes:
+def _axis_index(params: Any, site: Site, wg: Warpgroup, args: Args) -> np.int32:
+    if (name := params["axis_name"]) not in wg.axes:
         raise KernelFault(f"{name!r} is not a grid or thread axis.\n  at {site}")
-    return thread.axes[name]
+    return wg.axes[name]
 
 
-def _multiple_of(params: Any, site: object, thread: Warpgroup, args: Args) -> Any:
+def _multiple_of(params: Any, site: Site, wg: Warpgroup, args: Args) -> Any:
     for divisor in params["values"]:
         if (args[0] % divisor).any():
             raise KernelFault(f"{args[0]} is not a multiple_of {divisor}.\n  at {site}")
     return args[0]
 
 
-def _debug_print(params: Any, site: object, thread: Warpgroup, args: Args) -> None:
+def _debug_print(params: Any, site: Site, wg: Warpgroup, args: Args) -> None:
     values = list(args)
     for position, value in params["static_args"]:
         values.insert(position, value)
@@ -328,15 +311,15 @@ RULES: dict[str, Rule] = {
     "barrier_arrive": _barrier_arrive,
     "barrier_wait": _barrier_wait,
     "barrier_arrive_and_wait": _barrier_wait,
-    "commit_smem": lambda eqn, site: lambda thread, _: thread.commit_smem(),
-    "commit_group": lambda eqn, site: lambda thread, _: thread.commit_stores(),
+    "commit_smem": lambda eqn, site: lambda wg, _: wg.commit_smem(),
+    "commit_group": lambda eqn, site: lambda wg, _: wg.commit_stores(),
     "copy_gmem_to_smem": _copy_gmem_to_smem,
     "copy_smem_to_gmem": _copy_smem_to_gmem,
-    "wait_gmem_to_smem": lambda eqn, site: lambda wg, _: wg.wait(wg.loads, eqn.params["n"]),
-    "wait_smem_to_gmem": _at_run_time(_wait_smem_to_gmem),
-    "mma": lambda eqn, site: lambda thread, args: multiply_add(thread, "mma", *args),
+    "wait_gmem_to_smem": wait_for("cp.async"),
+    "wait_smem_to_gmem": wait_for("tma_store"),
+    "mma": lambda eqn, site: lambda wg, args: matmul_add(wg, "mma", *args),
     "wgmma_ref": _wgmma,
-    "wgmma_wait": lambda eqn, site: lambda wg, _: wg.wait(wg.products, eqn.params["n"]),
+    "wgmma_wait": wait_for("wgmma"),
     "wgmma_accumulator_deref": _at_run_time(_accumulator_load),
     "wgmma_accumulator_store": _at_run_time(_accumulator_store),
     "axis_index": _at_run_time(_axis_index),

@@ -1,4 +1,4 @@
-"""NumPy versions of the primitives that only compute, with a GPU's results at the edges.
+"""NumPy versions of the pure primitives, with a GPU's overflow, rounding and NaN behaviour.
 
 Values are NumPy arrays and scalars of exactly the jaxpr's dtypes, and are never changed in place.
 """
@@ -82,20 +82,16 @@ _ELEMENTWISE: dict[str, Function] = {
 
 REDUCTIONS: dict[str, np.ufunc] = {
     **{name: getattr(np, f"bitwise_{name}") for name in ("and", "or", "xor")},
+    "add": np.add,
     "max": np.maximum,
     "min": np.minimum,
     "prod": np.multiply,
     "sum": np.add,
 }
 
-IDENTITIES = frozenset(
-    ["copy", "layout_cast", "name", "optimization_barrier", "pvary", "reshard", "stop_gradient"]
-)
-"""Primitives whose results are their operands."""
-
 
 def _in_float32(function: Function, eqn: Any) -> Function:
-    """Has `function` work on narrow floats in float32, and round once."""
+    """Makes `function` compute on 8- and 16-bit floats in float32, and round once."""
     if not _is_narrow_float(eqn.invars[0].aval.dtype):
         return function
     dtype = eqn.outvars[0].aval.dtype
@@ -179,7 +175,8 @@ def _split(eqn: Any) -> Function:
     return lambda x: np.split(x, cuts, eqn.params["axis"])
 
 
-_RULES: dict[str, Callable[[Any], Function]] = {
+# Each takes an equation, and returns the function from its operands to its result.
+RULES: dict[str, Callable[[Any], Function]] = {
     "bitcast_convert_type": _bitcast_convert,
     "broadcast_in_dim": _broadcast_in_dim,
     "concatenate": lambda eqn: lambda *xs: np.concatenate(xs, eqn.params["dimension"]),
@@ -203,10 +200,3 @@ _RULES: dict[str, Callable[[Any], Function]] = {
     **{f"reduce_{name}": functools.partial(_reduce, f) for name, f in REDUCTIONS.items()},
     **{f"mosaic_gpu_reduce_{n}": functools.partial(_reduce, f) for n, f in REDUCTIONS.items()},
 }
-
-
-def function(eqn: Any) -> Function:
-    """Returns the function from the operands of `eqn` to its result."""
-    if eqn.primitive.name not in _RULES:
-        raise NotImplementedError(f"the primitive {eqn.primitive.name}")
-    return _RULES[eqn.primitive.name](eqn)

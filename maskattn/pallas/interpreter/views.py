@@ -1,4 +1,4 @@
-"""Turns a ref's chain of `.at[...]` and transposes into a box of its buffer, and checks bounds."""
+"""Resolves a ref's `.at[...]` and transposes to a box of its buffer, and checks bounds."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 from jax.experimental import pallas as pl
 
-from maskattn.pallas.interpreter.memory import Box, KernelFault, Memory, show, slices
+from maskattn.pallas.interpreter.memory import Box, Buffer, KernelFault, Site, show, slices
 
-# Buffers hold their logical shape, so the transforms that only place elements change nothing.
-_PLACEMENTS = ("UnswizzleRef", "UntilingTransform")
+# Buffers hold their logical shape, so swizzle and tiling change nothing.
+_LAYOUT_TRANSFORMS = ("UnswizzleRef", "UntilingTransform")
 
 
 @dataclasses.dataclass(frozen=True)
 class Placeholder:
-    """Stands for the operand of an equation at `position` while its pytree is taken apart."""
+    """Stands for an equation's operand in a pytree of transforms, until its value is known."""
 
     position: int
     shape: tuple[int, ...] = ()
@@ -27,7 +27,7 @@ def _offset(chain: Sequence[tuple[Any, int]], args: Sequence[Any]) -> int:
 
 
 def logical_shape(shape: tuple[int, ...], transforms: Sequence[Any]) -> tuple[int, ...]:
-    """Returns the shape that a kernel sees of an allocation. JAX 0.11 types it as tiled."""
+    """The shape of an allocation as the kernel sees it. JAX 0.11 gives the tiled shape."""
     for transform in transforms:
         if type(transform).__name__ == "UntilingTransform":
             rank = len(transform.tiling)
@@ -37,20 +37,20 @@ def logical_shape(shape: tuple[int, ...], transforms: Sequence[Any]) -> tuple[in
     return shape
 
 
-class View:
-    """The part of a ref, operand `position`, that an equation addresses, given its operands.
+class RefView:
+    """The region that an equation addresses in its operand number `position`, which is a ref.
 
-    `dims` are the buffer's dimensions that it keeps, in its own order. `member` is the member of a
-    union that it goes through, or 0.
+    `dims` are the buffer's dimensions that the view keeps, in the view's order. `member` is the
+    index of the `RefUnion` member that it goes through, or 0.
     """
 
     def __init__(self, eqn: Any, position: int, transforms: Sequence[Any]) -> None:
         self.position = position
-        self._alias, self.member, stored = None, 0, eqn.invars[position].aval
+        self._member_dtype, self.member, stored = None, 0, eqn.invars[position].aval
         if transforms and type(transforms[0]).__name__ == "ExtractAliasedRef":
             alias, *transforms = transforms
             stored = alias.transform_type(stored)
-            self._alias, self.member = np.dtype(stored.dtype), alias.alias_group_idx
+            self._member_dtype, self.member = np.dtype(stored.dtype), alias.alias_group_idx
         self._extents = logical_shape(stored.shape, transforms)
         self.dims = list(range(len(self._extents)))
         # For each dimension, the start and size of every index applied to it, outermost first.
@@ -77,15 +77,15 @@ class View:
                     self.dims.remove(dim)
                 else:
                     raise NotImplementedError("a strided or array index")
-        elif kind not in _PLACEMENTS:
+        elif kind not in _LAYOUT_TRANSFORMS:
             raise NotImplementedError(f"the ref transform {kind}")
 
     def unchecked_box(self, args: Sequence[Any]) -> Box:
         starts = [_offset(chain, args) for chain in self._chains]
         return tuple([(start, start + size) for start, size in zip(starts, self._sizes)])
 
-    def box(self, args: Sequence[Any], site: object) -> Box:
-        """Returns the box, which must lie inside the buffer and every view that it was cut from."""
+    def box(self, args: Sequence[Any], site: Site) -> Box:
+        """The box, which must lie inside the buffer and every view that it was cut from."""
         key = tuple([args[position] for position in self._dynamic])
         if key in self._checked:
             return self._checked[key]
@@ -101,11 +101,11 @@ class View:
         self._checked[key] = box
         return box
 
-    def clip(self, args: Sequence[Any], site: object) -> tuple[Box, tuple[slice, ...]]:
-        """Returns what TMA leaves of the box, and where that part lies in the view.
+    def clip(self, args: Sequence[Any], site: Site) -> tuple[Box, tuple[slice, ...]]:
+        """The in-bounds part of the box, which is what TMA copies, and its index in the view.
 
-        Only slices are clipped. The compiler may fold integer indices into one, and then one that
-        is out of range addresses some other row.
+        Only slices are clipped. The compiler may fold several integer indices into one, and then
+        an out-of-range index addresses some other row.
         """
         box = self.unchecked_box(args)
         if any(not 0 <= box[dim][0] < self._extents[dim] for dim in self._dropped):
@@ -118,36 +118,46 @@ class View:
             part.append(slice(low - start, high - start) if low < high else slice(0, 0))
         return tuple(clipped), tuple(part[dim] for dim in self.dims)
 
-    def window(self, buffer: Memory, box: Box) -> np.ndarray:
-        """Returns the elements of `box` in the view's order, sharing the buffer's memory."""
+    def window(self, buffer: Buffer, box: Box) -> np.ndarray:
+        """The elements of `box` in the view's order, sharing the buffer's memory."""
         data = buffer.data
-        data = data if self._alias is None else data.view(self._alias).reshape(self._extents)
+        data = (
+            data
+            if self._member_dtype is None
+            else data.view(self._member_dtype).reshape(self._extents)
+        )
         return data[slices(box)].transpose(self._order)[self._squeeze]
 
-    def stored(self, box: Box) -> Box:
-        """`box` in the buffer's own elements. For a union, those are each slot's bytes."""
-        if self._alias is None:
+    def storage_box(self, box: Box) -> Box:
+        """`box` in the buffer's own elements. In a `RefUnion`, those are `[stage, byte]`."""
+        if self._member_dtype is None:
             return box
         first = last = 0
         for (start, stop), extent in zip(box[1:], self._extents[1:], strict=True):
             first, last = first * extent + start, last * extent + stop - 1
-        return box[0], (first * self._alias.itemsize, (last + 1) * self._alias.itemsize)
+        return box[0], (
+            first * self._member_dtype.itemsize,
+            (last + 1) * self._member_dtype.itemsize,
+        )
 
-    def _out_of_bounds(self, args: Sequence[Any], box: Box, why: str, site: object) -> KernelFault:
+    def _out_of_bounds(self, args: Sequence[Any], box: Box, why: str, site: Site) -> KernelFault:
         name = args[self.position].name
         return KernelFault(f"{name}{show(box)} is out of bounds: {why}.\n  at {site}")
 
 
-def views(eqn: Any, *trees: Any, first_leaf: int | None = None) -> list[View]:
-    """A view a tree of transforms. The leaves start after the refs, or at `first_leaf`."""
+def views(eqn: Any, *trees: Any, first_leaf: int | None = None) -> list[RefView]:
+    """A view of each leading operand, through the corresponding treedef of transforms.
+
+    The transforms' leaves are the operands after those refs, or from `first_leaf` on.
+    """
     leaves = iter(placeholders(eqn)[first_leaf or len(trees) :])
     result = []
     for position, tree in enumerate(trees):
         taken = [] if tree is None else [next(leaves) for _ in range(tree.num_leaves)]
-        result.append(View(eqn, position, () if tree is None else tree.unflatten(taken)))
+        result.append(RefView(eqn, position, () if tree is None else tree.unflatten(taken)))
     return result
 
 
 def placeholders(eqn: Any) -> list[Placeholder]:
-    # A union has no shape.
+    # A `RefUnion` has no shape.
     return [Placeholder(i, getattr(x.aval, "shape", ())) for i, x in enumerate(eqn.invars)]
