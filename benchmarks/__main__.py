@@ -35,6 +35,7 @@ from benchmarks import (
     offline,
     overheads,
     serving,
+    side_by_side,
     skipping,
     speed,
     sweep,
@@ -140,6 +141,7 @@ PARTS = {
             "8 to 512 tokens": functools.partial(cpu.short_calls, m.clock),
             "compile time": functools.partial(cpu.compile_time, m.clock),
             "2k and 4k tokens": functools.partial(cpu.long_calls, m.clock),
+            "side by side": functools.partial(side_by_side.gradients, m.clock),
         },
     ),
     "derivatives-cpu": Part(
