@@ -169,7 +169,9 @@ def paged_attention(
         step=CacheStep(counts, counts, end), capacity=table.shape[-1] * keys.shape[1]
     )
     if real is not None and steps > 1:  # Padding has no slot, so the real queries are out of line.
-        padded: Any = dict(real_queries=real, step=CacheStep(counts, counts, None), in_order=False)
+        padded: Any = dict(
+            real_queries=real, step=CacheStep(counts, counts, None), slots_aligned=False
+        )
         sequences = dataclasses.replace(sequences, **padded)
     options = dataclasses.replace(options, query_offset=counts - end, sequences=sequences)
     pools = keys, keys if values is None else values

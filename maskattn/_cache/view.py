@@ -48,11 +48,11 @@ def attend_to_cache(
         failures.append(_differs_from_appended(cache, last, real, length))
     step = CacheStep(cache.num_tokens, cache.lengths, end)
     if cache.window is None:
-        in_order = real is None or causal_step or just_appended
+        slots_aligned = real is None or causal_step or just_appended
         mask = addressing.step_mask(options.mask, causal_step)
         options = dataclasses.replace(options, mask=mask, query_offset=cache.lengths - end)
         sequences = SequenceInfo(
-            real, storage.rounded_up(cache.valid), step, cache.capacity, in_order
+            real, storage.rounded_up(cache.valid), step, cache.capacity, slots_aligned
         )
         stored, used = _stored(cache), cache.lengths
         failures.append(_has_rolled(cache))
@@ -234,7 +234,7 @@ def _unrolled(
     slots = cache.lengths[..., None] + jnp.minimum(back, 0)
     stored, held = _read_tokens(cache, slots)
     step = dataclasses.replace(step, key_slots=slots, end=step.end if real is None else None)
-    sequences = SequenceInfo(real, held, step, cache.capacity, in_order=real is None)
+    sequences = SequenceInfo(real, held, step, cache.capacity, slots_aligned=real is None)
     return stored, sequences, jnp.full_like(cache.lengths, cache.capacity)
 
 

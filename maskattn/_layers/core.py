@@ -266,7 +266,9 @@ def _attend(
         masked, failed = options, None
         if valid is not None:
             mask, failed = addressing.both(masks.padding(valid.real), mask), valid.failed
-            sequences = SequenceInfo(valid.real, valid.real, in_order=options.query_offset is None)
+            sequences = SequenceInfo(
+                valid.real, valid.real, slots_aligned=options.query_offset is None
+            )
             masked = dataclasses.replace(options, mask=mask, sequences=sequences)
         output = cache_checks.nan_where_failed(
             hooks.run(query, StoredKV(key, value), masked), failed

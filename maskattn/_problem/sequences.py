@@ -51,7 +51,7 @@ class SequenceInfo:
       real_keys: `[..., S]`. None if no padding comes before a real key.
       step: None unless decoding. `query_offset` then gives the first real query's position.
       capacity: With a cache, the size that a key axis has in the caller's arrays.
-      in_order: Whether query `t` is the same token as key `t + query_offset`, so that slots
+      slots_aligned: Whether query `t` is the same token as key `t + query_offset`, so that slots
         compare as positions do.
     """
 
@@ -59,7 +59,7 @@ class SequenceInfo:
     real_keys: jax.Array | None = None
     step: CacheStep | None = None
     capacity: int | None = static(default=None)
-    in_order: bool = static(default=True)
+    slots_aligned: bool = static(default=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,7 +74,7 @@ class PaddedCallInfo(CallInfo):
 
     @property
     def is_self_attention(self) -> bool:
-        return self.sequences.in_order and super().is_self_attention
+        return self.sequences.slots_aligned and super().is_self_attention
 
     @property
     def keys_are_in_order(self) -> bool:
@@ -90,7 +90,7 @@ class PaddedCallInfo(CallInfo):
 
     def reading(self, reads: Reads, name: str) -> Self:
         found, step = self.sequences, self.sequences.step
-        is_by_slot = reads == Reads.NOTHING or (reads == Reads.ORDER and found.in_order)
+        is_by_slot = reads == Reads.NOTHING or (reads == Reads.ORDER and found.slots_aligned)
         if is_by_slot or (found.real_queries is None and found.real_keys is None):
             return self
         if 0 in (self.queries, self.keys):
