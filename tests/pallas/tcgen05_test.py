@@ -14,7 +14,7 @@ import maskattn
 from benchmarks import machine_code, offline
 from benchmarks.cases import Case
 from maskattn import Pallas
-from maskattn._base import compat
+from maskattn._base import mosaic
 from maskattn.pallas.kernels.tcgen05 import dkv, ping_pong
 from maskattn.pallas.parts import pipeline
 from tests.kernel_variants import SM100
@@ -110,7 +110,7 @@ class LazinessTest(parameterized.TestCase):
         )
         usual = attend()
         jax.clear_caches()
-        with mock.patch.object(compat, "any_differs", lambda *_: False):
+        with mock.patch.object(mosaic, "any_differs", lambda *_: False):
             self.assertEqual(bool((attend() != usual).any()), is_needed)
         jax.clear_caches()
 

@@ -15,7 +15,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 import maskattn
 from benchmarks import offline
 from maskattn import masks, scores
-from maskattn._base import compat
+from maskattn._base import mosaic
 from maskattn._problem import coverage, programs
 from maskattn._problem.call_info import CallInfo
 from maskattn._problem.coordinates import Coordinates, TileGrid
@@ -91,7 +91,7 @@ def _lower_operations(is_tile):
         for name, dtypes, settings in calls:
             args = (convert(jnp.asarray(x), dtype) for x, dtype in zip(sources, dtypes))
             total += convert(jnp.asarray(operations[name](*args, *settings)), f)
-        compat.store_uncoalesced(result, total)
+        mosaic.store_uncoalesced(result, total)
 
     x, approximate = jax.ShapeDtypeStruct((64, 8), f), plgpu.CompilerParams(approx_math=True)
     return offline.compile_for(

@@ -22,7 +22,7 @@ _TREES = {
 # Each may import those after it. `_config` is no folder, since released pickles name it.
 _ORDER = """selfcheck _selfcheck maskattn linen _layers _cache _api _sharding _transforms
     _firstuse _backends pallas masks scores _problem _math _config _processes _base""".split()  # noqa: SIM905
-_MAY_KNOW_JAX = "maskattn._base.compat", "maskattn.pallas.interpreter"
+_MAY_KNOW_JAX = "maskattn._base.compat", "maskattn._base.mosaic", "maskattn.pallas.interpreter"
 
 
 def _imports(tree):

@@ -13,7 +13,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from maskattn._base import compat
+from maskattn._base import mosaic
 from maskattn._base.arrays import Index, broadcast_index, cdiv, udivmod
 from maskattn._base.records import maybe, record
 from maskattn._math import guard
@@ -49,7 +49,7 @@ class DecodeOutputs:
 
     def store_rows(self, at: tuple[object, ...], softmax: OnlineSoftmax) -> None:
         for ref, statistic in zip(self.rows, (softmax.lse, softmax.max_logit)):
-            compat.store_uncoalesced(ref.at[at], statistic())
+            mosaic.store_uncoalesced(ref.at[at], statistic())
 
 
 class _Inputs(NamedTuple):

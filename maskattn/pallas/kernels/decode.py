@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from maskattn._base import compat
+from maskattn._base import mosaic
 from maskattn._base.arrays import Index, Shape, round_up, udivmod
 from maskattn._base.records import axes_of, maybe, record
 from maskattn._math.softmax import OnlineSoftmax
@@ -220,8 +220,8 @@ class DecodeKernel(ForwardKernel):
             if isinstance(results, DecodeOutputs):
                 results.store_rows(at, softmax)
                 return
-            compat.store_uncoalesced(results.row_max.at[(*at, item.part)], softmax.row_max)
-            compat.store_uncoalesced(results.row_sum.at[(*at, item.part)], softmax.row_sum)
+            mosaic.store_uncoalesced(results.row_max.at[(*at, item.part)], softmax.row_max)
+            mosaic.store_uncoalesced(results.row_sum.at[(*at, item.part)], softmax.row_sum)
 
             @pl.when(item.part + head + item.row == 0)
             def _() -> None:

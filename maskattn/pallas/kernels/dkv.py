@@ -18,7 +18,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from maskattn._base import compat
+from maskattn._base import mosaic
 from maskattn._base.arrays import Index, Shape, udivmod, unravel
 from maskattn._base.records import record, static
 from maskattn._problem.patterns import Pattern
@@ -295,7 +295,7 @@ class KeyGradients(Kernel[Inputs, Results, Scratch]):
                 at, unit, x, None if buffer is None else buffer[me.number], me.part * x.shape[1]
             )
         for k, x in sums.terms.items():
-            compat.store_uncoalesced(
+            mosaic.store_uncoalesced(
                 results.sums[k].at[(*at[:-1], unit, me.part, span(at[-1], len(x)))], x
             )
 
@@ -309,7 +309,7 @@ class KeyGradients(Kernel[Inputs, Results, Scratch]):
         @pl.when(self.slices == 1 or me.part == 0)
         def _() -> None:
             for k, gradient in me.results.pairs.items():
-                compat.atomic_add(gradient.data.at[tile.window(gradient)], shares[k])
+                mosaic.atomic_add(gradient.data.at[tile.window(gradient)], shares[k])
             for k, table in me.results.tables.items():
                 tile.scatter(table, shares[k])
 

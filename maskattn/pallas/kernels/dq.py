@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from maskattn._base import compat
+from maskattn._base import mosaic
 from maskattn._base.arrays import Index, pad_to
 from maskattn._base.records import maybe, record
 from maskattn._problem.patterns import Pattern
@@ -155,7 +155,7 @@ class QueryGradients(Kernel[Inputs, Results, Scratch]):
             def _() -> None:
                 for k, x in sums.items():
                     at = *item.owner, span(first, height)
-                    compat.store_uncoalesced(results.sums[k].at[at], x)
+                    mosaic.store_uncoalesced(results.sums[k].at[at], x)
 
         return WorkPlan([query, d_output], [value, key], steps.total, consume)
 

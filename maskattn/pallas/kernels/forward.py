@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from maskattn._base import compat
+from maskattn._base import mosaic
 from maskattn._base.arrays import Index
 from maskattn._base.records import maybe, record, static
 from maskattn._math.softmax import OnlineSoftmax, broadcast_rows
@@ -316,7 +316,7 @@ class ForwardKernel(Kernel[ForwardInputs, ForwardOutputs, ForwardScratch]):
         def _() -> None:
             at = *item.owner, span(first, rows.tile.shape[0])
             for ref, statistic in zip(results.rows, (softmax.lse, softmax.max_logit)):
-                compat.store_uncoalesced(ref.at[at], operands.fill_failed(rows.tile, statistic()))
+                mosaic.store_uncoalesced(ref.at[at], operands.fill_failed(rows.tile, statistic()))
 
     def finish(
         self,

@@ -7,7 +7,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from maskattn._base import compat
+from maskattn._base import mosaic
 from maskattn._base.arrays import Index, pad_to, udivmod
 from maskattn._base.records import maybe, record, static
 from maskattn._math import limits
@@ -99,6 +99,6 @@ class Preprocess(Kernel[Inputs, Results, Scratch]):
             found = inputs.mode.from_logit(guarded_lse), compute_delta(along, guarded_lse, d_lse)
             for which, x in enumerate(found):
                 at = *item.owner, block, span(which * self.tiles.queries + row, ROWS)
-                compat.store_uncoalesced(results.statistics.at[at], x)
+                mosaic.store_uncoalesced(results.statistics.at[at], x)
 
         return WorkPlan([], streams, 1, consume)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from maskattn._base import compat
+from maskattn._base import mosaic
 from maskattn._base.arrays import Index, Shape, broadcast_index, pad_to, round_up
 from maskattn._base.records import record, static
 from maskattn.pallas.gpu import Gpu
@@ -114,7 +114,7 @@ class Tensor:
         """Writes a tile, in whole lines if it can go by way of `staging`, or adds it atomically."""
         x, add = x.astype(self.data.dtype), add or self.accumulates
         if staging is None:
-            write = compat.atomic_add if add else compat.store_uncoalesced
+            write = mosaic.atomic_add if add else mosaic.store_uncoalesced
             write(self.window(at, head, feature, x.shape), x)
         elif len(self.data.shape) == 2:  # There is no TMA.
             staging.store(x)

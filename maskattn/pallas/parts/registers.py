@@ -13,7 +13,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from maskattn._base import compat
+from maskattn._base import mosaic
 from maskattn._base.arrays import WORD_BITS, Index, Shape, broadcast_index, udivmod, where
 from maskattn._base.records import SIDE_INPUT, axes_of, record, static
 from maskattn._problem.coordinates import Coordinates
@@ -166,13 +166,13 @@ class RegisterTile:
         return bits & (jnp.uint32(1) << (key & (WORD_BITS - 1)).astype(jnp.uint32)) != 0
 
     def lookup(self, table: Ref, index: jax.Array) -> jax.Array:
-        return compat.gather(*self._entries(table, index), self.layout)
+        return mosaic.gather(*self._entries(table, index), self.layout)
 
     def scatter(self, table: Ref, share: SparseGradient) -> None:
         @pl.when(share.is_mixed)
         def _() -> None:
             assert share.entry is not None
-            compat.scatter_add(*self._entries(table, share.entry()), share.dense(), self.layout)
+            mosaic.scatter_add(*self._entries(table, share.entry()), share.dense(), self.layout)
 
     def ends(self) -> tuple[tuple[jax.Array, jax.Array], ...]:
         ends = ((jnp.int32(x), jnp.int32(x + (n - 1))) for x, n in zip(self.start, self.shape))

@@ -18,7 +18,7 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from maskattn._base import compat
+from maskattn._base import mosaic
 from maskattn._base.arrays import Index, udivmod
 from maskattn._base.records import record, static
 from maskattn.pallas.parts import split
@@ -54,7 +54,7 @@ class Buffer:
         dtype, (count, rows, features) = jnp.dtype(dtype), shape
         swizzle = math.gcd(math.gcd(features, width) * dtype.itemsize, WIDEST)
         views = _views((count, rows, parts * features * dtype.itemsize), swizzle, dtype, panels)
-        ref = compat.ref_union(*views) if panels else views[0]
+        ref = mosaic.ref_union(*views) if panels else views[0]
         return Buffer(ref, shape, dtype, swizzle, parts, panels)
 
     @staticmethod
@@ -75,7 +75,7 @@ class Buffer:
             placed.append(dataclasses.replace(buffer, ref=None, view=len(views)))
             views += buffer.ref.refs if buffer.has_panels else [buffer.ref]
         return dataclasses.replace(
-            placed[0], ref=compat.ref_union(*views), others=tuple(placed[1:])
+            placed[0], ref=mosaic.ref_union(*views), others=tuple(placed[1:])
         )
 
     def overlay(self, n: int) -> Buffer:

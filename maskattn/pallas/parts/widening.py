@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from maskattn._base import compat
+from maskattn._base import mosaic
 from maskattn.pallas.parts.shared_memory import Shared
 
 _VECTOR, _LANES, _WARPS = 8, 32, 4
@@ -25,7 +25,7 @@ def widen(source: Shared, target: Shared) -> None:
     for first in range(0, features, _AT_ONCE):
         piece, room = (x.cut(1, first, min(_AT_ONCE, features - first)) for x in (source, target))
         strips = [plgpu.load(x.ref(), layout=layout, optimized=False) for _, x in piece.strips()]
-        compat.store_uncoalesced(
+        mosaic.store_uncoalesced(
             room.ref(), _converted(jnp.concatenate(strips, 1), target.buffer.dtype)
         )
 

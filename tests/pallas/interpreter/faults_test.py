@@ -11,7 +11,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from maskattn._base import compat
+from maskattn._base import mosaic
 from maskattn.pallas import interpreter
 
 pytestmark = pytest.mark.lower_bound
@@ -426,7 +426,7 @@ class FaultTest(parameterized.TestCase):
                 plgpu.barrier_wait(ready)
                 out_ref[...] = words[...]
 
-            union = compat.ref_union(plgpu.SMEM((N, N), X.dtype), plgpu.SMEM(other, jnp.float32))
+            union = mosaic.ref_union(plgpu.SMEM((N, N), X.dtype), plgpu.SMEM(other, jnp.float32))
             return launch(body, union, plgpu.Barrier(), out=np.zeros(other, "f"), operands=(X[0],))
 
         np.testing.assert_array_equal(np.asarray(run(True)).view(X.dtype), X[0])

@@ -9,7 +9,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from maskattn._base import compat
+from maskattn._base import mosaic
 from maskattn.pallas import interpreter
 
 pytestmark = pytest.mark.lower_bound
@@ -78,7 +78,7 @@ def sum_of_cubes(fault, issuer):
     wide, ordered = plgpu.TMEM((N, N), jnp.float32), plgpu.Barrier(orders_tensor_core=True)
     scratch = (
         plgpu.SMEM((N, N), jnp.bfloat16, transforms=SWIZZLED),
-        compat.ref_union(wide, plgpu.TMEM((N, 2 * N), jnp.bfloat16, packed=True)),
+        mosaic.ref_union(wide, plgpu.TMEM((N, 2 * N), jnp.bfloat16, packed=True)),
         wide,
         plgpu.Barrier(),
         ordered,

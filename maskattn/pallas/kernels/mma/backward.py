@@ -17,7 +17,7 @@ import math
 import jax
 import jax.numpy as jnp
 
-from maskattn._base import compat
+from maskattn._base import mosaic
 from maskattn._base.arrays import Index, divisors
 from maskattn._problem.patterns import Pattern
 from maskattn.pallas.kernels.dkv import Consumer, KeyGradients, Scratch, Sums
@@ -132,4 +132,4 @@ class MmaKeyGradients(KeyGradients):
             for stream in held if first + width == features else ():
                 me.pipe.release(stream, n)
             target = result.window(at, head, keys.start[1] + first, d_query.shape)
-            compat.atomic_add(target, d_query)
+            mosaic.atomic_add(target, d_query)

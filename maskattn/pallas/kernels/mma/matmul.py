@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from maskattn._base import compat
+from maskattn._base import mosaic
 from maskattn.pallas.parts.matmul import Factor, Matmul, partners
 from maskattn.pallas.parts.registers import ROWS, zeros
 from maskattn.pallas.parts.shared_memory import Shared
@@ -39,7 +39,7 @@ def product_for_atomics(a: Shared, b: Shared) -> jax.Array:
         start = plgpu.layout_cast(jnp.zeros((strip.shape[1], a.shape[0]), jnp.float32), layout)
         accumulator = _Accumulator(start, m_warps)
         accumulator.add(strip.T, a.T)
-        pieces.append(compat.transposed_accumulator(accumulator.read(), layout, m_warps))
+        pieces.append(mosaic.transposed_accumulator(accumulator.read(), layout, m_warps))
     return jnp.concatenate(pieces, axis=1)
 
 
@@ -71,7 +71,7 @@ class _Accumulator:
                 layout = plgpu.Layout.MMA_LHS(dtype, m_warps=self._m_warps)
                 left = [x.load(layout) for x in a.cut(1, start, step).parts()]
             else:
-                left = [compat.as_mma_lhs(x[:, start : start + step]) for x in a]
+                left = [mosaic.as_mma_lhs(x[:, start : start + step]) for x in a]
             for i in range(len(sums)):
                 for j, part in enumerate(b.cut(0, start, step).cut(1, i * width, width).parts()):
                     right = part.load(plgpu.Layout.MMA_RHS(dtype, m_warps=self._m_warps))

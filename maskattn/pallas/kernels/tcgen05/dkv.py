@@ -22,7 +22,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from maskattn._base import compat
+from maskattn._base import mosaic
 from maskattn._base.arrays import Index
 from maskattn._base.records import record
 from maskattn._problem.patterns import Pattern
@@ -105,7 +105,7 @@ class Tcgen05KeyGradients(KeyGradients):
         scratch = self.inputs_scratch(width, stages - (sum(shapes.features) > _CROWDED_FEATURES))
         by_issuer, by_consumers = barrier(), barrier(CONSUMERS)
         memory = TensorMemory(
-            compat.ref_union(matrix(queries), matrix(2 * queries, shapes.dtype)),
+            mosaic.ref_union(matrix(queries), matrix(2 * queries, shapes.dtype)),
             matrix(queries),
             matrix(shapes.key_features),
             matrix(shapes.value_features),

@@ -11,7 +11,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from maskattn._base import compat
+from maskattn._base import mosaic
 from maskattn._base.arrays import Index
 from maskattn._math.softmax import OnlineSoftmax
 from maskattn._problem.patterns import Pattern
@@ -114,7 +114,7 @@ class Tcgen05ForwardKernel(ForwardKernel):
     def _rescale(self, step: Index, factor: jax.Array, total: TmemSlice) -> None:
         """A row whose maximum has stayed is multiplied by 1, and so keeps its bits."""
 
-        @pl.when(compat.any_differs(factor, 1, self.layout.reduce(1)))
+        @pl.when(mosaic.any_differs(factor, 1, self.layout.reduce(1)))
         def _() -> None:
             # The compiler would unroll known bounds, into much code that seldom runs.
             @pl.loop(opaque_zero(step), total.size // _RESCALED)
