@@ -1,4 +1,4 @@
-"""Runs distilgpt2 on maskattn's layers, and checks its logits against `transformers`.
+"""Runs distilgpt2 on maskattn's layers.
 
     pip install ".[examples]"
     python examples/gpt2.py
@@ -7,22 +7,28 @@ The prompts are padded on the left, so under the causal mask every padding row i
 runs on "xla" in full float32, and then twice in layers that name no implementation, and so take the
 GPU kernel once it has passed its first-use check: with Flax's default dtypes, which are float32,
 and with half-precision attention. Without a GPU that is the H100's kernel, interpreted.
+
+The kernel's logits are compared with those of "xla". `--compare` checks all three runs against
+`transformers` instead, and needs the `compare` extra.
 """
 
 import argparse
+import importlib.util
+import json
 import os
+import pathlib
 import sys
+import types
 import warnings
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import torch
-import transformers
 from flax import nnx
 from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file
+from tokenizers import Tokenizer
 
 import maskattn
 
@@ -119,6 +125,11 @@ def our_logits(config: Any, parameters: Any, batch: Any, **attention: Any) -> np
 
 
 def their_logits(batch: Any, dtype: str) -> np.ndarray:
+    import torch
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=getattr(torch, dtype))
     tokens, valid = torch.tensor(batch["input_ids"]), torch.tensor(batch["attention_mask"])
     with torch.no_grad():
@@ -130,16 +141,22 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("prompts", nargs="*", default=PROMPTS)
     parser.add_argument("--half", choices=("float16", "bfloat16"), default="float16")
+    parser.add_argument("--compare", action="store_true", help="check against transformers")
     args = parser.parse_args()
-    # A fallback to "xla" would agree with transformers too, and prove nothing of the kernel.
+    if args.compare and not all(map(importlib.util.find_spec, ("torch", "transformers"))):
+        parser.error('--compare needs PyTorch and transformers: pip install ".[compare]"')
+    # A fallback to "xla" would agree too, and prove nothing of the kernel.
     warnings.filterwarnings("error", "maskattn falls back")
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
 
-    config = transformers.AutoConfig.from_pretrained(MODEL)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL, padding_side="left")
-    tokenizer.pad_token = tokenizer.eos_token
-    batch = tokenizer(list(args.prompts), padding=True, return_tensors="np")
+    settings = json.loads(pathlib.Path(hf_hub_download(MODEL, "config.json")).read_text())
+    config = types.SimpleNamespace(**settings)
+    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
+    tokenizer.enable_padding(direction="left", pad_id=config.eos_token_id)
+    encoded = tokenizer.encode_batch(list(args.prompts))
+    batch = dict(
+        input_ids=np.array([x.ids for x in encoded]),
+        attention_mask=np.array([x.attention_mask for x in encoded]),
+    )
     real = batch["attention_mask"].astype(bool)
     lengths = real.sum(-1).tolist()
     if min(lengths) == 0 or max(lengths) > config.n_positions:
@@ -147,34 +164,36 @@ def main() -> int:
     print(f"{MODEL}: prompts of {lengths} tokens, padded on the left")
 
     parameters = load_parameters(config)
-    expected = their_logits(batch, "float32")
+    on_xla = our_logits(config, parameters, batch, implementation="xla", precision=HIGHEST)
+    reference = "transformers" if args.compare else '"xla"'
+    expected = their_logits(batch, "float32") if args.compare else on_xla
 
     def error(logits: np.ndarray) -> float:
         return float(np.abs(logits - expected)[real].max())
 
-    kernel_name = "the GPU kernel"
+    def report(name: str, logits: np.ndarray, allowed: float | None) -> bool:
+        passed = bool(np.isfinite(logits).all())
+        if allowed is None:
+            print(f"\n{name}: logits within {error(logits):.2g} of {reference}")
+        else:
+            passed &= error(logits) <= allowed
+            print(f"\n{name}: {'agrees' if passed else 'DISAGREES'} with {reference}")
+            print(f"  largest logit error {error(logits):.2g}, allowed {allowed:.2g}")
+        for prompt, token in zip(args.prompts, logits[:, -1].argmax(-1).tolist()):
+            print(f"  {prompt[-40:]!r:>44} -> {tokenizer.decode([token])!r}")
+        return passed
+
+    kernel = "the GPU kernel"
     if jax.default_backend() != "gpu":
         arch = os.environ.setdefault("MASKATTN_INTERPRET", "sm90")
-        kernel_name = f"the {arch} kernel, interpreted"
-    runs = (
-        ('float32 on "xla"', dict(implementation="xla", precision=HIGHEST), FLOAT32_TOLERANCE),
-        (f"Flax's default dtypes on {kernel_name}", {}, KERNEL_TOLERANCE),
-        # Half-precision error is what `transformers` itself has in that dtype.
-        (
-            f"{args.half} on {kernel_name}",
-            dict(dtype=jnp.dtype(args.half)),
-            error(their_logits(batch, args.half)),
-        ),
-    )
-    agreed = True
-    for name, attention, allowed in runs:
-        logits = our_logits(config, parameters, batch, **attention)
-        passed = error(logits) <= allowed and bool(np.isfinite(logits).all())
-        agreed &= passed
-        print(f"\n{name}: {'agrees' if passed else 'DISAGREES'} with transformers")
-        print(f"  largest logit error {error(logits):.2g}, allowed {allowed:.2g}")
-        for prompt, token in zip(args.prompts, logits[:, -1].argmax(-1)):
-            print(f"  {prompt[-40:]!r:>44} -> {tokenizer.decode(token)!r}")
+        kernel = f"the {arch} kernel, interpreted"
+    agreed = not args.compare or report('float32 on "xla"', on_xla, FLOAT32_TOLERANCE)
+    in_float32 = our_logits(config, parameters, batch)
+    agreed &= report(f"Flax's default dtypes on {kernel}", in_float32, KERNEL_TOLERANCE)
+    in_half = our_logits(config, parameters, batch, dtype=jnp.dtype(args.half))
+    # The bound in half precision is the error that `transformers` itself has in that dtype.
+    allowed = error(their_logits(batch, args.half)) if args.compare else None
+    agreed &= report(f"{args.half} on {kernel}", in_half, allowed)
     return 0 if agreed else 1
 
 
