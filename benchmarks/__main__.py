@@ -150,9 +150,9 @@ PARTS = {
         lambda m: {"2,048 tokens": functools.partial(derivatives.speed, m.clock)},
     ),
     "derivatives": Part(
-        "scratch of second derivatives, and of three rows of weights",
+        "scratch of second derivatives and of three rows of weights; the cost of return_stats",
         "compiler",
-        lambda _: {"scratch": derivatives.scratch},
+        lambda _: {"scratch": derivatives.scratch, "stats": derivatives.stats},
     ),
     "reads": Part(
         "the bytes that decoding reads",

@@ -1,4 +1,4 @@
-"""Second derivatives, and chosen rows of the weights: their scratch, and their speed on a CPU."""
+"""What second derivatives, chosen rows of the weights and `return_stats` cost."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -53,6 +53,34 @@ def scratch() -> Iterator[list[Figure]]:
         case = f"h100, causal, float32, {' x '.join(map(str, shape))}"
         size = offline.run("h100", _compile, name).memory.temp_bytes / _MIB
         yield [Figure("compiled", case, f"{name}: scratch", size, "MiB", Target("<=", most))]
+
+
+def _causal(return_stats: bool, *qkv: jax.Array) -> Any:
+    offset = qkv[1].shape[1] - qkv[0].shape[1]
+    options: Any = dict(is_causal=True, query_offset=offset, return_stats=return_stats)
+    return maskattn.dot_product_attention(*qkv, **options)
+
+
+def stats() -> Iterator[list[Figure]]:
+    """`return_stats=True` beside the same call without it, in prefill and in split-KV decoding."""
+    for queries, head_size in (4096, 64), (4096, 128), (1, 128):
+        q, kv = ((4, n, heads, head_size) for n, heads in ((queries, 32), (4096, 8)))
+        arrays = [jax.ShapeDtypeStruct(x, jnp.bfloat16) for x in (q, kv, kv)]
+        plain, asked = (
+            offline.compile_in_worker("h100", functools.partial(_causal, x), *arrays)
+            for x in (False, True)
+        )
+        launches = len(asked.launches) - len(plain.launches)
+        longer = max(a - b for a, b in zip(*map(_main_loops, (asked, plain)), strict=True))
+        figure = functools.partial(Figure, "compiled", f"h100, {' x '.join(map(str, q))}")
+        yield [
+            figure("return_stats: more launches", launches, target=Target("<=", 1)),
+            figure("return_stats: more main-loop instructions", longer, target=Target("<=", 0)),
+        ]
+
+
+def _main_loops(report: offline.Report) -> list[int]:
+    return [loop.instructions for loop in report.attention_kernels[0].softmax_loops]
 
 
 def speed(clock: Clock) -> Iterator[list[Figure]]:

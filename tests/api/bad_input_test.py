@@ -325,14 +325,12 @@ class DerivativeTest(parameterized.TestCase):
         self.assertLess(memory.temp_size_in_bytes, 2 * 4 * k.size)
 
     @parameterized.named_parameters(*_OTHER_DERIVATIVES.items())
-    def test_only_the_reference_has_it_and_the_error_says_so(self, derivative):
+    def test_second_order(self, derivative):
         x = np.linspace(-1, 1, 8, dtype=np.float32)
         of = lambda name: functools.partial(derivative, functools.partial(_loss, name))
-        for transform in jax.jit, lambda fn: fn:
-            with self.assertRaisesRegex(TypeError, 'implementation="reference"'):
-                transform(of("xla"))(x)
-        result = jax.jit(of("reference"))(x)
-        self.assertTrue(np.isfinite(result).all() and result.any())
+        wanted = jax.jit(of("reference"))(x)
+        self.assertTrue(np.isfinite(wanted).all() and wanted.any())
+        np.testing.assert_allclose(jax.jit(of("xla"))(x), wanted, atol=1e-5)
 
     def test_forward_mode_may_pass_by_attention_that_it_does_not_reach(self):
         x = np.linspace(-1, 1, 8, dtype=np.float32)

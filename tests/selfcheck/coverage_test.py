@@ -274,6 +274,15 @@ class FirstUseTest(parameterized.TestCase):
         self.assertEqual(outcome.verdict, "ok", outcome)
 
     @pytest.mark.long
+    def test_the_max_logit_is_checked_too(self):
+        attend = lambda x: maskattn.dot_product_attention(x, x, x, return_stats=True)
+        (signature,) = _signatures_of("sm89", attend, [jnp.zeros((1, 128, 1, 16), "bfloat16")])
+        gpu = GpuIdentity.interpreted("sm89")
+        self.assertIn("exp(max_logit)", synthetic.find_case(gpu, signature).reference())
+        *_, outcome = synthetic.check(gpu, signature)
+        self.assertEqual(outcome.verdict, "ok", outcome)
+
+    @pytest.mark.long
     def test_rounding_does_not_fail_head_size_1(self):
         attend = lambda x: maskattn.dot_product_attention(x, x, x, is_causal=True).sum()
         _, backward = _signatures_of(
