@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Literal, Unpack, overload
 
 import jax
+import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from maskattn._api import call as calls
@@ -175,7 +176,9 @@ def result_axes(options: Options) -> AttentionResults:
 def returned(results: AttentionResults, options: Options) -> AttentionOutput:
     by_query = lambda x: softmax.from_finite_lse(x).mT
     if results.max_logit is not None:
-        return results.output, Stats(by_query(results.lse), by_query(results.max_logit))
+        # With the log-sum-exp as a common input, XLA does both transposes in one launch.
+        max_logit = jnp.where(jnp.isnan(results.lse), results.lse, results.max_logit)
+        return results.output, Stats(by_query(results.lse), by_query(max_logit))
     return (results.output, by_query(results.lse)) if options.return_residual else results.output
 
 
