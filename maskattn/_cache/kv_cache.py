@@ -17,9 +17,8 @@ from maskattn import masks
 from maskattn._api.call import QUANTISED, is_per_token
 from maskattn._api.options import AttentionOutput, Options, ScoreKeywords, check_keywords
 from maskattn._api.stats import Stats
-from maskattn._base import checks as _checks
-from maskattn._base import faults
-from maskattn._cache import checks, quantised, storage, view
+from maskattn._base import checks, faults
+from maskattn._cache import cache_attention, cache_checks, quantised, storage
 from maskattn._cache.last_step import MAX_TRAILING, LastStep
 
 
@@ -102,17 +101,17 @@ class KVCache:
             sharding: how to split `[..., slots, K, D]` over a mesh, by batch and head. The other
                 fields follow.
         """
-        batch = checks.batch_shape(batch_shape)
-        capacity = checks.size("capacity", capacity)
-        heads = checks.size("num_kv_heads", num_kv_heads)
-        key_dim = value_dim = checks.size("head_dim", head_dim)
+        batch = cache_checks.batch_shape(batch_shape)
+        capacity = cache_checks.size("capacity", capacity)
+        heads = cache_checks.size("num_kv_heads", num_kv_heads)
+        key_dim = value_dim = cache_checks.size("head_dim", head_dim)
         if value_head_dim is not None:
-            value_dim = checks.size("value_head_dim", value_head_dim)
-        if window is not None and (window := checks.size("window", window)) > capacity:
+            value_dim = cache_checks.size("value_head_dim", value_head_dim)
+        if window is not None and (window := cache_checks.size("window", window)) > capacity:
             raise ValueError(f"window must be at most the capacity, {capacity}, but got {window}.")
-        dtype = checks.storage_dtype(dtype)
+        dtype = cache_checks.storage_dtype(dtype)
         slots = storage.num_slots(capacity)
-        placement = checks.sharding(sharding, len(batch))
+        placement = cache_checks.sharding(sharding, len(batch))
 
         def zeros(tail: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
             return storage.zeros(batch + tail, dtype, placement)
@@ -162,15 +161,15 @@ class KVCache:
             ValueError: the step cannot be stored, and that is known here rather than traced.
         """
         quantised.require_scale(self.key, self.key_scale)
-        key = checks.step("key", key, self.key)
-        value = checks.step("value", value, self.value, length=key.shape[-3])
+        key = cache_checks.step("key", key, self.key)
+        value = cache_checks.step("value", value, self.value, length=key.shape[-3])
         length = key.shape[-3]
         if valid is None and self.window is None and length > self.capacity:
             raise ValueError(
                 f"A step of {length} tokens cannot fit a cache whose capacity is {self.capacity}."
                 " Create the cache with a larger capacity."
             )
-        flags = checks.valid(valid, key.shape[:-2])
+        flags = cache_checks.valid(valid, key.shape[:-2])
         real = jnp.ones(key.shape[:-2], jnp.bool_) if flags is None else flags.real
         refused = [
             quantised.unstorable("key", key, self.key.dtype, real),
@@ -179,7 +178,9 @@ class KVCache:
         ]
         appended = _append(_migrated(self), key, value, real, [x for x in refused if x is not None])
         rolls = self.window is not None
-        overflowed = checks.fits(appended.overflowed, self.lengths, self.capacity, length, rolls)
+        overflowed = cache_checks.fits(
+            appended.overflowed, self.lengths, self.capacity, length, rolls
+        )
         return dataclasses.replace(appended, overflowed=overflowed)
 
     @overload
@@ -261,11 +262,11 @@ class KVCache:
         options = Options(
             bias, mask, return_residual=return_residual, return_stats=return_stats, **keywords
         )
-        query = checks.step("query", query, self.key)
+        query = cache_checks.step("query", query, self.key)
         batch = jnp.broadcast_shapes(query.shape[:-3], self.lengths.shape)
-        flags = checks.valid(valid, (*batch, query.shape[-3]))
-        causal_step = _checks.static_bool("causal_step", causal_step)
-        return view.attend_to_cache(self, query, options, flags, causal_step)
+        flags = cache_checks.valid(valid, (*batch, query.shape[-3]))
+        causal_step = checks.static_bool("causal_step", causal_step)
+        return cache_attention.attend_to_cache(self, query, options, flags, causal_step)
 
     def truncate(self, lengths: ArrayLike) -> KVCache:
         """Rolls each sequence back to at most `lengths` slots. A length of 0 resets it.
@@ -281,8 +282,8 @@ class KVCache:
             ValueError: a length is negative, or needs tokens that a rolling cache has forgotten,
                 and that is known here rather than traced.
         """
-        limit, batch = _checks.int32s("lengths", lengths, low=0), self.lengths.shape
-        if not _checks.broadcasts(shape := limit.shape, batch):
+        limit, batch = checks.int32s("lengths", lengths, low=0), self.lengths.shape
+        if not checks.broadcasts(shape := limit.shape, batch):
             raise ValueError(f"lengths must be a scalar or have shape {batch}, but got {shape}.")
         truncated, lost = _truncate(self, jnp.expand_dims(limit, range(len(batch) - limit.ndim)))
         if isinstance(limit, jax.core.Tracer):  # One that is known has been checked.
@@ -293,7 +294,8 @@ class KVCache:
             message = lambda index: (
                 f"lengths takes sequence {index} back to tokens that this rolling cache has"
                 f" forgotten. With capacity {self.capacity} and window {self.window} it can go back"
-                f" {view.longest_step(self)} from its longest, or to 0. Give it a larger capacity."
+                f" {cache_attention.longest_step(self)} from its longest, or to 0."
+                " Give it a larger capacity."
             )
             faults.raise_or_flag(lost, message)
         return truncated
@@ -304,9 +306,9 @@ def _migrated(cache: KVCache) -> KVCache:
 
     A gap would push out a token that the window, which counts real tokens, still needs.
     """
-    if cache.window is None or (valid := _checks.concrete(cache.valid)) is None:
+    if cache.window is None or (valid := checks.concrete(cache.valid)) is None:
         return cache
-    if (lengths := _checks.concrete(cache.lengths)) is None:
+    if (lengths := checks.concrete(cache.lengths)) is None:
         return cache
     oldest_first = (
         lengths[..., None].astype(np.int64) + np.arange(cache.capacity)
@@ -337,7 +339,7 @@ def _append(
         filled = (first[..., None] <= place) & (place < end[..., None])
         place = first[..., None] + jnp.cumsum(valid, -1, dtype=jnp.int32) - 1
     start = jnp.where(cache.lengths > 0, cache.lengths - first, 0)
-    longest = cache.capacity if cache.window is None else _checks.INT32.max
+    longest = cache.capacity if cache.window is None else checks.INT32.max
     overflowed = cache.overflowed | (start > longest - end)
     count, trailing = valid.sum(-1, dtype=jnp.int32), valid.shape[-1] - last_end
     has_gaps = end != last_end

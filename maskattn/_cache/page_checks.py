@@ -7,33 +7,32 @@ import jax.numpy as jnp
 from jax import lax
 
 from maskattn._api import call as _call
-from maskattn._base import checks as _checks
-from maskattn._base import faults
+from maskattn._base import checks, faults
 from maskattn._base.arrays import Index, Shape, cdiv
 from maskattn._base.checks import AnyArray
 from maskattn._base.records import maybe
-from maskattn._cache import checks, page_owners, quantised, storage
+from maskattn._cache import cache_checks, page_owners, quantised, storage
 from maskattn._cache.ragged import Ragged
 from maskattn._problem.mask_kinds import Window
 from maskattn._problem.masks import Mask
 
 
 def pools(key_pages: Any, value_pages: Any) -> tuple[jax.Array, jax.Array | None]:
-    keys = _checks.array("key_pages", key_pages)
-    values = keys if value_pages is None else _checks.array("value_pages", value_pages)
+    keys = checks.array("key_pages", key_pages)
+    values = keys if value_pages is None else checks.array("value_pages", value_pages)
     if keys.ndim != 4 or keys.shape[:3] != values.shape[:-1] or 0 in keys.shape + values.shape:
         raise ValueError(
             "key_pages and value_pages must be [pages, page_size, heads, head_size], not empty, "
             f"and differ only in head size, got {keys.shape} and {values.shape}"
         )
     slots = keys.shape[0] * keys.shape[1]
-    checks.fixed("key_pages' number of pages times their size", slots, _checks.INT32.max)
+    cache_checks.fixed("key_pages' number of pages times their size", slots, checks.INT32.max)
     keys = _call.check_storage("key_pages", keys)
     return keys, None if value_pages is None else _call.check_storage("value_pages", values)
 
 
 def latent_size(given: object, keys: jax.Array, values: jax.Array | None) -> int | None:
-    size = maybe(lambda x: _checks.static_int("value_head_dim", x, low=1), given)
+    size = maybe(lambda x: checks.static_int("value_head_dim", x, low=1), given)
     if values is not None:
         if size not in (None, values.shape[-1]):
             raise ValueError(
@@ -52,7 +51,7 @@ def latent_size(given: object, keys: jax.Array, values: jax.Array | None) -> int
 def addresses(
     page_table: Any, lengths: Any, batch: Shape, pool: jax.Array
 ) -> tuple[AnyArray, AnyArray]:
-    table, counts = _checks.integers("page_table", page_table), _checks.int32s("lengths", lengths)
+    table, counts = checks.integers("page_table", page_table), checks.int32s("lengths", lengths)
     if table.ndim != len(batch) + 1 or table.shape[:-1] != batch or table.shape[-1] == 0:
         raise ValueError(
             f"page_table must have the batch axes {batch} and then at least one entry, got shape "
@@ -60,8 +59,8 @@ def addresses(
         )
     if counts.shape != batch:
         raise ValueError(f"lengths must have the batch's shape {batch}, got {counts.shape}")
-    checks.fixed("page_table's entries times the page size", table.shape[-1] * pool.shape[1])
-    return _checks.int32s("page_table", table), counts
+    cache_checks.fixed("page_table's entries times the page size", table.shape[-1] * pool.shape[1])
+    return checks.int32s("page_table", table), counts
 
 
 def scales(
@@ -78,10 +77,10 @@ def scales(
 
 
 def tokens(name: str, x: Any, may_be_int8: bool = False) -> jax.Array:
-    x = _checks.array(name, x)
+    x = checks.array(name, x)
     if x.ndim >= 3:
-        checks.fixed(f"The number of tokens in {name}", x.shape[-3])
-    return _call.check_storage(name, x) if may_be_int8 else _checks.floats(name, x)
+        cache_checks.fixed(f"The number of tokens in {name}", x.shape[-3])
+    return _call.check_storage(name, x) if may_be_int8 else checks.floats(name, x)
 
 
 def new_tokens(name: str, x: Any, pages: jax.Array) -> jax.Array:
@@ -177,7 +176,7 @@ def too_short(counts: AnyArray, added: Index, says: str) -> jax.Array:
 
 def or_refused(
     failed: jax.Array,
-    valid: checks.Valid | None,
+    valid: cache_checks.Valid | None,
     pool: jax.Array,
     scales: tuple[jax.Array | None, jax.Array | None],
 ) -> jax.Array:

@@ -16,8 +16,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from maskattn._base import checks as _checks
-from maskattn._base import faults
+from maskattn._base import checks, faults
 from maskattn._base.arrays import udivmod
 from maskattn._base.checks import AnyArray
 from maskattn._cache import storage
@@ -157,4 +156,4 @@ def _written_twice(
 
 
 def _at_most(size: int, limit: int) -> bool:
-    return not _checks.is_symbolic(size) and size <= limit
+    return not checks.is_symbolic(size) and size <= limit

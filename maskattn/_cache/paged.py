@@ -12,9 +12,9 @@ from maskattn import masks
 from maskattn._api import attention, dispatch
 from maskattn._api.options import AttentionOutput, Implementation, Options, StoredKV
 from maskattn._api.stats import Stats
-from maskattn._base import checks as _checks
+from maskattn._base import checks
 from maskattn._base.arrays import Index, cdiv
-from maskattn._cache import addressing, checks, page_checks, quantised, ragged, storage
+from maskattn._cache import cache_checks, cache_masks, page_checks, quantised, ragged, storage
 from maskattn._problem.masks import Mask
 from maskattn._problem.query_tiles import QueryTiles
 from maskattn._problem.scores import Scores
@@ -148,8 +148,8 @@ def paged_attention(
         table, counts = _by_sequence(table, query), _by_sequence(counts, query)
     scales = page_checks.scales(key_scale, value_scale, keys, values)
     latent_size = page_checks.latent_size(value_head_dim, keys, values)
-    flags = checks.valid(valid, query.shape[:-2])
-    options = dataclasses.replace(options, mask=addressing.step_mask(mask, causal_step))
+    flags = cache_checks.valid(valid, query.shape[:-2])
+    options = dataclasses.replace(options, mask=cache_masks.step_mask(mask, causal_step))
     added: Index = steps if step is None else step.counts
     if (real := None if flags is None else _by_sequence(flags.real, query)) is not None:
         added = real.sum(-1, dtype=jnp.int32)
@@ -198,7 +198,7 @@ def _attend_ragged(
     sequence, is_real = step.owners()
     rows = tiles.rows(sequence, is_real)
     results = jax.tree.map(lambda x: storage.read(x.reshape(-1, *x.shape[2:]), rows), results)
-    return checks.nan_where_failed(results, step.failed | (is_real & failed[sequence]))
+    return cache_checks.nan_where_failed(results, step.failed | (is_real & failed[sequence]))
 
 
 def append_to_pages(
@@ -253,12 +253,12 @@ def append_to_pages(
     table, before = page_checks.addresses(
         page_table, lengths, shape[:-1] if step is None else step.batch, keys
     )
-    flags = checks.valid(valid, shape)
+    flags = cache_checks.valid(valid, shape)
     if step is None:
         table, before = _by_sequence(table, key), _by_sequence(before, key)
         real = _by_sequence(jnp.ones(shape, jnp.bool_) if flags is None else flags.real, key)
     added = real.sum(-1, dtype=jnp.int32) if step is None else step.counts
-    after = jnp.where(before < 0, before, before + jnp.minimum(added, _checks.INT32.max - before))
+    after = jnp.where(before < 0, before, before + jnp.minimum(added, checks.INT32.max - before))
     failed = page_checks.unwritable(keys, table, before, after, added, shape[-1], step)
     failed = page_checks.or_refused(failed, flags, keys, scales)
     failed |= step is not None and step.failed
@@ -298,5 +298,5 @@ def _by_sequence(x: Any, step: jax.Array) -> jax.Array:
 
 def _masked(options: Options, mask: Mask) -> Options:
     return dataclasses.replace(
-        options, mask=addressing.both(addressing.ByIndex(mask), options.mask)
+        options, mask=cache_masks.both(cache_masks.ByIndex(mask), options.mask)
     )

@@ -17,8 +17,7 @@ from jax.typing import ArrayLike
 
 from maskattn._api.call import FLOAT8, INT8, QUANTISED, is_per_token
 from maskattn._api.options import AttentionOutput, Options, StoredKV
-from maskattn._base import checks as _checks
-from maskattn._base import faults
+from maskattn._base import checks, faults
 from maskattn._cache import storage
 
 _LARGEST_FLOAT8 = float(jnp.finfo(FLOAT8).max)
@@ -44,7 +43,7 @@ def checked_scale(
             f"{name} is required for {dtype} pages, and must be the same in append_to_pages and"
             f" paged_attention. Pass the largest magnitude that you expect, over {_largest(dtype)}."
         )
-    array = _checks.array(name, scale)
+    array = checks.array(name, scale)
     if array.dtype == bool or jnp.iscomplexobj(array):
         raise TypeError(f"{name} must hold real numbers, but got {array.dtype}.")
     shape = (*batch, num_heads)
@@ -54,7 +53,7 @@ def checked_scale(
             f"{name} must be a scalar or have shape ({num_heads},), one a key/value head{each}, but"
             f" got shape {array.shape}."
         )
-    if (values := _checks.concrete(array)) is not None:
+    if (values := checks.concrete(array)) is not None:
         _out_of_range(name, values.astype(np.float64))
     # A copy, since donating the cache would otherwise delete the caller's array.
     return jnp.array(jnp.broadcast_to(array, shape), jnp.float32, copy=True)
@@ -77,7 +76,7 @@ def unusable(
     return jnp.stack(bad, -1).any((-2, -1)) if bad else None
 
 
-def _out_of_range[T: _checks.AnyArray](name: str, scale: T) -> T:
+def _out_of_range[T: checks.AnyArray](name: str, scale: T) -> T:
     limits: Any = np.finfo(np.float32)
     message = lambda _, x: f"{name} must be positive and finite in float32, but got {x}."
     return faults.raise_or_flag(~((scale >= limits.tiny) & (scale <= limits.max)), message, scale)

@@ -7,9 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from maskattn._base import checks as _checks
-from maskattn._base import faults
-from maskattn._cache import checks
+from maskattn._base import checks, faults
+from maskattn._cache import cache_checks
 from maskattn._sharding import explicit
 
 
@@ -59,8 +58,8 @@ def check(given: ArrayLike | None, name: str, step: jax.Array, valid: object) ->
             f"With query_starts, {name} must have shape [tokens, heads, head_size], got "
             f"{step.shape}"
         )
-    starts, tokens = _checks.int32s("query_starts", given), len(step)
-    if starts.ndim != 1 or not checks.fixed("The size of query_starts", starts.shape[0]):
+    starts, tokens = checks.int32s("query_starts", given), len(step)
+    if starts.ndim != 1 or not cache_checks.fixed("The size of query_starts", starts.shape[0]):
         raise ValueError(f"query_starts must have shape [sequences + 1], got {starts.shape}")
     message = lambda _, x, before: (
         f"query_starts must lie from 0 to {name}'s {tokens} tokens and never go down, got {x} "
@@ -71,7 +70,7 @@ def check(given: ArrayLike | None, name: str, step: jax.Array, valid: object) ->
         before = xp.pad(starts, (1, 0))[:-1]
         return faults.raise_or_flag((starts < before) | (starts > tokens), message, starts, before)
 
-    if (known := _checks.concrete(starts)) is not None:
+    if (known := checks.concrete(starts)) is not None:
         is_wrong(known, np)
     starts = jnp.asarray(explicit.unshard_axis(starts, 0))
     failed = is_wrong(starts, jnp).any()

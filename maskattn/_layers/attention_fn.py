@@ -15,9 +15,8 @@ from jax.typing import ArrayLike, DTypeLike
 
 from maskattn import masks
 from maskattn._api.options import Implementation, Options, StoredKV
-from maskattn._base import checks as _checks
-from maskattn._base import compat
-from maskattn._layers import checks, core, heads
+from maskattn._base import checks, compat
+from maskattn._layers import core, layer_checks, weight_hooks
 from maskattn._problem.scores import Scores
 
 if TYPE_CHECKING:
@@ -64,9 +63,9 @@ def flax_attention_fn(
     always at least float32. `input_positions` raises, since rotary positions need our layers.
     """
     del force_fp32_for_softmax
-    checks.unused_positions(input_positions)
+    layer_checks.unused_positions(input_positions)
     named = dict(query=query, key=key, value=value)
-    q, k, v = (jnp.asarray(_checks.array(name, x)) for name, x in named.items())
+    q, k, v = (jnp.asarray(checks.array(name, x)) for name, x in named.items())
     if promote_dtype is None:
         q, k, v = (x.astype(core.compute_dtype(dtype, (q, k, v))) for x in (q, k, v))
     else:
@@ -77,23 +76,25 @@ def flax_attention_fn(
         einsum = compat.einsum_with(einsum_dot_general, precision)
         qk_attn_weights_einsum = attn_weights_value_einsum = einsum
         precision = None
-    options = dataclasses.replace(Options.among(locals()), mask=checks.mask(mask))
+    options = dataclasses.replace(Options.among(locals()), mask=layer_checks.mask(mask))
     if deterministic:
         options = dataclasses.replace(options, dropout_rate=0.0, dropout_rng=None)
-    hooks = heads.WeightHooks(sower(module), qk_attn_weights_einsum, attn_weights_value_einsum)
-    return checks.nan_where_additive(hooks.run(q, StoredKV(k, v), options), mask)
+    hooks = weight_hooks.WeightHooks(
+        sower(module), qk_attn_weights_einsum, attn_weights_value_einsum
+    )
+    return layer_checks.nan_where_additive(hooks.run(q, StoredKV(k, v), options), mask)
 
 
-def hooks_for(module: object, sow_weights: Any, *einsums: Any) -> heads.WeightHooks:
+def hooks_for(module: object, sow_weights: Any, *einsums: Any) -> weight_hooks.WeightHooks:
     """For a layer's `sow_weights`, which is a flag or the query rows to sow."""
-    if np.ndim(_checks.array("sow_weights", False if sow_weights is None else sow_weights)):
-        return heads.WeightHooks(sower(module), *einsums, rows=sow_weights)  # type: ignore[misc]
-    is_on = sow_weights is not None and _checks.static_bool("sow_weights", sow_weights)
-    return heads.WeightHooks(sower(module if is_on else None), *einsums)
+    if np.ndim(checks.array("sow_weights", False if sow_weights is None else sow_weights)):
+        return weight_hooks.WeightHooks(sower(module), *einsums, rows=sow_weights)  # type: ignore[misc]
+    is_on = sow_weights is not None and checks.static_bool("sow_weights", sow_weights)
+    return weight_hooks.WeightHooks(sower(module if is_on else None), *einsums)
 
 
 def stats_sower(module: object, sow_stats: object) -> Callable[[Any], object] | None:
-    return sower(module, "attention_stats") if _checks.static_bool("sow_stats", sow_stats) else None
+    return sower(module, "attention_stats") if checks.static_bool("sow_stats", sow_stats) else None
 
 
 def sower(module: object, name: str = "attention_weights") -> Callable[[Any], object] | None:

@@ -13,11 +13,10 @@ from jax.typing import ArrayLike, DTypeLike
 from maskattn import masks
 from maskattn._api.options import Implementation, Options, StoredKV
 from maskattn._api.stats import Stats
-from maskattn._base import checks as _checks
-from maskattn._cache import addressing, storage, view
-from maskattn._cache import checks as cache_checks
+from maskattn._base import checks
+from maskattn._cache import cache_attention, cache_checks, cache_masks, storage
 from maskattn._cache.kv_cache import KVCache
-from maskattn._layers import checks, constant_mask, heads
+from maskattn._layers import constant_mask, layer_checks, weight_hooks
 from maskattn._problem.coordinates import MAX_OFFSET
 from maskattn._problem.scores import Scores, as_scores, value_of
 from maskattn._problem.sequences import SequenceInfo
@@ -79,11 +78,15 @@ def check_call(
     Linen's `init` decodes, and has no cache yet.
     """
     x_q, x_k, x_v = arguments["inputs_q"], arguments["inputs_k"], arguments["inputs_v"]
-    memory = checks.memory(x_k, x_v)
-    inputs = checks.inputs(x_q, x_k, x_v) if memory is None else checks.inputs(x_q, None, None)[:1]
+    memory = layer_checks.memory(x_k, x_v)
+    inputs = (
+        layer_checks.inputs(x_q, x_k, x_v)
+        if memory is None
+        else layer_checks.inputs(x_q, None, None)[:1]
+    )
     options, shape, keys = Options.among(arguments), inputs[0].shape[:-1], inputs[-1].shape[-2]
     valid, positions = arguments["valid"], arguments["input_positions"]
-    causal_step = _checks.static_bool("causal_step", arguments["causal_step"])
+    causal_step = checks.static_bool("causal_step", arguments["causal_step"])
     paired = dict(
         valid=valid, input_positions=positions, decode=(has_cache and causal_step) or None
     )
@@ -106,10 +109,10 @@ def check_call(
             "query_offset must be None while decoding, where the cache sets it, but got"
             f" {options.query_offset!r}."
         )
-    _checks.static_bool("is_causal", options.is_causal)
+    checks.static_bool("is_causal", options.is_causal)
     valid = cache_checks.valid(valid, shape)
     at_q, at_k = (
-        None if positions is None else checks.positions(positions, x.shape[:-1])
+        None if positions is None else layer_checks.positions(positions, x.shape[:-1])
         for x in (inputs[0], inputs[-1])
     )
     return LayerCall(options, valid, at_q, at_k, causal_step, memory), _blank(inputs, valid)
@@ -117,10 +120,10 @@ def check_call(
 
 def check_kv(inputs_k: object, inputs_v: object, valid: object) -> Heads:
     """Checks the arguments of `project_kv`. Returns its inputs, with padding zeroed."""
-    key = _checks.array("inputs_k", inputs_k)
+    key = checks.array("inputs_k", inputs_k)
     if key.ndim < 2:
         raise ValueError(f"inputs_k must have shape [..., S, features], but got {key.shape}.")
-    inputs = checks.inputs(key, key, inputs_v)[1:]
+    inputs = layer_checks.inputs(key, key, inputs_v)[1:]
     return _blank(inputs, cache_checks.valid(valid, key.shape[:-1]))
 
 
@@ -169,7 +172,7 @@ def prepare(
         raise ValueError(
             f"inputs_q has batch axes {batch}, but the cache was made for {cache.lengths.shape}."
         )
-    if call.memory is not None and _checks.common_batch(batch, call.memory.lengths.shape) is None:
+    if call.memory is not None and checks.common_batch(batch, call.memory.lengths.shape) is None:
         raise ValueError(
             f"inputs_q has batch axes {batch}, but the cache was made for"
             f" {call.memory.lengths.shape}. They must be as many, each of equal size or 1: for"
@@ -177,12 +180,12 @@ def prepare(
         )
     query = _normed("query_norm", norms[0], query)
     if rope is None:
-        checks.unused_positions(call.query_positions)
+        layer_checks.unused_positions(call.query_positions)
     else:
         start = call.options.query_offset
         keys = projected[1].shape[-3] if call.memory is None else call.memory.capacity
         if start is not None:
-            start = _checks.int32s("query_offset", start).clip(-MAX_OFFSET, MAX_OFFSET)
+            start = checks.int32s("query_offset", start).clip(-MAX_OFFSET, MAX_OFFSET)
         elif cache is None and call.query_positions is None and query.shape[-3] != keys:
             raise ValueError(
                 f"rope is ambiguous with {query.shape[-3]} queries and {keys} keys. Pass"
@@ -211,10 +214,10 @@ def options_of(
     """Adds what the layer's constructor has set to a call's options. `rng` turns dropout on."""
     slopes = value_of(layer.alibi_slopes)
     # The masks are joined first, so that a step adds `causal()` only if neither of them names it.
-    own, mask = constant_mask.thawed(layer.mask), checks.mask(call.options.mask)
+    own, mask = constant_mask.thawed(layer.mask), layer_checks.mask(call.options.mask)
     return dataclasses.replace(
         call.options,
-        mask=mask if own is None else addressing.both(own, mask),
+        mask=mask if own is None else cache_masks.both(own, mask),
         implementation=layer.implementation,
         precision=layer.precision,
         scale=value_of(layer.scale),
@@ -233,7 +236,7 @@ def run(
     call: LayerCall,
     cache: KVCache | None,
     options: Options,
-    hooks: heads.WeightHooks,
+    hooks: weight_hooks.WeightHooks,
     sow_stats: Callable[[Stats], object] | None,
 ) -> tuple[jax.Array, KVCache | None]:
     """The output `[..., T, N, D]`, and the cache, if there is one, with this step added."""
@@ -250,22 +253,22 @@ def _attend(
     call: LayerCall,
     cache: KVCache | None,
     options: Options,
-    hooks: heads.WeightHooks,
+    hooks: weight_hooks.WeightHooks,
 ) -> tuple[Any, KVCache | None]:
     query, valid, mask = prepared[0], call.valid, options.mask
     if call.memory is not None:
         query = cache_checks.step("query", query, call.memory.key)
         run = _sowing(hooks, call.memory).run
-        output = view.attend_to_projected(
+        output = cache_attention.attend_to_projected(
             call.memory, query, options, valid, run=run, in_order=hooks.any
         )
-        return checks.nan_where_additive(output, call.options.mask), None
+        return layer_checks.nan_where_additive(output, call.options.mask), None
 
     _, key, value = prepared
     if cache is None:
         masked, failed = options, None
         if valid is not None:
-            mask, failed = addressing.both(masks.padding(valid.real), mask), valid.failed
+            mask, failed = cache_masks.both(masks.padding(valid.real), mask), valid.failed
             sequences = SequenceInfo(
                 valid.real, valid.real, slots_aligned=options.query_offset is None
             )
@@ -273,18 +276,18 @@ def _attend(
         output = cache_checks.nan_where_failed(
             hooks.run(query, StoredKV(key, value), masked), failed
         )
-        return checks.nan_where_additive(output, call.options.mask), None
+        return layer_checks.nan_where_additive(output, call.options.mask), None
 
     given, length = None if valid is None else valid.given, query.shape[-3]
     source = appended = cache.append(key, value, valid=given)
-    if cache.window is not None and length > view.longest_step(cache):
+    if cache.window is not None and length > cache_attention.longest_step(cache):
         # The step has pushed out keys that its own first queries see.
-        source = view.widened(cache, length).append(key, value, valid=given)
+        source = cache_attention.widened(cache, length).append(key, value, valid=given)
     hooks = _sowing(hooks, source)
-    mask = addressing.both(masks.causal(), mask) if options.is_causal else mask
+    mask = cache_masks.both(masks.causal(), mask) if options.is_causal else mask
     masked = dataclasses.replace(options, mask=mask, is_causal=False)
     query = cache_checks.step("query", query, cache.key)
-    output = view.attend_to_cache(
+    output = cache_attention.attend_to_cache(
         source,
         query,
         masked,
@@ -294,10 +297,10 @@ def _attend(
         in_order=hooks.any,
         just_appended=True,
     )
-    return checks.nan_where_additive(output, call.options.mask), appended
+    return layer_checks.nan_where_additive(output, call.options.mask), appended
 
 
-def _sowing(hooks: heads.WeightHooks, cache: KVCache) -> heads.WeightHooks:
+def _sowing(hooks: weight_hooks.WeightHooks, cache: KVCache) -> weight_hooks.WeightHooks:
     """Hooks that sow the weights of a cache's capacity, and not of all its storage."""
     if (sow := hooks.sow) is None:
         return hooks
@@ -356,7 +359,7 @@ def _positions(
     x: jax.Array,
     given: jax.Array | None,
     valid: cache_checks.Valid | None,
-    start: _checks.AnyArray | None,
+    start: checks.AnyArray | None,
 ) -> jax.Array:
     """The caller's positions, or else `start` plus the number of real tokens before each."""
     if given is not None:
@@ -364,7 +367,7 @@ def _positions(
     positions = _real_before(x, valid)
     if start is None:
         return positions
-    if not _checks.broadcasts(start.shape, x.shape[:-3]):
+    if not checks.broadcasts(start.shape, x.shape[:-3]):
         raise ValueError(
             f"query_offset must be an int or have shape {x.shape[:-3]}, but got {start.shape}."
         )

@@ -11,10 +11,10 @@ from jax.typing import ArrayLike, DTypeLike
 
 from maskattn import masks
 from maskattn._api.options import Implementation
-from maskattn._base import checks as _checks
+from maskattn._base import checks
 from maskattn._cache import storage
 from maskattn._cache.kv_cache import KVCache
-from maskattn._layers import attention_fn, checks, constant_mask, core, heads
+from maskattn._layers import attention_fn, constant_mask, core, layer_checks, weight_hooks
 from maskattn._problem.scores import Scores, as_scores
 
 _CACHE = ("cache", "kv")
@@ -58,23 +58,25 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
     def __post_init__(self) -> None:
         attention_fn.refuse_foreign(self.attention_fn, nn.dot_product_attention)
         hooks = dict(value_norm=self.value_norm, rope=self.rope)
-        checks.hooks(self.normalize_qk, self.query_norm, self.key_norm, **hooks)
-        checks.features(
+        layer_checks.hooks(self.normalize_qk, self.query_norm, self.key_norm, **hooks)
+        layer_checks.features(
             num_heads=self.num_heads,
             out_features=self.out_features,
             value_head_dim=self.value_head_dim,
         )
-        checks.dtypes(dtype=self.dtype, param_dtype=self.param_dtype)
-        checks.dropout_rate(self.dropout_rate)
+        layer_checks.dtypes(dtype=self.dtype, param_dtype=self.param_dtype)
+        layer_checks.dropout_rate(self.dropout_rate)
         as_scores(self.score)
-        _checks.static_bool("use_sinks", self.use_sinks)
+        checks.static_bool("use_sinks", self.use_sinks)
         # A Linen module is often a static argument, and so has to hash.
-        self.use_bias = checks.use_bias(self.use_bias)
+        self.use_bias = layer_checks.use_bias(self.use_bias)
         self.mask = constant_mask.frozen(self.mask)
-        self.scale = checks.constant("scale", self.scale, ())
-        self.alibi_slopes = checks.constant("alibi_slopes", self.alibi_slopes, (self.num_heads,))
+        self.scale = layer_checks.constant("scale", self.scale, ())
+        self.alibi_slopes = layer_checks.constant(
+            "alibi_slopes", self.alibi_slopes, (self.num_heads,)
+        )
         if self.cache_options is not None:
-            self.cache_options = checks.cache_options(self.cache_options)
+            self.cache_options = layer_checks.cache_options(self.cache_options)
         super().__post_init__()
 
     @nn.compact
@@ -110,9 +112,11 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
         cache = self._read_cache() if decode else None
         call, inputs = core.check_call(locals(), decode, has_cache=cache is not None)
         features = inputs[0].shape[-1]
-        head_dim = checks.head_dim(self.qkv_features or features, self.num_heads, self.num_kv_heads)
+        head_dim = layer_checks.head_dim(
+            self.qkv_features or features, self.num_heads, self.num_kv_heads
+        )
         kv_heads, value_dim = self.num_kv_heads or self.num_heads, self.value_head_dim or head_dim
-        checks.memory_heads(call.memory, kv_heads, head_dim, value_dim)
+        layer_checks.memory_heads(call.memory, kv_heads, head_dim, value_dim)
         projected = self._project(dict(zip(("query", "key", "value"), inputs)), head_dim)
         dtype, norms = core.compute_dtype(self.dtype, projected, call.memory), self._norms()
         prepared = core.prepare(projected, call, cache, norms=norms, rope=self.rope, dtype=dtype)
@@ -159,7 +163,7 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
             head_dim = nn.unbox(self.get_variable("params", "key"))["kernel"].shape[-1]
         else:
             features = self.qkv_features or inputs[0].shape[-1]
-            head_dim = checks.head_dim(features, self.num_heads, self.num_kv_heads)
+            head_dim = layer_checks.head_dim(features, self.num_heads, self.num_kv_heads)
         projected = self._project(dict(zip(("key", "value"), inputs)), head_dim)
         return core.store_kv(
             projected,
@@ -176,7 +180,7 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
     def _dense(self, name: str, **arguments: Any) -> nn.DenseGeneral:
         return nn.DenseGeneral(
             name=name,
-            use_bias=checks.has_bias(self.use_bias, name),
+            use_bias=layer_checks.has_bias(self.use_bias, name),
             dtype=self.dtype,
             param_dtype=self.param_dtype,
             precision=self.precision,
@@ -211,7 +215,7 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
         return norm(name="query_ln"), norm(name="key_ln"), self.value_norm
 
     @nn.nowrap
-    def _hooks(self, sow_weights: object) -> heads.WeightHooks:
+    def _hooks(self, sow_weights: object) -> weight_hooks.WeightHooks:
         factories = (self.qk_attn_weights_einsum_cls, self.attn_weights_value_einsum_cls)
         einsums = (None if factory is None else factory() for factory in factories)
         return attention_fn.hooks_for(self, sow_weights, *einsums)
@@ -226,7 +230,7 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
         if not self.has_variable(*_CACHE):
             return None
         cache = core.checked_cache(self.get_variable(*_CACHE))
-        checks.same_cache(self.cache_options or {}, cache)
+        layer_checks.same_cache(self.cache_options or {}, cache)
         return cache
 
     @nn.nowrap

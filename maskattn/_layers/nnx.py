@@ -13,11 +13,10 @@ from jax.typing import ArrayLike, DTypeLike
 
 from maskattn import masks
 from maskattn._api.options import Implementation
-from maskattn._base import checks as _checks
-from maskattn._base import compat
-from maskattn._cache import checks as cache_checks
+from maskattn._base import checks, compat
+from maskattn._cache import cache_checks
 from maskattn._cache.kv_cache import KVCache
-from maskattn._layers import attention_fn, checks, constant_mask, core, rotary
+from maskattn._layers import attention_fn, constant_mask, core, layer_checks, rotary
 from maskattn._problem.scores import Scores, as_scores
 
 
@@ -115,23 +114,23 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
     ) -> None:
         if not isinstance(rngs, nnx.Rngs):
             raise TypeError(f"rngs must be an nnx.Rngs, but got {type(rngs).__name__}.")
-        checks.features(
+        layer_checks.features(
             in_features=in_features,
             out_features=out_features,
             in_kv_features=in_kv_features,
             value_head_dim=value_head_dim,
         )
-        checks.dtypes(
+        layer_checks.dtypes(
             dtype=flax_arguments.get("dtype"), param_dtype=flax_arguments.get("param_dtype")
         )
         features = in_features if qkv_features is None else qkv_features
-        checks.head_dim(features, num_heads, num_kv_heads)
+        layer_checks.head_dim(features, num_heads, num_kv_heads)
         normalize_qk = flax_arguments.get("normalize_qk", False)
-        checks.hooks(normalize_qk, query_norm, key_norm, value_norm=value_norm, rope=rope)
-        use_bias = checks.use_bias(use_bias)
+        layer_checks.hooks(normalize_qk, query_norm, key_norm, value_norm=value_norm, rope=rope)
+        use_bias = layer_checks.use_bias(use_bias)
         plain = nnx.dot_product_attention
         attention_fn.refuse_foreign(flax_arguments.get("attention_fn", plain), plain)
-        checks.dropout_rate(flax_arguments.get("dropout_rate", 0.0))
+        layer_checks.dropout_rate(flax_arguments.get("dropout_rate", 0.0))
         sizes = (num_heads, in_features, qkv_features, out_features, num_kv_heads, in_kv_features)
         super().__init__(*sizes, rngs=rngs, use_bias=bool(use_bias), **flax_arguments)
         # Reading one of these should fail, not find a cache that never fills.
@@ -145,8 +144,8 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             )
             self.value, self.out = other.value, other.out
         self.use_bias = use_bias  # type: ignore[assignment]
-        for name in checks.PROJECTIONS:
-            if not checks.has_bias(use_bias, name):
+        for name in layer_checks.PROJECTIONS:
+            if not layer_checks.has_bias(use_bias, name):
                 projection = getattr(self, name)
                 projection.use_bias, projection.bias = False, nnx.data(None)
 
@@ -156,7 +155,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         self.alibi_slopes: Any = _setting("alibi_slopes", alibi_slopes, (num_heads,))
         self.score = nnx.data(score) if as_scores(score) else None
         self.mask = _mask_setting(mask)
-        use_sinks = _checks.static_bool("use_sinks", use_sinks)
+        use_sinks = checks.static_bool("use_sinks", use_sinks)
         sinks = nnx.Param(jnp.zeros(num_heads, self.param_dtype)) if use_sinks else None
         self.sinks = nnx.data(sinks)
         self.query_norm = query_norm
@@ -212,7 +211,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         """
         decode = not isinstance(inputs_k, KVCache) and _flag("decode", decode, self.decode)
         call, inputs = core.check_call(locals(), decode, has_cache=decode)
-        checks.memory_heads(call.memory, self.num_kv_heads, self.head_dim, self._value_dim)
+        layer_checks.memory_heads(call.memory, self.num_kv_heads, self.head_dim, self._value_dim)
         projected = self._project(dict(zip(("query", "key", "value"), inputs)), qkv_sharding)
         dtype = core.compute_dtype(self.dtype, projected, call.memory)
         cache = self._read_cache(dtype) if decode else None
@@ -409,9 +408,9 @@ def _weakly_typed(cache: KVCache) -> KVCache:
 def _setting(name: str, value: object, shape: tuple[int, ...]) -> Any:
     """A constant, or the caller's variable: the stored tree never depends on what was traced."""
     if isinstance(value, nnx.Variable):
-        checks.constant(name, value[...], shape)
+        layer_checks.constant(name, value[...], shape)
         return value
-    value = checks.constant(name, value, shape)
+    value = layer_checks.constant(name, value, shape)
     if isinstance(value, jax.core.Tracer):
         raise TypeError(
             f"{name} is a constant of the layer, but got a traced value. Compute it with NumPy, or"
@@ -436,4 +435,4 @@ def _mask_setting(given: object) -> Any:
 def _flag(name: str, in_call: bool | None, in_layer: bool | None) -> bool:
     if in_call is None and in_layer is None:
         raise ValueError(f"{name} must be True or False, in the constructor or the call; got None.")
-    return _checks.static_bool(name, in_layer if in_call is None else in_call)
+    return checks.static_bool(name, in_layer if in_call is None else in_call)

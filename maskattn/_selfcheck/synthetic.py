@@ -17,7 +17,7 @@ from maskattn import masks, scores
 from maskattn._api import attention
 from maskattn._api.options import Options, StoredKV
 from maskattn._base.records import array, record
-from maskattn._cache.addressing import Held
+from maskattn._cache.cache_masks import RealSlots
 from maskattn._config import Pallas, PallasOnFewSms
 from maskattn._firstuse.check_cache import NOT_RUN, CheckOutcome
 from maskattn._firstuse.gate import Launching
@@ -198,7 +198,7 @@ def _mask(signature: PassSignature, entries: int, rng: np.random.Generator) -> m
         parts.append(masks.padding(key=np.arange(keys) >= (keys - real_keys[:, None]) // 3))
     if has("Holes"):
         held = (rng.random((entries, keys)) < 0.9) & (np.arange(keys) >= keys - real_keys[:, None])
-        parts.append(Held(jnp.asarray(held), jnp.asarray(held.sum(-1, np.int32))))
+        parts.append(RealSlots(jnp.asarray(held), jnp.asarray(held.sum(-1, np.int32))))
     if has("Ids"):  # Four documents of uneven lengths. The later sequences end in padding.
         ends = np.sort(rng.integers(0, real_keys[:, None], (entries, 3)))
         ids = (np.arange(keys)[:, None] >= ends[:, None]).sum(-1, np.int32)

@@ -33,7 +33,10 @@ class WarningsTest(absltest.TestCase):
         allowed = {
             ("_api/dispatch.py", "choose"): 'a GPU has to take the slower "xla"',
             ("_backends/platforms.py", "_warn"): 'a program for CUDA was traced with "xla"',
-            ("_layers/heads.py", "run"): "the dense weights need the reference's T x S memory",
+            (
+                "_layers/weight_hooks.py",
+                "run",
+            ): "the dense weights need the reference's T x S memory",
             ("pallas/backend.py", "check"): "a pool's head size makes the kernels copy it",
             ("_base/checks.py", "warn"): "the others warn through this",
         }

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from maskattn import masks
-from maskattn._base import checks as _checks
+from maskattn._base import checks
 from maskattn._base.records import array, record, static
 from maskattn._problem import masks as _masks
 from maskattn._problem.call_info import CallInfo, Reads
@@ -18,7 +18,7 @@ def step_mask(given: object, causal_step: bool) -> Mask | None:
     mask = None if given is None else _masks.as_mask("mask", given)
     is_causal = lambda x: isinstance(x, Causal)
     names_causal = any(map(is_causal, jax.tree.leaves(mask, is_causal)))
-    if _checks.static_bool("causal_step", causal_step) and not names_causal:
+    if checks.static_bool("causal_step", causal_step) and not names_causal:
         return both(masks.causal(), mask)
     return mask
 
@@ -42,7 +42,7 @@ class ByIndex(_masks.Combination):
 
 
 @record
-class Held(Mask):
+class RealSlots(Mask):
     """The slots of a cache that hold a real token, of which each sequence has about `count`."""
 
     slots: jax.Array = array("s")

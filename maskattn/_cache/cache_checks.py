@@ -9,29 +9,28 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
 from maskattn._api.call import QUANTISED
-from maskattn._base import checks as _checks
-from maskattn._base import faults
+from maskattn._base import checks, faults
 from maskattn._cache import storage
 from maskattn._problem.coordinates import MAX_LENGTH
 
 
 def size(name: str, x: object) -> int:
     """A positive int, small enough that adding two cannot overflow an int32 index."""
-    return fixed(name, x if _checks.is_symbolic(x) else _checks.static_int(name, x, low=1))
+    return fixed(name, x if checks.is_symbolic(x) else checks.static_int(name, x, low=1))
 
 
 def batch_shape(shape: object, name: str = "batch_shape") -> tuple[int, ...]:
     """Ints, or `jax.export`'s symbolic sizes."""
     sizes = tuple(shape) if isinstance(shape, (tuple, list)) else (shape,)
-    is_symbolic = _checks.is_symbolic
+    is_symbolic = checks.is_symbolic
     return tuple(
-        n if is_symbolic(n) else _checks.static_int(f"Each size in {name}", n) for n in sizes
+        n if is_symbolic(n) else checks.static_int(f"Each size in {name}", n) for n in sizes
     )
 
 
 def fixed(name: str, n: Any, limit: int = MAX_LENGTH) -> int:
     """The size of an axis that indices run along. Unlike a batch axis, it cannot be symbolic."""
-    if _checks.is_symbolic(n):
+    if checks.is_symbolic(n):
         raise ValueError(f"{name} must be a fixed size, but got the symbolic size {n}.")
     if n > limit:
         raise ValueError(f"{name} must be at most {limit}, but got {n}.")
@@ -44,7 +43,7 @@ def storage_dtype(dtype: DTypeLike) -> np.dtype:
         result = jnp.dtype(dtype)
     except TypeError:
         raise TypeError(f"{wanted}, but got {dtype!r}.") from None
-    if dtype is None or result not in (*_checks.FLOATS, *QUANTISED):
+    if dtype is None or result not in (*checks.FLOATS, *QUANTISED):
         raise TypeError(f"{wanted}, but got {dtype and result}.")
     stored = jax.dtypes.canonicalize_dtype(result)
     if stored != result and dtype is not float:
@@ -80,10 +79,10 @@ def sharding(given: object, batch_rank: int) -> NamedSharding | None:
 
 def step(name: str, x: object, stored: jax.Array, length: int | None = None) -> jax.Array:
     """A step's keys or values, which must match their storage, or its queries."""
-    x, (*batch, _, heads, features) = _checks.array(name, x), stored.shape
+    x, (*batch, _, heads, features) = checks.array(name, x), stored.shape
     if name == "query":  # Its heads and head size are checked as in any call.
         wanted = *batch, "T", "N", features
-        matches = _checks.common_batch(x.shape[:-3], batch) is not None
+        matches = checks.common_batch(x.shape[:-3], batch) is not None
     else:
         wanted = *batch, "T" if length is None else length, heads, features
         matches = all(m == "T" or n == m for n, m in zip(x.shape, wanted))
@@ -92,7 +91,7 @@ def step(name: str, x: object, stored: jax.Array, length: int | None = None) -> 
         raise ValueError(f"{name} must have shape ({shape}) for this cache, but got {x.shape}.")
     fixed(f"The number of tokens in {name}", x.shape[-3])
     x = jnp.asarray(x)
-    if x.dtype not in (*_checks.FLOATS, stored.dtype):
+    if x.dtype not in (*checks.FLOATS, stored.dtype):
         raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, but got {x.dtype}.")
     if stored.dtype not in (x.dtype, *QUANTISED):
         raise TypeError(
@@ -102,13 +101,13 @@ def step(name: str, x: object, stored: jax.Array, length: int | None = None) -> 
     return x
 
 
-def per_token(name: str, x: object, shape: tuple[int, ...]) -> _checks.AnyArray:
+def per_token(name: str, x: object, shape: tuple[int, ...]) -> checks.AnyArray:
     """An array `[..., T]` whose batch axes are all there, each full or 1, or all left out."""
-    x = _checks.array(name, x)
+    x = checks.array(name, x)
     if (
         x.ndim not in (1, len(shape))
         or x.shape[-1] != shape[-1]
-        or not _checks.broadcasts(x.shape, shape)
+        or not checks.broadcasts(x.shape, shape)
     ):
         raise ValueError(f"{name} must have shape {shape}, one a token, but got {x.shape}.")
     return x
@@ -117,7 +116,7 @@ def per_token(name: str, x: object, shape: tuple[int, ...]) -> _checks.AnyArray:
 class Valid(NamedTuple):
     """A checked `valid`."""
 
-    given: _checks.AnyArray  # As it came, so that values that were known still are.
+    given: checks.AnyArray  # As it came, so that values that were known still are.
     real: jax.Array  # bool[..., T]
     failed: jax.Array | None  # bool[...]: a traced entry is neither 0 nor 1. None if none can be.
 
@@ -132,7 +131,7 @@ def valid(given: object, shape: tuple[int, ...]) -> Valid | None:
     if jnp.iscomplexobj(given):
         raise TypeError(f"valid must be boolean, or hold only 0 and 1, but got {given.dtype}.")
     real = jnp.broadcast_to(given != 0, shape)
-    values = given if (known := _checks.concrete(given)) is None else known
+    values = given if (known := checks.concrete(given)) is None else known
     message = lambda _, x: f"valid must be boolean, or hold only 0 and 1, but holds {x}."
     odd = faults.raise_or_flag((values != 0) & (values != 1), message, values)
     return Valid(given, real, jnp.broadcast_to(odd.any(-1), shape[:-1]) if known is None else None)
@@ -158,7 +157,7 @@ def fits(
     """`overflowed [...]`, of a step appended to sequences that `held` so many slots."""
     if rolls:
         message = lambda index, _: (
-            f"Sequence {index} would pass {_checks.INT32.max} slots, the most that a rolling cache"
+            f"Sequence {index} would pass {checks.INT32.max} slots, the most that a rolling cache"
             " counts, or an earlier step failed. Truncate it to 0."
         )
     else:

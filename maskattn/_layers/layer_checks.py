@@ -12,9 +12,8 @@ from jax.typing import DTypeLike
 
 from maskattn import masks
 from maskattn._api.call import is_per_token
-from maskattn._base import checks as _checks
-from maskattn._base import faults
-from maskattn._cache import checks as cache_checks
+from maskattn._base import checks, faults
+from maskattn._cache import cache_checks
 from maskattn._cache.kv_cache import KVCache
 
 PROJECTIONS = "query", "key", "value", "out"
@@ -52,7 +51,7 @@ def use_bias(given: object) -> bool | tuple[str, ...]:
             f" {given!r}."
         )
     if not isinstance(given, tuple | list | set | frozenset):
-        return given is not None and _checks.static_bool("use_bias", given)
+        return given is not None and checks.static_bool("use_bias", given)
     for name in (name for name in given if name not in PROJECTIONS):
         raise ValueError(f"use_bias may name only {PROJECTIONS}, but got {name!r}.")
     return tuple(name for name in PROJECTIONS if name in given)
@@ -74,7 +73,7 @@ def hooks(normalize_qk: bool, query_norm: object, key_norm: object, **others: ob
 
 
 def dropout_rate(rate: object) -> None:
-    if not 0 <= _checks.static_float("dropout_rate", rate) < 1:
+    if not 0 <= checks.static_float("dropout_rate", rate) < 1:
         raise ValueError(f"dropout_rate must be in [0, 1), but got {rate}.")
 
 
@@ -82,11 +81,11 @@ def constant(name: str, value: object, shape: tuple[int, ...]) -> Any:
     """Known numbers as Python floats, which keeps them hashable and out of the checkpoint."""
     if value is None:
         return None
-    value = _checks.array(name, value)
+    value = checks.array(name, value)
     if value.shape != shape or value.dtype == bool or jnp.iscomplexobj(value):
         wanted = f"{shape[0]} real numbers, one a head" if shape else "a real number"
         raise ValueError(f"{name} must be {wanted}, but got {value.dtype}{list(value.shape)}.")
-    if (values := _checks.concrete(value)) is None:
+    if (values := checks.concrete(value)) is None:
         return value
     return tuple(map(float, values)) if shape else float(values)
 
@@ -97,7 +96,7 @@ def cache_options(given: object) -> FrozenDict[str, object]:
         raise TypeError(f"cache_options must be a dict, but got {given!r}.")
 
     def frozen(x: object) -> object:
-        if isinstance(x, np.ndarray | jax.Array) and (values := _checks.concrete(x)) is not None:
+        if isinstance(x, np.ndarray | jax.Array) and (values := checks.concrete(x)) is not None:
             x = values.tolist()
         return tuple(map(frozen, x)) if isinstance(x, list) else x
 
@@ -110,12 +109,12 @@ def inputs(inputs_q: object, inputs_k: object, inputs_v: object) -> tuple[Any, A
         raise ValueError(
             "Got inputs_v without inputs_k. To use one array for both, pass it as inputs_k."
         )
-    query = _checks.array("inputs_q", inputs_q)
-    key = query if inputs_k is None else _checks.array("inputs_k", inputs_k)
-    value = key if inputs_v is None else _checks.array("inputs_v", inputs_v)
+    query = checks.array("inputs_q", inputs_q)
+    key = query if inputs_k is None else checks.array("inputs_k", inputs_k)
+    value = key if inputs_v is None else checks.array("inputs_v", inputs_v)
     if query.ndim < 2:
         raise ValueError(f"inputs_q must have shape [..., T, features], but got {query.shape}.")
-    if key.ndim != query.ndim or _checks.common_batch(query.shape[:-2], key.shape[:-2]) is None:
+    if key.ndim != query.ndim or checks.common_batch(query.shape[:-2], key.shape[:-2]) is None:
         raise ValueError(
             f"inputs_k must have shape [..., S, features], with the batch axes of inputs_q"
             f" {query.shape}, each of equal size or 1, but got {key.shape}."
@@ -155,10 +154,10 @@ def memory_heads(memory: KVCache | None, num_kv_heads: int, head_dim: int, value
 
 def positions(given: object, shape: tuple[int, ...]) -> jax.Array:
     """`shape`, which is `[..., T]`, or `[..., T, A]` if `given` has one axis more than that."""
-    given = _checks.array("input_positions", given)
+    given = checks.array("input_positions", given)
     if given.ndim != len(shape) + 1:
         given = cache_checks.per_token("input_positions", given, shape)
-    elif given.shape[-2] == shape[-1] and _checks.broadcasts(given.shape[:-1], shape):
+    elif given.shape[-2] == shape[-1] and checks.broadcasts(given.shape[:-1], shape):
         shape = *shape, given.shape[-1]
     else:
         raise ValueError(
@@ -170,11 +169,11 @@ def positions(given: object, shape: tuple[int, ...]) -> jax.Array:
     return jnp.broadcast_to(given, shape)
 
 
-def mask(given: object) -> masks.Mask | _checks.AnyArray | None:
+def mask(given: object) -> masks.Mask | checks.AnyArray | None:
     """Takes Flax's masks of numbers, in which 0 hides, as well as those that the function takes."""
     if given is None or isinstance(given, masks.Mask):
         return given
-    given = _checks.array("mask", given)
+    given = checks.array("mask", given)
     if given.dtype == bool:
         return given
     if not isinstance(given, jax.core.Tracer):
@@ -195,7 +194,7 @@ def _is_additive(lowest: Any) -> Any:
 def nan_where_additive[T](output: T, given: object) -> T:
     """Refuses a traced mask that `mask` would refuse: its sequences of the output are NaN."""
     if given is not None and not isinstance(given, masks.Mask):
-        given = _checks.array("mask", given)
+        given = checks.array("mask", given)
     if not isinstance(given, jax.core.Tracer) or given.dtype == bool:
         return output
     batch = jax.tree.leaves(output)[0].shape[:-3]
@@ -224,7 +223,7 @@ def same_cache(options: Mapping[str, Any], cache: KVCache) -> None:
             continue
         if (scale := getattr(cache, name)) is None or is_per_token(scale, cache.key):
             differs[name] = None
-        elif (values := _checks.concrete(scale)) is not None and not np.allclose(
+        elif (values := checks.concrete(scale)) is not None and not np.allclose(
             values, wanted, atol=0
         ):
             differs[name] = values

@@ -14,7 +14,7 @@ from maskattn import masks
 from maskattn._api import attention
 from maskattn._api.options import AttentionOutput, Options, StoredKV
 from maskattn._base import faults
-from maskattn._cache import addressing, checks, quantised, storage
+from maskattn._cache import cache_checks, cache_masks, quantised, storage
 from maskattn._cache.last_step import LastStep
 from maskattn._problem.sequences import CacheStep, SequenceInfo
 
@@ -28,7 +28,7 @@ def attend_to_cache(
     cache: KVCache,
     query: jax.Array,
     options: Options,
-    valid: checks.Valid | None,
+    valid: cache_checks.Valid | None,
     causal_step: bool,
     *,
     run: _Run = attention.attend,
@@ -49,7 +49,7 @@ def attend_to_cache(
     step = CacheStep(cache.num_tokens, cache.lengths, end)
     if cache.window is None:
         slots_aligned = real is None or causal_step or just_appended
-        mask = addressing.step_mask(options.mask, causal_step)
+        mask = cache_masks.step_mask(options.mask, causal_step)
         options = dataclasses.replace(options, mask=mask, query_offset=cache.lengths - end)
         sequences = SequenceInfo(
             real, storage.rounded_up(cache.valid), step, cache.capacity, slots_aligned
@@ -69,7 +69,7 @@ def attend_to_projected(
     cache: KVCache,
     query: jax.Array,
     options: Options,
-    valid: checks.Valid | None,
+    valid: cache_checks.Valid | None,
     *,
     run: _Run,
     in_order: bool,
@@ -99,16 +99,16 @@ def _attend(
     It takes the storage whole, never a slice: the mask keeps an implementation to the live tiles.
     """
     assert sequences.real_keys is not None
-    live = masks.lengths(key=used) & addressing.Held(sequences.real_keys, cache.num_tokens)
+    live = masks.lengths(key=used) & cache_masks.RealSlots(sequences.real_keys, cache.num_tokens)
     if sequences.real_queries is not None:
         live &= masks.padding(query=sequences.real_queries)
-    mask = addressing.both(addressing.ByIndex(live), options.mask)
+    mask = cache_masks.both(cache_masks.ByIndex(live), options.mask)
     options = dataclasses.replace(options, mask=mask, sequences=sequences)
     quantised.require_scale(cache.key, cache.key_scale)
     unusable = quantised.unusable(cache.key, cache.key_scale, cache.value_scale)
     failures = [cache.overflowed, unusable, *failures]
     if in_order:  # Then `run` may make the weights itself.
-        return checks.nan_where_failed(run(query, stored, options), *failures)
+        return cache_checks.nan_where_failed(run(query, stored, options), *failures)
     given = (storage.shard_like(x, cache.overflowed) for x in failures if x is not None)
     failed = functools.reduce(jnp.logical_or, given)
     return quantised.attend(run, query, dataclasses.replace(stored, failed=failed), options)
@@ -180,12 +180,12 @@ def widened(cache: KVCache, extra: int) -> KVCache:
 
 def _rolling_mask(cache: KVCache, options: Options, causal_step: bool) -> masks.Mask | None:
     assert cache.window is not None
-    mask = addressing.step_mask(options.mask, causal_step)
+    mask = cache_masks.step_mask(options.mask, causal_step)
     if options.mask is not None and mask is not None:
-        mask = addressing.WithinWindow(mask, cache.window)
+        mask = cache_masks.WithinWindow(mask, cache.window)
     if cache.window == cache.capacity:  # Steps have one token, which sees all that is held.
         return None if options.mask is None else mask
-    return addressing.both(masks.window(left=cache.window - 1, right=None), mask)
+    return cache_masks.both(masks.window(left=cache.window - 1, right=None), mask)
 
 
 def _needs_evicted(

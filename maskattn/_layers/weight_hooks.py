@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from maskattn._api import attention
 from maskattn._api.options import AttentionOutput, Options, StoredKV
 from maskattn._api.weights import dense_weights
-from maskattn._base import checks as _checks
+from maskattn._base import checks
 from maskattn._cache import quantised
 
 
@@ -54,7 +54,7 @@ class WeightHooks:
                 " sets its own. Pass one or the other."
             )
         if options.implementation not in (None, "reference"):
-            _checks.warn(
+            checks.warn(
                 f"implementation={options.implementation!r} is not used: sow_weights and custom"
                 ' einsums need the T x S weights, so this call runs on "reference". To keep it,'
                 " give sow_weights a list of rows."
