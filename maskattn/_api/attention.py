@@ -144,7 +144,28 @@ def dot_product_attention(
     Returns:
       The output `[..., T, N, Dv]` in the query's dtype, and any log-sum-exp or `Stats` beside it.
     """
-    return attend(query, StoredKV(key, value), Options.among(locals()))
+    options = Options(
+        bias=bias,
+        mask=mask,
+        scale=scale,
+        is_causal=is_causal,
+        query_seq_lengths=query_seq_lengths,
+        key_value_seq_lengths=key_value_seq_lengths,
+        local_window_size=local_window_size,
+        implementation=implementation,
+        return_residual=return_residual,
+        return_stats=return_stats,
+        query_offset=query_offset,
+        softcap=softcap,
+        sinks=sinks,
+        alibi_slopes=alibi_slopes,
+        score=score,
+        dropout_rate=dropout_rate,
+        dropout_rng=dropout_rng,
+        broadcast_dropout=broadcast_dropout,
+        precision=precision,
+    )
+    return attend(query, StoredKV(key, value), options)
 
 
 @compat.standard_settings()

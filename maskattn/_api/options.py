@@ -1,8 +1,6 @@
 """The arguments of a call as the caller gave them: made once, by the public function."""
 
-import dataclasses
-from collections.abc import Mapping
-from typing import Any, Self, TypedDict
+from typing import TypedDict
 
 import jax
 from jax.lax import PrecisionLike
@@ -47,12 +45,6 @@ class Options:
     score: Scores = None
     sequences: SequenceInfo | None = None  # Not the caller's: a layer or a cache adds it.
     rows: jax.Array | None = None  # For `attention_weights`: the only queries that are wanted.
-
-    @classmethod
-    def among(cls, arguments: Mapping[str, Any]) -> Self:
-        """The options in a public function's `locals()`. Those that it lacks keep their default."""
-        names = {field.name for field in dataclasses.fields(cls)}
-        return cls(**{name: x for name, x in arguments.items() if name in names})
 
 
 @record

@@ -136,7 +136,19 @@ def paged_attention(
       return_residual: Also returns the log-sum-exp.
       return_stats: Also returns `Stats`.
     """
-    options = Options.among(locals())
+    options = Options(
+        bias=bias,
+        mask=mask,
+        scale=scale,
+        local_window_size=local_window_size,
+        softcap=softcap,
+        sinks=sinks,
+        alibi_slopes=alibi_slopes,
+        score=score,
+        implementation=implementation,
+        return_residual=return_residual,
+        return_stats=return_stats,
+    )
     query = page_checks.tokens("query", query)
     if query.ndim < 3:
         raise ValueError(f"query must have shape [..., T, heads, head_size], got {query.shape}")

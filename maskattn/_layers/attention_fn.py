@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -76,9 +75,22 @@ def flax_attention_fn(
         einsum = compat.einsum_with(einsum_dot_general, precision)
         qk_attn_weights_einsum = attn_weights_value_einsum = einsum
         precision = None
-    options = dataclasses.replace(Options.among(locals()), mask=layer_checks.mask(mask))
-    if deterministic:
-        options = dataclasses.replace(options, dropout_rate=0.0, dropout_rng=None)
+    options = Options(
+        bias=bias,
+        mask=layer_checks.mask(mask),
+        scale=scale,
+        is_causal=is_causal,
+        implementation=implementation,
+        query_offset=query_offset,
+        softcap=softcap,
+        sinks=sinks,
+        alibi_slopes=alibi_slopes,
+        score=score,
+        dropout_rate=0.0 if deterministic else dropout_rate,
+        dropout_rng=None if deterministic else dropout_rng,
+        broadcast_dropout=broadcast_dropout,
+        precision=precision,
+    )
     hooks = weight_hooks.WeightHooks(
         sower(module), qk_attn_weights_einsum, attn_weights_value_einsum
     )

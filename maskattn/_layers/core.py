@@ -71,22 +71,28 @@ class LayerCall:
 
 
 def check_call(
-    arguments: Mapping[str, Any], decode: bool, *, has_cache: bool
+    given_inputs: tuple[object, object, object],
+    options: Options,
+    valid: Any,
+    positions: object,
+    causal_step: object,
+    *,
+    decode: bool,
+    has_cache: bool,
 ) -> tuple[LayerCall, Heads]:
-    """Checks the `locals()` of a layer's call. Returns also its inputs, with padding zeroed.
+    """Checks the arguments of a layer's call. Returns also its inputs, with padding zeroed.
 
     Linen's `init` decodes, and has no cache yet.
     """
-    x_q, x_k, x_v = arguments["inputs_q"], arguments["inputs_k"], arguments["inputs_v"]
+    x_q, x_k, x_v = given_inputs
     memory = layer_checks.memory(x_k, x_v)
     inputs = (
         layer_checks.inputs(x_q, x_k, x_v)
         if memory is None
         else layer_checks.inputs(x_q, None, None)[:1]
     )
-    options, shape, keys = Options.among(arguments), inputs[0].shape[:-1], inputs[-1].shape[-2]
-    valid, positions = arguments["valid"], arguments["input_positions"]
-    causal_step = checks.static_bool("causal_step", arguments["causal_step"])
+    shape, keys = inputs[0].shape[:-1], inputs[-1].shape[-2]
+    causal_step = checks.static_bool("causal_step", causal_step)
     paired = dict(
         valid=valid, input_positions=positions, decode=(has_cache and causal_step) or None
     )

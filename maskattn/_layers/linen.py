@@ -10,7 +10,7 @@ from flax import linen as nn
 from jax.typing import ArrayLike, DTypeLike
 
 from maskattn import masks
-from maskattn._api.options import Implementation
+from maskattn._api.options import Implementation, Options
 from maskattn._base import checks
 from maskattn._cache import storage
 from maskattn._cache.kv_cache import KVCache
@@ -110,7 +110,12 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
             inputs_k = inputs_kv
         decode = self.decode and not isinstance(inputs_k, KVCache)
         cache = self._read_cache() if decode else None
-        call, inputs = core.check_call(locals(), decode, has_cache=cache is not None)
+        has_cache = cache is not None
+        options = Options(bias, mask, is_causal=is_causal, query_offset=query_offset, score=score)
+        given = inputs_q, inputs_k, inputs_v
+        call, inputs = core.check_call(
+            given, options, valid, input_positions, causal_step, decode=decode, has_cache=has_cache
+        )
         features = inputs[0].shape[-1]
         head_dim = layer_checks.head_dim(
             self.qkv_features or features, self.num_heads, self.num_kv_heads

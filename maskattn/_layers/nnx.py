@@ -12,7 +12,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from maskattn import masks
-from maskattn._api.options import Implementation
+from maskattn._api.options import Implementation, Options
 from maskattn._base import checks, compat
 from maskattn._cache import cache_checks
 from maskattn._cache.kv_cache import KVCache
@@ -210,7 +210,11 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
                 False leaves the order to `mask` and `is_causal`, as it is without a cache.
         """
         decode = not isinstance(inputs_k, KVCache) and _flag("decode", decode, self.decode)
-        call, inputs = core.check_call(locals(), decode, has_cache=decode)
+        options = Options(bias, mask, is_causal=is_causal, query_offset=query_offset, score=score)
+        given = inputs_q, inputs_k, inputs_v
+        call, inputs = core.check_call(
+            given, options, valid, input_positions, causal_step, decode=decode, has_cache=decode
+        )
         layer_checks.memory_heads(call.memory, self.num_kv_heads, self.head_dim, self._value_dim)
         projected = self._project(dict(zip(("query", "key", "value"), inputs)), qkv_sharding)
         dtype = core.compute_dtype(self.dtype, projected, call.memory)
