@@ -1,8 +1,8 @@
 """Checks the kernels that this machine's GPU gets against the reference.
 
-The checks run side by side, in a process for each head size, so that a crash or a hang is reported
-like a wrong result. Without an NVIDIA GPU the kernels are interpreted. The exit status is 1 if any
-check fails. The outcomes renew the record of first-use checks, which programs go by.
+Each check and head size gets a process, so a crash or a hang is reported like a wrong result.
+Without an NVIDIA GPU the kernels are interpreted. The exit status is 1 if any check fails. The
+outcomes replace those in the check cache, which programs consult before they use a kernel.
 """
 
 import argparse
@@ -32,21 +32,19 @@ from maskattn.pallas.kinds import KernelKind
 __all__: list[str] = []  # It is a command, not a library.
 
 _HEAD_SIZES = 128, 64, 256  # Each has tiles of its own. The most used comes first.
-_RECORDED = "recorded"  # Stands for each first-use check that a program has asked for on this card.
+_RECORDED = "recorded"  # Repeats each first-use check in the check cache.
 _NAMES = *CHECKS, _RECORDED
 _JOB_BYTES = 2**30  # Of the GPU's memory, most of it for the CUDA context.
 _PACKAGES = re.compile(r"maskattn|jax|jaxlib|flax|numpy|jax-cuda\d+-plugin|nvidia-cuda-nvcc.*")
-_VARIABLES = (
-    *("JAX_PLATFORMS", "XLA_FLAGS", "CUDA_VISIBLE_DEVICES"),
-    *(dispatch.DEFAULT_VARIABLE, dispatch.INTERPRET_VARIABLE, FOLDER_VARIABLE),
-)
-_ROW = "| {:<16} | {:<7} | {:>9} | {:>7} | {}"
+_VARIABLES: tuple[str, ...] = "JAX_PLATFORMS", "XLA_FLAGS", "CUDA_VISIBLE_DEVICES", FOLDER_VARIABLE
+_VARIABLES += dispatch.DEFAULT_VARIABLE, dispatch.INTERPRET_VARIABLE
+_COLUMNS = "| {:<16} | {:<7} | {:>9} | {:>7} | {}"
 
 
-class _Row(NamedTuple):
+class _CheckRow(NamedTuple):
     check: str
     head_size: int
-    signature: PassSignature | None = None  # Of a recorded check.
+    signature: PassSignature | None = None  # For a "recorded" row.
 
     def runs_tcgen05(self, arch: str) -> bool:
         if self.signature is not None:
@@ -58,12 +56,12 @@ def _main(argv: Sequence[str] | None = None) -> int:
     args = _parse(argv)
     _describe_software()
     # In a process of its own, so that this one never holds the device.
-    device = jobs.call(find_device, TimeLimits(gate.TIMEOUT_S), on_cpu=args.interpret is not None)
+    device = jobs.call(find_device, TimeLimits(gate.TIMEOUT_S), on_cpu=bool(args.interpret))
     if isinstance(device, jobs.JobExit):
         print(f"\nJAX cannot start here. {device.verdict}: {device.detail}\n\n{device.log}")
         return 1
-    card = device.card or GpuIdentity.interpreted(args.interpret or "sm90")
-    interpret, arch, record = card.is_interpreted, card.arch, CheckCache(card)
+    gpu = device.gpu or GpuIdentity.interpreted(args.interpret or "sm90")
+    interpret, arch, cache = gpu.is_interpreted, gpu.arch, CheckCache(gpu)
     print(f"Device: {device.kind}" + ("" if interpret else f", {arch}"))
     if interpret:
         print(f"Kernels: those for {arch}, interpreted on the CPU. This says nothing of any GPU.")
@@ -72,51 +70,51 @@ def _main(argv: Sequence[str] | None = None) -> int:
 
     head_sizes = args.head_sizes or ([128] if interpret else _HEAD_SIZES)
     fixed = [name for name in args.checks if name != _RECORDED]
-    rows = [_Row(name, size) for size in dict.fromkeys(head_sizes) for name in fixed]
+    rows = [_CheckRow(name, size) for size in dict.fromkeys(head_sizes) for name in fixed]
     if _RECORDED in args.checks:
-        rows += [
-            _Row(_RECORDED, signature.head_sizes[0], signature) for signature in record.signatures()
-        ]
-    limits = TimeLimits(args.timeout, args.hang_timeout or gate.limits(card).hang)
+        rows += [_CheckRow(_RECORDED, x.head_sizes[0], x) for x in cache.signatures()]
+    limits = TimeLimits(args.timeout, args.hang_timeout or gate.limits(gpu).hang)
     workers = args.workers or jobs.default_workers(device.memory_bytes, _JOB_BYTES)
     print(f"Running {len(rows)} checks, up to {workers} at a time.\n")
-    print(_ROW.format("Check", "Result", "Head size", "Seconds", "Detail"))
-    print(_ROW.format("-" * 16, "-" * 7, "-" * 9, "-" * 7, "-" * 6), flush=True)
+    print(_COLUMNS.format("Check", "Result", "Head size", "Seconds", "Detail"))
+    print(_COLUMNS.format("-" * 16, "-" * 7, "-" * 9, "-" * 7, "-" * 6), flush=True)
     outcomes = {}
     faulty: set[KernelKind] = set()
-    for row, events in _run(rows, card, limits, workers):
+    for row, events in _run(rows, gpu, limits, workers):
         outcomes[row] = outcome = gate.outcome_of(events)
         detail = f"{row.signature}: {outcome.detail}" if row.signature else outcome.detail
         cells = row.check, outcome.verdict, row.head_size, round(events[-1].seconds), detail
-        print(_ROW.format(*cells), flush=True)
-        _renew(record, row, events, faulty)
-    print(f"\nThe record of first-use checks is in {record.folder}")
+        print(_COLUMNS.format(*cells), flush=True)
+        _update_cache(cache, row, events, faulty)
+    print(f"\nThe check cache is in {cache.folder}")
     return _conclude(outcomes, arch)
 
 
 def _run(
-    rows: Sequence[_Row], card: GpuIdentity, limits: TimeLimits, workers: int
-) -> Iterator[tuple[_Row, list[Any]]]:
-    """Each row as it ends, with all that its job gave. The skipped ones come last."""
-    work: dict[_Row, jobs.Job[Any]] = {}
+    rows: Sequence[_CheckRow], gpu: GpuIdentity, limits: TimeLimits, workers: int
+) -> Iterator[tuple[_CheckRow, list[Any]]]:
+    """Yields each row as it ends, with its job's events. Skipped rows come last."""
+    work: dict[_CheckRow, jobs.Job[Any]] = {}
     skipped = {}
     for row in rows:
         if row.signature is not None:
-            work[row] = gate.job(card, row.signature)
-        elif reason := CHECKS[row.check].why_not(card.arch, row.head_size):
+            work[row] = gate.job(gpu, row.signature)
+        elif reason := CHECKS[row.check].why_not(gpu.arch, row.head_size):
             skipped[row] = [CheckOutcome("skipped", reason), jobs.JobExit("done")]
         else:
-            work[row] = functools.partial(run_check, *row[:2], card.arch, card.is_interpreted)
+            work[row] = functools.partial(run_check, *row[:2], gpu.arch, gpu.is_interpreted)
     events = collections.defaultdict(list)
-    for row, event in jobs.run(work, limits, workers=workers, environment=card.environment()):
+    for row, event in jobs.run(work, limits, workers=workers, environment=gpu.environment()):
         events[row].append(event)
         if isinstance(event, jobs.JobExit):
             yield row, events.pop(row)
     yield from skipped.items()
 
 
-def _renew(record: CheckCache, row: _Row, events: list[Any], faulty: set[KernelKind]) -> None:
-    """Writes a row's outcome for its kernels, but no pass over a fault of this same run."""
+def _update_cache(
+    cache: CheckCache, row: _CheckRow, events: list[Any], faulty: set[KernelKind]
+) -> None:
+    """Caches a row's outcome for its kernels. A pass never overwrites a fault from this run."""
     outcome = gate.outcome_to_cache(events)
     launched = [x.kinds for x in events if isinstance(x, gate.Launching)]
     if row.signature is not None:
@@ -126,7 +124,7 @@ def _renew(record: CheckCache, row: _Row, events: list[Any], faulty: set[KernelK
     # The cases before a faulty one have passed.
     kinds = {kind for kinds in (launched[-1:] if outcome.is_fault else launched) for kind in kinds}
     for kind in kinds - faulty:
-        record.write(kind, outcome, row.signature)
+        cache.write(kind, outcome, row.signature)
     faulty |= kinds if outcome.is_fault else set()
 
 
@@ -136,12 +134,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("checks", nargs="*", metavar="CHECK", help=f"of {', '.join(_NAMES)}; by default all")
     add("--head-sizes", nargs="+", type=int, metavar="N", help="64 128 256, or 128 if interpreted")
     add("--interpret", choices=ARCHS, metavar="ARCH", help="interprets that GPU's kernels: sm120")
-    add(
-        "--timeout",
-        type=float,
-        default=gate.TIMEOUT_S,
-        help="seconds a check; %(default)g by default",
-    )
+    add("--timeout", type=float, default=gate.TIMEOUT_S, help="seconds per check: %(default)g")
     stall = f"seconds that a check may wait while not compiling; {gate.HANG_S:g} on a GPU"
     add("--hang-timeout", type=float, metavar="SECONDS", help=stall)
     add("--workers", type=int, metavar="N", help="checks at a time; by default one for each core")
@@ -175,7 +168,7 @@ def _describe_software() -> None:
 
 
 def _gpus() -> list[str]:
-    """The distinct cards that the driver knows, each with the driver's version."""
+    """The distinct GPU models that the driver lists, each with the driver's version."""
     command = "nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"
     try:
         listed = subprocess.check_output(command, text=True, timeout=10)
@@ -184,7 +177,7 @@ def _gpus() -> list[str]:
     return sorted(set(listed.splitlines()))
 
 
-def _conclude(outcomes: dict[_Row, CheckOutcome], arch: str) -> int:
+def _conclude(outcomes: dict[_CheckRow, CheckOutcome], arch: str) -> int:
     faults = {row: outcome for row, outcome in outcomes.items() if outcome.is_fault}
     passed = sum(outcome.verdict == "ok" for outcome in outcomes.values())
     for (name, size, _), outcome in faults.items():
@@ -197,15 +190,10 @@ def _conclude(outcomes: dict[_Row, CheckOutcome], arch: str) -> int:
     remedy = "reference" if any(row.check == "xla" for row in faults) else "xla"
     print("Please paste all of this into a bug report.")
     if all(row.runs_tcgen05(arch) for row in faults):
-        print(
-            "Only the tcgen05 kernels failed. Meanwhile, the others are the fastest remedy:\n\n"
-            '    implementation=maskattn.Pallas(family="mma")\n'
-        )
-    print(
-        "This keeps a whole program off the code that failed, in every call that does not name\n"
-        "an implementation:\n\n"
-        f"    export {dispatch.DEFAULT_VARIABLE}={remedy}"
-    )
+        print("Only the tcgen05 kernels failed. The fastest workaround is:\n")
+        print('    implementation=maskattn.Pallas(family="mma")\n')
+    print("To avoid the failing code in every call that names no implementation:\n")
+    print(f"    export {dispatch.DEFAULT_VARIABLE}={remedy}")
     return 1
 
 

@@ -1,1 +1,1 @@
-"""The first-use check: a kernel passes a test on the card before a program relies on it."""
+"""The first-use check: a kernel is tested on the GPU before a program relies on it."""

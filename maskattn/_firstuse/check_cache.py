@@ -1,10 +1,8 @@
-"""The record on disk of which kernels have passed on a card: one small JSON file for each kind.
+"""The check cache: outcomes of first-use checks on disk, one JSON file for each `KernelKind`.
 
 A file is replaced atomically, so reading takes no lock. Whatever cannot be read counts as never
 checked, and whatever cannot be written is checked again by the next process.
 """
-
-from __future__ import annotations
 
 import contextlib
 import functools
@@ -28,12 +26,12 @@ from maskattn.pallas.kinds import KernelKind
 FOLDER_VARIABLE = "MASKATTN_CACHE_DIR"
 NOT_RUN = "NOT RUN"  # The check could not start, which says nothing of the kernel.
 
-_VERDICTS = "ok", "WRONG", "ERROR", "CRASH", "TIMEOUT", NOT_RUN
+_CONCLUSIVE = "ok", "WRONG", "ERROR", "CRASH", "TIMEOUT"
 _LOCK_S = 900.0  # Longer than a few checks can take. After it, a process checks without the lock.
 
 
 class CheckOutcome(NamedTuple):
-    verdict: str  # One of `_VERDICTS`, or "skipped".
+    verdict: str  # One of `_CONCLUSIVE`, `NOT_RUN` or "skipped".
     detail: str
     log: str = ""
 
@@ -43,18 +41,19 @@ class CheckOutcome(NamedTuple):
 
 
 class CheckCache:
-    """The outcomes for one model of card, driver, JAX version and version of this package."""
+    """The outcomes for one GPU model, driver, JAX version and version of this package."""
 
-    def __init__(self, card: GpuIdentity) -> None:
+    def __init__(self, gpu: GpuIdentity) -> None:
         root = os.environ.get(FOLDER_VARIABLE) or platformdirs.user_cache_dir("maskattn")
-        key = card.name, card.arch, card.driver, _software()
+        key = gpu.name, gpu.arch, gpu.driver, _software()
         self.folder = pathlib.Path(root, "checks", _digest(key))
 
     def read(self, kind: KernelKind) -> CheckOutcome | None:
+        """None unless a check was conclusive, so that each process retries a `NOT_RUN`."""
         match _load(self._path(kind)):
             case {"kind": stored, "verdict": verdict, "detail": str(detail)}:
-                is_sound = stored == kind and verdict in _VERDICTS
-                return CheckOutcome(verdict, detail) if is_sound else None
+                is_valid = stored == kind and verdict in _CONCLUSIVE
+                return CheckOutcome(verdict, detail) if is_valid else None
         return None
 
     def write(
@@ -71,7 +70,7 @@ class CheckCache:
             draft.replace(self._path(kind))
 
     def signatures(self) -> list[PassSignature]:
-        """Those of the first-use checks that programs have asked for."""
+        """The passes for which programs have asked for a first-use check."""
         found = []
         for path in sorted(self.folder.glob("*.json")):
             with contextlib.suppress(KeyError, TypeError):
@@ -84,11 +83,11 @@ class CheckCache:
 
     @contextlib.contextmanager
     def locked(self, on_wait: Callable[[], object]) -> Iterator[None]:
-        """Keeps other processes from checking meanwhile, where the folder can hold a lock."""
-        import filelock  # It imports asyncio, which a process with nothing to check is spared.
+        """Keeps other processes from checking meanwhile, if the folder supports file locks."""
+        import filelock  # Imported late, since it loads asyncio.
 
         with contextlib.ExitStack() as stack:
-            with contextlib.suppress(OSError, NotImplementedError):  # Also a timeout.
+            with contextlib.suppress(OSError, NotImplementedError):  # Includes filelock.Timeout.
                 self.folder.mkdir(parents=True, exist_ok=True)
                 lock = filelock.FileLock(self.folder / "lock")
                 try:

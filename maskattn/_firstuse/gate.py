@@ -1,11 +1,9 @@
-"""Lets a pass run on the kernels only once they have passed a check on this card.
+"""Lets a forward or backward pass use the kernels only once they have passed a check on this GPU.
 
-The gate is the innermost backend, so it sees the problem that one device really runs, after `vmap`,
-sharding and the ring. It acts while JAX traces. The check itself runs in a new process, which
-takes any crash or hang with it, and leaves the caller's trace and CUDA context alone.
+`CheckedBackend` is the innermost backend, so it sees one device's problem, after `vmap`, sharding
+and ring attention. It acts at trace time. The check runs in a child process, which contains any
+crash or hang, and leaves the caller's trace and CUDA context alone.
 """
-
-from __future__ import annotations
 
 import dataclasses
 import functools
@@ -31,24 +29,18 @@ from maskattn._problem.problem import (
 )
 from maskattn._processes import jobs
 from maskattn._processes.watchdog import TimeLimits
-from maskattn.pallas import kinds as kernel_kinds
-from maskattn.pallas.kinds import KernelKind
+from maskattn.pallas.kinds import KernelKind, recording
 
 TIMEOUT_S = 300.0
 HANG_S = 20.0
 
-# By name, since only the child process imports it: it makes its calls through the public API.
-_JOB = "maskattn._selfcheck.synthetic:check"
+_JOB = "maskattn._selfcheck.synthetic:check"  # By name: it imports the API, which imports this.
 _OUT_OF_MEMORY = "RESOURCE_EXHAUSTED", "OUT_OF_MEMORY", "out of memory", "MemoryError"
 _ENDED_FROM_OUTSIDE = "Killed", "Terminated", "Interrupt", "Hangup"
 
 _lock = threading.Lock()
-_outcomes: dict[
-    tuple[GpuIdentity, KernelKind], CheckOutcome
-] = {}  # Of this process, which may have no folder.
-_reported: list[
-    tuple[GpuIdentity, PassSignature, CheckOutcome]
-] = []  # The faults that it has warned of.
+_outcomes: dict[tuple[GpuIdentity, KernelKind], CheckOutcome] = {}  # In case the disk is read-only.
+_reported: list[tuple[GpuIdentity, PassSignature, CheckOutcome]] = []  # Faults already warned of.
 
 
 class Launching(NamedTuple):
@@ -63,100 +55,90 @@ class CheckedBackend:
 
     kernels: Backend
     fallback: Backend
-    card: GpuIdentity
+    gpu: GpuIdentity
 
     def forward(self, problem: Problem) -> AttentionResults:
-        return self._run(lambda backend: backend.forward, problem)
+        return self._run(lambda backend, *xs: backend.forward(*xs), problem)
 
-    def backward(
-        self, problem: Problem, cotangent: VjpInputs, wanted: WantedGradients
-    ) -> Gradients:
-        of = lambda backend: functools.partial(backend.backward, wanted=wanted)
-        return self._run(of, problem, cotangent)
+    def backward(self, problem: Problem, inputs: VjpInputs, wanted: WantedGradients) -> Gradients:
+        return self._run(lambda backend, *xs: backend.backward(*xs, wanted), problem, inputs)
 
-    def _run[T](self, of: Callable[[Backend], Callable[..., T]], problem: Problem, *rest: Any) -> T:
-        # One trace tells which kernels the pass launches, and then serves the call from the cache.
-        on_kernels = jax.jit(lambda *args: of(self.kernels)(*args), inline=True)
-        with kernel_kinds.recording() as kinds:
+    def _run[T](self, run_pass: Callable[..., T], problem: Problem, *rest: Any) -> T:
+        # One trace tells which kernels the pass launches, and `jit` reuses it for the call.
+        on_kernels = jax.jit(lambda *args: run_pass(self.kernels, *args), inline=True)
+        with recording() as kinds:
             on_kernels.trace(problem, *rest)
-        is_sound = passes(self.card, PassSignature.of(problem, tuple(dict.fromkeys(kinds))))
-        return (on_kernels if is_sound else of(self.fallback))(problem, *rest)
+        if passes(self.gpu, PassSignature.of(problem, tuple(dict.fromkeys(kinds)))):
+            return on_kernels(problem, *rest)
+        return run_pass(self.fallback, problem, *rest)
 
 
-def passes(card: GpuIdentity, signature: PassSignature) -> bool:
-    """Whether the signature's kernels may run, after a check if one is due. Warns once."""
-    outcome = _stored(card, signature.kinds)
+def passes(gpu: GpuIdentity, signature: PassSignature) -> bool:
+    """Whether these kernels may run. Checks them if that is due, and warns once of a fault."""
+    outcome = _cached(gpu, signature.kinds)
     if outcome is not None and not outcome.is_fault:
         return True
     with _lock:
-        outcome = known_outcome(card, signature) or _check_once(card, signature)
-        if outcome.is_fault and _reported_fault(card, signature) is None:
-            _report(card, signature, outcome)
+        outcome = known_outcome(gpu, signature) or _check_once(gpu, signature)
+        if outcome.is_fault and _related_fault(gpu, signature) is None:
+            _report(gpu, signature, outcome)
         return not outcome.is_fault
 
 
-def known_outcome(card: GpuIdentity, signature: PassSignature) -> CheckOutcome | None:
-    """The outcome for the signature's kernels, or None if a check is still due. It starts none."""
-    return _stored(card, signature.kinds) or _reported_fault(card, signature)
+def known_outcome(gpu: GpuIdentity, signature: PassSignature) -> CheckOutcome | None:
+    """None if a check is still due. It never starts one."""
+    return _cached(gpu, signature.kinds) or _related_fault(gpu, signature)
 
 
-def _stored(card: GpuIdentity, kinds: Iterable[KernelKind]) -> CheckOutcome | None:
-    found: list[CheckOutcome | None] = []
-    for kind in kinds:
-        stored = _outcomes.get((card, kind))
-        if stored is None and (stored := CheckCache(card).read(kind)) and stored.verdict == NOT_RUN:
-            stored = None  # Another process could not start the check. This one tries again.
-        found.append(stored)
+def _cached(gpu: GpuIdentity, kinds: Iterable[KernelKind]) -> CheckOutcome | None:
+    """The first fault among the kernels, or else a pass if all of them have been checked."""
+    found = [_outcomes.get((gpu, kind)) or CheckCache(gpu).read(kind) for kind in kinds]
     faults = [outcome for outcome in found if outcome and outcome.is_fault]
     return faults[0] if faults else None if None in found else found[0]
 
 
-def _reported_fault(card: GpuIdentity, signature: PassSignature) -> CheckOutcome | None:
-    """An earlier fault that makes a further check, and a further warning, pointless.
+def _related_fault(gpu: GpuIdentity, signature: PassSignature) -> CheckOutcome | None:
+    """A reported fault that makes a further check, and a further warning, pointless.
 
     Another variant of a kernel that hung is likely to hang too, and the check of a backward pass
     runs the forward pass.
     """
     inputs = lambda x: (x.dtype, x.stored_dtype, x.head_sizes, x.page_size)
-    for where, other, outcome in _reported:
+    for other_gpu, other, outcome in _reported:
         is_related = signature.backward or other.kinds[0].name == signature.kinds[0].name
-        if where == card and inputs(other) == inputs(signature) and is_related:
+        if other_gpu == gpu and inputs(other) == inputs(signature) and is_related:
             return outcome
     return None
 
 
-def _check_once(card: GpuIdentity, signature: PassSignature) -> CheckOutcome:
+def _check_once(gpu: GpuIdentity, signature: PassSignature) -> CheckOutcome:
     """Of processes that start together, one checks, and the others read its outcome."""
-    record = CheckCache(card)
-    with record.locked(lambda: _say(f"waiting for another process to check the {signature}")):
-        if outcome := _stored(card, signature.kinds):
+    cache = CheckCache(gpu)
+    say = lambda line: print(f"maskattn: {line}", file=sys.stderr, flush=True)
+    with cache.locked(lambda: say(f"waiting for another process to check the {signature}")):
+        if outcome := _cached(gpu, signature.kinds):
             return outcome
-        _say(f"checking the {signature} on the {card.name}. This happens once.")
-        outcome = _check(card, signature)
+        say(f"checking the {signature} on the {gpu.name}. This happens once.")
+        try:
+            events = jobs.run({0: job(gpu, signature)}, limits(gpu), environment=gpu.environment())
+            outcome = outcome_to_cache([event for _, event in events])
+        except OSError as error:
+            outcome = CheckOutcome(NOT_RUN, f"its process could not be started: {error}")
         for kind in signature.kinds:
-            # A kernel that has passed before stays passed: the fault is that of another.
-            if not (outcome.is_fault and _stored(card, [kind])):
-                _outcomes[card, kind] = outcome
-                record.write(kind, outcome, signature)
+            # A kernel that has passed before stays passed: the fault is another kernel's.
+            if not (outcome.is_fault and _cached(gpu, [kind])):
+                _outcomes[gpu, kind] = outcome
+                cache.write(kind, outcome, signature)
     return outcome
 
 
-def _check(card: GpuIdentity, signature: PassSignature) -> CheckOutcome:
-    work = {0: job(card, signature)}
-    try:
-        events = [x for _, x in jobs.run(work, limits(card), environment=card.environment())]
-    except OSError as error:
-        return CheckOutcome(NOT_RUN, f"its process could not be started: {error}")
-    return outcome_to_cache(events)
+def limits(gpu: GpuIdentity) -> TimeLimits:
+    """The interpreter gets no hang limit: it is slow, and detects deadlocks by itself."""
+    return TimeLimits(TIMEOUT_S, None if gpu.is_interpreted else HANG_S)
 
 
-def limits(card: GpuIdentity) -> TimeLimits:
-    """The interpreter takes long over a sound kernel, and reports a deadlock by itself."""
-    return TimeLimits(TIMEOUT_S, None if card.is_interpreted else HANG_S)
-
-
-def job(card: GpuIdentity, signature: PassSignature) -> jobs.Job[Launching | CheckOutcome]:
-    return functools.partial(_call_by_name, _JOB, card, signature)
+def job(gpu: GpuIdentity, signature: PassSignature) -> jobs.Job[Launching | CheckOutcome]:
+    return functools.partial(_call_by_name, _JOB, gpu, signature)
 
 
 def _call_by_name(name: str, *args: Any) -> Iterator[Any]:
@@ -164,16 +146,16 @@ def _call_by_name(name: str, *args: Any) -> Iterator[Any]:
 
 
 def outcome_of(events: list[Any]) -> CheckOutcome:
-    """From all that a check's job gave. A pass takes both an answer and a clean exit."""
-    *given, end = events
-    answers = [x for x in given if isinstance(x, CheckOutcome)]
+    """From a job's results and its `JobExit`. To pass, it needs both an "ok" and a clean exit."""
+    *results, end = events
+    answers = [x for x in results if isinstance(x, CheckOutcome)]
     if answers and (end.verdict == "done" or answers[-1].is_fault):
         return answers[-1]
     return CheckOutcome("ERROR" if end.verdict == "done" else end.verdict, end.detail, end.log)
 
 
 def outcome_to_cache(events: list[Any]) -> CheckOutcome:
-    """`outcome_of`, but a fault that the next process may not meet is not held against a kernel."""
+    """`outcome_of`, but `NOT_RUN` for a fault of the environment rather than of the kernel."""
     outcome = outcome_of(events)
     has_launched = any(isinstance(x, Launching) for x in events)
     is_unrelated = any(x in outcome.detail for x in (*_OUT_OF_MEMORY, *_ENDED_FROM_OUTSIDE))
@@ -183,26 +165,19 @@ def outcome_to_cache(events: list[Any]) -> CheckOutcome:
 
 
 def describe_fault(outcome: CheckOutcome) -> str:
-    """A fault, as the end of a sentence about a kernel."""
+    """Completes a sentence that starts with a kernel's name."""
     if outcome.verdict == NOT_RUN:
         return f"could not be checked ({outcome.detail})"
     return f"failed its check ({outcome.verdict}: {outcome.detail})"
 
 
-def _report(card: GpuIdentity, signature: PassSignature, outcome: CheckOutcome) -> None:
-    what = f"on the {card.name}, the {signature} {describe_fault(outcome)}"
-    how = (
-        "Run `python -m maskattn.selfcheck`, which checks it again, and paste the output into a "
-        "bug report."
-    )
+def _report(gpu: GpuIdentity, signature: PassSignature, outcome: CheckOutcome) -> None:
+    what = f"on the {gpu.name}, the {signature} {describe_fault(outcome)}"
+    how = "Run `python -m maskattn.selfcheck` to check again, and put its output in a bug report."
     if jax.process_count() > 1:
         raise RuntimeError(
             f"maskattn cannot use its kernels: {what}. All processes of a program must run the "
             f"same code, so set MASKATTN_IMPLEMENTATION=xla in each. {how}"
         )
     checks.warn(f'maskattn falls back to the slower "xla" implementation: {what}. {how}')
-    _reported.append((card, signature, outcome))
-
-
-def _say(line: str) -> None:
-    print(f"maskattn: {line}", file=sys.stderr, flush=True)
+    _reported.append((gpu, signature, outcome))

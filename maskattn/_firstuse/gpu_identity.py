@@ -1,4 +1,4 @@
-"""The GPU that a check is about, and how a child process reaches that one alone."""
+"""Identifies the GPU that a check is for, and pins a child process to it."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class GpuIdentity(NamedTuple):
 
     @staticmethod
     def current() -> GpuIdentity | None:
-        """The default device, unless it is no NVIDIA GPU or only described to the compiler."""
+        """The default device, if it is a real NVIDIA GPU and not a compile-only one."""
         arch, device = compat.device_arch(), compat.get_default_device()
         if arch is None or device.client not in backends().values():
             return None
@@ -37,23 +37,19 @@ class GpuIdentity(NamedTuple):
         return self.ordinal is None
 
     def environment(self) -> dict[str, str]:
-        """The environment of a process that runs a check on this card, and its reference on a CPU.
+        """For a process that runs a check on this GPU, and the reference on the CPU.
 
         JAX's flags are left out: `JAX_DEBUG_NANS` would fail a check, whose padding holds NaN.
         """
-        inherited = {
-            name: value
-            for name, value in os.environ.items()
-            if not name.startswith(("JAX_", "XLA_PYTHON_CLIENT_", "XLA_CLIENT_"))
-        }
-        # The parent may have preallocated most of the GPU's memory. And no call of the child may
-        # start a check of its own.
-        own = dict(XLA_PYTHON_CLIENT_PREALLOCATE="false", MASKATTN_IMPLEMENTATION="xla")
+        flags = "JAX_", "XLA_PYTHON_CLIENT_", "XLA_CLIENT_"
+        env = {name: value for name, value in os.environ.items() if not name.startswith(flags)}
+        # The parent may hold most of the GPU's memory, and the child must not start checks itself.
+        env |= dict(XLA_PYTHON_CLIENT_PREALLOCATE="false", MASKATTN_IMPLEMENTATION="xla")
         if self.ordinal is None:
-            return inherited | own | dict(JAX_PLATFORMS="cpu")
+            return env | dict(JAX_PLATFORMS="cpu")
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         device = visible.split(",")[self.ordinal].strip() if visible else str(self.ordinal)
-        return inherited | own | dict(JAX_PLATFORMS="cuda,cpu", CUDA_VISIBLE_DEVICES=device)
+        return env | dict(JAX_PLATFORMS="cuda,cpu", CUDA_VISIBLE_DEVICES=device)
 
 
 @functools.cache
@@ -63,7 +59,6 @@ def _loaded_driver(maps: str = "/proc/self/maps") -> str:
     `nvidia-smi` can take a second. Under WSL and on Jetson the name has no version, so the file's
     size stands in for one.
     """
-    paths = map(
-        pathlib.Path, set(re.findall(r"/.*/libcuda\.so\S*", pathlib.Path(maps).read_text()))
-    )
+    mapped = set(re.findall(r"/.*/libcuda\.so\S*", pathlib.Path(maps).read_text()))
+    paths = map(pathlib.Path, mapped)
     return " ".join(sorted(f"{x.name} ({x.stat().st_size} B)" for x in paths if x.exists()))

@@ -1,4 +1,4 @@
-"""What a check must know of a call to make a small one that gets the same kernels."""
+"""What a first-use check needs to build a small call that launches the same kernels."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class ScoreArray(NamedTuple):
 
     is_bias: bool
     dtype: str
-    by_query: bool
+    by_query: bool  # Whether it varies along that axis.
     by_key: bool
 
 
@@ -31,15 +31,15 @@ class PassSignature(NamedTuple):
     head_sizes: tuple[int, int]  # Of K and V.
     queries: int
     keys: int
-    group: int = 1  # Query heads a KV head.
+    group: int = 1  # GQA: query heads per KV head.
     page_size: int | None = None
-    is_latent: bool = False
+    is_latent: bool = False  # MLA.
     has_token_scales: bool = False
     score_arrays: tuple[ScoreArray, ...] = ()
     features: tuple[str, ...] = ()  # As in `KernelKind`.
     backward: bool = False
     kinds: tuple[KernelKind, ...] = ()  # The kernels that the pass launches.
-    chunk_tile: int | None = None  # The tokens of a query tile, in a ragged step that pairs them.
+    chunk_tile: int | None = None  # Tokens per query tile, in a ragged step with paired tiles.
     with_max_logit: bool = False
 
     @staticmethod

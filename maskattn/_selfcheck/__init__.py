@@ -1,1 +1,1 @@
-"""The cases of the self-check, and the processes that they and the benchmarks run in."""
+"""Test cases for the self-check and the first-use check, which run in child processes."""

@@ -104,7 +104,7 @@ def _kinds_of_checks(arch, names=tuple(cases.CHECKS), head_sizes=selfcheck._HEAD
                     try:
                         jax.eval_shape(functools.partial(case.run, config), case.data, *case.arrays)
                     except ValueError as refusal:
-                        assert check.dtype == jnp.float32, refusal
+                        assert check.dtype == "float32", refusal
     return {kind.without_features() for kind in found}
 
 

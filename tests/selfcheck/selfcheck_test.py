@@ -239,7 +239,7 @@ class CasesTest(parameterized.TestCase):
     @parameterized.parameters(
         (np.s_[1, 3], 1.03, r"off by 3% at \[1, 3, 0\]"),
         (np.s_[1, 3, 0, 0], np.nan, "not finite"),
-        (np.s_[0, 0, 0, 0], 1e-30, "not 0 in an empty row"),
+        (np.s_[0, 0, 0, 0], 1e-30, "not 0 in a fully masked row"),
     )
     def test_one_wrong_row_is_found(self, at, value, message):
         empty = np.arange(5) < np.array([[2], [0]])
