@@ -40,7 +40,7 @@ __all__ = [
     "zigzag",
 ]
 
-# These names need Flax, any part of which imports `flax.linen`, so they load on first use.
+# These names need Flax, so they are imported on first use.
 _NEEDS_FLAX = {
     "KVCache": "maskattn._cache.kv_cache",
     "MultiHeadAttention": "maskattn._layers.nnx",

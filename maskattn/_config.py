@@ -9,7 +9,7 @@ from maskattn._base import checks
 
 @dataclasses.dataclass(frozen=True)
 class Pallas:
-    """Runs the Pallas kernels. Pass it as `implementation`.
+    """Selects and configures the Pallas kernels, when passed as `implementation`.
 
     Attributes:
       arch: The GPU to build for: `"sm80"`, `"sm89"`, `"sm90"`, `"sm100"`, `"sm120"` and so on. By
@@ -18,13 +18,13 @@ class Pallas:
       reproducible: Makes the backward pass bit-identical from run to run, and a decoding
         sequence's results independent of the rest of its batch. XLA's flags
         `--xla_gpu_deterministic_ops` and `--xla_gpu_exclude_nondeterministic_ops` do so too.
-      family: `"mma"` runs the kernels that serve every card, in place of sm90's `"wgmma"` or of
-        sm100's and sm103's `"tcgen05"`.
-      forward_tiles: `(queries, keys, stages)`, in place of the forward pass's table entry.
+      family: The kernels' matmul instruction. By default `"wgmma"` on sm90, `"tcgen05"` on sm100
+        and sm103, and elsewhere `"mma"`, which runs on every supported GPU.
+      forward_tiles: `(queries, keys, pipeline stages)`, overriding the forward pass's default.
       backward_tiles: The same for the backward pass.
-      persistent: With `"wgmma"` and `"tcgen05"`, True launches at most one block a
-        multiprocessor, which takes several work items, and False one block an item. None chooses.
-        The forward pass gives the same bits either way.
+      persistent: For `"wgmma"` and `"tcgen05"`. True is the persistent grid: at most one thread
+        block per SM, which loops over work items. False is the no-loop grid: one thread block per
+        work item. None chooses. The forward pass gives the same bits either way.
     """
 
     arch: str | None = None
@@ -44,13 +44,11 @@ class Pallas:
             raise ValueError(
                 f"Pallas' family must be None, 'tcgen05', 'wgmma' or 'mma', got {self.family!r}"
             )
-        for name in ("interpret", "reproducible") + ("persistent",) * (self.persistent is not None):
-            object.__setattr__(
-                self, name, checks.static_bool(f"Pallas' {name}", getattr(self, name))
-            )
+        for name in "interpret", "reproducible", "persistent":
+            if (flag := getattr(self, name)) is not None or name != "persistent":
+                object.__setattr__(self, name, checks.static_bool(f"Pallas' {name}", flag))
         for name in "forward_tiles", "backward_tiles":
-            tiles = getattr(self, name)
-            if tiles is None:
+            if (tiles := getattr(self, name)) is None:
                 continue
             if not isinstance(tiles, tuple | list) or len(tiles) != 3:
                 raise ValueError(f"Pallas' {name} must be (queries, keys, stages), got {tiles!r}")
@@ -60,6 +58,6 @@ class Pallas:
 
 @dataclasses.dataclass(frozen=True)
 class PallasOnFewSms(Pallas):
-    """Plans for so few multiprocessors that a small check has persistent blocks loop over items."""
+    """For checks: plans for few SMs, so that persistent thread blocks loop even in a small call."""
 
-    multiprocessors: int = 1
+    sm_count: int = 1

@@ -194,7 +194,7 @@ def _kernels(config: Pallas, call: Call) -> PallasBackend:
             gpu = gpu.fallback or gpu  # Another card can run sm100's `mma` kernels.
         gpu.require_runs_on(present)
     if isinstance(config, PallasOnFewSms):
-        gpu = dataclasses.replace(gpu, sm_count=config.multiprocessors)
+        gpu = dataclasses.replace(gpu, sm_count=config.sm_count)
     tiles = config.forward_tiles, config.backward_tiles
     kernels = PallasBackend(gpu, is_reproducible(config), *tiles, config.persistent)
     problem = symbolic.piece(call.unmasked)

@@ -1,1 +1,1 @@
-"""Checks, records and array helpers, and all that depends on the version of JAX."""
+"""Argument checks, records, array helpers, and the code that depends on JAX's version."""

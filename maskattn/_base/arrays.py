@@ -8,14 +8,14 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-WORD_BITS = 32  # Keys in one word of a packed mask.
+WORD_BITS = 32  # Keys in one word of a bit-packed mask.
 
 type Index = int | jax.Array
 type Shape = tuple[int, ...]
 
 
 def cdiv(n: int, d: int) -> int:
-    """`n / d`, rounded up. It is written so that JAX can prove it positive for a symbolic `n`."""
+    """Ceiling division, in a form that JAX can prove positive for a symbolic `n`."""
     return (n - 1) // d + 1
 
 
@@ -24,13 +24,13 @@ def round_up(n: int, multiple: int) -> int:
 
 
 def divisors(n: int, limit: int) -> list[int]:
-    """The divisors of `n` up to `limit`, and always 1, largest first."""
+    """The divisors of `n` up to `limit`, largest first. 1 is always included."""
     found = {d for low in range(1, math.isqrt(n) + 1) if n % low == 0 for d in (low, n // low)}
     return sorted((d for d in found if d <= max(limit, 1)), reverse=True)
 
 
 def udivmod(index: Index, size: int) -> tuple[Index, Index]:
-    """`divmod` of an index that is not negative, without the instructions for one that is."""
+    """Unsigned `divmod`, which takes fewer instructions. `index` must not be negative."""
     if size == 1:
         return index, 0
     if isinstance(index, int):
@@ -40,7 +40,7 @@ def udivmod(index: Index, size: int) -> tuple[Index, Index]:
 
 
 def unravel(index: Index, shape: Sequence[int]) -> tuple[Index, ...]:
-    """`jnp.unravel_index` for a kernel, of an index that is in range."""
+    """`jnp.unravel_index` for kernels. `index` must be in range."""
     if len(shape) < 2:
         return (index,) * len(shape)
     rest, last = udivmod(index, shape[-1])
@@ -48,7 +48,7 @@ def unravel(index: Index, shape: Sequence[int]) -> tuple[Index, ...]:
 
 
 def broadcast_index(index: Sequence[Index], shape: Sequence[int]) -> tuple[Index, ...]:
-    """Where `index` lies on the first axes of an array, those of size 1 being shared."""
+    """`index` into the leading axes of `shape`, with 0 on each broadcast axis (of size 1)."""
     return tuple(at if size != 1 else 0 for at, size in zip(index, shape))
 
 
@@ -64,7 +64,7 @@ def where(condition: ArrayLike, x: ArrayLike, y: ArrayLike) -> jax.Array:
 
 
 def pad_to(x: jax.Array, axis: int, size: int, fill: float | None = 0) -> jax.Array:
-    """Extends one axis of `x` to `size`, with `fill`, or with its last entry if that is None."""
+    """Pads the end of `axis` to `size`. `fill=None` repeats the last entry."""
     if x.shape[axis] == size:
         return x
     widths = [(0, 0, 0)] * x.ndim

@@ -1,4 +1,4 @@
-"""Checks of single arguments. Each error names the argument, what came and what is wanted."""
+"""Checks of single arguments. Each error names the argument, its value and what is expected."""
 
 import contextlib
 import math
@@ -14,9 +14,6 @@ from jax.typing import DTypeLike
 
 INT32 = np.iinfo(np.int32)
 FLOATS = tuple(map(jnp.dtype, (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64)))
-# `contextlib` has the frames of this package's decorators.
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_OWN_FRAMES = _PACKAGE, os.path.splitext(contextlib.__file__)[0]
 ONLY_FLAGS = "hold only 0 and 1 (document ids go in masks.segments)"
 
 type AnyArray = jax.Array | np.ndarray
@@ -24,7 +21,9 @@ type AnyArray = jax.Array | np.ndarray
 
 def warn(message: str) -> None:
     """Warns at the line that called into this package."""
-    warnings.warn(message, stacklevel=2, skip_file_prefixes=_OWN_FRAMES)
+    package = os.path.dirname(os.path.dirname(__file__)) + os.sep
+    decorators = contextlib.__file__.removesuffix(".py")  # As in `@compat.standard_settings()`.
+    warnings.warn(message, stacklevel=2, skip_file_prefixes=(package, decorators))
 
 
 def is_symbolic(*sizes: object) -> bool:
@@ -38,19 +37,17 @@ def broadcasts(shape: Sequence[int], full: Sequence[int]) -> bool:
 
 
 def common_batch(a: Sequence[int], b: Sequence[int]) -> tuple[int, ...] | None:
-    """The batch axes of Q and of K and V, broadcast. None if they do not.
+    """The broadcast of the batch shapes of Q and of K/V, or None if there is none.
 
-    Their ranks must agree: aligned from the right, `[batch, beams]` and `[batch]` would silently
+    The ranks must agree: aligned from the right, `[batch, beams]` and `[batch]` would silently
     pair each beam with another sequence's keys whenever the two sizes are equal.
     """
-    if len(a) != len(b):
-        return None
     both = tuple(m if n == 1 else n for n, m in zip(a, b))
-    return both if broadcasts(b, both) else None
+    return both if len(a) == len(b) and broadcasts(b, both) else None
 
 
 def array(name: str, x: object) -> AnyArray:
-    """`x` as an array. Host data stays on the host, so that 64-bit integers arrive whole."""
+    """`x` as an array. Host data stays on the host, so 64-bit integers are not truncated."""
     if isinstance(x, jax.Array):
         return x
     if is_symbolic(x):
@@ -66,14 +63,13 @@ def array(name: str, x: object) -> AnyArray:
 
 
 def concrete(x: AnyArray) -> np.ndarray | None:
-    """The values of `x`, or None while they are traced or spread over other hosts."""
+    """The values of `x`, or None if they are traced or partly on other hosts."""
     if isinstance(x, jax.core.Tracer) or not getattr(x, "is_fully_addressable", True):
         return None
     return np.asarray(x)
 
 
 def floats(name: str, x: object) -> jax.Array:
-    """`x` as a floating-point array."""
     x = array(name, x)
     if not jnp.issubdtype(x.dtype, jnp.floating):
         raise TypeError(f"{name} must have a floating-point dtype, got {x.dtype}")
@@ -81,7 +77,6 @@ def floats(name: str, x: object) -> jax.Array:
 
 
 def integers(name: str, x: object) -> AnyArray:
-    """`x` as an integer array of any width."""
     x = array(name, x)
     if isinstance(x, np.ndarray) and x.size == 0:  # NumPy makes floats of an empty list.
         return x.astype(np.int32)
@@ -91,7 +86,7 @@ def integers(name: str, x: object) -> AnyArray:
 
 
 def int32s(name: str, x: object, low: int | None = None, high: int | None = None) -> AnyArray:
-    """`x` as int32, saturating. Values that are known must lie in `[low, high]`."""
+    """`x` as int32, saturating. Concrete values must lie in `[low, high]`."""
     x = integers(name, x)
     values = concrete(x) if (low, high) != (None, None) else None
     if values is not None and values.size:
@@ -106,14 +101,14 @@ def int32s(name: str, x: object, low: int | None = None, high: int | None = None
 
 
 def fits(x: AnyArray, dtype: DTypeLike) -> AnyArray:
-    """Which of the integers `x` keep their value in `dtype`."""
+    """Which entries of the integer array `x` are representable in `dtype`."""
     own, other = jnp.iinfo(x.dtype), jnp.iinfo(dtype)
     low, high = (x.dtype.type(n) for n in (max(own.min, other.min), min(own.max, other.max)))
     return (low <= x) & (x <= high)
 
 
 def require_fit(name: str, x: AnyArray, dtype: np.dtype) -> None:
-    """Refuses known integers that do not fit the `dtype` in which they will be used."""
+    """Raises if `x` holds concrete integers that `dtype` cannot represent."""
     values = concrete(x) if x.dtype != dtype and dtype.kind in "iu" else None
     if values is not None and not fits(values, dtype).all():
         raise ValueError(
@@ -123,7 +118,7 @@ def require_fit(name: str, x: AnyArray, dtype: np.dtype) -> None:
 
 
 def flags(name: str, x: object) -> AnyArray:
-    """`x` as booleans, from a tokenizer's 0s and 1s too. Traced integers stay as they are."""
+    """`x` as booleans. It may hold a tokenizer's 0s and 1s, which stay integers if traced."""
     x = array(name, x)
     if x.dtype != bool and not jnp.issubdtype(x.dtype, jnp.integer):
         raise TypeError(f"{name} must be boolean or hold integer 0s and 1s, got {x.dtype}")
@@ -135,7 +130,7 @@ def flags(name: str, x: object) -> AnyArray:
 
 
 def booleans(name: str, x: object) -> AnyArray:
-    """`x`, which must be boolean: nothing tells a 0/1 mask from an additive one."""
+    """`x`, which must be boolean: a 0/1 mask cannot be told from an additive one."""
     x = array(name, x)
     if x.dtype != bool:
         raise TypeError(
@@ -146,7 +141,6 @@ def booleans(name: str, x: object) -> AnyArray:
 
 
 def static_float(name: str, x: object) -> float:
-    """`x` as a finite Python float. It shapes the program, so it cannot be traced."""
     if isinstance(x, jax.core.Tracer):
         raise TypeError(f"{name} must be a Python number, got a traced value; make it static")
     if isinstance(x, jax.Array | np.ndarray | np.generic) and x.shape == ():
@@ -159,7 +153,6 @@ def static_float(name: str, x: object) -> float:
 
 
 def static_int(name: str, x: object, low: int = 0) -> int:
-    """`x` as a Python int of at least `low`."""
     if isinstance(x, bool) or not isinstance(x, numbers.Integral):
         raise TypeError(f"{name} must be a Python int, got {x!r}")
     if int(x) < low:
@@ -168,7 +161,6 @@ def static_int(name: str, x: object, low: int = 0) -> int:
 
 
 def static_bool(name: str, x: object) -> bool:
-    """`x` as a Python bool. It shapes the program, so it cannot be traced."""
     if isinstance(x, jax.core.Tracer):
         raise TypeError(f"{name} must be a Python bool, got a traced value; make it static")
     if np.ndim(x) != 0 or x not in (False, True):  # type: ignore[arg-type]

@@ -1,4 +1,4 @@
-"""All that depends on JAX's version or its private names, apart from the interpreter."""
+"""Code that depends on JAX's version or private names. The kernels' share is in `mosaic.py`."""
 
 import contextlib
 import functools
@@ -18,11 +18,11 @@ SM120_TMA_CALLS_DRIVER = jax.version.__version_info__ < (0, 12)
 
 @contextlib.contextmanager
 def standard_settings() -> Iterator[None]:
-    """The settings that attention's own code runs under, wherever JAX may enter this package.
+    """Overrides JAX's debugging flags. Every entry point and transform rule runs under it.
 
-    Half precision is widened on purpose, which strict promotion would refuse. And hidden scores are
-    `-inf`, which `debug_infs` would report if `disable_jit` showed it every step. Tracing a kernel
-    fails JAX's check for leaked tracers, which still covers the caller's own traces.
+    Strict promotion would reject the deliberate upcasts from half precision. Under `disable_jit`,
+    `debug_infs` would report the `-inf` of masked scores. Tracing a kernel fails JAX's check for
+    leaked tracers, which stays on for the caller's own traces.
     """
     promotion, ranks = jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow")
     with promotion, ranks, jax.disable_jit(False), jax.check_tracer_leaks(False):
@@ -30,30 +30,29 @@ def standard_settings() -> Iterator[None]:
 
 
 def device_arch() -> str | None:
-    """Such as "sm90", if the default device is an NVIDIA GPU, real or only described."""
+    """The default device's architecture, such as "sm90", if it is a real or compile-only GPU."""
     device = get_default_device()
-    # JAX 0.11 gives a described device's name in place of the CUDA version.
+    # JAX 0.11 gives a compile-only device's name in place of the CUDA version.
     if device.platform != "gpu" or not re.search("(?i)cuda|nvidia", device.client.platform_version):
         return None
     return "sm" + device.compute_capability.replace(".", "")
 
 
 def device_sm_count() -> int | None:
-    """How many the default device has, if it is an NVIDIA GPU."""
     return None if device_arch() is None else get_default_device().core_count
 
 
-# True while `custom_partitioning` traces one device's part, which it does without a mesh.
+# True while `custom_partitioning` traces the per-device function, which it does with no mesh set.
 partitioning = jax.make_user_context(False)
 
 
 def is_multi_device() -> bool:
-    """Whether the code that is being traced belongs to a program for several devices."""
+    """Whether the program being traced runs on several devices."""
     return partitioning.value or jax.sharding.get_abstract_mesh().size > 1
 
 
 def mesh_of(tree: object) -> jax.sharding.AbstractMesh:
-    """The current mesh, or else that of the first array that has one. It may be empty."""
+    """The current mesh, or else that of the first array in `tree` that has one. May be empty."""
     current = jax.sharding.get_abstract_mesh()
     typed = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(tree) if isinstance(x, jax.Array))
     return next((mesh for mesh in (current, *typed) if not mesh.empty), current)
@@ -79,12 +78,12 @@ def einsum_with(
 
 
 def lower_with_devices(primitive: Primitive) -> None:
-    """Tells `jit` that the primitive may lower to a `custom_partitioning`, which needs them."""
+    """Has `jit` pass devices to the primitive's lowering, as `custom_partitioning` requires."""
     dispatch.prim_requires_devices_during_lowering.add(primitive)
 
 
 def under_checkify(primitive: Primitive, fn: Callable[..., Sequence[jax.Array]]) -> None:
-    """Makes `checkify` run `fn`, with any checks in it, in place of a primitive with one result."""
+    """Makes `checkify` run `fn` and its checks in place of a single-result primitive."""
 
     def rule(context: Any, error: Any, enabled: Any, *operands: Any, **params: Any) -> Any:
         with standard_settings():
@@ -95,8 +94,8 @@ def under_checkify(primitive: Primitive, fn: Callable[..., Sequence[jax.Array]])
     checkify.error_checks[primitive] = rule
 
 
-def parts_by_device(x: jax.ShapeDtypeStruct) -> np.ndarray:
-    """`[device, axis]`: which part of each axis a device holds. One row if `x` is not split."""
+def shard_indices(x: jax.ShapeDtypeStruct) -> np.ndarray:
+    """`[device, axis]`: which shard of each axis a device holds. One row if `x` is replicated."""
     # The public `devices_indices_map` fails inside a `shard_map` over some of a mesh's axes.
     sharding = x.sharding._to_xla_hlo_sharding(x.ndim)
     if not sharding.is_tiled():

@@ -1,4 +1,4 @@
-"""One check for a bad value: it raises if that is known, and reports to `checkify` if it is traced.
+"""Checks of array values: a bad concrete value raises, and a traced one is reported to `checkify`.
 
 `checkify.debug_check` would give every caller's program an effect, which takes `jit` off its fast
 dispatch path. So the check is a primitive with no effect, which lowers to the identity.
@@ -21,10 +21,10 @@ from maskattn._base.checks import AnyArray
 
 
 def raise_or_flag[T: AnyArray](bad: T, message: Callable[..., str], *values: Any) -> T:
-    """Raises `ValueError(message(index, *entries))` for the first True of `bad`, if that is known.
+    """Raises `ValueError(message(index, *entries))` at the first True of a concrete `bad`.
 
-    `entries` are those of `values` there, and `message` may only format its arguments. A traced
-    `bad` is returned, for the caller to turn into NaN.
+    `entries` are the `values` at `index`. `message` may only format its arguments, as it also makes
+    `checkify`'s template. A traced `bad` is returned, for the caller to turn into NaN.
     """
     if (known := checks.concrete(bad)) is not None:
         if known.any():
@@ -32,21 +32,21 @@ def raise_or_flag[T: AnyArray](bad: T, message: Callable[..., str], *values: Any
             entries = (np.broadcast_to(x, known.shape)[*index] for x in values)
             raise ValueError(message(index, *entries))
         return bad
-    fields = [_Field(n) for n in range(bad.ndim + len(values))]
+    fields = [_Placeholder(n) for n in range(bad.ndim + len(values))]
     template = message(fields[: bad.ndim], *fields[bad.ndim :])
     values = tuple(lax.stop_gradient(jnp.broadcast_to(x, bad.shape)) for x in values)
     return _fault_p.bind(bad, *values, template=template, rank=bad.ndim)
 
 
-class _Field(int):
-    """Prints as the replacement field of this number."""
+class _Placeholder(int):
+    """Prints as a `str.format` field: `{0}`, `{1}` and so on."""
 
     def __repr__(self) -> str:
         return f"{{{int(self)}}}"
 
 
-def _check(bad: jax.Array, *values: jax.Array, template: str, rank: int) -> list[jax.Array]:
-    """Finds the first fault by reductions, which work however `bad` is sharded."""
+def _checkify(bad: jax.Array, *values: jax.Array, template: str, rank: int) -> list[jax.Array]:
+    """Finds the first bad entry by reductions, which work however `bad` is sharded."""
     first, index = bad, []
     for axis in range(bad.ndim):
         iota = lax.broadcasted_iota(jnp.int32, bad.shape, axis)
@@ -57,7 +57,7 @@ def _check(bad: jax.Array, *values: jax.Array, template: str, rank: int) -> list
     return [bad]
 
 
-def _map(
+def _vmap_rule(
     axis: Any, operands: Sequence[jax.Array], axes: Sequence[int | None], **params: Any
 ) -> tuple[jax.Array, int | None]:
     if axes[0] is None:
@@ -71,5 +71,5 @@ _fault_p = Primitive("maskattn_fault")
 _fault_p.def_abstract_eval(lambda bad, *_, **params: bad)
 _fault_p.def_impl(lambda bad, *_, **params: bad)
 mlir.register_lowering(_fault_p, lambda _, bad, *values, **params: [bad])
-batching.fancy_primitive_batchers[_fault_p] = _map
-compat.under_checkify(_fault_p, _check)
+batching.fancy_primitive_batchers[_fault_p] = _vmap_rule
+compat.under_checkify(_fault_p, _checkify)

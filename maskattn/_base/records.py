@@ -1,13 +1,13 @@
 """Records: frozen dataclasses that are pytrees, and whose arrays declare their axes.
 
-Every array of a problem starts with all of the batch axes, each of full size or 1. A string names
-the axes that follow, one letter each:
+Every array of a `Problem` starts with all the batch axes, each of full size or 1. A string names
+the remaining axes, which is all that `vmap`, sharding and padding need to know about the array:
 
-  n  heads             t  queries                  s  keys, of an array beside K and V
-  k  tokens of K or V  w  keys, packed into words  -  none of these
+  n  heads             t  queries                      s  keys, in any array but K and V
+  k  tokens of K or V  w  keys, bit-packed into words  -  any other axis
 
-An *operand* is an array with the axes "nts", each of full size or 1. That is the default.
-A *table* has the axes "nt-", and each pair looks up its own entry on the last.
+A *side input* (bias, ids, slopes...) has the axes "nts", each of full size or 1: the default.
+A *table* has the axes "nt-", and each (query, key) pair looks up one entry on the last axis.
 """
 
 import dataclasses
@@ -21,7 +21,7 @@ TABLE = "nt-"
 
 
 def static(*, default: Any = dataclasses.MISSING) -> Any:
-    """Marks a field as part of a record's structure."""
+    """Declares a field that is static pytree metadata, and not a leaf."""
     return dataclasses.field(default=default, metadata={"static": True})
 
 
@@ -36,7 +36,7 @@ def record[T](cls: type[T]) -> type[T]:
 
 
 def axes_of(tree: Any, declared: str = SIDE_INPUT) -> Any:
-    """`tree`, with the string of its axes in place of each array."""
+    """`tree`, with each array replaced by its axes string."""
     if isinstance(tree, tuple):
         return tuple(axes_of(x, declared) for x in tree)
     if not dataclasses.is_dataclass(tree) or isinstance(tree, type):
@@ -47,7 +47,7 @@ def axes_of(tree: Any, declared: str = SIDE_INPUT) -> Any:
 
 
 def map_axis[T](fn: Callable[[jax.Array, int], jax.Array], letters: str, tree: T) -> T:
-    """Applies `fn(array, axis)` to each array of `tree` that has one of these axes."""
+    """Applies `fn(array, axis)` for each axis in `tree` that one of `letters` names."""
 
     def apply(x: jax.Array, axes: str) -> jax.Array:
         for axis, letter in enumerate(axes, -len(axes)):

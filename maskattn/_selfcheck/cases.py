@@ -177,7 +177,7 @@ def _on_both_grids(signature: PassSignature, config: Pallas) -> Iterator[tuple[C
     batch = _MANY * _ALIGNED // max(signature.queries, 128) * 2 // signature.group
     if config.interpret:  # Filling all SMs would take the interpreter minutes.
         batch = 2
-        config = PallasOnFewSms(**vars(config), multiprocessors=synthetic.FEW_SMS)
+        config = PallasOnFewSms(**vars(config), sm_count=synthetic.FEW_SMS)
     for persistent in (False, True) if has_persistent else (False,):
         yield synthetic.case(signature, batch), dataclasses.replace(config, persistent=persistent)
 

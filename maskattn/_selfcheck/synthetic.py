@@ -102,7 +102,7 @@ def _configs(gpu: GpuIdentity, sig: PassSignature, main: KernelKind) -> Iterator
     # With few SMs, a persistent thread block takes many work items, and decode uses no split-KV.
     makers: list[Any] = [Pallas] if sig.backward else [Pallas, PallasOnFewSms]
     if main.persistent:
-        makers = [functools.partial(PallasOnFewSms, multiprocessors=FEW_SMS)]
+        makers = [functools.partial(PallasOnFewSms, sm_count=FEW_SMS)]
     for given, make in itertools.product([{}, named], makers):
         yield make(gpu.arch, gpu.is_interpreted, **config, **given)
 

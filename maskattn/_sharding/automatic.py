@@ -105,11 +105,11 @@ def _partition(task: Task, settings: Any, _mesh: Any, operands: tuple[Any], _res
 def _find_layout(problem: Any, batch: Shape) -> tuple[Mesh, Layout]:
     """A mesh of axes of prime size, on which any split of the query and the key has a name."""
     query, key, rank = problem.query, problem.source.key, problem.query.ndim
-    by_key = compat.parts_by_device(key)
+    by_key = compat.shard_indices(key)
     if key.ndim > rank:  # A pool's pages and their tokens stand for a sequence, and stay whole.
         by_key = np.delete(by_key, -4, axis=1)
         by_key[:, -3] = 0
-    query_parts, key_parts = np.broadcast_arrays(compat.parts_by_device(query), by_key)
+    query_parts, key_parts = np.broadcast_arrays(compat.shard_indices(query), by_key)
     for parts in key_parts, 0 * key_parts:
         if (axes := _prime_axes(np.column_stack([query_parts, parts]))) is not None:
             break
