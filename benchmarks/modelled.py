@@ -106,9 +106,7 @@ def orders(kernel: str, draws: Sequence[Case], **config: Any) -> list[Order]:
         inputs, results, _scratch = arguments
         if name == kernel:
             facts = scheduler.resident is not None, getattr(inputs, "fold", 1)
-            jax.debug.callback(
-                functools.partial(record, *facts), *_walk(scheduler, inputs.operands)
-            )
+            jax.debug.callback(functools.partial(record, *facts), *_walk(scheduler, inputs.side))
         return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), results)
 
     @jax.jit

@@ -27,14 +27,14 @@ from maskattn._problem.ranges import Range
 from maskattn.pallas.gpu import Gpu, UnsupportedError
 from maskattn.pallas.kernels import backward, decode, forward, mma, tcgen05, wgmma
 from maskattn.pallas.kernels.base import Kernel, KernelName, KernelShapes, Tiles, by_padded_work
-from maskattn.pallas.kernels.dkv import KeyGradients
-from maskattn.pallas.kernels.dq import QueryGradients
+from maskattn.pallas.kernels.dkv import DkvKernel
+from maskattn.pallas.kernels.dq import DqKernel
 from maskattn.pallas.kernels.family import Family
 from maskattn.pallas.kernels.forward import ForwardKernel
 from maskattn.pallas.kernels.mma import narrow_decode
 from maskattn.pallas.kernels.wgmma import paired, wide
-from maskattn.pallas.parts import launch, pairs, split
-from maskattn.pallas.parts.global_memory import Tensor
+from maskattn.pallas.parts import dense_bias, launch, limbs
+from maskattn.pallas.parts.global_memory import GmemArray
 from maskattn.pallas.parts.registers import ROWS
 from maskattn.pallas.parts.shared_memory import TILING_ROWS
 
@@ -68,7 +68,7 @@ class PallasBackend:
             )
         if source.is_latent:
             self._check_latent(problem)
-        elif split.count(dtype) > 1 and max(sizes) > MAX_HEAD_SIZE // 2:
+        elif limbs.count(dtype) > 1 and max(sizes) > MAX_HEAD_SIZE // 2:
             raise UnsupportedError(
                 f"shared memory holds float32 head sizes up to {MAX_HEAD_SIZE // 2}, got "
                 f"{max(sizes)}; cast query, key and value, or give the layer dtype=jnp.bfloat16"
@@ -106,7 +106,7 @@ class PallasBackend:
         if source.page_size is not None and not source.is_latent:
             pools = (source.key, scratch.key.buffer), (source.value, scratch.value.buffer)
             padded = tuple(
-                Tensor.result(self.gpu, x.shape, x.dtype, 1, b.shape[2], b).shape[-1]
+                GmemArray.result(self.gpu, x.shape, x.dtype, 1, b.shape[2], b).shape[-1]
                 for x, b in pools
             )
             if padded != sizes:
@@ -153,7 +153,7 @@ class PallasBackend:
 
     def backward_kernels(
         self, problem: Problem, wanted: WantedGradients
-    ) -> tuple[KeyGradients, QueryGradients | None]:
+    ) -> tuple[DkvKernel, DqKernel | None]:
         return self._first_served(PallasBackend._backward_kernels, problem, wanted)[0]
 
     def _first_served[T, *Ts](
@@ -207,15 +207,15 @@ class PallasBackend:
 
     def _backward_kernels(
         self, problem: Problem, wanted: WantedGradients
-    ) -> tuple[KeyGradients, QueryGradients | None]:
+    ) -> tuple[DkvKernel, DqKernel | None]:
         fused = not (self.reproducible or backward.by_query(problem, wanted))
         shapes = self._shapes(problem, problem.queries, _BACKWARD_FEATURES)
-        make = functools.partial(self._family.key_gradients, fused=fused)
+        make = functools.partial(self._family.dkv_kernel, fused=fused)
         lengths = problem.queries, problem.keys
         keys = self._fitting(make, "backward", shapes, self.backward_tiles, lengths)
         if keys.fused:
             return keys, None
-        return keys, self._fitting(self._family.query_gradients, "backward_dq", shapes, None)
+        return keys, self._fitting(self._family.dq_kernel, "backward_dq", shapes, None)
 
     def tile_options(self, name: KernelName, head_size: int, is_plain: bool = True) -> list[Tiles]:
         entries = self._family.tile_table(self.gpu, is_plain)[name]
@@ -272,7 +272,7 @@ class PallasBackend:
         )
         scoring, is_range = problem.scoring, isinstance(problem.pattern, Range | None)
         is_plain = is_range and scoring.dropout is None and not scoring.terms and shapes.limbs == 1
-        return shapes._replace(pairs=pairs.find(problem), is_plain=is_plain)
+        return shapes._replace(biases=dense_bias.find(problem), is_plain=is_plain)
 
     def _fitting[K: Kernel](
         self,
@@ -297,8 +297,8 @@ class PallasBackend:
             kernel = make(self.gpu, shapes, option)
             if kernel.persistent is None:
                 kernel = dataclasses.replace(kernel, persistent=self.persistent)
-            for stages in (2, 1, 0) if shapes.pairs and kernel.streams_pairs else (0,):
-                kernel = dataclasses.replace(kernel, pair_stages=stages)
+            for stages in (2, 1, 0) if shapes.biases and kernel.streams_bias else (0,):
+                kernel = dataclasses.replace(kernel, bias_stages=stages)
                 if (needed := launch.shared_bytes(kernel.scratch())) <= self.gpu.smem_bytes:
                     return kernel
         raise UnsupportedError(

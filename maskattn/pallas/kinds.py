@@ -16,7 +16,7 @@ from maskattn._problem.terms import Term
 
 if TYPE_CHECKING:
     from maskattn.pallas.kernels.base import Kernel
-    from maskattn.pallas.parts.operands import Operands
+    from maskattn.pallas.parts.side_inputs import SideInputs
 
 
 class KernelKind(NamedTuple):
@@ -63,7 +63,7 @@ def note(
     kernel: Kernel[Any, Any, Any],
     name: str,
     results: Any,
-    operands: Operands | None,
+    side: SideInputs | None,
     *,
     persistent: bool,
     zeroes: bool,
@@ -76,12 +76,12 @@ def note(
     switches = (name for name, x in vars(kernel).items() if x is True)
     layout += [name for name in switches if name != "persistent"]
     layout += ["clips queries"] * shapes.clips_queries + ["clips keys"] * shapes.clips_keys
-    if kernel.pair_stages:
-        layout += [f"streams {x.dtype} bias" + " with clipping" * x.clips for x in shapes.pairs]
+    if kernel.bias_stages:
+        layout += [f"streams {x.dtype} bias" + " with clipping" * x.clips for x in shapes.biases]
     features = {"zeroing"} if zeroes else set()
-    if operands is not None:
-        features |= {*_classes(operands.pattern), *_classes(operands.scoring.terms)}
-        optional = dict(dropout=operands.scoring.dropout, sinks=operands.sinks)
+    if side is not None:
+        features |= {*_classes(side.pattern), *_classes(side.scoring.terms)}
+        optional = dict(dropout=side.scoring.dropout, sinks=side.sinks)
         features |= {feature for feature, x in optional.items() if x is not None}
     for field in dataclasses.fields(results):
         if isinstance(sums := getattr(results, field.name), dict) and sums:

@@ -20,7 +20,7 @@ from maskattn._problem.schedule import RowSchedule
 from maskattn.pallas import gpu, interpreter, kinds
 from maskattn.pallas.kernels import backward
 from maskattn.pallas.parts.scheduler import Balance, Scheduler
-from maskattn.pallas.parts.walks import Downwards, InPhase
+from maskattn.pallas.parts.tile_order import Downwards, InPhase
 from tests import conformance_cases, kernel_variants
 from tests import mask_twins as twins
 from tests.pallas.kernels_test import check

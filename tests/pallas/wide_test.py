@@ -129,7 +129,7 @@ class ChecksTest(parameterized.TestCase):
                 trial = synthetic.find_case(GpuIdentity.interpreted("sm90"), signature)
             self.assertContainsSubset(signature.kinds, trial.kinds)
             classes |= {kind.layout[0] for kind in signature.kinds}
-        wanted = "WideForwardKernel", "WideDecodeKernel", "WideKeyGradients", "WideQueryGradients"
+        wanted = "WideForwardKernel", "WideDecodeKernel", "WideDkvKernel", "WideDqKernel"
         self.assertContainsSubset(wanted, classes)
 
     @parameterized.parameters("backward", "decode", "paged", "ragged")

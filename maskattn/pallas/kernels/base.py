@@ -16,14 +16,14 @@ from maskattn._problem.programs import programs_in
 from maskattn._problem.sources import KVSource
 from maskattn.pallas import kinds
 from maskattn.pallas.gpu import Gpu, UnsupportedError
-from maskattn.pallas.parts import launch, pipeline, split
-from maskattn.pallas.parts.global_memory import Copy, Tensor
+from maskattn.pallas.parts import launch, limbs, pipeline
+from maskattn.pallas.parts.dense_bias import DenseBias
+from maskattn.pallas.parts.global_memory import Copy, GmemArray
 from maskattn.pallas.parts.matmul import Matmul
-from maskattn.pallas.parts.operands import Operands
-from maskattn.pallas.parts.pairs import Pairs
 from maskattn.pallas.parts.pipeline import Stages, Stream, WorkPlan
 from maskattn.pallas.parts.registers import LAYOUT, Layout
 from maskattn.pallas.parts.scheduler import Scheduler, WorkItem
+from maskattn.pallas.parts.side_inputs import SideInputs
 from maskattn.pallas.parts.zeroing import Live, Zeroing
 
 _MAX_STAGES = 8
@@ -76,14 +76,14 @@ class KernelShapes(NamedTuple):
     clips_keys: bool  # The same for K and V.
     page_size: int | None = None
     converts_kv: bool = False  # Whether the kernel turns K and V into factors, tile by tile.
-    pairs: tuple[Pairs, ...] = ()  # The operands that could stream.
+    biases: tuple[DenseBias, ...] = ()  # The operands that could stream.
     is_plain: bool = (
         True  # Whether a tile's mask and scores take few registers beside the products.
     )
 
     @property
     def limbs(self) -> int:
-        return split.count(self.dtype)
+        return limbs.count(self.dtype)
 
     @property
     def features(self) -> tuple[int, int]:
@@ -107,9 +107,9 @@ class Kernel[Inputs, Results, Scratch](abc.ABC):
     tiles: Tiles
     consumers: int = 1
     persistent: bool | None = None
-    pair_stages: int = 0  # With none, threads load operands straight from global memory.
+    bias_stages: int = 0  # With none, threads load operands straight from global memory.
 
-    streams_pairs: ClassVar[bool] = False  # Whether it can take `pair_stages`.
+    streams_bias: ClassVar[bool] = False  # Whether it can take `bias_stages`.
     has_issuer: ClassVar[bool] = False  # Whether a last warpgroup runs each `WorkPlan.issue`.
     # Whether the consumers have the same rows, and each accumulates a part of the features.
     consumers_share_rows: ClassVar[bool] = False
@@ -135,10 +135,12 @@ class Kernel[Inputs, Results, Scratch](abc.ABC):
         self, inputs: Inputs, results: Results, scratch: Scratch, item: WorkItem
     ) -> WorkPlan: ...
 
-    def pair_buffers(self) -> tuple[Stages, ...]:
-        shape = self.pair_stages, *self.tiles[:2]
+    def bias_buffers(self) -> tuple[Stages, ...]:
+        shape = self.bias_stages, *self.tiles[:2]
         return tuple(
-            x.stages(self.gpu, self.consumers, shape) for x in self.shapes.pairs if self.pair_stages
+            x.stages(self.gpu, self.consumers, shape)
+            for x in self.shapes.biases
+            if self.bias_stages
         )
 
     def init_barriers(self, scratch: Scratch) -> None:  # noqa: B027
@@ -153,13 +155,13 @@ class Kernel[Inputs, Results, Scratch](abc.ABC):
         name: str,
         inputs: Inputs,
         results: Results,
-        operands: Operands | None,
+        side: SideInputs | None,
         scheduler: Scheduler,
         *,
         zeroes: bool,
     ) -> Results:
-        if operands is not None:
-            scheduler = self._choose_grid(scheduler, operands)
+        if side is not None:
+            scheduler = self._choose_grid(scheduler, side)
 
         def body(inputs: Inputs, results: Results, scratch: Scratch) -> None:
             plan = lambda item: self.plan(inputs, results, scratch, item)
@@ -174,11 +176,11 @@ class Kernel[Inputs, Results, Scratch](abc.ABC):
                 )
 
         # The GPU's fast `tanh` has 11 good bits, which is too few for float32.
-        terms = () if operands is None else operands.scoring.terms
+        terms = () if side is None else side.scoring.terms
         is_nonlinear = any(term.is_nonlinear for term in terms)
-        is_exact = any(program.needs_exact_math for program in programs_in(operands))
+        is_exact = any(program.needs_exact_math for program in programs_in(side))
         persistent = scheduler.resident is not None
-        kinds.note(self, name, results, operands, persistent=persistent, zeroes=zeroes)
+        kinds.note(self, name, results, side, persistent=persistent, zeroes=zeroes)
         return launch.launch(
             self.gpu,
             name,
@@ -189,24 +191,22 @@ class Kernel[Inputs, Results, Scratch](abc.ABC):
             approximate=(self.shapes.limbs == 1 or not is_nonlinear) and not is_exact,
         )
 
-    def _choose_grid(self, scheduler: Scheduler, operands: Operands) -> Scheduler:
+    def _choose_grid(self, scheduler: Scheduler, side: SideInputs) -> Scheduler:
         """Persistent blocks, or the no-loop grid in which each item has a block."""
         if self.consumers == 1 or self.persistent is False:  # Small blocks overlap each other.
             return scheduler
-        persistent = scheduler.persistent(self.gpu.sm_count, operands.balance)
+        persistent = scheduler.persistent(self.gpu.sm_count, side.balance)
         if self.persistent:
             return persistent
         if compat.is_multi_device():  # Persistent blocks would leave NCCL no multiprocessor.
             return scheduler
-        steps = operands.coordinates.grid.shape[not operands.key_major]
-        return (
-            persistent if persistent.beats_a_block_an_item(steps, operands.balance) else scheduler
-        )
+        steps = side.coordinates.grid.shape[not side.key_major]
+        return persistent if persistent.beats_no_loop_grid(steps, side.balance) else scheduler
 
 
 def stream(
     stages: Stages,
-    tensor: Tensor,
+    tensor: GmemArray,
     batch: tuple[Index, ...],
     place: Callable[[Index], tuple[Index, Index]],
     *,

@@ -21,12 +21,12 @@ from maskattn._math.softmax import OnlineSoftmax, SoftmaxMode, broadcast_rows
 from maskattn._problem.coordinates import Coordinates
 from maskattn.pallas.gpu import Gpu
 from maskattn.pallas.parts import launch, pipeline
-from maskattn.pallas.parts.global_memory import Copy, Tensor
+from maskattn.pallas.parts.global_memory import Copy, GmemArray
 from maskattn.pallas.parts.matmul import Matmul
 from maskattn.pallas.parts.pipeline import Pipeline, Stages, Stream, WorkPlan
-from maskattn.pallas.parts.registers import LAYOUT, ROWS, Operand, Ref, RegisterTile, span, zeros
+from maskattn.pallas.parts.registers import LAYOUT, ROWS, Ref, RegisterTile, SideInput, span, zeros
 from maskattn.pallas.parts.scheduler import Scheduler, WorkItem
-from maskattn.pallas.parts.shared_memory import Buffer
+from maskattn.pallas.parts.shared_memory import SmemBuffer
 
 _ROW_BYTES = 128  # That a block sums, at most.
 _MOST_STAGES = 8
@@ -36,7 +36,7 @@ _MOST_STAGES = 8
 class SplitOutputs:
     """What the splits leave. Slots and columns that no split has hold anything."""
 
-    output: Tensor  # `[slot, head, row, 1, feature]`, each normalised by its own sum.
+    output: GmemArray  # `[slot, head, row, 1, feature]`, each normalised by its own sum.
     row_max: Ref  # `[*batch, head, row, split]`, like the next.
     row_sum: Ref
     places: Ref  # `[*batch, 2]`: an entry's first slot, and how many splits it has.
@@ -44,7 +44,7 @@ class SplitOutputs:
 
 @record
 class DecodeOutputs:
-    output: Tensor  # `[*batch, head, row, 1, feature]`.
+    output: GmemArray  # `[*batch, head, row, 1, feature]`.
     rows: tuple[Ref, ...]  # The log-sum-exp and any `max_logit`, each `[*batch, head, row]`.
 
     def store_rows(self, at: tuple[object, ...], softmax: OnlineSoftmax) -> None:
@@ -54,13 +54,13 @@ class DecodeOutputs:
 
 class _Inputs(NamedTuple):
     parts: SplitOutputs
-    sinks: Operand | None
-    failed: Operand | None
+    sinks: SideInput | None
+    failed: SideInput | None
 
 
 class _Scratch(NamedTuple):
     parts: Stages
-    staging: Buffer | None
+    staging: SmemBuffer | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,8 +77,8 @@ class CombineKernel:
     def __call__(
         self,
         parts: SplitOutputs,
-        sinks: Operand | None,
-        failed: Operand | None,
+        sinks: SideInput | None,
+        failed: SideInput | None,
         rows: int,
         size: int,
     ) -> DecodeOutputs:
@@ -86,12 +86,12 @@ class CombineKernel:
         *owners, padded, splits = parts.row_max.shape
         dtype, has_panels = parts.output.data.dtype, parts.output.data.ndim == 4
         width = math.gcd(self.features, _ROW_BYTES // dtype.itemsize)
-        room = lambda count: Buffer.of((count, ROWS, width), dtype, width, panels=has_panels)
+        room = lambda count: SmemBuffer.of((count, ROWS, width), dtype, width, panels=has_panels)
         stages = Stages.of(self.gpu, 1, room(min(splits // 2, _MOST_STAGES)))
         scratch = _Scratch(stages, room(1) if self.is_staged else None)
         shape = *owners, rows, 1, size
         results = DecodeOutputs(
-            Tensor.result(self.gpu, shape, dtype, ROWS, self.features, scratch.staging),
+            GmemArray.result(self.gpu, shape, dtype, ROWS, self.features, scratch.staging),
             (jax.ShapeDtypeStruct((*owners, padded), jnp.float32),) * (1 + self.with_max_logit),
         )
         scheduler = Scheduler((*owners,), cdiv(rows, ROWS) * (self.features // width), 1)

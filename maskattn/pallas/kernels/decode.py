@@ -32,18 +32,18 @@ from maskattn.pallas.kernels.combine import CombineKernel, DecodeOutputs, SplitO
 from maskattn.pallas.kernels.forward import ForwardConsumer, ForwardKernel
 from maskattn.pallas.kernels.splits import Split, SplitBudget, SplitScheduler
 from maskattn.pallas.parts import launch
-from maskattn.pallas.parts.global_memory import Copy, Locate, Tensor
-from maskattn.pallas.parts.operands import Operands
+from maskattn.pallas.parts.global_memory import Copy, GmemArray, Locate
 from maskattn.pallas.parts.registers import (
     COLUMNS,
     ROWS,
-    Operand,
     Ref,
     RegisterTile,
-    as_operands,
+    SideInput,
+    as_side_inputs,
     span,
 )
-from maskattn.pallas.parts.shared_memory import Shared
+from maskattn.pallas.parts.shared_memory import SmemTile
+from maskattn.pallas.parts.side_inputs import SideInputs
 
 _MOST_RESIDENT = 2  # Blocks a multiprocessor, as far as its registers go.
 
@@ -77,14 +77,14 @@ def pack(problem: Problem) -> Problem:
 class HeadMajor:
     """Packed queries as `[..., head, row, 1, feature]`, which is how one token's heads lie."""
 
-    tensor: Tensor
+    tensor: GmemArray
 
     @property
     def shape(self) -> Shape:
         *batch, heads, rows, _, features = self.tensor.shape
         return *batch, rows, heads, features
 
-    def copies(self, locate: Locate, head: Index, tile: Shared) -> list[Copy]:
+    def copies(self, locate: Locate, head: Index, tile: SmemTile) -> list[Copy]:
         return self.tensor.copies(lambda row: (*locate(row)[:-1], head, locate(row)[-1]), 0, tile)
 
 
@@ -143,58 +143,58 @@ class DecodeKernel(ForwardKernel):
     def _run(self, problem: Problem) -> DecodeOutputs:
         """Of a packed problem."""
         budget, scratch, grid = self.budget, self.scratch(), problem.grid(*self.tiles[:2])
-        operands = _without_table(Operands.of(self.gpu, problem, grid, key_major=False))
+        side = _without_table(SideInputs.of(self.gpu, problem, grid, key_major=False))
         query = problem.query.swapaxes(-2, -3)[..., None, :]
-        tiles = functools.partial(self.tiles_of, operands, problem.source)
+        tiles = functools.partial(self.tiles_of, side, problem.source)
         before = budget.running_sum(problem.batch, tiles)
-        by_head = HeadMajor(Tensor.of(self.gpu, query, scratch.query.buffer))
-        inputs = DecodeInputs(by_head, *self.stored(problem), operands, before)  # type: ignore[arg-type]
+        by_head = HeadMajor(GmemArray.of(self.gpu, query, scratch.query.buffer))
+        inputs = DecodeInputs(by_head, *self.stored(problem), side, before)  # type: ignore[arg-type]
 
         owners, size = (*problem.batch, problem.heads), problem.head_sizes[1]
         features, staging = self.shapes.value_features, self._staging(scratch)
         shape = budget.slots, problem.heads, problem.queries, 1, size
-        output = Tensor.result(self.gpu, shape, self.shapes.dtype, ROWS, features, staging)
+        output = GmemArray.result(self.gpu, shape, self.shapes.dtype, ROWS, features, staging)
         rows = lambda *last: jax.ShapeDtypeStruct((*owners, grid.padded[0], *last), jnp.float32)
         scheduler = SplitScheduler(budget, owners, grid.shape[0])
         start: Callable[..., Any] = functools.partial(self.launch, self.name, inputs, zeroes=True)
-        run = lambda results: start(results, operands, scheduler)
+        run = lambda results: start(results, side, scheduler)
         if budget.most == 1:
             return run(DecodeOutputs(output, (rows(),) * (1 + self.with_max_logit)))
         columns, places = rows(round_up(budget.most, COLUMNS)), (*problem.batch, 2)
         parts = run(SplitOutputs(output, columns, columns, jax.ShapeDtypeStruct(places, jnp.int32)))
-        mode = operands.scoring.kernel_softmax_mode()
+        mode = side.scoring.kernel_softmax_mode()
         combine = CombineKernel(
             self.gpu, self.matmul, mode, features, staging is not None, self.with_max_logit
         )
-        failed = as_operands(problem.failed, key_major=False)
+        failed = as_side_inputs(problem.failed, key_major=False)
         return combine(
             parts,
-            operands.sinks,
+            side.sinks,
             failed,  # type: ignore[arg-type]
             problem.queries,
             size,
         )
 
     def inside(self, scheduler: SplitScheduler, inputs: DecodeInputs) -> SplitScheduler:  # type: ignore[override]
-        tiles = functools.partial(self.tiles_of, inputs.operands, inputs.addresses)
+        tiles = functools.partial(self.tiles_of, inputs.side, inputs.addresses)
         return scheduler._replace(tiles=tiles, before=inputs.before)
 
-    def tiles_of(self, operands: Operands, source: KVSource, batch: tuple[Index, ...]) -> Index:
+    def tiles_of(self, side: SideInputs, source: KVSource, batch: tuple[Index, ...]) -> Index:
         """How many tiles an entry's first head visits; with holes, how many its tokens fill."""
-        row = operands.coordinates.grid.shape[0] - 1
-        tile = operands.first_tile((*batch, 0), row)
-        if (holes := _holes(operands)) is None:
-            return operands.row_schedule(tile, row).total
-        first, stop = _span(operands, tile)
+        row = side.coordinates.grid.shape[0] - 1
+        tile = side.first_tile((*batch, 0), row)
+        if (holes := _holes(side)) is None:
+            return side.row_schedule(tile, row).total
+        first, stop = _span(side, tile)
         filled = jnp.maximum(tile.read(holes.real_count), 0) + tile.shape[1] - 1
         return jnp.minimum(stop - first, udivmod(filled, tile.shape[1])[0])
 
-    def steps(self, operands: Operands, tile: RegisterTile, row: Index, item: Split) -> RowSchedule:  # type: ignore[override]
-        if _holes(operands) is None:
-            return item.of(operands.row_schedule(tile, row))
-        first, stop = _span(operands, tile)
-        assert operands.seen_keys is not None
-        first = operands.seen_keys.first_live(tile.owner, first, stop, tile.shape[1])
+    def steps(self, side: SideInputs, tile: RegisterTile, row: Index, item: Split) -> RowSchedule:  # type: ignore[override]
+        if _holes(side) is None:
+            return item.of(side.row_schedule(tile, row))
+        first, stop = _span(side, tile)
+        assert side.seen_keys is not None
+        first = side.seen_keys.first_live(tile.owner, first, stop, tile.shape[1])
         return item.of(RowSchedule(stop - first, stop - first, lambda step: first + step))
 
     def _epilogue(  # type: ignore[override]
@@ -202,13 +202,13 @@ class DecodeKernel(ForwardKernel):
         rows: ForwardConsumer,
         softmax: OnlineSoftmax,
         accumulator: jax.Array,
-        operands: Operands,
+        side: SideInputs,
         results: SplitOutputs | DecodeOutputs,
         item: Split,
     ) -> None:
         (*batch, head), first = item.owner, rows.tile.start[0]
-        sinks = operands.sinks if isinstance(results, DecodeOutputs) else None
-        output = self.finish(rows, softmax, accumulator, operands, sinks)
+        sinks = side.sinks if isinstance(results, DecodeOutputs) else None
+        output = self.finish(rows, softmax, accumulator, side, sinks)
         staging = maybe(lambda x: x[rows.consumer], self._staging(rows.scratch))
         share = rows.consumer if self.consumers_share_rows else 0
         feature = share * output.shape[1]
@@ -228,26 +228,26 @@ class DecodeKernel(ForwardKernel):
                 results.places[(*batch, 0)], results.places[(*batch, 1)] = item.slot, item.parts
 
 
-def _holes(operands: Operands) -> Holes | None:
+def _holes(side: SideInputs) -> Holes | None:
     """The pattern's `Holes`, if its first part is a range that can schedule it."""
-    parts = operands.pattern.children if isinstance(operands.pattern, AllOf) else ()
+    parts = side.pattern.children if isinstance(side.pattern, AllOf) else ()
     if parts and isinstance(parts[0], Range) and all(isinstance(x, Flags) for x in parts[1:]):
         return next((x for x in parts if isinstance(x, Holes)), None)
     return None
 
 
-def _without_table(operands: Operands) -> Operands:
+def _without_table(side: SideInputs) -> SideInputs:
     """A cache's holes need no table, and share their flags with the keys that are seen."""
-    if (holes := _holes(operands)) is None:
-        return operands
-    assert isinstance(operands.pattern, AllOf) and operands.seen_keys is not None
-    seen = dataclasses.replace(holes, flags=Operand(operands.seen_keys.tokens, (1,)))  # type: ignore[arg-type]
-    pattern = AllOf(tuple(seen if x is holes else x for x in operands.pattern.children))
-    return dataclasses.replace(operands, pattern=pattern, table=None)
+    if (holes := _holes(side)) is None:
+        return side
+    assert isinstance(side.pattern, AllOf) and side.seen_keys is not None
+    seen = dataclasses.replace(holes, flags=SideInput(side.seen_keys.tokens, (1,)))  # type: ignore[arg-type]
+    pattern = AllOf(tuple(seen if x is holes else x for x in side.pattern.children))
+    return dataclasses.replace(side, pattern=pattern, table=None)
 
 
-def _span(operands: Operands, tile: RegisterTile) -> tuple[jax.Array, jax.Array]:
+def _span(side: SideInputs, tile: RegisterTile) -> tuple[jax.Array, jax.Array]:
     """The first tile of the pattern's range, and one past its last."""
-    start, stop = tile.read(operands.pattern.children[0]).seen_span(tile.coordinates)  # type: ignore[union-attr]
+    start, stop = tile.read(side.pattern.children[0]).seen_span(tile.coordinates)  # type: ignore[union-attr]
     first, last = (udivmod(x, tile.shape[1])[0] for x in (start, stop + tile.shape[1] - 1))
     return jnp.int32(first), jnp.where(start < stop, last, first)

@@ -27,15 +27,14 @@ from maskattn._problem.schedule import RowSchedule
 from maskattn._problem.scoring import Scoring
 from maskattn.pallas.kernels.base import Kernel, stream
 from maskattn.pallas.kernels.gradients import Derivative, Factors, Terms
-from maskattn.pallas.parts import pairs
-from maskattn.pallas.parts.global_memory import Copy, Tensor
-from maskattn.pallas.parts.operands import Operands
+from maskattn.pallas.parts import dense_bias
+from maskattn.pallas.parts.global_memory import Copy, GmemArray
 from maskattn.pallas.parts.pipeline import Pipeline, Stages, Stream, WorkPlan
 from maskattn.pallas.parts.registers import (
     ROWS,
-    Operand,
     Ref,
     RegisterTile,
+    SideInput,
     load_along,
     row_sums,
     span,
@@ -43,55 +42,56 @@ from maskattn.pallas.parts.registers import (
     zeros,
 )
 from maskattn.pallas.parts.scheduler import WorkItem
-from maskattn.pallas.parts.shared_memory import Buffer, Shared, opaque_zero
+from maskattn.pallas.parts.shared_memory import SmemBuffer, SmemTile, opaque_zero
+from maskattn.pallas.parts.side_inputs import SideInputs
 from maskattn.pallas.parts.zeroing import Live, LiveFlags, LiveSpan
 
 
 @record
-class Inputs:
+class DkvInputs:
     """An item takes `fold` query heads of one key head.
 
     With a `phase [1]`, a launch takes one entry of each batch or head axis whose `phases` is not 1.
     """
 
-    query: Tensor
-    d_output: Tensor
-    key: Tensor
-    value: Tensor
+    query: GmemArray
+    d_output: GmemArray
+    key: GmemArray
+    value: GmemArray
     statistics: Ref  # As `preprocess` leaves them.
     live_queries: LiveFlags | None
-    operands: Operands
+    side: SideInputs
     fold: int = static()
     phases: Shape = static(default=())
     phase: Ref = None
 
 
 @record
-class Results:
-    d_key: Tensor
-    d_value: Tensor
-    d_query: Tensor | None  # Added to, like the next.
-    pairs: dict[int, Operand]  # The gradients of the terms' arrays that vary along both axes.
+class DkvOutputs:
+    d_key: GmemArray
+    d_value: GmemArray
+    d_query: GmemArray | None  # Added to, like the next.
+    biases: dict[int, SideInput]  # The gradients of the terms' arrays that vary along both axes.
     sums: dict[int, Ref]  # Of the other shares, over queries: `[*batch, head, part, key]`.
     tables: dict[int, Ref]  # Added to.
 
 
 @record
-class Scratch:
+class DkvScratch:
     key: Stages
     value: Stages
     query: Stages
     d_output: Stages
     statistics: Ref  # None unless the kernel `stages_statistics`.
-    pairs: tuple[Stages, ...]
+    biases: tuple[Stages, ...]
     # Tiles that go from registers to a product that reads them in another layout.
-    weights: Buffer | None = None
-    d_qk: Buffer | None = None
+    weights: SmemBuffer | None = None
+    d_qk: SmemBuffer | None = None
     exchange: Ref = None  # What a family has for its warpgroups to hand tiles over.
-    staging: Buffer | None = None
+    staging: SmemBuffer | None = None
 
 
-class Consumer(NamedTuple):
+class DkvConsumer(NamedTuple):
     """What one consumer has of a work item. It sums one `part` of the features of dK and dV."""
 
     number: Index
@@ -102,12 +102,12 @@ class Consumer(NamedTuple):
     pattern: Pattern | None
     scoring: Scoring
     statistics: Ref  # In global memory.
-    scratch: Scratch
-    results: Results
+    scratch: DkvScratch
+    results: DkvOutputs
     pipe: Pipeline
     d_output: Stream
     query: Stream
-    pairs: list[Stream]
+    biases: list[Stream]
 
     def keys(self, step: Index) -> Factors:
         """Its rows of K and V."""
@@ -115,14 +115,14 @@ class Consumer(NamedTuple):
         return Factors(*blocks).cut(self.own.start[0], self.own.shape[0])
 
 
-class Sums(NamedTuple):
+class DkvSums(NamedTuple):
     d_key: jax.Array
     d_value: jax.Array
     terms: Terms
 
 
 @dataclasses.dataclass(frozen=True)
-class KeyGradients(Kernel[Inputs, Results, Scratch]):
+class DkvKernel(Kernel[DkvInputs, DkvOutputs, DkvScratch]):
     _: dataclasses.KW_ONLY
     fused: bool
     # Whether each query's log-sum-exp and delta come through SMEM with Q, or straight from GMEM.
@@ -150,66 +150,72 @@ class KeyGradients(Kernel[Inputs, Results, Scratch]):
 
     def own_tile(self, tile: RegisterTile, consumer: Index) -> RegisterTile:
         """The keys and queries of a tile whose scores a consumer computes."""
-        return tile.part(int(self.shares_keys), consumer, self.consumers)
+        return tile.subtile(int(self.shares_keys), consumer, self.consumers)
 
     def feature_part(self, slice_: Index, consumer: Index) -> Index:
         """Which of the `parts` a consumer accumulates."""
         return consumer if self.shares_keys else slice_
 
-    def d_query_staging(self) -> Buffer | None:
+    def d_query_staging(self) -> SmemBuffer | None:
         """What a fused kernel's parts of dQ leave through."""
         return None
 
-    def staging(self, scratch: Scratch, dtype: jnp.dtype) -> tuple[Buffer, Buffer] | None:
+    def staging(
+        self, scratch: DkvScratch, dtype: jnp.dtype
+    ) -> tuple[SmemBuffer, SmemBuffer] | None:
         """What dK and dV of this dtype leave through."""
         assert scratch.staging is not None
         return (scratch.staging.overlay(dtype == jnp.float32),) * 2
 
-    def common_staging(self, d_query: Buffer) -> Buffer:
+    def common_staging(self, d_query: SmemBuffer) -> SmemBuffer:
         """For dQ, and in its place for dK and dV, in the inputs' dtype and in float32."""
         cut = math.gcd(*self.shapes.features) // self.parts
 
-        def like_it(dtype: jnp.dtype) -> Buffer:
+        def like_it(dtype: jnp.dtype) -> SmemBuffer:
             count, rows, features = *d_query.shape[:2], d_query.shape[2] * 4 // dtype.itemsize
             panels = self.shapes.clips_keys or cut % features != 0  # They can go in part.
-            return Buffer.of((count, rows, features), dtype, cut, panels=panels)
+            return SmemBuffer.of((count, rows, features), dtype, cut, panels=panels)
 
         return d_query.overlaid(like_it(self.shapes.dtype), like_it(jnp.dtype(jnp.float32)))
 
     @abc.abstractmethod
-    def main_loop(self, me: Consumer, terms: Terms) -> Sums:
+    def main_loop(self, me: DkvConsumer, terms: Terms) -> DkvSums:
         """Runs all steps, adding their shares to `terms`. Its dK and dV lack their factors."""
 
-    def inputs_scratch(self, width: int, d_output_stages: int) -> Scratch:
+    def inputs_scratch(self, width: int, d_output_stages: int) -> DkvScratch:
         gpu, shapes, (queries, keys, stages) = self.gpu, self.shapes, self.tiles
 
         def staged(count: int, rows: int, features: int, clips: bool, extra: int = 0) -> Stages:
-            buffer = Buffer.for_factor((count, rows, features), shapes.dtype, width, panels=clips)
+            buffer = SmemBuffer.for_operand(
+                (count, rows, features), shapes.dtype, width, panels=clips
+            )
             return Stages.of(gpu, self.consumers, buffer, extra=extra)
 
         statistics = plgpu.SMEM((stages, 2 * self.statistics_block), jnp.float32)
         extra = int(self.stages_statistics)
-        return Scratch(
+        return DkvScratch(
             key=staged(1, keys, shapes.key_features, shapes.clips_keys),
             value=staged(1, keys, shapes.value_features, shapes.clips_keys),
             query=staged(stages, queries, shapes.key_features, shapes.clips_queries, extra),
             d_output=staged(d_output_stages, queries, shapes.value_features, shapes.clips_queries),
             statistics=statistics if self.stages_statistics else None,
-            pairs=self.pair_buffers(),
+            biases=self.bias_buffers(),
         )
 
-    def own_features(self, me: Consumer, block: Shared) -> Shared:
+    def own_features(self, me: DkvConsumer, block: SmemTile) -> SmemTile:
         size = block.shape[1] // self.parts
         return block.cut(1, me.part * size, size)
 
-    def plan(self, inputs: Inputs, results: Results, scratch: Scratch, item: WorkItem) -> WorkPlan:
-        operands, fold, owner = inputs.operands, inputs.fold, item.owner
+    def plan(
+        self, inputs: DkvInputs, results: DkvOutputs, scratch: DkvScratch, item: WorkItem
+    ) -> WorkPlan:
+        side, fold, owner = inputs.side, inputs.fold, item.owner
         row, slice_ = udivmod(item.row, self.slices)  # Early keys are seen the most.
         if inputs.phase is not None:
             owner = tuple(a + b for a, b in zip(owner, unravel(inputs.phase[0], inputs.phases)))
         batch, unit = owner[:-1], owner[-1]
-        block = operands.first_tile((*batch, unit * fold), row, self.layout)
-        tiles = operands.row_schedule(block, row)
+        block = side.first_tile((*batch, unit * fold), row, self.layout)
+        tiles = side.row_schedule(block, row)
         steps = RowSchedule(tiles.partial * fold, tiles.total * fold, tiles.column)
 
         def place(step: Index) -> tuple[Index, Index]:
@@ -218,7 +224,7 @@ class KeyGradients(Kernel[Inputs, Results, Scratch]):
 
         own, group = lambda _: (row, unit * fold), inputs.query.shape[-2] // inputs.key.shape[-2]
         # Only the product for dQ would spread what an unseen key holds.
-        seen, live = operands.live_keys(block) if self.fused else None, _live_queries(inputs, block)
+        seen, live = side.live_keys(block) if self.fused else None, _live_queries(inputs, block)
         key = stream(scratch.key, inputs.key, batch, own, group=group, live=seen)
         value = stream(scratch.value, inputs.value, batch, own, group=group)
         d_output = stream(scratch.d_output, inputs.d_output, batch, place, live=live)
@@ -236,28 +242,30 @@ class KeyGradients(Kernel[Inputs, Results, Scratch]):
 
         copies = with_statistics if self.stages_statistics else bare.copies
         query = dataclasses.replace(bare, copies=copies)
-        by_pair = pairs.streams(scratch.pairs, operands.pairs, of_pair)
+        biases = dense_bias.streams(scratch.biases, side.biases, of_pair)
 
         def consume(pipe: Pipeline, index: Index) -> None:
             own = self.own_tile(dataclasses.replace(block, start=(0, 0)), index)
             mine, part = self.own_tile(block, index), self.feature_part(slice_, index)
-            pattern, scoring = mine.hold((operands.pattern, operands.scoring), one_head=fold == 1)
+            pattern, scoring = mine.hold((side.pattern, side.scoring), one_head=fold == 1)
 
             def whole(n: Index) -> RegisterTile:
                 column, head = place(n)
                 return block.at_head(head).at_column(column * block.shape[1])
 
-            memory, streams = (inputs.statistics, scratch, results), (d_output, query, by_pair)
-            me = Consumer(index, part, own, steps, whole, pattern, scoring, *memory, pipe, *streams)
+            memory, streams = (inputs.statistics, scratch, results), (d_output, query, biases)
+            me = DkvConsumer(
+                index, part, own, steps, whole, pattern, scoring, *memory, pipe, *streams
+            )
             sums = self.main_loop(me, {k: zeros(own.shape[:1], own.layout) for k in results.sums})
             gradients = sums.d_key * scoring.scale, sums.d_value * scoring.dropout_scale
-            self._epilogue(me, Sums(*gradients, sums.terms), (*batch, mine.start[0]), unit)
+            self._epilogue(me, DkvSums(*gradients, sums.terms), (*batch, mine.start[0]), unit)
 
-        return WorkPlan([key, value], [d_output, query, *by_pair], steps.total, consume)
+        return WorkPlan([key, value], [d_output, query, *biases], steps.total, consume)
 
     def derivative(
         self,
-        me: Consumer,
+        me: DkvConsumer,
         n: Index,
         whole: RegisterTile,
         pattern: Pattern | None,
@@ -269,7 +277,7 @@ class KeyGradients(Kernel[Inputs, Results, Scratch]):
 
     def derivative_of_loaded(
         self,
-        me: Consumer,
+        me: DkvConsumer,
         n: Index,
         whole: RegisterTile,
         pattern: Pattern | None,
@@ -278,16 +286,16 @@ class KeyGradients(Kernel[Inputs, Results, Scratch]):
         """For a caller that has waited for the step's queries."""
         results, slot = me.results, me.pipe.stage(me.query, n)
         tile = self.own_tile(whole, me.number)
-        loads = (own_part(x.T, me.own).load for x in pairs.wait(me.pipe, me.pairs, n))
+        loads = (own_part(x.T, me.own).load for x in dense_bias.wait(me.pipe, me.biases, n))
         # Where registers are short, what depends on the keys alone is worked out anew.
         first = tile.start[0] + (0 if self.shapes.is_plain else opaque_zero(n))
         tile = dataclasses.replace(tile, start=(first, tile.start[1]), streamed=(*loads,))
         statistic = lambda which: self._statistic(me, slot, tile, which)
-        wanted = [*results.pairs, *results.sums, *results.tables]
+        wanted = [*results.biases, *results.sums, *results.tables]
         add = lambda shares: self._add_shares(me, tile, shares, terms)
         return Derivative(tile, pattern, me.scoring, statistic, wanted, add)
 
-    def _epilogue(self, me: Consumer, sums: Sums, at: tuple[Index, ...], unit: Index) -> None:
+    def _epilogue(self, me: DkvConsumer, sums: DkvSums, at: tuple[Index, ...], unit: Index) -> None:
         results = me.results
         buffers = self.staging(me.scratch, results.d_key.data.dtype) or (None, None)
         for result, x, buffer in zip((results.d_key, results.d_value), sums[:2], buffers):
@@ -301,21 +309,21 @@ class KeyGradients(Kernel[Inputs, Results, Scratch]):
 
     def _add_shares(
         self,
-        me: Consumer,
+        me: DkvConsumer,
         tile: RegisterTile,
         shares: dict[int, Any],
         sums: Terms,
     ) -> Terms:
         @pl.when(self.slices == 1 or me.part == 0)
         def _() -> None:
-            for k, gradient in me.results.pairs.items():
+            for k, gradient in me.results.biases.items():
                 mosaic.atomic_add(gradient.data.at[tile.window(gradient)], shares[k])
             for k, table in me.results.tables.items():
                 tile.scatter(table, shares[k])
 
         return {k: x + row_sums(shares[k]) for k, x in sums.items()}
 
-    def _statistic(self, me: Consumer, slot: Index, tile: RegisterTile, which: int) -> jax.Array:
+    def _statistic(self, me: DkvConsumer, slot: Index, tile: RegisterTile, which: int) -> jax.Array:
         size = self.statistics_block
         block, first = udivmod(tile.start[1], size)
         first = me.own.start[1] if size == self.tiles.queries else first  # Which is a constant.
@@ -327,14 +335,14 @@ class KeyGradients(Kernel[Inputs, Results, Scratch]):
         return spread(1, load_along(1, ref, self.layout), me.own.shape, self.layout)
 
 
-def own_part(block: Shared, own: RegisterTile) -> Shared:
+def own_part(block: SmemTile, own: RegisterTile) -> SmemTile:
     """A consumer's part of a tile whose rows are keys."""
     return block.cut(0, own.start[0], own.shape[0]).cut(1, own.start[1], own.shape[1])
 
 
-def _live_queries(inputs: Inputs, tile: RegisterTile) -> Live | None:
-    pattern, grid = inputs.operands.pattern, tile.coordinates.grid
-    if inputs.live_queries is not None or not inputs.operands.hides_tokens:
+def _live_queries(inputs: DkvInputs, tile: RegisterTile) -> Live | None:
+    pattern, grid = inputs.side.pattern, tile.coordinates.grid
+    if inputs.live_queries is not None or not inputs.side.hides_tokens:
         return inputs.live_queries
     assert isinstance(pattern, Range)
     hull = tile.read(pattern).hull(tile.coordinates, 0, grid.keys - 1, key_major=True)

@@ -6,8 +6,8 @@ from typing import Protocol
 
 from maskattn.pallas.gpu import Gpu
 from maskattn.pallas.kernels.base import KernelName, KernelShapes, Tiles, TileTable
-from maskattn.pallas.kernels.dkv import KeyGradients
-from maskattn.pallas.kernels.dq import QueryGradients
+from maskattn.pallas.kernels.dkv import DkvKernel
+from maskattn.pallas.kernels.dq import DqKernel
 from maskattn.pallas.kernels.forward import ForwardKernel
 
 
@@ -25,9 +25,7 @@ class Family(Protocol):
     ) -> ForwardKernel:
         """With `alone`, the kernel has one warpgroup and 64 queries, as decoding needs."""
 
-    def key_gradients(
-        self, gpu: Gpu, shapes: KernelShapes, tiles: Tiles, *, fused: bool
-    ) -> KeyGradients:
+    def dkv_kernel(self, gpu: Gpu, shapes: KernelShapes, tiles: Tiles, *, fused: bool) -> DkvKernel:
         """With `fused`, the kernel adds up dQ too."""
 
-    def query_gradients(self, gpu: Gpu, shapes: KernelShapes, tiles: Tiles) -> QueryGradients: ...
+    def dq_kernel(self, gpu: Gpu, shapes: KernelShapes, tiles: Tiles) -> DqKernel: ...

@@ -25,31 +25,38 @@ from maskattn._problem.scoring import Scoring
 from maskattn._problem.sources import KVSource
 from maskattn.pallas.gpu import Gpu
 from maskattn.pallas.kernels.base import Kernel, stream
-from maskattn.pallas.parts import pairs, split, widening, zeroing
-from maskattn.pallas.parts.global_memory import Tensor
-from maskattn.pallas.parts.matmul import Factor
-from maskattn.pallas.parts.operands import Operands, each_step
+from maskattn.pallas.parts import dense_bias, limbs, widening, zeroing
+from maskattn.pallas.parts.global_memory import GmemArray
+from maskattn.pallas.parts.matmul import OperandA
 from maskattn.pallas.parts.pipeline import Pipeline, Stages, Stream, WorkPlan
-from maskattn.pallas.parts.registers import Operand, Ref, RegisterTile, as_operands, span, zeros
+from maskattn.pallas.parts.registers import (
+    Ref,
+    RegisterTile,
+    SideInput,
+    as_side_inputs,
+    span,
+    zeros,
+)
 from maskattn.pallas.parts.scheduler import Scheduler, WorkItem
-from maskattn.pallas.parts.shared_memory import TILING_ROWS, Buffer, Shared
+from maskattn.pallas.parts.shared_memory import TILING_ROWS, SmemBuffer, SmemTile
+from maskattn.pallas.parts.side_inputs import SideInputs, for_each_tile
 from maskattn.pallas.parts.zeroing import Live
 
 
 @record
 class ForwardInputs:
-    query: Tensor
-    key: Tensor
-    value: Tensor
+    query: GmemArray
+    key: GmemArray
+    value: GmemArray
     addresses: KVSource  # With the shapes of its storage in place of that.
-    operands: Operands
+    side: SideInputs
 
 
 @record
 class ForwardOutputs:
     """`rows` holds the log-sum-exp and any `max_logit`, each as `[*batch, head, query]`."""
 
-    output: Tensor
+    output: GmemArray
     rows: tuple[Ref, ...]
 
 
@@ -58,9 +65,9 @@ class ForwardScratch:
     query: Stages
     key: Stages
     value: Stages = None  # type: ignore[assignment]  # LatentKernel attention has none.
-    converted: tuple[Buffer, Buffer] | None = None  # K and V as factors, if not stored so.
-    pairs: tuple[Stages, ...] = ()
-    staging: Buffer | None = None  # For each consumer's output.
+    converted: tuple[SmemBuffer, SmemBuffer] | None = None  # K and V as factors, if not stored so.
+    biases: tuple[Stages, ...] = ()
+    staging: SmemBuffer | None = None  # For each consumer's output.
     turns: Ref = None  # What a family has for its consumers to take turns.
 
 
@@ -76,10 +83,10 @@ class ForwardConsumer(NamedTuple):
     steps: RowSchedule
     pattern: Pattern | None
     scoring: Scoring
-    query: Shared
+    query: SmemTile
     key: Stream
     value: Stream
-    pairs: list[Stream]
+    biases: list[Stream]
     pipe: Pipeline
     scratch: ForwardScratch
     consumer: Index
@@ -98,37 +105,37 @@ class ForwardKernel(Kernel[ForwardInputs, ForwardOutputs, ForwardScratch]):
     def __call__(self, problem: Problem) -> problems.AttentionResults:
         gpu, shapes, scratch = self.gpu, self.shapes, self.scratch()
         grid, owners = problem.grid(*self.tiles[:2]), (*problem.batch, problem.heads)
-        operands = Operands.of(
-            gpu, problem, grid, zip(shapes.pairs, scratch.pairs), key_major=False
+        side = SideInputs.of(
+            gpu, problem, grid, zip(shapes.biases, scratch.biases), key_major=False
         )
-        failed: Any = as_operands(problem.failed, key_major=False)
+        failed: Any = as_side_inputs(problem.failed, key_major=False)
         inputs = ForwardInputs(
-            Tensor.of(gpu, problem.query, scratch.query.buffer),
+            GmemArray.of(gpu, problem.query, scratch.query.buffer),
             *self.stored(problem),
-            dataclasses.replace(operands, failed=failed),
+            dataclasses.replace(side, failed=failed),
         )
         shape = *problem.batch, problem.queries, problem.heads, problem.head_sizes[1]
         staging = self._staging(scratch)
         results = ForwardOutputs(
-            Tensor.result(
+            GmemArray.result(
                 gpu, shape, shapes.dtype, grid.query_tile, shapes.value_features, staging
             ),
             (jax.ShapeDtypeStruct((*owners, grid.padded[0]), jnp.float32),)
             * (1 + self.with_max_logit),
         )
         scheduler = Scheduler(owners, grid.shape[0], shapes.key_bytes(problem))
-        zeroes = inputs.operands.hides_tokens
-        results = self.launch("forward", inputs, results, inputs.operands, scheduler, zeroes=zeroes)
+        zeroes = inputs.side.hides_tokens
+        results = self.launch("forward", inputs, results, inputs.side, scheduler, zeroes=zeroes)
         output = results.output.unpadded(problem.queries, problem.head_sizes[1])
         lse, *max_logit = (x[..., : problem.queries] for x in results.rows)
         return problems.AttentionResults(output, lse, None, *max_logit)
 
-    def stored(self, problem: Problem) -> tuple[Tensor, Tensor, KVSource]:
+    def stored(self, problem: Problem) -> tuple[GmemArray, GmemArray, KVSource]:
         """K, V and their addresses, as `ForwardInputs` has them."""
         source = problem.source.addressable(problem.grid(*self.tiles[:2]).padded[1])
         scratch, is_paged = self.scratch(), self.shapes.page_size is not None
         key, value = (
-            stages and Tensor.of(self.gpu, x, stages.buffer, is_paged=is_paged)
+            stages and GmemArray.of(self.gpu, x, stages.buffer, is_paged=is_paged)
             for x, stages in ((source.key, scratch.key), (source.value, scratch.value))
         )
         shapes = (_ShapeOnly(x.shape) for x in (source.key, source.value))
@@ -140,7 +147,7 @@ class ForwardKernel(Kernel[ForwardInputs, ForwardOutputs, ForwardScratch]):
             keys // math.gcd(keys, shapes.page_size or 0),
             column_tiles(gpu, shapes.page_size),
         )
-        landing = Buffer.of if shapes.converts_kv else Buffer.for_factor
+        landing = SmemBuffer.of if shapes.converts_kv else SmemBuffer.for_operand
         key, value = (
             landing(
                 (stages, keys, n),
@@ -152,10 +159,10 @@ class ForwardKernel(Kernel[ForwardInputs, ForwardOutputs, ForwardScratch]):
         )
         # One bfloat16 part holds a float8 or an int8 exactly.
         is_narrow = shapes.limbs == 2 and shapes.stored_dtype != shapes.dtype
-        factor = lambda n: Buffer.for_factor(
-            (1, keys, n), split.PART if is_narrow else shapes.dtype, self.width
+        factor = lambda n: SmemBuffer.for_operand(
+            (1, keys, n), limbs.DTYPE if is_narrow else shapes.dtype, self.width
         )
-        query = Buffer.for_factor(
+        query = SmemBuffer.for_operand(
             (1, queries, shapes.key_features), shapes.dtype, self.width, panels=shapes.clips_queries
         )
         return ForwardScratch(
@@ -165,7 +172,7 @@ class ForwardKernel(Kernel[ForwardInputs, ForwardOutputs, ForwardScratch]):
             (factor(shapes.key_features), factor(shapes.value_features))
             if shapes.converts_kv
             else None,
-            self.pair_buffers(),
+            self.bias_buffers(),
         )
 
     def plan(
@@ -175,27 +182,27 @@ class ForwardKernel(Kernel[ForwardInputs, ForwardOutputs, ForwardScratch]):
         scratch: ForwardScratch,
         item: WorkItem,
     ) -> WorkPlan:
-        operands, (*batch, head) = inputs.operands, item.owner
-        row = operands.coordinates.grid.shape[0] - 1 - item.row  # Late queries see the most.
-        block = operands.first_tile(item.owner, row, self.layout)
-        steps = self.steps(operands, block, row, item)
+        side, (*batch, head) = inputs.side, item.owner
+        row = side.coordinates.grid.shape[0] - 1 - item.row  # Late queries see the most.
+        block = side.first_tile(item.owner, row, self.layout)
+        steps = self.steps(side, block, row, item)
         query = stream(scratch.query, inputs.query, (*batch,), lambda _: (row, head))
-        key, value = self.key_streams(inputs, scratch, item.owner, steps, operands.live_keys(block))
-        by_pair = pairs.streams(
-            scratch.pairs, operands.pairs, lambda n: (item.owner, row, steps.column(n))
+        key, value = self.key_streams(inputs, scratch, item.owner, steps, side.live_keys(block))
+        biases = dense_bias.streams(
+            scratch.biases, side.biases, lambda n: (item.owner, row, steps.column(n))
         )
 
         def consume(pipe: Pipeline, consumer: Index) -> None:
             share, shares = self.row_slice(consumer)
-            tile = block.part(0, share, shares)
+            tile = block.subtile(0, share, shares)
             own = scratch.query.buffer[0].cut(0, share * tile.shape[0], tile.shape[0])
-            pattern, scoring = self.score_tile(tile).hold((operands.pattern, operands.scoring))
+            pattern, scoring = self.score_tile(tile).hold((side.pattern, side.scoring))
             rows = ForwardConsumer(
-                tile, steps, pattern, scoring, own, key, value, by_pair, pipe, scratch, consumer
+                tile, steps, pattern, scoring, own, key, value, biases, pipe, scratch, consumer
             )
-            self._epilogue(rows, *self.accumulate(rows), operands, results, item)
+            self._epilogue(rows, *self.accumulate(rows), side, results, item)
 
-        return WorkPlan([query], [key, value, *by_pair], steps.total, consume)
+        return WorkPlan([query], [key, value, *biases], steps.total, consume)
 
     def key_streams(
         self,
@@ -224,10 +231,10 @@ class ForwardKernel(Kernel[ForwardInputs, ForwardOutputs, ForwardScratch]):
         return self.main_loop(rows, softmax, zeros((tile.shape[0], features), tile.layout))
 
     def steps(
-        self, operands: Operands, tile: RegisterTile, row: Index, item: WorkItem
+        self, side: SideInputs, tile: RegisterTile, row: Index, item: WorkItem
     ) -> RowSchedule:
         """The tiles that an item visits."""
-        return operands.row_schedule(tile, row)
+        return side.row_schedule(tile, row)
 
     @property
     def value_lag(self) -> int:
@@ -248,23 +255,23 @@ class ForwardKernel(Kernel[ForwardInputs, ForwardOutputs, ForwardScratch]):
             softmax, weights, rescale = self.softmax_step(rows, n, pattern, qk, softmax)
             accumulator *= broadcast_rows(rescale, accumulator)
             values = self._factor(rows, rows.value, n, 1)
-            accumulator = self.matmul(self.as_factor(weights), values, accumulator)
+            accumulator = self.matmul(self.as_operand(weights), values, accumulator)
             rows.pipe.release(rows.value, n)
             return softmax, accumulator
 
-        return each_step(rows.steps, rows.pattern, step, (softmax, accumulator))
+        return for_each_tile(rows.steps, rows.pattern, step, (softmax, accumulator))
 
-    def query_at(self, rows: ForwardConsumer, step: Index) -> Shared:
+    def query_at(self, rows: ForwardConsumer, step: Index) -> SmemTile:
         """Q, as a step of the plain loop addresses it."""
         return rows.query
 
-    def output_staging(self, rows: int, row_bytes: int) -> Buffer:
+    def output_staging(self, rows: int, row_bytes: int) -> SmemBuffer:
         """Room for each consumer's output to leave through, so many bytes of a row at a time."""
         shapes = self.shapes
         staged = min(shapes.value_features, row_bytes // shapes.dtype.itemsize)
         panels = shapes.clips_queries or shapes.value_features % staged != 0  # They can go in part.
         shape = self.consumers, rows, staged
-        return Buffer.of(shape, shapes.dtype, shapes.value_features, panels=panels)
+        return SmemBuffer.of(shape, shapes.dtype, shapes.value_features, panels=panels)
 
     def softmax_step(
         self,
@@ -276,11 +283,11 @@ class ForwardKernel(Kernel[ForwardInputs, ForwardOutputs, ForwardScratch]):
     ) -> tuple[OnlineSoftmax, jax.Array, jax.Array]:
         """The new state, the tile's weights after dropout, and the factor for older sums."""
         tile = self.score_tile(rows.tile).at_column(rows.steps.column(n) * rows.tile.shape[1])
-        height, streamed = tile.shape[0], pairs.wait(rows.pipe, rows.pairs, n)
+        height, streamed = tile.shape[0], dense_bias.wait(rows.pipe, rows.biases, n)
         loads = tuple(x.cut(0, rows.consumer * height, height).load for x in streamed)
         tile = dataclasses.replace(tile, streamed=loads)
         scores = rows.scoring.score(tile, qk, pattern, softmax.mode).scores
-        pairs.release(rows.pipe, rows.pairs, n)
+        dense_bias.release(rows.pipe, rows.biases, n)
         softmax, weights, rescale = self.update(softmax, scores)
         return softmax, rows.scoring.p_for_pv(tile, weights), rescale
 
@@ -294,20 +301,20 @@ class ForwardKernel(Kernel[ForwardInputs, ForwardOutputs, ForwardScratch]):
         """`OnlineSoftmax.update`, for scores and weights in the layout of `score_tile`."""
         return softmax.update(scores, rescale_threshold=self.slack)
 
-    def as_factor(self, weights: jax.Array) -> Factor:
-        return split.parts(weights, self.shapes.dtype)
+    def as_operand(self, weights: jax.Array) -> OperandA:
+        return limbs.of(weights, self.shapes.dtype)
 
     def _epilogue(
         self,
         rows: ForwardConsumer,
         softmax: OnlineSoftmax,
         accumulator: jax.Array,
-        operands: Operands,
+        side: SideInputs,
         results: ForwardOutputs,
         item: WorkItem,
     ) -> None:
         (*batch, head), first = item.owner, rows.tile.start[0]
-        output = self.finish(rows, softmax, accumulator, operands, operands.sinks)
+        output = self.finish(rows, softmax, accumulator, side, side.sinks)
         staging = maybe(lambda x: x[rows.consumer], self._staging(rows.scratch))
         share = self.feature_slice(rows.consumer)[0]
         results.output.store((*batch, first), head, output, staging, share * output.shape[1])
@@ -316,39 +323,39 @@ class ForwardKernel(Kernel[ForwardInputs, ForwardOutputs, ForwardScratch]):
         def _() -> None:
             at = *item.owner, span(first, rows.tile.shape[0])
             for ref, statistic in zip(results.rows, (softmax.lse, softmax.max_logit)):
-                mosaic.store_uncoalesced(ref.at[at], operands.fill_failed(rows.tile, statistic()))
+                mosaic.store_uncoalesced(ref.at[at], side.fill_failed(rows.tile, statistic()))
 
     def finish(
         self,
         rows: ForwardConsumer,
         softmax: OnlineSoftmax,
         accumulator: jax.Array,
-        operands: Operands,
-        sinks: Operand | None,
+        side: SideInputs,
+        sinks: SideInput | None,
     ) -> jax.Array:
-        gain = 1 if operands.gain is None else rows.tile.per_row(operands.gain)
+        gain = 1 if side.gain is None else rows.tile.per_row(side.gain)
         sink = maybe(rows.tile.per_row, sinks)
         output = softmax.finish(accumulator, sink, rows.scoring.dropout_scale * gain)
-        return operands.fill_failed(rows.tile, output)
+        return side.fill_failed(rows.tile, output)
 
-    def _staging(self, scratch: ForwardScratch) -> Buffer | None:
+    def _staging(self, scratch: ForwardScratch) -> SmemBuffer | None:
         """What the output leaves through. Where it fits, a lone warpgroup reuses the queries'."""
         if scratch.staging is not None:
             return scratch.staging
         fits = self.shapes.key_features == self.shapes.value_features and self.shapes.limbs == 1
         return scratch.query.buffer if fits else None
 
-    def _factor(self, rows: ForwardConsumer, source: Stream, step: Index, which: int) -> Shared:
+    def _factor(self, rows: ForwardConsumer, source: Stream, step: Index, which: int) -> SmemTile:
         """Waits for a tile of K or V, and converts it if it is not stored as a factor."""
         tile = source.stages.buffer[rows.pipe.wait(source, step)]
         if rows.scratch.converted is None:
             return tile
         target = rows.scratch.converted[which]
-        if target.parts > 1:
-            zeroing.rewrite(tile, target[0], lambda _, x, __: split.parts(x, jnp.float32))
+        if target.limbs > 1:
+            zeroing.rewrite(tile, target[0], lambda _, x, __: limbs.of(x, jnp.float32))
         else:
             widening.widen(tile, target[0])
-        self.matmul.publish()
+        self.matmul.fence_smem()
         return target[0]
 
 

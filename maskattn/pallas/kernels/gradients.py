@@ -14,10 +14,10 @@ from maskattn._problem.patterns import Pattern
 from maskattn._problem.scoring import Scoring, TileScores
 from maskattn._problem.tile import PairGradient
 from maskattn.pallas.kernels.base import Kernel
-from maskattn.pallas.parts import split
+from maskattn.pallas.parts import limbs
 from maskattn.pallas.parts.matmul import Accumulator
 from maskattn.pallas.parts.registers import RegisterTile
-from maskattn.pallas.parts.shared_memory import Shared
+from maskattn.pallas.parts.shared_memory import SmemTile
 
 type Terms = dict[int, jax.Array]  # For each row, the sums of its shares in the terms' gradients.
 
@@ -25,8 +25,8 @@ type Terms = dict[int, jax.Array]  # For each row, the sums of its shares in the
 class Factors(NamedTuple):
     """Blocks of tokens: Q and the output's cotangent, or K and V."""
 
-    scored: Shared
-    weighted: Shared
+    scored: SmemTile
+    weighted: SmemTile
 
     def cut(self, first: jax.Array | int, count: int) -> Factors:
         return Factors(*(x.cut(0, first, count) for x in self))
@@ -86,7 +86,7 @@ class Derivative(NamedTuple):
             dp.add(rows.weighted, columns.weighted.T)
             found = self.recompute(qk.read())
             d_qk, sums = self.pull_back(found, dp.read())
-            factors = (split.parts(x, kernel.shapes.dtype) for x in (self.dropped(found), d_qk))
+            factors = (limbs.of(x, kernel.shapes.dtype) for x in (self.dropped(found), d_qk))
             return TileGradients(next(factors), next(factors), sums)
 
         return kernel.matmul.scope(body, self.tile.shape, self.tile.shape)

@@ -14,63 +14,75 @@ from maskattn._math import limits
 from maskattn._math.softmax import SoftmaxMode
 from maskattn._problem.problem import VjpInputs, compute_delta
 from maskattn.pallas.kernels.base import Kernel, stream
-from maskattn.pallas.parts.global_memory import Tensor
+from maskattn.pallas.parts.global_memory import GmemArray
 from maskattn.pallas.parts.pipeline import Pipeline, Stages, WorkPlan
 from maskattn.pallas.parts.registers import ROWS, Ref, load_along, span, zeros
 from maskattn.pallas.parts.scheduler import Scheduler, WorkItem
-from maskattn.pallas.parts.shared_memory import WIDEST, Buffer
+from maskattn.pallas.parts.shared_memory import MAX_SWIZZLE, SmemBuffer
 
 
 @record
-class Inputs:
-    factors: tuple[Tensor, ...]  # The output and its cotangent.
+class PreprocessInputs:
+    factors: tuple[GmemArray, ...]  # The output and its cotangent.
     guarded_lse: Ref
     d_lse: Ref
     mode: SoftmaxMode = static()
 
 
 @record
-class Results:
+class PreprocessOutputs:
     statistics: Ref  # `[*batch, head, block of queries, :]`: the normalisers, then the deltas.
-    d_query: Tensor | None
+    d_query: GmemArray | None
 
 
 @record
-class Scratch:
+class PreprocessScratch:
     factors: tuple[Stages, ...]
-    staging: Buffer | None
+    staging: SmemBuffer | None
 
 
 @dataclasses.dataclass(frozen=True)
-class Preprocess(Kernel[Inputs, Results, Scratch]):
+class PreprocessKernel(Kernel[PreprocessInputs, PreprocessOutputs, PreprocessScratch]):
     """`tiles.queries` is a block of the statistics. Zeros leave through a `staging` like this."""
 
     _: dataclasses.KW_ONLY
-    staging: Buffer | None
+    staging: SmemBuffer | None
 
-    def __call__(self, cotangent: VjpInputs, mode: SoftmaxMode, d_query: Tensor | None) -> Results:
+    def __call__(
+        self, cotangent: VjpInputs, mode: SoftmaxMode, d_query: GmemArray | None
+    ) -> PreprocessOutputs:
         """The normalisers come out as exponents of `mode`. `d_query` is room for its sums."""
         *owners, queries = cotangent.guarded_lse.shape
         block, scratch = self.tiles.queries, self.scratch()
         blocks = -(-queries // block)
         arrays = zip((cotangent.output, cotangent.d_output), scratch.factors, strict=True)
-        inputs = Inputs(
-            tuple(Tensor.of(self.gpu, x, stages.buffer) for x, stages in arrays),
+        inputs = PreprocessInputs(
+            tuple(GmemArray.of(self.gpu, x, stages.buffer) for x, stages in arrays),
             pad_to(cotangent.guarded_lse, -1, blocks * block, jnp.inf),
             maybe(lambda x: pad_to(x, -1, blocks * block), cotangent.d_lse),
             mode,
         )
-        results = Results(jax.ShapeDtypeStruct((*owners, blocks, 2 * block), jnp.float32), d_query)
+        results = PreprocessOutputs(
+            jax.ShapeDtypeStruct((*owners, blocks, 2 * block), jnp.float32), d_query
+        )
         scheduler = Scheduler((*owners,), blocks * block // ROWS, 1)
         return self.launch("preprocess", inputs, results, None, scheduler, zeroes=False)
 
-    def scratch(self) -> Scratch:
+    def scratch(self) -> PreprocessScratch:
         shapes = self.shapes
         shape, panels = (1, ROWS, shapes.value_features), shapes.clips_queries
-        stages = Stages.of(self.gpu, 1, Buffer.of(shape, shapes.dtype, WIDEST, panels=panels))
-        return Scratch((stages, stages), self.staging)
+        stages = Stages.of(
+            self.gpu, 1, SmemBuffer.of(shape, shapes.dtype, MAX_SWIZZLE, panels=panels)
+        )
+        return PreprocessScratch((stages, stages), self.staging)
 
-    def plan(self, inputs: Inputs, results: Results, scratch: Scratch, item: WorkItem) -> WorkPlan:
+    def plan(
+        self,
+        inputs: PreprocessInputs,
+        results: PreprocessOutputs,
+        scratch: PreprocessScratch,
+        item: WorkItem,
+    ) -> WorkPlan:
         batch, head, first = item.owner[:-1], item.owner[-1], item.row * ROWS
         # cp.async does not clip, and the last block of the statistics may end past its tiles.
         last = -(-inputs.factors[0].shape[-3] // ROWS) - 1

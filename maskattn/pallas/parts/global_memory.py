@@ -14,9 +14,9 @@ from maskattn._base import mosaic
 from maskattn._base.arrays import Index, Shape, broadcast_index, pad_to, round_up
 from maskattn._base.records import record, static
 from maskattn.pallas.gpu import Gpu
-from maskattn.pallas.parts import split
+from maskattn.pallas.parts import limbs
 from maskattn.pallas.parts.registers import Ref, span
-from maskattn.pallas.parts.shared_memory import TILING_ROWS, Buffer, Shared
+from maskattn.pallas.parts.shared_memory import TILING_ROWS, SmemBuffer, SmemTile
 
 TMA_ALIGNMENT = 16  # Bytes, of every stride.
 
@@ -25,7 +25,7 @@ type Locate = Callable[[Index], tuple[Index, ...]]  # A token's index, on all ax
 
 
 @record
-class Tensor:
+class GmemArray:
     """`shape` is the array's, with any padding. `data` joins all axes before the tokens into one.
 
     For a buffer without panels, `data` joins heads and features too. Given a head axis there, the
@@ -39,22 +39,27 @@ class Tensor:
 
     @staticmethod
     def of(
-        gpu: Gpu, x: jax.Array, buffer: Buffer, *, is_paged: bool = False, features: int = 0
-    ) -> Tensor:
+        gpu: Gpu, x: jax.Array, buffer: SmemBuffer, *, is_paged: bool = False, features: int = 0
+    ) -> GmemArray:
         """Splits `x` and pads it with zeros, as far as the copies into `buffer` need."""
-        if buffer.parts > 1:
-            x = jnp.concatenate(split.parts(pad_to(x, -1, buffer.shape[2]), x.dtype), axis=-1)
-        features = features or buffer.parts * buffer.shape[2]
-        room = Tensor.result(
+        if buffer.limbs > 1:
+            x = jnp.concatenate(limbs.of(pad_to(x, -1, buffer.shape[2]), x.dtype), axis=-1)
+        features = features or buffer.limbs * buffer.shape[2]
+        room = GmemArray.result(
             gpu, x.shape, x.dtype, buffer.shape[1] if not is_paged else 1, features, buffer
         )
         x = pad_to(pad_to(x, -3, room.shape[-3]), -1, room.shape[-1])
-        return Tensor(x.reshape(room.data.shape), room.shape)
+        return GmemArray(x.reshape(room.data.shape), room.shape)
 
     @staticmethod
     def result(
-        gpu: Gpu, shape: Shape, dtype: jnp.dtype, tile: int, features: int, buffer: Buffer | None
-    ) -> Tensor:
+        gpu: Gpu,
+        shape: Shape,
+        dtype: jnp.dtype,
+        tile: int,
+        features: int,
+        buffer: SmemBuffer | None,
+    ) -> GmemArray:
         """Room for tiles of so many tokens and features, which leave through `buffer`, if any."""
         *outer, length, heads, real = shape
         if buffer is not None and buffer.has_panels:
@@ -64,11 +69,11 @@ class Tensor:
             length = round_up(length, TILING_ROWS if gpu.has_tma and buffer is not None else tile)
             tokens = (math.prod(outer), length) if gpu.has_tma else (math.prod(outer) * length,)
             folded = *tokens, heads * features
-        return Tensor(jax.ShapeDtypeStruct(folded, dtype), (*outer, length, heads, features))
+        return GmemArray(jax.ShapeDtypeStruct(folded, dtype), (*outer, length, heads, features))
 
-    def accumulating(self) -> Tensor:
+    def accumulating(self) -> GmemArray:
         """The same room, zeroed, for a result to which several work items add."""
-        return Tensor(jnp.zeros(self.data.shape, self.data.dtype), self.shape, accumulates=True)
+        return GmemArray(jnp.zeros(self.data.shape, self.data.dtype), self.shape, accumulates=True)
 
     def unpadded(self, length: int, features: int) -> jax.Array:
         return self.data.reshape(self.shape)[..., :length, :, :features]
@@ -90,7 +95,12 @@ class Tensor:
         return self.data.at[entry, rows, span(head * features + feature, size[1], features)]
 
     def copies(
-        self, locate: Locate, head: Index, tile: Shared, run: int | None = None, feature: Index = 0
+        self,
+        locate: Locate,
+        head: Index,
+        tile: SmemTile,
+        run: int | None = None,
+        feature: Index = 0,
     ) -> list[Copy]:
         """What fills `tile`, of which only `run` tokens at a time may lie side by side."""
         height = math.gcd(tile.size[0], run or 0)
@@ -106,7 +116,7 @@ class Tensor:
         at: tuple[Index, ...],
         head: Index,
         x: jax.Array,
-        staging: Shared | None,
+        staging: SmemTile | None,
         feature: Index = 0,
         *,
         add: bool = False,

@@ -8,15 +8,15 @@ from typing import Protocol
 
 import jax
 
-from maskattn.pallas.parts.shared_memory import Shared
+from maskattn.pallas.parts.shared_memory import SmemTile
 
-type Factor = Shared | tuple[jax.Array, ...]  # In registers, it is a tuple of its parts.
+type OperandA = SmemTile | tuple[jax.Array, ...]  # In registers, it is a tuple of its parts.
 
 
 class Accumulator(Protocol):
     """A float32 matrix in registers, to which products are added."""
 
-    def add(self, a: Factor, b: Shared) -> None:
+    def add(self, a: OperandA, b: SmemTile) -> None:
         """Starts to add `a @ b`. Both stay in use until this accumulator has been `read`."""
 
     def read(self) -> jax.Array:
@@ -29,20 +29,20 @@ class Matmul(abc.ABC):
         """Calls `body` with an `Accumulator` for each start: an array, or the shape of zeros."""
 
     @abc.abstractmethod
-    def publish(self) -> None:
+    def fence_smem(self) -> None:
         """Lets products see what this warpgroup has written to shared memory."""
 
-    def __call__(self, a: Factor, b: Shared, onto: jax.Array | None = None) -> jax.Array:
+    def __call__(self, a: OperandA, b: SmemTile, onto: jax.Array | None = None) -> jax.Array:
         """`a @ b`, added to `onto`, and waited for."""
 
         def body(accumulator: Accumulator) -> jax.Array:
             accumulator.add(a, b)
             return accumulator.read()
 
-        rows = (a if isinstance(a, Shared) else a[0]).shape[0]
+        rows = (a if isinstance(a, SmemTile) else a[0]).shape[0]
         return self.scope(body, (rows, b.shape[1]) if onto is None else onto)
 
 
-def partners[T](left: list[T], right: int) -> list[T]:
+def limb_partners[T](left: list[T], right: int) -> list[T]:
     """The parts of a left factor that meet part `right` of the other. Two low parts do not."""
     return left[: 2 - right]

@@ -25,7 +25,7 @@ from maskattn.pallas.parts.global_memory import Copy, await_stores
 from maskattn.pallas.parts.matmul import Matmul
 from maskattn.pallas.parts.registers import Ref
 from maskattn.pallas.parts.scheduler import Scheduler, WorkItem
-from maskattn.pallas.parts.shared_memory import Buffer
+from maskattn.pallas.parts.shared_memory import SmemBuffer
 from maskattn.pallas.parts.zeroing import Zeroing
 
 THREAD_AXIS = "warpgroup"
@@ -35,7 +35,7 @@ THREAD_AXIS = "warpgroup"
 class Stages:
     """A buffer and the barriers of its slots. cp.async has none; a lone warpgroup, only `full`."""
 
-    buffer: Buffer
+    buffer: SmemBuffer
     copies: int = static()  # That fill one slot.
     full: Ref = None
     empty: Ref = None
@@ -43,7 +43,7 @@ class Stages:
     is_issued: bool = static(default=False)
 
     @staticmethod
-    def of(gpu: Gpu, consumers: int, buffer: Buffer, runs: int = 1, extra: int = 0) -> Stages:
+    def of(gpu: Gpu, consumers: int, buffer: SmemBuffer, runs: int = 1, extra: int = 0) -> Stages:
         """A tile comes in `runs` of tokens, and with `extra` copies into other buffers."""
         count, copies = buffer.shape[0], buffer.copies * runs + extra
         barriers: dict[str, Ref] = {}
@@ -325,7 +325,7 @@ class SelfLoadingPipeline:
             @pl.when(zeroing.needed)
             def _() -> None:
                 zeroing.apply()
-                self._matmul.publish()
+                self._matmul.fence_smem()
 
     @staticmethod
     def _copies(streams: Sequence[Stream]) -> int:

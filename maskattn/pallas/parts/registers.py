@@ -61,7 +61,7 @@ def row_sums(share: PairGradient) -> jax.Array:
 
 
 @record
-class Operand:
+class SideInput:
     """`data` has the batch and head axes, then those of a tile's two `axes` along which it varies.
 
     Once `held`, it is a value in registers, and has only the latter.
@@ -73,21 +73,21 @@ class Operand:
     stream: int | None = static(default=None)  # If `data` is None, which of a tile's `streamed`.
 
 
-def as_operands[T](tree: T, *, key_major: bool) -> T:
+def as_side_inputs[T](tree: T, *, key_major: bool) -> T:
     """Lays out a problem's padded arrays for tiles whose rows are keys, or queries."""
 
-    def convert(x: jax.Array, names: str) -> Operand | jax.Array:
+    def convert(x: jax.Array, names: str) -> SideInput | jax.Array:
         if names != SIDE_INPUT:  # Words go before queries, whichever way the tiles lie.
             return x.mT if names == "ntw" else x
         x = x.mT if key_major else x
         axes = tuple(axis for axis in (0, 1) if x.shape[axis - 2] > 1)
-        return Operand(x.reshape(*x.shape[:-2], *(x.shape[axis - 2] for axis in axes)), axes)
+        return SideInput(x.reshape(*x.shape[:-2], *(x.shape[axis - 2] for axis in axes)), axes)
 
     return jax.tree.map(convert, tree, axes_of(tree))
 
 
-def map_operands[T](fn: Callable[[Operand], Any], tree: T) -> T:
-    is_operand = lambda x: isinstance(x, Operand)
+def map_side_inputs[T](fn: Callable[[SideInput], Any], tree: T) -> T:
+    is_operand = lambda x: isinstance(x, SideInput)
     return jax.tree.map(lambda x: fn(x) if is_operand(x) else x, tree, is_leaf=is_operand)
 
 
@@ -104,7 +104,7 @@ class RegisterTile:
     streamed: tuple[Callable[[Layout], jax.Array], ...] = ()  # Loads from shared memory.
     layout: Layout = LAYOUT
 
-    def part(self, axis: int, index: Index, count: int) -> RegisterTile:
+    def subtile(self, axis: int, index: Index, count: int) -> RegisterTile:
         """One of `count` equal parts along an axis."""
         start, shape = list(self.start), list(self.shape)
         shape[axis] //= count
@@ -117,31 +117,31 @@ class RegisterTile:
     def at_head(self, head: Index) -> RegisterTile:
         return dataclasses.replace(self, owner=(*self.owner[:-1], head))
 
-    def window(self, operand: Operand) -> tuple[Index | pl.Slice, ...]:
-        spans = (span(self.start[axis], self.shape[axis]) for axis in operand.axes)
-        return *broadcast_index(self.owner, operand.data.shape), *spans
+    def window(self, side_input: SideInput) -> tuple[Index | pl.Slice, ...]:
+        spans = (span(self.start[axis], self.shape[axis]) for axis in side_input.axes)
+        return *broadcast_index(self.owner, side_input.data.shape), *spans
 
     def hold[T](self, tree: T, *, one_head: bool = True) -> T:
         """Loads, once, the operands that stay the same along a row of tiles."""
 
-        def hold(x: Operand) -> Operand:
+        def hold(x: SideInput) -> SideInput:
             if x.held or 1 in x.axes or not (one_head or x.data.shape[len(self.owner) - 1] == 1):
                 return x
-            return Operand(self._load(x), x.axes, held=True)
+            return SideInput(self._load(x), x.axes, held=True)
 
-        return map_operands(hold, tree)
+        return map_side_inputs(hold, tree)
 
-    def per_row(self, operand: Any) -> jax.Array:
+    def per_row(self, side_input: Any) -> jax.Array:
         """An operand that varies along the rows at most, as a vector."""
-        x, layout = self._load(operand), self.layout.reduce(1)
-        return x if operand.axes else plgpu.layout_cast(jnp.full(self.shape[:1], x), layout)
+        x, layout = self._load(side_input), self.layout.reduce(1)
+        return x if side_input.axes else plgpu.layout_cast(jnp.full(self.shape[:1], x), layout)
 
-    def read[T](self, operands: T) -> T:
-        def read(x: Operand) -> jax.Array:
+    def read[T](self, side: T) -> T:
+        def read(x: SideInput) -> jax.Array:
             value = self._load(x)
             return spread(x.axes[0], value, self.shape, self.layout) if len(x.axes) == 1 else value
 
-        return map_operands(read, operands)
+        return map_side_inputs(read, side)
 
     def read_bits(self, words: Ref) -> jax.Array:
         keys = 0 if self.key_major else 1
@@ -212,14 +212,14 @@ class RegisterTile:
     def _iota(self, axis: int) -> jax.Array:
         return plgpu.broadcasted_iota(jnp.int32, self.shape, axis, layout=self.layout)
 
-    def _load(self, operand: Operand) -> jax.Array:
-        if operand.held:
-            return operand.data
-        if operand.stream is not None:
-            return self.streamed[operand.stream](self.layout)
-        at = self.window(operand)
-        if len(operand.axes) == 2:
-            return plgpu.load(operand.data.at[at], layout=self.layout, optimized=False)
-        if operand.axes:
-            return load_along(operand.axes[0], operand.data.at[at], self.layout)
-        return operand.data[at]
+    def _load(self, side_input: SideInput) -> jax.Array:
+        if side_input.held:
+            return side_input.data
+        if side_input.stream is not None:
+            return self.streamed[side_input.stream](self.layout)
+        at = self.window(side_input)
+        if len(side_input.axes) == 2:
+            return plgpu.load(side_input.data.at[at], layout=self.layout, optimized=False)
+        if side_input.axes:
+            return load_along(side_input.axes[0], side_input.data.at[at], self.layout)
+        return side_input.data[at]

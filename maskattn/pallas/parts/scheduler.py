@@ -42,7 +42,7 @@ class WorkItem(NamedTuple):
 
 
 class Scheduler(NamedTuple):
-    """Items go in sections of heads whose streamed arrays, `bytes_a_head` each, fit L2 together.
+    """Items go in sections of heads whose streamed arrays, `bytes_per_head` each, fit L2 together.
 
     In the no-loop grid each item has a block. A section starts row 0 of all its heads, then row 1,
     and the GPU hands out blocks in that order.
@@ -54,7 +54,7 @@ class Scheduler(NamedTuple):
 
     owners: Shape
     rows: int
-    bytes_a_head: int
+    bytes_per_head: int
     resident: int | None = None
     rotates: bool = False  # Whether each section starts its deal at another pair of rows.
     least_heads: int = 1  # Of a section, for a kernel that shares its tiles in L2 by other means.
@@ -80,7 +80,7 @@ class Scheduler(NamedTuple):
             return self._replace(resident=pairs, rotates=True)
         return self._replace(resident=multiprocessors, rotates=balance is Balance.BANDED)
 
-    def beats_a_block_an_item(self, steps: int, balance: Balance) -> bool:
+    def beats_no_loop_grid(self, steps: int, balance: Balance) -> bool:
         """Of a persistent grid whose rows have up to `steps`.
 
         It saves each item's launch and prologue, but its static order loses what the GPU's own
@@ -130,7 +130,7 @@ class Scheduler(NamedTuple):
     @property
     def _together(self) -> int:
         """The heads of a section."""
-        most = max(_L2_BYTES // self.bytes_a_head, self.least_heads)
+        most = max(_L2_BYTES // self.bytes_per_head, self.least_heads)
         return divisors(math.prod(self.owners), most)[0]
 
     def _item(self, index: Index) -> WorkItem:

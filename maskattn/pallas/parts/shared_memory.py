@@ -21,25 +21,25 @@ from jax.typing import DTypeLike
 from maskattn._base import mosaic
 from maskattn._base.arrays import Index, udivmod
 from maskattn._base.records import record, static
-from maskattn.pallas.parts import split
+from maskattn.pallas.parts import limbs
 from maskattn.pallas.parts.registers import LAYOUT, Layout, Ref, span
 
 TILING_ROWS = 8
-WIDEST = 128  # A swizzle's bytes at most.
+MAX_SWIZZLE = 128  # A swizzle's bytes at most.
 
 
 @record
-class Buffer:
-    """Room for `[count, rows, features]`. A factor with two `parts` has them side by side."""
+class SmemBuffer:
+    """Room for `[count, rows, features]`. A factor with two `limb_count` has them side by side."""
 
     ref: Ref
     shape: tuple[int, int, int] = static()
     dtype: jnp.dtype = static()
     swizzle: int = static()
-    parts: int = static()
+    limbs: int = static()
     has_panels: bool = static()
     view: int | None = static(default=None)  # Its first member of a union that it shares.
-    others: tuple[Buffer, ...] = static(default=())
+    others: tuple[SmemBuffer, ...] = static(default=())
 
     @staticmethod
     def of(
@@ -48,26 +48,32 @@ class Buffer:
         width: int,
         *,
         panels: bool = False,
-        parts: int = 1,
-    ) -> Buffer:
+        limb_count: int = 1,
+    ) -> SmemBuffer:
         """It can be cut at any multiple of `width` features."""
         dtype, (count, rows, features) = jnp.dtype(dtype), shape
-        swizzle = math.gcd(math.gcd(features, width) * dtype.itemsize, WIDEST)
-        views = _views((count, rows, parts * features * dtype.itemsize), swizzle, dtype, panels)
+        swizzle = math.gcd(math.gcd(features, width) * dtype.itemsize, MAX_SWIZZLE)
+        views = _views(
+            (count, rows, limb_count * features * dtype.itemsize), swizzle, dtype, panels
+        )
         ref = mosaic.ref_union(*views) if panels else views[0]
-        return Buffer(ref, shape, dtype, swizzle, parts, panels)
+        return SmemBuffer(ref, shape, dtype, swizzle, limb_count, panels)
 
     @staticmethod
-    def for_factor(
+    def for_operand(
         shape: tuple[int, int, int], dtype: DTypeLike, width: int, *, panels: bool = False
-    ) -> Buffer:
+    ) -> SmemBuffer:
         """Room for a factor of a product in `dtype`."""
-        parts = split.count(dtype)
-        return Buffer.of(
-            shape, split.PART if parts > 1 else dtype, width, panels=panels, parts=parts
+        limb_count = limbs.count(dtype)
+        return SmemBuffer.of(
+            shape,
+            limbs.DTYPE if limb_count > 1 else dtype,
+            width,
+            panels=panels,
+            limb_count=limb_count,
         )
 
-    def overlaid(self, *others: Buffer) -> Buffer:
+    def overlaid(self, *others: SmemBuffer) -> SmemBuffer:
         """With other buffers in the same memory, whose slots have as many bytes. See `overlay`."""
         views: list[Ref] = []
         placed = []
@@ -78,7 +84,7 @@ class Buffer:
             placed[0], ref=mosaic.ref_union(*views), others=tuple(placed[1:])
         )
 
-    def overlay(self, n: int) -> Buffer:
+    def overlay(self, n: int) -> SmemBuffer:
         return dataclasses.replace(self.others[n], ref=self.ref)
 
     @property
@@ -89,14 +95,14 @@ class Buffer:
     @property
     def copies(self) -> int:
         """How many fill a matrix from contiguous tokens."""
-        return self.parts * self.shape[2] // self.width if self.has_panels else 1
+        return self.limbs * self.shape[2] // self.width if self.has_panels else 1
 
-    def __getitem__(self, slot: Index) -> Shared:
-        return Shared(self, slot, (0, 0), self.shape[1:], self.parts)
+    def __getitem__(self, stage: Index) -> SmemTile:
+        return SmemTile(self, stage, (0, 0), self.shape[1:], self.limbs)
 
-    def whole(self, slot: Index) -> Shared:
+    def whole(self, stage: Index) -> SmemTile:
         """As copies see it, with a split factor's parts as one matrix."""
-        return Shared(self, slot, (0, 0), (self.shape[1], self.parts * self.shape[2]), 1)
+        return SmemTile(self, stage, (0, 0), (self.shape[1], self.limbs * self.shape[2]), 1)
 
 
 def _views(size: tuple[int, int, int], swizzle: int, dtype: jnp.dtype, panels: bool) -> list[Ref]:
@@ -119,44 +125,48 @@ def opaque_zero(step: Index) -> jax.Array:
     return lax.optimization_barrier(jnp.int32(step)) >> 30
 
 
-class Shared(NamedTuple):
+class SmemTile(NamedTuple):
     """A window of one of a buffer's matrices. `start` and `size` are as it is stored."""
 
-    buffer: Buffer
-    slot: Index
+    buffer: SmemBuffer
+    stage: Index
     start: tuple[Index, Index]
     size: tuple[int, int]
-    part_count: int
+    limb_count: int
     transposed: bool = False
 
     @property
-    def T(self) -> Shared:
+    def T(self) -> SmemTile:
         return self._replace(transposed=not self.transposed)
 
     @property
     def shape(self) -> tuple[int, int]:
         return self.size[::-1] if self.transposed else self.size
 
-    def cut(self, axis: int, start: Index, size: int) -> Shared:
+    def cut(self, axis: int, start: Index, size: int) -> SmemTile:
         starts, sizes, axis = list(self.start), list(self.size), axis ^ self.transposed
         starts[axis], sizes[axis] = starts[axis] + start, size
         return self._replace(start=(starts[0], starts[1]), size=(sizes[0], sizes[1]))
+
+    def unhoisted(self, step: Index) -> SmemTile:
+        """The same tile, with its addresses recomputed at each step: see `opaque_zero`."""
+        return self._replace(stage=self.stage + opaque_zero(step))
 
     def contiguous(self, axis: int) -> int:
         """The most along an axis that one `ref` can hold."""
         is_cut = self.buffer.has_panels and axis ^ self.transposed == 1
         return min(self.buffer.width, self.shape[axis]) if is_cut else self.shape[axis]
 
-    def strips(self) -> list[tuple[int, Shared]]:
+    def strips(self) -> list[tuple[int, SmemTile]]:
         """The windows that each have a `ref`, with their first column. It is not transposed."""
         step = self.contiguous(1)
         return [(n, self.cut(1, n, step)) for n in range(0, self.size[1], step)]
 
-    def parts(self) -> list[Shared]:
+    def limbs(self) -> list[SmemTile]:
         """A split factor's high and low part, or the one part of any other."""
         (row, column), apart = self.start, self.buffer.shape[2]
-        starts = ((row, column + n * apart) for n in range(self.part_count))
-        return [self._replace(start=start, part_count=1) for start in starts]
+        starts = ((row, column + n * apart) for n in range(self.limb_count))
+        return [self._replace(start=start, limb_count=1) for start in starts]
 
     def ref(self, *, for_copy: bool = False) -> Ref:
         """Of a window with one part, within one panel."""
@@ -167,10 +177,10 @@ class Shared(NamedTuple):
             panel, column = udivmod(column, buffer.width)
             whole = self.size[1] == buffer.width
             columns = slice(None) if whole else span(column, self.size[1], buffer.width)
-            ref = view.at[self.slot, panel, rows, columns]
+            ref = view.at[self.stage, panel, rows, columns]
         else:
             view = buffer.ref if buffer.view is None else list(buffer.ref)[buffer.view]
-            ref = view.at[self.slot, rows, span(column, self.size[1], buffer.width)]
+            ref = view.at[self.stage, rows, span(column, self.size[1], buffer.width)]
         return ref.transpose((1, 0)) if self.transposed else ref
 
     def load(self, layout: Layout = LAYOUT) -> jax.Array:
@@ -184,7 +194,7 @@ class Shared(NamedTuple):
             [plgpu.load(x, layout=layout, optimized=optimized) for x in strips], axis
         )
 
-    def store(self, *parts: jax.Array) -> None:
-        for target, x in zip(self.parts(), parts, strict=True):
+    def store(self, *values: jax.Array) -> None:
+        for target, x in zip(self.limbs(), values, strict=True):
             for first, strip in target.strips():
                 strip.ref()[...] = x[:, first : first + strip.size[1]]

@@ -26,7 +26,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from maskattn._base.arrays import Shape
 from maskattn.pallas.parts.registers import LAYOUT, ROWS, Layout
-from maskattn.pallas.parts.shared_memory import Shared
+from maskattn.pallas.parts.shared_memory import SmemTile
 
 QUERIES, WARPS = 16, 4
 KEYS = 64  # The fewest in a tile: 16 a warp, the depth of one instruction.
@@ -80,17 +80,17 @@ def output_layout(vector: int) -> Layout:
     return _tiled(((ROWS, width), (QUERIES, width), (8, width), (2 * vector,), (1,)), -8, (-4, -3))
 
 
-def _load(tile: Shared, layout: Layout) -> jax.Array:
+def _load(tile: SmemTile, layout: Layout) -> jax.Array:
     strips = [plgpu.load(x.ref(), layout=layout, optimized=False) for _, x in tile.strips()]
     return jnp.concatenate(strips, 1)
 
 
-def load_queries(query: Shared, stored: jnp.dtype) -> jax.Array:
+def load_queries(query: SmemTile, stored: jnp.dtype) -> jax.Array:
     """Q for `qk`, with its features in the order in which keys of this dtype are loaded."""
     return _load(query, _in_every_warp(_WORD_BYTES // stored.itemsize))
 
 
-def qk(query: jax.Array, keys: Shared) -> jax.Array:
+def qk(query: jax.Array, keys: SmemTile) -> jax.Array:
     """QK^T, in the layout `SCORES`."""
     vector, width = _WORD_BYTES // keys.buffer.dtype.itemsize, keys.buffer.width
     layouts, height = (SCORES, _in_every_warp(vector), _key_layout(vector)), WARPS * _RUN
@@ -109,7 +109,7 @@ def qk(query: jax.Array, keys: Shared) -> jax.Array:
     return qk
 
 
-def pv(sums: jax.Array, weights: jax.Array, values: Shared, vector: int) -> jax.Array:
+def pv(sums: jax.Array, weights: jax.Array, values: SmemTile, vector: int) -> jax.Array:
     """Adds to each warp's 16 rows of `sums` the product over that warp's keys."""
     layouts = output_layout(vector), SCORES, _value_layout(vector)
     dtypes = weights.dtype, values.buffer.dtype
@@ -141,7 +141,7 @@ def by_query(x: jax.Array) -> jax.Array:
     return _renamed(x, LAYOUT, (QUERIES, x.shape[1] * WARPS), SCORES, twin)
 
 
-def in_usual_layout(x: jax.Array, room: Shared) -> jax.Array:
+def in_usual_layout(x: jax.Array, room: SmemTile) -> jax.Array:
     """One tile of an `output_layout` for 8-bit V, in `LAYOUT`.
 
     A row's four threads each have one run of its features, and need every fourth pair. They store
@@ -160,7 +160,7 @@ def in_usual_layout(x: jax.Array, room: Shared) -> jax.Array:
 
 
 def across_warps(
-    join: Callable[[jax.Array, jax.Array], jax.Array], x: jax.Array, room: Shared
+    join: Callable[[jax.Array, jax.Array], jax.Array], x: jax.Array, room: SmemTile
 ) -> jax.Array:
     """Joins the four warps' 16 rows of `x`, in order. Each warp gets the result, in `LAYOUT`."""
     room, layout = room.cut(1, 0, x.shape[1]), _in_every_warp(2)

@@ -10,14 +10,14 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from maskattn._base import mosaic
-from maskattn.pallas.parts.shared_memory import Shared
+from maskattn.pallas.parts.shared_memory import SmemTile
 
 _VECTOR, _LANES, _WARPS = 8, 32, 4
 _AT_ONCE = 128  # Features. A store costs barriers, and a tile of more would cost registers.
 _BIAS = np.float32(1.5 * 2**23)  # Adding a small integer to its bits adds that to its value.
 
 
-def widen(source: Shared, target: Shared) -> None:
+def widen(source: SmemTile, target: SmemTile) -> None:
     width, features = source.buffer.width, source.size[1]
     rows = _LANES * _VECTOR // width  # That a warp reads at once, each of them whole.
     tiling = plgpu.Tiling(((_WARPS * rows, width), (rows, width), (_VECTOR,)))

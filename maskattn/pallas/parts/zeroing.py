@@ -15,7 +15,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from maskattn._base.arrays import Index, broadcast_index, pad_to, round_up
 from maskattn._base.records import record
 from maskattn.pallas.parts.registers import ROWS, Layout, Ref, load_along, span, spread
-from maskattn.pallas.parts.shared_memory import Shared
+from maskattn.pallas.parts.shared_memory import SmemTile
 
 _ROWS_A_WARP = 16
 # Of 32 rows, 8 a warp. Warps that split a narrow strip's float32 columns would conflict in banks.
@@ -53,7 +53,7 @@ class LiveFlags:
         state = lambda n: (n, (n < stop) & (self.tiles[(*at, jnp.minimum(n, last))] == tile))
         return lax.while_loop(lambda x: x[1], lambda x: state(x[0] + 1), state(first))[0]
 
-    def zeroing(self, owner: tuple[Index, ...], index: Index, tile: Shared) -> Zeroing:
+    def zeroing(self, owner: tuple[Index, ...], index: Index, tile: SmemTile) -> Zeroing:
         at = broadcast_index(owner, self.tiles.shape)
 
         def is_live(first: Index, shape: tuple[int, ...], layout: Layout) -> jax.Array:
@@ -70,7 +70,7 @@ class LiveSpan(NamedTuple):
     stop: jax.Array
     length: int
 
-    def zeroing(self, owner: tuple[Index, ...], index: Index, tile: Shared) -> Zeroing:
+    def zeroing(self, owner: tuple[Index, ...], index: Index, tile: SmemTile) -> Zeroing:
         low = index * tile.size[0]
 
         def is_live(first: Index, shape: tuple[int, ...], layout: Layout) -> jax.Array:
@@ -84,7 +84,7 @@ class LiveSpan(NamedTuple):
 type Live = LiveFlags | LiveSpan
 
 
-def _keep(tile: Shared, is_live: Callable[[Index, tuple[int, ...], Layout], jax.Array]) -> None:
+def _keep(tile: SmemTile, is_live: Callable[[Index, tuple[int, ...], Layout], jax.Array]) -> None:
     def keep(first: Index, x: jax.Array, layout: Layout) -> tuple[jax.Array]:
         wide = x.astype(jnp.float32) if x.dtype.itemsize == 1 else x  # No select on float8.
         kept = jnp.where(is_live(first, x.shape, layout), wide, jnp.zeros((), wide.dtype))
@@ -95,7 +95,9 @@ def _keep(tile: Shared, is_live: Callable[[Index, tuple[int, ...], Layout], jax.
 
 
 def rewrite(
-    source: Shared, target: Shared, fn: Callable[[Index, jax.Array, Layout], tuple[jax.Array, ...]]
+    source: SmemTile,
+    target: SmemTile,
+    fn: Callable[[Index, jax.Array, Layout], tuple[jax.Array, ...]],
 ) -> None:
     """Passes a tile through `fn(first row, values, layout)`, in pieces that need few registers."""
     rows, features = source.size

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from maskattn.pallas.gpu import Gpu
 from maskattn.pallas.kernels.base import KernelName, KernelShapes, Tiles, TileTable, extended
-from maskattn.pallas.kernels.dq import QueryGradients
+from maskattn.pallas.kernels.dq import DqKernel
 from maskattn.pallas.kernels.forward import ForwardKernel
-from maskattn.pallas.kernels.mma.backward import MmaKeyGradients
+from maskattn.pallas.kernels.mma.backward import MmaDkvKernel
 from maskattn.pallas.kernels.mma.matmul import NARROW, Mma
 from maskattn.pallas.parts.registers import ROWS
-from maskattn.pallas.parts.shared_memory import WIDEST
+from maskattn.pallas.parts.shared_memory import MAX_SWIZZLE
 
 # The reasons come from the compiler's report: no entry has been timed on hardware.
 # Up to head size 128, two blocks fit a multiprocessor's 100 KiB.
@@ -63,10 +63,10 @@ def forward(gpu: Gpu, shapes: KernelShapes, tiles: Tiles, *, alone: bool) -> For
     )
 
 
-def key_gradients(gpu: Gpu, shapes: KernelShapes, tiles: Tiles, *, fused: bool) -> MmaKeyGradients:
+def dkv_kernel(gpu: Gpu, shapes: KernelShapes, tiles: Tiles, *, fused: bool) -> MmaDkvKernel:
     tiles.require("backward_tiles", (32, 64, 128), (64, 128), 1)
-    return MmaKeyGradients(gpu, Mma(), shapes, tiles, fused=fused).fitted()
+    return MmaDkvKernel(gpu, Mma(), shapes, tiles, fused=fused).fitted()
 
 
-def query_gradients(gpu: Gpu, shapes: KernelShapes, tiles: Tiles) -> QueryGradients:
-    return QueryGradients(gpu, Mma(), shapes, tiles, width=WIDEST)
+def dq_kernel(gpu: Gpu, shapes: KernelShapes, tiles: Tiles) -> DqKernel:
+    return DqKernel(gpu, Mma(), shapes, tiles, width=MAX_SWIZZLE)

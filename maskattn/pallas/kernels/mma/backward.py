@@ -20,14 +20,14 @@ import jax.numpy as jnp
 from maskattn._base import mosaic
 from maskattn._base.arrays import Index, divisors
 from maskattn._problem.patterns import Pattern
-from maskattn.pallas.kernels.dkv import Consumer, KeyGradients, Scratch, Sums
+from maskattn.pallas.kernels.dkv import DkvConsumer, DkvKernel, DkvScratch, DkvSums
 from maskattn.pallas.kernels.gradients import Factors, Terms
 from maskattn.pallas.kernels.mma.matmul import NARROW, product_for_atomics
 from maskattn.pallas.parts import launch
-from maskattn.pallas.parts.operands import each_step
 from maskattn.pallas.parts.pipeline import Stream
 from maskattn.pallas.parts.registers import ROWS, RegisterTile, zeros
-from maskattn.pallas.parts.shared_memory import Buffer, Shared
+from maskattn.pallas.parts.shared_memory import SmemBuffer, SmemTile
+from maskattn.pallas.parts.side_inputs import for_each_tile
 
 _FEATURES_IN_REGISTERS = 256  # Of dK and dV together.
 _D_QUERY_ENTRIES = 8192  # Added at a time. They take the 64 registers that S and dP have left.
@@ -35,13 +35,13 @@ _BLOCKS = 2  # Resident on a multiprocessor. With 255 registers a thread, no mor
 
 
 @dataclasses.dataclass(frozen=True)
-class MmaKeyGradients(KeyGradients):
+class MmaDkvKernel(DkvKernel):
     """With `overlays_d_dots`, dS takes the place of Q or dO, whose next load then waits for dQ."""
 
     _: dataclasses.KW_ONLY
     overlays_d_dots: bool = True
 
-    def fitted(self) -> MmaKeyGradients:
+    def fitted(self) -> MmaDkvKernel:
         """Gives dS and the statistics SMEM of their own, unless that costs a resident block."""
         options = [self, dataclasses.replace(self, stages_statistics=False)]
         if self.tiles.stages == 1:  # With more, a load that starts late still has a whole step.
@@ -59,7 +59,7 @@ class MmaKeyGradients(KeyGradients):
         (queries, keys, _), features = self.tiles, sum(self.shapes.features) * self.shapes.limbs
         return queries // min(queries, ROWS if keys * features <= ROWS * 128 else NARROW)
 
-    def scratch(self) -> Scratch:
+    def scratch(self) -> DkvScratch:
         shapes, (queries, keys, stages) = self.shapes, self.tiles
         scratch = self.inputs_scratch(
             math.gcd(NARROW, *(n // self.parts for n in shapes.features)), stages
@@ -67,32 +67,34 @@ class MmaKeyGradients(KeyGradients):
         if not self.fused:
             return scratch
         if not self.overlays_d_dots or keys > max(shapes.features):
-            d_qk = Buffer.for_factor((1, keys, queries), shapes.dtype, NARROW)
+            d_qk = SmemBuffer.for_operand((1, keys, queries), shapes.dtype, NARROW)
             return dataclasses.replace(scratch, d_qk=d_qk)
         name = "query" if keys <= shapes.key_features else "d_output"  # Q is released later anyway.
         host = getattr(scratch, name)
-        d_qk = Buffer.for_factor((stages, host.buffer.shape[2], queries), shapes.dtype, NARROW)
+        d_qk = SmemBuffer.for_operand((stages, host.buffer.shape[2], queries), shapes.dtype, NARROW)
         host = dataclasses.replace(host, buffer=host.buffer.overlaid(d_qk))
         return dataclasses.replace(scratch, **{name: host})
 
-    def staging(self, scratch: Scratch, dtype: jnp.dtype) -> tuple[Buffer, Buffer] | None:
+    def staging(
+        self, scratch: DkvScratch, dtype: jnp.dtype
+    ) -> tuple[SmemBuffer, SmemBuffer] | None:
         """The buffers of K and V, if their gradients fit them."""
         fits = self.parts == 1 and dtype == scratch.key.buffer.dtype
         return (scratch.key.buffer, scratch.value.buffer) if fits else None
 
-    def main_loop(self, me: Consumer, terms: Terms) -> Sums:
+    def main_loop(self, me: DkvConsumer, terms: Terms) -> DkvSums:
         pipe, scratch, strips = me.pipe, me.scratch, self.strips
         # Streams are released in this order. From one that dS overlays, that happens after dQ.
         streams = [me.d_output, me.query]
         held = next((streams[i:] for i, x in enumerate(streams) if x.stages.buffer.others), [])
 
-        def step(n: jax.Array, pattern: Pattern | None, sums: Sums) -> Sums:
+        def step(n: jax.Array, pattern: Pattern | None, sums: DkvSums) -> DkvSums:
             (d_key, d_value, terms), whole, unstored = sums, me.whole(n), []
             d_output, query = (x.stages.buffer[pipe.wait(x, n)] for x in streams)
             for i in range(strips):
-                own = me.own.part(1, i, strips)
+                own = me.own.subtile(1, i, strips)
                 queries = Factors(query, d_output).cut(own.start[1], own.shape[1])
-                strip = me._replace(own=own), n, whole.part(1, i, strips)
+                strip = me._replace(own=own), n, whole.subtile(1, i, strips)
                 # With a number of its own, a strip loads K and V anew, and keeps no registers.
                 derivative = self.derivative_of_loaded(*strip, pattern, terms)
                 weights, d_qk, terms = derivative.in_registers(self, me.keys(n + i), queries)
@@ -112,13 +114,13 @@ class MmaKeyGradients(KeyGradients):
                 self._add_d_query(me, n, whole, room, held)
             elif scratch.d_qk is not None:
                 self._add_d_query(me, n, whole, scratch.d_qk[0], held)
-            return Sums(d_key, d_value, terms)
+            return DkvSums(d_key, d_value, terms)
 
         d_key, d_value = (zeros((self.tiles.keys, n // self.parts)) for n in self.shapes.features)
-        return each_step(me.steps, me.pattern, step, Sums(d_key, d_value, terms))
+        return for_each_tile(me.steps, me.pattern, step, DkvSums(d_key, d_value, terms))
 
     def _add_d_query(
-        self, me: Consumer, n: Index, tile: RegisterTile, d_qk: Shared, held: list[Stream]
+        self, me: DkvConsumer, n: Index, tile: RegisterTile, d_qk: SmemTile, held: list[Stream]
     ) -> None:
         """Releases the `held` streams before the last atomics, which then overlap their loads."""
         result, queries = me.results.d_query, tile.shape[1]

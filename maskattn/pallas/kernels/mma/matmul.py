@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from maskattn._base import mosaic
-from maskattn.pallas.parts.matmul import Factor, Matmul, partners
+from maskattn.pallas.parts.matmul import Matmul, OperandA, limb_partners
 from maskattn.pallas.parts.registers import ROWS, zeros
-from maskattn.pallas.parts.shared_memory import Shared
+from maskattn.pallas.parts.shared_memory import SmemTile
 
 _DEPTH = 16  # Of one instruction, along the axis that is summed.
 NARROW = 32  # The features of a strip of shared memory. Each 16 take a register to address.
@@ -22,11 +22,11 @@ class Mma(Matmul):
     def scope[T](self, body: Callable[..., T], *starts: jax.Array | tuple[int, int]) -> T:
         return body(*(_Accumulator(zeros(x) if isinstance(x, tuple) else x) for x in starts))
 
-    def publish(self) -> None:
+    def fence_smem(self) -> None:
         """Its loads are ordinary ones."""
 
 
-def product_for_atomics(a: Shared, b: Shared) -> jax.Array:
+def product_for_atomics(a: SmemTile, b: SmemTile) -> jax.Array:
     """`a @ b`, laid out so that each register of a warp holds 4 runs of 8 adjacent columns.
 
     A float32 atomic then fills four 32-byte sectors. `mma` gives a register every other column of
@@ -48,9 +48,9 @@ class _Accumulator:
 
     def __init__(self, value: jax.Array, m_warps: int = 4) -> None:
         self._value, self._m_warps = value, m_warps
-        self._pending: list[tuple[Factor, Shared]] = []
+        self._pending: list[tuple[OperandA, SmemTile]] = []
 
-    def add(self, a: Factor, b: Shared) -> None:
+    def add(self, a: OperandA, b: SmemTile) -> None:
         self._pending.append((a, b))
 
     def read(self) -> jax.Array:
@@ -58,23 +58,23 @@ class _Accumulator:
             self._multiply(*self._pending.pop())
         return self._value
 
-    def _multiply(self, a: Factor, b: Shared) -> None:
+    def _multiply(self, a: OperandA, b: SmemTile) -> None:
         """Goes through `b` in the smallest pieces that its tiling allows, to spare registers."""
         dtype, (depth, columns) = b.buffer.dtype, b.shape
         step, width = (b.buffer.width, NARROW) if b.transposed else (_DEPTH, b.buffer.width)
-        if isinstance(a, Shared) and not a.transposed:
+        if isinstance(a, SmemTile) and not a.transposed:
             step = math.lcm(step, a.buffer.width)
         result = plgpu.Layout.MMA_ACC(dtype, m_warps=self._m_warps)
         sums = [self._value[:, n : n + width] for n in range(0, columns, width)]
         for start in range(0, depth, step):
-            if isinstance(a, Shared):
+            if isinstance(a, SmemTile):
                 layout = plgpu.Layout.MMA_LHS(dtype, m_warps=self._m_warps)
-                left = [x.load(layout) for x in a.cut(1, start, step).parts()]
+                left = [x.load(layout) for x in a.cut(1, start, step).limbs()]
             else:
                 left = [mosaic.as_mma_lhs(x[:, start : start + step]) for x in a]
             for i in range(len(sums)):
-                for j, part in enumerate(b.cut(0, start, step).cut(1, i * width, width).parts()):
+                for j, part in enumerate(b.cut(0, start, step).cut(1, i * width, width).limbs()):
                     right = part.load(plgpu.Layout.MMA_RHS(dtype, m_warps=self._m_warps))
-                    for x in partners(left, j):
+                    for x in limb_partners(left, j):
                         sums[i] = plgpu.mma(plgpu.layout_cast(sums[i], result), x, right)
         self._value = plgpu.layout_cast(jnp.concatenate(sums, axis=1), result)

@@ -32,9 +32,9 @@ from maskattn.pallas.kernels.decode import DecodeKernel
 from maskattn.pallas.kernels.forward import ForwardConsumer, ForwardScratch
 from maskattn.pallas.kernels.mma.matmul import NARROW, Mma
 from maskattn.pallas.parts import launch, warp_mma
-from maskattn.pallas.parts.operands import each_step
 from maskattn.pallas.parts.registers import COLUMNS, LAYOUT, ROWS, RegisterTile, spread, zeros
-from maskattn.pallas.parts.shared_memory import WIDEST, Buffer, Shared
+from maskattn.pallas.parts.shared_memory import MAX_SWIZZLE, SmemBuffer, SmemTile
+from maskattn.pallas.parts.side_inputs import for_each_tile
 
 _HALF = warp_mma.QUERIES // 2
 _HELD_FEATURES = 128  # Up to this head size, Q stays in registers.
@@ -52,7 +52,10 @@ def in_place_of(wide: DecodeKernel, rows: int, *, keeps_tiles: bool) -> DecodeKe
         return wide
     if shapes.converts_kv and shapes.key_features < _SMALLEST_QUANTISED:
         return wide
-    gpu, width = dataclasses.replace(gpu, family="mma"), WIDEST if shapes.converts_kv else NARROW
+    gpu, width = (
+        dataclasses.replace(gpu, family="mma"),
+        MAX_SWIZZLE if shapes.converts_kv else NARROW,
+    )
     options: Any = dict(width=width, reproducible=wide.reproducible, is_half_padding=rows <= _HALF)
     for tiles in [wide.tiles] if keeps_tiles else _tiles(shapes, wide.tiles):
         kernel = NarrowDecodeKernel(gpu, Mma(), shapes, tiles, **options)
@@ -78,12 +81,12 @@ class NarrowDecodeKernel(DecodeKernel):
     def scratch(self) -> ForwardScratch:
         """The warps merge their results in Q's buffer."""
         scratch = dataclasses.replace(super().scratch(), converted=None)
-        merging = Buffer.of((1, ROWS, self.shapes.key_features // 2), jnp.float32, COLUMNS)
+        merging = SmemBuffer.of((1, ROWS, self.shapes.key_features // 2), jnp.float32, COLUMNS)
         query = dataclasses.replace(scratch.query, buffer=scratch.query.buffer.overlaid(merging))
         return dataclasses.replace(scratch, query=query)
 
     def score_tile(self, tile: RegisterTile) -> RegisterTile:
-        return dataclasses.replace(tile.part(0, 0, warp_mma.WARPS), layout=warp_mma.SCORES)
+        return dataclasses.replace(tile.subtile(0, 0, warp_mma.WARPS), layout=warp_mma.SCORES)
 
     def update(
         self, softmax: OnlineSoftmax, scores: jax.Array
@@ -124,7 +127,7 @@ class NarrowDecodeKernel(DecodeKernel):
         softmax = dataclasses.replace(softmax, row_sum=zeros((ROWS, COLUMNS)))
         nothing = zeros((ROWS, width), warp_mma.output_layout(vector))
         start = softmax, [nothing] * (shapes.value_features // width)
-        softmax, strips = each_step(rows.steps, rows.pattern, step, start)
+        softmax, strips = for_each_tile(rows.steps, rows.pattern, step, start)
         room = rows.scratch.query.buffer.overlay(0)[0]
         size = COLUMNS * vector if shapes.converts_kv else math.gcd(width, room.shape[1])
         pieces = [x[:, n : n + size] for x in strips for n in range(0, width, size)]
@@ -151,7 +154,7 @@ def _value_vector(shapes: KernelShapes, width: int) -> int:
 
 
 def _merged(
-    softmax: OnlineSoftmax, pieces: list[jax.Array], room: Shared
+    softmax: OnlineSoftmax, pieces: list[jax.Array], room: SmemTile
 ) -> tuple[OnlineSoftmax, jax.Array]:
     """The state and the output over the keys of all four warps."""
 

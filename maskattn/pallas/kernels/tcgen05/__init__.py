@@ -8,8 +8,8 @@ from __future__ import annotations
 from maskattn.pallas.gpu import Gpu, UnsupportedError
 from maskattn.pallas.kernels.base import KernelName, KernelShapes, Tiles, TileTable
 from maskattn.pallas.kernels.mma.matmul import Mma
-from maskattn.pallas.kernels.tcgen05.dkv import Tcgen05KeyGradients
-from maskattn.pallas.kernels.tcgen05.dq import Tcgen05QueryGradients
+from maskattn.pallas.kernels.tcgen05.dkv import Tcgen05DkvKernel
+from maskattn.pallas.kernels.tcgen05.dq import Tcgen05DqKernel
 from maskattn.pallas.kernels.tcgen05.forward import Tcgen05ForwardKernel
 from maskattn.pallas.kernels.tcgen05.tensor_memory import CONSUMERS
 
@@ -48,13 +48,11 @@ def forward(gpu: Gpu, shapes: KernelShapes, tiles: Tiles, *, alone: bool) -> Tcg
     return Tcgen05ForwardKernel(gpu, Mma(), shapes, tiles, CONSUMERS, width=tiles.keys)
 
 
-def key_gradients(
-    gpu: Gpu, shapes: KernelShapes, tiles: Tiles, *, fused: bool
-) -> Tcgen05KeyGradients:
+def dkv_kernel(gpu: Gpu, shapes: KernelShapes, tiles: Tiles, *, fused: bool) -> Tcgen05DkvKernel:
     tiles.require("tcgen05's backward_tiles", (128,), (128,), 2)
-    return Tcgen05KeyGradients(gpu, Mma(), shapes, tiles, CONSUMERS, fused=fused)
+    return Tcgen05DkvKernel(gpu, Mma(), shapes, tiles, CONSUMERS, fused=fused)
 
 
-def query_gradients(gpu: Gpu, shapes: KernelShapes, tiles: Tiles) -> Tcgen05QueryGradients:
+def dq_kernel(gpu: Gpu, shapes: KernelShapes, tiles: Tiles) -> Tcgen05DqKernel:
     tiles.require("tcgen05's tiles for dQ", (256,), (32, 64), 2)
-    return Tcgen05QueryGradients(gpu, Mma(), shapes, tiles, CONSUMERS, False, width=tiles.keys)
+    return Tcgen05DqKernel(gpu, Mma(), shapes, tiles, CONSUMERS, False, width=tiles.keys)

@@ -27,12 +27,12 @@ from maskattn._base.arrays import Index
 from maskattn._base.records import record
 from maskattn._problem.patterns import Pattern
 from maskattn.pallas.kernels.dkv import (
-    Consumer,
-    Inputs,
-    KeyGradients,
-    Results,
-    Scratch,
-    Sums,
+    DkvConsumer,
+    DkvInputs,
+    DkvKernel,
+    DkvOutputs,
+    DkvScratch,
+    DkvSums,
     own_part,
 )
 from maskattn.pallas.kernels.gradients import Terms
@@ -43,12 +43,12 @@ from maskattn.pallas.kernels.tcgen05.tensor_memory import (
     barrier,
     matrix,
 )
-from maskattn.pallas.parts import pairs
-from maskattn.pallas.parts.operands import each_step
+from maskattn.pallas.parts import dense_bias
 from maskattn.pallas.parts.pipeline import Pipeline, Stream, WorkPlan
 from maskattn.pallas.parts.registers import ROW_LAYOUT, TALL_LAYOUT, Layout, Ref, zeros
 from maskattn.pallas.parts.scheduler import WorkItem
-from maskattn.pallas.parts.shared_memory import WIDEST, Buffer
+from maskattn.pallas.parts.shared_memory import MAX_SWIZZLE, SmemBuffer
+from maskattn.pallas.parts.side_inputs import for_each_tile
 
 _STAGED_FEATURES = 32  # Of dQ at a time.
 _CROWDED_FEATURES = 192  # Of K and V together.
@@ -82,13 +82,13 @@ class TensorMemory:
 
 
 @dataclasses.dataclass(frozen=True)
-class Tcgen05KeyGradients(KeyGradients):
+class Tcgen05DkvKernel(DkvKernel):
     has_issuer = True
 
     @property
-    def streams_pairs(self) -> bool:  # type: ignore[override]
+    def streams_bias(self) -> bool:  # type: ignore[override]
         """A tile's keys are the rows of one load, and so must not lie in several panels."""
-        return not any(x.clips for x in self.shapes.pairs)
+        return not any(x.clips for x in self.shapes.biases)
 
     @property
     def layout(self) -> Layout:
@@ -98,9 +98,11 @@ class Tcgen05KeyGradients(KeyGradients):
     def shares_keys(self) -> bool:
         return True
 
-    def scratch(self) -> Scratch:
+    def scratch(self) -> DkvScratch:
         shapes, (queries, keys, stages) = self.shapes, self.tiles
-        width = math.gcd(WIDEST, queries // CONSUMERS, *shapes.features)  # One swizzle for all.
+        width = math.gcd(
+            MAX_SWIZZLE, queries // CONSUMERS, *shapes.features
+        )  # One swizzle for all.
         # dO is done with sooner than Q, so at the largest sizes it gives up a stage.
         scratch = self.inputs_scratch(width, stages - (sum(shapes.features) > _CROWDED_FEATURES))
         by_issuer, by_consumers = barrier(), barrier(CONSUMERS)
@@ -123,24 +125,26 @@ class Tcgen05KeyGradients(KeyGradients):
             value=scratch.value.issued(),
             query=scratch.query.issued(),
             d_output=scratch.d_output.issued(),
-            d_qk=Buffer.for_factor((1, keys, queries), shapes.dtype, width),
+            d_qk=SmemBuffer.for_operand((1, keys, queries), shapes.dtype, width),
             staging=self.common_staging(self.d_query_staging()),
             exchange=memory,
         )
 
-    def d_query_staging(self) -> Buffer:
+    def d_query_staging(self) -> SmemBuffer:
         features = math.gcd(self.shapes.key_features // CONSUMERS, _STAGED_FEATURES)
         shape = CONSUMERS, LANES, features
-        return Buffer.of(shape, jnp.float32, features, panels=self.shapes.clips_queries)
+        return SmemBuffer.of(shape, jnp.float32, features, panels=self.shapes.clips_queries)
 
-    def plan(self, inputs: Inputs, results: Results, scratch: Scratch, item: WorkItem) -> WorkPlan:
+    def plan(
+        self, inputs: DkvInputs, results: DkvOutputs, scratch: DkvScratch, item: WorkItem
+    ) -> WorkPlan:
         work = super().plan(inputs, results, scratch, item)
         d_output, query, *others = work.streams
         issue = functools.partial(self._issue, scratch, query, d_output)
         return work._replace(streams=[query, d_output, *others], issue=issue)
 
     def _issue(
-        self, scratch: Scratch, query: Stream, d_output: Stream, steps: jax.Array, pipe: Pipeline
+        self, scratch: DkvScratch, query: Stream, d_output: Stream, steps: jax.Array, pipe: Pipeline
     ) -> None:
         assert scratch.d_qk is not None
         memory: TensorMemory = scratch.exchange
@@ -182,7 +186,7 @@ class Tcgen05KeyGradients(KeyGradients):
 
         pipe.release_resident()
 
-    def main_loop(self, me: Consumer, terms: Terms) -> Sums:
+    def main_loop(self, me: DkvConsumer, terms: Terms) -> DkvSums:
         memory: TensorMemory = me.scratch.exchange
         d_dots_buffer, first, count = me.scratch.d_qk, me.own.start[1], me.own.shape[1]
         assert d_dots_buffer is not None
@@ -210,10 +214,10 @@ class Tcgen05KeyGradients(KeyGradients):
             plgpu.wait_load_tmem()
             plgpu.commit_smem()  # It also orders the reads of the statistics before their refill.
             plgpu.barrier_arrive(memory.has_d_dots)
-            pairs.release(me.pipe, me.pairs, n)
+            dense_bias.release(me.pipe, me.biases, n)
             return terms
 
-        terms = each_step(me.steps, me.pattern, step, terms)
+        terms = for_each_tile(me.steps, me.pattern, step, terms)
         sums = [TmemSlice.of(x, me.part, CONSUMERS) for x in (memory.d_key, memory.d_value)]
 
         def load() -> list[jax.Array]:
@@ -224,9 +228,9 @@ class Tcgen05KeyGradients(KeyGradients):
 
         nothing = lambda: [zeros((LANES, x.size), self.layout) for x in sums]
         d_key, d_value = lax.cond(me.steps.total > 0, load, nothing)
-        return Sums(d_key, d_value, terms)
+        return DkvSums(d_key, d_value, terms)
 
-    def _end_step(self, me: Consumer, n: Index, when_loaded: Callable[[], None]) -> None:
+    def _end_step(self, me: DkvConsumer, n: Index, when_loaded: Callable[[], None]) -> None:
         """Waits for a step's last products, and adds this consumer's half of its dQ."""
         memory: TensorMemory = me.scratch.exchange
         plgpu.barrier_wait(memory.used_d_dots)

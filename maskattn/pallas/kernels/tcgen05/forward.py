@@ -24,11 +24,11 @@ from maskattn.pallas.kernels.forward import (
 )
 from maskattn.pallas.kernels.tcgen05.ping_pong import TmemPingPong
 from maskattn.pallas.kernels.tcgen05.tensor_memory import LANES, TmemSlice
-from maskattn.pallas.parts.operands import Operands, each_step
 from maskattn.pallas.parts.pipeline import WorkPlan
-from maskattn.pallas.parts.registers import ROW_LAYOUT, TALL_LAYOUT, Layout, Operand, spread
+from maskattn.pallas.parts.registers import ROW_LAYOUT, TALL_LAYOUT, Layout, SideInput, spread
 from maskattn.pallas.parts.scheduler import WorkItem
 from maskattn.pallas.parts.shared_memory import opaque_zero
+from maskattn.pallas.parts.side_inputs import SideInputs, for_each_tile
 
 _STAGED_BYTES = 128  # Of a row of the output at a time.
 _RESCALED = 16  # Features at a time.
@@ -38,7 +38,7 @@ _RESCALED = 16  # Features at a time.
 class Tcgen05ForwardKernel(ForwardKernel):
     """A rescale is a round trip to tensor memory, so it waits until a weight would pass 256."""
 
-    streams_pairs = has_issuer = True
+    streams_bias = has_issuer = True
     slack = math.log(256)
 
     @property
@@ -92,7 +92,7 @@ class Tcgen05ForwardKernel(ForwardKernel):
 
         if self.with_max_logit:
             softmax = dataclasses.replace(softmax, exact_max=softmax.row_max)
-        softmax = each_step(rows.steps, rows.pattern, step, softmax)
+        softmax = for_each_tile(rows.steps, rows.pattern, step, softmax)
         return softmax, turns.load_accumulator(
             rows.consumer, rows.steps.total, accumulator, self.layout
         )
@@ -102,10 +102,10 @@ class Tcgen05ForwardKernel(ForwardKernel):
         rows: ForwardConsumer,
         softmax: OnlineSoftmax,
         accumulator: jax.Array,
-        operands: Operands,
-        sinks: Operand | None,
+        side: SideInputs,
+        sinks: SideInput | None,
     ) -> jax.Array:
-        output = super().finish(rows, softmax, accumulator, operands, sinks)
+        output = super().finish(rows, softmax, accumulator, side, sinks)
         if self.layout is not ROW_LAYOUT:
             return output
         # Only stores of 16 bytes a thread avoid bank conflicts.

@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 
 from maskattn._base.arrays import Index
 from maskattn.pallas.parts.registers import Layout, Ref, span
-from maskattn.pallas.parts.shared_memory import Shared
+from maskattn.pallas.parts.shared_memory import SmemTile
 
 LANES = 128  # The rows of every matrix there. Each has 512 columns of 32 bits in all.
 CONSUMERS = 2
@@ -52,12 +52,12 @@ class TmemSlice(NamedTuple):
         """Nothing sees the values before `commit_tmem`."""
         plgpu.async_store_tmem(self.ref(), x.astype(self.whole.dtype))
 
-    def mma(self, a: Shared | TmemSlice, b: Shared, *, add: bool | jax.Array = False) -> None:
+    def mma(self, a: SmemTile | TmemSlice, b: SmemTile, *, add: bool | jax.Array = False) -> None:
         """Starts to set this to `a @ b`, or to `add` that. Only the issuer calls it."""
         (depth, columns), width = b.shape, b.contiguous(1)
-        step = min(b.contiguous(0), a.contiguous(1) if isinstance(a, Shared) else depth)
+        step = min(b.contiguous(0), a.contiguous(1) if isinstance(a, SmemTile) else depth)
         for k in range(0, depth, step):
-            left = a.cut(1, k, step) if isinstance(a, Shared) else a.cut(k, step)
+            left = a.cut(1, k, step) if isinstance(a, SmemTile) else a.cut(k, step)
             for n in range(0, columns, width):
                 target, right = self.cut(n, width), b.cut(0, k, step).cut(1, n, width)
                 plgpu.tcgen05_mma(target.ref(), left.ref(), right.ref(), accumulate=k > 0 or add)

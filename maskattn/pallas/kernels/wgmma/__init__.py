@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from maskattn.pallas.gpu import Gpu, UnsupportedError
 from maskattn.pallas.kernels.base import KernelName, KernelShapes, Tiles, TileTable, extended
-from maskattn.pallas.kernels.dkv import KeyGradients
-from maskattn.pallas.kernels.dq import QueryGradients
+from maskattn.pallas.kernels.dkv import DkvKernel
+from maskattn.pallas.kernels.dq import DqKernel
 from maskattn.pallas.kernels.forward import ForwardKernel
 from maskattn.pallas.kernels.wgmma import wide
-from maskattn.pallas.kernels.wgmma.backward import WgmmaKeyGradients
+from maskattn.pallas.kernels.wgmma.backward import WgmmaDkvKernel
 from maskattn.pallas.kernels.wgmma.forward import PingPongKernel
 from maskattn.pallas.kernels.wgmma.latent import CONSUMERS, LatentKernel
 from maskattn.pallas.kernels.wgmma.matmul import Wgmma
+from maskattn.pallas.kernels.wgmma.wide_backward import WideDkvKernel, WideDqKernel
 from maskattn.pallas.parts.registers import ROWS
 
 # The reasons come from the compiler's report: no entry has been timed on hardware.
@@ -87,21 +88,15 @@ def latent(gpu: Gpu, shapes: KernelShapes, tiles: Tiles) -> LatentKernel:
     return LatentKernel(gpu, Wgmma(), shapes, tiles, CONSUMERS, False, width=tiles.keys)
 
 
-def query_gradients(gpu: Gpu, shapes: KernelShapes, tiles: Tiles) -> QueryGradients:
+def dq_kernel(gpu: Gpu, shapes: KernelShapes, tiles: Tiles) -> DqKernel:
     if wide.is_needed(shapes):
-        return wide.WideQueryGradients(
-            gpu, Wgmma(), shapes, tiles, wide.CONSUMERS, False, width=tiles.keys
-        )
-    return QueryGradients(
-        gpu, Wgmma(), shapes, tiles, tiles.queries // ROWS, False, width=tiles.keys
-    )
+        return WideDqKernel(gpu, Wgmma(), shapes, tiles, wide.CONSUMERS, False, width=tiles.keys)
+    return DqKernel(gpu, Wgmma(), shapes, tiles, tiles.queries // ROWS, False, width=tiles.keys)
 
 
-def key_gradients(gpu: Gpu, shapes: KernelShapes, tiles: Tiles, *, fused: bool) -> KeyGradients:
+def dkv_kernel(gpu: Gpu, shapes: KernelShapes, tiles: Tiles, *, fused: bool) -> DkvKernel:
     if wide.is_needed(shapes):  # dQ's product needs 64 queries a tile, so it is never fused.
         tiles.require("backward_tiles", (32,), (64,), 1)
-        return wide.WideKeyGradients(
-            gpu, Wgmma(), shapes, tiles, wide.CONSUMERS, False, fused=False
-        )
+        return WideDkvKernel(gpu, Wgmma(), shapes, tiles, wide.CONSUMERS, False, fused=False)
     tiles.require("backward_tiles", (64, 128), (64, 128), 1)
-    return WgmmaKeyGradients(gpu, Wgmma(), shapes, tiles, 2, fused=fused)
+    return WgmmaDkvKernel(gpu, Wgmma(), shapes, tiles, 2, fused=fused)

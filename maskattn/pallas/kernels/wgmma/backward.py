@@ -23,13 +23,13 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from maskattn._base.arrays import Index, divisors
 from maskattn._problem.patterns import Pattern
-from maskattn.pallas.kernels.dkv import Consumer, KeyGradients, Scratch, Sums, own_part
+from maskattn.pallas.kernels.dkv import DkvConsumer, DkvKernel, DkvScratch, DkvSums, own_part
 from maskattn.pallas.kernels.gradients import Factors, Terms, TileGradients
-from maskattn.pallas.parts import pairs
-from maskattn.pallas.parts.matmul import Accumulator, Factor
-from maskattn.pallas.parts.operands import each_step
+from maskattn.pallas.parts import dense_bias
+from maskattn.pallas.parts.matmul import Accumulator, OperandA
 from maskattn.pallas.parts.registers import ROWS, RegisterTile, zeros
-from maskattn.pallas.parts.shared_memory import WIDEST, Buffer, opaque_zero
+from maskattn.pallas.parts.shared_memory import MAX_SWIZZLE, SmemBuffer, opaque_zero
+from maskattn.pallas.parts.side_inputs import for_each_tile
 
 _STAGED_FEATURES = 64  # Of dQ at a time.
 _CROWDED_FEATURES = 384  # Of K and V together.
@@ -38,8 +38,8 @@ type _Pair = tuple[jax.Array, jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
-class WgmmaKeyGradients(KeyGradients):
-    streams_pairs = True
+class WgmmaDkvKernel(DkvKernel):
+    streams_bias = True
 
     @property
     def shares_keys(self) -> bool:
@@ -51,13 +51,13 @@ class WgmmaKeyGradients(KeyGradients):
         queries, features = self.tiles.queries, self.shapes.key_features
         return (queries // 2, features) if queries > ROWS else (queries, features // 2)
 
-    def scratch(self) -> Scratch:
+    def scratch(self) -> DkvScratch:
         shapes, (queries, keys, stages) = self.shapes, self.tiles
         cuts = [n // self.parts for n in shapes.features] + [self._d_query_shape[1]] * self.fused
-        width = math.gcd(WIDEST, queries // self.parts, *cuts)  # A `wgmma` takes one swizzle.
+        width = math.gcd(MAX_SWIZZLE, queries // self.parts, *cuts)  # A `wgmma` takes one swizzle.
         # dO is done with sooner than Q, so at the largest sizes it gives up a stage.
         is_crowded = sum(shapes.features) * shapes.limbs > _CROWDED_FEATURES
-        exchanged = Buffer.for_factor((2, keys, queries), shapes.dtype, width)
+        exchanged = SmemBuffer.for_operand((2, keys, queries), shapes.dtype, width)
         exchanges = self.shares_keys or self.fused
         return dataclasses.replace(
             self.inputs_scratch(width, max(stages - is_crowded, 1)),
@@ -67,15 +67,15 @@ class WgmmaKeyGradients(KeyGradients):
             staging=self.common_staging(self.d_query_staging()),
         )
 
-    def d_query_staging(self) -> Buffer:
+    def d_query_staging(self) -> SmemBuffer:
         """Several panels would each keep their addresses in registers, which dK and dV need."""
         half = self._d_query_shape[1]
         strip = math.gcd(half, _STAGED_FEATURES)  # K can be cut at multiples of this.
         features = next(n for n in divisors(half, _STAGED_FEATURES) if n % strip == 0)
-        panels = self.shapes.clips_queries and 4 * features <= WIDEST
-        return Buffer.of((2, ROWS, features), jnp.float32, features, panels=panels)
+        panels = self.shapes.clips_queries and 4 * features <= MAX_SWIZZLE
+        return SmemBuffer.of((2, ROWS, features), jnp.float32, features, panels=panels)
 
-    def main_loop(self, me: Consumer, terms: Terms) -> Sums:
+    def main_loop(self, me: DkvConsumer, terms: Terms) -> DkvSums:
         def whole(n: Index) -> RegisterTile:
             tile = me.whole(n)
             return dataclasses.replace(
@@ -84,7 +84,7 @@ class WgmmaKeyGradients(KeyGradients):
 
         own, scratch, pipe = me.own, me.scratch, me.pipe
 
-        def step(n: jax.Array, pattern: Pattern | None, sums: Sums) -> Sums:
+        def step(n: jax.Array, pattern: Pattern | None, sums: DkvSums) -> DkvSums:
             tile, slot = whole(n), pipe.wait(me.d_output, n)
             is_fixed = scratch.d_output.count == 1  # Its addresses are then those of every step.
             cotangents = scratch.d_output.buffer[opaque_zero(n) if is_fixed else slot]
@@ -93,11 +93,11 @@ class WgmmaKeyGradients(KeyGradients):
             found = derivative.in_registers(
                 self, me.keys(n), queries.cut(own.start[1], own.shape[1])
             )
-            pairs.release(pipe, me.pairs, n)
-            return Sums(*self._products(me, n, tile, found, queries, sums), found.sums)
+            dense_bias.release(pipe, me.biases, n)
+            return DkvSums(*self._products(me, n, tile, found, queries, sums), found.sums)
 
         d_key, d_value = (zeros((own.shape[0], n // self.parts)) for n in self.shapes.features)
-        sums = each_step(me.steps, me.pattern, step, Sums(d_key, d_value, terms))
+        sums = for_each_tile(me.steps, me.pattern, step, DkvSums(d_key, d_value, terms))
         pipe.release_resident()
         return sums
 
@@ -107,12 +107,12 @@ class WgmmaKeyGradients(KeyGradients):
 
     def _products(
         self,
-        me: Consumer,
+        me: DkvConsumer,
         n: Index,
         tile: RegisterTile,
         found: TileGradients,
         queries: Factors,
-        sums: Sums,
+        sums: DkvSums,
     ) -> _Pair:
         """Adds a step to dK, dV and any dQ, and releases it. `tile` is that of all consumers."""
         # Steps use two copies in turn, so one consumer can be a step ahead of the other.
@@ -123,8 +123,8 @@ class WgmmaKeyGradients(KeyGradients):
         plgpu.commit_smem()  # It also orders the reads of the statistics before their refill.
         if scratch.exchange is not None:
             plgpu.barrier_arrive(scratch.exchange)
-        weights: Factor = found.weights
-        d_qk: Factor = found.d_qk
+        weights: OperandA = found.weights
+        d_qk: OperandA = found.d_qk
         if scratch.weights is not None:
             plgpu.barrier_wait(scratch.exchange)
             weights = scratch.weights[copy]
@@ -149,7 +149,7 @@ class WgmmaKeyGradients(KeyGradients):
         return self.matmul.scope(body, sums.d_key, sums.d_value)
 
     def _add_d_query[T](
-        self, me: Consumer, n: Index, tile: RegisterTile, issue_next: Callable[[], T]
+        self, me: DkvConsumer, n: Index, tile: RegisterTile, issue_next: Callable[[], T]
     ) -> T:
         """Adds this consumer's half of a tile of dQ to global memory, by TMA.
 

@@ -14,16 +14,16 @@ from maskattn._base.arrays import Index
 from maskattn._math.softmax import OnlineSoftmax, broadcast_rows
 from maskattn._problem.patterns import Pattern
 from maskattn.pallas.kernels.forward import ForwardConsumer, ForwardKernel, ForwardScratch
-from maskattn.pallas.parts.matmul import Accumulator, Factor
-from maskattn.pallas.parts.operands import each_step
+from maskattn.pallas.parts.matmul import Accumulator, OperandA
 from maskattn.pallas.parts.pipeline import THREAD_AXIS
 from maskattn.pallas.parts.registers import COLUMNS, ROWS, zeros
-from maskattn.pallas.parts.shared_memory import Shared, opaque_zero
+from maskattn.pallas.parts.shared_memory import SmemTile, opaque_zero
+from maskattn.pallas.parts.side_inputs import for_each_tile
 
 _STAGED_BYTES = 256  # Of a row of the output at a time.
 
 type _State = tuple[
-    OnlineSoftmax, Factor, jax.Array
+    OnlineSoftmax, OperandA, jax.Array
 ]  # With the last tile's weights, not yet summed.
 
 
@@ -34,7 +34,7 @@ class PingPongKernel(ForwardKernel):
     Its softmax then runs beside the second product, and beside those of the other consumers.
     """
 
-    streams_pairs = True
+    streams_bias = True
 
     @property
     def value_lag(self) -> int:
@@ -57,7 +57,7 @@ class PingPongKernel(ForwardKernel):
         def visit() -> tuple[OnlineSoftmax, jax.Array]:
             state = *self._first_step(rows, softmax), accumulator
             step = lambda n, pattern, state: self._step(rows, n, pattern, state)
-            done, weights, total = each_step(rows.steps, rows.pattern, step, state, first=1)
+            done, weights, total = for_each_tile(rows.steps, rows.pattern, step, state, first=1)
             rows.pipe.release_resident()
             last = rows.steps.total - 1
             values = rows.scratch.value.buffer[rows.pipe.wait(rows.value, last)]
@@ -73,7 +73,7 @@ class PingPongKernel(ForwardKernel):
 
     def _first_step(
         self, rows: ForwardConsumer, softmax: OnlineSoftmax
-    ) -> tuple[OnlineSoftmax, Factor]:
+    ) -> tuple[OnlineSoftmax, OperandA]:
         softmax = dataclasses.replace(softmax, row_sum=zeros((ROWS, COLUMNS)))
         keys = rows.scratch.key.buffer[rows.pipe.wait(rows.key, 0)]
         qk = self.matmul(self._query(rows, rows.steps.total), keys.T)
@@ -84,7 +84,7 @@ class PingPongKernel(ForwardKernel):
         else:
             softmax, weights = lax.cond(rows.steps.partial > 0, weigh(rows.pattern), weigh(None))
         _await_keys(rows, 1)
-        return softmax, self.as_factor(weights)
+        return softmax, self.as_operand(weights)
 
     def _step(
         self, rows: ForwardConsumer, n: Index, pattern: Pattern | None, state: _State
@@ -109,14 +109,14 @@ class PingPongKernel(ForwardKernel):
             _await_keys(rows, n + 1)
             total = sums.read()
             pipe.release(rows.value, n - 1)
-            return new_softmax, self.as_factor(new_weights), total * broadcast_rows(rescale, total)
+            return new_softmax, self.as_operand(new_weights), total * broadcast_rows(rescale, total)
 
         return self.matmul.scope(body, rows.tile.shape, accumulator)
 
-    def _query(self, rows: ForwardConsumer, varying: Index) -> Shared:
+    def _query(self, rows: ForwardConsumer, varying: Index) -> SmemTile:
         """Where registers are short, Q's addresses are worked out anew with each `varying`."""
         is_crowded = self.shapes.key_features > 2 * ROWS or self.shapes.clips_queries
-        return rows.query._replace(slot=opaque_zero(varying)) if is_crowded else rows.query
+        return rows.query._replace(stage=opaque_zero(varying)) if is_crowded else rows.query
 
 
 def _await_keys(rows: ForwardConsumer, step: Index) -> None:

@@ -20,7 +20,7 @@ from maskattn.pallas.kernels.forward import ForwardConsumer, ForwardScratch
 from maskattn.pallas.kernels.splits import Split
 from maskattn.pallas.parts.pipeline import Pipeline, Stages, WorkPlan
 from maskattn.pallas.parts.registers import ROWS, zeros
-from maskattn.pallas.parts.shared_memory import Buffer
+from maskattn.pallas.parts.shared_memory import SmemBuffer
 
 CONSUMERS = 2
 
@@ -39,8 +39,8 @@ class LatentKernel(DecodeKernel):
     def scratch(self) -> ForwardScratch:
         gpu, shapes, (_, keys, stages) = self.gpu, self.shapes, self.tiles
         width, size = math.gcd(self.width, self._features), shapes.key_features
-        query = Buffer.of((1, ROWS, size), shapes.dtype, width, panels=shapes.clips_queries)
-        key = Buffer.of((stages, keys, size), shapes.dtype, width)
+        query = SmemBuffer.of((1, ROWS, size), shapes.dtype, width, panels=shapes.clips_queries)
+        key = SmemBuffer.of((stages, keys, size), shapes.dtype, width)
         runs = keys // math.gcd(keys, shapes.page_size or 0)
         return ForwardScratch(
             Stages.of(gpu, CONSUMERS, query), Stages.of(gpu, CONSUMERS, key, runs)
@@ -53,22 +53,22 @@ class LatentKernel(DecodeKernel):
         scratch: ForwardScratch,
         item: Split,
     ) -> WorkPlan:
-        operands, batch, head = inputs.operands, item.owner[:-1], item.owner[-1]
-        tile = operands.first_tile(item.owner, item.row)
-        steps, live = self.steps(operands, tile, item.row, item), operands.live_keys(tile)
+        side, batch, head = inputs.side, item.owner[:-1], item.owner[-1]
+        tile = side.first_tile(item.owner, item.row)
+        steps, live = self.steps(side, tile, item.row, item), side.live_keys(tile)
         query = stream(scratch.query, inputs.query, batch, lambda _: (item.row, head))
         place = lambda step: (steps.column(step), head)
         key = stream(scratch.key, inputs.key, batch, place, source=inputs.addresses, live=live)
 
         def consume(pipe: Pipeline, consumer: Index) -> None:
-            pattern, scoring = tile.hold((operands.pattern, operands.scoring))
+            pattern, scoring = tile.hold((side.pattern, side.scoring))
             own = scratch.query.buffer[0]
             rows = ForwardConsumer(
                 tile, steps, pattern, scoring, own, key, key, [], pipe, scratch, consumer
             )
             softmax = OnlineSoftmax.start(zeros((ROWS,)), scoring.kernel_softmax_mode())
             done = self.main_loop(rows, softmax, zeros((ROWS, self._features)))
-            self._epilogue(rows, *done, operands, results, item)
+            self._epilogue(rows, *done, side, results, item)
 
         return WorkPlan([query], [key], steps.total, consume)
 
@@ -79,12 +79,12 @@ class LatentKernel(DecodeKernel):
             softmax, accumulator = state
             keys = rows.scratch.key.buffer[rows.pipe.wait(rows.key, n)]
             # Or the compiler keeps the addresses of Q's 36 pieces in registers, and spills.
-            query = rows.query._replace(slot=lax.optimization_barrier(jnp.int32(0)))
+            query = rows.query._replace(stage=lax.optimization_barrier(jnp.int32(0)))
             qk = self.matmul(query, keys.T)
             softmax, weights, rescale = self.softmax_step(rows, n, rows.pattern, qk, softmax)
             values = keys.cut(1, rows.consumer * self._features, self._features)
             accumulator *= broadcast_rows(rescale, accumulator)
-            accumulator = self.matmul(self.as_factor(weights), values, accumulator)
+            accumulator = self.matmul(self.as_operand(weights), values, accumulator)
             rows.pipe.release(rows.key, n)
             return softmax, accumulator
 

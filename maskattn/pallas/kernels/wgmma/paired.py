@@ -28,9 +28,9 @@ from maskattn.pallas.kernels.forward import ForwardConsumer, ForwardScratch
 from maskattn.pallas.kernels.splits import Split, SplitScheduler
 from maskattn.pallas.kernels.wgmma.forward import PingPongKernel
 from maskattn.pallas.parts.global_memory import Copy
-from maskattn.pallas.parts.operands import Operands
 from maskattn.pallas.parts.pipeline import Pipeline, Stages, Stream, WorkPlan
 from maskattn.pallas.parts.registers import ROWS
+from maskattn.pallas.parts.side_inputs import SideInputs
 from maskattn.pallas.parts.zeroing import LiveSpan
 
 _CONSUMERS = 2
@@ -66,9 +66,9 @@ class PairedDecodeKernel(DecodeKernel, PingPongKernel):
         query = Stages.of(self.gpu, _CONSUMERS, scratch.query.buffer, runs=_CONSUMERS)
         return dataclasses.replace(scratch, query=query)
 
-    def tiles_of(self, operands: Operands, source: KVSource, batch: _Batch) -> Index:
+    def tiles_of(self, side: SideInputs, source: KVSource, batch: _Batch) -> Index:
         """Both tiles of a pair count the same, and so get as many splits."""
-        hull = _hull(operands, (*batch, 0), _partner(source, batch))
+        hull = _hull(side, (*batch, 0), _partner(source, batch))
         return schedule.range_schedule(hull, self.tiles.keys).total
 
     def inside(self, scheduler: SplitScheduler, inputs: DecodeInputs) -> SplitScheduler:  # type: ignore[override]
@@ -82,10 +82,10 @@ class PairedDecodeKernel(DecodeKernel, PingPongKernel):
         scratch: ForwardScratch,
         item: Split,
     ) -> WorkPlan:
-        operands, partner = inputs.operands, _partner(inputs.addresses, item.owner[:-1])
-        hull = _hull(operands, item.owner, partner)
+        side, partner = inputs.side, _partner(inputs.addresses, item.owner[:-1])
+        hull = _hull(side, item.owner, partner)
         steps = item.of(schedule.range_schedule(hull, self.tiles.keys))
-        live = LiveSpan(hull.any_start, hull.any_stop, operands.zero_from)
+        live = LiveSpan(hull.any_start, hull.any_stop, side.zero_from)
         key, value = self.key_streams(inputs, scratch, item.owner, steps, live)
         queries_of = lambda consumer: scratch.query.buffer[0].cut(0, consumer * ROWS, ROWS)
 
@@ -98,13 +98,13 @@ class PairedDecodeKernel(DecodeKernel, PingPongKernel):
             own = item._replace(
                 owner=_moved(item.owner, ahead), slot=item.slot + ahead * item.slots_to_next
             )
-            tile, query = operands.first_tile(own.owner, 0), queries_of(consumer)
-            pattern, scoring = tile.hold((operands.pattern, operands.scoring))
+            tile, query = side.first_tile(own.owner, 0), queries_of(consumer)
+            pattern, scoring = tile.hold((side.pattern, side.scoring))
             rows = ForwardConsumer(
                 tile, steps, pattern, scoring, query, key, value, [], pipe, scratch, consumer
             )
             done = self.accumulate(rows)
-            store = functools.partial(self._epilogue, rows, *done, operands, results, own)
+            store = functools.partial(self._epilogue, rows, *done, side, results, own)
             pl.when(ahead == consumer)(store)
 
         query = Stream(scratch.query, lambda *_: [*query_copies(0), *query_copies(1)])
@@ -125,12 +125,12 @@ def _moved(owner: tuple[Index, ...], entries: Index) -> tuple[Index, ...]:
     return *outer, entry + entries, head
 
 
-def _hull(operands: Operands, owner: tuple[Index, ...], partner: Index) -> Hull:
+def _hull(side: SideInputs, owner: tuple[Index, ...], partner: Index) -> Hull:
     """Of a tile and its partner. Their queries are consecutive, so their keys leave no gap."""
 
     def of_tile(owner: tuple[Index, ...]) -> Hull:
-        tile = operands.first_tile(owner, 0)
-        pattern = tile.read(operands.pattern)
+        tile = side.first_tile(owner, 0)
+        pattern = tile.read(side.pattern)
         assert isinstance(pattern, Range)
         return pattern.hull(tile.coordinates, 0, ROWS - 1, key_major=False)
 

@@ -15,7 +15,7 @@ from jax import lax
 from maskattn._base.arrays import Index
 from maskattn._problem.schedule import RowSchedule
 
-type Walk = Downwards | InPhase
+type TileOrder = Downwards | InPhase
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-PART = jnp.dtype(jnp.bfloat16)
+DTYPE = jnp.dtype(jnp.bfloat16)
 _HIGH_BITS = np.uint32(0xFFFF0000)
 
 
@@ -21,11 +21,11 @@ def count(dtype: DTypeLike) -> int:
     return 2 if dtype == jnp.float32 else 1
 
 
-def parts(x: jax.Array, dtype: DTypeLike) -> tuple[jax.Array, ...]:
+def of(x: jax.Array, dtype: DTypeLike) -> tuple[jax.Array, ...]:
     """`x` as a factor of a product in `dtype`: its one part, or its high and low parts."""
     if count(dtype) == 1:
         return (x.astype(dtype),)
     # A cast would round the largest numbers to infinity, and XLA may drop a cast and its inverse.
     bits = lax.bitcast_convert_type(x, jnp.uint32) & _HIGH_BITS
     high = lax.bitcast_convert_type(bits, jnp.float32)
-    return high.astype(PART), (x - high).astype(PART)
+    return high.astype(DTYPE), (x - high).astype(DTYPE)

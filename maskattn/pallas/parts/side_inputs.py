@@ -20,40 +20,40 @@ from maskattn._problem.ranges import Range
 from maskattn._problem.schedule import RowSchedule, ScheduleTable
 from maskattn._problem.scoring import Scoring
 from maskattn.pallas.gpu import Gpu
-from maskattn.pallas.parts.global_memory import Tensor
-from maskattn.pallas.parts.pairs import Pairs
+from maskattn.pallas.parts.dense_bias import DenseBias
+from maskattn.pallas.parts.global_memory import GmemArray
 from maskattn.pallas.parts.pipeline import Stages
-from maskattn.pallas.parts.registers import LAYOUT, Layout, Operand, RegisterTile, as_operands
+from maskattn.pallas.parts.registers import LAYOUT, Layout, RegisterTile, SideInput, as_side_inputs
 from maskattn.pallas.parts.scheduler import Balance
-from maskattn.pallas.parts.walks import Walk
+from maskattn.pallas.parts.tile_order import TileOrder
 from maskattn.pallas.parts.zeroing import Live, LiveFlags, LiveSpan
 
 
 @record
-class Operands:
+class SideInputs:
     coordinates: Coordinates
     pattern: Pattern | None
     scoring: Scoring
-    sinks: Operand | None
-    gain: Operand | None
+    sinks: SideInput | None
+    gain: SideInput | None
     table: ScheduleTable | None
     seen_keys: LiveFlags | None
-    pairs: tuple[Tensor, ...]  # The arrays of `scoring` that stream.
+    biases: tuple[GmemArray, ...]  # The arrays of `scoring` that stream.
     key_major: bool = static()
     zero_from: int = static()  # The first key that copies fill with zeros.
     balance: Balance = static()
-    walk: Walk | None = static(default=None)  # Reorders each row's full tiles.
-    failed: Operand | None = None  # Where the forward kernel's epilogue is to store NaN.
+    order: TileOrder | None = static(default=None)  # Reorders each row's full tiles.
+    failed: SideInput | None = None  # Where the forward kernel's epilogue is to store NaN.
 
     @staticmethod
     def of(
         gpu: Gpu,
         problem: Problem,
         grid: TileGrid,
-        streamed: Iterable[tuple[Pairs, Stages]] = (),
+        streamed: Iterable[tuple[DenseBias, Stages]] = (),
         *,
         key_major: bool,
-    ) -> Operands:
+    ) -> SideInputs:
         tiled = problem.tiled(grid)
         plan = schedule.plan(tiled.pattern, tiled.coordinates, key_major=key_major)
         parts: tuple[Any, ...] = (
@@ -66,15 +66,15 @@ class Operands:
         # The pages that pad a table are real ones, so their keys are not zeros.
         length = grid.keys if problem.source.page_size is None else grid.padded[1]
         seen = maybe(lambda x: LiveFlags.of(x[..., 0, :], length, grid.key_tile), plan.seen_keys)
-        at, pattern, scoring, sinks, gain = as_operands(parts, key_major=key_major)
-        arrays, tree = jax.tree.flatten(scoring.terms, lambda x: isinstance(x, Operand))
-        tensors: list[Tensor] = []
-        for pairs, stages in streamed:
-            arrays[pairs.number] = Operand(None, (0, 1), stream=len(tensors))
-            tensors.append(pairs.tensor(gpu, problem, tiled, stages.buffer))
+        at, pattern, scoring, sinks, gain = as_side_inputs(parts, key_major=key_major)
+        arrays, tree = jax.tree.flatten(scoring.terms, lambda x: isinstance(x, SideInput))
+        tensors: list[GmemArray] = []
+        for biases, stages in streamed:
+            arrays[biases.number] = SideInput(None, (0, 1), stream=len(tensors))
+            tensors.append(biases.tensor(gpu, problem, tiled, stages.buffer))
         scoring = dataclasses.replace(scoring, terms=jax.tree.unflatten(tree, arrays))
         facts = key_major, length, _balance(tiled, key_major)
-        return Operands(at, pattern, scoring, sinks, gain, plan.table, seen, (*tensors,), *facts)
+        return SideInputs(at, pattern, scoring, sinks, gain, plan.table, seen, (*tensors,), *facts)
 
     @property
     def hides_tokens(self) -> bool:
@@ -99,7 +99,7 @@ class Operands:
 
     def row_schedule(self, tile: RegisterTile, row: Index) -> RowSchedule:
         steps = schedule.row_schedule(self.pattern, self.table, tile, tile.owner, row)
-        return steps if self.walk is None else self.walk(steps, row)
+        return steps if self.order is None else self.order(steps, row)
 
     def live_keys(self, tile: RegisterTile) -> Live | None:
         if not (isinstance(self.pattern, Range) and self.hides_tokens):
@@ -121,7 +121,7 @@ def _balance(tiled: Problem, key_major: bool) -> Balance:
     return Balance.UNEVEN if pattern.is_reflexive else Balance.RAGGED
 
 
-def each_step[T](
+def for_each_tile[T](
     steps: RowSchedule,
     pattern: Pattern | None,
     body: Callable[[jax.Array, Pattern | None, T], T],
