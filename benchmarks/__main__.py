@@ -87,12 +87,14 @@ class Part(NamedTuple):
       needs: "gpu" and "cpu" are for parts that time that device.
       jobs: By the name of their case, the most telling first.
       by_default: Whether it runs when no part is named.
+      targets: Printed where the part cannot run, and so has no figures to print them beside.
     """
 
     help: str
     needs: Literal["gpu", "cpu", "compiler", None]
     jobs: Callable[[Machine], Mapping[str, Job]]
     by_default: bool = True
+    targets: Sequence[str] = ()
 
 
 def _speed(m: Machine) -> dict[str, Job]:
@@ -125,13 +127,18 @@ def _sweeps(m: Machine) -> dict[str, Job]:
 
 
 PARTS = {
-    "speed": Part("the kernels beside cuDNN, tokamax and jax.nn", "gpu", _speed),
-    "bandwidth": Part("decoding beside a copy and cuDNN", "gpu", _bandwidth),
-    "guard-time": Part("the guard's time", "gpu", _guard_time),
+    "speed": Part(
+        "the kernels beside cuDNN, tokamax and jax.nn", "gpu", _speed, targets=speed.gpu_targets()
+    ),
+    "bandwidth": Part(
+        "decoding beside a copy and cuDNN", "gpu", _bandwidth, targets=decode.BANDWIDTH_TARGETS
+    ),
+    "guard-time": Part("the time that the fully masked row's guard takes", "gpu", _guard_time),
     "blocks": Part(
-        "a tenth of the blocks beside no mask",
+        "a block mask of density 10% beside no mask",
         "gpu",
         lambda m: {"32k tokens": functools.partial(variants.block_speed, m.clock, m.config)},
+        targets=[f"speed over no mask, in both passes: target {variants.BLOCKS_SPEEDUP}"],
     ),
     "cpu": Part(
         '"xla" beside jax.nn and PyTorch',
@@ -177,7 +184,7 @@ PARTS = {
     "code": Part(
         "H100 and A100 code beside tokamax's",
         "compiler",
-        lambda _: {"H100 and A100": machine_code.main_cards},
+        lambda _: {"H100 and A100": machine_code.main_gpus},
     ),
     "guard": Part("the guard's instructions", "compiler", lambda _: {"H100": guard.instructions}),
     "memory": Part(
@@ -191,14 +198,14 @@ PARTS = {
         lambda _: {"scratch": variants.scratch, "main loops": variants.main_loops},
     ),
     "serving": Part(
-        "launches, scratch and main loops of an engine's step",
+        "launches, scratch and main loops of a paged decode step",
         "compiler",
         lambda _: {"steps": serving.compiled, "main loops": serving.main_loops},
     ),
     "cards": Part(
-        "code for the other cards",
+        "code for the other GPUs",
         "compiler",
-        lambda _: {"other cards": machine_code.other_cards},
+        lambda _: {"other GPUs": machine_code.other_gpus},
         by_default=False,
     ),
     "sweep": Part("maskattn.autotune for each tile table entry", "gpu", _sweeps, by_default=False),
@@ -221,7 +228,7 @@ def _environment(device: DeviceInfo) -> dict[str, str]:
     return found
 
 
-class Record:
+class ResultsLog:
     """Prints figures, and saves them as they come, so that an interrupted run keeps its own."""
 
     def __init__(self, folder: pathlib.Path, device: DeviceInfo) -> None:
@@ -241,9 +248,9 @@ class Record:
             self.figures.append(figure)
         self._save()
 
-    def stop(self, what: str, why: str, log: str = "") -> None:
+    def stop(self, what: str, why: str, details: str = "") -> None:
         """`what` is a part, or one of its cases."""
-        print(f"\n{what}: {why}\n{textwrap.indent(log, '    ')}".rstrip(), flush=True)
+        print(f"\n{what}: {why}\n{textwrap.indent(details, '    ')}".rstrip(), flush=True)
         self.incomplete[what], self._heading = why, ()
         self._save()
 
@@ -261,33 +268,37 @@ class Record:
             print(f"{what}: {why}")
         print(f"Results are in {self.folder}")
 
+    def plot(self) -> None:
+        try:
+            figures.plot(self.figures, self.title, self.folder / "throughput.svg")
+        except ImportError as error:  # An ambient Python need not have it.
+            print(f"There is no chart, since it needs matplotlib: {error}")
+
     def _save(self) -> None:
         rows = [figure.to_json() for figure in self.figures]
         results = dict(environment=self.environment, figures=rows, incomplete=self.incomplete)
         draft = self.folder / "results.json.new"  # So that being killed leaves a whole file.
         draft.write_text(json.dumps(results, indent=1))
         draft.replace(self.folder / "results.json")
-        if picture := figures.plot(self.figures, self.title):
-            (self.folder / "throughput.svg").write_text(picture)
 
 
-def run(parts: dict[str, Part], machine: Machine, record: Record, stop: float) -> bool:
+def run(parts: dict[str, Part], machine: Machine, log: ResultsLog, stop: float) -> bool:
     """Returns whether no case failed. `stop` is by `time.monotonic()`."""
     timed, untimed = {}, {}
     for name, part in parts.items():
         if reason := _why_not(part, machine.device):
-            record.stop(name, f"Not run: {reason}.")
+            log.stop(name, f"Not run: {reason}.", "\n".join(part.targets))
         elif part.needs in ("gpu", "cpu"):
             timed[name] = part
         else:
             untimed[name] = part
     # The others would disturb the timing, so they come after it.
-    passed = _run_together(timed, machine, record, stop, on_gpu=machine.clock.on_gpu)
-    return _run_together(untimed, machine, record, stop, on_gpu=False) and passed
+    passed = _run_together(timed, machine, log, stop, on_gpu=machine.clock.on_gpu)
+    return _run_together(untimed, machine, log, stop, on_gpu=False) and passed
 
 
 def _run_together(
-    parts: dict[str, Part], machine: Machine, record: Record, stop: float, *, on_gpu: bool
+    parts: dict[str, Part], machine: Machine, log: ResultsLog, stop: float, *, on_gpu: bool
 ) -> bool:
     # The parts alternate, so that a run that is cut short has the first cases of each.
     queues = [[((n, c), job) for c, job in p.jobs(machine).items()] for n, p in parts.items()]
@@ -303,12 +314,12 @@ def _run_together(
     passed = True
     for (name, case), event in events:
         if not isinstance(event, _jobs.JobExit):
-            record.add(name, event)
+            log.add(name, event)
         elif event.verdict == "out of time":
-            if name not in record.incomplete:
-                record.stop(name, f"Out of time. `python -m benchmarks {name}` runs all of it.")
+            if name not in log.incomplete:
+                log.stop(name, f"Out of time. `python -m benchmarks {name}` runs all of it.")
         elif event.verdict != "done":
-            record.stop(f"{name}: {case}", f"FAILED, {event.verdict}: {event.detail}", event.log)
+            log.stop(f"{name}: {case}", f"FAILED, {event.verdict}: {event.detail}", event.log)
             passed = False
     return passed
 
@@ -320,7 +331,7 @@ def _profiler_fault() -> str | None:
 
 
 def _parser() -> argparse.ArgumentParser:
-    lines = [f"  {n:<12}{p.help}{' (only by name)' * (not p.by_default)}" for n, p in PARTS.items()]
+    lines = [f"  {n:<17}{p.help}{' (only by name)' * (not p.by_default)}" for n, p in PARTS.items()]
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks",
         description=__doc__,
@@ -338,7 +349,7 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--family",
         choices=("tcgen05", "wgmma", "mma"),
-        help="the kernels to time, in place of the card's",
+        help="the kernels to time, in place of the GPU's",
     )
     sizes, passes = cases.HEAD_SIZES, sweep.PASSES
     add("--head-sizes", nargs="+", type=int, choices=sizes, default=sizes, help="speed, sweep")
@@ -368,16 +379,19 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except OSError as error:
         parser.error(f"--out must be a folder that can be written: {error}")
 
-    record = Record(flags.out, device)
-    print(record.title, flush=True)
+    log = ResultsLog(flags.out, device)
+    print(log.title, flush=True)
     on_gpu = device.arch is not None
     traces = flags.out / "traces" if (on_gpu if flags.traces is None else flags.traces) else None
     fault = _profiler_fault() if on_gpu else None
     clock = timing.Clock(on_gpu, flags.repeats or (20 if on_gpu else 3), traces, fault)
     names = flags.parts or [name for name, part in PARTS.items() if part.by_default]
     stop = start + 60 * (flags.minutes or (math.inf if flags.parts else _MINUTES))
-    passed = run({name: PARTS[name] for name in names}, Machine(device, clock, flags), record, stop)
-    record.summarise()
+    try:
+        passed = run({n: PARTS[n] for n in names}, Machine(device, clock, flags), log, stop)
+    finally:
+        log.plot()  # Not after each case: drawing would disturb the one that is being timed.
+    log.summarise()
     return 0 if passed else 1
 
 

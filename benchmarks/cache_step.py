@@ -119,10 +119,11 @@ def _compare(shape: Shape) -> int:
     tolerance = 1e-4 if on_cpu and shape.dtype == "float32" else 5e-2
     np.testing.assert_allclose(outputs, expected, atol=tolerance, equal_nan=False)
     print(f"The outputs agree. maskattn's step is {theirs / ours:.1f} times as fast.")
-    if on_cpu and shape == Shape() and theirs / ours < TARGET:
-        print(f"That misses the target of {TARGET:g}.")
-        return 1
-    return 0
+    if not on_cpu or shape != Shape():
+        return 0
+    is_met = theirs / ours >= TARGET
+    print(f"target >= {TARGET:g}: {'met' if is_met else 'MISSED'}")
+    return 0 if is_met else 1
 
 
 def main() -> int:

@@ -97,7 +97,7 @@ class Case:
     shape: tuple[int, int, int, int]
     dtype: str = "bfloat16"
     model: str = ""
-    group: int = 1  # Query heads a key head.
+    group: int = 1  # GQA: query heads per KV head.
     dropout_rate: float = 0.0
     documents: int = _DOCUMENTS  # How many uneven documents of the mean length fill a sequence.
     seed: int = 0  # Of uneven documents and ragged padding.
@@ -121,7 +121,7 @@ class Case:
         return jax.eval_shape(self.arrays)[:3] if self.group > 1 else [self.abstract()] * 3
 
     def arrays(self) -> list[jax.Array]:
-        """Query, key, value, and a cotangent that is 0 in the rows that see nothing."""
+        """Query, key, value, and a cotangent that is 0 in fully masked rows."""
         query, key, value, cotangent = normal(4, self.shape, self.dtype)
         inputs = query, key[:, :, :: self.group], value[:, :, :: self.group]
         return [*inputs, jnp.where(self._visible().any(-1)[..., None, None], cotangent, 0)]
@@ -160,7 +160,7 @@ class Case:
         return mask.to_array(*size, batch_shape=(batch,)).reshape(batch, *size)
 
     def forward_flops(self) -> float:
-        """Of the two products, over visible pairs only. The backward pass counts as five."""
+        """Of QK^T and PV, over visible pairs only. The backward pass has five such matmuls."""
         batch, _, heads, head_size = self.shape
         pairs = np.asarray(self._visible().sum((1, 2))).mean()
         return 4.0 * batch * heads * head_size * float(pairs)
@@ -187,7 +187,7 @@ class Expected:
 
     def __init__(self, arrays: Sequence[jax.Array], visible: jax.Array) -> None:
         self._dtype, self._key_heads = arrays[0].dtype, arrays[1].shape[2]
-        # The peers give anything in a row that sees nothing.
+        # The peers give anything in a fully masked row.
         self._rows = np.asarray(visible.any(1))[:, None, None]
         heads = [self._last_group(x).astype(jnp.float32) for x in arrays]
         self._call = functools.partial(_reference.lower(*heads, visible).compile(), *heads, visible)

@@ -42,6 +42,11 @@ class Shape(NamedTuple):
 LONG = Shape(1, 32768, 32768), Shape(8, 32768, 32768)
 # One token into a new tile, which is the worst case.
 PART_FULL = Shape(1, 8193, 32768, heads=8, kv_heads=2)
+COPY_SHARE, _OVER_CUDNN = Target(">=", 85), Target(">", 1)
+BANDWIDTH_TARGETS = (
+    f"H100 or H200, dense and paged: % of a copy's bandwidth, target {COPY_SHARE}",
+    f"H100 or H200, dense: speed over cudnn, target {_OVER_CUDNN}",
+)
 
 
 class Step:
@@ -71,7 +76,7 @@ def bandwidth(
 ) -> Iterator[list[Figure]]:
     step = Step(shape)
     inputs = step.query, step.key, step.value, peers.Masking()
-    # Negating moves what copying does, and cannot be optimised away.
+    # Negating moves as many bytes as copying, and cannot be optimised away.
     copy = peers.bind(lambda key, value: (-key, -value), step.key, step.value)
     calls = {OURS: step.ours(implementation), "copy": copy}
     if not (reason := peers.CUDNN.why_not(*inputs)):
@@ -84,7 +89,7 @@ def bandwidth(
         for name, time in clock.measure(str(shape), calls).items()
     }
     over_cudnn = None if reason else rates[OURS] / rates["cudnn"]
-    share, lead = (Target(">=", 85), Target(">", 1)) if is_hopper else (None, None)
+    share, lead = (COPY_SHARE, _OVER_CUDNN) if is_hopper else (None, None)
     figure = functools.partial(Figure, clock.basis, str(shape))
     yield [
         *clock.notes(str(shape)),
@@ -102,7 +107,7 @@ def reads(
         with interpreter.count_reads() as launches:
             step.ours(maskattn.Pallas(arch, interpret=True))
         ratio = sum(skipping.bytes_read(launches, x) for x in ("key", "value")) / step.live_bytes
-        name, note = "K and V bytes read over live", f"in {launches[0].blocks} blocks"
+        name, note = "K and V bytes read over live", f"in {launches[0].blocks} thread blocks"
         yield [Figure("interpreted", f"{arch}, {shape}", name, ratio, "x", Target("<=", 1.1), note)]
 
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
-import html
-import math
 import operator
+import pathlib
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -18,6 +18,9 @@ _RELATIONS = {"<=": operator.le, ">=": operator.ge, ">": operator.gt, "==": oper
 class Target(NamedTuple):
     relation: Literal["<=", ">=", ">", "=="]
     bound: float
+
+    def __str__(self) -> str:
+        return f"{self.relation} {self.bound:g}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +47,7 @@ class Figure:
         parts = [f"{self.name:<44}{value:>9} {self.unit:<8}"]
         if self.target is not None:
             verdict = {True: "met", False: "MISSED", None: "not measured"}[self.met]
-            parts.append(f"target {self.target.relation} {self.target.bound:g}: {verdict}")
+            parts.append(f"target {self.target}: {verdict}")
         return "  ".join([*parts, self.note]).rstrip()
 
     def to_json(self) -> dict[str, Any]:
@@ -55,36 +58,25 @@ def _number(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
 
 
-def plot(figures: Sequence[Figure], title: str) -> str | None:
-    """An SVG bar chart of the throughputs among `figures`, if there are any."""
-    bars = [(f, f.value) for f in figures if f.unit == THROUGHPUT and f.value is not None]
-    if not bars:
-        return None
-    left, width, pitch = 150, 560, 16
-    scale, y, case = width / max(value for _, value in bars), pitch, None
+def plot(figures: Sequence[Figure], title: str, path: pathlib.Path) -> None:
+    """Saves a bar chart of the throughputs among `figures`, if any. It needs matplotlib."""
+    cases = collections.defaultdict(list)
+    for figure in figures:
+        if figure.unit == THROUGHPUT and figure.value is not None:
+            cases[f"{figure.case} ({figure.basis})"].append(figure)
+    if not cases:
+        return
+    import matplotlib.figure
 
-    def text(x: float, y: float, words: str, attributes: str = "") -> str:
-        return f'<text x="{x:.0f}" y="{y + 12}" {attributes}>{html.escape(words)}</text>'
-
-    parts = [text(8, 2, f"{THROUGHPUT}: {title}", 'font-weight="bold"')]
-    for figure, value in bars:
-        if figure.case != case:
-            case, y = figure.case, y + 2 * pitch
-            parts.append(text(8, y - pitch, f"{case} ({figure.basis})", 'font-weight="bold"'))
-        colour = "#1f6fb5" if figure.name.startswith("maskattn") else "#a8adb3"
-        length = math.ceil(value * scale)
-        parts += [
-            text(left - 6, y, figure.name, 'text-anchor="end"'),
-            f'<rect x="{left}" y="{y + 2}" width="{length}" height="12" fill="{colour}"/>',
-            text(left + length + 4, y, _number(value)),
-        ]
-        y += pitch
-    return "\n".join(
-        [
-            f'<svg xmlns="http://www.w3.org/2000/svg" width="{left + width + 70}" '
-            f'height="{y + pitch}" font-family="sans-serif" font-size="12">',
-            '<rect width="100%" height="100%" fill="white"/>',
-            *parts,
-            "</svg>\n",
-        ]
-    )
+    heights = [len(bars) + 2 for bars in cases.values()]
+    chart = matplotlib.figure.Figure(figsize=(10, 1 + 0.22 * sum(heights)), layout="constrained")
+    chart.suptitle(f"{THROUGHPUT}: {title}")
+    axes = chart.subplots(len(cases), sharex=True, squeeze=False, height_ratios=heights)
+    for ax, (case, bars) in zip(axes.flat, cases.items(), strict=True):
+        colours = ["#1f6fb5" if x.name.startswith("maskattn") else "#a8adb3" for x in bars]
+        drawn = ax.barh([x.name for x in bars], [x.value for x in bars], color=colours)
+        ax.bar_label(drawn, fmt=_number, padding=3)
+        ax.set_title(case, loc="left", fontsize=10)
+        ax.invert_yaxis()
+    with matplotlib.rc_context({"svg.fonttype": "none"}):  # Labels stay searchable text.
+        chart.savefig(path)

@@ -1,4 +1,4 @@
-"""What the guard for empty rows costs: the same kernels with and without it."""
+"""What the guard for fully masked rows costs: the same kernels with and without it."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ UNGUARDED: dict[str, Any] = dict(
 
 @contextlib.contextmanager
 def patched_out() -> Iterator[None]:
-    """Whatever is traced in this block has a plain online softmax, and NaN in its empty rows."""
+    """Whatever is traced in here has a plain online softmax, and NaN in fully masked rows."""
     with mock.patch.multiple(guard, **UNGUARDED), cases.traced_afresh():
         yield
 

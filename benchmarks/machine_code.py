@@ -18,11 +18,11 @@ from maskattn import masks
 _FORWARD = re.compile(r"maskattn_forward|flash_attention_sm")
 _ZERO = Target("==", 0)
 _SCRATCH_MIB = Target("<=", 256)
-# At head size 128: instructions a score over tokamax's, forward and backward.
+# At head size 128: instructions per score over tokamax's, forward and backward.
 _RATIOS = {"h100": (1.0, 0.65), "a100": (1.0, 1.0)}
 _ARCH_SPECS = "a100", "l4", "b200", "rtx5090"
 TCGEN05_A_SCORE = {"forward": 3.6, "backward": 10}  # Instructions, at most.
-# The cards of the `mma` family, each with the most barriers for 32 scores, if that is a target.
+# The GPUs of the `mma` family, each with the most barriers for 32 scores, if that is a target.
 MMA_BARRIERS = {"a100": Target("<=", 13), "l4": None, "rtx5090": None}
 
 
@@ -45,7 +45,7 @@ def by_pass(report: offline.Report) -> dict[str, list[sass.Kernel]]:
 
 
 def full_tile_loop(kernel: sass.Kernel) -> sass.Loop:
-    """The loop that evaluates no mask is the one with the least work a score."""
+    """The loop that evaluates no mask is the one with the least work per score."""
     return min(kernel.softmax_loops, key=lambda loop: loop.per_exp)
 
 
@@ -53,17 +53,17 @@ def per_score(kernels: Iterable[sass.Kernel]) -> float:
     return sum(full_tile_loop(kernel).per_exp for kernel in kernels)
 
 
-def main_cards() -> Iterator[list[Figure]]:
+def main_gpus() -> Iterator[list[Figure]]:
     """An H100 at each head size, a B200 at those of its own kernels, and an A100 at 128."""
-    cards = ("h100", 128), ("b200", 128), ("a100", 128), ("h100", 64), ("b200", 64), ("h100", 256)
-    for target, size in cards:
+    gpus = ("h100", 128), ("b200", 128), ("a100", 128), ("h100", 64), ("b200", 64), ("h100", 256)
+    for target, size in gpus:
         case = Case.standard("causal", head_size=size)
         yield _health(target, case) + _beside_tokamax(target, case)
     yield from map(mma_backward, MMA_BARRIERS)
 
 
 def mma_backward(target: str) -> list[Figure]:
-    """What the `mma` family's backward kernel waits for, at head size 128."""
+    """Occupancy, barriers and atomics of the `mma` family's backward kernel, at head size 128."""
     case = Case.standard("causal", head_size=128)
     (kernel,) = by_pass(gradient(target, case))["backward"]
     x, loop = case.abstract(), full_tile_loop(kernel)
@@ -74,15 +74,15 @@ def mma_backward(target: str) -> list[Figure]:
     room = f"{kernel.shared_memory_bytes} B of shared memory, {kernel.registers} registers"
     return [
         figure("resident warps", warps, target=Target(">=", 8), note=room),
-        figure("barriers for 32 scores", loop.barriers_for_32_scores, target=MMA_BARRIERS[target]),
-        figure("sectors an atomic", sectors, target=Target("<=", 4)),
-        figure("ldmatrix a score", loop.opcodes["LDSM"] / loop.exponentials),
+        figure("barriers per 32 scores", loop.barriers_for_32_scores, target=MMA_BARRIERS[target]),
+        figure("L2 sectors per warp-wide atomic", sectors, target=Target("<=", 4)),
+        figure("ldmatrix per score", loop.opcodes["LDSM"] / loop.exponentials),
         figure("spills", kernel.spill_bytes, "B", _ZERO),
     ]
 
 
-def other_cards() -> Iterator[list[Figure]]:
-    """Each head size on the other cards, and an H100's reproducible backward pass."""
+def other_gpus() -> Iterator[list[Figure]]:
+    """Each head size on the other GPUs, and an H100's reproducible backward pass."""
     for size in cases.HEAD_SIZES:
         case = Case.standard("causal", head_size=size)
         for target in _ARCH_SPECS:
@@ -103,7 +103,7 @@ def _health(target: str, case: Case, reproducible: bool = False) -> list[Figure]
         warps = ", ".join(str(residency.compiled_warps(target, kernel)) for kernel in kernels)
         note += f"; {warps} resident warps" + f"; {loops}" * (len(kernels) > 1)
         figures += [
-            figure(f"{name} instructions a score", per_score(kernels), target=most, note=note),
+            figure(f"{name} instructions per score", per_score(kernels), target=most, note=note),
             figure(f"{name} spills", sum(k.spill_bytes for k in kernels), "B", spills),
         ]
     opcode, instruction = ("HGMMA", "wgmma") if is_h100 else ("HMMA", "mma")
@@ -163,7 +163,7 @@ def memory() -> Iterator[list[Figure]]:
     short, long = (size / length for length, size in scratch.items())
     yield [
         *(figure(f"gradient's scratch, T = {n}", x / 2**20, "MiB") for n, x in scratch.items()),
-        figure("scratch a token, long over short", long / short, "x", Target("<=", 1.05)),
+        figure("scratch per token, long over short", long / short, "x", Target("<=", 1.05)),
     ]
     for family in "no mask", "causal", "window":
         case = Case.standard(family)

@@ -18,23 +18,27 @@ The same from a shell, for any function of query, key and value:
 from __future__ import annotations
 
 import argparse
-import atexit
 import contextlib
 import dataclasses
 import functools
 import hashlib
 import importlib.metadata
 import importlib.util
+import multiprocessing
 import os
 import pathlib
+import pickle
 import pkgutil
 import re
+import signal
 import sys
 import tempfile
+import threading
 import types
 import unittest
 import uuid
 from collections.abc import Callable, Iterator
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from typing import IO, Any
 from unittest import mock
 
@@ -42,15 +46,16 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import topologies
 
-from benchmarks import sass, worker
+from benchmarks import sass
 
 DEFAULT_TIMEOUT_S = 240.0
 _NO_WORK = {"parameter", "constant", "bitcast", "tuple", "get-tuple-element", "opt-barrier"}
+_workers: dict[str, tuple[ProcessPoolExecutor, int]] = {}  # By target, each with its process id.
 
 
 @dataclasses.dataclass(frozen=True)
 class Target:
-    """What the compiler is told of a GPU. `shared_memory_bytes` is the limit for one block."""
+    """What the compiler is told of a GPU. `shared_memory_bytes` is the limit per thread block."""
 
     device_kind: str
     compute_capability: tuple[int, int]
@@ -109,7 +114,7 @@ class Report:
 
     @property
     def attention_kernels(self) -> list[sass.Kernel]:
-        """Without those that only prepare or join rows, and multiply no matrices."""
+        """Without the preprocess and split-KV combine kernels, which have no matmul."""
         return [x for x in self.kernels if not re.search("_(preprocess|combine)", x.name)]
 
     @property
@@ -182,9 +187,26 @@ def run[T](
     Mosaic keeps the first architecture that a process compiles for, so each target gets a process
     of its own, which later calls reuse. `fn` is a top-level function, and typically builds a case
     and returns `compile_for(target, ...)`. Its arguments, result and exceptions travel by pickle.
-    Patches and JAX settings of the calling process do not travel: apply them inside `fn`.
+    Patches and JAX settings of the calling process do not travel: apply them inside `fn`. As with
+    any use of `multiprocessing`, a script that calls this needs an `if __name__ == "__main__"`.
     """
-    return _worker(target).call(functools.partial(fn, *args, **kwargs), timeout=timeout)
+    _target(target)
+    if target in _workers and not _is_running(_workers[target][1]):
+        _close_worker(target)
+    if target not in _workers:
+        spawn = multiprocessing.get_context("spawn")
+        pool = ProcessPoolExecutor(1, spawn, initializer=_exit_with_parent)
+        with mock.patch.dict(os.environ, JAX_PLATFORMS="cpu"):
+            _workers[target] = pool, pool.submit(os.getpid).result()
+    try:
+        future = _workers[target][0].submit(_call, functools.partial(fn, *args, **kwargs))
+        future.exception(timeout)
+    except BaseException:
+        _close_worker(target)  # The next call would wait behind this one.
+        raise
+    if isinstance(future.exception(), BrokenExecutor):
+        _close_worker(target)
+    return future.result()
 
 
 def compile_in_worker(target: str, fn: Callable[..., Any], /, *args: Any, **options: Any) -> Report:
@@ -195,8 +217,8 @@ def compile_in_worker(target: str, fn: Callable[..., Any], /, *args: Any, **opti
 
 def close_workers() -> None:
     """Ends the subprocesses of `run`, to free their memory. The next call starts a new one."""
-    for target in TARGETS:
-        _worker(target).close()
+    for target in list(_workers):
+        _close_worker(target)
 
 
 @functools.cache
@@ -335,12 +357,32 @@ def _require_available() -> None:
         raise RuntimeError(f"Cannot compile for a GPU offline: {reason}.")
 
 
-@functools.cache
-def _worker(target: str) -> worker.Worker:
-    _target(target)
-    process = worker.Worker({"JAX_PLATFORMS": "cpu"})
-    atexit.register(process.close)
-    return process
+def _is_running(pid: int) -> bool:
+    return any(child.pid == pid for child in multiprocessing.active_children())
+
+
+def _close_worker(target: str) -> None:
+    pool, pid = _workers.pop(target)
+    if _is_running(pid):
+        os.kill(pid, signal.SIGKILL)
+    pool.shutdown()
+
+
+def _exit_with_parent() -> None:
+    """An executor's worker would otherwise outlive a parent that is killed."""
+    parent: Any = multiprocessing.parent_process()
+    threading.Thread(target=lambda: parent.join() or os._exit(1), daemon=True).start()
+
+
+def _call[T](fn: Callable[[], T]) -> T:
+    try:
+        return fn()
+    except Exception as error:
+        try:
+            pickle.loads(pickle.dumps(error))
+        except Exception:  # As for JAX's tracer errors, which would break the executor.
+            raise RuntimeError(f"{type(error).__name__}: {error}") from error
+        raise
 
 
 def _abstract(x: Any, sharding: jax.sharding.Sharding | None = None) -> jax.ShapeDtypeStruct:

@@ -55,7 +55,7 @@ class Call:
 
 
 @dataclasses.dataclass(frozen=True)
-class SharedMemory:
+class SharedKV:
     """48 sequences of `queries` tokens over one K and V of 32 MiB in all, for an H100."""
 
     queries: int
@@ -64,7 +64,7 @@ class SharedMemory:
 
     def __str__(self) -> str:
         passes = "both passes" if self.gradient else "forward"
-        return f"h100, {self.implementation}, 48 x {self.queries} over one 32 MiB memory, {passes}"
+        return f"h100, {self.implementation}, 48 x {self.queries} sharing 32 MiB of KV, {passes}"
 
     @functools.cache  # noqa: B019
     def compile(self) -> offline.Report:
@@ -98,7 +98,7 @@ SCRATCH = {
     for gradient, bound in ((False, 0.25), (True, 3.5))
 }
 SHARED_MEMORY = {
-    SharedMemory(queries, gradient, implementation): 256
+    SharedKV(queries, gradient, implementation): 256
     for implementation in ("pallas", "xla")
     for queries, gradient in ((1, False), (128, True))
 }
@@ -129,7 +129,7 @@ def kernels() -> Iterator[list[Figure]]:
     for call in NO_SPILLS:
         yield _figure(call, "spills", call.spill_bytes(), "B", 0)
     for call, most in HMMA.items():
-        yield _figure(call, "HMMA a score, backward", call.backward_hmma_a_score(), "", most)
+        yield _figure(call, "HMMA per score, backward", call.backward_hmma_a_score(), "", most)
 
 
 def long_context() -> Iterator[list[Figure]]:
@@ -139,7 +139,7 @@ def long_context() -> Iterator[list[Figure]]:
         seconds = short.compile()[1]
         yield _figure(long, "compile time over 2^14 tokens'", long.compile()[1] / seconds, "x", 1.5)
         growth = long.scratch_over_query() / short.scratch_over_query()
-        yield _figure(long, "scratch a token over 2^14 tokens'", growth, "x", 1.1)
+        yield _figure(long, "scratch per token over 2^14 tokens'", growth, "x", 1.1)
 
 
 JOBS = {"launches": launches, "scratch": scratch, "kernels": kernels, "long context": long_context}

@@ -1,4 +1,4 @@
-"""Resident warps: how many of a kernel's warps one multiprocessor holds at once.
+"""Resident warps: how many of a kernel's warps one SM holds at once (occupancy).
 
 With 4, each of its schedulers has one warp, and idles whenever that waits for a load or a barrier.
 """
@@ -26,13 +26,13 @@ from maskattn.pallas.kernels.base import Kernel, KernelName, Tiles
 from maskattn.pallas.parts import launch
 
 WARP, WARPGROUP = 32, 128  # Threads.
-_REGISTERS, _MOST_REGISTERS = 65_536, 255  # Of a multiprocessor, and of a thread.
+_REGISTERS, _MOST_REGISTERS = 65_536, 255  # Per SM, and per thread.
 _REGISTER_UNIT = 8  # A thread's are allocated in such steps.
 _LENGTH = 3072  # Every tile divides it.
 
 
 def resident_warps(arch: str, threads: int, registers: int, shared_bytes: int) -> int:
-    """`shared_bytes` is a block's static and dynamic SMEM, without what the driver reserves."""
+    """`shared_bytes` is a thread block's static and dynamic SMEM, less the driver's share."""
     by_registers = _REGISTERS // (threads * round_up(registers, _REGISTER_UNIT))
     blocks = min(by_registers, launch.blocks_in_smem(Gpu.named(arch), shared_bytes))
     return blocks * threads // WARP
@@ -44,7 +44,7 @@ def compiled_warps(target: str, kernel: sass.Kernel) -> int:
 
 
 class Entry(NamedTuple):
-    """One choice of tiles in a family's table, on one card, for a causal call that reaches it.
+    """One choice of tiles in a family's table, on one GPU, for a causal call that reaches it.
 
     A call that is not plain has a soft cap. Float32 has half of the head sizes.
     """
@@ -64,7 +64,7 @@ class Entry(NamedTuple):
         return f"{self.arch} {self.family} {self.name}, {sizes}, {tuple(self.tiles)}, {how}"
 
     def kernel(self) -> Kernel[Any, Any, Any] | None:
-        """None if the card's SMEM cannot hold these tiles, or the family leaves out float32."""
+        """None if the GPU's SMEM cannot hold these tiles, or the family leaves out float32."""
         problem = _problem(self._arrays(), self._softcap)
         kernels = PallasBackend(Gpu.named(self.arch, self.family), self.name == "backward_dq")
         try:
@@ -127,7 +127,7 @@ class Entry(NamedTuple):
 
 
 def entries() -> Iterator[Entry]:
-    """All of each table that any card has: its own family's, and `mma`'s."""
+    """All of each table that any GPU has: its own family's, and `mma`'s."""
     calls = (True, "bfloat16"), (False, "bfloat16"), (False, "float32")
     for arch, (is_plain, dtype) in itertools.product(ARCHS, calls):
         for gpu in dict.fromkeys([Gpu.named(arch), Gpu.named(arch, "mma")]):

@@ -16,10 +16,10 @@ from benchmarks.timing import Clock
 from maskattn.pallas import interpreter, kinds
 
 _PAGE_SIZE = 64
-_TILE_ROWS = 128  # Of a block that has a chunk's queries.
+_TILE_ROWS = 128  # Of a query tile of a prefill chunk.
 _SCALES = {"bfloat16": None, "float8_e4m3fn": 1.0, "int8": 1 / 32}
-_WARPS, _HMMA_PRODUCTS = 4, 16 * 8 * 16
-_A_TILE = Target("<=", 450)  # A thread's instructions for 16 KiB of FP8 or int8.
+_WARPS, _HMMA_MNK = 4, 16 * 8 * 16
+_PER_16_KIB = Target("<=", 450)  # A thread's instructions for 16 KiB of FP8 or int8.
 _MAIN_LOOPS = (
     ("h100", "float8_e4m3fn"),
     ("h100", "int8"),
@@ -136,12 +136,12 @@ def compiled() -> Iterator[list[Figure]]:
             figure("launches, with the append", len(report.launches), "", most_launches),
             figure("launches of each further layer", further, ""),
             figure("scratch", mib, "MiB", None if most_mib is None else Target("<=", most_mib)),
-            figure("spilled", spilled, "B", Target("<=", 0)),
+            figure("spills", spilled, "B", Target("<=", 0)),
         ]
 
 
 def main_loop(target: str, mix: Mix) -> list[Figure]:
-    """One token a sequence. Every instruction of the loop over full tiles counts, branches too."""
+    """One token per sequence. All instructions of the full-tile loop count, in every branch."""
     attend = functools.partial(mix.attend, maskattn.Pallas(offline.TARGETS[target].arch))
     pool = jax.ShapeDtypeStruct(mix.pool(), mix.stored)
     query = jax.ShapeDtypeStruct(mix.tokens(mix.heads), jnp.bfloat16)
@@ -151,20 +151,25 @@ def main_loop(target: str, mix: Mix) -> list[Figure]:
     entries = launched[0].tiles[1] * 2 * mix.head_size  # Of K and V, in one iteration.
     kernel = offline.compile_in_worker(target, attend, *arguments).kernel("decode")
     loop, is_quantised = machine_code.full_tile_loop(kernel), mix.stored != "bfloat16"
-    rows = loop.opcodes["HMMA"] * _WARPS * _HMMA_PRODUCTS / entries
+    rows = loop.opcodes["HMMA"] * _WARPS * _HMMA_MNK / entries
     instructions = loop.instructions * 16 * 1024 / (entries * pool.dtype.itemsize)
     figure = functools.partial(Figure, "compiled", f"{target}, {mix}")
     return [
-        figure("rows of products", rows, "", Target("==", 16)),
-        figure("instructions for 16 KiB", instructions, "", _A_TILE if is_quantised else None),
-        figure("spilled", kernel.spill_bytes, "B", Target("<=", 0)),
+        figure("rows of the mma tile", rows, "", Target("==", 16)),
+        figure(
+            "instructions per 16 KiB of K and V",
+            instructions,
+            "",
+            _PER_16_KIB if is_quantised else None,
+        ),
+        figure("spills", kernel.spill_bytes, "B", Target("<=", 0)),
     ]
 
 
 def chunks(mix: Mix = MIXED) -> list[Figure]:
-    """On the ping-pong loop, a chunk takes as many instructions a score as the forward kernel."""
+    """On the ping-pong loop, a chunk takes as many instructions per score as the forward kernel."""
     loop = machine_code.full_tile_loop(compile_step(mix).kernel("decode"))
-    name = "instructions a score"
+    name = "instructions per score"
     return [Figure("compiled", f"h100, {mix}", name, loop.per_exp, "", Target("<=", 7.5))]
 
 
@@ -206,14 +211,14 @@ def bandwidth(
 ) -> Iterator[list[Figure]]:
     step = Step(mix, implementation)
     as_bytes = jax.tree.map(lambda x: x.view(jnp.uint8), step.pools)
-    # Inverting moves what copying does, and cannot be optimised away.
+    # Inverting moves as many bytes as copying, and cannot be optimised away.
     copy = peers.bind(lambda pools: jax.tree.map(jnp.invert, pools), as_bytes)
     moved = {OURS: sum(mix.lengths) * mix.token_bytes}
     moved["copy"] = 2 * sum(x.nbytes for x in jax.tree.leaves(as_bytes))
     times = clock.measure(str(mix), {OURS: step.call, "copy": copy})
     rates = {name: moved[name] / time.seconds / 1e9 for name, time in times.items()}
     figure, share = functools.partial(Figure, clock.basis, str(mix)), rates[OURS] / rates["copy"]
-    target = Target(">=", 85) if is_hopper else None
+    target = decode.COPY_SHARE if is_hopper else None
     yield [
         *clock.notes(str(mix)),
         *(figure(f"{name} bandwidth", rate, "GB/s") for name, rate in rates.items()),

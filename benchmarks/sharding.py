@@ -111,7 +111,7 @@ def _gib(report: offline.Report) -> float:
 
 
 def _check_scaling(tokens: int) -> dict[str, bool]:
-    print(f"GiB a device, both passes, 8 x {tokens} x {HEADS} x {HEAD_SIZE}, bfloat16, causal")
+    print(f"GiB per device, both passes, 8 x {tokens} x {HEADS} x {HEAD_SIZE}, bfloat16, causal")
     print(f"{'split':10}{'n = 2':>8}{'n = 4':>8}{'n = 8':>8}  collectives")
     met = {}
     splits: tuple[Split, ...] = "sequence", "heads"
@@ -121,9 +121,8 @@ def _check_scaling(tokens: int) -> dict[str, bool]:
         sizes = "".join(f"{_gib(report):8.2f}" for report in reports.values())
         print(f"{split:10}{sizes}  {', '.join(kinds) or 'none'}", flush=True)
         excess = max(n * _gib(report) for n, report in reports.items()) / (2 * _gib(reports[2]))
-        met[f"memory falls as 1/n by {split}, at worst {excess:.2f} times that"] = (
-            excess <= SCALING_SLACK
-        )
+        name = f"memory over 1/n scaling, by {split}: {excess:.2f}, target <= {SCALING_SLACK}"
+        met[name] = excess <= SCALING_SLACK
     return met
 
 
@@ -135,14 +134,14 @@ def _check_longest() -> bool:
         report = compile_gradient(split, 8, LONGEST)
         scratch = report.memory.temp_bytes / 2**30
         print(
-            f"{split:10}{_gib(report):8.2f} GiB a device, {scratch:.2f} of it scratch", flush=True
+            f"{split:10}{_gib(report):8.2f} GiB per device, {scratch:.2f} of it scratch", flush=True
         )
         met &= _gib(report) <= limit
     return met
 
 
 def _check_balance(tokens: int) -> bool:
-    print(f"\nCausal tiles a device and head, forward, {tokens} tokens")
+    print(f"\nCausal tiles per device and head, forward, {tokens} tokens")
     print(f"{'order':12}{'n':>2}{'fewest':>10}{'most':>10}{'in lockstep':>13}")
     met = True
     for balanced in False, True:

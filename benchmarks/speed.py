@@ -44,6 +44,7 @@ UNEVEN = (
 GROUPED = MODELS[0], Case("causal", (1, 8192, 64, 128), model="Llama 3 70B", group=8)
 SHORT = Case("no mask", (256, 64, 12, 64)), MODELS[1], Case("no mask", (32, 512, 12, 64))
 _LEVEL_WITH_CUDNN = *UNEVEN, *GROUPED, *SHORT  # In both passes, on an H100 or H200.
+_CUDNN_TARGETS = {"cudnn": 1.0}
 CPU_CASE = Case("causal", (1, 4096, 8, 64), "float32")
 
 
@@ -110,6 +111,22 @@ class Trial:
         return {n: Passes(times[f"{n} forward"], times[f"{n} gradient"]) for n in names}
 
 
+def gpu_targets() -> list[str]:
+    """The targets that `kernels` applies, as lines of text."""
+    over_rivals = [
+        f"H100 or H200, {mask}: speed over the faster of {' and '.join(_RIVALS)}, "
+        f"target >= {forward:g} forward and >= {backward:g} backward"
+        for mask, (forward, backward) in _GPU_TARGETS.items()
+    ]
+    over_one = [(f"H100 or H200, {case}", _CUDNN_TARGETS) for case in _LEVEL_WITH_CUDNN]
+    over_one.append((f"any GPU, {FLOAT32_CASE}", _FLOAT32_TARGETS))
+    return over_rivals + [
+        f"{case}: speed over {peer}, target >= {bound:g} in both passes"
+        for case, bounds in over_one
+        for peer, bound in bounds.items()
+    ]
+
+
 def gpu_cases(full: bool) -> list[Case]:
     """Every combination, or one that varies each factor in turn. The most telling come first."""
     ordered = [
@@ -132,7 +149,7 @@ def gpu_cases(full: bool) -> list[Case]:
 def kernels(
     clock: Clock, case: Case, implementation: Any, *, is_hopper: bool
 ) -> Iterator[list[Figure]]:
-    """The kernels beside cuDNN, tokamax and XLA. The backward pass is both less the forward.
+    """The kernels beside cuDNN, tokamax and XLA. The backward pass is both minus the forward.
 
     With no `implementation`, it times what an ordinary call gets, and says what that is.
     """
@@ -150,7 +167,7 @@ def kernels(
     bounds = _GPU_TARGETS.get(case.family) if has_target else None
     over_each = _FLOAT32_TARGETS if is_float32 else {}
     if is_hopper and case in _LEVEL_WITH_CUDNN:
-        over_each = {"cudnn": 1.0}
+        over_each = _CUDNN_TARGETS
     for at, (name, work) in enumerate([("forward", 1.0), ("backward", 2.5)]):
         figures += _throughputs(clock, case, times, name, work, over_each)
         figures.append(against_rivals(clock, case, times, name, bounds and bounds[at]))
@@ -209,7 +226,7 @@ def _race(
         trial.enter(f"{OURS} with dropout", dropping, case.mask(), checked=False)
     for peer in others:
         if peer is peers.XLA:
-            # Compiling it times XLA's candidate kernels, and its scores fill much of a card.
+            # Compiling it times XLA's candidate kernels, and its scores fill much of a GPU.
             jobs.wait_for_turn()
         trial.invite(peer)
     return trial, trial.run(clock)

@@ -20,6 +20,7 @@ _LONG = 1, 65536, 16, 64
 _BLOCK, _DENSITY = 128, 0.1
 _H100 = maskattn.Pallas("sm90")
 BLOCKS_SHAPE = 1, 32768, 16, 128
+BLOCKS_SPEEDUP = Target(">=", 7)
 
 
 def _forgetting(score: Any, i: Any, j: Any, at_query: Any, at_key: Any) -> Any:
@@ -147,7 +148,7 @@ def block_speed(
     times, figures = clock.measure(label, calls), clock.notes(label)
     for name in "forward", "gradient":
         sparse, dense = (times[f"{x} {name}"].seconds for x in ("blocks", "no mask"))
-        note, target = f"{sparse * 1e3:.4g} ms against {dense * 1e3:.4g}", Target(">=", 7)
+        note, target = f"{sparse * 1e3:.4g} ms against {dense * 1e3:.4g}", BLOCKS_SPEEDUP
         figures.append(
             Figure(
                 clock.basis, label, f"{name} speed over no mask", dense / sparse, "x", target, note

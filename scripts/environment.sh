@@ -21,7 +21,7 @@ has_gpu() { [[ -n $(driver_version) ]]; }
 gpu_workers() {
   local workers free_mib
   workers=$(nproc 2>/dev/null || getconf _NPROCESSORS_ONLN)
-  # A card that shares the host's memory gives no number.
+  # A GPU that shares the host's memory gives no number.
   free_mib=$(nvidia-smi --query-gpu=memory.free --format=csv,noheader 2>/dev/null |
     grep -m1 -oE '^[0-9]+') || free_mib=32768
   ((workers <= free_mib / 2048)) || workers=$((free_mib / 2048))
@@ -46,16 +46,38 @@ find_python() {
   return 1
 }
 
-# Prints the run-time requirements of setup.cfg, pinned to their lower bounds.
-lower_bounds() {
-  "$1" - <<'PYTHON'
+# Prints setup.cfg's run-time requirements, and those of the test extra that are named after $1.
+requirements() {
+  "$1" - "${@:2}" <<'PYTHON'
 import configparser
+import sys
 
 config = configparser.ConfigParser()
 config.read("setup.cfg")
-print(config["options"]["install_requires"].replace(">=", "=="))
+tools = [x for x in config["options.extras_require"]["test"].split() if x.split(">")[0] in sys.argv]
+print(*config["options"]["install_requires"].split(), *tools)
 PYTHON
 }
+
+# Prints each of the requirements after $1 that this Python does not meet. It needs no network.
+unmet() (
+  python=$1 folder=$(mktemp -d)
+  trap 'rm -r "$folder"' EXIT
+  shift
+  # An environment that uv made has no pip, but its Python may have ensurepip's wheel.
+  wheel=$("$python" -c 'import ensurepip; print(ensurepip.__path__[0])' 2>/dev/null) || true
+  export PYTHONPATH=$folder${PYTHONPATH:+:$PYTHONPATH}
+  "$python" -c 'import pip' 2>/dev/null || PYTHONPATH+=:$(echo "$wheel"/_bundled/pip-*.whl)
+  if "$python" -c 'import pip' 2>/dev/null; then
+    # `pip check` names all unmet requirements, of a stand-in package that has only these.
+    mkdir "$folder/setup.cfg-0.dist-info"
+    printf '%s\n' "Name: setup.cfg" "Version: 0" "${@/#/Requires-Dist: }" \
+      >"$folder/setup.cfg-0.dist-info/METADATA"
+    "$python" -m pip check | sed -n 's/^setup.cfg 0 /setup.cfg /p' || true
+  elif ! said=$(uv pip install --python "$python" --dry-run --offline --no-index "$@" 2>&1); then
+    echo "it has no pip, and uv could not confirm its packages: $said"
+  fi
+)
 
 install() {
   local venv=$1 python extra extras="" cuda="" pins=""
@@ -72,61 +94,36 @@ install() {
     python=$(find_python)
     "$python" -m venv "$venv"
   fi
-  [[ ${LOWER_BOUNDS:-} != 1 ]] || pins=$(lower_bounds "$venv/bin/python")
+  [[ ${LOWER_BOUNDS:-} != 1 ]] || pins=$(requirements "$venv/bin/python" | sed "s/>=/==/g")
   echo "Installing .${extras:+[$extras]} into $venv; the first time takes a few minutes." >&2
   # shellcheck disable=SC2086  # Each pin is a word of its own.
   "$venv/bin/python" -m pip install -qq --editable ".${extras:+[$extras]}" $pins ${PINS:+-c "$PINS"}
 }
 
+has_cuda_plugin() {
+  "$1" - <<'PYTHON'
+from importlib.util import find_spec
+
+raise SystemExit(not (find_spec("jax_cuda12_plugin") or find_spec("jax_cuda13_plugin")))
+PYTHON
+}
+
 ambient() {
-  local python prefix gpu=0 refused=none
-  if has_gpu; then gpu=1; fi
+  local python prefix faults refused=none
   for python in ${PYTHON:+"$PYTHON"} python3 python; do
     is_recent "$python" || continue
     prefix=$("$python" -c 'import sys; print(sys.prefix)')
     [[ $prefix != "$refused" ]] || continue # The same one under another name.
-    if GPU=$gpu "$python" - "$@" <<'PYTHON'; then
-import configparser
-import importlib.metadata
-import importlib.util
-import os
-import re
-import sys
-
-
-def order(version):
-    """1.2 equals 1.2.0, and comes after 1.2.0rc1 and 1.2.0.dev1."""
-    release, rest = re.match(r"(\d+(?:\.\d+)*)?(.*)", version).groups("0")
-    numbers = [int(number) for number in release.split(".")]
-    return numbers + [0] * (8 - len(numbers)), not re.match(r"\.?(a|b|rc|dev)", rest)
-
-
-def bounds(requirements):
-    return dict(line.split(",")[0].partition(">=")[::2] for line in requirements.split())
-
-
-config = configparser.ConfigParser()
-config.read("setup.cfg")
-tools = bounds(config["options.extras_require"]["test"])
-wanted = bounds(config["options"]["install_requires"]) | {x: tools.get(x) for x in sys.argv[1:]}
-faults = []
-for name, oldest in wanted.items():
-    try:
-        installed = importlib.metadata.version(name)
-    except importlib.metadata.PackageNotFoundError:
-        faults.append(f"{name} is not installed")
-    else:
-        if oldest and order(installed) < order(oldest):
-            faults.append(f"{name} is {installed}, and setup.cfg asks for {oldest} or later")
-plugin = any(importlib.util.find_spec(f"jax_cuda{major}_plugin") for major in (12, 13))
-if os.environ["GPU"] == "1" and not plugin:
-    faults.append("JAX's CUDA plugin is not installed")
-if faults:
-    sys.exit("\n  ".join([f"Not using {sys.executable}:", *faults]))
-PYTHON
+    faults=$(
+      # shellcheck disable=SC2046  # Each requirement is a word of its own.
+      unmet "$python" $(requirements "$python" "$@")
+      ! has_gpu || has_cuda_plugin "$python" || echo "JAX's CUDA plugin is not installed."
+    )
+    if [[ -z $faults ]]; then
       echo "$python"
       return
     fi
+    printf 'Not using %s in %s:\n  %s\n' "$python" "$prefix" "${faults//$'\n'/$'\n'  }" >&2
     refused=$prefix
   done
   return 1

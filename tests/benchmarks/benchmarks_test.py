@@ -337,6 +337,13 @@ class CommandTest(parameterized.TestCase):
         self.assertEqual(list(jobs)[3], ("speed", "causal, 4 x 4096 x 16 x 128, float32"))
         self.assertEqual((timed.kwargs["on_cpu"], untimed.kwargs["on_cpu"]), (False, True))
 
+    def test_a_part_that_cannot_run_prints_its_targets(self):
+        parts = {name: command.PARTS[name] for name in ("speed", "bandwidth", "blocks")}
+        status, printed, _ = self.run_command(parts)
+        wanted = ["speed: Not run", "target >= 1.05 forward", "jax.nn, target >= 3"]
+        self.assertContainsInOrder([*wanted, "target >= 85", "target >= 7"], printed)
+        self.assertEqual(status, 0)
+
     def test_time_limit_is_kept_and_reported(self):
         parts = dict(a=_part(a=planted.hang), b=_part(a=planted.hang))
         status, _, results = self.run_command(parts, "--minutes", "0.01")

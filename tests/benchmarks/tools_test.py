@@ -1,15 +1,16 @@
 """The SASS reader, the worker process and the adapters to other implementations."""
 
-import functools
 import os
+import pickle
 import time
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from absl.testing import absltest, parameterized
 
-from benchmarks import peers, sass, worker
+from benchmarks import offline, peers, sass
 
 
 def _listing(*lines):
@@ -71,32 +72,37 @@ class SassTest(absltest.TestCase):
         self.assertEqual(sizes, (384, 512, 1))
 
 
+def _branch_on_a_tracer():
+    jax.jit(lambda x: bool(x))(1)
+
+
 class WorkerTest(absltest.TestCase):
+    def call(self, fn, *args, timeout=60):
+        return offline.run("gb10", fn, *args, timeout=timeout)
+
     def setUp(self):
         super().setUp()
-        self.worker = worker.Worker({"GREETING": "hello"})
-        self.addCleanup(self.worker.close)
+        self.enter_context(mock.patch.object(offline, "_workers", {}))
+        self.addCleanup(offline.close_workers)
 
-    def call(self, fn, *args, timeout=60):
-        return self.worker.call(functools.partial(fn, *args), timeout=timeout)
-
-    def test_process_outlives_an_exception(self):
+    def test_process_outlives_an_exception_and_a_function_that_cannot_be_pickled(self):
         process = self.call(os.getpid)
         self.assertNotEqual(process, os.getpid())
         with self.assertRaisesRegex(ValueError, "invalid literal"):
             self.call(int, "x")
+        with self.assertRaisesRegex(RuntimeError, "TracerBoolConversionError: Attempted boolean"):
+            self.call(_branch_on_a_tracer)
+        with self.assertRaisesRegex((AttributeError, pickle.PicklingError), "local object"):
+            self.call(lambda: None)
         self.assertEqual(self.call(os.getpid), process)
 
     def test_new_process_takes_over_after_a_timeout_or_a_crash(self):
+        self.enter_context(mock.patch.dict(os.environ, JAX_PLATFORMS="cuda"))
         with self.assertRaises(TimeoutError):
-            self.call(time.sleep, 60, timeout=0.1)
-        with self.assertRaisesRegex(RuntimeError, "died"):
+            self.call(time.sleep, 600, timeout=0.1)
+        with self.assertRaisesRegex(RuntimeError, "terminated abruptly"):
             self.call(os._exit, 3)
-        self.assertEqual(self.call(os.getenv, "GREETING"), "hello")
-
-    def test_local_function_is_refused(self):
-        with self.assertRaisesRegex(TypeError, "top-level function"):
-            self.call(lambda: None)
+        self.assertEqual(self.call(os.getenv, "JAX_PLATFORMS"), "cpu")
 
 
 _I, _J = np.ogrid[:64, :64]

@@ -1,6 +1,7 @@
 """The Makefile's choice of a Python, and `make test-gpu` on a pretended card with bad kernels."""
 
 import configparser
+import importlib.util
 import os
 import pathlib
 import re
@@ -53,10 +54,12 @@ class _Base(parameterized.TestCase):
 
 
 class AmbientTest(_Base):
-    def ambient(self, versions):
+    def ambient(self, versions, has_pip=True):
         """Asks for a Python where the only one has these packages."""
         venv.create(self.folder / "venv", symlinks=True)
         (site,) = self.folder.glob("venv/lib/*/site-packages")
+        if has_pip and (pip := importlib.util.find_spec("pip")):  # Faster than ensurepip's wheel.
+            (site / "pip").symlink_to(pathlib.Path(pip.origin).parent)
         for name, version in versions.items():
             record = site / f"{name.replace('-', '_')}-{version}.dist-info"
             record.mkdir()
@@ -67,18 +70,20 @@ class AmbientTest(_Base):
         return self.shell("bash", "scripts/environment.sh", "ambient", "pytest", PYTHON="")
 
     def test_the_bounds_themselves_and_later_versions_do(self):
-        done = self.ambient(_BOUNDS | dict(pytest="8.0", flax="0.100.0", jax="1.0.dev1"))
+        done = self.ambient(_BOUNDS | dict(pytest="8.0", flax="0.100.0", chex="1.0.dev1"))
         self.assertEqual((done.returncode, done.stdout, done.stderr), (0, "python3\n", ""))
 
     @parameterized.parameters(*_BOUNDS, "pytest")
     def test_any_one_old_package_is_refused_by_name(self, name):
         done = self.ambient(_BOUNDS | dict(pytest="8") | {name: "0.0.9"})
         self.assertEqual((done.returncode, done.stdout), (1, ""))
-        self.assertRegex(done.stderr, rf"^Not using .*:\n  {name} is 0.0.9, and setup.cfg .*\n$")
+        self.assertRegex(done.stderr, rf"^Not using .*:\n  setup.cfg .* you have {name} 0.0.9.\n$")
 
-    def test_every_fault_is_named(self):
-        done = self.ambient(_BOUNDS | dict(flax="0.12.9", jax=f"{_BOUNDS['jax']}rc1"))
-        self.assertEqual(re.findall(r"  (\S+) is", done.stderr), ["flax", "jax", "pytest"])
+    def test_every_fault_is_named_also_without_pip(self):
+        versions = dict(flax="0.12.9", jax=f"{_BOUNDS['jax']}rc1", jaxlib="9")
+        done = self.ambient(_BOUNDS | versions, has_pip=False)
+        named = re.findall(r"(?:requires|requirement) (\w+)", done.stderr)
+        self.assertCountEqual(named, ["flax", "jax", "jaxlib", "pytest"])
 
 
 class TestGpuTest(_Base):
