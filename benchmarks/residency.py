@@ -83,7 +83,7 @@ class Entry(NamedTuple):
         """Without compiling: with its real scratch, and all the registers that ptxas may take."""
         if (kernel := self.kernel()) is None:
             return None
-        threads = WARPGROUP * (kernel.consumers + (kernel.consumers > 1) + kernel.has_issuer)
+        threads = WARPGROUP * kernel.warpgroups
         registers = min(_MOST_REGISTERS, _REGISTERS // threads // _REGISTER_UNIT * _REGISTER_UNIT)
         return resident_warps(self.arch, threads, registers, launch.shared_bytes(kernel.scratch()))
 

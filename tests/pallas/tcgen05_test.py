@@ -15,8 +15,7 @@ from benchmarks import machine_code, offline
 from benchmarks.cases import Case
 from maskattn import Pallas
 from maskattn._base import mosaic
-from maskattn.pallas.kernels.tcgen05 import dkv, ping_pong
-from maskattn.pallas.parts import pipeline
+from maskattn.pallas.kernels.tcgen05 import dkv, issuer, ping_pong
 from tests.kernel_variants import SM100
 
 
@@ -154,7 +153,7 @@ class PlantedFaultTest(parameterized.TestCase):
     def test_a_block_waits_for_its_last_releases(self):
         self.addCleanup(jax.clear_caches)
         with (
-            mock.patch.object(pipeline.SpecializedPipeline, "await_issued_releases"),
+            mock.patch.object(issuer, "_await_releases"),
             self.assertRaisesRegex(RuntimeError, "arrival is still in flight"),
         ):
             self.run_both_passes()
@@ -188,7 +187,7 @@ def _waits_in_one_step(hides_steps):
     if not hides_steps:
         lax.optimization_barrier = lambda x: x
     jax.clear_caches()
-    with mock.patch.object(pipeline, "lax", lax):
+    with mock.patch.object(issuer, "lax", lax):
         both_passes = lambda *x: jax.vjp(maskattn.dot_product_attention, *x)[1](x[0])
         report = offline.compile_for("b200", both_passes, x, x, x)
     jax.clear_caches()

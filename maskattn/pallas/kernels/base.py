@@ -110,7 +110,6 @@ class Kernel[Inputs, Results, Scratch](abc.ABC):
     bias_stages: int = 0  # With none, threads load operands straight from global memory.
 
     streams_bias: ClassVar[bool] = False  # Whether it can take `bias_stages`.
-    has_issuer: ClassVar[bool] = False  # Whether a last warpgroup runs each `WorkPlan.issue`.
     # Whether the consumers have the same rows, and each accumulates a part of the features.
     consumers_share_rows: ClassVar[bool] = False
 
@@ -150,6 +149,18 @@ class Kernel[Inputs, Results, Scratch](abc.ABC):
         """The scheduler as the kernel has it, which may read its inputs."""
         return scheduler
 
+    @property
+    def warpgroups(self) -> int:
+        return self.consumers + (self.consumers > 1)
+
+    def run(
+        self, scratch: Scratch, scheduler: Scheduler, plan: pipeline.Planner, zeroes: bool
+    ) -> None:
+        if self.consumers == 1:
+            pipeline.run_single_warpgroup(self.gpu, self.matmul, scheduler, plan)
+        else:
+            pipeline.run_warp_specialized(self.consumers, zeroes, scheduler, plan)
+
     def launch(
         self,
         name: str,
@@ -166,14 +177,7 @@ class Kernel[Inputs, Results, Scratch](abc.ABC):
         def body(inputs: Inputs, results: Results, scratch: Scratch) -> None:
             plan = lambda item: self.plan(inputs, results, scratch, item)
             self.init_barriers(scratch)
-            if self.consumers == 1:
-                pipeline.run_single_warpgroup(
-                    self.gpu, self.matmul, self.inside(scheduler, inputs), plan
-                )
-            else:
-                pipeline.run_warp_specialized(
-                    self.consumers, zeroes, self.has_issuer, self.inside(scheduler, inputs), plan
-                )
+            self.run(scratch, self.inside(scheduler, inputs), plan, zeroes)
 
         # The GPU's fast `tanh` has 11 good bits, which is too few for float32.
         terms = () if side is None else side.scoring.terms
@@ -187,7 +191,7 @@ class Kernel[Inputs, Results, Scratch](abc.ABC):
             body,
             (inputs, results, self.scratch()),
             scheduler,
-            warpgroups=self.consumers + (self.consumers > 1) + self.has_issuer,
+            warpgroups=self.warpgroups,
             approximate=(self.shapes.limbs == 1 or not is_nonlinear) and not is_exact,
         )
 

@@ -12,7 +12,6 @@ take half of tensor memory, so P takes the place of the dots, and dQ that of dP.
 from __future__ import annotations
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable
 
@@ -36,6 +35,7 @@ from maskattn.pallas.kernels.dkv import (
     own_part,
 )
 from maskattn.pallas.kernels.gradients import Terms
+from maskattn.pallas.kernels.tcgen05.issuer import IssuerKernel, IssuerPipeline, released_by_issuer
 from maskattn.pallas.kernels.tcgen05.tensor_memory import (
     CONSUMERS,
     LANES,
@@ -44,7 +44,7 @@ from maskattn.pallas.kernels.tcgen05.tensor_memory import (
     matrix,
 )
 from maskattn.pallas.parts import dense_bias
-from maskattn.pallas.parts.pipeline import Pipeline, Stream, WorkPlan
+from maskattn.pallas.parts.pipeline import WorkPlan
 from maskattn.pallas.parts.registers import ROW_LAYOUT, TALL_LAYOUT, Layout, Ref, zeros
 from maskattn.pallas.parts.scheduler import WorkItem
 from maskattn.pallas.parts.shared_memory import MAX_SWIZZLE, SmemBuffer
@@ -82,9 +82,7 @@ class TensorMemory:
 
 
 @dataclasses.dataclass(frozen=True)
-class Tcgen05DkvKernel(DkvKernel):
-    has_issuer = True
-
+class Tcgen05DkvKernel(IssuerKernel, DkvKernel):
     @property
     def streams_bias(self) -> bool:  # type: ignore[override]
         """A tile's keys are the rows of one load, and so must not lie in several panels."""
@@ -121,10 +119,10 @@ class Tcgen05DkvKernel(DkvKernel):
         )
         return dataclasses.replace(
             scratch,
-            key=scratch.key.issued(),
-            value=scratch.value.issued(),
-            query=scratch.query.issued(),
-            d_output=scratch.d_output.issued(),
+            key=released_by_issuer(scratch.key),
+            value=released_by_issuer(scratch.value),
+            query=released_by_issuer(scratch.query),
+            d_output=released_by_issuer(scratch.d_output),
             d_qk=SmemBuffer.for_operand((1, keys, queries), shapes.dtype, width),
             staging=self.common_staging(self.d_query_staging()),
             exchange=memory,
@@ -140,12 +138,10 @@ class Tcgen05DkvKernel(DkvKernel):
     ) -> WorkPlan:
         work = super().plan(inputs, results, scratch, item)
         d_output, query, *others = work.streams
-        issue = functools.partial(self._issue, scratch, query, d_output)
-        return work._replace(streams=[query, d_output, *others], issue=issue)
+        return work._replace(streams=[query, d_output, *others])
 
-    def _issue(
-        self, scratch: DkvScratch, query: Stream, d_output: Stream, steps: jax.Array, pipe: Pipeline
-    ) -> None:
+    def issue(self, scratch: DkvScratch, pipe: IssuerPipeline, steps: jax.Array) -> None:
+        query, d_output, *_ = pipe.work.streams
         assert scratch.d_qk is not None
         memory: TensorMemory = scratch.exchange
         keys, values, d_qk = scratch.key.buffer[0], scratch.value.buffer[0], scratch.d_qk[0]

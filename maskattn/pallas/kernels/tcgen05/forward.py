@@ -18,15 +18,12 @@ from maskattn._problem.patterns import Pattern
 from maskattn.pallas.kernels import forward
 from maskattn.pallas.kernels.forward import (
     ForwardConsumer,
-    ForwardInputs,
     ForwardKernel,
-    ForwardOutputs,
 )
+from maskattn.pallas.kernels.tcgen05.issuer import IssuerKernel, IssuerPipeline, released_by_issuer
 from maskattn.pallas.kernels.tcgen05.ping_pong import TmemPingPong
 from maskattn.pallas.kernels.tcgen05.tensor_memory import LANES, TmemSlice
-from maskattn.pallas.parts.pipeline import WorkPlan
 from maskattn.pallas.parts.registers import ROW_LAYOUT, TALL_LAYOUT, Layout, SideInput, spread
-from maskattn.pallas.parts.scheduler import WorkItem
 from maskattn.pallas.parts.shared_memory import opaque_zero
 from maskattn.pallas.parts.side_inputs import SideInputs, for_each_tile
 
@@ -35,10 +32,10 @@ _RESCALED = 16  # Features at a time.
 
 
 @dataclasses.dataclass(frozen=True)
-class Tcgen05ForwardKernel(ForwardKernel):
+class Tcgen05ForwardKernel(IssuerKernel, ForwardKernel):
     """A rescale is a round trip to tensor memory, so it waits until a weight would pass 256."""
 
-    streams_bias = has_issuer = True
+    streams_bias = True
     slack = math.log(256)
 
     @property
@@ -54,9 +51,9 @@ class Tcgen05ForwardKernel(ForwardKernel):
         shapes, scratch = self.shapes, super().scratch()
         return dataclasses.replace(
             scratch,
-            query=scratch.query.issued(),
-            key=scratch.key.issued(),
-            value=scratch.value.issued(),
+            query=released_by_issuer(scratch.query),
+            key=released_by_issuer(scratch.key),
+            value=released_by_issuer(scratch.value),
             staging=self.output_staging(LANES, _STAGED_BYTES),
             turns=TmemPingPong.of(1, self.tiles.keys, shapes.value_features, shapes.dtype),
         )
@@ -64,17 +61,11 @@ class Tcgen05ForwardKernel(ForwardKernel):
     def init_barriers(self, scratch: forward.ForwardScratch) -> None:
         scratch.turns.init_barriers()
 
-    def plan(
-        self,
-        inputs: ForwardInputs,
-        results: ForwardOutputs,
-        scratch: forward.ForwardScratch,
-        item: WorkItem,
-    ) -> WorkPlan:
-        work = super().plan(inputs, results, scratch, item)
-        (query,), (key, value, *_) = work.resident, work.streams
-        issue = functools.partial(scratch.turns.issue, [(query, key)], value)
-        return work._replace(issue=issue)
+    def issue(
+        self, scratch: forward.ForwardScratch, pipe: IssuerPipeline, steps: jax.Array
+    ) -> None:
+        (query,), (key, value, *_) = pipe.work.resident, pipe.work.streams
+        scratch.turns.issue([(query, key)], value, steps, pipe)
 
     def main_loop(
         self, rows: ForwardConsumer, softmax: OnlineSoftmax, accumulator: jax.Array
