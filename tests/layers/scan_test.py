@@ -16,7 +16,7 @@ from benchmarks import offline
 from tests.layers_harness import normal
 
 LAYERS, PAGE_SIZE = 3, 64
-_MANUAL = pathlib.Path(__file__).parents[2] / "docs/generation.md"
+_MANUAL = pathlib.Path(__file__).parents[2] / "docs/serving.md"
 
 
 def recipe(graph):

@@ -1,19 +1,19 @@
 """The manual is true: its code runs, and its links, paths, pictures and names are current."""
 
 import contextlib
-import dataclasses
 import inspect
 import io
 import pathlib
 import re
 import types
+from xml.etree import ElementTree
 
 import jax
 from absl.testing import absltest, parameterized
 
 import maskattn
 from maskattn._selfcheck.cases import CHECKS
-from scripts import draw_masks
+from scripts import draw_diagrams, draw_masks, write_api_page
 
 _ROOT = pathlib.Path(__file__).resolve().parents[2]
 _PAGES = sorted([*_ROOT.glob("*.md"), *_ROOT.glob("docs/*.md")])
@@ -31,11 +31,9 @@ def _anchors(page):
     return [re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
-def _first_column(heading, page="docs/api.md"):
-    """The first cells of the first table after that line of the page, without backticks."""
-    after = _prose(_ROOT / page).partition(heading)[2]
-    rows = re.search(r"^\|---.*\n((?:\|.*\n)+)", after, re.MULTILINE)[1].splitlines()
-    return [name for row in rows for name in row.split("|")[1].strip().replace("`", "").split(", ")]
+def _labels(svg):
+    """An SVG's text, which unlike its paths is the same in every version of matplotlib."""
+    return ["".join(text.itertext()) for text in ElementTree.fromstring(svg).iterfind(".//{*}text")]
 
 
 def _public_names(module):
@@ -91,24 +89,45 @@ class PagesTest(parameterized.TestCase):
         drawn = draw_masks.svg(draw_masks.PICTURES[name]())
         self.assertEqual((draw_masks.DOCS / name).read_text(), drawn, "Run scripts/draw_masks.py.")
 
+    @parameterized.parameters(*draw_diagrams.DIAGRAMS)
+    def test_diagrams_are_current(self, name):
+        draw_diagrams.save(draw_diagrams.DIAGRAMS[name](), drawn := io.StringIO())
+        stored = _labels((draw_diagrams.DOCS / name).read_text())
+        self.assertNotEmpty(stored)
+        self.assertEqual(stored, _labels(drawn.getvalue()), "Run scripts/draw_diagrams.py.")
+
+    def test_the_table_of_self_checks_is_complete(self):
+        table = _prose(_ROOT / "docs/checks.md").partition("| Check |")[2].partition("\n\n")[0]
+        cells = [row.split("|")[1].strip() for row in table.splitlines()[2:]]
+        self.assertEqual(", ".join(cells).split(", "), [*CHECKS, "recorded"])
+
+    def test_the_manual_has_at_most_16000_words(self):
+        pages = [_ROOT / "README.md", *_ROOT.glob("docs/*.md")]
+        self.assertLessEqual(sum(len(page.read_text().split()) for page in pages), 16_000)
+
+    def test_pages_that_the_code_names_exist(self):
+        folders = "maskattn", "benchmarks", "examples", "scripts", "tests"
+        for source in (path for folder in folders for path in (_ROOT / folder).rglob("*.py")):
+            for page, anchor in re.findall(r"\b(docs/\w+\.md)(?:#([\w-]+))?", source.read_text()):
+                self.assertTrue((_ROOT / page).exists(), f"{source} names {page}")
+                if anchor:
+                    self.assertIn(anchor, _anchors(_ROOT / page), source)
+
 
 class ApiPageTest(absltest.TestCase):
     def test_it_names_exactly_the_public_names(self):
-        named = re.findall(r"^\| `(maskattn\.[\w.]+)` \|", _prose(_ROOT / "docs/api.md"), re.M)
+        named = re.findall(r"^- \*\*`(maskattn\.[\w.]+)`", write_api_page.PAGE.read_text(), re.M)
         self.assertCountEqual(named, list(_public_names(maskattn)))
 
-    def test_arguments(self):
-        arguments = inspect.signature(maskattn.dot_product_attention).parameters
-        self.assertEqual(_first_column("### `dot_product_attention`"), list(arguments))
+    def test_it_has_the_current_signatures_and_docstrings(self):
+        stored, remedy = write_api_page.PAGE.read_text(), "Run scripts/write_api_page.py."
+        self.assertEqual(stored, write_api_page.page(), remedy)
 
-    def test_fields_of_pallas(self):
-        fields = [field.name for field in dataclasses.fields(maskattn.Pallas)]
-        self.assertEqual(_first_column("| Field of `Pallas`"), fields)
-
-    def test_checks(self):
-        self.assertEqual(
-            _first_column("## The self-check", "docs/checks.md"), [*CHECKS, "recorded"]
-        )
+    def test_it_describes_every_argument_of_the_function_and_of_pallas(self):
+        for name in "dot_product_attention", "Pallas":
+            entry = write_api_page.PAGE.read_text().partition(f"**`maskattn.{name}`**")[2]
+            described = re.findall(r"^  - `(\w+)`:", entry.partition("\n- ")[0], re.M)
+            self.assertEqual(described, [*inspect.signature(getattr(maskattn, name)).parameters])
 
 
 if __name__ == "__main__":
