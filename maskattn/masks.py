@@ -5,8 +5,6 @@ cache's `valid`, `i` and `j` count real tokens. Combine masks with `&`, `|` and 
 may be traced. A per-batch array has all of the query's batch axes, each of full size or 1.
 """
 
-import contextlib
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +16,7 @@ from maskattn._base import checks
 from maskattn._problem import elementwise as _elementwise
 from maskattn._problem import mask_kinds as _kinds
 from maskattn._problem import masks as _masks
+from maskattn._problem import programs as _programs
 from maskattn._problem.blocks import BlockMask
 from maskattn._problem.coordinates import MAX_LENGTH
 from maskattn._problem.masks import Mask
@@ -139,7 +138,7 @@ def elementwise(fn: Callable[..., ArrayLike], *arrays: ArrayLike) -> Mask:
     """`fn(i, j, *entries)`: `jnp` code that sees one pair at a time, and returns a boolean.
 
     Each array broadcasts to `[..., N, T, S]`, and `fn` gets the pair's entry, as in
-    `scores.elementwise`. The kernels evaluate it, so nothing is stored for a pair.
+    `scores.elementwise`. The kernels evaluate it, so nothing is stored per pair.
     """
     return _elementwise.mask(fn, [checks.array("masks.elementwise's arrays", x) for x in arrays])
 
@@ -150,20 +149,13 @@ def from_function(fn: Callable[..., ArrayLike], *arrays: Any) -> Mask:
     The four indices are int32 arrays that broadcast together, and `batch` counts through all batch
     axes in row-major order. Pass data in `arrays`: `fn` is static, so a new function recompiles.
     """
-    if not callable(fn):
-        raise TypeError(f"masks.from_function's fn must be callable, got {type(fn).__name__}")
+    _programs.check_signature(
+        "masks.from_function", fn, ("batch", "head", "i", "j"), "arrays", len(arrays)
+    )
     arrays = jax.tree.map(lambda x: checks.array("masks.from_function's arrays", x), arrays)
     for x in jax.tree.leaves(arrays):
         dtype = jax.dtypes.canonicalize_dtype(x.dtype)
         checks.require_fit("masks.from_function's arrays", x, dtype)
-    with contextlib.suppress(ValueError):  # Not every callable has a signature.
-        try:
-            inspect.signature(fn).bind(*range(4), *arrays)
-        except TypeError as error:
-            raise TypeError(
-                "masks.from_function calls fn(batch, head, i, j, *arrays), here with "
-                f"{len(arrays)} arrays, which this fn does not take: {error}"
-            ) from None
     return _kinds.Function(arrays, fn)
 
 
@@ -185,7 +177,7 @@ def _sides[T](name: str, both: T | None, query: T | None, key: T | None) -> tupl
 
 
 def _positions(name: str, positions: ArrayLike) -> tuple[checks.AnyArray, checks.AnyArray]:
-    """Those of the queries and of the keys. Traced ones keep their dtype, to be checked later."""
+    """Checks `positions=`, for queries and keys. Traced ones keep their dtype until `_checked`."""
     name = f"{name}'s positions"
     positions = checks.integers(name, positions)
     checks.require_fit(name, positions, np.dtype(np.int32))

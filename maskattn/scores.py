@@ -2,7 +2,7 @@
 
 Query `t` sits at position `i = t + query_offset`, and key `s` at `j = s`. Under a layer's or a
 cache's `valid`, `i` and `j` count real tokens. Scores run in the order given, after bias and ALiBi
-and before hiding.
+and before the mask.
 """
 
 from collections.abc import Callable
@@ -25,7 +25,7 @@ def elementwise(fn: Callable[..., ArrayLike], *arrays: ArrayLike) -> Score:
 
     Each array broadcasts to `[..., N, T, S]`, and `fn` gets the pair's entry: a head's index is
     `arange(N)[:, None, None]`, and a key's gate `[B, N, 1, S]`. Floats come as wide as the scores,
-    and get gradients. `fn` may give `-inf` to hide a pair, and must not close over arrays.
+    and get gradients. `fn` may give `-inf` to mask a pair, and must not close over arrays.
     """
     held = [_scores.held("scores.elementwise's arrays", x) for x in arrays]
     return _elementwise.score(fn, held)

@@ -1,1 +1,1 @@
-"""The softmax, its guard for empty rows, and the merge of partial results."""
+"""The online softmax, its guard for fully masked rows, and the merge of partial results."""

@@ -1,8 +1,12 @@
-"""The guard for rows that see no key. It belongs to the softmax state, and is always on.
+"""The guard for fully masked rows: a query that sees no key gets an output and gradients of 0.
 
-Hidden scores are `-inf`. With nothing else in a row, an unguarded softmax computes
-`exp(-inf - -inf)` and `0 / 0`. These functions are all that prevents it, in both passes and when
-partial results merge. None of them runs once a score.
+Masked scores are `-inf`, so in such a row a plain online softmax gives NaN three times over:
+
+    forward    P = exp(S - m)    = exp(-inf - -inf)    guard: m starts finite, so P = 0
+    epilogue   O = O / l         = 0 / 0               guard: select 0 where l == 0
+    backward   P = exp(S - lse)  = exp(-inf - -inf)    guard: lse becomes +inf, so P = 0
+
+The guard is always on, also when partial results merge. It adds no work per score.
 """
 
 import jax
@@ -11,20 +15,19 @@ from jax.typing import DTypeLike
 
 
 def initial_row_max(dtype: DTypeLike) -> float:
-    """Where a running maximum starts: finite, so that a hidden score weighs `exp(-inf) = 0`."""
+    """The running maximum m before any key: the lowest finite number, not `-inf`."""
     return float(jnp.finfo(dtype).min)
 
 
-def zero_fully_masked(total: jax.Array, x: jax.Array) -> jax.Array:
-    """`x`, or exactly 0 where a row's total weight is 0. A NaN total is not empty."""
-    return jnp.where(total == 0, jnp.zeros((), x.dtype), x)
+def zero_fully_masked(row_sum: jax.Array, x: jax.Array) -> jax.Array:
+    """`x`, or exactly 0 where l == 0. A row whose l is NaN keeps its NaN."""
+    return jnp.where(row_sum == 0, jnp.zeros((), x.dtype), x)
 
 
 def is_fully_masked(lse: jax.Array) -> jax.Array:
-    """Whether a row with this log-sum-exp saw no key."""
     return lse == -jnp.inf
 
 
-def guarded_lse(lse: jax.Array, empty: jax.Array) -> jax.Array:
-    """What a backward pass subtracts from scores: `+inf` in an empty row, for weights of 0."""
-    return jnp.where(empty, jnp.inf, lse)
+def guarded_lse(lse: jax.Array, fully_masked: jax.Array) -> jax.Array:
+    """The lse from which the backward pass recomputes P."""
+    return jnp.where(fully_masked, jnp.inf, lse)

@@ -1,4 +1,4 @@
-"""A log-sum-exp in two floats, from which later passes recompute the softmax's weights."""
+"""The log-sum-exp in two floats, from which the backward pass and the JVP recompute P."""
 
 from __future__ import annotations
 
@@ -12,11 +12,10 @@ from maskattn._math.softmax import SoftmaxMode
 
 @record
 class Lse:
-    """`high + low`, where `low` is what rounding took from `high`.
+    """`high + low`, where `low` is the rounding error of `high`.
 
-    Beside a maximum of 1e9, one float32 holds nothing of `log(sum)`. With both parts, the weights
-    of a row sum to 1 at any size. The kernels keep `high` alone: their `low` is 0, or NaN in a row
-    where that is not good enough.
+    With m = 1e9, one float32 keeps nothing of log(l); with both, P sums to 1 at any magnitude.
+    The kernels save only `high`: their `low` is 0, or NaN where `limits.is_lse_too_large`.
     """
 
     high: jax.Array
@@ -24,7 +23,7 @@ class Lse:
 
     @staticmethod
     def of(row_max: jax.Array, row_sum: jax.Array) -> Lse:
-        """`row_max + log(row_sum)`, which is `-inf + 0` in an empty row."""
+        """m + log(l), which is `-inf + 0` in a fully masked row."""
         log_sum = jnp.log(row_sum)
         high = row_max + log_sum
         return Lse(high, jnp.where(row_sum == 0, 0, log_sum - (high - row_max)))
@@ -33,7 +32,7 @@ class Lse:
         return jnp.exp(mode.shifted(scores, self.high) - self.low)
 
     def with_sink(self, sink: jax.Array) -> Lse:
-        """With one more logit in the sum."""
+        """Adds an attention sink's logit to the sum."""
         high = jnp.logaddexp(self.high, sink)
         total = jnp.exp((self.high - high) + self.low) + jnp.exp(sink - high)
         return Lse(high, jnp.where(guard.is_fully_masked(high), 0, jnp.log(total)))

@@ -1,1 +1,1 @@
-"""The record of a checked call, and its parts: masks, score terms, sources and the schedule."""
+"""A checked call, as every backend gets it: mask, score terms, K/V source and tile schedule."""

@@ -1,4 +1,4 @@
-"""`masks.blocks`: one flag for each block of queries and keys."""
+"""`masks.blocks`: block-sparse attention, with one flag per block of queries and keys."""
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +24,7 @@ class BlockMask(Mask):
     def _matrix(
         self, info: CallInfo
     ) -> tuple[jax.Array, tuple[jax.Array | None, jax.Array | None]]:
-        """`[*batch, head, block of queries, block of keys]`, and the slots that it is read at."""
+        """The flags as `[*batch, head, query block, key block]`, and `info.block_slots`' slots."""
         if checks.is_symbolic(info.queries, info.keys):
             raise ValueError(
                 f"masks.blocks needs fixed lengths, got {info.queries} and {info.keys}. For "
@@ -42,31 +42,31 @@ class BlockMask(Mask):
         return jnp.expand_dims(jnp.asarray(self.array), range(len(full) - self.array.ndim)), slots
 
     def _visible(self, info: CallInfo) -> jax.Array:
-        shown, slots = self._matrix(info)
+        flags, slots = self._matrix(info)
         for axis, own in (-2, info.query_slots()), (-1, info.key_slots()):
-            if shown.shape[axis] > 1:
-                at = own if (given := slots[axis]) is None else given
-                shown = jnp.take_along_axis(shown, at // self.size[axis], axis, mode="clip")
-        return shown
+            if flags.shape[axis] > 1:
+                slot = own if (given := slots[axis]) is None else given
+                flags = jnp.take_along_axis(flags, slot // self.size[axis], axis, mode="clip")
+        return flags
 
     def _pattern(self, info: CallInfo) -> Pattern:
-        shown, slots = self._matrix(info)
-        *owners, rows, columns = shown.shape
+        flags, slots = self._matrix(info)
+        *leading, rows, columns = flags.shape
         if (rows + 1) * (columns + 1) > checks.INT32.max:
             raise ValueError(
-                f"masks.blocks can have fewer than 2**31 blocks a head, got {rows} x {columns}. "
+                f"masks.blocks can have fewer than 2**31 blocks per head, got {rows} x {columns}. "
                 "Take larger blocks."
             )
-        table = shown.astype(jnp.int8).reshape(*owners, 1, rows * columns)
+        table = flags.astype(jnp.int8).reshape(*leading, 1, rows * columns)
         return Blocks(table, slots, (rows, columns), self.size)
 
 
 @record
 class Blocks(Pattern):
-    """`table` holds a matrix of this `shape`, row by row.
+    """`table` is the matrix of flags of this `shape`, flattened in row-major order.
 
-    `slots` are operands that say where a cached step's queries and keys read it, or None for a
-    token's own slot. They are not negative.
+    `slots` has, for a cache step's queries and keys, the non-negative slots at which they look up
+    their block. None means a token's own slot.
     """
 
     table: jax.Array = array(TABLE)
@@ -75,41 +75,39 @@ class Blocks(Pattern):
     size: tuple[int, int] = static()
 
     def visible(self, tile: Tile) -> jax.Array:
-        at, (query_slots, key_slots) = tile.coordinates, tile.read(self.slots)
+        coords, (query_slots, key_slots) = tile.coordinates, tile.read(self.slots)
         if query_slots is None:
-            row = tile.per_query(lambda t: self._block(at, t, 0) * self.shape[1])
+            row = tile.per_query(lambda t: self._block(coords, t, 0) * self.shape[1])
         else:
             row = self._block_of_slot(query_slots, 0) * self.shape[1]
         if key_slots is None:
-            column = tile.per_key(lambda s: self._block(at, s, 1))
+            column = tile.per_key(lambda s: self._block(coords, s, 1))
         else:
             column = self._block_of_slot(key_slots, 1)
         return tile.lookup(self.table, row + column) != 0
 
     def coverage(self, region: ArrayTile, extent: TileExtent) -> Coverage:
-        """Counts the blocks that each tile meets, from the four corners of a summed-area table."""
+        """Counts the visible blocks that each tile overlaps, with a summed-area table."""
         sums = self._matrix()
         for axis in -2, -1:
             sums = jnp.cumulative_sum(sums, axis=axis, dtype=jnp.int32, include_initial=True)
-        sums, at = sums.reshape(*self.table.shape[:-1], -1), region.coordinates
-        by_query = self.table.shape[-2] > 1  # Where decoding has packed heads into rows.
+        sums, coords = sums.reshape(*self.table.shape[:-1], -1), region.coordinates
+        by_query = self.table.shape[-2] > 1  # Where decode has packed heads into rows.
         queries = region.per_query(lambda t: (t, t)) if by_query else extent.queries
 
         def edges(ends: tuple[jax.Array, ...], axis: int) -> tuple[jax.Array, jax.Array]:
             if (slots := region.read(self.slots[axis])) is None:
-                return self._block(at, ends[0], axis), self._block(at, ends[1], axis) + 1
+                return self._block(coords, ends[0], axis), self._block(coords, ends[1], axis) + 1
             first, last = (slots, slots) if by_query and axis == 0 else extremes(slots, region)
             first, last = (jnp.broadcast_arrays(x, ends[0])[0] for x in (first, last))
             return self._block_of_slot(first, axis), self._block_of_slot(last, axis) + 1
 
         (top, bottom), (left, right) = edges(queries, 0), edges(extent.keys, 1)
-        before = lambda row, column: region.lookup(sums, row * (self.shape[1] + 1) + column)
-        count = (
-            before(bottom, right) - before(bottom, left) - before(top, right) + before(top, left)
-        )
-        found = count > 0, count == (bottom - top) * (right - left)
-        height = at.grid.query_tile if by_query else 1
-        some, full = (x.reshape(*x.shape[:-2], -1, height, x.shape[-1]) for x in found)
+        area = lambda row, column: region.lookup(sums, row * (self.shape[1] + 1) + column)
+        count = area(bottom, right) - area(bottom, left) - area(top, right) + area(top, left)
+        exact = count > 0, count == (bottom - top) * (right - left)
+        height = coords.grid.query_tile if by_query else 1
+        some, full = (x.reshape(*x.shape[:-2], -1, height, x.shape[-1]) for x in exact)
         return Coverage(some.any(-2), full.all(-2))
 
     def seen_keys(self, whole: ArrayTile) -> jax.Array | None:
@@ -121,9 +119,9 @@ class Blocks(Pattern):
     def _matrix(self) -> jax.Array:
         return self.table.reshape(*self.table.shape[:-1], *self.shape)
 
-    def _block(self, at: Coordinates, index: jax.Array, axis: int) -> jax.Array:
-        """Of a query, on axis 0, or of a key. Padding lies in the block of the last real one."""
-        slot = at.slot(jnp.clip(index, 0, at.grid[axis] - 1), of_keys=axis == 1)
+    def _block(self, coords: Coordinates, index: jax.Array, axis: int) -> jax.Array:
+        """The block of a query (axis 0) or key (axis 1). Padding takes the last real token's."""
+        slot = coords.slot(jnp.clip(index, 0, coords.grid[axis] - 1), of_keys=axis == 1)
         return self._block_of_slot(slot, axis)
 
     def _block_of_slot(self, slot: jax.Array, axis: int) -> jax.Array:

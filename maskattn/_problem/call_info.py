@@ -1,4 +1,4 @@
-"""The shape of one call, and how a caller's arrays become operands, as `records` defines them."""
+"""`CallInfo`: a call's sizes, and the checks that reshape its arrays into side inputs."""
 
 import dataclasses
 import enum
@@ -16,7 +16,7 @@ from maskattn._base.checks import AnyArray
 from maskattn._problem.coordinates import MAX_LENGTH, MAX_OFFSET, Coordinates
 from maskattn._problem.tile import Positions
 
-# With these two limits, the number of every sequence, head and row of tiles fits int32.
+# With these two limits, a flat index over sequences, heads and rows of tiles fits int32.
 MAX_HEADS = 2**30
 MAX_ROWS = 2**37
 
@@ -24,8 +24,8 @@ MAX_ROWS = 2**37
 class Reads(enum.Flag):
     """What a mask or score uses of a query's position `i` and a key's position `j`."""
 
-    NOTHING = 0  # It may still address slots, through its arrays.
-    ORDER = enum.auto()  # Only which of the two comes first. Padding does not change that.
+    NOTHING = 0  # Its arrays may still be indexed by slot.
+    ORDER = enum.auto()  # Only which comes first, which padding does not change.
     DISTANCE = enum.auto()  # Only `i - j`.
     QUERY = enum.auto()  # `i` itself.
     KEY = enum.auto()  # `j` itself.
@@ -33,12 +33,12 @@ class Reads(enum.Flag):
 
 @dataclasses.dataclass(frozen=True)
 class CallInfo:
-    """The sizes of a call, and where its queries sit among the keys.
+    """What masks and scores are compiled against. `PaddedCallInfo` adds padding and caches.
 
     Attributes:
-      positions: Set by `reading`, where padding makes positions differ from slots.
-      picked: `[R]`, if only the weights of these queries are wanted.
-      faults: What `require` found of traced values: operands that are True for a bad sequence.
+      positions: Set by `with_positions`, where padding makes positions differ from slots.
+      picked: `[R]`, the query indices of `attention_weights(rows=)`.
+      faults: Side inputs, True for each sequence in which `require` found a bad traced value.
     """
 
     batch_shape: tuple[int, ...]
@@ -72,12 +72,12 @@ class CallInfo:
 
     @property
     def rows(self) -> int:
-        """How many of the queries the operands hold: fewer than all only in a ring."""
+        """The query length of side inputs: only this device's in ring attention."""
         return self.queries
 
     @property
     def is_ambiguous(self) -> bool:
-        """Whether nothing says where the queries sit among the keys."""
+        """Whether the alignment of queries to keys is unspecified."""
         return self.query_offset is None and self.queries != self.keys
 
     @property
@@ -87,11 +87,10 @@ class CallInfo:
 
     @property
     def keys_are_in_order(self) -> bool:
-        """False only for a rolling cache that is read where it lies."""
+        """False only for a rolling cache that is read in place, and so may wrap around."""
         return True
 
     def require_alignment(self, feature: str) -> None:
-        """Refuses to guess where the queries sit."""
         if self.is_ambiguous:
             raise ValueError(
                 f"{feature} is ambiguous with {self.queries} queries and {self.keys} keys. Pass "
@@ -100,7 +99,7 @@ class CallInfo:
             )
 
     def require_same_tokens(self, name: str) -> None:
-        """For an array that describes queries and keys alike."""
+        """For `positions=`, which serves both queries and keys."""
         if self.queries != self.keys:
             raise ValueError(
                 f"{name} are for self-attention, so they need as many queries as keys, got "
@@ -110,27 +109,26 @@ class CallInfo:
     def require(
         self, name: str, x: AnyArray, holds: Callable[[Any], Any], wanted: str, axes: int = 0
     ) -> None:
-        """Raises if a known entry of `x` breaks a rule. A traced one fails its sequence, with NaN.
+        """Raises if a concrete `x` breaks a rule. A traced `x` makes its sequence NaN instead.
 
-        `x` has the batch axes, and then so many `axes` of its own.
+        `x` has the batch axes, followed by `axes` of its own.
         """
-        values = x if (known := checks.concrete(x)) is None else known
-        bad = faults.raise_or_flag(
-            ~holds(values), lambda _, x: f"{name} must {wanted}, got {x}", values
-        )
-        if known is not None:
+        values = x if (concrete := checks.concrete(x)) is None else concrete
+        message = lambda _, x: f"{name} must {wanted}, got {x}"
+        bad = faults.raise_or_flag(~holds(values), message, values)
+        if concrete is not None:
             return
         bad = bad.any(tuple(range(x.ndim))[max(x.ndim - axes, 0) :])
         bad = bad.reshape(_with_rank(bad.shape, len(self.batch_shape)))
-        if checks.broadcasts(bad.shape, self.batch_shape):  # Otherwise the shape is refused next.
+        if checks.broadcasts(bad.shape, self.batch_shape):  # Otherwise a shape check raises.
             self.faults.append(bad[..., None, None, None])
 
-    def reading(self, reads: Reads, name: str) -> Self:
-        """The frame for a mask or score that reads so much, with any `positions` that it needs."""
+    def with_positions(self, reads: Reads, name: str) -> Self:
+        """Adds the `positions` that a mask or score with these `reads` needs, if any."""
         return self
 
     def without_padding(self) -> "CallInfo":
-        """A frame of these sizes that knows of no padding or cache, and whose faults go unread."""
+        """The same sizes, with no padding or cache. Its `faults` are discarded."""
         sizes = self.batch_shape, self.heads, self.queries, self.keys
         return CallInfo(*sizes, self.query_offset, picked=self.picked)
 
@@ -141,21 +139,20 @@ class CallInfo:
         return Coordinates(self.per_batch("query_offset", offset), is_aligned=False)  # type: ignore[arg-type]
 
     def local_queries(self, x: jax.Array) -> jax.Array:
-        """The `rows` of an operand that has all queries."""
+        """This call's rows of a side input that covers all queries."""
         return self.pick(x)
 
     def pick(self, x: jax.Array) -> jax.Array:
-        """The `picked` rows of an operand."""
         if self.picked is None or (x.shape[-2] == 1 and self.queries != 1):
             return x
         return jnp.take(x, self.picked, -2, mode="clip")
 
     def query_slots(self) -> jax.Array:
-        return self.local_queries(self._per_slot(self.queries).mT)
+        return self.local_queries(self._iota(self.queries).mT)
 
     def key_slots(self) -> jax.Array:
         rolled = self.rolled_key_slots()
-        return self._per_slot(self.keys) if rolled is None else rolled
+        return self._iota(self.keys) if rolled is None else rolled
 
     def query_positions(self) -> jax.Array:
         if self.positions is not None:
@@ -165,52 +162,49 @@ class CallInfo:
     def key_positions(self) -> jax.Array:
         if self.positions is not None and self.positions.key is not None:
             return self.positions.key
-        return self._per_slot(self.keys)
+        return self._iota(self.keys)
 
     def block_slots(
         self, name: str, counts: tuple[int, int], size: tuple[int, int]
     ) -> tuple[tuple[int, int], tuple[jax.Array | None, jax.Array | None]]:
-        """For an array with `counts` blocks of queries and keys, each block of this `size`.
+        """For `masks.blocks`, with `counts` blocks of `size`, each as (queries, keys).
 
-        Returns how many queries and keys it has to cover. Also returns the slot at which each
-        query and each key reads it, or None where that is its own index.
+        Returns the lengths that the blocks must cover, and the slots at which queries and keys
+        look up their block. None means a token's own index.
         """
         return (self.queries, self.keys), (None, None)
 
     def rolled_key_slots(self) -> jax.Array | None:
-        """In a rolling cache, each key's slot in its sequence. Elsewhere that is its index."""
+        """Each key's slot in its sequence, or None outside a rolling cache."""
         return None
 
     def per_batch(self, name: str, x: AnyArray) -> jax.Array:
-        """A scalar or a per-batch array as an operand."""
+        """Like each `per_*`, returns a side input. This one takes a scalar or `[...]`."""
         return self._batch_axes(name, x, 0)[..., None, None, None]
 
     def per_head(self, x: jax.Array) -> jax.Array:
-        """A scalar, `[N]` or `[..., N]` as an operand."""
+        """Takes a scalar, `[N]` or `[..., N]`."""
         return x.reshape(*_with_rank(x.shape, len(self.batch_shape) + 1), 1, 1)
 
     def per_query(self, name: str, x: AnyArray) -> jax.Array:
-        """`[..., T]` as an operand."""
         return self._per_token(name, x, self.rows)[..., None, :, None]
 
     def per_key(self, name: str, x: AnyArray) -> jax.Array:
-        """`[..., S]` as an operand."""
         return self._per_token(name, x, self.keys)[..., None, None, :]
 
     def per_pair(self, name: str, x: AnyArray) -> jax.Array:
-        """An array that broadcasts to `[..., N, T, S]` as an operand."""
         full = (*self.batch_shape, self.heads, self.rows, self.keys)
         shape = _with_rank(x.shape, len(full))
         if not checks.broadcasts(shape, full):
             is_padding = x.dtype == bool and x.shape == (*self.batch_shape, self.keys)
-            hint = "; for one flag a key, use masks.padding(key=...)" if is_padding else ""
+            hint = "; for one flag per key, use masks.padding(key=...)" if is_padding else ""
             raise ValueError(
                 f"{name} must broadcast to [..., heads, queries, keys] = {full}, got shape "
                 f"{x.shape}{hint}"
             )
         return jnp.asarray(x).reshape(shape)
 
-    def _per_slot(self, count: int) -> jax.Array:
+    def _iota(self, count: int) -> jax.Array:
         return jnp.expand_dims(jnp.arange(count, dtype=jnp.int32), range(len(self.batch_shape) + 2))
 
     def _per_token(self, name: str, x: AnyArray, length: int) -> jax.Array:

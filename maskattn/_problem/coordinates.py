@@ -1,9 +1,9 @@
-"""Where a problem's queries and keys sit in their sequence.
+"""Maps a problem's query and key indices to positions in their sequence.
 
-An *index* counts along a problem's own arrays, and a *slot* along the caller's sequence. They
-differ in a ring's block, and where heads are packed into rows. A query's *position* is its slot
-plus `query_offset`, and a key's is its slot. Masks and score terms speak of positions only, so
-cutting or packing a problem changes none of their values.
+An *index* counts along the problem's own arrays, and a *slot* along the caller's sequence. They
+differ in ring attention's blocks, and where decode packs heads into rows. A query's *position* is
+its slot plus `query_offset`; a key's is its slot. Masks and score terms use only positions, so
+slicing or packing a problem does not change them.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ MAX_OFFSET = 2**30
 
 
 class TileGrid(NamedTuple):
-    """How many queries and keys there are, and how many of each a tile holds."""
+    """The size of the score matrix, and of its tiles."""
 
     queries: int
     keys: int
@@ -37,34 +37,41 @@ class TileGrid(NamedTuple):
 
     @property
     def padded(self) -> tuple[int, int]:
-        """The queries and keys of all tiles."""
+        """The lengths, rounded up to whole tiles."""
         return round_up(self.queries, self.query_tile), round_up(self.keys, self.key_tile)
+
+    @property
+    def pads_queries(self) -> bool:
+        return self.queries % self.query_tile != 0
+
+    def clamp_query(self, index: jax.Array) -> jax.Array:
+        return jnp.minimum(index, self.queries - 1) if self.pads_queries else index
 
 
 @record
 class TokenRuns:
-    """Some of an axis' tokens: runs of one `size`, from `starts`, which rise."""
+    """A subset of an axis: contiguous runs of `size` tokens, at increasing `starts`."""
 
     starts: tuple[Index, ...]
     size: int = static()
 
     @staticmethod
     def of(device: Index, devices: int, length: int, zigzag: bool = False) -> TokenRuns:
-        """The share of one of `devices`, each of which holds `length` tokens."""
+        """One device's shard of `length` tokens."""
         if not zigzag:
             return TokenRuns((device * length,), length)
         size = length // 2
         return TokenRuns((device * size, (2 * devices - 1 - device) * size), size)
 
     def outer(self, index: jax.Array) -> jax.Array:
-        """Where token `index` of these lies on the whole axis."""
-        found = index + self.starts[0]
+        """Maps an index in the subset to one on the whole axis."""
+        outer = index + self.starts[0]
         for run, start in enumerate(self.starts[1:], 1):
-            found = jnp.where(index >= run * self.size, index + (start - run * self.size), found)
-        return found
+            outer = jnp.where(index >= run * self.size, index + (start - run * self.size), outer)
+        return outer
 
     def before(self, outer: jax.Array) -> jax.Array:
-        """How many of the tokens lie before one of the whole axis. So a range stays a range."""
+        """Counts the tokens before an index of the whole axis, which maps ranges to ranges."""
         first, *others = (jnp.clip(outer - start, 0, self.size) for start in self.starts)
         return sum(others, first)
 
@@ -72,14 +79,14 @@ class TokenRuns:
         return self.outer(jnp.arange(len(self.starts) * self.size, dtype=jnp.int32))
 
     def take(self, x: jax.Array, axis: int) -> jax.Array:
-        """The tokens' entries of `x`, which may broadcast along `axis`."""
+        """Slices the subset from `x`, unless `x` broadcasts along `axis`."""
         if x.shape[axis] == 1:
             return x
         runs = [lax.dynamic_slice_in_dim(x, start, self.size, axis) for start in self.starts]
         return jnp.concatenate(runs, axis)
 
     def add(self, x: jax.Array, entries: jax.Array, axis: int) -> jax.Array:
-        """Adds `entries` to what `take` reads."""
+        """Adds `entries` to the slices that `take` reads."""
         if x.shape[axis] == 1:
             return x + entries
         runs = jnp.split(self.take(x, axis) + entries, len(self.starts), axis)
@@ -88,7 +95,7 @@ class TokenRuns:
         return x
 
     def take_bits(self, words: jax.Array, axis: int) -> jax.Array:
-        """`take` of packed keys, a word at a time. A run may start anywhere in a word."""
+        """`take` for bit-packed keys. A run may start anywhere in a word."""
         count = cdiv(len(self.starts) * self.size, WORD_BITS)
         firsts = jnp.arange(count, dtype=jnp.int32) * WORD_BITS  # The first token of each new word.
 
@@ -109,7 +116,7 @@ class TokenRuns:
 
 @record
 class Repeats:
-    """Each token of an axis, `count` times over."""
+    """Each token repeated `count` times, for heads that are packed into rows."""
 
     count: int = static()
 
@@ -122,9 +129,9 @@ class Repeats:
 
 @record
 class Picked:
-    """Any of an axis' tokens, in any order. Only the reference takes them."""
+    """Arbitrary queries, for `attention_weights(rows=)`. Only the reference supports them."""
 
-    slots: jax.Array  # An operand.
+    slots: jax.Array
 
     def outer(self, index: jax.Array) -> jax.Array:
         return self.slots.ravel()[index]
@@ -132,17 +139,15 @@ class Picked:
 
 @record
 class Coordinates:
-    """The methods take arrays that broadcast with those of the record, as a `Tile` has them."""
+    """All arrays are side inputs. A method's argument must broadcast with them, as in a `Tile`."""
 
-    offset: jax.Array | None  # `query_offset` as an operand, or None for 0.
-    is_aligned: bool = static()  # Whether tracing knows that each query `t` sits on key `t`.
-    # The steps from an index to a slot. The starts of `TokenRuns` are operands here.
+    offset: jax.Array | None  # `query_offset`, or None for 0.
+    is_aligned: bool = static()  # Whether query `t` is statically known to be at key `t`.
+    # The maps from an index to a slot, applied in order.
     queries: tuple[TokenRuns | Repeats | Picked, ...] = ()
     keys: tuple[TokenRuns | Repeats, ...] = ()
-    grid: TileGrid = static(
-        default=TileGrid(0, 0, 1, 1)
-    )  # The tiles, once a backend has chosen them.
-    batch_rank: int = static(default=0)  # Once tiled. A pattern without arrays cannot tell.
+    grid: TileGrid = static(default=TileGrid(0, 0, 1, 1))  # Set by `Problem.tiled`.
+    batch_rank: int = static(default=0)  # Set with `grid`, for patterns that hold no array.
 
     def query_position(self, index: jax.Array) -> jax.Array:
         slot = self.slot(index, of_keys=False)
@@ -167,9 +172,9 @@ class Coordinates:
     def within(
         self, queries: TokenRuns | Repeats | None, keys: TokenRuns | None, rank: int
     ) -> Coordinates:
-        """Those of a problem that holds these of this one's tokens, and has `rank` batch axes."""
-        as_operand = lambda start: jnp.full((1,) * (rank + 3), start, jnp.int32)
-        first = lambda step: () if step is None else (jax.tree.map(as_operand, step),)
+        """The coordinates of a subproblem with these tokens and `rank` batch axes."""
+        as_side_input = lambda start: jnp.full((1,) * (rank + 3), start, jnp.int32)
+        first = lambda step: () if step is None else (jax.tree.map(as_side_input, step),)
         steps = first(queries) + self.queries, first(keys) + self.keys
         return dataclasses.replace(self, is_aligned=False, queries=steps[0], keys=steps[1])
 

@@ -1,6 +1,6 @@
-"""Which tiles a pattern leaves empty, partial or full, and which keys it lets no query see.
+"""Classifies a pattern's tiles as empty, partial or full, and finds keys that no query sees.
 
-Patterns here are padded to whole tiles. Nothing here holds an array with an entry a pair.
+Patterns are already padded to whole tiles. No `T x S` array is built.
 """
 
 import dataclasses
@@ -11,103 +11,98 @@ import jax.numpy as jnp
 from jax import lax
 
 from maskattn._base.arrays import Index, Shape
-from maskattn._problem import unpadded
 from maskattn._problem.coordinates import Coordinates
 from maskattn._problem.patterns import AllOf, Coverage, Flags, Pattern, TileExtent
 from maskattn._problem.ranges import Range
 from maskattn._problem.tile import ArrayTile
-from maskattn._problem.unpadded import Spans
+from maskattn._problem.unpadded import Spans, seen_through_spans
 
-# Doubtful tiles are settled in rounds of at most this many pairs.
-_PAIRS_A_ROUND = 2**22
+_PAIRS_PER_ROUND = 2**22  # Bounds the memory of `refine`.
 
 
-def batch_head_shape(pattern: Pattern | None, at: Coordinates) -> Shape:
-    """The sizes of the batch axes and the head axis over which a pattern varies."""
-    shapes = (x.shape[:-2] for x in jax.tree.leaves((pattern, at)))
-    return jnp.broadcast_shapes((1,) * (at.batch_rank + 1), *shapes)
+def batch_head_shape(pattern: Pattern | None, coords: Coordinates) -> Shape:
+    """The batch and head axes along which the pattern varies, and 1 for the others."""
+    shapes = (x.shape[:-2] for x in jax.tree.leaves((pattern, coords)))
+    return jnp.broadcast_shapes((1,) * (coords.batch_rank + 1), *shapes)
 
 
 def estimate(pattern: Pattern, region: ArrayTile) -> Coverage:
-    """The coverage of each tile of `region`, from summaries. It errs only towards partial."""
-    height, width = region.unread.grid[2:]
+    """A cheap coverage of `region`, which may call an empty or full tile partial."""
+    height, width = region.global_coordinates.grid[2:]
     queries = region.per_query(lambda t: (t[..., ::height, :], t[..., height - 1 :: height, :]))
     keys = region.per_key(lambda s: (s[..., ::width], s[..., width - 1 :: width]))
     shape = *region.shape[:-2], region.shape[-2] // height, region.shape[-1] // width
-    found = pattern.coverage(region, TileExtent(queries, keys))
-    return Coverage(*(jnp.broadcast_to(x, shape) for x in found))
+    tiles = pattern.coverage(region, TileExtent(queries, keys))
+    return Coverage(*(jnp.broadcast_to(x, shape) for x in tiles))
 
 
 def seen_keys(pattern: Pattern, whole: ArrayTile) -> jax.Array | None:
-    """An operand of the keys that some query sees, or None if only `settle` can tell."""
-    parts = pattern.children if isinstance(pattern, AllOf) else (pattern,)
-    is_flags_by = lambda part, axis: isinstance(part, Flags) and part.flags.shape[-3 - axis] == 1
-    by_key = [part for part in parts if is_flags_by(part, -1)]
-    by_query = [part for part in parts if is_flags_by(part, -2) and part not in by_key]
-    rest = [part for part in parts if part not in by_key + by_query]
-    found: jax.Array | None = None
-    if all(isinstance(part, Range) for part in rest):
+    """Per key, whether any query sees it. None if only `refine` can tell."""
+    children = pattern.children if isinstance(pattern, AllOf) else (pattern,)
+    flags = [x for x in children if isinstance(x, Flags)]
+    key_flags = [x for x in flags if x.flags.shape[-2] == 1]
+    query_flags = [x for x in flags if x.flags.shape[-1] == 1 and x not in key_flags]
+    rest = [x for x in children if x not in key_flags + query_flags]
+    real_queries = lambda: AllOf(tuple(query_flags)).visible(whole) if query_flags else None
+    seen: jax.Array | None = None
+    if all(isinstance(x, Range) for x in rest):
         (ranges,) = rest or [Range(())]
         assert isinstance(ranges, Range)
-        found = ranges.seen_keys(whole, AllOf(tuple(by_query)).visible(whole) if by_query else None)
-    elif whole.unread.is_aligned and pattern.is_reflexive:
-        diagonal = _Diagonal(whole.shape, whole.unread)
+        seen = ranges.seen_keys(whole, real_queries())
+    elif whole.global_coordinates.is_aligned and pattern.is_reflexive:
+        diagonal = _Diagonal(whole.shape, whole.global_coordinates)
         each = (x.seen_keys(whole) if isinstance(x, Range) else x.visible(diagonal) for x in rest)
-        found = functools.reduce(jnp.logical_and, each)
-    elif all(isinstance(part, Range | Spans) for part in rest):
-        real_queries = AllOf(tuple(by_query)).visible(whole) if by_query else None
-        found = unpadded.seen_through_spans(rest, whole, real_queries)
-    elif len(rest) == 1 and not by_query:
-        found = rest[0].seen_keys(whole)
-    if found is None:
+        seen = functools.reduce(jnp.logical_and, each)
+    elif all(isinstance(x, Range | Spans) for x in rest):
+        seen = seen_through_spans(rest, whole, real_queries())
+    elif len(rest) == 1 and not query_flags:
+        seen = rest[0].seen_keys(whole)
+    if seen is None:
         return None
-    found = functools.reduce(jnp.logical_and, [part.visible(whole) for part in by_key], found)
-    return jnp.broadcast_to(found, (*found.shape[:-1], whole.shape[-1]))
+    seen = functools.reduce(jnp.logical_and, [x.visible(whole) for x in key_flags], seen)
+    return jnp.broadcast_to(seen, (*seen.shape[:-1], whole.shape[-1]))
 
 
 class _Diagonal(ArrayTile):
-    """Pairs each key with its own query."""
+    """Evaluates a pattern on the diagonal only, as one row over the keys."""
 
-    def read[T](self, operands: T) -> T:
+    def read[T](self, arrays: T) -> T:
         def along_keys(x: jax.Array) -> jax.Array:
             if x.shape[-2] == 1:
                 return x
             widths = [(0, 0, 0)] * (x.ndim - 1) + [(0, self.shape[-1] - x.shape[-2], 0)]
             return lax.pad(x.mT, jnp.zeros((), x.dtype), widths)
 
-        return jax.tree.map(along_keys, operands)
+        return jax.tree.map(along_keys, arrays)
 
 
-def settle(
-    pattern: Pattern, region: ArrayTile, found: Coverage, seen: jax.Array
+def refine(
+    pattern: Pattern, region: ArrayTile, tiles: Coverage, seen: jax.Array
 ) -> tuple[Coverage, jax.Array]:
-    """Makes an estimate exact by evaluating the tiles that it calls partial, and only those.
-
-    It also adds the keys that the region's queries see to `seen`, an operand over all keys.
-    """
+    """Makes an `estimate` exact by evaluating its partial tiles, and adds to the `seen` keys."""
     assert region.start is not None
-    (height, width), shape = region.unread.grid[2:], found.some.shape
+    (height, width), shape = region.global_coordinates.grid[2:], tiles.some.shape
     first_query, first_key = region.start[-2:]
-    rank = jnp.cumsum((found.some & ~found.full).reshape(-1), dtype=jnp.int32)
-    a_round = max(1, min(found.some.size, _PAIRS_A_ROUND // (height * width)))
-    box = (1,) * (len(shape) - 2) + (height, width)
+    rank = jnp.cumsum((tiles.some & ~tiles.full).reshape(-1), dtype=jnp.int32)
+    count = max(1, min(tiles.some.size, _PAIRS_PER_ROUND // (height * width)))
+    tile_shape = (1,) * (len(shape) - 2) + (height, width)
 
-    def evaluate(*at: Index) -> jax.Array:
-        start = *at[:-2], first_query + at[-2] * height, first_key + at[-1] * width
-        tile = dataclasses.replace(region, shape=box, start=start)
-        return jnp.broadcast_to(pattern.visible(tile), box).reshape(height, width)
+    def evaluate(*index: Index) -> jax.Array:
+        start = *index[:-2], first_query + index[-2] * height, first_key + index[-1] * width
+        tile = dataclasses.replace(region, shape=tile_shape, start=start)
+        return jnp.broadcast_to(pattern.visible(tile), tile_shape).reshape(height, width)
 
-    def settle_round(n: jax.Array, state: tuple[Coverage, jax.Array]) -> tuple[Coverage, jax.Array]:
+    def one_round(n: jax.Array, state: tuple[Coverage, jax.Array]) -> tuple[Coverage, jax.Array]:
         (some, full), seen = state
-        wanted = jnp.minimum(n * a_round + 1 + jnp.arange(a_round, dtype=jnp.int32), rank[-1])
-        at = jnp.unravel_index(jnp.searchsorted(rank, wanted, method="scan_unrolled"), shape)
-        visible = jax.vmap(evaluate)(*(x.astype(jnp.int32) for x in at))
+        ranks = jnp.minimum(n * count + 1 + jnp.arange(count, dtype=jnp.int32), rank[-1])
+        index = jnp.unravel_index(jnp.searchsorted(rank, ranks, method="scan_unrolled"), shape)
+        visible = jax.vmap(evaluate)(*(x.astype(jnp.int32) for x in index))
         keys = visible.any(1)
-        exact = Coverage(some.at[at].set(keys.any(1)), full.at[at].set(visible.all((1, 2))))
-        return exact, seen.at[(*at[:-2], at[-1])].max(keys.astype(seen.dtype))
+        exact = Coverage(some.at[index].set(keys.any(1)), full.at[index].set(visible.all((1, 2))))
+        return exact, seen.at[(*index[:-2], index[-1])].max(keys.astype(seen.dtype))
 
-    own = jnp.repeat(found.full.any(-2)[..., None], width, axis=-1).astype(jnp.int32)
-    rounds = (rank[-1] + a_round - 1) // a_round
-    found, own = lax.fori_loop(jnp.int32(0), rounds, settle_round, (found, own))
-    own = (own.reshape(*shape[:-2], 1, -1) != 0) | region.read(seen)
-    return found, lax.dynamic_update_slice_in_dim(seen, own, first_key, -1)
+    new = jnp.repeat(tiles.full.any(-2)[..., None], width, axis=-1).astype(jnp.int32)
+    rounds = (rank[-1] + count - 1) // count
+    tiles, new = lax.fori_loop(jnp.int32(0), rounds, one_round, (tiles, new))
+    new = (new.reshape(*shape[:-2], 1, -1) != 0) | region.read(seen)
+    return tiles, lax.dynamic_update_slice_in_dim(seen, new, first_key, -1)

@@ -1,23 +1,26 @@
-"""What every mask and score declares: its arrays' axes, and which token positions it reads.
+"""What each mask and score declares: its arrays' axes, and which positions it reads.
 
-That is all that a cache, a pool of pages or a padded layer knows of it, so a new mask or score is
-one class. Each array field names its axes with `records.array`:
+Caches and padded layers need no more than that, so a new mask or score is one class. Each array
+field names its axes with `records.array`:
 
-  ""     one value a sequence, `[...]`
-  "t"    one a query, `[..., T]`
-  "s"    one a key, `[..., S]`
+  ""     one value per sequence, `[...]`
+  "t"    one per query, `[..., T]`
+  "s"    one per key, `[..., S]`
   "nts"  broadcasts to `[..., N, T, S]`
-  "-"    a layout of its own, with no entry a token. The class checks and reshapes it.
+  "-"    any other layout, with no token axis. The class checks and reshapes it.
+
+A pickled layer names the classes, modules and fields of its masks and scores. Do not rename them.
 """
 
 import dataclasses
-import functools
 from typing import Any, Self
 
 import jax
 
 from maskattn._base.checks import AnyArray
 from maskattn._problem.call_info import CallInfo, Reads
+
+_RESHAPERS = {"": "per_batch", "t": "per_query", "s": "per_key", "nts": "per_pair", "-": ""}
 
 
 class Declared:
@@ -36,37 +39,31 @@ class Declared:
         return getattr(self, "name", type(self).__name__)
 
     def _label(self, field: str, index: int) -> str:
-        """What error messages call array `index` of a field."""
+        """The name of a field's `index`-th array in error messages."""
         return f"{self._name}'s {field}"
 
     def _checked(self, info: CallInfo, label: str, field: str, x: AnyArray) -> AnyArray:
-        """Checks an array's values with `info.require`, and gives it the dtype that it runs in."""
+        """Checks an array's values with `info.require`, and casts it to its working dtype."""
         return x
 
     def _bound(self, info: CallInfo) -> tuple[Self, CallInfo]:
-        """This record with operands in place of its arrays, and the frame with its positions."""
+        """A copy whose arrays are side inputs, and `info` with the positions that it reads."""
         if self._reads & (Reads.ORDER | Reads.DISTANCE | Reads.QUERY):
             info.require_alignment(self._name)
 
-        def operand(field: dataclasses.Field, index: int, x: AnyArray) -> AnyArray:
+        def bind(field: dataclasses.Field, index: int, x: AnyArray) -> AnyArray:
             label = self._label(field.name, index)
-            if (axes := field.metadata.get("axes")) not in (*_LAYOUTS, "-"):
+            if (axes := field.metadata.get("axes")) not in _RESHAPERS:
                 raise TypeError(
                     f"{label} must declare its axes, so that caches can address it. Give the "
-                    f"field records.array(axes), with one of {(*_LAYOUTS, '-')}."
+                    f"field records.array(axes), with one of {(*_RESHAPERS,)}."
                 )
             x = self._checked(info, label, field.name, x)
-            return x if axes == "-" else info.pick(getattr(info, _LAYOUTS[axes])(label, x))
+            return x if axes == "-" else info.pick(getattr(info, _RESHAPERS[axes])(label, x))
 
-        operands: dict[str, Any] = {}
+        bound: dict[str, Any] = {}
         for field in dataclasses.fields(self):  # type: ignore[arg-type]
             if not field.metadata.get("static"):
                 arrays, tree = jax.tree.flatten(getattr(self, field.name))
-                convert = functools.partial(operand, field)
-                converted = map(convert, range(len(arrays)), arrays)
-                operands[field.name] = jax.tree.unflatten(tree, converted)
-        bound = dataclasses.replace(self, **operands)  # type: ignore[type-var]
-        return bound, info.reading(self._reads, self._name)
-
-
-_LAYOUTS = {"": "per_batch", "t": "per_query", "s": "per_key", "nts": "per_pair"}
+                bound[field.name] = tree.unflatten(bind(field, *x) for x in enumerate(arrays))
+        return dataclasses.replace(self, **bound), info.with_positions(self._reads, self._name)  # type: ignore[type-var]

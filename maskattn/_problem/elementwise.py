@@ -1,4 +1,4 @@
-"""`scores.elementwise` and `masks.elementwise`: a program, and the operands that it reads."""
+"""`scores.elementwise` and `masks.elementwise`: a program, and the arrays that it reads."""
 
 import functools
 import operator
@@ -55,7 +55,7 @@ def mask(fn: Callable[..., ArrayLike], arrays: Sequence[AnyArray]) -> Mask:
 def _inputs(
     arrays: Sequence[AnyArray], score_dtype: DTypeLike | None = None
 ) -> tuple[tuple[Hashable, np.dtype], ...]:
-    """Floats come to a function as wide as the scores, and integers with 32 bits."""
+    """A function gets floats in the scores' dtype, and integers in 32 bits."""
     dtypes = [jax.dtypes.canonicalize_dtype(x.dtype) for x in arrays]
     wide = np.dtype(score_dtype or (np.float64 if np.float64 in dtypes else np.float32))
 
@@ -70,7 +70,7 @@ def _inputs(
 
 @record
 class ProgramWithArrays:
-    """As a mask or score it has the caller's arrays, and as a pattern or term their operands."""
+    """In a mask or score, `arrays` are the caller's. In a pattern or term they are side inputs."""
 
     arrays: tuple[AnyArray, ...] = array(SIDE_INPUT)
     program: Program = static()
@@ -85,13 +85,13 @@ class ProgramWithArrays:
         return Scaled({I: query_positions, J: key_positions, DISTANCE: distances}[which](tile))
 
     def _call(self, *first: jax.Array) -> jax.Array:
-        """The caller's own function, on whole arrays."""
+        """Calls the caller's own function on whole arrays, for the reference."""
         entries = (self._entry(n, x) for n, x in enumerate(self.arrays))
         return jnp.asarray(self.program.fn(*jnp.broadcast_arrays(*first, *entries)))
 
 
 def _on_every_pair(tile: Tile, x: jax.Array, like: jax.Array) -> jax.Array:
-    """Broadcasts `x`. In a kernel, a scalar that is only broadcast would lack a tile's layout."""
+    """Broadcasts `x` by a select. A plain broadcast would lack the tile's register layout."""
     return x if x.shape == like.shape else jnp.where(tile.per_key(lambda s: s >= 0), x, like)
 
 
@@ -99,7 +99,7 @@ def _on_every_pair(tile: Tile, x: jax.Array, like: jax.Array) -> jax.Array:
 class _DeclaredFunction(ProgramWithArrays, Declared):
     @property
     def _name(self) -> str:
-        return self.program.name + "'s i"  # Errors about a whole function concern only that.
+        return self.program.name + "'s i"  # Only errors about `i` use this name.
 
     @property
     def _reads(self) -> Reads:
@@ -122,7 +122,7 @@ class _DeclaredFunction(ProgramWithArrays, Declared):
         return checks.int32s(label, x) if is_int32 else x
 
     def _typed(self, score_dtype: DTypeLike | None = None) -> tuple[tuple[jax.Array, ...], Program]:
-        """The operands in the dtypes that a tile reads, and the program for those."""
+        """The arrays in the dtypes that a tile reads, and the program retraced for them."""
         program, inputs = self.program, _inputs(self.arrays, score_dtype)
         if inputs != program.inputs:
             program = programs.trace(program.name, program.fn, inputs)
@@ -131,8 +131,8 @@ class _DeclaredFunction(ProgramWithArrays, Declared):
             is_half = x.dtype in (jnp.bfloat16, jnp.float16)
             return x if is_half else x.astype(_INT32 if dtype == np.bool_ else dtype)
 
-        operands = (typed(jnp.asarray(x), dict(inputs)[n]) for n, x in enumerate(self.arrays))
-        return tuple(operands), program
+        arrays = (typed(jnp.asarray(x), dict(inputs)[n]) for n, x in enumerate(self.arrays))
+        return tuple(arrays), program
 
 
 @record
@@ -157,32 +157,34 @@ class ElementwiseTerm(ProgramWithArrays, Term):
     def is_nonlinear(self) -> bool:  # type: ignore[override]
         return self.program.is_nonlinear
 
-    def factor_after(self, factor: float | None) -> float | None:
-        return self._capped()[1]
+    def deferred_scale(self, scale: float | None) -> float | None:
+        return self._deferred_output()[1]
 
-    def apply(self, tile: Tile, x: jax.Array, factor: float) -> TermResult:
+    def apply(self, tile: Tile, x: jax.Array, scale: float) -> TermResult:
         program, forward = self.program, dict[int, Scaled]()
 
         def run(output: int, values: dict[int, Scaled], d: jax.Array | None = None) -> jax.Array:
-            given = {SCORE: Scaled(x, factor), COTANGENT: d if d is None else Scaled(d)}
+            given = {SCORE: Scaled(x, scale), COTANGENT: d if d is None else Scaled(d)}
             read = lambda which: given.get(which) or self._read(tile, which)
-            found = program.run(output, values, read, tile.operations)
-            return _on_every_pair(tile, found, x if d is None else d)
+            result = program.run(output, values, read, tile.operations)
+            return _on_every_pair(tile, result, x if d is None else d)
 
         def pullback(d: jax.Array) -> tuple[jax.Array, LazyGradients]:
             values = dict(forward)
-            d_score, *shares = (functools.partial(run, n, values, d) for n in program.outputs[1:])
+            d_score, *gradients = (
+                functools.partial(run, n, values, d) for n in program.outputs[1:]
+            )
             is_float = lambda x: jnp.issubdtype(x, jnp.floating)
             entries = (dtype for which, dtype in program.inputs if isinstance(which, int))
-            return d_score(), [shares.pop(0) if is_float(dtype) else None for dtype in entries]
+            return d_score(), [gradients.pop(0) if is_float(dtype) else None for dtype in entries]
 
-        return TermResult(run(self._capped()[0], forward), pullback)
+        return TermResult(run(self._deferred_output()[0], forward), pullback)
 
     def define(self, scores: jax.Array, i: jax.Array, j: jax.Array) -> jax.Array:
         return self._call(scores, i, j).astype(scores.dtype)
 
-    def _capped(self) -> tuple[int, float | None]:
-        """The result, less the constant of a last `c * tanh(x)`, which the softmax takes over."""
+    def _deferred_output(self) -> tuple[int, float | None]:
+        """The output operation and its deferred scale. A final `c * tanh(x)` defers `c`."""
         ops, result = self.program.ops, self.program.outputs[0]
         for a, b in (ops[result].args, ops[result].args[::-1]) if ops[result].name == "mul" else ():
             if ops[a].name == "tanh" and 0 < (ops[b].value or 0) < 2**16:
@@ -193,10 +195,10 @@ class ElementwiseTerm(ProgramWithArrays, Term):
 @record
 class MaskFunction(_DeclaredFunction, Mask):
     def _visible(self, info: CallInfo) -> jax.Array:
-        shown = ProgramWithArrays(*self._typed())._call(
+        visible = ProgramWithArrays(*self._typed())._call(
             info.query_positions(), info.key_positions()
         )
-        return shown if shown.ndim else info.per_batch("mask", shown)
+        return visible if visible.ndim else info.per_batch("mask", visible)
 
     def _pattern(self, info: CallInfo) -> Pattern:
         return Predicate(*self._typed())
@@ -209,9 +211,11 @@ class Predicate(ProgramWithArrays, Pattern):
         return self.program.run(self.program.outputs[0], {}, read, tile.operations)
 
     def coverage(self, region: ArrayTile, extent: TileExtent) -> Coverage:
-        at, bounds = region.coordinates, lambda x: Interval(*extremes(x, region))
-        i = Interval(*(at.query_position(t.clip(0, at.grid.queries - 1)) for t in extent.queries))
-        j = Interval(*map(at.key_position, extent.keys))
+        coords, bounds = region.coordinates, lambda x: Interval(*extremes(x, region))
+        i = Interval(
+            *(coords.query_position(t.clip(0, coords.grid.queries - 1)) for t in extent.queries)
+        )
+        j = Interval(*map(coords.key_position, extent.keys))
         if isinstance(region, PositionedTile):
             i, j = bounds(query_positions(region)), bounds(key_positions(region))
 

@@ -1,6 +1,6 @@
-"""Interval arithmetic on a mask's program, which decides most tiles without a look at their pairs.
+"""Interval arithmetic on a mask's program, to classify most tiles without evaluating their pairs.
 
-Only int32 and boolean values are followed. All else may be anything, which errs towards partial.
+Only int32 and boolean values are tracked. Any other is unbounded, so its tile counts as partial.
 """
 
 import functools
@@ -16,7 +16,7 @@ from jax import lax
 from maskattn._base.checks import INT32
 from maskattn._problem.programs import PLAIN, Op, Program
 
-# While all other arguments stay, each of these only rises or only falls with one.
+# Monotone in each argument, so their extremes lie at the corners.
 _MONOTONE = {"add", "clamp", "ge", "gt", "le", "lt", "max", "min", "mul", "neg", "not", "select_n"}
 _MONOTONE |= {"sign", "sub"}
 _MAY_OVERFLOW = "abs", "add", "integer_pow", "mul", "neg", "square", "sub"
@@ -42,20 +42,20 @@ class Interval(NamedTuple):
 
 
 def bounds(program: Program, read: Callable[[Any], Interval]) -> Interval:
-    """Of the program's result, given those of its inputs."""
-    found: dict[int, Interval] = {}
+    """Bounds on the program's result, given bounds on its inputs."""
+    values: dict[int, Interval] = {}
     for n in program.needed(program.outputs):
         op = program.ops[n]
         dtypes = {program.ops[m].dtype for m in (n, *op.args)}
         if not dtypes <= {np.dtype(np.int32), np.dtype(np.bool_)}:
-            found[n] = Interval.anything(op.dtype)
-        elif op.name in ("input", "constant"):
-            found[n] = (
-                read(*op.settings) if op.value is None else Interval.around([jnp.asarray(op.value)])
-            )
+            values[n] = Interval.anything(op.dtype)
+        elif op.name == "input":
+            values[n] = read(*op.settings)
+        elif op.name == "constant":
+            values[n] = Interval.around([jnp.asarray(op.value)])
         else:
-            found[n] = _apply(op, [found[m] for m in op.args]) or Interval.anything(op.dtype)
-    return found[program.outputs[0]]
+            values[n] = _apply(op, [values[m] for m in op.args]) or Interval.anything(op.dtype)
+    return values[program.outputs[0]]
 
 
 def _apply(op: Op, args: Sequence[Interval]) -> Interval | None:
@@ -64,17 +64,17 @@ def _apply(op: Op, args: Sequence[Interval]) -> Interval | None:
     at_corners = lambda: Interval.around([PLAIN[name](*at, *op.settings) for at in corners])
     is_logic = op.dtype == np.bool_ and name in ("and", "or")
     if name in _MONOTONE or is_logic or (name == "convert_element_type" and op.dtype == np.int32):
-        found = at_corners()
+        result = at_corners()
     elif name in ("abs", "square", "integer_pow"):
         at_zero = PLAIN[name](jnp.clip(0, x.low, x.high), *op.settings)
-        found = Interval.around([*at_corners(), at_zero])
+        result = Interval.around([*at_corners(), at_zero])
     elif name in ("eq", "ne"):
         (y,) = rest
         must, may = (x.low == y.high) & (x.high == y.low), (x.low <= y.high) & (y.low <= x.high)
         return Interval(must, may) if name == "eq" else Interval(~may, ~must)
     elif name == "div":
         return at_corners().only_if(rest[0].low > 0, anything)
-    elif name == "rem":  # It rises with the dividend, until the quotient changes.
+    elif name == "rem":  # Monotone in the dividend while the quotient is constant.
         (y,), most = rest, rest[0].high - 1
         is_one_run = (y.low == y.high) & (lax.div(x.low, y.low) == lax.div(x.high, y.low))
         whole = Interval(jnp.where(x.low < 0, -most, 0), jnp.where(x.high > 0, most, 0))
@@ -82,6 +82,6 @@ def _apply(op: Op, args: Sequence[Interval]) -> Interval | None:
     else:
         return None
     if name not in _MAY_OVERFLOW:
-        return found
+        return result
     wide = (PLAIN[name](*(jnp.float32(v) for v in at), *op.settings) for at in corners)
-    return found.only_if(functools.reduce(jnp.maximum, map(jnp.abs, wide)) < _SAFE, anything)
+    return result.only_if(functools.reduce(jnp.maximum, map(jnp.abs, wide)) < _SAFE, anything)

@@ -22,34 +22,30 @@ from maskattn._problem.masks import Mask, as_pattern
 from maskattn._problem.patterns import Bits, Ids, Pattern
 from maskattn._problem.ranges import Range
 
-# A mask function is evaluated on about this many pairs at a time, and on one word a row at least.
+# `from_function` is evaluated on about this many pairs at a time, and at least a word per row.
 _FUNCTION_PAIRS = 2**20
 
 
-def _at_least(info: CallInfo, label: str, x: AnyArray, low: int) -> AnyArray:
-    info.require(label, x, lambda x: x >= low, f"be at least {low}")
-    return x
-
-
-def _as_int32(info: CallInfo, label: str, x: AnyArray) -> AnyArray:
-    """For an array with an entry a token."""
-    if not np.can_cast(x.dtype, np.int32):
-        info.require(label, x, lambda x: checks.fits(x, np.int32), "fit int32", axes=1)
-    return checks.int32s(label, x)
-
-
-def _each(size: AnyArray | None, i: jax.Array, low: int) -> jax.Array:
-    """A size for each sequence. One of the wrong shape is refused when the mask is compiled."""
+def _per_sequence(size: AnyArray | None, i: jax.Array, low: int) -> jax.Array:
+    """Broadcasts a size. A wrong shape counts as unbounded here, and raises in `_compile`."""
     if size is None or not checks.broadcasts(size.shape, i.shape):
         return jnp.full_like(i, INT32.max)
     return jnp.maximum(jnp.broadcast_to(size, i.shape), low)
 
 
-@record
-class Window(Mask):
-    """Sizes are None where there is no bound."""
+class _SizedMask(Mask):
+    """A mask whose arrays are sizes or lengths, with a lower bound."""
 
-    left: AnyArray | None = array("")
+    _minimum: ClassVar[int] = 0
+
+    def _checked(self, info: CallInfo, label: str, field: str, x: AnyArray) -> AnyArray:
+        info.require(label, x, lambda x: x >= self._minimum, f"be at least {self._minimum}")
+        return x
+
+
+@record
+class Window(_SizedMask):
+    left: AnyArray | None = array("")  # None is unbounded.
     right: AnyArray | None = array("")
     name: str = static()
     _reads = Reads.DISTANCE
@@ -57,11 +53,8 @@ class Window(Mask):
     def _label(self, field: str, index: int) -> str:
         return self.name if self.name == "local_window_size" else f"{self.name}'s {field}"
 
-    def _checked(self, info: CallInfo, label: str, field: str, x: AnyArray) -> AnyArray:
-        return _at_least(info, label, x, 0)
-
     def _first_key(self, i: jax.Array) -> jax.Array:
-        return jnp.maximum(i - _each(self.left, i, 0), 0)
+        return jnp.maximum(i - _per_sequence(self.left, i, 0), 0)
 
     def _require_window(self, info: CallInfo, window: int) -> None:
         if self.left is not None:
@@ -70,8 +63,8 @@ class Window(Mask):
 
     def _visible(self, info: CallInfo) -> jax.Array:
         left, right = (INT32.max if n is None else n for n in (self.left, self.right))
-        behind = info.query_positions() - info.key_positions()
-        return (behind <= left) & (-behind <= right)
+        distance = info.query_positions() - info.key_positions()
+        return (distance <= left) & (-distance <= right)
 
     def _pattern(self, info: CallInfo) -> Pattern:
         return Range((ranges.WindowRule(self.left, self.right),))  # type: ignore[arg-type]
@@ -79,8 +72,6 @@ class Window(Mask):
 
 @record
 class Causal(Mask):
-    """Holds no array, so `vmap`, `scan` and `shard_map` have nothing in it to map."""
-
     name: str = static(default="masks.causal()")
     _reads = Reads.ORDER
 
@@ -92,16 +83,14 @@ class Causal(Mask):
 
 
 @record
-class Chunked(Mask):
+class Chunked(_SizedMask):
     size: AnyArray = array("")
     _name = "masks.chunked"
     _reads = Reads.QUERY | Reads.KEY
-
-    def _checked(self, info: CallInfo, label: str, field: str, x: AnyArray) -> AnyArray:
-        return _at_least(info, label, x, 1)
+    _minimum = 1
 
     def _first_key(self, i: jax.Array) -> jax.Array:
-        return i - i % _each(self.size, i, 1)
+        return i - i % _per_sequence(self.size, i, 1)
 
     def _visible(self, info: CallInfo) -> jax.Array:
         return info.query_positions() // self.size == info.key_positions() // self.size
@@ -111,13 +100,10 @@ class Chunked(Mask):
 
 
 @record
-class Prefix(Mask):
+class Prefix(_SizedMask):
     length: AnyArray = array("")
     _name = "masks.prefix"
     _reads = Reads.KEY
-
-    def _checked(self, info: CallInfo, label: str, field: str, x: AnyArray) -> AnyArray:
-        return _at_least(info, label, x, 0)
 
     def _require_window(self, info: CallInfo, window: int) -> None:
         raise ValueError(
@@ -133,53 +119,50 @@ class Prefix(Mask):
 
 
 @record
-class _ByGivenPositions(Mask):
-    """`masks.chunked` or `masks.prefix` with `positions=`, which are the queries' and the keys'."""
+class _ByGivenPositions(_SizedMask):
+    """`masks.chunked` or `masks.prefix` with `positions=`, held as `query` and `key`."""
 
     size: AnyArray = array("")
     query: AnyArray = array("t")
     key: AnyArray = array("s")
     _reads = Reads.NOTHING
-    _least_size: ClassVar[int]
 
     def _label(self, field: str, index: int) -> str:
         return f"{self._name}'s {'size' if field == 'size' else 'positions'}"
 
     def _checked(self, info: CallInfo, label: str, field: str, x: AnyArray) -> AnyArray:
         if field == "size":
-            return _at_least(info, label, x, self._least_size)
+            return super()._checked(info, label, field, x)
         info.require_same_tokens(label)
-        return _as_int32(info, label, x)
+        if not np.can_cast(x.dtype, np.int32):
+            info.require(label, x, lambda x: checks.fits(x, np.int32), "fit int32", axes=1)
+        return checks.int32s(label, x)
 
 
 @record
 class ChunkedAt(_ByGivenPositions):
     _name = "masks.chunked"
-    _least_size = 1
+    _minimum = 1
 
     def _visible(self, info: CallInfo) -> jax.Array:
         return jnp.asarray(self.query // self.size == self.key // self.size)
 
     def _pattern(self, info: CallInfo) -> Pattern:
         query, key = (jnp.asarray(x // self.size) for x in (self.query, self.key))
-        return Ids(query, key, symmetric=True)
+        return Ids(query, key, is_reflexive=True)
 
 
 @record
 class PrefixAt(_ByGivenPositions):
     _name = "masks.prefix"
-    _least_size = 0
 
     def _visible(self, info: CallInfo) -> jax.Array:
         return jnp.asarray(self.key < self.size)
 
-    def _pattern(self, info: CallInfo) -> Pattern:
-        return as_pattern(self._visible(info))
-
 
 @record
-class _Length(Mask):
-    """Right padding, which goes by slot and not by position."""
+class _Length(_SizedMask):
+    """Right padding, which counts slots and not positions."""
 
     length: AnyArray = array("")
     name: str = static()
@@ -187,9 +170,6 @@ class _Length(Mask):
 
     def _label(self, field: str, index: int) -> str:
         return self.name
-
-    def _checked(self, info: CallInfo, label: str, field: str, x: AnyArray) -> AnyArray:
-        return _at_least(info, label, x, 0)
 
 
 @record
@@ -214,7 +194,7 @@ class FirstKeys(_Length):
 
 
 def lengths(query: tuple[str, object], key: tuple[str, object]) -> list[Mask]:
-    """The masks for the query and key lengths that are not None, each given with its name."""
+    """One mask for each (name, lengths) pair whose lengths are not None."""
     sides = (FirstQueries, *query), (FirstKeys, *key)
     return [kind(checks.int32s(name, x, low=0), name) for kind, name, x in sides if x is not None]
 
@@ -223,7 +203,7 @@ def lengths(query: tuple[str, object], key: tuple[str, object]) -> list[Mask]:
 class Padding(Mask):
     query: AnyArray | None = array("t")
     key: AnyArray | None = array("s")
-    symmetric: bool = static(default=False)  # Whether the two were one array.
+    symmetric: bool = static(default=False)  # Whether queries and keys share one array.
     _name = "masks.padding"
     _reads = Reads.NOTHING
 
@@ -240,17 +220,17 @@ class Padding(Mask):
         symmetric = self.symmetric and info.coordinates().is_aligned
         if symmetric and query is not None and key is not None:
             ids = jnp.where(query, 0, jnp.int32(-1)), jnp.where(key, 0, jnp.int32(-2))
-            return Ids(*ids, symmetric=True)
+            return Ids(*ids, is_reflexive=True)
         return ranges.intersect(maybe(as_pattern, query), maybe(as_pattern, key))
 
 
 @record
 class Segments(Mask):
-    """Ids are split into int32 digits, the first of which is negative if the id is."""
+    """Ids of any width, as 31-bit digits. A negative id has a negative first digit."""
 
     query_digits: tuple[AnyArray, ...] = array("t")
     key_digits: tuple[AnyArray, ...] = array("s")
-    symmetric: bool = static(default=False)  # Whether the two were one array.
+    symmetric: bool = static(default=False)  # Whether queries and keys share one array.
     _reads = Reads.NOTHING
 
     def _label(self, field: str, index: int) -> str:
@@ -263,11 +243,9 @@ class Segments(Mask):
 
     def _pattern(self, info: CallInfo) -> Pattern:
         # Negative ids become -1 among queries and -2 among keys, and so match nothing.
-        parts: list[Pattern] = [
-            Ids(jnp.maximum(query, -1), jnp.where(key < 0, -2, key), self.symmetric)
-            for query, key in zip(self.query_digits, self.key_digits, strict=True)
-        ]
-        return ranges.intersect(*parts)
+        digits = zip(self.query_digits, self.key_digits, strict=True)
+        ids = (Ids(jnp.maximum(q, -1), jnp.where(k < 0, -2, k), self.symmetric) for q, k in digits)
+        return ranges.intersect(*ids)
 
 
 @record
@@ -278,7 +256,7 @@ class Function(Mask):
     _reads = Reads.KEY  # And `i`, if tracing `fn` shows that.
 
     def _indices(self, info: CallInfo, i: jax.Array, j: jax.Array) -> tuple[jax.Array, ...]:
-        """The first four arguments of `fn`, which sees the batch axes as one."""
+        """The first four arguments of `fn`, with the batch axes flattened into one."""
 
         def flat(x: jax.Array) -> jax.Array:
             if any(size != 1 for size in x.shape[:-3]):
@@ -315,7 +293,7 @@ class Function(Mask):
         return visible
 
     def _pattern(self, info: CallInfo) -> Pattern:
-        *owners, queries, keys = jax.eval_shape(lambda: self._visible(info)).shape
+        *leading, queries, keys = jax.eval_shape(lambda: self._visible(info)).shape
         if 1 in (queries, keys):
             return as_pattern(self._visible(info))
 
@@ -328,6 +306,6 @@ class Function(Mask):
 
         firsts = jnp.arange(cdiv(keys, WORD_BITS), dtype=jnp.int32) * WORD_BITS
         at_once = None
-        if not checks.is_symbolic(*owners, queries, keys):
-            at_once = max(1, _FUNCTION_PAIRS // (math.prod(owners) * queries * WORD_BITS))
+        if not checks.is_symbolic(*leading, queries, keys):
+            at_once = max(1, _FUNCTION_PAIRS // (math.prod(leading) * queries * WORD_BITS))
         return Bits(jnp.moveaxis(lax.map(word, firsts, batch_size=at_once), 0, -1))

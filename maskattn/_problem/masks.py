@@ -1,8 +1,8 @@
-"""`Mask`, its operators, and the boolean array that can stand for one.
+"""`Mask`, its operators, and the dense boolean mask.
 
-Each mask says twice what it means: `_visible` is the plain definition, pair by pair, for `to_array`
-and the reference; `_pattern` gives what the backends run. Tests hold one to the other. Both are
-called on a copy whose arrays are operands, as `declared` describes.
+Each mask is defined twice, and tests compare the two: `_visible` is the dense definition, for
+`to_array` and the reference, and `_pattern` is what the backends run. Both are called on a copy
+whose arrays are side inputs; see `declared`.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ from maskattn._problem.call_info import CallInfo, Reads
 from maskattn._problem.declared import Declared
 from maskattn._problem.patterns import Bits, Flags, Not, Pattern
 
-# Each part adds code to the program, and each level a few frames to Python's stack.
+# Each leaf adds code to the program, and each level adds frames to Python's stack.
 MAX_LEAVES = 1024
 MAX_DEPTH = 200
 
@@ -76,8 +76,8 @@ class Mask(Declared, abc.ABC):
         return jnp.broadcast_to(self._define(info), (*batch_shape, num_heads, T, S))
 
     @functools.cached_property
-    def _parts(self) -> int:
-        return sum(child._parts for child in self._children()) or 1
+    def _leaves(self) -> int:
+        return sum(child._leaves for child in self._children()) or 1
 
     @functools.cached_property
     def _depth(self) -> int:
@@ -87,7 +87,7 @@ class Mask(Declared, abc.ABC):
         return [x for x in vars(self).values() if isinstance(x, Mask)]
 
     def _define(self, info: CallInfo) -> jax.Array:
-        """A boolean operand."""
+        """The dense mask, as a side input."""
         bound, info = self._bound(info)
         return bound._visible(info)
 
@@ -95,38 +95,38 @@ class Mask(Declared, abc.ABC):
         bound, info = self._bound(info)
         if info.positions is None:
             return bound._pattern(info)
-        if not info.keys_are_in_order:  # There is only one query then, so this is one flag a key.
+        if not info.keys_are_in_order:  # Then there is one query, so one flag per key will do.
             return as_pattern(bound._visible(info))
         return unpadded.pattern(bound._pattern(info), info.positions, info.is_self_attention)
 
     def _first_key(self, i: jax.Array) -> jax.Array:
-        """`[...]`: a position before which a query at `i [...]`, or later, sees no key."""
+        """Per sequence, a key position below which no query at `i` or later sees anything."""
         return jnp.zeros_like(i)
 
     def _require_window(self, info: CallInfo, window: int) -> None:
-        """Refuses to be cut short by a rolling cache that shows so many tokens."""
+        """Raises if the mask reaches further back than a rolling cache's `window`."""
         for child in self._children():
             child._require_window(info, window)
 
     @abc.abstractmethod
     def _visible(self, info: CallInfo) -> jax.Array: ...
 
-    @abc.abstractmethod
-    def _pattern(self, info: CallInfo) -> Pattern: ...
+    def _pattern(self, info: CallInfo) -> Pattern:
+        return as_pattern(self._visible(info))
 
 
 def _join(kind: type[Intersection | Union], a: Mask, b: Mask) -> Mask:
     """`kind(a, b)`, regrouped so that a chain of one operator has logarithmic depth."""
-    if isinstance(a, kind) and a.b._parts + b._parts <= a.a._parts:
+    if isinstance(a, kind) and a.b._leaves + b._leaves <= a.a._leaves:
         return _within_limits(kind(a.a, _join(kind, a.b, b)))
-    if isinstance(b, kind) and a._parts + b.a._parts <= b.b._parts:
+    if isinstance(b, kind) and a._leaves + b.a._leaves <= b.b._leaves:
         return _within_limits(kind(_join(kind, a, b.a), b.b))
     return _within_limits(kind(a, b))
 
 
 def _within_limits(mask: Mask) -> Mask:
     for what, count, limit in (
-        ("parts", mask._parts, MAX_LEAVES),
+        ("parts", mask._leaves, MAX_LEAVES),
         ("levels of &, | and ~", mask._depth, MAX_DEPTH),
     ):
         if count > limit:
@@ -137,9 +137,9 @@ def _within_limits(mask: Mask) -> Mask:
     return mask
 
 
-def intersect(parts: Sequence[Mask]) -> Mask:
-    """Joins a call's masking arguments, which do not count towards the limits of its mask."""
-    return functools.reduce(Intersection, parts)
+def intersect(masks: Sequence[Mask]) -> Mask:
+    """Joins a call's masking arguments, which do not count towards the limits above."""
+    return functools.reduce(Intersection, masks)
 
 
 def as_mask(name: str, x: object) -> Mask:
@@ -148,8 +148,8 @@ def as_mask(name: str, x: object) -> Mask:
     try:
         x = checks.array(name, x)
     except TypeError:
-        came = type(x).__name__
-        raise TypeError(f"{name} must be a masks.Mask or a boolean array, got {came}") from None
+        got = type(x).__name__
+        raise TypeError(f"{name} must be a masks.Mask or a boolean array, got {got}") from None
     return Dense(checks.booleans(name, x))
 
 
@@ -164,17 +164,14 @@ class Dense(Mask):
     def _visible(self, info: CallInfo) -> jax.Array:
         return jnp.asarray(self.array)
 
-    def _pattern(self, info: CallInfo) -> Pattern:
-        return as_pattern(self._visible(info))
-
 
 def as_pattern(visible: jax.Array) -> Pattern:
-    """Of a boolean operand."""
+    """Compiles a dense mask: to per-token flags if it has one token axis, otherwise to bits."""
     return Flags(visible.astype(jnp.int32)) if 1 in visible.shape[-2:] else Bits(pack_bits(visible))
 
 
 class Combination(Mask):
-    """Has no arrays of its own, and leaves the positions to its parts."""
+    """A mask made of other masks, which bind their own arrays and positions."""
 
     def _bound(self, info: CallInfo) -> tuple[Self, CallInfo]:
         return self, info

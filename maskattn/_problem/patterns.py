@@ -1,7 +1,7 @@
-"""Compiled masks: a small boolean tree over a few kinds of leaf, of which `ranges` has the last.
+"""Patterns: compiled masks, as a boolean tree over leaves. `ranges` has the most common leaf.
 
-A leaf says which pairs of a tile it shows, and which tiles it rules out. Backends ask no more, so
-a new leaf needs no code in them.
+A pattern masks a tile, and classifies tiles as empty, partial or full. Backends ask nothing more,
+so a new leaf needs no backend code.
 """
 
 import abc
@@ -12,70 +12,70 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from maskattn._base.arrays import WORD_BITS, negate
+from maskattn._base.arrays import WORD_BITS, cdiv, negate
 from maskattn._base.records import array, record, static
 from maskattn._problem.coordinates import MAX_LENGTH
 from maskattn._problem.tile import ArrayTile, Tile
 
 
 class Coverage(NamedTuple):
-    """`[*batch, head, query tile, key tile]`: whether some, and whether all pairs are visible."""
+    """Per tile, `[*batch, head, row, column]`: whether some, and whether all, pairs are visible."""
 
     some: jax.Array
     full: jax.Array
 
 
 class TileExtent(NamedTuple):
-    """For each tile, the first and last index of the queries and keys that may be in a pair."""
+    """Per tile, the first and last index of the queries and keys that are not ruled out."""
 
     queries: tuple[jax.Array, jax.Array]
     keys: tuple[jax.Array, jax.Array]
 
 
 class Pattern(abc.ABC):
-    """A `region` is an `ArrayTile` that spans many tiles of its coordinates' grid."""
+    """Below, a `region` is an `ArrayTile` that spans many tiles, and `whole` spans all."""
 
     @abc.abstractmethod
     def visible(self, tile: Tile) -> jax.Array: ...
 
     def coverage(self, region: ArrayTile, extent: TileExtent) -> Coverage:
-        """An estimate that errs only towards partial. By default every tile is in doubt."""
+        """Conservative: it may call an empty or full tile partial, and by default always does."""
         return Coverage(jnp.array(True), jnp.array(False))
 
     def narrow(self, region: ArrayTile, extent: TileExtent) -> TileExtent:
-        """Leaves out of `extent` the tokens at its ends that this pattern pairs with nothing."""
+        """Trims from `extent` the tokens at either end that this pattern masks entirely."""
         return extent
 
     def seen_keys(self, whole: ArrayTile) -> jax.Array | None:
-        """An operand of the keys that some query sees, if that needs no look at every pair."""
+        """Per key, whether any query sees it. None if that takes evaluating every pair."""
         return None
 
     @property
     def is_reflexive(self) -> bool:
-        """Whether in aligned self-attention every key that is seen is seen by its own query."""
+        """Whether, in self-attention, a key that any query sees is also seen by its own query."""
         return False
 
     @property
     def shows_diagonal(self) -> bool:
-        """Whether in aligned self-attention every query sees its own key."""
+        """Whether, in self-attention, every query sees its own key."""
         return False
 
 
-def by_tile(reduce: Callable[..., jax.Array], x: jax.Array, region: ArrayTile) -> jax.Array:
-    """Reduces each tile of what was read from `region`."""
-    grid, (*rest, queries, keys) = region.unread.grid, x.shape
+def _by_tile(reduce: Callable[..., jax.Array], x: jax.Array, region: ArrayTile) -> jax.Array:
+    """Reduces `x`, which was read from `region`, to one value per tile."""
+    grid, (*rest, queries, keys) = region.global_coordinates.grid, x.shape
     height, width = min(queries, grid.query_tile), min(keys, grid.key_tile)
     return reduce(x.reshape(*rest, queries // height, height, keys // width, width), axis=(-3, -1))
 
 
 def extremes(x: jax.Array, region: ArrayTile) -> tuple[jax.Array, jax.Array]:
-    """Each tile's least and greatest entry of what was read from `region`."""
-    return by_tile(jnp.min, x, region), by_tile(jnp.max, x, region)
+    """The minimum and maximum of `x` in each tile."""
+    return _by_tile(jnp.min, x, region), _by_tile(jnp.max, x, region)
 
 
 @record
 class Flags(Pattern):
-    """Pairs whose flag is not 0. As a rule, the int32 flags vary along queries or keys alone."""
+    """Visible where an int32 flag is not 0. Usually one flag per query or key, as for padding."""
 
     flags: jax.Array
 
@@ -83,12 +83,12 @@ class Flags(Pattern):
         return tile.read(self.flags) != 0
 
     def coverage(self, region: ArrayTile, extent: TileExtent) -> Coverage:
-        return Coverage(*(by_tile(f, self.visible(region), region) for f in (jnp.any, jnp.all)))
+        return Coverage(*(_by_tile(f, self.visible(region), region) for f in (jnp.any, jnp.all)))
 
     def narrow(self, region: ArrayTile, extent: TileExtent) -> TileExtent:
         def ends(index: jax.Array, old: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-            first = by_tile(jnp.min, jnp.where(self.visible(region), index, MAX_LENGTH), region)
-            last = by_tile(jnp.max, jnp.where(self.visible(region), index, -1), region)
+            first = _by_tile(jnp.min, jnp.where(self.visible(region), index, MAX_LENGTH), region)
+            last = _by_tile(jnp.max, jnp.where(self.visible(region), index, -1), region)
             return jnp.maximum(old[0], first), jnp.minimum(old[1], last)
 
         queries, keys = self.flags.shape[-2:]
@@ -108,43 +108,37 @@ class Flags(Pattern):
 
 @record
 class Holes(Flags):
-    """Flags of a cache's slots, which past the left padding hide too few to be worth a table.
+    """A cache's valid slots. Past the left padding few are masked, so decode builds no table."""
 
-    `shown` says about how many are set. It only helps to balance work.
-    """
-
-    real_count: jax.Array
+    real_count: jax.Array  # About how many flags are set. It is used only to balance work.
 
 
 @record
 class Ids(Pattern):
-    """Pairs whose ids are equal. If they are `symmetric`, a token's two match or match nothing."""
+    """Visible where the query's id equals the key's, as for packed documents."""
 
     queries: jax.Array
     keys: jax.Array
-    symmetric: bool = static(default=False)
+    is_reflexive: bool = static(default=False)
 
     def visible(self, tile: Tile) -> jax.Array:
         return tile.read(self.queries) == tile.read(self.keys)
 
     def coverage(self, region: ArrayTile, extent: TileExtent) -> Coverage:
         def summary(ids: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-            """A tile's least and greatest id, and a bit for each of its ids modulo 32."""
-            bits = by_tile(jnp.bitwise_or.reduce, 1 << (ids & (WORD_BITS - 1)), region)
+            """Per tile: the least id, the greatest, and a bitset of the ids modulo 32."""
+            bits = _by_tile(jnp.bitwise_or.reduce, 1 << (ids & (WORD_BITS - 1)), region)
             return *extremes(ids, region), bits
 
-        queries, keys = (summary(region.read(ids)) for ids in (self.queries, self.keys))
-        some = (queries[0] <= keys[1]) & (keys[0] <= queries[1]) & (queries[2] & keys[2] != 0)
-        return Coverage(some, (queries[0] == keys[1]) & (keys[0] == queries[1]))
-
-    @property
-    def is_reflexive(self) -> bool:
-        return self.symmetric
+        q_min, q_max, q_bits = summary(region.read(self.queries))
+        k_min, k_max, k_bits = summary(region.read(self.keys))
+        some = (q_min <= k_max) & (k_min <= q_max) & (q_bits & k_bits != 0)
+        return Coverage(some, (q_min == k_max) & (k_min == q_max))
 
 
 @record
 class Bits(Pattern):
-    """Pairs whose bit is set, as `pack_bits` packs them."""
+    """A dense mask with one bit per pair, from `pack_bits`."""
 
     words: jax.Array = array("ntw")
 
@@ -152,14 +146,13 @@ class Bits(Pattern):
         return tile.read_bits(self.words)
 
     def coverage(self, region: ArrayTile, extent: TileExtent) -> Coverage:
-        grid, words = region.unread.grid, region.read_words(self.words)
-        count, spare = -(-grid.key_tile // WORD_BITS), -grid.key_tile % WORD_BITS
+        grid, words = region.global_coordinates.grid, region.read_words(self.words)
+        count, spare = cdiv(grid.key_tile, WORD_BITS), -grid.key_tile % WORD_BITS
         height = min(words.shape[-2], grid.query_tile)
         words = words.reshape(*words.shape[:-2], -1, height, words.shape[-1] // count, count)
         # Only a tile that spans all keys can end inside a word.
-        used = jnp.array(
-            [2**WORD_BITS - 1] * (count - 1) + [(2**WORD_BITS - 1) >> spare], jnp.uint32
-        )
+        ones = 2**WORD_BITS - 1
+        used = jnp.array([ones] * (count - 1) + [ones >> spare], jnp.uint32)
         return Coverage((words & used != 0).any((-3, -1)), (words & used == used).all((-3, -1)))
 
     def seen_keys(self, whole: ArrayTile) -> jax.Array:
@@ -171,21 +164,21 @@ class AllOf(Pattern):
     children: tuple[Pattern, ...]
 
     def visible(self, tile: Tile) -> jax.Array:
-        return functools.reduce(jnp.logical_and, [part.visible(tile) for part in self.children])
+        return functools.reduce(jnp.logical_and, [x.visible(tile) for x in self.children])
 
     def coverage(self, region: ArrayTile, extent: TileExtent) -> Coverage:
-        for part in self.children:
-            extent = part.narrow(region, extent)
-        found = zip(*(part.coverage(region, extent) for part in self.children), strict=True)
-        return Coverage(*(functools.reduce(jnp.logical_and, xs) for xs in found))
+        for child in self.children:
+            extent = child.narrow(region, extent)
+        each = zip(*(child.coverage(region, extent) for child in self.children), strict=True)
+        return Coverage(*(functools.reduce(jnp.logical_and, xs) for xs in each))
 
     @property
     def is_reflexive(self) -> bool:
-        return all(part.is_reflexive for part in self.children)
+        return all(child.is_reflexive for child in self.children)
 
     @property
     def shows_diagonal(self) -> bool:
-        return all(part.shows_diagonal for part in self.children)
+        return all(child.shows_diagonal for child in self.children)
 
 
 @record
@@ -193,24 +186,24 @@ class AnyOf(Pattern):
     children: tuple[Pattern, ...]
 
     def visible(self, tile: Tile) -> jax.Array:
-        return functools.reduce(jnp.logical_or, [part.visible(tile) for part in self.children])
+        return functools.reduce(jnp.logical_or, [x.visible(tile) for x in self.children])
 
     def coverage(self, region: ArrayTile, extent: TileExtent) -> Coverage:
-        found = zip(*(part.coverage(region, extent) for part in self.children), strict=True)
-        return Coverage(*(functools.reduce(jnp.logical_or, xs) for xs in found))
+        each = zip(*(child.coverage(region, extent) for child in self.children), strict=True)
+        return Coverage(*(functools.reduce(jnp.logical_or, xs) for xs in each))
 
     @property
     def shows_diagonal(self) -> bool:
-        return any(part.shows_diagonal for part in self.children)
+        return any(child.shows_diagonal for child in self.children)
 
 
 @record
 class Not(Pattern):
-    part: Pattern
+    child: Pattern
 
     def visible(self, tile: Tile) -> jax.Array:
-        return negate(self.part.visible(tile))
+        return negate(self.child.visible(tile))
 
     def coverage(self, region: ArrayTile, extent: TileExtent) -> Coverage:
-        some, full = self.part.coverage(region, extent)
+        some, full = self.child.coverage(region, extent)
         return Coverage(~full, ~some)

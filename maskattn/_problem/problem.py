@@ -1,4 +1,4 @@
-"""What passes between the public functions and a backend."""
+"""The interface between the public functions and a backend."""
 
 from __future__ import annotations
 
@@ -12,9 +12,10 @@ import jax.numpy as jnp
 from maskattn._base.arrays import WORD_BITS, Shape, cdiv, pad_to
 from maskattn._base.records import array, axes_of, map_axis, maybe, record, static
 from maskattn._math.lse import Lse
-from maskattn._problem import ranges, schedule
+from maskattn._problem import ranges
 from maskattn._problem.coordinates import Coordinates, TileGrid
 from maskattn._problem.patterns import Pattern
+from maskattn._problem.schedule import no_token_fully_masked
 from maskattn._problem.scoring import Scoring
 from maskattn._problem.sources import KVSource
 from maskattn._problem.terms import Term
@@ -22,16 +23,16 @@ from maskattn._problem.terms import Term
 
 @record
 class Problem:
-    """A checked call: a tree of parts, whose arrays declare their axes as `records` describes."""
+    """A checked call, as a pytree whose arrays declare their axes as `records` describes."""
 
     query: jax.Array = array("tn-")
     source: KVSource
     coordinates: Coordinates
     scoring: Scoring
-    pattern: Pattern | None = None
+    pattern: Pattern | None = None  # The compiled mask.
     sinks: jax.Array | None = None
-    failed: jax.Array | None = None  # True for each sequence whose results are to be NaN.
-    # Whether that NaN may reach the sequence's gradients, which spares two passes over the output.
+    failed: jax.Array | None = None  # True for each sequence with a bad traced value.
+    # Whether such a sequence's NaN may reach its gradients, which saves two passes over O.
     nan_gradients_ok: bool = static(default=False)
     with_max_logit: bool = static(default=False)  # Whether the forward pass returns it.
 
@@ -58,7 +59,7 @@ class Problem:
 
     @property
     def group(self) -> int:
-        """How many query heads share a key head."""
+        """The GQA group size."""
         return self.heads // self.key_heads
 
     @property
@@ -71,22 +72,15 @@ class Problem:
 
     @property
     def scoring_with_kv_scales(self) -> Scoring:
-        """With the source's dequantisation scales, whose terms come first."""
-
-        def per_query_head(x: jax.Array) -> jax.Array:
-            return x if x.shape[-3] in (1, self.heads) else jnp.repeat(x, self.group, -3)
-
-        terms, gain = jax.tree.map(
-            per_query_head, (self.source.terms, self.source.value_token_scale)
-        )
-        return dataclasses.replace(
-            self.scoring, terms=terms + self.scoring.terms, value_token_scale=gain
-        )
+        """`scoring` with the source's dequantisation scales, whose terms come first."""
+        repeat = lambda x: x if x.shape[-3] in (1, self.heads) else jnp.repeat(x, self.group, -3)
+        terms, scale = jax.tree.map(repeat, (self.source.terms, self.source.value_token_scale))
+        terms += self.scoring.terms
+        return dataclasses.replace(self.scoring, terms=terms, value_token_scale=scale)
 
     @property
     def may_have_fully_masked_rows(self) -> bool:
-        pattern, at = self.pattern, self.coordinates
-        return self.scoring.may_mask or not schedule.no_token_fully_masked(pattern, at)
+        return self.scoring.may_mask or not no_token_fully_masked(self.pattern, self.coordinates)
 
     def result_types(self) -> AttentionResults:
         """The shapes and dtypes of a forward pass's results."""
@@ -96,7 +90,7 @@ class Problem:
         return AttentionResults(output, lse, lse, lse if self.with_max_logit else None)
 
     def fill_failed(self, results: AttentionResults, fill: float = jnp.nan) -> AttentionResults:
-        """With `fill` throughout each sequence that has `failed`. Every backend owes that."""
+        """Fills the results of each `failed` sequence. Every backend must do this."""
         if self.failed is None:
             return results
         output = jnp.where(self.failed, fill, results.output)
@@ -108,32 +102,29 @@ class Problem:
         return TileGrid(self.queries, self.keys, query_tile, key_tile)
 
     def tiled(self, grid: TileGrid) -> Problem:
-        """Extends all but Q, K and V to whole tiles, with copies, and hides the added keys."""
-        parts, keys = (self.source, self.scoring, self.pattern, self.sinks), grid.padded[1]
-        source, scoring, pattern, sinks = padded(parts, grid)
-        if keys > grid.keys:
+        """Pads all but Q, K and V to whole tiles, and masks the added keys."""
+        unpadded, keys = (self.source, self.scoring, self.pattern, self.sinks), grid.padded[1]
+        source, scoring, pattern, sinks = padded(unpadded, grid)
+        if keys > grid.keys:  # Any `Range` masks the keys past the end.
             pattern = ranges.intersect(pattern, ranges.Range(()))
-        at = dataclasses.replace(self.coordinates, grid=grid, batch_rank=self.query.ndim - 3)
-        return Problem(
-            self.query, source.addressable(keys), at, scoring, pattern, sinks, self.failed
-        )
+        coords = dataclasses.replace(self.coordinates, grid=grid, batch_rank=self.query.ndim - 3)
+        source = source.addressable(keys)
+        return Problem(self.query, source, coords, scoring, pattern, sinks, self.failed)
 
 
-def padded[T](parts: T, grid: TileGrid) -> T:
-    """Extends the operands and tables in `parts` to whole tiles, with copies."""
+def padded[T](tree: T, grid: TileGrid) -> T:
+    """Pads the side inputs and tables in `tree` to whole tiles, by repeating their edges."""
     queries, keys = grid.padded
     extend = lambda size: lambda x, axis: x if x.shape[axis] == 1 else pad_to(x, axis, size, None)
-    parts = map_axis(extend(keys), "s", map_axis(extend(queries), "t", parts))
-    return map_axis(lambda x, axis: pad_to(x, axis, cdiv(keys, WORD_BITS)), "w", parts)
+    tree = map_axis(extend(keys), "s", map_axis(extend(queries), "t", tree))
+    return map_axis(lambda x, axis: pad_to(x, axis, cdiv(keys, WORD_BITS)), "w", tree)
 
 
 @record
 class AttentionResults:
     output: jax.Array = array("tn-")
     lse: jax.Array = array("nt")  # Over the keys alone, without a sink.
-    lse_low: jax.Array | None = array(
-        "nt", default=None
-    )  # `Lse.low`, from every `Backend.forward`.
+    lse_low: jax.Array | None = array("nt", default=None)  # `Lse.low`. Every backend sets it.
     max_logit: jax.Array | None = array("nt", default=None)  # If `Problem.with_max_logit`.
 
     @property
@@ -144,11 +135,11 @@ class AttentionResults:
 
 @record
 class VjpInputs:
-    """What a backward pass needs of the forward pass and its cotangents, for the whole batch."""
+    """The saved forward results and their cotangents, for the whole batch."""
 
-    d_output: jax.Array = array("tn-")  # It may hold anything in an empty row.
+    d_output: jax.Array = array("tn-")  # dO. It may hold anything in a fully masked row.
     output: jax.Array = array("tn-")
-    guarded_lse: jax.Array = array("nt")  # The log-sum-exp, or +inf in an empty row.
+    guarded_lse: jax.Array = array("nt")  # +inf in a fully masked row.
     lse_low: jax.Array = array("nt")
     d_lse: jax.Array | None = array("nt")
 
@@ -158,23 +149,23 @@ class VjpInputs:
 
     def delta(self) -> jax.Array:
         wide = self.guarded_lse.dtype
-        along = (self.output.astype(wide) * self.d_output.astype(wide)).sum(-1).mT
-        return compute_delta(along, self.guarded_lse, self.d_lse)
+        o_do = (self.output.astype(wide) * self.d_output.astype(wide)).sum(-1).mT
+        return compute_delta(o_do, self.guarded_lse, self.d_lse)
 
 
-def compute_delta(along: jax.Array, guarded_lse: jax.Array, d_lse: jax.Array | None) -> jax.Array:
-    """The weighted mean of a row's weights' cotangents, from `output . d_output`. 0 if empty."""
-    return jnp.where(guarded_lse == jnp.inf, 0, along if d_lse is None else along - d_lse)
+def compute_delta(o_do: jax.Array, guarded_lse: jax.Array, d_lse: jax.Array | None) -> jax.Array:
+    """The paper's D, from `o_do` = rowsum(O * dO), less any dLSE. 0 in a fully masked row."""
+    return jnp.where(guarded_lse == jnp.inf, 0, o_do if d_lse is None else o_do - d_lse)
 
 
 @record
 class JvpInputs:
-    """What a tangent pass needs: the tangents of a problem's arrays, or None where they are 0."""
+    """The saved forward results, and the tangents of a problem's arrays (None for 0)."""
 
-    output: jax.Array = array("tn-")  # Like the next two, as in `VjpInputs`.
+    output: jax.Array = array("tn-")
     guarded_lse: jax.Array = array("nt")
     lse_low: jax.Array = array("nt")
-    query: jax.Array | None = array("tn-")
+    query: jax.Array | None = array("tn-")  # The tangents start here.
     source: KVSource | None
     terms: tuple[Term, ...]
 
@@ -188,21 +179,21 @@ class Gradients:
     query: jax.Array
     key: jax.Array
     value: jax.Array
-    terms: dict[int, jax.Array]  # As `WantedGradients.terms` counts them.
+    terms: dict[int, jax.Array]  # Keyed by `WantedGradients.terms`.
 
 
 class WantedGradients(NamedTuple):
     """Which gradients a backward pass gives, beside those of Q, K and V."""
 
-    # Indices into the score terms' arrays. They count from the end, as a source's terms go first.
+    # Indices into the score terms' arrays. They are negative, since a source prepends its terms.
     terms: tuple[int, ...] = ()
-    # So many leading batch axes are a `vmap`'s: each entry gets its own gradient of a shared array.
+    # The number of leading batch axes from `vmap`. A shared array's gradient is not summed on them.
     vmap_axes: int = 0
-    # Those of "query", "key" and "value" whose gradient nobody reads. It is never kept separate.
+    # Which of "query", "key" and "value" have an unused gradient, which is summed on those too.
     unread: tuple[str, ...] = ()
 
     def of(self, problem: Problem) -> Gradients:
-        """The parts of `problem` that get a gradient, arranged as their gradients are."""
+        """The arrays that get a gradient, in the structure of their gradients."""
         arrays = jax.tree.leaves(problem.scoring.terms)
         terms = {n: arrays[n] for n in self.terms}
         return Gradients(problem.query, problem.source.key, problem.source.value, terms)
@@ -221,7 +212,7 @@ class WantedGradients(NamedTuple):
 
 
 class Backend(Protocol):
-    """A way to run a problem. It is hashable, and equal backends compile to the same program."""
+    """Runs a problem. Backends are hashable, and equal ones compile to the same program."""
 
     def forward(self, problem: Problem) -> AttentionResults: ...
 
@@ -232,10 +223,10 @@ class Backend(Protocol):
 
 class JvpBackend(Backend, Protocol):
     def tangent(self, problem: Problem, direction: JvpInputs) -> AttentionResults:
-        """Two sums over keys, in the scores' dtype, with weights `p` and scores `x`.
+        """The tangents dO = sum(P * (dS * (V - O) + dV)) and dLSE = sum(P * dS), over keys.
 
-        The output is that of `p * (dx * (v - output) + dv)`, and the log-sum-exp that of `p * dx`.
+        Both have the scores' dtype.
         """
 
     def for_reference(self, problem: Problem) -> tuple[Problem, jax.lax.PrecisionLike]:
-        """For higher derivatives: the problem with all of its keys here, and the precision."""
+        """For higher derivatives: the problem with all keys on this device, and the precision."""

@@ -1,6 +1,7 @@
-"""A caller's elementwise function as a flat list of scalar operations, which any tile can run.
+"""Traces a caller's elementwise function into a flat list of scalar operations, run per tile.
 
-Programs compare by their operations, so writing the same `lambda` again compiles nothing new.
+Programs compare by their operations, so an identical `lambda` does not recompile. A pickled layer
+names `Program` and `Op`.
 """
 
 import contextlib
@@ -22,7 +23,7 @@ from maskattn._problem.terms import times
 
 type Operations = Mapping[str, Callable[..., jax.Array]]
 
-# The inputs of a program, beside its entries, which are numbered.
+# A program's named inputs. The entries of the caller's arrays are numbered inputs.
 SCORE, I, J, DISTANCE, COTANGENT = "score", "i", "j", "i - j", "cotangent"  # noqa: E741
 
 PLAIN: Operations = {
@@ -39,7 +40,7 @@ PLAIN: Operations = {
     "select_n": lambda which, no, yes: where(which, yes, no),
 }
 _SETTINGS = "new_dtype", "y", "rounding_method"  # The parameters that those functions take.
-# These change nothing where they keep the shape.
+# These are no-ops when they keep the shape.
 _IDENTITIES = "broadcast_in_dim", "copy", "name", "reduce_sum", "reshard", "stop_gradient"
 _CALLS = "custom_jvp_call", "custom_vjp_call", "eval_jaxpr", "jit", "remat2"
 _KEEP_FINITE = {"abs", "add", "convert_element_type", "logistic", "max", "min", "mul", "neg"}
@@ -49,13 +50,13 @@ _APPROXIMATED |= {"sqrt", "tanh"}
 _COMPARISONS = "eq", "ne", "lt", "le", "gt", "ge"
 # These keep an array's shape, and yet are not elementwise.
 _MIXING = "cum", "dynamic_", "fft", "gather", "iota", "pad", "random", "rev", "scatter", "sort"
-_PROBE = 2, 3  # The shape on which a function has to show that it is elementwise.
+_PROBE = 2, 3  # A function is also traced at this shape, to check that it is elementwise.
 _MAX_FACTOR = 2.0**20
 
 
 class Op(NamedTuple):
     name: str  # A primitive's, or "input", or "constant".
-    args: tuple[int, ...]  # Earlier operations.
+    args: tuple[int, ...]  # Indices of earlier operations.
     dtype: np.dtype
     settings: tuple[Any, ...] = ()  # For an input, which it is. For a constant, its bytes.
 
@@ -65,26 +66,25 @@ class Op(NamedTuple):
 
     @property
     def value(self) -> Any:
-        """A constant's, and otherwise None."""
+        """None unless this is a constant."""
         return np.frombuffer(self.settings[0], self.dtype)[0] if self.name == "constant" else None
 
 
 class Scaled(NamedTuple):
-    """`array * factor`. Constants are gathered, so that a tile is multiplied by them once."""
+    """`array * factor`. Constant factors are folded together, and multiply a tile only once."""
 
     array: jax.Array
     factor: float = 1.0
 
-    def whole(self) -> jax.Array:
-        return self.array if self.factor == 1 else times(self.array, self._rounded())
-
-    def _rounded(self) -> float:
-        return float(self.array.dtype.type(self.factor))
+    def multiplied(self) -> jax.Array:
+        if self.factor == 1:
+            return self.array
+        return times(self.array, float(self.array.dtype.type(self.factor)))
 
 
 @dataclasses.dataclass(frozen=True)
 class Program:
-    """For a score, `outputs` are the result and the cotangents of the score and float entries."""
+    """A score's `outputs` are its result, then the cotangents of the score and float entries."""
 
     name: str  # Of the public function, for messages.
     ops: tuple[Op, ...]
@@ -93,11 +93,11 @@ class Program:
     fn: Callable[..., ArrayLike] = dataclasses.field(compare=False)
 
     def needed(self, outputs: Sequence[int]) -> list[int]:
-        """The operations behind `outputs`, in order."""
-        found = set(outputs)
+        """The operations that `outputs` depend on, in order."""
+        live = set(outputs)
         for n in reversed(range(len(self.ops))):
-            found.update(self.ops[n].args if n in found else ())
-        return sorted(found)
+            live.update(self.ops[n].args if n in live else ())
+        return sorted(live)
 
     def used(self) -> list[Op]:
         return [self.ops[n] for n in self.needed(self.outputs)]
@@ -107,8 +107,8 @@ class Program:
 
     @property
     def is_shift_invariant(self) -> bool:
-        """Whether positions count only through their difference."""
-        rates: dict[int, int] = {}  # How fast each value grows as both positions do.
+        """Whether the result depends on positions only through `i - j`."""
+        rates: dict[int, int] = {}  # Each value's change when `i` and `j` both grow by 1.
         for n in self.needed(self.outputs[:1]):
             name, args = self.ops[n].name, [rates[arg] for arg in self.ops[n].args]
             if name in ("add", "sub", "neg", "convert_element_type"):
@@ -126,12 +126,14 @@ class Program:
     @property
     def needs_exact_math(self) -> bool:
         """Whether it rounds or compares what a GPU approximates, as in `floor(log(j - i))`."""
-        rough = self._after({n for n, op in enumerate(self.ops) if op.name in _APPROXIMATED})
-        steps = (self.ops[n] for n in (rough - self._after_score) & set(self.needed(self.outputs)))
+        inexact = self._after({n for n, op in enumerate(self.ops) if op.name in _APPROXIMATED})
+        steps = (
+            self.ops[n] for n in (inexact - self._after_score) & set(self.needed(self.outputs))
+        )
         return any(not op.is_float or op.name in ("floor", "ceil", "round") for op in steps)
 
     def is_finite(self, output: int) -> bool:
-        """Whether it is so for all finite scores, whatever the entries hold."""
+        """Whether `output` is finite for all finite scores, whatever the entries hold."""
         finite: list[bool] = []
         for op in self.ops:
             by_constant = op.name == "div" and bool(self.ops[op.args[1]].value)
@@ -148,7 +150,7 @@ class Program:
         read: Callable[[Any], Scaled],
         operations: Operations,
     ) -> jax.Array:
-        """Adds what `output` needs to `values`. `operations` stand in for the plain ones."""
+        """Evaluates `output`, memoising in `values`. `operations` override those in `PLAIN`."""
         for n in self.needed([output]):
             op = self.ops[n]
             if n in values:
@@ -157,13 +159,13 @@ class Program:
                 values[n] = read(*op.settings) if op.name == "input" else Scaled(op.value)
                 continue
             args = [values[arg] for arg in op.args]
-            # Gathering rounds differently, which positions and entries must not notice.
-            found = self._gathered(op, args) if n in self._after_score and op.is_float else None
+            # Folding changes the rounding, so it applies only to values that depend on the score.
+            folded = self._fold(op, args) if n in self._after_score and op.is_float else None
             fn = operations.get(op.name) or PLAIN.get(op.name, _other)
-            values[n] = found or Scaled(fn(*(x.whole() for x in args), *op.settings))
-        return jnp.asarray(values[output].whole())
+            values[n] = folded or Scaled(fn(*(x.multiplied() for x in args), *op.settings))
+        return jnp.asarray(values[output].multiplied())
 
-    def _gathered(self, op: Op, args: Sequence[Scaled]) -> Scaled | None:
+    def _fold(self, op: Op, args: Sequence[Scaled]) -> Scaled | None:
         if op.name in ("add", "sub") and args[0].factor == args[1].factor:
             return Scaled(PLAIN[op.name](args[0].array, args[1].array), args[0].factor)
         if op.name not in ("mul", "div"):
@@ -186,20 +188,21 @@ class Program:
         return {n for n, op in enumerate(self.ops) if is_named(op)}
 
     def _after(self, sources: set[int]) -> set[int]:
-        found = set(sources)
+        """`sources`, and the operations that depend on them."""
+        reached = set(sources)
         for n, op in enumerate(self.ops):
-            found.update([n] if found.intersection(op.args) else ())
-        return found
+            reached.update([n] if reached.intersection(op.args) else ())
+        return reached
 
 
 def _other(*args: Any) -> jax.Array:
-    """Any other primitive of scalars, which comes last with its parameters."""
+    """Runs a primitive that is not in `PLAIN`. The last argument is (primitive, params)."""
     *arrays, (primitive, params) = args
     return jnp.vectorize(functools.partial(primitive.bind, **dict(params)))(*arrays)
 
 
 def programs_in(tree: object) -> Iterator[Program]:
-    """Those of all the masks, patterns, scores and terms in a tree."""
+    """The programs of all masks, patterns, scores and terms in `tree`."""
     parts = jax.tree.leaves(tree, is_leaf=lambda x: hasattr(x, "program"))
     return (part.program for part in parts if hasattr(part, "program"))
 
@@ -207,9 +210,10 @@ def programs_in(tree: object) -> Iterator[Program]:
 def trace(
     name: str, fn: Callable[..., ArrayLike], inputs: Sequence[tuple[Hashable, np.dtype]]
 ) -> Program:
-    """Checks `fn(*inputs)`. If the first is `SCORE` it gives a score, and otherwise a boolean."""
+    """Traces and checks `fn`. It returns a score if its first input is `SCORE`, else a boolean."""
     is_score, dtypes = inputs[0][0] == SCORE, [dtype for _, dtype in inputs]
-    _check_signature(name, fn, [x for x, _ in inputs])
+    named = [x for x, _ in inputs if isinstance(x, str)]
+    check_signature(name, fn, named, "entries", len(inputs) - len(named))
     floats = [n for n, dtype in enumerate(dtypes) if jnp.issubdtype(dtype, jnp.floating)]
 
     def checked(*args: jax.Array) -> jax.Array:
@@ -223,17 +227,17 @@ def trace(
 
     def flatten(fn: Callable[..., Any], given: Sequence[Any], shape: tuple[int, ...]) -> Program:
         jaxpr = jax.make_jaxpr(fn)(*(jax.ShapeDtypeStruct(shape, dtype) for _, dtype in given))
-        builder = _Builder(name, shape)
+        builder = _ProgramBuilder(name, shape)
         args = [builder.add(Op("input", (), dtype, (which,))) for which, dtype in given]
         outputs = builder.inline(jaxpr, args)
         return Program(name, tuple(builder.ops), tuple(outputs), tuple(inputs), fn)
 
     with jax.enable_x64(np.dtype(np.float64) in dtypes), int32_constants(name):
         try:
-            found = flatten(checked, inputs, ())
+            program = flatten(checked, inputs, ())
             flatten(checked, inputs, _PROBE)
             if is_score:
-                found = flatten(with_pullback, [*inputs, (COTANGENT, dtypes[0])], ())
+                program = flatten(with_pullback, [*inputs, (COTANGENT, dtypes[0])], ())
         except (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError) as error:
             raise TypeError(
                 f"{name}'s fn gets traced numbers, so it must use jnp in place of NumPy and math, "
@@ -244,7 +248,7 @@ def trace(
             if isinstance(error, ValueError) and "out of bounds" not in str(error):
                 raise
             raise _not_elementwise(name, "an argument's axes") from error
-    return dataclasses.replace(found, fn=fn)
+    return dataclasses.replace(program, fn=fn)
 
 
 @contextlib.contextmanager
@@ -259,31 +263,31 @@ def int32_constants(name: str) -> Iterator[None]:
         ) from error
 
 
-def _check_signature(name: str, fn: object, inputs: Sequence[Hashable]) -> None:
+def check_signature(name: str, fn: object, first: Sequence[str], rest: str, count: int) -> None:
+    """`fn` must take the arguments named in `first`, and `count` more, which are called `rest`."""
     if not callable(fn):
         raise TypeError(f"{name}'s fn must be callable, got {type(fn).__name__}")
-    named = [x for x in inputs if isinstance(x, str)]
     with contextlib.suppress(ValueError):  # Not every callable has a signature.
         try:
-            inspect.signature(fn).bind(*inputs)
+            inspect.signature(fn).bind(*first, *range(count))
         except TypeError as error:
             raise TypeError(
-                f"{name} calls fn({', '.join(named)}, *entries), here with "
-                f"{len(inputs) - len(named)} entries, which this fn does not take: {error}"
+                f"{name} calls fn({', '.join(first)}, *{rest}), here with {count} {rest}, which "
+                f"this fn does not take: {error}"
             ) from None
 
 
 def _checked_result(name: str, result: object, is_score: bool) -> jax.Array:
-    came = type(result).__name__
+    got = type(result).__name__
     if isinstance(result, jax.Array | np.ndarray | np.generic | float | int):
         x = jnp.asarray(result)
         if jnp.issubdtype(x.dtype, jnp.floating if is_score else jnp.bool_):
             return x
-        came = str(x.dtype)
+        got = str(x.dtype)
     wanted = "one boolean, such as a comparison. To change scores, use scores.elementwise"
     if is_score:
         wanted = "one floating-point score. To hide pairs, pass mask=masks.elementwise(...)"
-    raise TypeError(f"{name}'s fn gave {came}, but must return {wanted}.")
+    raise TypeError(f"{name}'s fn gave {got}, but must return {wanted}.")
 
 
 def _not_elementwise(name: str, what: str) -> ValueError:
@@ -295,7 +299,9 @@ def _not_elementwise(name: str, what: str) -> ValueError:
 
 
 @dataclasses.dataclass
-class _Builder:
+class _ProgramBuilder:
+    """Inlines a jaxpr into a list of operations, and merges duplicates."""
+
     name: str
     shape: tuple[int, ...]
     ops: list[Op] = dataclasses.field(default_factory=list)
@@ -312,7 +318,7 @@ class _Builder:
                 return op.args[0]
             if source.value is not None:
                 return self.constant(source.value, op.dtype)
-            if source.name == "abs" and op.is_float:  # A float's magnitude costs a GPU nothing.
+            if source.name == "abs" and op.is_float:  # A GPU gets float abs for free.
                 return self.add(Op("abs", (self.add(op._replace(args=source.args)),), op.dtype))
         if self.numbers.setdefault(op, len(self.ops)) == len(self.ops):
             self.ops.append(op)
@@ -333,10 +339,8 @@ class _Builder:
         numbers.update(zip(jaxpr.invars, args, strict=True))
 
         def read(atoms: Sequence[Any]) -> list[int]:
-            is_given = lambda x: isinstance(x, Literal)
-            return [
-                self.constant(x.val, x.aval.dtype) if is_given(x) else numbers[x] for x in atoms
-            ]
+            literal = lambda x: self.constant(x.val, x.aval.dtype)
+            return [literal(x) if isinstance(x, Literal) else numbers[x] for x in atoms]
 
         for eqn in jaxpr.eqns:
             numbers.update(zip(eqn.outvars, self._equation(eqn, read(eqn.invars)), strict=True))
@@ -347,15 +351,13 @@ class _Builder:
         if name in _CALLS:
             return self.inline(eqn.params.get("jaxpr") or eqn.params["call_jaxpr"], args)
         given = max((x.aval.shape for x in eqn.invars), default=())
-        is_whole = [x.aval.shape in (given, self.shape) for x in eqn.outvars] == [True]
-        if not is_whole or eqn.primitive.multiple_results or name.startswith(_MIXING):
+        keeps_shape = [x.aval.shape in (given, self.shape) for x in eqn.outvars] == [True]
+        if not keeps_shape or eqn.primitive.multiple_results or name.startswith(_MIXING):
             raise _not_elementwise(self.name, f"the operation {name}")
         if name in _IDENTITIES:
             return args
         settings = tuple(eqn.params[x] for x in _SETTINGS if x in eqn.params)
         if name not in PLAIN or (name == "select_n" and self.ops[args[0]].dtype != bool):
-            name, settings = (
-                name.replace("select_n", "switch"),
-                ((eqn.primitive, (*eqn.params.items(),)),),
-            )
+            name = name.replace("select_n", "switch")
+            settings = ((eqn.primitive, (*eqn.params.items(),)),)
         return [self.add(Op(name, tuple(args), eqn.outvars[0].aval.dtype, settings))]

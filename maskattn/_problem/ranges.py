@@ -1,6 +1,7 @@
-"""The mask leaf whose queries each see one range of keys, given in closed form.
+"""`Range`: the pattern for causal, window, chunk, prefix and length masks.
 
-It has no array with an entry a token, so a kernel finds its own tiles from a few scalars.
+Each query sees one contiguous range of keys, given in closed form. So a kernel computes its loop
+bounds from a few scalars, and needs no schedule table.
 """
 
 from __future__ import annotations
@@ -26,11 +27,11 @@ _FIRST, _LAST = -MAX_OFFSET, MAX_OFFSET + MAX_LENGTH  # Every position lies betw
 
 
 class RangeRule(abc.ABC):
-    """Bounds on positions that never fall from one token to the next, and skip no position."""
+    """Bounds on positions. From token to token they never decrease, and leave no gap."""
 
-    shows_diagonal: ClassVar[bool] = True
+    shows_diagonal: ClassVar[bool] = True  # These two are as in `Pattern`.
     is_reflexive: ClassVar[bool] = True
-    is_staircase: ClassVar[bool] = False  # Whether every query sees the first so many keys.
+    is_staircase: ClassVar[bool] = False  # Whether every query's range starts at the first key.
 
     @abc.abstractmethod
     def keys_of(self, i: jax.Array) -> Bounds:
@@ -67,7 +68,7 @@ class WindowRule(RangeRule):
 
 
 def _around(x: jax.Array, before: jax.Array | None, after: jax.Array | None) -> Bounds:
-    """`x - before` and `x + after + 1`, which saturate."""
+    """`x - before` and `x + after + 1`, saturating."""
     before, after = (maybe(lambda n: jnp.maximum(n, 0), size) for size in (before, after))
     start = maybe(lambda n: jnp.maximum(x, _FIRST + n) - n, before)
     return start, maybe(lambda n: jnp.minimum(x, _LAST - n) + n + 1, after)
@@ -95,8 +96,6 @@ def _all_if(condition: jax.Array) -> Bounds:
 
 @record
 class KeysBefore(RangeRule):
-    """The keys before position `stop`."""
-
     stop: jax.Array
     shows_diagonal = False
     is_staircase = True
@@ -110,8 +109,6 @@ class KeysBefore(RangeRule):
 
 @record
 class KeysFrom(RangeRule):
-    """The keys from position `start` on."""
-
     start: jax.Array
     shows_diagonal = False
 
@@ -124,8 +121,6 @@ class KeysFrom(RangeRule):
 
 @record
 class QueriesBefore(RangeRule):
-    """The queries before position `stop`."""
-
     stop: jax.Array
     shows_diagonal = is_reflexive = False
 
@@ -148,19 +143,19 @@ class UnionRule(RangeRule):
         return any(rule.shows_diagonal for rule in self.rules)
 
     def keys_of(self, i: jax.Array) -> Bounds:
-        return None, _join(jnp.maximum, [rule.keys_of(i)[1] for rule in self.rules])
+        return None, _reduce(jnp.maximum, [rule.keys_of(i)[1] for rule in self.rules])
 
     def queries_of(self, j: jax.Array) -> Bounds:
-        return _join(jnp.minimum, [rule.queries_of(j)[0] for rule in self.rules]), None
+        return _reduce(jnp.minimum, [rule.queries_of(j)[0] for rule in self.rules]), None
 
 
-def _join(fn: Callable[..., jax.Array], xs: Sequence[Index | None]) -> jax.Array | None:
+def _reduce(fn: Callable[..., jax.Array], xs: Sequence[Index | None]) -> jax.Array | None:
     given = [jnp.asarray(x, jnp.int32) for x in xs if x is not None]
     return functools.reduce(fn, given) if given else None
 
 
 class Hull(NamedTuple):
-    """The columns that any of some rows reaches, and those that all of them do."""
+    """Two column ranges: visible to any of a tile's rows, and visible to all of them."""
 
     any_start: jax.Array
     any_stop: jax.Array
@@ -168,7 +163,7 @@ class Hull(NamedTuple):
     all_stop: jax.Array
 
     def joined(self) -> Hull:
-        """One hull for all the batch entries that its arrays hold."""
+        """Reduces the hulls of several batch entries to one."""
         if not any(x.ndim for x in self):
             return self
         live = self.any_start < self.any_stop
@@ -178,61 +173,62 @@ class Hull(NamedTuple):
 
 @record
 class Range(Pattern):
-    """The pairs that all of `rules` show, less the keys that only fill the last tile.
+    """The intersection of `rules`. It also masks the keys that pad the last tile.
 
-    Methods that take `Coordinates` need them, and this record, to have been read.
+    Call the methods that take `coords` on `tile.read(range)`, with `tile.coordinates`.
     """
 
     rules: tuple[RangeRule, ...]
 
-    def bounds(self, at: Coordinates, row: jax.Array, key_major: bool) -> Bounds:
-        """The indices of the columns that a row pairs with."""
-        grid = at.grid
+    def bounds(self, coords: Coordinates, row: jax.Array, key_major: bool) -> Bounds:
+        """The column indices that are visible in a row. If `key_major`, rows are keys."""
+        grid = coords.grid
         if key_major:
-            found = [rule.queries_of(at.key_position(row)) for rule in self.rules]
-        else:  # The queries that only fill the last tile are copies of the last real one.
-            row = jnp.minimum(row, grid.queries - 1) if grid.queries % grid.query_tile else row
-            found = [rule.keys_of(at.query_position(row)) for rule in self.rules]
-        index = functools.partial(at.before, of_keys=not key_major)
-        start = maybe(index, _join(jnp.maximum, [x for x, _ in found]))
-        stop = maybe(index, _join(jnp.minimum, [x for _, x in found]))
-        if key_major and grid.queries % grid.query_tile:
-            past_the_copies = lambda x: jnp.where(x >= grid.queries, jnp.int32(grid.padded[0]), x)
-            start, stop = maybe(past_the_copies, start), maybe(past_the_copies, stop)
+            each = [rule.queries_of(coords.key_position(row)) for rule in self.rules]
+        else:  # Queries that pad the last tile repeat the last real one.
+            row = grid.clamp_query(row)
+            each = [rule.keys_of(coords.query_position(row)) for rule in self.rules]
+        index = functools.partial(coords.before, of_keys=not key_major)
+        start = maybe(index, _reduce(jnp.maximum, [x for x, _ in each]))
+        stop = maybe(index, _reduce(jnp.minimum, [x for _, x in each]))
+        if key_major and grid.pads_queries:
+            extend = lambda x: jnp.where(x >= grid.queries, jnp.int32(grid.padded[0]), x)
+            start, stop = maybe(extend, start), maybe(extend, stop)
         if grid.keys % grid.key_tile and key_major:
-            start = _join(jnp.maximum, [start, jnp.where(row < grid.keys, 0, grid.padded[0])])
+            start = _reduce(jnp.maximum, [start, jnp.where(row < grid.keys, 0, grid.padded[0])])
         elif grid.keys % grid.key_tile:
-            stop = _join(jnp.minimum, [stop, grid.keys])
+            stop = _reduce(jnp.minimum, [stop, grid.keys])
         return start, stop
 
-    def hull(self, at: Coordinates, first: Index, last: Index, key_major: bool) -> Hull:
-        """Of the rows from `first` to `last`. Bounds never fall, so those two decide it."""
-        rows, columns = at.grid[:2][:: -1 if key_major else 1]
-        end = at.grid.padded[0 if key_major else 1]
+    def hull(self, coords: Coordinates, first: Index, last: Index, key_major: bool) -> Hull:
+        """The hull of rows `first` to `last`. Bounds never decrease, so the ends determine it."""
+        rows, columns = coords.grid[:2][:: -1 if key_major else 1]
+        end = coords.grid.padded[0 if key_major else 1]
 
         def bounds(row: Index) -> tuple[jax.Array, jax.Array]:
-            start, stop = self.bounds(at, jnp.int32(row), key_major)
+            start, stop = self.bounds(coords, jnp.int32(row), key_major)
             stop = jnp.int32(end) if stop is None else jnp.minimum(stop, end)
             return jnp.int32(0) if start is None else start, stop
 
-        # A rule empties the last rows by raising their start, and leaves their stop as it is.
-        live = _join(jnp.minimum, [self.bounds(at, jnp.int32(columns - 1), not key_major)[1], rows])
+        # Rows from `live` on are fully masked by a raised start, so their stop must be ignored.
+        last_stop = self.bounds(coords, jnp.int32(columns - 1), not key_major)[1]
+        live = _reduce(jnp.minimum, [last_stop, rows])
         assert live is not None
         any_start, all_stop = bounds(first)
         any_stop = bounds(jnp.maximum(jnp.minimum(last, live - 1), 0))[1]
         any_stop = jnp.where(first < live, any_stop, 0)
         return Hull(any_start, any_stop, bounds(last)[0], all_stop)
 
-    def seen_span(self, at: Coordinates) -> tuple[jax.Array, jax.Array]:
-        """The keys that some query sees. In a ring's block, that query may be another device's."""
-        return self.hull(at, 0, at.grid.queries - 1, key_major=False)[:2]
+    def seen_span(self, coords: Coordinates) -> tuple[jax.Array, jax.Array]:
+        """The range of keys that any query sees. In ring attention, also another device's."""
+        return self.hull(coords, 0, coords.grid.queries - 1, key_major=False)[:2]
 
     def visible(self, tile: Tile) -> jax.Array:
-        read, (first, distance) = tile.read(self), tile.columns()
+        read, (first, offset) = tile.read(self), tile.columns()
         per_row = tile.per_key if tile.key_major else tile.per_query
         start, stop = per_row(lambda row: read.bounds(tile.coordinates, row, tile.key_major))
-        tests = [] if start is None else [distance >= start - first]
-        tests += [] if stop is None else [distance < stop - first]
+        tests = [] if start is None else [offset >= start - first]
+        tests += [] if stop is None else [offset < stop - first]
         return functools.reduce(jnp.logical_and, tests)
 
     def coverage(self, region: ArrayTile, extent: TileExtent) -> Coverage:
@@ -242,7 +238,7 @@ class Range(Pattern):
         return Coverage(some, (hull.all_start <= first) & (last < hull.all_stop))
 
     def seen_keys(self, whole: ArrayTile, real_queries: jax.Array | None = None) -> jax.Array:
-        """With `real_queries`, an operand of booleans, only those queries count."""
+        """If `real_queries`, a boolean side input, is given, only those queries count."""
         if real_queries is None:
             first, end = self.seen_span(whole.coordinates)
             return whole.per_key(lambda s: (first <= s) & (s < end))
@@ -263,21 +259,21 @@ class Range(Pattern):
 
 
 def intersect(*patterns: Pattern | None) -> Pattern:
-    """The intersection, with all of its ranges joined into one, which comes first."""
-    parts = [p for x in patterns if x for p in (x.children if isinstance(x, AllOf) else [x])]
-    ranges = [part for part in parts if isinstance(part, Range)]
-    parts = [part for part in parts if not isinstance(part, Range)]
+    """The intersection, with all `Range`s joined into one, which comes first."""
+    flat = [p for x in patterns if x for p in (x.children if isinstance(x, AllOf) else [x])]
+    ranges = [x for x in flat if isinstance(x, Range)]
+    children = [x for x in flat if not isinstance(x, Range)]
     if ranges:
-        parts.insert(0, Range(tuple(rule for part in ranges for rule in part.rules)))
-    return parts[0] if len(parts) == 1 else AllOf(tuple(parts))
+        children.insert(0, Range(tuple(rule for x in ranges for rule in x.rules)))
+    return children[0] if len(children) == 1 else AllOf(tuple(children))
 
 
 def unite(*patterns: Pattern) -> Pattern:
-    """The union, with all of its staircases joined into one range."""
-    parts = [p for x in patterns for p in (x.children if isinstance(x, AnyOf) else [x])]
-    ranges = [part for part in parts if isinstance(part, Range)]
+    """The union, with all staircases joined into one `Range`."""
+    flat = [p for x in patterns for p in (x.children if isinstance(x, AnyOf) else [x])]
+    ranges = [x for x in flat if isinstance(x, Range)]
     stairs = [x for x in ranges if len(x.rules) == 1 and x.rules[0].is_staircase]
-    parts = [part for part in parts if part not in stairs]
+    children = [x for x in flat if x not in stairs]
     if stairs:
-        parts.insert(0, Range((UnionRule(tuple(x.rules[0] for x in stairs)),)))
-    return parts[0] if len(parts) == 1 else AnyOf(tuple(parts))
+        children.insert(0, Range((UnionRule(tuple(x.rules[0] for x in stairs)),)))
+    return children[0] if len(children) == 1 else AnyOf(tuple(children))

@@ -1,4 +1,4 @@
-"""`scores.relative`: a bias that a table gives for each distance between query and key."""
+"""`scores.relative`: a T5-style bias, looked up in a table by the distance `j - i`."""
 
 import jax
 import jax.numpy as jnp
@@ -23,52 +23,50 @@ class RelativeScore(Score):
     _reads = Reads.DISTANCE
 
     def _term(self, info: CallInfo, dtype: jnp.dtype) -> Term:
-        owners, table = (*info.batch_shape, info.heads), jnp.asarray(self.table, dtype)
-        if not checks.broadcasts(table.shape[:-1], owners):
+        leading, table = (*info.batch_shape, info.heads), jnp.asarray(self.table, dtype)
+        if not checks.broadcasts(table.shape[:-1], leading):
             raise ValueError(
                 f"scores.relative's table must have shape [..., heads, L], whose axes before L "
-                f"broadcast to {owners}, got {table.shape}"
+                f"broadcast to {leading}, got {table.shape}"
             )
-        table = jnp.expand_dims(table, range(len(owners) + 1 - table.ndim))[..., None, :]
-        bound = mask_threshold(self.table.dtype if self.table.dtype == jnp.float16 else dtype)
-        return Relative(table[..., :1], table[..., -1:], table, self.left, bound)
+        table = jnp.expand_dims(table, range(len(leading) + 1 - table.ndim))[..., None, :]
+        threshold = mask_threshold(self.table.dtype if self.table.dtype == jnp.float16 else dtype)
+        return Relative(table[..., :1], table[..., -1:], table, self.left, threshold)
 
 
 @record
 class Relative(Term):
-    """Most pairs of a long sequence lie beyond the table, and get its `first` or `last` entry.
+    """In a long sequence most distances exceed the table, and get its `first` or `last` entry.
 
-    Those two are operands of their own. So a tile of such pairs looks nothing up, and their
-    gradients are plain sums, where atomic adds would all wait for one address.
+    Those two are separate side inputs. A tile of such pairs then needs no gather, and their
+    gradients are plain sums instead of atomic adds that contend for one address.
     """
 
     first: jax.Array
     last: jax.Array
     table: jax.Array = array(TABLE)
     left: int = static()
-    bound: float = static()  # An entry at or below it counts as `-inf`.
+    threshold: float = static()  # An entry at or below it counts as `-inf`.
     may_give_infinity = True
 
-    def apply(self, tile: Tile, x: jax.Array, factor: float) -> TermResult:
+    def apply(self, tile: Tile, x: jax.Array, scale: float) -> TermResult:
         (least, greatest), end = distance_range(tile), self.table.shape[-1] - 1
         is_before, is_after = self.left - least <= 0, self.left - greatest >= max(end, 1)
         is_inside = negate(is_before | is_after)
         is_inside = is_inside.any() if is_inside.ndim else is_inside
         index = lambda: self.left - distances(tile)
         entry = lambda: jnp.clip(index(), 0, end)
+        is_first, is_last = lambda: index() <= 0, lambda: index() >= max(end, 1)
+        is_between = lambda: (index() > 0) & (index() < end)
 
         def pullback(d: jax.Array) -> tuple[jax.Array, LazyGradients]:
             return d, [
-                lambda: SparseGradient(d, lambda: index() <= 0, is_inside, is_before),
-                lambda: SparseGradient(
-                    d, lambda: index() >= max(end, 1), is_inside, negate(is_before)
-                ),
-                lambda: SparseGradient(
-                    d, lambda: (index() > 0) & (index() < end), is_inside, entry=entry
-                ),
+                lambda: SparseGradient(d, is_first, is_inside, is_before),
+                lambda: SparseGradient(d, is_last, is_inside, negate(is_before)),
+                lambda: SparseGradient(d, is_between, is_inside, entry=entry),
             ]
 
-        add = lambda entries: times(x, factor) + self._hiding(entries)
+        add = lambda entries: times(x, scale) + self._with_masked(entries)
         scores = lax.cond(
             is_inside,
             lambda: add(tile.lookup(self.table, entry())),
@@ -78,8 +76,8 @@ class Relative(Term):
 
     def define(self, scores: jax.Array, i: jax.Array, j: jax.Array) -> jax.Array:
         index = jnp.clip(j - i + self.left, 0, self.table.shape[-1] - 1)
-        table = self._hiding(self.table)
+        table = self._with_masked(self.table)
         return scores + jnp.take_along_axis(table, index, -1, mode="promise_in_bounds")
 
-    def _hiding(self, entries: jax.Array) -> jax.Array:
-        return where(entries <= self.bound, jnp.asarray(-jnp.inf, entries.dtype), entries)
+    def _with_masked(self, entries: jax.Array) -> jax.Array:
+        return where(entries <= self.threshold, jnp.asarray(-jnp.inf, entries.dtype), entries)

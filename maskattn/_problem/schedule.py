@@ -1,6 +1,6 @@
-"""The tile schedule: for each row of tiles, which tiles to visit, partial ones first.
+"""The block-sparse schedule: for each row of tiles, which tiles to visit, partial ones first.
 
-A lone `Range` needs no table. Any other pattern gets one in memory that is linear in the length.
+A single `Range` has a closed form. Any other pattern gets a table, of size linear in the length.
 """
 
 import dataclasses
@@ -22,14 +22,14 @@ from maskattn._problem.patterns import Coverage, Pattern
 from maskattn._problem.ranges import Hull, Range
 from maskattn._problem.tile import ArrayTile, Tile
 
-_MAX_BITMAP_TILES = WORD_BITS  # A row of up to so many tiles is two words of bits, and not a list.
-_MAX_ENTRIES = 512  # Entries a row, at most. A row with more tiles lists them in groups.
-_TILES_PER_PASS = 2**22  # A table is made a few rows at a time, once it has more tiles than this.
-_PARTIAL, _TOTAL, _GROUP, _HEADER = range(4)  # What a row of a table starts with.
+_MAX_BITMAP_TILES = WORD_BITS  # A row with at most this many tiles is a bitmap, not a list.
+_MAX_ENTRIES = 512  # A row with more non-empty tiles lists groups of adjacent tiles.
+_TILES_PER_PASS = 2**22  # A larger table is built a few rows at a time.
+_PARTIAL, _TOTAL, _GROUP, _HEADER = range(4)  # A list's three header fields, and their count.
 
 
 class RowSchedule(NamedTuple):
-    """Steps below `partial` need the mask, and those from there to `total` do not."""
+    """Steps `[0, partial)` apply the mask. Steps `[partial, total)` are full tiles."""
 
     partial: Index
     total: Index
@@ -37,11 +37,11 @@ class RowSchedule(NamedTuple):
 
 
 def range_schedule(hull: Hull, tile: int) -> RowSchedule:
-    """A range is visited in a cycle from the end of its full tiles, so both edges come first."""
-    down = lambda column: jnp.asarray(udivmod(column, tile)[0])
-    first, full_stop = down(hull.any_start), down(hull.all_stop)
-    total = jnp.where(hull.any_start < hull.any_stop, down(hull.any_stop + tile - 1) - first, 0)
-    full = jnp.maximum(full_stop - down(hull.all_start + tile - 1), 0)
+    """Starts after the last full tile and wraps around, so both partial edges come first."""
+    tile_of = lambda column: jnp.asarray(udivmod(column, tile)[0])
+    first, full_stop = tile_of(hull.any_start), tile_of(hull.all_stop)
+    total = jnp.where(hull.any_start < hull.any_stop, tile_of(hull.any_stop + tile - 1) - first, 0)
+    full = jnp.maximum(full_stop - tile_of(hull.all_start + tile - 1), 0)
     pivot = jnp.where(full > 0, full_stop - first, 0)
 
     def column(step: Index) -> Index:
@@ -52,7 +52,7 @@ def range_schedule(hull: Hull, tile: int) -> RowSchedule:
 
 
 def _bit_counts(word: jax.Array) -> list[jax.Array]:
-    """`word`, and then how many bits it has set in each field of 2, 4, 8, 16 and 32 bits."""
+    """A SWAR popcount's stages: `word`, then its counts per 2, 4, 8, 16 and 32 bits."""
     counts = [word]
     for width in 1, 2, 4, 8, 16:
         low = np.uint32((2**WORD_BITS - 1) // (2**width + 1))
@@ -60,42 +60,42 @@ def _bit_counts(word: jax.Array) -> list[jax.Array]:
     return counts
 
 
-def _of_bits(word: Callable[[Index], jax.Array]) -> RowSchedule:
-    """`word(0)` has the partial tiles, and `word(1)` the full ones."""
+def _bitmap_schedule(word: Callable[[Index], jax.Array]) -> RowSchedule:
+    """`word(0)` loads the bitmap of partial tiles, and `word(1)` that of full tiles."""
     partials, fulls = (_bit_counts(word(n))[-1].astype(jnp.int32) for n in (0, 1))
 
     def column(step: Index) -> Index:
-        """A binary search for the set bit that has so many before it."""
+        """Finds the step's set bit by binary search."""
         is_full = step >= partials
         before = jnp.where(is_full, step - partials, step).astype(jnp.uint32)
-        # It reads the word again, to keep no register from step to step.
-        found, tables = jnp.uint32(0), _bit_counts(word(jnp.int32(is_full)))[:-1]
-        for level, counts in reversed(list(enumerate(tables))):
-            below = (counts >> found) & np.uint32(2**2**level - 1)
-            found += jnp.where(before >= below, np.uint32(2**level), np.uint32(0))
+        # Reloads the word, so that no register stays live between steps.
+        bit, levels = jnp.uint32(0), _bit_counts(word(jnp.int32(is_full)))[:-1]
+        for level, counts in reversed(list(enumerate(levels))):
+            below = (counts >> bit) & np.uint32(2**2**level - 1)
+            bit += jnp.where(before >= below, np.uint32(2**level), np.uint32(0))
             before -= jnp.where(before >= below, below, np.uint32(0))
-        return found.astype(jnp.int32)
+        return bit.astype(jnp.int32)
 
     return RowSchedule(partials, partials + fulls, column)
 
 
 @record
 class ScheduleTable:
-    """`rows [*batch, head, row, :]` holds a header, and then the tiles in the order of their steps.
+    """`rows [*batch, head, row, :]` holds a header, then the tiles in visiting order.
 
-    In a row that has too many tiles, an entry stands for a group of neighbours. A short row is just
-    two words, with a bit for each partial tile and each full one. XLA makes those in one launch.
+    A short row is two bitmaps instead, of its partial and its full tiles, which XLA builds in one
+    launch.
     """
 
     rows: jax.Array
     columns: int = static()
 
     def row(self, owner: tuple[Index, ...], row: Index) -> RowSchedule:
-        """`owner` is an index on the batch axes and the head axis."""
-        at = *broadcast_index(owner, self.rows.shape), row
-        read = lambda n: self.rows[(*at, n)]
+        """`owner` indexes the batch and head axes."""
+        index = *broadcast_index(owner, self.rows.shape), row
+        read = lambda n: self.rows[(*index, n)]
         if self.columns <= _MAX_BITMAP_TILES:
-            return _of_bits(read)
+            return _bitmap_schedule(read)
         partial, total = read(_PARTIAL), read(_TOTAL)
         if self.rows.shape[-1] - _HEADER == self.columns:
             return RowSchedule(partial, total, lambda step: read(_HEADER + step))
@@ -111,10 +111,10 @@ class ScheduleTable:
 
 
 class SchedulePlan(NamedTuple):
-    """All that a backend needs to know of a mask before it starts. A `Range` needs neither."""
+    """What is precomputed from a mask. A `Range` needs neither field."""
 
     table: ScheduleTable | None = None
-    seen_keys: jax.Array | None = None  # An operand. None where no key goes unseen.
+    seen_keys: jax.Array | None = None  # A side input. None if every key is seen.
 
 
 def row_schedule(
@@ -124,7 +124,7 @@ def row_schedule(
     owner: tuple[Index, ...],
     row: Index,
 ) -> RowSchedule:
-    """The schedule of the row that `tile` lies in. `owner` is as for `ScheduleTable.row`."""
+    """The schedule of the row of tiles that `tile` is in."""
     grid, axis = tile.coordinates.grid, -1 if tile.key_major else -2
     if table is not None:
         return table.row(owner, row)
@@ -135,35 +135,39 @@ def row_schedule(
     return range_schedule(hull.joined(), grid[-3 - axis])
 
 
-def no_token_fully_masked(pattern: Pattern | None, at: Coordinates) -> bool:
-    """Whether it is known while tracing that every query sees a key and every key is seen."""
-    shows_all = pattern is None or (isinstance(pattern, Range) and not pattern.rules)
-    return shows_all or (at.is_aligned and pattern is not None and pattern.shows_diagonal)
+def no_token_fully_masked(pattern: Pattern | None, coords: Coordinates) -> bool:
+    """Whether it is statically known that every query sees a key and every key is seen."""
+    if pattern is None or (isinstance(pattern, Range) and not pattern.rules):
+        return True
+    return coords.is_aligned and pattern.shows_diagonal
 
 
 @functools.partial(jax.jit, static_argnames=("key_major", "box"))
 def plan(
-    pattern: Pattern | None, at: Coordinates, *, key_major: bool = False, box: Shape | None = None
+    pattern: Pattern | None,
+    coords: Coordinates,
+    *,
+    key_major: bool = False,
+    box: Shape | None = None,
 ) -> SchedulePlan:
-    """Schedules a padded pattern. With a `box` of batch entries and heads, those share a row."""
+    """Schedules a padded pattern. Each `box` of batch entries and heads shares one schedule."""
     if pattern is None or isinstance(pattern, Range):
         return SchedulePlan()
-    owners, grid = coverage.batch_head_shape(pattern, at), at.grid
+    leading, grid = coverage.batch_head_shape(pattern, coords), coords.grid
     axis = -1 if key_major else -2
     rows, columns, height = grid.shape[axis], grid.shape[-3 - axis], grid[axis]
-    count = max(1, min(rows, _TILES_PER_PASS // (columns * math.prod(owners))))
-    whole = ArrayTile((*owners, *grid.padded), at)
+    count = max(1, min(rows, _TILES_PER_PASS // (columns * math.prod(leading))))
+    whole = ArrayTile((*leading, *grid.padded), coords)
 
     def some_rows(first: Index, seen: jax.Array) -> tuple[jax.Array, jax.Array]:
         start: list[Index] = [0] * len(whole.shape)
         shape = list(whole.shape)
         start[axis], shape[axis] = first * height, count * height
         region = dataclasses.replace(whole, shape=tuple(shape), start=tuple(start))
-        found = coverage.estimate(pattern, region)
-        if known is None:
-            found, seen = coverage.settle(pattern, region, found, seen)
-        found = Coverage(*(x.mT if key_major else x for x in _joined(found, box)))
-        return _listed(found), seen
+        tiles = coverage.estimate(pattern, region)
+        if closed_form is None:
+            tiles, seen = coverage.refine(pattern, region, tiles, seen)
+        return _encode(Coverage(*(x.mT if key_major else x for x in _per_box(tiles, box)))), seen
 
     def step(n: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         first = jnp.minimum(n * count, rows - count)
@@ -171,8 +175,10 @@ def plan(
         return lax.dynamic_update_slice_in_dim(carry[0], new, first, -2), seen
 
     with jax.named_scope("maskattn_schedule"):
-        known = coverage.seen_keys(pattern, whole)
-        seen = jnp.zeros((*owners, 1, grid.padded[1]), bool) if known is None else known
+        closed_form = coverage.seen_keys(pattern, whole)
+        seen = (
+            jnp.zeros((*leading, 1, grid.padded[1]), bool) if closed_form is None else closed_form
+        )
         if count == rows:
             table, seen = some_rows(0, seen)
         else:
@@ -180,46 +186,45 @@ def plan(
             start = jnp.zeros((*shape, rows, width), some.dtype), seen
             table, seen = lax.fori_loop(jnp.int32(0), jnp.int32(cdiv(rows, count)), step, start)
     return SchedulePlan(
-        ScheduleTable(table, columns), None if no_token_fully_masked(pattern, at) else seen
+        ScheduleTable(table, columns), None if no_token_fully_masked(pattern, coords) else seen
     )
 
 
-def _joined(found: Coverage, box: Shape | None) -> Coverage:
+def _per_box(tiles: Coverage, box: Shape | None) -> Coverage:
     if box is None:
-        return found
-    *owners, rows, columns = found.some.shape
-    shape = [n for size, most in zip(owners, box) for n in (cdiv(size, most), min(size, most))]
-    some, full = (x.reshape(*shape, rows, columns) for x in found)
+        return tiles
+    *leading, rows, columns = tiles.some.shape
+    shape = [n for size, most in zip(leading, box) for n in (cdiv(size, most), min(size, most))]
+    some, full = (x.reshape(*shape, rows, columns) for x in tiles)
     inner = range(1, len(shape), 2)
     return Coverage(some.any(inner), full.all(inner))
 
 
-def _listed(found: Coverage) -> jax.Array:
-    """Rows of a `ScheduleTable`."""
-    columns = found.some.shape[-1]
+def _encode(tiles: Coverage) -> jax.Array:
+    """The rows of a `ScheduleTable`."""
+    columns = tiles.some.shape[-1]
     if columns <= _MAX_BITMAP_TILES:
-        wanted = jnp.arange(2)[:, None] == 1
-        shown = found.some[..., None, :] & (found.full[..., None, :] == wanted)
-        return (shown.astype(jnp.uint32) << jnp.arange(columns, dtype=jnp.uint32)).sum(
-            -1, dtype=jnp.uint32
-        )
-    exact = _in_order(found, min(columns, _MAX_ENTRIES))
+        is_full = jnp.arange(2)[:, None] == 1
+        flags = tiles.some[..., None, :] & (tiles.full[..., None, :] == is_full)
+        bits = flags.astype(jnp.uint32) << jnp.arange(columns, dtype=jnp.uint32)
+        return bits.sum(-1, dtype=jnp.uint32)
+    exact = _as_list(tiles, min(columns, _MAX_ENTRIES))
     if columns <= _MAX_ENTRIES:
         return exact
     group = cdiv(columns, _MAX_ENTRIES)
     some, full = (
-        pad_to(x, -1, group * _MAX_ENTRIES).reshape(*x.shape[:-1], -1, group) for x in found
+        pad_to(x, -1, group * _MAX_ENTRIES).reshape(*x.shape[:-1], -1, group) for x in tiles
     )
     groups = Coverage(some.any(-1), full.all(-1))
     short = groups.some[..., columns // group, None] * (-columns % group) if columns % group else 0
-    coarse = _in_order(groups, _MAX_ENTRIES)
+    coarse = _as_list(groups, _MAX_ENTRIES)
     coarse = coarse.at[..., :_HEADER].multiply(group).at[..., :_GROUP].subtract(short)
     return jnp.where(exact[..., _TOTAL, None] <= _MAX_ENTRIES, exact, coarse)
 
 
-def _in_order(found: Coverage, width: int) -> jax.Array:
-    """The header and the first `width` entries of each row, found by counting and not sorting."""
-    some, full = found
+def _as_list(tiles: Coverage, width: int) -> jax.Array:
+    """Each row's header and first `width` entries, by a prefix sum instead of a sort."""
+    some, full = tiles
     columns = some.shape[-1]
     counts = jnp.cumsum(jnp.concatenate([some & ~full, full], -1), -1, dtype=jnp.int32)
     steps = jnp.arange(width, dtype=jnp.int32)

@@ -1,4 +1,4 @@
-"""What the classes behind `maskattn.scores` have in common."""
+"""`Score`, the base class behind `maskattn.scores`."""
 
 import abc
 
@@ -30,12 +30,12 @@ class Score(Declared, abc.ABC):
 
     @abc.abstractmethod
     def _term(self, info: CallInfo, dtype: jnp.dtype) -> Term:
-        """Called on a copy whose arrays are operands, as `declared` describes."""
+        """Called on a copy whose arrays are side inputs; see `declared`."""
 
 
 @record
 class AlibiScore(Score):
-    """`alibi_slopes`, which is an operand already."""
+    """`alibi_slopes`, which is already a side input."""
 
     slopes: jax.Array = array("-")
     _name = "alibi_slopes"
@@ -46,19 +46,19 @@ class AlibiScore(Score):
 
 
 def as_scores(given: object) -> tuple[Score, ...]:
-    """`score=` as a tuple, with the value of each variable in its place."""
-    parts = () if given is None else tuple(given) if isinstance(given, tuple | list) else (given,)
-    for part in (x for x in parts if not isinstance(x, Score)):
-        hint = "Pass a mask as mask=." if isinstance(part, Mask) else "An array goes in bias=."
-        hint = "Wrap a function in scores.elementwise." if callable(part) else hint
+    """`score=` as a tuple, with each Flax variable replaced by its value."""
+    scores = () if given is None else tuple(given) if isinstance(given, tuple | list) else (given,)
+    for bad in (x for x in scores if not isinstance(x, Score)):
+        hint = "Pass a mask as mask=." if isinstance(bad, Mask) else "An array goes in bias=."
+        hint = "Wrap a function in scores.elementwise." if callable(bad) else hint
         raise TypeError(
-            f"score must be a scores.Score or a tuple of them, got {type(part).__name__}. {hint}"
+            f"score must be a scores.Score or a tuple of them, got {type(bad).__name__}. {hint}"
         )
-    return jax.tree.map(value_of, parts, is_leaf=_is_variable)
+    return jax.tree.map(value_of, scores, is_leaf=_is_variable)
 
 
 def held(name: str, x: object) -> checks.AnyArray:
-    """An array for a score to hold. A variable, such as an `nnx.Param`, stays one to be trained."""
+    """Checks an array. A variable such as `nnx.Param` is kept as it is, to stay trainable."""
     return x if _is_variable(x) else checks.array(name, x)  # type: ignore[return-value]
 
 

@@ -1,4 +1,4 @@
-"""The way from a tile of `q . k` to its scores, dropout, and the way back, for every backend."""
+"""The elementwise work between the matmuls, for every backend: QK^T to S, dropout, and dS."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -21,41 +21,139 @@ _COUNTER_STEP = np.uint32(0x9E3779B9)
 
 @record
 class Dropout:
-    seeds: jax.Array  # One a query.
+    seeds: jax.Array  # One per query.
     rate: float = static()
 
     def kept(self, tile: Tile) -> jax.Array:
-        """Which pairs survive: a function of the row's seed and the key's position alone."""
+        """The keep mask. It depends only on the row's seed and the key's position, not on tiles."""
         counter = lambda s: tile.coordinates.key_position(s).astype(jnp.uint32) * _COUNTER_STEP
         x = tile.read(self.seeds) + tile.per_key(counter)
-        # MurmurHash3's finaliser. Its last shift only mixes low bits, which hardly decide here.
+        # MurmurHash3's finaliser, less its last shift, which mixes only the low bits.
         x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
         x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
         return x >= np.uint32(int(self.rate * 2**32))
 
 
 class TileScores(NamedTuple):
-    """A tile's scores, and what their derivative needs."""
+    """A tile of S, and what its VJP needs."""
 
     scores: jax.Array
     has_masked: bool
-    steps: Sequence[TermResult]
+    terms: Sequence[TermResult]
 
 
 @record
 class Scoring:
-    """`q . k` is multiplied by `scale`, and goes through the `terms` in order."""
+    """S is QK^T times `scale`, passed through `terms` in order, and then masked."""
 
     scale: float = static()
     terms: tuple[Term, ...] = ()
     dropout: Dropout | None = None
-    value_token_scale: jax.Array | None = (
-        None  # As `Source.value_token_scale`. It has no backward pass.
-    )
+    value_token_scale: jax.Array | None = None  # Dequantises V. It has no backward pass.
+
+    def score(
+        self, tile: Tile, qk: jax.Array, pattern: Pattern | None, mode: SoftmaxMode
+    ) -> TileScores:
+        """S from QK^T, with `-inf` at masked pairs. `pattern` is None on a full tile."""
+        x, results = qk, []
+        *scales, last = (1.0 if scale is None else scale for scale in self._deferred_scales())
+        visible = None if pattern is None else pattern.visible(tile)
+        for term, scale in zip(self.terms, scales, strict=True):
+            results.append(term.apply(tile, x, scale))
+            x, visible = results[-1].scores, _both(visible, results[-1].visible)
+        x = times(x, last) if mode.exp2_scale is None else x
+        if self.masks_low_scores and not mode.masks_low_scores:
+            visible = _both(visible, negate(x <= MASK_THRESHOLD))  # NaN stays visible.
+        return TileScores(_select(visible, x, -jnp.inf), visible is not None, results)
+
+    def p_for_pv(self, tile: Tile, p: jax.Array, kept: jax.Array | None = None) -> jax.Array:
+        """Applies V's per-token scale and dropout to P. `kept` is a precomputed `Dropout.kept`."""
+        if self.value_token_scale is not None:  # A masked token's scale may be NaN.
+            p = _select(p != 0, p * tile.read(self.value_token_scale), 0)
+        if self.dropout is None:
+            return p
+        return _select(self.dropout.kept(tile) if kept is None else kept, p, 0)
+
+    def recompute_p(self, scored: TileScores, lse: jax.Array, mode: SoftmaxMode) -> jax.Array:
+        """P = exp(S - lse). `lse` is guarded, and in the units of `mode.exponent`."""
+        return self.zero_fully_masked(lse, mode.exp(mode.shifted(scored.scores, lse)))
+
+    def zero_fully_masked(self, guarded_lse: jax.Array, p: jax.Array) -> jax.Array:
+        """A fully masked row's query is zeroed, which a singular term may turn into NaN."""
+        return _select(guarded_lse != jnp.inf if self.is_singular else None, p, 0)
+
+    def backward(
+        self,
+        tile: Tile,
+        scored: TileScores,
+        p: jax.Array,
+        dp: jax.Array,
+        delta: jax.Array,
+        wanted: Sequence[int],
+        kept: jax.Array | None = None,
+    ) -> tuple[jax.Array, dict[int, PairGradient]]:
+        """dS = P * (dP - delta), where dP = dO V^T, and then `terms_vjp`."""
+        ds = p * (self.dp_before_dropout(tile, dp, kept) - delta)
+        return self.terms_vjp(scored, p, ds, wanted)
+
+    def dp_before_dropout(
+        self, tile: Tile, dp: jax.Array, kept: jax.Array | None = None
+    ) -> jax.Array:
+        return times(self.p_for_pv(tile, dp, kept), self.dropout_scale)
+
+    def terms_vjp(
+        self, scored: TileScores, p: jax.Array, ds: jax.Array, wanted: Sequence[int]
+    ) -> tuple[jax.Array, dict[int, PairGradient]]:
+        """From dS, the cotangent of QK^T and the gradients of the terms' `wanted` arrays.
+
+        The cotangent lacks the factor `scale`, which the caller applies to dQ and dK. Masked pairs
+        are zeroed by a select, not a multiplication, since their values may be infinite or NaN.
+        """
+        gradients: list = []
+        for term in reversed(scored.terms):
+            ds, own = term.pullback(ds)
+            gradients[:0] = own
+        # P is 0 at masked pairs, so a kernel need not keep the mask in registers too.
+        visible = p != 0 if scored.has_masked or self.is_singular else None
+        d_qk = _select(visible, ds, 0)
+        visible = p != 0 if visible is None and wanted and self.may_mask else visible
+
+        def zero_masked(x: PairGradient) -> PairGradient:
+            if isinstance(x, SparseGradient):
+                return x._replace(values=_select(visible, x.values, 0))
+            return _select(visible, x, 0)
+
+        return d_qk, {n: zero_masked(gradients[n]()) for n in wanted}
+
+    def tangent(
+        self, tile: Tile, scored: TileScores, d_qk: jax.Array, d_terms: Sequence[Term | None]
+    ) -> jax.Array:
+        """The JVP of `score`. `d_terms` are the terms with tangents, or None, in place of arrays.
+
+        Terms are elementwise, so the pullback of ones gives their partial derivatives.
+        """
+        ds = d_qk * self.scale
+        for term, d_term in zip(scored.terms, d_terms, strict=True):
+            slope, partials = term.pullback(jnp.ones_like(ds))
+            ds *= slope
+            for partial, x in zip(partials, jax.tree.leaves(d_term, is_leaf=lambda x: x is None)):
+                if partial is None or x is None:
+                    continue
+                index = slopes.entry if isinstance(slopes := partial(), SparseGradient) else None
+                slopes = slopes.dense() if isinstance(slopes, SparseGradient) else slopes
+                dx = (tile.read(x) if index is None else tile.lookup(x, index())).astype(ds.dtype)
+                ds += jnp.where(slopes == 0, 0, slopes * dx)  # An unused entry may be NaN.
+        return ds
+
+    def kernel_softmax_mode(self) -> SoftmaxMode:
+        """Folds the last deferred scale into exp2, if there is one and it is positive."""
+        scale = self._deferred_scales()[-1]
+        scale = scale if scale is not None and scale > 0 else None
+        return SoftmaxMode(scale, any_magnitude=False, masks_low_scores=self.masks_low_scores)
 
     @property
     def dropout_scale(self) -> float:
-        """Makes up for dropped weights. It is applied to sums, not to each weight."""
+        """Applied once to O and dV, not to every entry of P."""
         return 1.0 if self.dropout is None else 1 / (1 - self.dropout.rate)
 
     @property
@@ -64,133 +162,26 @@ class Scoring:
 
     @property
     def masks_low_scores(self) -> bool:
-        """Whether a final score of -2^24 or less can occur, and hides. A cap keeps it above."""
-        return any(term.masks_low_scores for term in self.terms) and self._factors()[-1] is None
+        """Whether a final score can be -2^24 or less, and so mask. A last softcap prevents it."""
+        return any(x.masks_low_scores for x in self.terms) and self._deferred_scales()[-1] is None
 
     @property
     def is_singular(self) -> bool:
-        """Whether a pair that weighs nothing can have NaN for its score or its derivative."""
-        after_infinity = sum(term.may_give_infinity for term in self.terms[:-1])
-        return after_infinity > 0 or any(term.is_singular for term in self.terms)
+        """Whether a pair with P = 0 can have NaN for its score or its derivative."""
+        feeds_infinity = any(term.may_give_infinity for term in self.terms[:-1])
+        return feeds_infinity or any(term.is_singular for term in self.terms)
 
-    def kernel_softmax_mode(self) -> SoftmaxMode:
-        """The kernels' base. It folds in the last multiplication, unless an addition follows."""
-        factor = self._factors()[-1]
-        folded = factor if factor is not None and factor > 0 else None
-        return SoftmaxMode(folded, any_size=False, masks_low_scores=self.masks_low_scores)
-
-    def score(
-        self, tile: Tile, qk: jax.Array, pattern: Pattern | None, mode: SoftmaxMode
-    ) -> TileScores:
-        """Applies the terms, and hides. `pattern` is None on a full tile."""
-        x, steps = qk, []
-        *factors, last = (1.0 if factor is None else factor for factor in self._factors())
-        visible = None if pattern is None else pattern.visible(tile)
-        for term, factor in zip(self.terms, factors, strict=True):
-            steps.append(term.apply(tile, x, factor))
-            x, _, shown = steps[-1]
-            visible = shown if visible is None else visible if shown is None else visible & shown
-        x = times(x, last) if mode.folded is None else x
-        if self.masks_low_scores and not mode.masks_low_scores:
-            shown = negate(x <= MASK_THRESHOLD)  # True for NaN.
-            visible = shown if visible is None else visible & shown
-        return TileScores(_hide(visible, x, -jnp.inf), visible is not None, steps)
-
-    def recompute_p(
-        self, scored: TileScores, guarded_lse: jax.Array, mode: SoftmaxMode
-    ) -> jax.Array:
-        """Recomputes the weights."""
-        return self.zero_fully_masked(guarded_lse, mode.weights(scored.scores, guarded_lse))
-
-    def zero_fully_masked(self, guarded_lse: jax.Array, weights: jax.Array) -> jax.Array:
-        """An empty row's query is zeroed, and a term may make NaN of it."""
-        return _hide(guarded_lse != jnp.inf if self.is_singular else None, weights, 0)
-
-    def p_for_pv(self, tile: Tile, weights: jax.Array, kept: jax.Array | None = None) -> jax.Array:
-        """P as it enters PV, after the row sum: with dropout, and V's scale for each token.
-
-        `kept` is for a caller that has `Dropout.kept` already.
-        """
-        if self.value_token_scale is not None:  # The scale of a hidden token may be NaN.
-            weights = _hide(weights != 0, weights * tile.read(self.value_token_scale), 0)
-        if self.dropout is None:
-            return weights
-        return _hide(self.dropout.kept(tile) if kept is None else kept, weights, 0)
-
-    def backward(
-        self,
-        tile: Tile,
-        scored: TileScores,
-        weights: jax.Array,
-        dp: jax.Array,
-        delta: jax.Array,
-        wanted: Sequence[int],
-        kept: jax.Array | None = None,
-    ) -> tuple[jax.Array, dict[int, PairGradient]]:
-        """`terms_vjp` of dS = P * (dP - delta). `dp` is dO V^T."""
-        ds = weights * (self.dp_before_dropout(tile, dp, kept) - delta)
-        return self.terms_vjp(scored, weights, ds, wanted)
-
-    def dp_before_dropout(
-        self, tile: Tile, dp: jax.Array, kept: jax.Array | None = None
-    ) -> jax.Array:
-        """dP, from the cotangent of the weights after dropout."""
-        return times(self.p_for_pv(tile, dp, kept), self.dropout_scale)
-
-    def terms_vjp(
-        self, scored: TileScores, weights: jax.Array, d: jax.Array, wanted: Sequence[int]
-    ) -> tuple[jax.Array, dict[int, PairGradient]]:
-        """From dS, the cotangent of the dots, and each pair's share in the `wanted` gradients.
-
-        The first lacks the factor `scale`, which the caller applies to dQ and dK. `wanted` counts
-        through the arrays of the terms. Hidden pairs are selected away, not multiplied away:
-        theirs may be infinite or NaN.
-        """
-        shares: list = []
-        for step in reversed(scored.steps):
-            d, own = step.pullback(d)
-            shares[:0] = own
-        # The weights tell which pairs are hidden, so a kernel need not keep the mask as well.
-        counted = weights != 0 if scored.has_masked or self.is_singular else None
-        d = _hide(counted, d, 0)
-        counted = weights != 0 if counted is None and wanted and self.may_mask else counted
-
-        def only_counted(x: PairGradient) -> PairGradient:
-            if isinstance(x, SparseGradient):
-                return x._replace(values=_hide(counted, x.values, 0))
-            return _hide(counted, x, 0)
-
-        return d, {n: only_counted(shares[n]()) for n in wanted}
-
-    def tangent(
-        self, tile: Tile, scored: TileScores, d_qk: jax.Array, moved: Sequence[Term | None]
-    ) -> jax.Array:
-        """The tangent of the scores. `moved` are the terms with tangents, or None, for arrays.
-
-        Terms work pair by pair, so a pullback of ones gives their partial derivatives.
-        """
-        d = d_qk * self.scale
-        for step, term in zip(scored.steps, moved, strict=True):
-            slope, shares = step.pullback(jnp.ones_like(d))
-            d *= slope
-            for share, x in zip(shares, jax.tree.leaves(term, is_leaf=lambda x: x is None)):
-                if share is None or x is None:
-                    continue
-                index = slopes.entry if isinstance(slopes := share(), SparseGradient) else None
-                slopes = slopes.dense() if isinstance(slopes, SparseGradient) else slopes
-                entries = (tile.read(x) if index is None else tile.lookup(x, index())).astype(
-                    d.dtype
-                )
-                d += jnp.where(slopes == 0, 0, slopes * entries)  # An unused entry may be NaN.
-        return d
-
-    def _factors(self) -> list[float | None]:
-        """What the scores lack before each term, and after the last."""
-        factors: list[float | None] = [self.scale]
+    def _deferred_scales(self) -> list[float | None]:
+        """The deferred scale (see `Term`) before each term, and after the last."""
+        scales: list[float | None] = [self.scale]
         for term in self.terms:
-            factors.append(term.factor_after(factors[-1]))
-        return factors
+            scales.append(term.deferred_scale(scales[-1]))
+        return scales
 
 
-def _hide(visible: jax.Array | None, x: jax.Array, fill: float) -> jax.Array:
-    return x if visible is None else where(visible, x, jnp.asarray(fill, x.dtype))
+def _both(a: jax.Array | None, b: jax.Array | None) -> jax.Array | None:
+    return b if a is None else a if b is None else a & b
+
+
+def _select(keep: jax.Array | None, x: jax.Array, fill: float) -> jax.Array:
+    return x if keep is None else where(keep, x, jnp.asarray(fill, x.dtype))

@@ -1,7 +1,7 @@
-"""A call whose queries and keys are padded, or lie in a cache: their positions, and their slots.
+"""Positions and slots of a call that is padded, or whose keys are in a cache.
 
-A token's *position* is the number of real tokens before it in its sequence, and is the `i` or `j`
-of every mask and score. Its *slot* is its column in the caller's arrays, or its place in a cache.
+A token's *position* is the number of real tokens before it, and is the `i` or `j` of every mask
+and score. Its *slot* is its index in the caller's arrays or in a cache.
 """
 
 import dataclasses
@@ -23,16 +23,15 @@ from maskattn._problem.tile import Positions
 
 @record
 class CacheStep:
-    """The queries are their sequences' last tokens. Each array is `[...]`, unless it says more.
+    """A decode or prefill step, whose queries are the last tokens of their sequences.
 
     Attributes:
-      tokens: The real tokens so far, with the step's.
-      length: The slots used so far, with the step's.
-      end: One past the row of the last real query. None where the step's padding took no slot, so
-        that its real queries sit on the last slots.
-      key_slots: `[..., S]`, for a rolling cache: each key's slot. They rise, apart from one wrap
-        round the ring.
-      is_wrapped: Whether there may be that wrap.
+      tokens: `[...]`, the real tokens so far, including the step's.
+      length: `[...]`, the slots used so far, including the step's.
+      end: `[...]`, one past the last real query's index. None if the step's padding took no slots,
+        so that its real queries have the last slots.
+      key_slots: `[..., S]`, each key's slot in a rolling cache. They increase, but may wrap once.
+      is_wrapped: Whether that wrap-around is possible.
     """
 
     tokens: AnyArray
@@ -44,15 +43,15 @@ class CacheStep:
 
 @record
 class SequenceInfo:
-    """What a layer or a cache knows of a call's tokens. Hiding the padding is left to a mask.
+    """A layer's or cache's padding. It only determines positions: a mask must still hide it.
 
     Attributes:
-      real_queries: `[..., T]`. None if all are real or, in a step, those whose keys are.
+      real_queries: `[..., T]`. None if all are real or, in a step, real wherever their keys are.
       real_keys: `[..., S]`. None if no padding comes before a real key.
-      step: None unless decoding. `query_offset` then gives the first real query's position.
-      capacity: With a cache, the size that a key axis has in the caller's arrays.
+      step: None without a cache step. With one, `query_offset` is the first real query's position.
+      capacity: With a cache, the size of the key axis of the caller's arrays.
       slots_aligned: Whether query `t` is the same token as key `t + query_offset`, so that slots
-        compare as positions do.
+        are ordered as positions are.
     """
 
     real_queries: jax.Array | None = None
@@ -88,12 +87,11 @@ class PaddedCallInfo(CallInfo):
             )
         super().require_same_tokens(name)
 
-    def reading(self, reads: Reads, name: str) -> Self:
-        found, step = self.sequences, self.sequences.step
-        is_by_slot = reads == Reads.NOTHING or (reads == Reads.ORDER and found.slots_aligned)
-        if is_by_slot or (found.real_queries is None and found.real_keys is None):
-            return self
-        if 0 in (self.queries, self.keys):
+    def with_positions(self, reads: Reads, name: str) -> Self:
+        sequences, step = self.sequences, self.sequences.step
+        slots_suffice = reads == Reads.NOTHING or (reads == Reads.ORDER and sequences.slots_aligned)
+        is_unpadded = sequences.real_queries is None and sequences.real_keys is None
+        if slots_suffice or is_unpadded or 0 in (self.queries, self.keys):
             return self
         is_absolute = bool(reads & (Reads.QUERY | Reads.KEY))
         if is_absolute and step is not None and step.key_slots is not None:
@@ -107,15 +105,15 @@ class PaddedCallInfo(CallInfo):
 
     def per_query(self, name: str, x: AnyArray) -> jax.Array:
         size = x.shape[-1] if x.ndim else 1
-        return self._addressed(name, size, 1, lambda info: info.per_query(name, x))
+        return self._fit_to_cache(name, size, 1, lambda info: info.per_query(name, x))
 
     def per_key(self, name: str, x: AnyArray) -> jax.Array:
         size = x.shape[-1] if x.ndim else 1
-        return self._addressed(name, 1, size, lambda info: info.per_key(name, x))
+        return self._fit_to_cache(name, 1, size, lambda info: info.per_key(name, x))
 
     def per_pair(self, name: str, x: AnyArray) -> jax.Array:
         rows, columns = (1, 1, *x.shape)[-2:]
-        return self._addressed(name, rows, columns, lambda info: info.per_pair(name, x))
+        return self._fit_to_cache(name, rows, columns, lambda info: info.per_pair(name, x))
 
     def block_slots(
         self, name: str, counts: tuple[int, int], size: tuple[int, int]
@@ -128,7 +126,7 @@ class PaddedCallInfo(CallInfo):
             keys = counts[1] * size[1]
             if counts[1] > 1:
                 self._require_covered(name, keys)
-        # Where the step and the capacity take equally many blocks, the array is the capacity's.
+        # If the block count fits both the step and the whole cache, assume the whole cache.
         whole = capacity if key_slots is None else keys if counts[1] > 1 else counts[0] * size[0]
         is_whole = 1 < counts[0] == cdiv(whole, size[0]) and self.sequences.step is not None
         if is_whole and (key_slots is not None or queries != capacity):
@@ -137,17 +135,17 @@ class PaddedCallInfo(CallInfo):
                 self._require_covered(name, whole)
         return (queries, keys), (query_slots, maybe(lambda x: jnp.maximum(x, 0), key_slots))
 
-    def _addressed(
-        self, name: str, rows: int, columns: int, operand: Callable[[CallInfo], jax.Array]
+    def _fit_to_cache(
+        self, name: str, rows: int, columns: int, reshape: Callable[[CallInfo], jax.Array]
     ) -> jax.Array:
-        """An array with so many rows and columns, as an operand of this call's queries and keys.
+        """Makes a side input of a caller's array, whose key axis is indexed by cache slot.
 
-        Its key axis addresses a cache's slots. Its query axis has the step's tokens, or else
-        addresses slots too, and is then read at the step's own.
+        Its query axis covers either the step, or the whole cache and is then gathered at the
+        step's slots. `reshape` is the `per_*` method that checks it.
         """
         capacity, key_slots = self.sequences.capacity, self.rolled_key_slots()
         if capacity is None:
-            return operand(self.without_padding())
+            return reshape(self.without_padding())
         if key_slots is None and columns not in (1, capacity, self.keys):
             raise ValueError(
                 f"With a cache, the last axis of {name} addresses slots, so its size must be the"
@@ -157,10 +155,10 @@ class PaddedCallInfo(CallInfo):
         is_whole = rows not in (1, self.queries) and (rows == capacity or key_slots is not None)
         is_whole &= self.sequences.step is not None
         sizes = rows if is_whole else self.queries, capacity if columns == 1 else columns
-        x = operand(CallInfo(self.batch_shape, self.heads, *sizes))
+        x = reshape(CallInfo(self.batch_shape, self.heads, *sizes))
         if is_whole:
             x = jnp.take_along_axis(x, self._step_slots(), -2, mode="clip")
-        if key_slots is None:  # The cache's own mask hides the slots past the capacity.
+        if key_slots is None:  # The cache's own mask masks out the slots past the capacity.
             return x if columns == 1 else pad_to(x, -1, self.keys)
         for size in [rows] * is_whole + [columns] * (columns != 1):
             self._require_covered(name, size)
@@ -176,40 +174,35 @@ class PaddedCallInfo(CallInfo):
         return self.per_batch("a cache's lengths", jnp.asarray(x, jnp.int32))
 
     def _step_slots(self) -> jax.Array:
-        """An operand of each query's slot in its cache. Padding gets that of a token nearby."""
+        """Each query's slot in the cache. A padding query gets a nearby token's."""
         step, real = self.sequences.step, self._real_queries()
         assert step is not None
         length = self._per_sequence(step.length)
         if step.end is not None:
-            return jnp.maximum(
-                length - self._per_sequence(step.end) + self._per_slot(self.queries).mT, 0
-            )
+            first = length - self._per_sequence(step.end)
+            return jnp.maximum(first + self._iota(self.queries).mT, 0)
         assert real is not None
-        return jnp.maximum(length - _total(real, -2) + _rank(real, -2), 0)
+        return jnp.maximum(length - _total(real, -2) + _real_before(real, -2), 0)
 
     def _real_queries(self) -> jax.Array | None:
-        return maybe(
-            lambda x: self.without_padding().per_query("valid", x), self.sequences.real_queries
-        )
+        real = self.sequences.real_queries
+        return None if real is None else self.without_padding().per_query("valid", real)
 
     def _positions(self, is_absolute: bool) -> Positions:
-        """Unless they are absolute, a rolling cache's count from its oldest token, to fit int32."""
-        step, by_index = (
-            self.sequences.step,
-            dataclasses.replace(self.without_padding(), picked=None),
-        )
-        found = _positions(
-            by_index.query_positions(),
+        """Unless absolute, a rolling cache's positions start at its oldest token, to fit int32."""
+        step, plain = self.sequences.step, dataclasses.replace(self.without_padding(), picked=None)
+        positions = _positions(
+            plain.query_positions(),
             self._real_queries(),
-            maybe(lambda x: by_index.per_key("valid", x), self.sequences.real_keys),
+            maybe(lambda x: plain.per_key("valid", x), self.sequences.real_keys),
             None if step is None else self._per_sequence(step.tokens),
             None if self.keys_are_in_order else self.rolled_key_slots(),
             is_absolute,
         )
-        return dataclasses.replace(found, query=self.pick(found.query))
+        return dataclasses.replace(positions, query=self.pick(positions.query))
 
 
-def _rank(real: jax.Array, axis: int) -> jax.Array:
+def _real_before(real: jax.Array, axis: int) -> jax.Array:
     """How many real tokens come before each token."""
     return jnp.cumsum(real, axis, dtype=jnp.int32) - real
 
@@ -227,35 +220,35 @@ def _positions(
     wrapped_slots: jax.Array | None,
     is_absolute: bool,
 ) -> Positions:
-    """`by_slot` is each query's `t + query_offset`. `tokens` is None outside a step."""
+    """`by_slot` is each query's `t + query_offset`. `tokens` is None outside a cache step."""
     if real_queries is None:
         real_queries = jnp.ones(by_slot.shape, bool)
         if tokens is not None and real_keys is not None and by_slot.shape[-2] != 1:
             own = jnp.take_along_axis(real_keys, by_slot, -1, mode="clip")
             real_queries = (by_slot < 0) | (own & (by_slot < real_keys.shape[-1]))
 
-    j, held, key_drifts = None, tokens, (jnp.int32(0), jnp.int32(0))
+    j, cached, key_drifts = None, tokens, (jnp.int32(0), jnp.int32(0))
     if real_keys is not None:
-        j, held = _rank(real_keys, -1), _total(real_keys, -1)
+        j, cached = _real_before(real_keys, -1), _total(real_keys, -1)
         if wrapped_slots is not None:  # The keys past the wrap are the oldest.
             is_older = wrapped_slots < wrapped_slots[..., :1]
             older = _total(real_keys & is_older, -1)
-            j += jnp.where(is_older, older - held, older)
+            j += jnp.where(is_older, older - cached, older)
         key_drifts = _extremes(j - jnp.arange(j.shape[-1], dtype=jnp.int32), real_keys, -1)
 
-    first = by_slot[..., :1, :] if tokens is None else held - _total(real_queries, -2)  # type: ignore[operator]
-    i = first + _rank(real_queries, -2)
+    first = by_slot[..., :1, :] if tokens is None else cached - _total(real_queries, -2)  # type: ignore[operator]
+    i = first + _real_before(real_queries, -2)
     query_drifts = _extremes(i - by_slot, real_queries, -2)
     if is_absolute and tokens is not None and j is not None:
-        forgotten = jnp.minimum(tokens, MAX_OFFSET) - held  # type: ignore[operator]
-        i, j = i + forgotten, j + forgotten
+        evicted = jnp.minimum(tokens, MAX_OFFSET) - cached  # type: ignore[operator]
+        i, j = i + evicted, j + evicted
     if j is not None and not checks.is_symbolic(j.shape[-1]) and j.shape[-1] == 1:
-        j = None  # A lone key is at 0, and a kernel needs `j` laid out along a tile.
+        j = None  # A single key has j = 0, and a kernel could not broadcast it along a tile.
     return Positions(i, j, query_drifts[0] - key_drifts[1], query_drifts[1] - key_drifts[0])
 
 
 def _extremes(x: jax.Array, real: jax.Array, axis: int) -> tuple[jax.Array, jax.Array]:
-    """The least and greatest entry of the real tokens. With none, no pair is visible anyway."""
+    """The minimum and maximum over real tokens. With none, no pair is visible anyway."""
     bound = MAX_OFFSET + MAX_LENGTH
     least = jnp.where(real, x, bound).min(axis, keepdims=True)
     return least, jnp.where(real, x, -bound).max(axis, keepdims=True)

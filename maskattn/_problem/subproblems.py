@@ -1,4 +1,4 @@
-"""Cuts a problem into pieces that are problems too, and adds up their results."""
+"""Slices a problem into smaller problems, and combines their results and gradients."""
 
 import dataclasses
 from collections.abc import Callable
@@ -24,15 +24,15 @@ from maskattn._problem.tile import ArrayTile
 
 
 def at_tokens(problem: Problem, queries: TokenRuns | None, keys: TokenRuns | None) -> Problem:
-    """For a problem whose Q, K and V are these tokens already, and whose operands have all keys."""
+    """Slices the side inputs' keys, and sets coordinates, for already sliced Q, K and V."""
     if keys is not None:
         problem = map_axis(keys.take_bits, "w", map_axis(keys.take, "s", problem))
-    at = problem.coordinates.within(queries, keys, problem.query.ndim - 3)
-    return dataclasses.replace(problem, coordinates=at)
+    coords = problem.coordinates.within(queries, keys, problem.query.ndim - 3)
+    return dataclasses.replace(problem, coordinates=coords)
 
 
 def skip_if_masked[T](block: Problem, run: Callable[[T], T], carry: T) -> T:
-    """Launches nothing for a block in which no pair is visible."""
+    """`run(carry)`, or `carry` with no launch if all of `block` is masked."""
     if block.pattern is None:
         return run(carry)
     one_tile = block.tiled(block.grid(block.queries, block.keys))
@@ -42,13 +42,12 @@ def skip_if_masked[T](block: Problem, run: Callable[[T], T], carry: T) -> T:
 
 
 def start_merge(problem: Problem) -> RunningMerge:
-    return RunningMerge.start(
-        problem.result_types().output.shape, problem.score_dtype, problem.with_max_logit
-    )
+    shape = problem.result_types().output.shape
+    return RunningMerge.start(shape, problem.score_dtype, problem.with_max_logit)
 
 
 def merge_in(backend: Backend, block: Problem, merged: RunningMerge) -> RunningMerge:
-    """Adds a block of keys. A sink joins only once, in `finish_merge`."""
+    """Runs a block of keys and merges its result. Sinks are added once, in `finish_merge`."""
 
     def run(merged: RunningMerge) -> RunningMerge:
         results = backend.forward(dataclasses.replace(block, sinks=None))
@@ -65,14 +64,14 @@ def finish_merge(problem: Problem, merged: RunningMerge) -> AttentionResults:
 
 
 def add_along(
-    sums: Gradients, new: Gradients, axes: Gradients, letters: str, at: TokenRuns
+    sums: Gradients, new: Gradients, axes: Gradients, letters: str, tokens: TokenRuns
 ) -> Gradients:
-    """Adds the gradients of a piece, which has the tokens `at` of an axis named by `letters`."""
+    """Accumulates the gradients of a subproblem that has `tokens` of the axes in `letters`."""
 
-    def add(total: jax.Array, share: jax.Array, names: str) -> jax.Array:
-        share = share.astype(total.dtype)
+    def add(total: jax.Array, new: jax.Array, names: str) -> jax.Array:
+        new = new.astype(total.dtype)
         axis = next((n for n, x in enumerate(names, total.ndim - len(names)) if x in letters), None)
-        return total + share if axis is None else at.add(total, share, axis)
+        return total + new if axis is None else tokens.add(total, new, axis)
 
     return jax.tree.map(add, sums, new, axes)
 
@@ -84,7 +83,7 @@ def sum_gradients(
     count: int,
     step: Callable[[jax.Array, Gradients], Gradients],
 ) -> Gradients:
-    """Adds up `count` steps in the scores' dtype."""
+    """Runs `count` accumulation steps, starting from zeros in the scores' dtype."""
     types = wanted.types(problem, batch)
     zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, problem.score_dtype), types)
     sums = lax.fori_loop(jnp.int32(0), jnp.int32(count), step, zeros)
@@ -115,7 +114,7 @@ class BatchLoop:
     ) -> Gradients:
         def step(b: jax.Array, sums: Gradients) -> Gradients:
             new = self.backend.backward(*batch_entry((problem, cotangent), self.axis, b), wanted)
-            add = lambda x, share: TokenRuns((b,), 1).add(x, share.astype(x.dtype), self.axis)
+            add = lambda x, new: TokenRuns((b,), 1).add(x, new.astype(x.dtype), self.axis)
             return jax.tree.map(add, sums, new)
 
         return sum_gradients(problem, cotangent.batch, wanted, cotangent.batch[self.axis], step)

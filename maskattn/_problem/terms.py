@@ -1,4 +1,4 @@
-"""Score terms: each is one step from `q . k` towards a score, with that step's derivative."""
+"""Score terms: the steps from QK^T to S, such as scale, softcap and bias, each with its VJP."""
 
 import abc
 from collections.abc import Callable, Sequence
@@ -16,13 +16,13 @@ type LazyGradients = Sequence[Callable[[], PairGradient] | None]
 
 
 class TermResult(NamedTuple):
-    """What a term makes of a tile.
+    """A term applied to a tile.
 
     Attributes:
-      scores: Its result, which still lacks the term's `factor_after`.
-      pullback: Takes the cotangent of the whole result. Gives that of the term's whole input, and
-        for each array of the term a function that gives each pair's share in its gradient.
-      visible: The pairs that the term leaves visible, if it hides any.
+      scores: The result, not yet multiplied by the term's `deferred_scale`.
+      pullback: Maps the cotangent of the scaled result to that of the scaled input, and to one
+        function per array of the term, which computes its `PairGradient`.
+      visible: The term's own mask, if it has one.
     """
 
     scores: jax.Array
@@ -31,39 +31,37 @@ class TermResult(NamedTuple):
 
 
 class Term(abc.ABC):
-    """A record whose arrays are operands, unless they declare other axes.
+    """A record whose arrays are side inputs, unless they declare other axes.
 
-    A tile's scores travel as `x * factor`, for a constant `factor` that nobody has multiplied by
-    yet. One that is left at the end costs nothing, since the softmax folds it into its exponent.
+    Constant multiplications are deferred: the scores are passed on as `x` and a Python float
+    `scale`, and stand for `x * scale`. A scale left over at the end is folded into exp2 for free.
     """
 
-    may_mask: ClassVar[bool] = False  # Whether its `TermResult.visible` can leave a row empty.
+    may_mask: ClassVar[bool] = False  # Whether it sets `TermResult.visible`.
     may_give_infinity: ClassVar[bool] = False  # Whether a visible pair's score can become -inf.
-    masks_low_scores: ClassVar[bool] = (
-        False  # Whether it makes a final score of -2^24 or less hide.
-    )
+    masks_low_scores: ClassVar[bool] = False  # Whether a final score of -2^24 or less then masks.
     is_singular: ClassVar[bool] = False  # Whether its derivative can be infinite or NaN.
     allows_zero_fill: ClassVar[bool] = False  # Whether it stays finite where its arrays hold 0.
     is_nonlinear: ClassVar[bool] = False  # Whether it calls a function that a GPU approximates.
 
-    def factor_after(self, factor: float | None) -> float | None:
-        """The factor that the result lacks. None if there is none to fold into the softmax."""
+    def deferred_scale(self, scale: float | None) -> float | None:
+        """The deferred scale after this term, given the one before it. None if there is none."""
         return None
 
     @abc.abstractmethod
-    def apply(self, tile: Tile, x: jax.Array, factor: float) -> TermResult: ...
+    def apply(self, tile: Tile, x: jax.Array, scale: float) -> TermResult: ...
 
     @abc.abstractmethod
     def define(self, scores: jax.Array, i: jax.Array, j: jax.Array) -> jax.Array:
-        """The plain definition over all pairs, for the reference. `i` and `j` are positions."""
+        """The dense definition, for the reference. `i` and `j` are positions."""
 
     def define_visible(self) -> jax.Array | None:
-        """The plain definition of `TermResult.visible`."""
+        """The dense definition of `TermResult.visible`."""
         return None
 
 
-def times(x: jax.Array, factor: float) -> jax.Array:
-    return x if factor == 1 else x * factor
+def times(x: jax.Array, scale: float) -> jax.Array:
+    return x if scale == 1 else x * scale
 
 
 @record
@@ -72,12 +70,12 @@ class Scale(Term):
 
     scale: jax.Array
 
-    def factor_after(self, factor: float | None) -> float | None:
-        return factor
+    def deferred_scale(self, scale: float | None) -> float | None:
+        return scale
 
-    def apply(self, tile: Tile, x: jax.Array, factor: float) -> TermResult:
-        scale = tile.read(self.scale)
-        return TermResult(x * scale, lambda d: (d * scale, [lambda: d * x * factor]))
+    def apply(self, tile: Tile, x: jax.Array, scale: float) -> TermResult:
+        own = tile.read(self.scale)
+        return TermResult(x * own, lambda d: (d * own, [lambda: d * x * scale]))
 
     def define(self, scores: jax.Array, i: jax.Array, j: jax.Array) -> jax.Array:
         return scores * self.scale
@@ -88,11 +86,11 @@ class SoftCap(Term):
     cap: float = static()
     is_nonlinear = True
 
-    def factor_after(self, factor: float | None) -> float:
+    def deferred_scale(self, scale: float | None) -> float:
         return self.cap
 
-    def apply(self, tile: Tile, x: jax.Array, factor: float) -> TermResult:
-        tanh = jnp.tanh(x * (factor / self.cap))
+    def apply(self, tile: Tile, x: jax.Array, scale: float) -> TermResult:
+        tanh = jnp.tanh(x * (scale / self.cap))
         return TermResult(tanh, lambda d: (d * (1 - tanh * tanh), []))
 
     def define(self, scores: jax.Array, i: jax.Array, j: jax.Array) -> jax.Array:
@@ -101,18 +99,17 @@ class SoftCap(Term):
 
 @record
 class Bias(Term):
-    """An entry of -2^24 or less hides its pair, whatever `q . k` is."""
+    """An entry of -2^24 or less masks its pair, whatever QK^T is."""
 
     bias: jax.Array
     may_mask = allows_zero_fill = True
 
-    def apply(self, tile: Tile, x: jax.Array, factor: float) -> TermResult:
+    def apply(self, tile: Tile, x: jax.Array, scale: float) -> TermResult:
         bias = tile.read(self.bias)
         wide = bias.astype(jnp.promote_types(bias.dtype, x.dtype))
-        shown = negate(wide <= mask_threshold(bias.dtype))  # True for NaN.
-        return TermResult(
-            times(x, factor) + wide.astype(x.dtype), lambda d: (d, [lambda: d]), shown
-        )
+        visible = negate(wide <= mask_threshold(bias.dtype))  # True for NaN.
+        scores = times(x, scale) + wide.astype(x.dtype)
+        return TermResult(scores, lambda d: (d, [lambda: d]), visible)
 
     def define(self, scores: jax.Array, i: jax.Array, j: jax.Array) -> jax.Array:
         return scores + jnp.where(self.define_visible(), self.bias, 0).astype(scores.dtype)
@@ -125,9 +122,9 @@ class Bias(Term):
 class Alibi(Term):
     slopes: jax.Array
 
-    def apply(self, tile: Tile, x: jax.Array, factor: float) -> TermResult:
+    def apply(self, tile: Tile, x: jax.Array, scale: float) -> TermResult:
         distance = lambda: jnp.abs(distances(tile).astype(x.dtype))
-        scores = times(x, factor) - tile.read(self.slopes) * distance()
+        scores = times(x, scale) - tile.read(self.slopes) * distance()
         return TermResult(scores, lambda d: (d, [lambda: -d * distance()]))
 
     def define(self, scores: jax.Array, i: jax.Array, j: jax.Array) -> jax.Array:

@@ -1,6 +1,6 @@
-"""A tile of (query, key) pairs: what mask and score code may ask of the place where it runs.
+"""`Tile`: the interface through which masks and score terms see a tile of the score matrix.
 
-That code is written once against `Tile`. `ArrayTile` serves XLA, and the kernels have their own.
+`ArrayTile` implements it for XLA, and `RegisterTile` for the kernels.
 """
 
 import dataclasses
@@ -18,13 +18,13 @@ from maskattn._problem.coordinates import Coordinates
 
 
 class SparseGradient(NamedTuple):
-    """A share in a gradient that only some pairs have. Most tiles need no look at each pair.
+    """Per-pair gradient contributions that count only at selected pairs.
 
     Attributes:
-      select: Gives the pairs that have it.
-      is_mixed: A scalar, which is False only if the tile's pairs all have it or all lack it.
-      all_selected: Which of those two it is.
-      entry: For a table, gives each pair's entry. Only mixed tiles add to a table.
+      select: Computes which pairs are selected. Only mixed tiles need to call it.
+      is_mixed: A scalar, False only if the tile's pairs are all selected or all unselected.
+      all_selected: Which of those two holds.
+      entry: For a lookup table, computes each pair's index. Only mixed tiles add to a table.
     """
 
     values: jax.Array
@@ -37,31 +37,32 @@ class SparseGradient(NamedTuple):
         return jnp.where(self.select(), self.values, 0)
 
 
+# Each pair's contribution to the gradient of a score term's array.
 type PairGradient = jax.Array | SparseGradient
 
 
 class Tile(Protocol):
     """Every result broadcasts against the tile's scores."""
 
-    # What stands in for the `lax` operations of these names in a caller's function.
+    # Replacements, by name, for `lax` operations in a caller's elementwise function.
     operations: ClassVar[Mapping[str, Callable[..., jax.Array]]]
 
     @property
     def key_major(self) -> bool:
-        """Whether rows are keys and columns queries, not the other way round."""
+        """Whether the tile is transposed: rows are keys, and columns are queries."""
 
     @property
     def coordinates(self) -> Coordinates:
-        """The problem's, already read."""
+        """The problem's coordinates, passed through `read`."""
 
-    def read[T](self, operands: T) -> T:
-        """The value at each pair of an operand, or of each in a tree."""
+    def read[T](self, arrays: T) -> T:
+        """This tile's slice of a side input, or of each in a pytree."""
 
     def read_bits(self, words: jax.Array) -> jax.Array:
-        """The bit of each pair, from an array with the axes "ntw"."""
+        """Each pair's bit from a bit-packed mask, which has the axes "ntw"."""
 
     def lookup(self, table: jax.Array, index: jax.Array) -> jax.Array:
-        """Each pair's entry of a table. `index` must be in range."""
+        """Gathers each pair's entry of a table. `index` must be in range."""
 
     def ends(self) -> tuple[tuple[jax.Array, jax.Array], ...]:
         """The first and last index of the tile's queries, and those of its keys."""
@@ -73,18 +74,18 @@ class Tile(Protocol):
         """`fn` of each pair's key index."""
 
     def columns(self) -> tuple[Index, jax.Array]:
-        """Two terms of each pair's column index, of which the second is the cheaper to compare."""
+        """Each pair's column index as `first + offset`. `offset` is the cheaper to compare."""
 
 
 @record
 class Positions:
-    """Token positions that differ from the slots, because they skip padding. All are operands.
+    """Side inputs with token positions that skip padding, and so differ from slots.
 
     Attributes:
-      query: `i`, for each query.
-      key: `j`, for each key. None where each key's position is its slot.
-      least_drift: Over a sequence's real pairs, the least by which `i - j` exceeds the same
-        difference of slots. With `greatest_drift`, it bounds a tile's distances by scalars.
+      query: Each query's `i`.
+      key: Each key's `j`, or None if that is its slot.
+      least_drift: The minimum over a sequence's real pairs of `i - j` less their slot difference.
+        With `greatest_drift`, it gives scalar bounds on a tile's `i - j`.
     """
 
     query: jax.Array
@@ -95,7 +96,7 @@ class Positions:
 
 @dataclasses.dataclass(frozen=True)
 class PositionedTile:
-    """A tile for which the functions below give these `positions`, in place of the slots."""
+    """Wraps a tile so that the functions below return `positions` instead of slots."""
 
     tile: Tile
     positions: Positions
@@ -109,12 +110,11 @@ class PositionedTile:
 
 
 def query_positions(tile: Tile) -> jax.Array:
-    """Each pair's `i`. The queries that only fill the last tile are copies of the last real one."""
+    """Each pair's `i`. Queries that pad the last tile repeat the last real one."""
     if isinstance(tile, PositionedTile):
         return tile.read(tile.positions.query)
-    at, grid = tile.coordinates, tile.coordinates.grid
-    real = lambda t: jnp.minimum(t, grid.queries - 1) if grid.queries % grid.query_tile else t
-    return tile.per_query(lambda t: at.query_position(real(t)))
+    coords = tile.coordinates
+    return tile.per_query(lambda t: coords.query_position(coords.grid.clamp_query(t)))
 
 
 def key_positions(tile: Tile) -> jax.Array:
@@ -124,24 +124,23 @@ def key_positions(tile: Tile) -> jax.Array:
 
 
 def distances(tile: Tile) -> jax.Array:
-    """Each pair's `i - j`. Where columns are consecutive, a kernel only adds constants to rows."""
-    if isinstance(tile, PositionedTile):
-        return query_positions(tile) - key_positions(tile)
-    at, (first, further) = tile.coordinates, tile.columns()
-    # This changes no value. It keeps the compiler from regrouping the sum into one register a pair.
-    apart = lambda x: jnp.maximum(x, -(2**31 - 1))
-    if not tile.key_major and not at.keys:
-        return apart(query_positions(tile) - first) - further
-    if tile.key_major and not at.queries and at.grid.queries % at.grid.query_tile == 0:
-        return apart(at.query_position(jnp.asarray(first)) - key_positions(tile)) + further
+    """Each pair's `i - j`. Where columns are consecutive, it is a row's value plus a constant."""
+    if not isinstance(tile, PositionedTile):
+        coords, (first, offset) = tile.coordinates, tile.columns()
+        # Changes no value, but stops the compiler from regrouping the sum into a register per pair.
+        fence = lambda x: jnp.maximum(x, -(2**31 - 1))
+        if not tile.key_major and not coords.keys:
+            return fence(query_positions(tile) - first) - offset
+        if tile.key_major and not coords.queries and not coords.grid.pads_queries:
+            return fence(coords.query_position(jnp.asarray(first)) - key_positions(tile)) + offset
     return query_positions(tile) - key_positions(tile)
 
 
 def distance_range(tile: Tile) -> tuple[jax.Array, jax.Array]:
-    """Scalar bounds on `i - j` over the tile's real pairs: the least, and the greatest."""
-    at, ((first_query, last_query), (first_key, last_key)) = tile.coordinates, tile.ends()
-    least = at.query_position(first_query) - at.key_position(last_key)
-    greatest = at.query_position(last_query) - at.key_position(first_key)
+    """Scalar lower and upper bounds on `i - j` over the tile's real pairs."""
+    coords, ((first_query, last_query), (first_key, last_key)) = tile.coordinates, tile.ends()
+    least = coords.query_position(first_query) - coords.key_position(last_key)
+    greatest = coords.query_position(last_query) - coords.key_position(first_key)
     if isinstance(tile, PositionedTile):
         least += tile.read(tile.positions.least_drift)
         greatest += tile.read(tile.positions.greatest_drift)
@@ -150,53 +149,53 @@ def distance_range(tile: Tile) -> tuple[jax.Array, jax.Array]:
 
 @dataclasses.dataclass(frozen=True)
 class ArrayTile:
-    """A box of `[*batch, head, query, key]` over ordinary arrays. With no `start`, it is all."""
+    """A slice of `[*batch, head, query, key]` in XLA. With no `start`, the whole of it."""
 
     shape: Shape
-    unread: Coordinates
+    global_coordinates: Coordinates
     start: tuple[Index, ...] | None = None
     key_major: bool = False
     operations: ClassVar[Mapping[str, Callable[..., jax.Array]]] = {}
 
     @functools.cached_property
     def coordinates(self) -> Coordinates:
-        return self.read(self.unread)
+        return self.read(self.global_coordinates)
 
     def window(self, shape: Shape) -> tuple[list[jax.Array], list[int]]:
-        """The start and size of the part that the tile covers of an operand with this shape."""
+        """The start and size of this tile's slice of a side input of this shape."""
         starts = broadcast_index(self.start or (0,) * len(shape), shape)
-        return [jnp.int32(at) for at in starts], list(map(min, shape, self.shape))
+        return [jnp.int32(x) for x in starts], list(map(min, shape, self.shape))
 
-    def read[T](self, operands: T) -> T:
+    def read[T](self, arrays: T) -> T:
         if self.start is None:
-            return operands
+            return arrays
         cut = lambda x: lax.dynamic_slice(x, *self.window(x.shape), allow_negative_indices=False)
-        return jax.tree.map(cut, operands)
+        return jax.tree.map(cut, arrays)
 
     def read_words(self, words: jax.Array) -> jax.Array:
         start = self.start and (*self.start[:-1], self.start[-1] // WORD_BITS)
         shape = *self.shape[:-1], cdiv(self.shape[-1], WORD_BITS)
-        part = dataclasses.replace(self, shape=shape, start=start).read(words)
-        return jnp.broadcast_to(part, (*part.shape[:-1], shape[-1]))
+        sliced = dataclasses.replace(self, shape=shape, start=start).read(words)
+        return jnp.broadcast_to(sliced, (*sliced.shape[:-1], shape[-1]))
 
     def read_bits(self, words: jax.Array) -> jax.Array:
-        part = self.read_words(words)
-        bits = (part[..., None] >> jnp.arange(WORD_BITS, dtype=part.dtype)) & 1 != 0
-        return bits.reshape(*part.shape[:-1], -1)[..., : self.shape[-1]]
+        sliced = self.read_words(words)
+        bits = (sliced[..., None] >> jnp.arange(WORD_BITS, dtype=sliced.dtype)) & 1 != 0
+        return bits.reshape(*sliced.shape[:-1], -1)[..., : self.shape[-1]]
 
     def lookup(self, table: jax.Array, index: jax.Array) -> jax.Array:
         return self._entries(table, index).get(mode="clip", wrap_negative_indices=False)
 
-    def scatter(self, table: jax.Array, share: SparseGradient) -> jax.Array:
-        """`table` with the pairs' shares added."""
+    def scatter(self, table: jax.Array, gradient: SparseGradient) -> jax.Array:
+        """Scatter-adds the pairs' contributions into a table's gradient."""
 
         def add() -> jax.Array:
-            assert share.entry is not None
-            index = jnp.broadcast_to(jnp.where(share.select(), share.entry(), -1), self.shape)
+            assert gradient.entry is not None
+            index = jnp.broadcast_to(jnp.where(gradient.select(), gradient.entry(), -1), self.shape)
             entries = self._entries(table, index)
-            return entries.add(share.values, mode="drop", wrap_negative_indices=False)
+            return entries.add(gradient.values, mode="drop", wrap_negative_indices=False)
 
-        return lax.cond(share.is_mixed, add, lambda: table)
+        return lax.cond(gradient.is_mixed, add, lambda: table)
 
     def ends(self) -> tuple[tuple[jax.Array, jax.Array], ...]:
         firsts = (jnp.int32(self._first(axis)) for axis in (-2, -1))

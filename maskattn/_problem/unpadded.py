@@ -1,7 +1,6 @@
-"""Runs a mask or a score term on positions that skip padding.
+"""Rewrites a pattern or score term to use positions that skip padding.
 
-A backend knows only slots. With padding anywhere, a token's position is the number of real tokens
-before it, which comes as one more operand for the queries and one for the keys. No key moves.
+Backends know only slots, and no key is moved: the positions become two more side inputs.
 """
 
 import functools
@@ -22,12 +21,11 @@ from maskattn._problem.tile import ArrayTile, PositionedTile, Positions, Tile
 
 
 def pattern(by_slot: Pattern, positions: Positions, is_self_attention: bool) -> Pattern:
-    if isinstance(by_slot, Flags | Ids | Bits):  # Its arrays were made from the positions.
+    if isinstance(by_slot, Flags | Ids | Bits):  # Already computed from the positions.
         return by_slot
     if not isinstance(by_slot, Range):
         return _PositionedPattern(by_slot, positions)
-    parts = (_slots_of(rule, positions, is_self_attention) for rule in by_slot.rules)
-    return ranges.intersect(*parts)
+    return ranges.intersect(*(_slots_of(x, positions, is_self_attention) for x in by_slot.rules))
 
 
 def term(by_slot: Term, positions: Positions) -> Term:
@@ -35,12 +33,12 @@ def term(by_slot: Term, positions: Positions) -> Term:
 
 
 def _slots_of(rule: ranges.RangeRule, positions: Positions, is_self_attention: bool) -> Pattern:
-    """Positions never fall from slot to slot, so a range of them is a range of slots."""
+    """Positions never decrease along the slots, so a range of positions is a range of slots."""
     first_slot = lambda j: j if positions.key is None else _searchsorted(positions.key, j)
     start, stop = (maybe(first_slot, j) for j in rule.keys_of(positions.query))
     if any(x is not None and x.shape[-2] != 1 for x in (start, stop)):
-        return Spans(start, stop, reflexive=is_self_attention and rule.is_reflexive)
-    # All queries have the same range, as in a one-token step, and it needs no schedule table.
+        return Spans(start, stop, is_reflexive=is_self_attention and rule.is_reflexive)
+    # All queries share one range, as in one-token decode, so no schedule table is needed.
     rules = maybe(ranges.KeysFrom, start), maybe(ranges.KeysBefore, stop)
     return Range(tuple(rule for rule in rules if rule is not None))
 
@@ -49,10 +47,9 @@ def _slots_of(rule: ranges.RangeRule, positions: Positions, is_self_attention: b
 def _searchsorted(keys: jax.Array, wanted: jax.Array) -> jax.Array:
     """For each query's `wanted` position, the first slot whose key has at least that position."""
     method = "sort" if checks.is_symbolic(*keys.shape[-1:]) else "scan_unrolled"
-    search = jnp.vectorize(
-        lambda keys, wanted: jnp.searchsorted(keys, wanted, method=method), signature="(s),(t)->(t)"
-    )
-    return search(keys[..., 0, :], wanted[..., 0]).astype(jnp.int32)[..., None]
+    search = functools.partial(jnp.searchsorted, method=method)
+    slots = jnp.vectorize(search, signature="(s),(t)->(t)")(keys[..., 0, :], wanted[..., 0])
+    return slots.astype(jnp.int32)[..., None]
 
 
 @record
@@ -69,7 +66,7 @@ class _PositionedPattern(Pattern):
 
 @record
 class _PositionedTerm:
-    """A `Term`. What it does not define here is that of the term inside."""
+    """A `Term` that forwards all other attributes to `term`."""
 
     term: Term
     positions: Positions
@@ -77,28 +74,28 @@ class _PositionedTerm:
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "term"), name)
 
-    def apply(self, tile: Tile, x: jax.Array, factor: float) -> TermResult:
-        step = self.term.apply(PositionedTile.of(tile, self.positions), x, factor)
+    def apply(self, tile: Tile, x: jax.Array, scale: float) -> TermResult:
+        result = self.term.apply(PositionedTile.of(tile, self.positions), x, scale)
         count = sum(x is not None for x in vars(self.positions).values())
 
         def pullback(d: jax.Array) -> tuple[jax.Array, LazyGradients]:
-            d, shares = step.pullback(d)
-            return d, [*shares, *[None] * count]  # Positions have no gradient.
+            d, gradients = result.pullback(d)
+            return d, [*gradients, *[None] * count]  # Positions have no gradient.
 
-        return step._replace(pullback=pullback)
+        return result._replace(pullback=pullback)
 
     def define(self, scores: jax.Array, i: jax.Array, j: jax.Array) -> jax.Array:
-        at = self.positions
-        return self.term.define(scores, at.query, j if at.key is None else at.key)
+        key = self.positions.key
+        return self.term.define(scores, self.positions.query, j if key is None else key)
 
 
 @record
 class Spans(Pattern):
-    """Each query sees the key slots `[start, stop)`. Neither bound falls from query to query."""
+    """A `Range` under padding: each query sees key slots `[start, stop)`, which never decrease."""
 
     start: jax.Array | None
     stop: jax.Array | None
-    reflexive: bool = static(default=False)
+    is_reflexive: bool = static(default=False)
 
     def visible(self, tile: Tile) -> jax.Array:
         slots = tile.per_key(tile.coordinates.key_position)
@@ -117,24 +114,20 @@ class Spans(Pattern):
             some, full = some & (first < greatest), full & (last < least)
         return Coverage(some, full)
 
-    @property
-    def is_reflexive(self) -> bool:
-        return self.reflexive
-
 
 def seen_through_spans(
-    parts: Sequence[Pattern], whole: ArrayTile, real_queries: jax.Array | None
+    leaves: Sequence[Pattern], whole: ArrayTile, real_queries: jax.Array | None
 ) -> jax.Array:
-    """An operand of the keys that some real query sees through all `parts`, ranges and spans."""
-    at, (queries, keys) = whole.coordinates, whole.shape[-2:]
+    """`Pattern.seen_keys` for an intersection of `Range`s and `Spans`, by real queries only."""
+    coords, (queries, keys) = whole.coordinates, whole.shape[-2:]
     start, stop = jnp.zeros((queries, 1), jnp.int32), jnp.full((queries, 1), keys, jnp.int32)
-    for part in parts:
-        if isinstance(part, Range):
-            low, high = whole.per_query(functools.partial(part.bounds, at, key_major=False))
+    for leaf in leaves:
+        if isinstance(leaf, Range):
+            low, high = whole.per_query(functools.partial(leaf.bounds, coords, key_major=False))
         else:
-            assert isinstance(part, Spans)
-            index = functools.partial(at.before, of_keys=True)
-            low, high = maybe(index, part.start), maybe(index, part.stop)
+            assert isinstance(leaf, Spans)
+            index = functools.partial(coords.before, of_keys=True)
+            low, high = maybe(index, leaf.start), maybe(index, leaf.stop)
         start = start if low is None else jnp.maximum(start, low)
         stop = stop if high is None else jnp.minimum(stop, high)
     if real_queries is not None:
@@ -142,7 +135,7 @@ def seen_through_spans(
 
     @functools.partial(jnp.vectorize, signature="(t),(t)->(s)")
     def of_sequence(start: jax.Array, stop: jax.Array) -> jax.Array:
-        """Starts never fall, so the queries that start at or before a key are the first so many."""
+        """Starts are sorted, so the queries that start at or before a key are a prefix."""
         key = jnp.arange(keys, dtype=jnp.int32)
         started = jnp.searchsorted(start, key, side="right", method="scan_unrolled")
         return (started > 0) & (key < lax.cummax(stop)[started - 1])
