@@ -7,7 +7,7 @@ from maskattn._base import checks
 from maskattn._base.arrays import cdiv, udivmod
 from maskattn._base.checks import AnyArray
 from maskattn._base.records import TABLE, array, record, static
-from maskattn._problem.call_info import CallInfo, Reads
+from maskattn._problem.call_info import BlockSlots, CallInfo, Reads
 from maskattn._problem.coordinates import Coordinates
 from maskattn._problem.masks import Mask
 from maskattn._problem.patterns import Coverage, Pattern, TileExtent, extremes
@@ -21,10 +21,8 @@ class BlockMask(Mask):
     _name = "masks.blocks"
     _reads = Reads.NOTHING
 
-    def _matrix(
-        self, info: CallInfo
-    ) -> tuple[jax.Array, tuple[jax.Array | None, jax.Array | None]]:
-        """The flags as `[*batch, head, query block, key block]`, and `info.block_slots`' slots."""
+    def _matrix(self, info: CallInfo) -> tuple[jax.Array, BlockSlots]:
+        """The flags as `[*batch, head, query block, key block]`, and where tokens look them up."""
         if checks.is_symbolic(info.queries, info.keys):
             raise ValueError(
                 f"masks.blocks needs fixed lengths, got {info.queries} and {info.keys}. For "
@@ -63,14 +61,10 @@ class BlockMask(Mask):
 
 @record
 class Blocks(Pattern):
-    """`table` is the matrix of flags of this `shape`, flattened in row-major order.
-
-    `slots` has, for a cache step's queries and keys, the non-negative slots at which they look up
-    their block. None means a token's own slot.
-    """
+    """`table` is the matrix of flags of this `shape`, row-major. `slots` are not negative."""
 
     table: jax.Array = array(TABLE)
-    slots: tuple[jax.Array | None, jax.Array | None]
+    slots: BlockSlots
     shape: tuple[int, int] = static()
     size: tuple[int, int] = static()
 

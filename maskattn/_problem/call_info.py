@@ -20,6 +20,8 @@ from maskattn._problem.tile import Positions
 MAX_HEADS = 2**30
 MAX_ROWS = 2**37
 
+type BlockSlots = tuple[jax.Array | None, jax.Array | None]  # See `CallInfo.block_slots`.
+
 
 class Reads(enum.Flag):
     """What a mask or score uses of a query's position `i` and a key's position `j`."""
@@ -37,6 +39,8 @@ class CallInfo:
 
     Attributes:
       positions: Set by `with_positions`, where padding makes positions differ from slots.
+      is_self_attention: Set with `positions`. Whether query `t` and key `t` are the same token.
+      keys_are_wrapped: Set with `positions`. True for a rolling cache that is read in place.
       picked: `[R]`, the query indices of `attention_weights(rows=)`.
       faults: Side inputs, True for each sequence in which `require` found a bad traced value.
     """
@@ -48,6 +52,8 @@ class CallInfo:
     query_offset: ArrayLike | None = None
     _: dataclasses.KW_ONLY
     positions: Positions | None = None
+    is_self_attention: bool = False
+    keys_are_wrapped: bool = False
     picked: jax.Array | None = None
     faults: list[jax.Array] = dataclasses.field(default_factory=list)
 
@@ -79,16 +85,6 @@ class CallInfo:
     def is_ambiguous(self) -> bool:
         """Whether the alignment of queries to keys is unspecified."""
         return self.query_offset is None and self.queries != self.keys
-
-    @property
-    def is_self_attention(self) -> bool:
-        """Whether query `t` and key `t` are the same token."""
-        return self.coordinates().is_aligned
-
-    @property
-    def keys_are_in_order(self) -> bool:
-        """False only for a rolling cache that is read in place, and so may wrap around."""
-        return True
 
     def require_alignment(self, feature: str) -> None:
         if self.is_ambiguous:
@@ -166,7 +162,7 @@ class CallInfo:
 
     def block_slots(
         self, name: str, counts: tuple[int, int], size: tuple[int, int]
-    ) -> tuple[tuple[int, int], tuple[jax.Array | None, jax.Array | None]]:
+    ) -> tuple[tuple[int, int], BlockSlots]:
         """For `masks.blocks`, with `counts` blocks of `size`, each as (queries, keys).
 
         Returns the lengths that the blocks must cover, and the slots at which queries and keys

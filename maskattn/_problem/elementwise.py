@@ -1,7 +1,6 @@
 """`scores.elementwise` and `masks.elementwise`: a program, and the arrays that it reads."""
 
 import functools
-import operator
 from collections.abc import Callable, Hashable, Sequence
 
 import jax
@@ -107,9 +106,7 @@ class _DeclaredFunction(ProgramWithArrays, Declared):
         if program.reads(I, J, DISTANCE) and program.is_shift_invariant:
             return Reads.DISTANCE
         uses = {I: Reads.QUERY, J: Reads.KEY, DISTANCE: Reads.DISTANCE}
-        return functools.reduce(
-            operator.or_, (x for name, x in uses.items() if program.reads(name)), Reads.NOTHING
-        )
+        return Reads(sum(x.value for name, x in uses.items() if program.reads(name)))
 
     def _label(self, field: str, index: int) -> str:
         return f"{self.program.name}'s array {index}"
@@ -171,12 +168,10 @@ class ElementwiseTerm(ProgramWithArrays, Term):
 
         def pullback(d: jax.Array) -> tuple[jax.Array, LazyGradients]:
             values = dict(forward)
-            d_score, *gradients = (
-                functools.partial(run, n, values, d) for n in program.outputs[1:]
-            )
+            d_score, *lazy = (functools.partial(run, n, values, d) for n in program.outputs[1:])
             is_float = lambda x: jnp.issubdtype(x, jnp.floating)
             entries = (dtype for which, dtype in program.inputs if isinstance(which, int))
-            return d_score(), [gradients.pop(0) if is_float(dtype) else None for dtype in entries]
+            return d_score(), [lazy.pop(0) if is_float(dtype) else None for dtype in entries]
 
         return TermResult(run(self._deferred_output()[0], forward), pullback)
 
@@ -195,9 +190,8 @@ class ElementwiseTerm(ProgramWithArrays, Term):
 @record
 class MaskFunction(_DeclaredFunction, Mask):
     def _visible(self, info: CallInfo) -> jax.Array:
-        visible = ProgramWithArrays(*self._typed())._call(
-            info.query_positions(), info.key_positions()
-        )
+        function = ProgramWithArrays(*self._typed())
+        visible = function._call(info.query_positions(), info.key_positions())
         return visible if visible.ndim else info.per_batch("mask", visible)
 
     def _pattern(self, info: CallInfo) -> Pattern:
@@ -212,9 +206,8 @@ class Predicate(ProgramWithArrays, Pattern):
 
     def coverage(self, region: ArrayTile, extent: TileExtent) -> Coverage:
         coords, bounds = region.coordinates, lambda x: Interval(*extremes(x, region))
-        i = Interval(
-            *(coords.query_position(t.clip(0, coords.grid.queries - 1)) for t in extent.queries)
-        )
+        last = coords.grid.queries - 1
+        i = Interval(*(coords.query_position(t.clip(0, last)) for t in extent.queries))
         j = Interval(*map(coords.key_position, extent.keys))
         if isinstance(region, PositionedTile):
             i, j = bounds(query_positions(region)), bounds(key_positions(region))

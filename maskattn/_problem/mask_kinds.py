@@ -27,7 +27,7 @@ _FUNCTION_PAIRS = 2**20
 
 
 def _per_sequence(size: AnyArray | None, i: jax.Array, low: int) -> jax.Array:
-    """Broadcasts a size. A wrong shape counts as unbounded here, and raises in `_compile`."""
+    """Broadcasts a size. A wrong shape counts as unbounded here, and raises in `_bound`."""
     if size is None or not checks.broadcasts(size.shape, i.shape):
         return jnp.full_like(i, INT32.max)
     return jnp.maximum(jnp.broadcast_to(size, i.shape), low)
@@ -58,7 +58,7 @@ class Window(_SizedMask):
 
     def _require_window(self, info: CallInfo, window: int) -> None:
         if self.left is not None:
-            wanted = f"be below the rolling cache's window={window}, or the cache's window larger"
+            wanted = f"be below the rolling cache's window={window} (or enlarge that window)"
             info.require(f"{self.name}'s left", self.left, lambda x: x < window, wanted)
 
     def _visible(self, info: CallInfo) -> jax.Array:
@@ -72,6 +72,8 @@ class Window(_SizedMask):
 
 @record
 class Causal(Mask):
+    """Holds no array, so `vmap`, `scan` and `shard_map` have nothing in it to map."""
+
     name: str = static(default="masks.causal()")
     _reads = Reads.ORDER
 
@@ -253,7 +255,7 @@ class Function(Mask):
     arrays: tuple[Any, ...] = array("-")
     fn: Callable[..., Any] = static()
     _name = "masks.from_function"
-    _reads = Reads.KEY  # And `i`, if tracing `fn` shows that.
+    _reads = Reads.KEY  # Whether it reads `i` too is found by tracing `fn`.
 
     def _indices(self, info: CallInfo, i: jax.Array, j: jax.Array) -> tuple[jax.Array, ...]:
         """The first four arguments of `fn`, with the batch axes flattened into one."""

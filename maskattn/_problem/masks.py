@@ -95,7 +95,7 @@ class Mask(Declared, abc.ABC):
         bound, info = self._bound(info)
         if info.positions is None:
             return bound._pattern(info)
-        if not info.keys_are_in_order:  # Then there is one query, so one flag per key will do.
+        if info.keys_are_wrapped:  # Then there is one query, so one flag per key will do.
             return as_pattern(bound._visible(info))
         return unpadded.pattern(bound._pattern(info), info.positions, info.is_self_attention)
 
@@ -126,7 +126,7 @@ def _join(kind: type[Intersection | Union], a: Mask, b: Mask) -> Mask:
 
 def _within_limits(mask: Mask) -> Mask:
     for what, count, limit in (
-        ("parts", mask._leaves, MAX_LEAVES),
+        ("leaves", mask._leaves, MAX_LEAVES),
         ("levels of &, | and ~", mask._depth, MAX_DEPTH),
     ):
         if count > limit:

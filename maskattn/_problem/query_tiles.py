@@ -34,7 +34,7 @@ class QueryTiles:
     def of(starts: jax.Array, tokens: int, group: int, *, is_batch_invariant: bool) -> "QueryTiles":
         """A decode step, with at most one row per sequence, gets a tile per token to save padding.
 
-        Not if results must be bit-identical whatever the step's shape.
+        `is_batch_invariant` forbids that, since a sequence's bits would depend on the step's shape.
         """
         is_decoding = tokens < len(starts) and not is_batch_invariant
         return QueryTiles(starts, tokens, 1 if is_decoding else max(_ROWS // group, 1))

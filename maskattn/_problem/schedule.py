@@ -125,14 +125,16 @@ def row_schedule(
     row: Index,
 ) -> RowSchedule:
     """The schedule of the row of tiles that `tile` is in."""
-    grid, axis = tile.coordinates.grid, -1 if tile.key_major else -2
+    grid = tile.coordinates.grid
+    rows_axis, columns_axis = (-1, -2) if tile.key_major else (-2, -1)
     if table is not None:
         return table.row(owner, row)
     if not isinstance(pattern, Range):
-        return RowSchedule(0, grid.shape[-3 - axis], lambda step: step)
-    first = row * grid[axis]
-    hull = tile.read(pattern).hull(tile.coordinates, first, first + grid[axis] - 1, tile.key_major)
-    return range_schedule(hull.joined(), grid[-3 - axis])
+        return RowSchedule(0, grid.shape[columns_axis], lambda step: step)
+    height, width = grid[rows_axis], grid[columns_axis]
+    first = row * height
+    hull = tile.read(pattern).hull(tile.coordinates, first, first + height - 1, tile.key_major)
+    return range_schedule(hull.joined(), width)
 
 
 def no_token_fully_masked(pattern: Pattern | None, coords: Coordinates) -> bool:
@@ -142,13 +144,9 @@ def no_token_fully_masked(pattern: Pattern | None, coords: Coordinates) -> bool:
     return coords.is_aligned and pattern.shows_diagonal
 
 
-@functools.partial(jax.jit, static_argnames=("key_major", "box"))
+@jax.jit(static_argnames=("key_major", "box"))
 def plan(
-    pattern: Pattern | None,
-    coords: Coordinates,
-    *,
-    key_major: bool = False,
-    box: Shape | None = None,
+    pattern: Pattern | None, coords: Coordinates, key_major: bool = False, box: Shape | None = None
 ) -> SchedulePlan:
     """Schedules a padded pattern. Each `box` of batch entries and heads shares one schedule."""
     if pattern is None or isinstance(pattern, Range):
@@ -165,7 +163,7 @@ def plan(
         start[axis], shape[axis] = first * height, count * height
         region = dataclasses.replace(whole, shape=tuple(shape), start=tuple(start))
         tiles = coverage.estimate(pattern, region)
-        if closed_form is None:
+        if known is None:
             tiles, seen = coverage.refine(pattern, region, tiles, seen)
         return _encode(Coverage(*(x.mT if key_major else x for x in _per_box(tiles, box)))), seen
 
@@ -175,19 +173,16 @@ def plan(
         return lax.dynamic_update_slice_in_dim(carry[0], new, first, -2), seen
 
     with jax.named_scope("maskattn_schedule"):
-        closed_form = coverage.seen_keys(pattern, whole)
-        seen = (
-            jnp.zeros((*leading, 1, grid.padded[1]), bool) if closed_form is None else closed_form
-        )
+        known = coverage.seen_keys(pattern, whole)
+        seen = jnp.zeros((*leading, 1, grid.padded[1]), bool) if known is None else known
         if count == rows:
             table, seen = some_rows(0, seen)
         else:
             *shape, _, width = (some := jax.eval_shape(some_rows, 0, seen)[0]).shape
             start = jnp.zeros((*shape, rows, width), some.dtype), seen
             table, seen = lax.fori_loop(jnp.int32(0), jnp.int32(cdiv(rows, count)), step, start)
-    return SchedulePlan(
-        ScheduleTable(table, columns), None if no_token_fully_masked(pattern, coords) else seen
-    )
+    all_seen = no_token_fully_masked(pattern, coords)
+    return SchedulePlan(ScheduleTable(table, columns), None if all_seen else seen)
 
 
 def _per_box(tiles: Coverage, box: Shape | None) -> Coverage:
@@ -212,9 +207,8 @@ def _encode(tiles: Coverage) -> jax.Array:
     if columns <= _MAX_ENTRIES:
         return exact
     group = cdiv(columns, _MAX_ENTRIES)
-    some, full = (
-        pad_to(x, -1, group * _MAX_ENTRIES).reshape(*x.shape[:-1], -1, group) for x in tiles
-    )
+    grouped = lambda x: pad_to(x, -1, group * _MAX_ENTRIES).reshape(*x.shape[:-1], -1, group)
+    some, full = map(grouped, tiles)
     groups = Coverage(some.any(-1), full.all(-1))
     short = groups.some[..., columns // group, None] * (-columns % group) if columns % group else 0
     coarse = _as_list(groups, _MAX_ENTRIES)

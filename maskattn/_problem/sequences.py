@@ -16,7 +16,7 @@ from maskattn._base import checks
 from maskattn._base.arrays import cdiv, pad_to
 from maskattn._base.checks import AnyArray
 from maskattn._base.records import maybe, record, static
-from maskattn._problem.call_info import CallInfo, Reads
+from maskattn._problem.call_info import BlockSlots, CallInfo, Reads
 from maskattn._problem.coordinates import MAX_LENGTH, MAX_OFFSET
 from maskattn._problem.tile import Positions
 
@@ -71,14 +71,6 @@ class PaddedCallInfo(CallInfo):
     def is_ambiguous(self) -> bool:
         return self.sequences.step is None and super().is_ambiguous
 
-    @property
-    def is_self_attention(self) -> bool:
-        return self.sequences.slots_aligned and super().is_self_attention
-
-    @property
-    def keys_are_in_order(self) -> bool:
-        return self.sequences.step is None or not self.sequences.step.is_wrapped
-
     def require_same_tokens(self, name: str) -> None:
         if self.sequences.capacity is not None:
             raise ValueError(
@@ -97,7 +89,10 @@ class PaddedCallInfo(CallInfo):
         if is_absolute and step is not None and step.key_slots is not None:
             wanted = f"be at most {MAX_OFFSET}, since {name} reads more than i - j"
             self.require("The cache's num_tokens", step.tokens, lambda x: x <= MAX_OFFSET, wanted)
-        return dataclasses.replace(self, positions=self._positions(is_absolute))
+        is_wrapped = step is not None and step.is_wrapped
+        is_self = sequences.slots_aligned and self.coordinates().is_aligned
+        info = dataclasses.replace(self, is_self_attention=is_self, keys_are_wrapped=is_wrapped)
+        return dataclasses.replace(info, positions=info._positions(is_absolute))
 
     def rolled_key_slots(self) -> jax.Array | None:
         slots = None if self.sequences.step is None else self.sequences.step.key_slots
@@ -117,7 +112,7 @@ class PaddedCallInfo(CallInfo):
 
     def block_slots(
         self, name: str, counts: tuple[int, int], size: tuple[int, int]
-    ) -> tuple[tuple[int, int], tuple[jax.Array | None, jax.Array | None]]:
+    ) -> tuple[tuple[int, int], BlockSlots]:
         capacity, key_slots = self.sequences.capacity, self.rolled_key_slots()
         if capacity is None:
             return super().block_slots(name, counts, size)
@@ -196,7 +191,7 @@ class PaddedCallInfo(CallInfo):
             self._real_queries(),
             maybe(lambda x: plain.per_key("valid", x), self.sequences.real_keys),
             None if step is None else self._per_sequence(step.tokens),
-            None if self.keys_are_in_order else self.rolled_key_slots(),
+            self.rolled_key_slots() if self.keys_are_wrapped else None,
             is_absolute,
         )
         return dataclasses.replace(positions, query=self.pick(positions.query))

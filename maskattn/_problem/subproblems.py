@@ -68,10 +68,10 @@ def add_along(
 ) -> Gradients:
     """Accumulates the gradients of a subproblem that has `tokens` of the axes in `letters`."""
 
-    def add(total: jax.Array, new: jax.Array, names: str) -> jax.Array:
-        new = new.astype(total.dtype)
-        axis = next((n for n, x in enumerate(names, total.ndim - len(names)) if x in letters), None)
-        return total + new if axis is None else tokens.add(total, new, axis)
+    def add(total: jax.Array, x: jax.Array, names: str) -> jax.Array:
+        x = x.astype(total.dtype)
+        axis = next((n for n, c in enumerate(names, total.ndim - len(names)) if c in letters), None)
+        return total + x if axis is None else tokens.add(total, x, axis)
 
     return jax.tree.map(add, sums, new, axes)
 
@@ -104,17 +104,15 @@ class BatchLoop:
 
     def forward(self, problem: Problem) -> AttentionResults:
         entries = jnp.arange(problem.batch[self.axis], dtype=jnp.int32)
-        results = lax.map(
-            lambda b: self.backend.forward(batch_entry(problem, self.axis, b)), entries
-        )
-        return jax.tree.map(lambda x: x.swapaxes(0, self.axis + 1)[0], results)
+        run = lambda b: self.backend.forward(batch_entry(problem, self.axis, b))
+        return jax.tree.map(lambda x: x.swapaxes(0, self.axis + 1)[0], lax.map(run, entries))
 
     def backward(
         self, problem: Problem, cotangent: VjpInputs, wanted: WantedGradients
     ) -> Gradients:
         def step(b: jax.Array, sums: Gradients) -> Gradients:
             new = self.backend.backward(*batch_entry((problem, cotangent), self.axis, b), wanted)
-            add = lambda x, new: TokenRuns((b,), 1).add(x, new.astype(x.dtype), self.axis)
+            add = lambda total, x: TokenRuns((b,), 1).add(total, x.astype(total.dtype), self.axis)
             return jax.tree.map(add, sums, new)
 
         return sum_gradients(problem, cotangent.batch, wanted, cotangent.batch[self.axis], step)
