@@ -65,5 +65,6 @@ class Declared:
         for field in dataclasses.fields(self):  # type: ignore[arg-type]
             if not field.metadata.get("static"):
                 arrays, tree = jax.tree.flatten(getattr(self, field.name))
-                bound[field.name] = tree.unflatten(bind(field, *x) for x in enumerate(arrays))
+                arrays = [bind(field, index, x) for index, x in enumerate(arrays)]
+                bound[field.name] = jax.tree.unflatten(tree, arrays)
         return dataclasses.replace(self, **bound), info.with_positions(self._reads, self._name)  # type: ignore[type-var]

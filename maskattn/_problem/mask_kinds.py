@@ -241,7 +241,8 @@ class Segments(Mask):
 
     def _visible(self, info: CallInfo) -> jax.Array:
         digits = zip(self.query_digits, self.key_digits, strict=True)
-        return functools.reduce(jnp.logical_and, [(q == k) & (q >= 0) for q, k in digits])
+        matches: list[Any] = [(q == k) & (q >= 0) for q, k in digits]
+        return functools.reduce(jnp.logical_and, matches)
 
     def _pattern(self, info: CallInfo) -> Pattern:
         # Negative ids become -1 among queries and -2 among keys, and so match nothing.

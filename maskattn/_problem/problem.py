@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -91,12 +90,12 @@ class Problem:
 
     def fill_failed(self, results: AttentionResults, fill: float = jnp.nan) -> AttentionResults:
         """Fills the results of each `failed` sequence. Every backend must do this."""
-        if self.failed is None:
+        if (failed := self.failed) is None:
             return results
-        output = jnp.where(self.failed, fill, results.output)
-        mark_rows = functools.partial(jnp.where, self.failed[..., 0], fill)
-        max_logit = maybe(mark_rows, results.max_logit)
-        return AttentionResults(output, mark_rows(results.lse), results.lse_low, max_logit)
+        output = jnp.where(failed, fill, results.output)
+        fill_rows = lambda x: jnp.where(failed[..., 0], fill, x)
+        max_logit = maybe(fill_rows, results.max_logit)
+        return AttentionResults(output, fill_rows(results.lse), results.lse_low, max_logit)
 
     def grid(self, query_tile: int, key_tile: int) -> TileGrid:
         return TileGrid(self.queries, self.keys, query_tile, key_tile)

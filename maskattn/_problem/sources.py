@@ -15,19 +15,19 @@ from maskattn._problem.terms import Scale, Term
 from maskattn._problem.tile import ArrayTile
 
 
-@record
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class _KVScales:
     """Dequantisation scales for FP8 or int8 storage. K and V each have one of two kinds.
 
     `*_scale` is a side input with one entry per query head. `*_token_scale` is `[*batch, K, 1, S]`,
     not repeated over a GQA group, so that the decode kernel reads it in place from the cache.
+    K's scales multiply QK^T, `value_token_scale` multiplies P, and `value_scale` multiplies O.
     """
 
-    _: dataclasses.KW_ONLY
-    key_scale: jax.Array | None = None  # Both of K's multiply QK^T.
-    key_token_scale: jax.Array | None = array("n-s", default=None)
-    value_scale: jax.Array | None = None  # Multiplies the output.
-    value_token_scale: jax.Array | None = array("n-s", default=None)  # Multiplies P before PV.
+    key_scale: jax.Array | None = None
+    key_token_scale: jax.Array | None = array("n-s", default=None)  # noqa: RUF009
+    value_scale: jax.Array | None = None
+    value_token_scale: jax.Array | None = array("n-s", default=None)  # noqa: RUF009
 
     @property
     def is_quantised(self) -> bool:

@@ -1,6 +1,6 @@
 """`Tile`: the interface through which masks and score terms see a tile of the score matrix.
 
-`ArrayTile` implements it for XLA, and `pallas/parts/registers.py` for the kernels.
+`ArrayTile` implements it for XLA, and `RegisterTile` for the kernels.
 """
 
 import dataclasses

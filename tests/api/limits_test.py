@@ -60,7 +60,7 @@ class LargeMaskTest(parameterized.TestCase):
         for mask in rightwards, leftwards:
             self.assertEqual(jax.tree.leaves(mask), list(range(_masks.MAX_LEAVES)))
             self.assertLessEqual(mask._depth, 20)
-            with self.assertRaisesRegex(ValueError, "at most 1024 parts, got 1025.*from_function"):
+            with self.assertRaisesRegex(ValueError, "at most 1024 leaves, got 1025.*from_function"):
                 join(mask, parts[0])
 
     def test_2001_complements(self):
