@@ -59,7 +59,7 @@ class CompileTest(parameterized.TestCase):
         self._assert_transfers_overlap_the_kernels(report)
         self.assertLess(report.memory.total_bytes, offline.TARGETS["h100"].memory_gib * 2**30)
 
-    # A ring of two takes less than its share, which docs/sharding.md lists as a missed target.
+    # A ring of two takes less than its share.
     @parameterized.parameters(("heads", 2), ("heads", 4), ("sequence", 4))
     @pytest.mark.slow
     def test_twice_the_devices_halve_the_memory(self, split, devices):
