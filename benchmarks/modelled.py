@@ -27,10 +27,10 @@ from maskattn._base import compat
 from maskattn.pallas.parts import launch
 from maskattn.pallas.parts.scheduler import Scheduler
 
-MULTIPROCESSORS = 132
-# Forward, in microseconds: a 128 x 128 step, and what an item adds in a block of its own or in a
-# persistent one. They follow a fit to the H100 timings of tokamax and cuDNN that tokamax ships.
-_STEP, _BLOCK, _PERSISTENT_ITEM = 1.51, 4.2, 2.0
+SM_COUNT = 132
+# Forward, in microseconds: a 128 x 128 step, and what a work item adds on the no-loop grid and on
+# the persistent grid. They are fitted to the H100 timings of tokamax and cuDNN that tokamax ships.
+_STEP, _NO_LOOP_ITEM, _PERSISTENT_ITEM = 1.51, 4.2, 2.0
 # Backward: a step of 64 queries in microseconds, and the steps that an item's start and end take.
 _BACKWARD_STEP, _IDLE_STEPS = 2.3, 2
 # A step's Q, dO and float32 dQ take 64 KiB of L2. A miss reads them, and writes dQ back.
@@ -57,7 +57,7 @@ LOCALITY_CASES = (
 
 
 class Order(NamedTuple):
-    """One launch's work items, in the order in which its blocks start and take them."""
+    """One launch's work items, in the order in which its thread blocks take them."""
 
     is_persistent: bool
     fold: int  # The query heads that take turns at each tile of an item.
@@ -67,16 +67,16 @@ class Order(NamedTuple):
     tiles: np.ndarray  # How many it visits.
     columns: np.ndarray  # `[item, visit]`: which, up to `tiles`.
 
-    def lanes(self, cost: np.ndarray) -> list[list[int]]:
-        """Each multiprocessor's items. The GPU gives the next block to the first that is free."""
-        lanes: list[list[int]] = [[] for _ in range(MULTIPROCESSORS)]
-        free = [(0.0, lane) for lane in range(MULTIPROCESSORS)]
+    def items_by_sm(self, cost: np.ndarray) -> list[list[int]]:
+        """Each SM's work items. The GPU gives the next thread block to the first free SM."""
+        sms: list[list[int]] = [[] for _ in range(SM_COUNT)]
+        free = [(0.0, sm) for sm in range(SM_COUNT)]
         for item, (block, time) in enumerate(zip(self.block.tolist(), cost.tolist())):
             if not self.is_persistent:
                 start, block = free[0]
                 heapq.heapreplace(free, (start + time, block))
-            lanes[block].append(item)
-        return lanes
+            sms[block].append(item)
+        return sms
 
 
 def _walk(scheduler: Scheduler, operands: Any) -> tuple[jax.Array, ...]:
@@ -120,7 +120,7 @@ def orders(kernel: str, draws: Sequence[Case], **config: Any) -> list[Order]:
 
     with (
         mock.patch.object(launch, "launch", fake),
-        mock.patch.object(compat, "device_sm_count", lambda: MULTIPROCESSORS),
+        mock.patch.object(compat, "device_sm_count", lambda: SM_COUNT),
         cases.traced_afresh(),
     ):
         for case in draws:
@@ -130,28 +130,28 @@ def orders(kernel: str, draws: Sequence[Case], **config: Any) -> list[Order]:
 
 
 def over_ideal(order: Order) -> float:
-    """A forward pass's time, over that of persistent blocks with perfectly even shares."""
-    cost = order.tiles * _STEP + (_PERSISTENT_ITEM if order.is_persistent else _BLOCK)
-    ideal = (order.tiles * _STEP + _PERSISTENT_ITEM).sum() / MULTIPROCESSORS
-    return float(max(cost[lane].sum() for lane in order.lanes(cost)) / ideal)
+    """A forward pass's time, over that of a perfectly balanced persistent grid."""
+    cost = order.tiles * _STEP + (_PERSISTENT_ITEM if order.is_persistent else _NO_LOOP_ITEM)
+    ideal = (order.tiles * _STEP + _PERSISTENT_ITEM).sum() / SM_COUNT
+    return float(max(cost[sm].sum() for sm in order.items_by_sm(cost)) / ideal)
 
 
 def misses(order: Order, l2_mib: int = L2_MIB) -> tuple[float, float]:
     """The share of a backward pass's steps that miss an LRU cache, and its time over no misses.
 
-    All multiprocessors step together, and a step lasts until memory has served its misses.
+    All SMs step together, and a step lasts until memory has served its misses.
     """
 
-    def steps(lane: list[int]) -> Iterator[tuple[int, int, int] | None]:
-        for item in lane:
+    def steps(sm: list[int]) -> Iterator[tuple[int, int, int] | None]:
+        for item in sm:
             columns = order.columns[item, : order.tiles[item]].tolist()
             yield from itertools.product([int(order.owner[item])], columns, range(order.fold))
             yield from [None] * _IDLE_STEPS
 
     cache = collections.OrderedDict[Any, None]()
     missed, times = 0, []
-    lanes = order.lanes(order.tiles * order.fold + _IDLE_STEPS)
-    for tiles in itertools.zip_longest(*map(steps, lanes)):
+    sms = order.items_by_sm(order.tiles * order.fold + _IDLE_STEPS)
+    for tiles in itertools.zip_longest(*map(steps, sms)):
         before = missed
         for tile in filter(None, tiles):
             missed += tile not in cache
@@ -168,18 +168,18 @@ def balance(chosen: Sequence[Case] = BALANCE_CASES) -> Iterator[list[Figure]]:
         draws = [dataclasses.replace(case, seed=seed) for seed in range(DRAWS)]
         found = orders("forward", draws)
         plain = orders("forward", draws, persistent=False) if found[0].is_persistent else found
-        ours, by_block = (np.array([over_ideal(x) for x in each]) for each in (found, plain))
+        ours, no_loop = (np.array([over_ideal(x) for x in each]) for each in (found, plain))
         figure: Callable[..., Figure] = functools.partial(Figure, "modelled", f"H100, {case}")
         note = f"{_grid(found[0])}; the mean of {DRAWS} draws, whose worst is {ours.max():.2f}"
-        ratio = float(ours.mean() / by_block.mean())
+        ratio = float(ours.mean() / no_loop.mean())
         yield [
             figure("forward time over the ideal", float(ours.mean()), "x", Target("<=", 1.3), note),
-            figure("forward time over a block an item", ratio, "x", Target("<=", 1)),
+            figure("forward time over the no-loop grid", ratio, "x", Target("<=", 1)),
         ]
 
 
 def locality(chosen: Sequence[Case] = LOCALITY_CASES) -> Iterator[list[Figure]]:
-    """With the grid of one device, and with a block an item, which several devices get."""
+    """On the default grid, and on the no-loop grid, which a sharded call gets."""
     for case in chosen:
         found = orders("backward", [case])
         if found[0].is_persistent:
@@ -194,4 +194,4 @@ def locality(chosen: Sequence[Case] = LOCALITY_CASES) -> Iterator[list[Figure]]:
 
 
 def _grid(order: Order) -> str:
-    return "persistent" if order.is_persistent else "a block an item"
+    return "persistent grid" if order.is_persistent else "no-loop grid"

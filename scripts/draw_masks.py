@@ -1,24 +1,26 @@
 """Draws the pictures of docs/masks.md from `to_array` and `explain`. Run it after a change."""
 
-import itertools
+import hashlib
 import pathlib
 
 import jax
 import jax.numpy as jnp
+import matplotlib
 import numpy as np
+from matplotlib.colors import ListedColormap
+from matplotlib.figure import Figure
 
 import maskattn
 from maskattn import masks
 
 DOCS = pathlib.Path(__file__).resolve().parents[1] / "docs"
 
-_COLOURS = "#e9ecef", "#f0b54a", "#2b6cb0"  # Hidden or empty, partial, visible or full.
-_SIDE, _WIDTH, _HEIGHT, _COLUMNS = 144, 210, 200, 4  # A map, and the panel round it, in pixels.
-_FONT = 'font-family="monospace" font-size="12" text-anchor="middle"'
+_COLOURS = ListedColormap(["#e9ecef", "#f0b54a", "#2b6cb0"])  # Empty, partial and full tiles.
+_COLUMNS = 4
 
 
 def pairs() -> dict[str, np.ndarray]:
-    """Which of 12 x 12 pairs each mask shows."""
+    """Which of 12 x 12 pairs are visible under each mask, in the colours of empty and full."""
     causal, real = masks.causal(), np.arange(12) >= 4
     strided = masks.from_function(lambda batch, head, i, j: (i - j) % 3 == 0)
     gallery = {
@@ -51,37 +53,28 @@ def tiles() -> dict[str, np.ndarray]:
     }
 
 
-def svg(maps: dict[str, np.ndarray]) -> str:
-    width, height = _COLUMNS * _WIDTH, -(-len(maps) // _COLUMNS) * _HEIGHT
-    lines = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}">',
-        f'<rect width="{width}" height="{height}" fill="white"/>',
-    ]
-    for number, (title, cells) in enumerate(maps.items()):
-        row, column = divmod(number, _COLUMNS)
-        x, y = column * _WIDTH + _WIDTH // 2, row * _HEIGHT + 26
-        lines.append(f'<text x="{x}" y="{y}" {_FONT}>{title.replace("&", "&amp;")}</text>')
-        place = f"translate({x - _SIDE // 2} {y + 12}) scale({_SIDE // len(cells)})"
-        lines += [f'<g transform="{place}">', *_cells(cells), "</g>"]
-    return "\n".join([*lines, "</svg>", ""])
+def digest(maps: dict[str, np.ndarray]) -> str:
+    """Stored in each picture. Unlike the SVG's paths, it does not vary with matplotlib."""
+    data = repr({title: cells.tolist() for title, cells in maps.items()})
+    return hashlib.sha256(data.encode()).hexdigest()
 
 
-def _cells(cells: np.ndarray) -> list[str]:
-    """One path for each colour, a rectangle for each run in a row, and then the grid."""
-    paths, size = [""] * len(_COLOURS), len(cells)
-    for y, row in enumerate(cells):
-        x = 0
-        for kind, run in itertools.groupby(row):
-            length = len(list(run))
-            paths[kind] += f"M{x} {y}h{length}v1h-{length}z"
-            x += length
-    grid = "".join(f"M0 {n}h{size}M{n} 0v{size}" for n in range(1, size))
-    filled = [f'<path fill="{colour}" d="{d}"/>' for colour, d in zip(_COLOURS, paths) if d]
-    return [*filled, f'<path stroke="white" stroke-width="0.08" d="{grid}"/>']
+def draw(maps: dict[str, np.ndarray], path: pathlib.Path) -> None:
+    rows = -(-len(maps) // _COLUMNS)
+    figure = Figure(figsize=(2.4 * _COLUMNS, 2.1 * rows), layout="constrained")
+    for ax, (title, cells) in zip(figure.subplots(rows, _COLUMNS).flat, maps.items(), strict=True):
+        edges = np.arange(1, len(cells)) - 0.5
+        ax.imshow(cells, cmap=_COLOURS, vmin=0, vmax=2, interpolation="none")
+        for lines in ax.hlines, ax.vlines:
+            lines(edges, -0.5, len(cells) - 0.5, colors="white", linewidth=0.6)
+        ax.set_title(title, family="monospace", fontsize=9)
+        ax.set_axis_off()
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "maskattn"}):
+        figure.savefig(path, metadata={"Date": None, "Creator": None, "Identifier": digest(maps)})
 
 
 PICTURES = {"masks.svg": pairs, "tiles.svg": tiles}
 
 if __name__ == "__main__":
     for name, maps in PICTURES.items():
-        (DOCS / name).write_text(svg(maps()))
+        draw(maps(), DOCS / name)

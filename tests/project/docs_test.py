@@ -86,8 +86,8 @@ class PagesTest(parameterized.TestCase):
 
     @parameterized.parameters(*draw_masks.PICTURES)
     def test_pictures_are_current(self, name):
-        drawn = draw_masks.svg(draw_masks.PICTURES[name]())
-        self.assertEqual((draw_masks.DOCS / name).read_text(), drawn, "Run scripts/draw_masks.py.")
+        digest = draw_masks.digest(draw_masks.PICTURES[name]())
+        self.assertIn(digest, (draw_masks.DOCS / name).read_text(), "Run scripts/draw_masks.py.")
 
     @parameterized.parameters(*draw_diagrams.DIAGRAMS)
     def test_diagrams_are_current(self, name):

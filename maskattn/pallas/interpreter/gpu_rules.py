@@ -130,13 +130,9 @@ def _barrier_arrive(eqn: Any, site: Site) -> Effect:
 
 def _barrier_wait(eqn: Any, site: Site) -> Effect:
     (view,) = views(eqn, eqn.params["transforms_treedef"])
-    arrives_first = eqn.primitive.name == "barrier_arrive_and_wait"
 
     def wait(wg: Warpgroup, args: Args) -> Coroutine[Args]:
-        barrier = barrier_at(view, args, site)
-        if arrives_first:
-            barrier.arrive(wg, site)
-        yield from barrier.wait(wg, site)
+        yield from barrier_at(view, args, site).wait(wg, site)
         return ()
 
     return wait
@@ -299,8 +295,6 @@ def _debug_print(params: Any, site: Site, wg: Warpgroup, args: Args) -> None:
     print(params["fmt"].format(*values))
 
 
-_WITHOUT_EFFECT = "async_prefetch", "print_layout", "set_max_registers"
-
 RULES: dict[str, Rule] = {
     "get": _load,
     "load": _load,
@@ -310,7 +304,6 @@ RULES: dict[str, Rule] = {
     "inline_mgpu": _inline_mgpu,
     "barrier_arrive": _barrier_arrive,
     "barrier_wait": _barrier_wait,
-    "barrier_arrive_and_wait": _barrier_wait,
     "commit_smem": lambda eqn, site: lambda wg, _: wg.commit_smem(),
     "commit_group": lambda eqn, site: lambda wg, _: wg.commit_stores(),
     "copy_gmem_to_smem": _copy_gmem_to_smem,
@@ -325,5 +318,5 @@ RULES: dict[str, Rule] = {
     "axis_index": _at_run_time(_axis_index),
     "multiple_of": _at_run_time(_multiple_of),
     "debug_print": _at_run_time(_debug_print),
-    **dict.fromkeys(_WITHOUT_EFFECT, _at_run_time(lambda *_: None)),
+    **dict.fromkeys(("print_layout", "set_max_registers"), _at_run_time(lambda *_: None)),
 }

@@ -53,14 +53,12 @@ _erf = np.vectorize(math.erf, otypes=[np.float64])
 
 # Python's operators are far faster than ufuncs on scalars, and wrap around just the same.
 _OPERATORS = "abs", "add", "eq", "ge", "gt", "le", "lt", "ne", "neg", "sub", "xor"
-_ROUNDINGS_AND_ROOTS = "ceil", "floor", "sign", "cbrt", "reciprocal", "sqrt", "square"
-_TRANSCENDENTALS = "exp", "exp2", "expm1", "log", "log1p", "log2", "cos", "sin", "tan", "tanh"
+_UFUNCS = "ceil", "exp", "exp2", "expm1", "floor", "log", "log1p", "log2", "sign", "sqrt", "tanh"
 _ELEMENTWISE: dict[str, Function] = {
     **{name: getattr(operator, name) for name in _OPERATORS},
-    **{name: getattr(np, name) for name in _ROUNDINGS_AND_ROOTS + _TRANSCENDENTALS},
+    **{name: getattr(np, name) for name in _UFUNCS},
     "add_any": operator.add,
     "and": operator.and_,
-    "atan2": np.arctan2,
     "clamp": lambda low, x, high: np.minimum(np.maximum(x, low), high),
     "clz": _count_leading_zeros,
     "erf": lambda x: _erf(x).astype(x.dtype)[()],
@@ -78,6 +76,7 @@ _ELEMENTWISE: dict[str, Function] = {
     "shift_left": operator.lshift,
     "shift_right_arithmetic": functools.partial(_shift_right, "i"),
     "shift_right_logical": functools.partial(_shift_right, "u"),
+    "square": np.square,
 }
 
 REDUCTIONS: dict[str, np.ufunc] = {
@@ -186,14 +185,12 @@ RULES: dict[str, Callable[[Any], Function]] = {
     "iota": _iota,
     "mul": _mul,
     "reshape": _reshape,
-    "rev": lambda eqn: lambda x: np.flip(x, eqn.params["dimensions"]),
     "round": _round,
     "select_n": _select_n,
     "slice": _slice,
     "split": _split,
     "squeeze": _reshape,
     "stack": lambda eqn: lambda *xs: np.stack(xs, eqn.params["axis"]),
-    "tile": lambda eqn: lambda x: np.tile(x, eqn.params["reps"]),
     "transpose": lambda eqn: lambda x: x.transpose(eqn.params["permutation"]),
     "unstack": lambda eqn: lambda x: list(np.moveaxis(x, eqn.params["axis"], 0)),
     **{name: functools.partial(_in_float32, f) for name, f in _ELEMENTWISE.items()},
