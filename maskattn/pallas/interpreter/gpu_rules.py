@@ -6,18 +6,17 @@ an asynchronous instruction is issued: any access that could tell the difference
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from maskattn.pallas.interpreter import memory
-from maskattn.pallas.interpreter.block import Coroutine, MBarrier, Warpgroup
+from maskattn.pallas.interpreter.block import Coroutine, Warpgroup
 from maskattn.pallas.interpreter.lax_rules import REDUCTIONS
 from maskattn.pallas.interpreter.memory import AccessKind, Box, Epoch, KernelFault, Mode, Site
-from maskattn.pallas.interpreter.views import RefView, placeholders, views
+from maskattn.pallas.interpreter.views import Args, RefView, placeholders, views
 
-type Args = Sequence[Any]
 type Effect = Callable[[Warpgroup, Args], Any]  # Runs an equation. A coroutine, if it may block.
 type Rule = Callable[[Any, Site], Effect]  # Takes an equation.
 
@@ -29,31 +28,13 @@ _TMA_LOAD_READ = AccessKind("copy_gmem_to_smem", Mode.READ, "barrier_wait", in_o
 _TMA_LOAD_WRITE = AccessKind("copy_gmem_to_smem", Mode.WRITE, "barrier_wait", async_proxy=True)
 _CP_ASYNC_READ = AccessKind("copy_gmem_to_smem", Mode.READ, "wait_gmem_to_smem")
 _CP_ASYNC_WRITE = AccessKind("copy_gmem_to_smem", Mode.WRITE, "wait_gmem_to_smem")
-_TMA_STORE_READ = AccessKind("copy_smem_to_gmem", Mode.READ, "wait_smem_to_gmem", async_proxy=True)
-_TMA_STORE_WRITE = AccessKind(
-    "copy_smem_to_gmem", Mode.WRITE, "wait_smem_to_gmem", async_proxy=True
+_TMA_STORE_READ, _TMA_STORE_WRITE, _TMA_REDUCE = (
+    AccessKind("copy_smem_to_gmem", mode, "wait_smem_to_gmem", async_proxy=True)
+    for mode in (Mode.READ, Mode.WRITE, Mode.ATOMIC)
 )
-_TMA_REDUCE = AccessKind("copy_smem_to_gmem", Mode.ATOMIC, "wait_smem_to_gmem", async_proxy=True)
 
 # OpenBLAS runs larger matmuls on threads that spin: up to 100 times slower on a busy machine.
 _MAX_SERIAL_MNK = 1 << 18
-
-
-def access(
-    wg: Warpgroup,
-    args: Args,
-    view: RefView,
-    kind: AccessKind,
-    site: Site,
-    ended: Iterable[Epoch] | None = None,
-    box: Box | None = None,
-) -> np.ndarray:
-    """Checks an access for races, and returns its elements. Without `ended` it is synchronous."""
-    buffer = args[view.position]
-    box = view.box(args, site) if box is None else box
-    ended = [wg.tick()] if ended is None else ended
-    buffer.check_access(view.storage_box(box), memory.Access(kind, wg.index, site, ended), wg.clock)
-    return view.window(buffer, box)
 
 
 def _copy(window: np.ndarray) -> Any:
@@ -78,15 +59,15 @@ def predicated(eqn: Any, effect: Effect) -> Effect:
 
 
 def _load(eqn: Any, site: Site) -> Effect:
-    (view,) = views(eqn, eqn.params["tree"])
-    return lambda wg, args: _copy(access(wg, args, view, _LOAD, site))
+    (view,) = views(site, eqn.params["tree"])
+    return lambda wg, args: _copy(view.access(wg, args, _LOAD))
 
 
 def _swap(eqn: Any, site: Site) -> Effect:
-    (view,) = views(eqn, eqn.params["tree"], first_leaf=2)
+    (view,) = views(site, eqn.params["tree"], first_leaf=2)
 
     def swap(wg: Warpgroup, args: Args) -> Any:
-        window = access(wg, args, view, _STORE, site)
+        window = view.access(wg, args, _STORE)
         old = _copy(window)
         window[...] = args[1]
         return old
@@ -96,11 +77,11 @@ def _swap(eqn: Any, site: Site) -> Effect:
 
 def _atomic(eqn: Any, site: Site) -> Effect:
     ref, transforms, value = eqn.params["args_tree"].unflatten(placeholders(eqn))
-    view = RefView(eqn, ref.position, transforms)
+    view = RefView(site, ref.position, transforms)
     reduce = _reduction(eqn.params["atomic_type"].name.lower())
 
     def atomic(wg: Warpgroup, args: Args) -> None:
-        window = access(wg, args, view, _ATOMIC, site)
+        window = view.access(wg, args, _ATOMIC)
         reduce(window, args[value.position], out=window)
 
     return atomic
@@ -115,30 +96,26 @@ def _inline_mgpu(eqn: Any, site: Site) -> Effect:
     transforms = eqn.params["pytree_ref_transforms"].unflatten(placeholders(eqn)[count:])[0]
     if transforms is None:
         return lambda wg, args: twin(*args)
-    view, kind = RefView(eqn, 0, transforms), _LOAD if eqn.outvars else _ATOMIC
-    return lambda wg, args: twin(access(wg, args, view, kind, site), *args[1:count])
-
-
-def barrier_at(view: RefView, args: Args, site: Site) -> MBarrier:
-    return args[view.position].data[tuple(start for start, _ in view.box(args, site))]
+    view, kind = RefView(site, 0, transforms), _LOAD if eqn.outvars else _ATOMIC
+    return lambda wg, args: twin(view.access(wg, args, kind), *args[1:count])
 
 
 def _barrier_arrive(eqn: Any, site: Site) -> Effect:
-    (view,) = views(eqn, eqn.params["transforms_treedef"])
-    return predicated(eqn, lambda wg, args: barrier_at(view, args, site).arrive(wg, site))
+    (view,) = views(site, eqn.params["transforms_treedef"])
+    return predicated(eqn, lambda wg, args: view.barrier(args).arrive(wg, site))
 
 
 def _barrier_wait(eqn: Any, site: Site) -> Effect:
-    (view,) = views(eqn, eqn.params["transforms_treedef"])
+    (view,) = views(site, eqn.params["transforms_treedef"])
 
     def wait(wg: Warpgroup, args: Args) -> Coroutine[Args]:
-        yield from barrier_at(view, args, site).wait(wg, site)
+        yield from view.barrier(args).wait(wg, site)
         return ()
 
     return wait
 
 
-def _check_tile_alignment(gmem: RefView, smem: RefView, args: Args, site: Site) -> None:
+def _check_tile_alignment(gmem: RefView, smem: RefView, args: Args) -> None:
     """TMA addresses GMEM in units of the SMEM buffer's tiling, so cannot start inside a unit."""
     box = gmem.unchecked_box(args)
     transforms = args[smem.position].transforms[smem.member]
@@ -147,11 +124,11 @@ def _check_tile_alignment(gmem: RefView, smem: RefView, args: Args, site: Site) 
         if box[dim][0] % tile:
             raise KernelFault(
                 f"a copy of {args[gmem.position].name}{memory.show(box)} is misaligned: it must "
-                f"start at a multiple of the SMEM tiling {tiling}.\n  at {site}"
+                f"start at a multiple of the SMEM tiling {tiling}.\n  at {gmem.site}"
             )
 
 
-def _check_store_is_clipped(dst: RefView, args: Args, clipped: Box, site: Site) -> None:
+def _check_store_is_clipped(dst: RefView, args: Args, clipped: Box) -> None:
     """A contiguous store compiles to a flat copy, which only the end of the array cuts short."""
     buffer, box = args[dst.position], dst.unchecked_box(args)
     shape, sizes = buffer.data.shape, [stop - start for start, stop in box]
@@ -161,10 +138,8 @@ def _check_store_is_clipped(dst: RefView, args: Args, clipped: Box, site: Site) 
     offset = sum(start * math.prod(shape[dim + 1 :]) for dim, (start, _) in enumerate(box))
     copied = min(math.prod(sizes), buffer.data.size - offset) if offset >= 0 else 0
     if max(copied, 0) != math.prod(stop - start for start, stop in clipped):
-        raise KernelFault(
-            f"{buffer.name}{memory.show(box)} is out of bounds: its shape is {shape}, and a "
-            f"contiguous copy_smem_to_gmem from untiled memory is not clipped by row.\n  at {site}"
-        )
+        why = "a contiguous copy_smem_to_gmem from untiled SMEM is not clipped by row"
+        raise dst.out_of_bounds(args, f"its shape is {shape}, and {why}")
 
 
 def _copy_gmem_to_smem(eqn: Any, site: Site) -> Effect:
@@ -173,19 +148,19 @@ def _copy_gmem_to_smem(eqn: Any, site: Site) -> Effect:
         raise NotImplementedError("a collective copy")
     trees = params["src_transforms_treedef"], params["dst_transforms_treedef"]
     if not params["has_barrier"]:
-        return predicated(eqn, _cp_async(*views(eqn, *trees), site=site))
-    src, dst, barrier = views(eqn, *trees, params["barrier_transforms_treedef"])
+        return predicated(eqn, _cp_async(*views(site, *trees)))
+    src, dst, barrier = views(site, *trees, params["barrier_transforms_treedef"])
     oob_mode = "ZEROS" if params["oob_mode"] is None else params["oob_mode"].name
 
     def tma_load(wg: Warpgroup, args: Args) -> None:
         if oob_mode == "PROMISE_IN_BOUNDS":
-            src.box(args, site)
-        _check_tile_alignment(src, dst, args, site)
-        box, in_bounds = src.clip(args, site)
+            src.box(args)
+        _check_tile_alignment(src, dst, args)
+        box, in_bounds = src.clip(args)
         ended: list[Epoch] = []
-        source = access(wg, args, src, _TMA_LOAD_READ, site, ended, box)
-        target = access(wg, args, dst, _TMA_LOAD_WRITE, site, ended)
-        barrier_at(barrier, args, site).arrive(wg, site, ended=ended)
+        source = src.access(wg, args, _TMA_LOAD_READ, ended, box)
+        target = dst.access(wg, args, _TMA_LOAD_WRITE, ended)
+        barrier.barrier(args).arrive(wg, site, ended=ended)
         if source.shape != target.shape:
             target[...] = 0 if oob_mode == "ZEROS" else memory.uninitialised((), target.dtype)
         target[in_bounds] = source
@@ -193,11 +168,11 @@ def _copy_gmem_to_smem(eqn: Any, site: Site) -> Effect:
     return predicated(eqn, tma_load)
 
 
-def _cp_async(src: RefView, dst: RefView, *, site: Site) -> Effect:
+def _cp_async(src: RefView, dst: RefView) -> Effect:
     def cp_async(wg: Warpgroup, args: Args) -> None:
         group = wg.issue("cp.async")
-        source = access(wg, args, src, _CP_ASYNC_READ, site, group.ended)
-        target = access(wg, args, dst, _CP_ASYNC_WRITE, site, group.ended)
+        source = src.access(wg, args, _CP_ASYNC_READ, group.ended)
+        target = dst.access(wg, args, _CP_ASYNC_WRITE, group.ended)
         group.deliver = lambda: np.copyto(target, source)
 
     return cp_async
@@ -205,18 +180,18 @@ def _cp_async(src: RefView, dst: RefView, *, site: Site) -> Effect:
 
 def _copy_smem_to_gmem(eqn: Any, site: Site) -> Effect:
     params = eqn.params
-    src, dst = views(eqn, params["src_transforms_treedef"], params["dst_transforms_treedef"])
+    src, dst = views(site, params["src_transforms_treedef"], params["dst_transforms_treedef"])
     reduce = None if params["reduction_op"] is None else _reduction(params["reduction_op"])
     kind = _TMA_STORE_WRITE if reduce is None else _TMA_REDUCE
 
     def tma_store(wg: Warpgroup, args: Args) -> None:
-        _check_tile_alignment(dst, src, args, site)
+        _check_tile_alignment(dst, src, args)
         group = wg.uncommitted_stores
-        box, in_bounds = dst.clip(args, site)
+        box, in_bounds = dst.clip(args)
         if reduce is None and not args[src.position].transforms[src.member]:
-            _check_store_is_clipped(dst, args, box, site)
-        source = access(wg, args, src, _TMA_STORE_READ, site, group.source_read)[in_bounds]
-        target = access(wg, args, dst, kind, site, group.ended, box)
+            _check_store_is_clipped(dst, args, box)
+        source = src.access(wg, args, _TMA_STORE_READ, group.source_read)[in_bounds]
+        target = dst.access(wg, args, kind, group.ended, box)
         target[...] = source if reduce is None else reduce(target, source)
 
     issue = predicated(eqn, tma_store)
@@ -246,15 +221,15 @@ def matmul_add(wg: Warpgroup, instruction: str, acc: Any, a: Any, b: Any) -> np.
 
 
 def _wgmma(eqn: Any, site: Site) -> Effect:
-    acc, lhs, rhs = views(eqn, *(eqn.params[f"{x}_transforms_tree"] for x in ("acc", "a", "b")))
+    acc, lhs, rhs = views(site, *(eqn.params[f"{x}_transforms_tree"] for x in ("acc", "a", "b")))
 
     def wgmma(wg: Warpgroup, args: Args) -> None:
         group = wg.issue("wgmma")
         accumulator, a = args[:2]
         if not isinstance(a, np.ndarray):
-            a = access(wg, args, lhs, _WGMMA, site, group.ended)
-        b = access(wg, args, rhs, _WGMMA, site, group.ended)
-        window = acc.window(accumulator, acc.box(args, site))
+            a = lhs.access(wg, args, _WGMMA, group.ended)
+        b = rhs.access(wg, args, _WGMMA, group.ended)
+        window = acc.window(accumulator, acc.box(args))
         window[...] = matmul_add(wg, "wgmma", window, a, b)
         accumulator.last_wgmma = memory.Access(_WGMMA, wg.index, site, group.ended)
 

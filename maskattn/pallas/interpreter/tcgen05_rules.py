@@ -8,7 +8,7 @@ import numpy as np
 
 from maskattn.pallas.interpreter import gpu_rules
 from maskattn.pallas.interpreter.block import Warpgroup
-from maskattn.pallas.interpreter.gpu_rules import Args, Effect, Rule, access
+from maskattn.pallas.interpreter.gpu_rules import Args, Effect, Rule
 from maskattn.pallas.interpreter.memory import AccessKind, Epoch, Mode, Site
 from maskattn.pallas.interpreter.views import RefView, views
 
@@ -30,9 +30,9 @@ class _LaterCommits:
         return itertools.chain.from_iterable(self._commits[self._first :])
 
 
-def _commit(wg: Warpgroup, args: Args, barrier: RefView, site: Site) -> None:
+def _commit(wg: Warpgroup, args: Args, barrier: RefView) -> None:
     wg.tcgen05_commits.append([])
-    gpu_rules.barrier_at(barrier, args, site).arrive(wg, site, ended=wg.tcgen05_commits[-1])
+    barrier.barrier(args).arrive(wg, barrier.site, ended=wg.tcgen05_commits[-1])
 
 
 def _mma(eqn: Any, site: Site) -> Effect:
@@ -42,16 +42,16 @@ def _mma(eqn: Any, site: Site) -> Effect:
     trees = [params[f"{x}_transforms_tree"] for x in ("acc", "a", "b")]
     if params["arrive"]:  # `accumulate` comes before the barrier.
         trees += [None, params["barrier_transforms_tree"]]
-    acc, lhs, rhs, *rest = views(eqn, *trees, first_leaf=4 + params["arrive"])
+    acc, lhs, rhs, *rest = views(site, *trees, first_leaf=4 + params["arrive"])
 
     def mma(wg: Warpgroup, args: Args) -> None:
         ended = _LaterCommits(wg)
-        a, b = (access(wg, args, x, _OPERAND, site, ended) for x in (lhs, rhs))
-        window = access(wg, args, acc, _ACCUMULATOR, site, ended)
+        a, b = (x.access(wg, args, _OPERAND, ended) for x in (lhs, rhs))
+        window = acc.access(wg, args, _ACCUMULATOR, ended)
         start = window if args[3] else np.zeros_like(window)
         window[...] = gpu_rules.matmul_add(wg, "tcgen05", start, a, b)
         if rest:
-            _commit(wg, args, rest[1], site)
+            _commit(wg, args, rest[1])
 
     return mma
 
@@ -59,22 +59,22 @@ def _mma(eqn: Any, site: Site) -> Effect:
 def _commit_arrive(eqn: Any, site: Site) -> Effect:
     if eqn.params["collective_axis"] is not None or eqn.params.get("commit_a_read_only"):
         raise NotImplementedError("a collective or partial tcgen05_commit_arrive")
-    (barrier,) = views(eqn, eqn.params["barrier_transforms_tree"])
-    return gpu_rules.predicated(eqn, lambda wg, args: _commit(wg, args, barrier, site))
+    (barrier,) = views(site, eqn.params["barrier_transforms_tree"])
+    return gpu_rules.predicated(eqn, lambda wg, args: _commit(wg, args, barrier))
 
 
 def _load(eqn: Any, site: Site) -> Effect:
     if eqn.params.get("reduce") is not None:
         raise NotImplementedError("an async_load_tmem that reduces")
-    (view,) = views(eqn, eqn.params["tree"])
-    return lambda wg, args: access(wg, args, view, _LOAD, site, wg.issue("tmem_load").ended).copy()
+    (view,) = views(site, eqn.params["tree"])
+    return lambda wg, args: view.access(wg, args, _LOAD, wg.issue("tmem_load").ended).copy()
 
 
 def _store(eqn: Any, site: Site) -> Effect:
-    (view,) = views(eqn, eqn.params["tree"], first_leaf=2)
+    (view,) = views(site, eqn.params["tree"], first_leaf=2)
 
     def store(wg: Warpgroup, args: Args) -> None:
-        access(wg, args, view, _STORE, site, wg.issue("tmem_store").ended)[...] = args[1]
+        view.access(wg, args, _STORE, wg.issue("tmem_store").ended)[...] = args[1]
 
     return store
 

@@ -1,13 +1,15 @@
 """Resolves a ref's `.at[...]` and transposes to a box of its buffer, and checks bounds."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from jax.experimental import pallas as pl
 
-from maskattn.pallas.interpreter.memory import Box, Buffer, KernelFault, Site, show, slices
+from maskattn.pallas.interpreter import memory
+from maskattn.pallas.interpreter.block import MBarrier, Warpgroup
+from maskattn.pallas.interpreter.memory import AccessKind, Box, Epoch, KernelFault, Site
 
 # Buffers hold their logical shape, so swizzle and tiling change nothing.
 _LAYOUT_TRANSFORMS = ("UnswizzleRef", "UntilingTransform")
@@ -21,7 +23,10 @@ class Placeholder:
     shape: tuple[int, ...] = ()
 
 
-def _offset(chain: Sequence[tuple[Any, int]], args: Sequence[Any]) -> int:
+type Args = Sequence[Any]  # The values of an equation's operands.
+
+
+def _offset(chain: Sequence[tuple[Any, int]], args: Args) -> int:
     """The sum of the starts of some indices, each a constant or one of an equation's operands."""
     return sum([int(args[x.position] if type(x) is Placeholder else x) for x, _ in chain])
 
@@ -38,15 +43,15 @@ def logical_shape(shape: tuple[int, ...], transforms: Sequence[Any]) -> tuple[in
 
 
 class RefView:
-    """The region that an equation addresses in its operand number `position`, which is a ref.
+    """The region that the equation at `site` addresses in operand `position`, a ref.
 
     `dims` are the buffer's dimensions that the view keeps, in the view's order. `member` is the
     index of the `RefUnion` member that it goes through, or 0.
     """
 
-    def __init__(self, eqn: Any, position: int, transforms: Sequence[Any]) -> None:
-        self.position = position
-        self._member_dtype, self.member, stored = None, 0, eqn.invars[position].aval
+    def __init__(self, site: Site, position: int, transforms: Sequence[Any]) -> None:
+        self.site, self.position = site, position
+        self._member_dtype, self.member, stored = None, 0, site.eqns[0].invars[position].aval
         if transforms and type(transforms[0]).__name__ == "ExtractAliasedRef":
             alias, *transforms = transforms
             stored = alias.transform_type(stored)
@@ -80,11 +85,11 @@ class RefView:
         elif kind not in _LAYOUT_TRANSFORMS:
             raise NotImplementedError(f"the ref transform {kind}")
 
-    def unchecked_box(self, args: Sequence[Any]) -> Box:
+    def unchecked_box(self, args: Args) -> Box:
         starts = [_offset(chain, args) for chain in self._chains]
         return tuple([(start, start + size) for start, size in zip(starts, self._sizes)])
 
-    def box(self, args: Sequence[Any], site: Site) -> Box:
+    def box(self, args: Args) -> Box:
         """The box, which must lie inside the buffer and every view that it was cut from."""
         key = tuple([args[position] for position in self._dynamic])
         if key in self._checked:
@@ -92,16 +97,16 @@ class RefView:
         box = self.unchecked_box(args)
         for (start, stop), extent in zip(box, self._extents, strict=True):
             if start < 0 or stop > extent:
-                raise self._out_of_bounds(args, box, f"its shape is {self._extents}", site)
+                raise self.out_of_bounds(args, f"its shape is {self._extents}")
         for dim, chain in enumerate(self._chains):
             for level, (_, size) in enumerate(chain[:-1], 1):
                 if not 0 <= _offset(chain[level:], args) <= size - self._sizes[dim]:
                     why = f"it leaves an enclosing view of size {size} in dimension {dim}"
-                    raise self._out_of_bounds(args, box, why, site)
+                    raise self.out_of_bounds(args, why)
         self._checked[key] = box
         return box
 
-    def clip(self, args: Sequence[Any], site: Site) -> tuple[Box, tuple[slice, ...]]:
+    def clip(self, args: Args) -> tuple[Box, tuple[slice, ...]]:
         """The in-bounds part of the box, which is what TMA copies, and its index in the view.
 
         Only slices are clipped. The compiler may fold several integer indices into one, and then
@@ -110,7 +115,7 @@ class RefView:
         box = self.unchecked_box(args)
         if any(not 0 <= box[dim][0] < self._extents[dim] for dim in self._dropped):
             why = f"its shape is {self._extents}, and TMA does not clip an integer index"
-            raise self._out_of_bounds(args, box, why, site)
+            raise self.out_of_bounds(args, why)
         clipped, part = [], []
         for (start, stop), extent in zip(box, self._extents, strict=True):
             low, high = min(max(start, 0), extent), min(max(stop, 0), extent)
@@ -118,7 +123,24 @@ class RefView:
             part.append(slice(low - start, high - start) if low < high else slice(0, 0))
         return tuple(clipped), tuple(part[dim] for dim in self.dims)
 
-    def window(self, buffer: Buffer, box: Box) -> np.ndarray:
+    def access(
+        self,
+        wg: Warpgroup,
+        args: Args,
+        kind: AccessKind,
+        ended: Iterable[Epoch] | None = None,
+        box: Box | None = None,
+    ) -> np.ndarray:
+        """Checks an access for races and returns its elements. With no `ended`, it ends at once."""
+        buffer, box = args[self.position], self.box(args) if box is None else box
+        access = memory.Access(kind, wg.index, self.site, [wg.tick()] if ended is None else ended)
+        buffer.check_access(self._storage_box(box), access, wg.clock)
+        return self.window(buffer, box)
+
+    def barrier(self, args: Args) -> MBarrier:
+        return args[self.position].data[tuple(start for start, _ in self.box(args))]
+
+    def window(self, buffer: memory.Buffer, box: Box) -> np.ndarray:
         """The elements of `box` in the view's order, sharing the buffer's memory."""
         data = buffer.data
         data = (
@@ -126,9 +148,9 @@ class RefView:
             if self._member_dtype is None
             else data.view(self._member_dtype).reshape(self._extents)
         )
-        return data[slices(box)].transpose(self._order)[self._squeeze]
+        return data[memory.slices(box)].transpose(self._order)[self._squeeze]
 
-    def storage_box(self, box: Box) -> Box:
+    def _storage_box(self, box: Box) -> Box:
         """`box` in the buffer's own elements. In a `RefUnion`, those are `[stage, byte]`."""
         if self._member_dtype is None:
             return box
@@ -140,21 +162,21 @@ class RefView:
             (last + 1) * self._member_dtype.itemsize,
         )
 
-    def _out_of_bounds(self, args: Sequence[Any], box: Box, why: str, site: Site) -> KernelFault:
-        name = args[self.position].name
-        return KernelFault(f"{name}{show(box)} is out of bounds: {why}.\n  at {site}")
+    def out_of_bounds(self, args: Args, why: str) -> KernelFault:
+        name, box = args[self.position].name, memory.show(self.unchecked_box(args))
+        return KernelFault(f"{name}{box} is out of bounds: {why}.\n  at {self.site}")
 
 
-def views(eqn: Any, *trees: Any, first_leaf: int | None = None) -> list[RefView]:
+def views(site: Site, *trees: Any, first_leaf: int | None = None) -> list[RefView]:
     """A view of each leading operand, through the corresponding treedef of transforms.
 
     The transforms' leaves are the operands after those refs, or from `first_leaf` on.
     """
-    leaves = iter(placeholders(eqn)[first_leaf or len(trees) :])
+    leaves = iter(placeholders(site.eqns[0])[first_leaf or len(trees) :])
     result = []
     for position, tree in enumerate(trees):
         taken = [] if tree is None else [next(leaves) for _ in range(tree.num_leaves)]
-        result.append(RefView(eqn, position, () if tree is None else tree.unflatten(taken)))
+        result.append(RefView(site, position, () if tree is None else tree.unflatten(taken)))
     return result
 
 
