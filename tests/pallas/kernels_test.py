@@ -97,7 +97,7 @@ class TilesTest(parameterized.TestCase):
 class DivisionTest(parameterized.TestCase):
     def test_query_heads_spread_over_blocks_when_there_are_too_few(self):
         with (
-            mock.patch.object(backward, "_QUERIES_AN_ITEM", 512),
+            mock.patch.object(backward, "_QUERIES_PER_ITEM", 512),
             interpreter.count_reads() as launches,
         ):
             check(Pallas("sm90", True), PADDED.but(N=4))

@@ -176,7 +176,7 @@ class ModelTest(parameterized.TestCase):
         for share, cost in modelled.locality([speed.GROUPED[0]]):
             self.assertLessEqual(share.value, 10)
             self.assertTrue(cost.met)
-        with mock.patch.object(backward, "_walk", return_value=None):
+        with mock.patch.object(backward, "_tile_order", return_value=None):
             (upwards,) = modelled.orders("backward", [speed.GROUPED[0]])
         self.assertGreater(modelled.misses(upwards)[0], 0.5)
 

@@ -1,10 +1,7 @@
-"""Prepares the inputs of the backward kernels, launches them, and finishes their results."""
-
-from __future__ import annotations
+"""The backward pass: launches the preprocess kernel, the dK/dV kernel and any dQ kernel."""
 
 import dataclasses
 import math
-from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +9,9 @@ from jax import lax
 
 from maskattn._base.arrays import Shape, divisors, sum_to
 from maskattn._base.records import TABLE
-from maskattn._problem.coordinates import TileGrid
 from maskattn._problem.problem import Gradients, Problem, VjpInputs, WantedGradients
 from maskattn._problem.ranges import Range, WindowRule
 from maskattn.pallas.kernels import preprocess
-from maskattn.pallas.kernels.base import Tiles
 from maskattn.pallas.kernels.dkv import DkvInputs, DkvKernel, DkvOutputs
 from maskattn.pallas.kernels.dq import DqKernel
 from maskattn.pallas.parts.global_memory import GmemArray
@@ -27,103 +22,86 @@ from maskattn.pallas.parts.side_inputs import SideInputs
 from maskattn.pallas.parts.tile_order import Downwards, InPhase, TileOrder
 from maskattn.pallas.parts.zeroing import LiveFlags
 
-# A key head's query heads are spread over items until there are this many a multiprocessor, ...
+# A GQA group's query heads are spread over work items until each SM has this many items, ...
 _WAVES = 3
 # ... but an item keeps this many queries, since spreading costs float32 copies of dK and dV.
-_QUERIES_AN_ITEM = 2048
+_QUERIES_PER_ITEM = 2048
 
 
 def by_query(problem: Problem, wanted: WantedGradients) -> list[int]:
-    """The wanted arrays that vary along queries alone. The kernel for dQ sums their gradients."""
+    """The wanted score-term arrays that vary along queries alone. Only the dQ kernel sums those."""
     return [n for n, x in wanted.of(problem).terms.items() if x.shape[-1] == 1 < x.shape[-2]]
 
 
 def run(
-    keys: DkvKernel,
-    queries: DqKernel | None,
+    dkv_kernel: DkvKernel,
+    dq_kernel: DqKernel | None,
     problem: Problem,
     cotangent: VjpInputs,
     wanted: WantedGradients,
     reproducible: bool,
 ) -> Gradients:
-    """`queries` is None if `keys` is fused. Batch entries that share K or V add atomically."""
-    grid, types = problem.grid(*keys.tiles[:2]), wanted.types(problem, cotangent.batch)
-    owners, elsewhere = (*cotangent.batch, problem.heads), by_query(problem, wanted)
+    """`dq_kernel` is None if `dkv_kernel` is fused."""
+    types, per_query = wanted.types(problem, cotangent.batch), by_query(problem, wanted)
     tables = {n: x for n, x in types.terms.items() if wanted.axes(problem).terms[n] == TABLE}
-    terms = {n: x.shape for n, x in types.terms.items() if n not in (*elsewhere, *tables)}
-    before, fold = _preprocess(keys, problem, cotangent), _fold(keys, problem, owners, terms, grid)
-    inputs = _inputs(keys, problem, cotangent, before.statistics, grid, fold)
-    results = _results(keys, problem, owners, types, terms, grid, fold)
-    # With a row for each key, no two pairs add to one address, and so their order does not matter.
-    room = lambda x: (*owners, grid.padded[1], x.shape[-1]) if reproducible else x.shape
-    zeros = {n: jnp.zeros(room(x), jnp.float32) for n, x in tables.items()}
-    results = dataclasses.replace(results, d_query=before.d_query, tables=zeros)
-    results = (_in_phases if reproducible and results.biases else _launch)(
-        keys, inputs, results, owners
-    )
+    terms = {n: x.shape for n, x in types.terms.items() if n not in (*per_query, *tables)}
+    prepared = preprocess.run(dkv_kernel, problem, cotangent)
+    fold = 1 if terms else _fold(dkv_kernel, problem, cotangent.batch)  # Terms are summed per head.
+    inputs = _inputs(dkv_kernel, problem, cotangent, prepared.statistics, fold)
+    outputs, owners = _outputs(dkv_kernel, inputs, types, terms), (*cotangent.batch, problem.heads)
+    # With a copy of a table for each key, no two threads add to one address in a varying order.
+    per_key = *owners, inputs.side.coordinates.grid.padded[1]
+    table_shape = lambda x: (*per_key, x.shape[-1]) if reproducible else x.shape
+    d_tables = {n: jnp.zeros(table_shape(x), jnp.float32) for n, x in tables.items()}
+    outputs = dataclasses.replace(outputs, dq=prepared.dq, tables=d_tables)
+    launch = _launch_in_phases if reproducible and outputs.biases else _launch
+    outputs = launch(dkv_kernel, inputs, outputs, owners)
 
-    def by_key_head(result: GmemArray, like: jax.Array) -> jax.Array:
-        x = result.unpadded(problem.keys, like.shape[-1])
-        return (
-            x if x.shape == like.shape else x.reshape(*like.shape[:-1], -1, like.shape[-1]).sum(-2)
-        )
+    def sum_over_group(gmem: GmemArray, like: jax.Array) -> jax.Array:
+        *outer, features = like.shape
+        x = gmem.unpadded(problem.keys, features)
+        return x if x.shape == like.shape else x.reshape(*outer, -1, features).sum(-2)
 
-    # Items that slice the features find the same sums. Consumers that share keys find parts.
-    distinct = keys.consumers if keys.shares_keys else 1
-    sums = {n: x[..., :distinct, : problem.keys] for n, x in results.sums.items()}
-    sums |= {
-        n: x.data[..., : problem.keys, : problem.queries].mT for n, x in results.biases.items()
-    }
-    sums |= results.tables
-    if results.d_query is not None:
-        d_query = (
-            results.d_query.unpadded(problem.queries, problem.head_sizes[0]) * problem.scoring.scale
-        )
+    # Consumers that divide the queries hold partial sums. Other feature slices hold duplicates.
+    distinct, keys = dkv_kernel.consumers if dkv_kernel.shares_keys else 1, problem.keys
+    d_terms = {n: x[..., :distinct, :keys] for n, x in outputs.sums.items()}
+    d_terms |= {n: x.data[..., :keys, : problem.queries].mT for n, x in outputs.biases.items()}
+    d_terms |= outputs.tables
+    if outputs.dq is not None:
+        dq = outputs.dq.unpadded(problem.queries, problem.head_sizes[0]) * problem.scoring.scale
     else:
-        assert queries is not None
-        d_query, more = queries(problem, cotangent, before.statistics, elsewhere)
-        sums |= more
-    found = Gradients(
-        sum_to(d_query.astype(jnp.float32), types.query.shape),
-        by_key_head(results.d_key, types.key),
-        by_key_head(results.d_value, types.value),
-        {n: sum_to(x, types.terms[n].shape) for n, x in sums.items()},
+        assert dq_kernel is not None
+        dq, term_sums = dq_kernel(problem, cotangent, prepared.statistics, per_query)
+        d_terms |= term_sums
+    gradients = Gradients(
+        sum_to(dq.astype(jnp.float32), types.query.shape),
+        sum_over_group(outputs.dk, types.key),
+        sum_over_group(outputs.dv, types.value),
+        {n: sum_to(x, types.terms[n].shape) for n, x in d_terms.items()},
     )
-    return jax.tree.map(lambda x, like: x.astype(like.dtype), found, types)
+    return jax.tree.map(lambda x, like: x.astype(like.dtype), gradients, types)
 
 
-def _preprocess(
-    keys: DkvKernel, problem: Problem, cotangent: VjpInputs
-) -> preprocess.PreprocessOutputs:
-    gpu, shapes, block = keys.gpu, keys.shapes, keys.statistics_block
-    staging, room = keys.d_query_staging() if keys.fused else None, None
-    if keys.fused:
-        shape, wide = (*cotangent.batch, *problem.query.shape[-3:]), jnp.dtype(jnp.float32)
-        room = GmemArray.result(gpu, shape, wide, block, shapes.key_features, staging)
-    kernel = preprocess.PreprocessKernel(
-        gpu, keys.matmul, shapes, Tiles(block, 0, 1), staging=staging
-    )
-    return kernel(cotangent, problem.scoring.kernel_softmax_mode(), room)
+def _fold(kernel: DkvKernel, problem: Problem, batch: Shape) -> int:
+    """How many query heads of a GQA group one work item takes. They must have the same mask."""
+    if any(x.shape[-3] > 1 for x in jax.tree.leaves(problem.pattern)):
+        return 1
+    grid = problem.grid(*kernel.tiles[:2])
+    items = math.prod(batch) * problem.heads * grid.shape[1] * kernel.items_per_tile
+    limit = max(items // (_WAVES * kernel.gpu.sm_count), _QUERIES_PER_ITEM // grid.padded[0])
+    return divisors(problem.group, limit)[0]
 
 
 def _inputs(
-    kernel: DkvKernel,
-    problem: Problem,
-    cotangent: VjpInputs,
-    statistics: jax.Array,
-    grid: TileGrid,
-    fold: int,
+    kernel: DkvKernel, problem: Problem, cotangent: VjpInputs, statistics: jax.Array, fold: int
 ) -> DkvInputs:
-    gpu, scratch = kernel.gpu, kernel.scratch()
-    live = None
+    gpu, scratch, grid, live = kernel.gpu, kernel.scratch(), problem.grid(*kernel.tiles[:2]), None
+    # From a range mask, the kernel works out the fully masked rows itself.
     is_range = isinstance(problem.pattern, Range) and not problem.scoring.may_mask
-    if (
-        problem.may_have_fully_masked_rows and not is_range
-    ):  # A range says itself which rows are empty.
+    if problem.may_have_fully_masked_rows and not is_range:
         live = LiveFlags.of(cotangent.guarded_lse != jnp.inf, problem.queries, grid.query_tile)
-    side = SideInputs.of(
-        gpu, problem, grid, zip(kernel.shapes.biases, scratch.biases), key_major=True
-    )
+    biases = zip(kernel.shapes.biases, scratch.biases)
+    side = SideInputs.of(gpu, problem, grid, biases, key_major=True)
     return DkvInputs(
         GmemArray.of(gpu, problem.query, scratch.query.buffer),
         GmemArray.of(gpu, cotangent.d_output, scratch.d_output.buffer),
@@ -131,91 +109,73 @@ def _inputs(
         GmemArray.of(gpu, problem.source.value, scratch.value.buffer),
         statistics,
         live,
-        dataclasses.replace(side, order=_walk(side) if fold > 1 else None),
+        dataclasses.replace(side, order=_tile_order(side) if fold > 1 else None),
         fold,
     )
 
 
-def _walk(side: SideInputs) -> TileOrder | None:
-    """The order of the tiles of an item that folds several query heads."""
+def _tile_order(side: SideInputs) -> TileOrder | None:
+    """The order in which a work item that folds several query heads visits its tiles of Q."""
     pattern, rows = side.pattern, side.coordinates.grid.shape[1]
     if side.balance is Balance.EQUAL:
         return None
     if isinstance(pattern, Range) and any(isinstance(rule, WindowRule) for rule in pattern.rules):
         return InPhase()
-    # Under a causal mask the short rows still walk up. A block starts one as a long row ends, which
-    # puts all blocks at the same query again.
+    # Under a causal mask the short rows still ascend. A thread block starts one as a long row ends,
+    # which puts all thread blocks at the same query again.
     return Downwards(rows // 2 if side.balance is Balance.PAIRED else rows)
 
 
-def _fold(
-    kernel: DkvKernel, problem: Problem, owners: Shape, terms: dict[int, Shape], grid: TileGrid
-) -> int:
-    """How many query heads an item takes. They must share a schedule, and need no sums apart."""
-    if terms or any(x.shape[-3] > 1 for x in jax.tree.leaves(problem.pattern)):
-        return 1
-    unfolded = math.prod(owners) * grid.shape[1] * kernel.slices
-    limit = max(unfolded // (_WAVES * kernel.gpu.sm_count), _QUERIES_AN_ITEM // grid.padded[0])
-    return divisors(problem.group, limit)[0]
-
-
-def _results(
-    kernel: DkvKernel,
-    problem: Problem,
-    owners: Shape,
-    types: Gradients,
-    terms: dict[int, Shape],
-    grid: TileGrid,
-    fold: int,
+def _outputs(
+    kernel: DkvKernel, inputs: DkvInputs, types: Gradients, terms: dict[int, Shape]
 ) -> DkvOutputs:
-    gpu, shapes, (*batch, heads) = kernel.gpu, kernel.shapes, owners
-    is_shared = lambda like: like.shape[:-3] != (*batch,)
-    is_whole = fold == problem.group and not is_shared(types.key) and not is_shared(types.value)
-    dtype = shapes.dtype if is_whole else jnp.dtype(jnp.float32)
+    """dK and dV are float32 if they are partial sums, over a GQA group or a broadcast batch."""
+    owners, grid = inputs.statistics.shape[:-2], inputs.side.coordinates.grid
+    is_broadcast = lambda like: like.shape[:-3] != owners[:-1]
+    heads = owners[-1] // inputs.fold
+    is_partial = heads != types.key.shape[-2] or any(map(is_broadcast, (types.key, types.value)))
+    dtype = jnp.dtype(jnp.float32) if is_partial else kernel.shapes.dtype
 
-    def room(like: jax.Array, features: int, buffer: SmemBuffer | None) -> GmemArray:
-        shape = *like.shape[:-2], heads // fold, like.shape[-1]
-        result = GmemArray.result(gpu, shape, dtype, grid.key_tile, features, buffer)
-        return result.accumulating() if is_shared(like) else result
+    def allocate(like: jax.Array, features: int, staging: SmemBuffer | None) -> GmemArray:
+        shape = *like.shape[:-2], heads, like.shape[-1]
+        gmem = GmemArray.result(kernel.gpu, shape, dtype, grid.key_tile, features, staging)
+        return gmem.accumulating() if is_broadcast(like) else gmem
 
-    staging: Sequence = kernel.staging(kernel.scratch(), dtype) or (None, None)
-    d_key, d_value = map(room, (types.key, types.value), shapes.features, staging)
-    if d_key.accumulates and d_value.accumulates:  # XLA would merge their zeros, and log a warning.
-        d_key, d_value = lax.optimization_barrier((d_key, d_value))
-    biases = {
-        n: SideInput(jnp.zeros((*shape[:-2], *grid.padded[::-1]), jnp.float32), (0, 1))
-        for n, shape in terms.items()
-        if shape[-2] > 1
-    }
-    sums = jax.ShapeDtypeStruct((*owners, kernel.parts, grid.padded[1]), jnp.float32)
-    return DkvOutputs(d_key, d_value, None, biases, {n: sums for n in terms if n not in biases}, {})
+    staging = kernel.dkv_staging(kernel.scratch(), dtype)
+    dk, dv = map(allocate, (types.key, types.value), kernel.shapes.features, staging)
+    if dk.accumulates and dv.accumulates:  # XLA would merge their zeros, and log a warning.
+        dk, dv = lax.optimization_barrier((dk, dv))
+    d_bias = lambda shape: jnp.zeros((*shape[:-2], *grid.padded[::-1]), jnp.float32)
+    biases = {n: SideInput(d_bias(shape), (0, 1)) for n, shape in terms.items() if shape[-2] > 1}
+    sums = jax.ShapeDtypeStruct((*owners, kernel.feature_slices, grid.padded[1]), jnp.float32)
+    return DkvOutputs(dk, dv, None, biases, {n: sums for n in terms if n not in biases}, {})
 
 
-def _launch(kernel: DkvKernel, inputs: DkvInputs, results: DkvOutputs, owners: Shape) -> DkvOutputs:
-    shapes, grid = kernel.shapes, inputs.side.coordinates.grid
-    streamed = shapes.dtype.itemsize * sum(shapes.features) + 4 * shapes.key_features * kernel.fused
-    units = *owners[:-1], owners[-1] // inputs.fold
-    rows = grid.shape[1] * kernel.slices
-    scheduler = Scheduler(units, rows, grid.queries * inputs.fold * streamed)
-    if isinstance(inputs.side.order, Downwards):  # A section's long rows start all at once.
+def _launch(kernel: DkvKernel, inputs: DkvInputs, outputs: DkvOutputs, owners: Shape) -> DkvOutputs:
+    shapes, grid, fold = kernel.shapes, inputs.side.coordinates.grid, inputs.fold
+    dq_bytes = 4 * shapes.key_features * kernel.fused
+    streamed_bytes = grid.queries * fold * (shapes.dtype.itemsize * sum(shapes.features) + dq_bytes)
+    rows = grid.shape[1] * kernel.items_per_tile
+    scheduler = Scheduler((*owners[:-1], owners[-1] // fold), rows, streamed_bytes)
+    if isinstance(inputs.side.order, Downwards):  # A section's long rows must all start at once.
         scheduler = scheduler._replace(least_heads=2 * kernel.gpu.sm_count // rows)
     name = "backward" if kernel.fused else "backward_dkv"
     zeroes = inputs.live_queries is not None or inputs.side.hides_tokens
-    return kernel.launch(name, inputs, results, inputs.side, scheduler, zeroes=zeroes)
+    return kernel.launch(name, inputs, outputs, inputs.side, scheduler, zeroes=zeroes)
 
 
-def _in_phases(
-    kernel: DkvKernel, inputs: DkvInputs, results: DkvOutputs, owners: Shape
+def _launch_in_phases(
+    kernel: DkvKernel, inputs: DkvInputs, outputs: DkvOutputs, owners: Shape
 ) -> DkvOutputs:
-    """Launches the items that add to one entry of a term's gradient one after another."""
-    apart = tuple(map(min, owners, *(x.data.shape for x in results.biases.values())))
-    phases = tuple(n // together for n, together in zip(owners, apart, strict=True))
+    """Batch entries and heads that share a bias add to its gradient in successive launches."""
+    concurrent = tuple(map(min, owners, *(x.data.shape for x in outputs.biases.values())))
+    phases = tuple(n // at_once for n, at_once in zip(owners, concurrent, strict=True))
     if math.prod(phases) == 1:
-        return _launch(kernel, inputs, results, owners)
+        return _launch(kernel, inputs, outputs, owners)
 
-    def phase(n: jax.Array, results: DkvOutputs) -> DkvOutputs:
-        own = dataclasses.replace(inputs, phases=phases, phase=n.reshape(1))
-        return _launch(kernel, own, results, apart)
+    def phase(n: jax.Array, outputs: DkvOutputs) -> DkvOutputs:
+        phased = dataclasses.replace(inputs, phases=phases, phase=n.reshape(1))
+        return _launch(kernel, phased, outputs, concurrent)
 
-    start = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), results)
+    start = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), outputs)
     return lax.fori_loop(jnp.int32(0), jnp.int32(math.prod(phases)), phase, start)

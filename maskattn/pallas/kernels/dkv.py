@@ -1,11 +1,12 @@
-"""The kernel for dK and dV. A work item keeps one tile of keys, and streams its queries.
+"""What every family's dK/dV kernel shares: its loads, its SMEM and its epilogue.
 
-Its tiles have keys for rows. When it is `fused`, it also adds up dQ, atomically and in float32,
-which makes five products a tile in place of seven. The order of that sum differs from run to run.
-A family brings the main loop, and the way out for the results.
+A work item keeps one tile of K and V in SMEM, and streams tiles of Q and dO past it. Score tiles
+are transposed, with keys for rows, so `p` and `ds` are the paper's P^T and dS^T. The main loops are
+in `mma/backward.py`, `wgmma/backward.py` and `tcgen05/dkv.py`.
+
+A `fused` kernel also accumulates dQ, with float32 atomics whose order varies from run to run. That
+takes five matmuls a tile, against seven with the separate kernel of `dq.py`.
 """
-
-from __future__ import annotations
 
 import abc
 import dataclasses
@@ -20,60 +21,51 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from maskattn._base import mosaic
 from maskattn._base.arrays import Index, Shape, udivmod, unravel
-from maskattn._base.records import record, static
+from maskattn._base.records import maybe, record, static
 from maskattn._problem.patterns import Pattern
 from maskattn._problem.ranges import Range
 from maskattn._problem.schedule import RowSchedule
 from maskattn._problem.scoring import Scoring
 from maskattn.pallas.kernels.base import Kernel, stream
-from maskattn.pallas.kernels.gradients import Derivative, Factors, Terms
-from maskattn.pallas.parts import dense_bias
+from maskattn.pallas.kernels.gradients import TermSums, TileBackward
+from maskattn.pallas.parts import dense_bias, registers
 from maskattn.pallas.parts.global_memory import Copy, GmemArray
 from maskattn.pallas.parts.pipeline import Pipeline, Stages, Stream, WorkPlan
-from maskattn.pallas.parts.registers import (
-    ROWS,
-    Ref,
-    RegisterTile,
-    SideInput,
-    load_along,
-    row_sums,
-    span,
-    spread,
-    zeros,
-)
+from maskattn.pallas.parts.registers import ROWS, Ref, RegisterTile, SideInput, span, zeros
 from maskattn.pallas.parts.scheduler import WorkItem
 from maskattn.pallas.parts.shared_memory import SmemBuffer, SmemTile, opaque_zero
 from maskattn.pallas.parts.side_inputs import SideInputs
 from maskattn.pallas.parts.zeroing import Live, LiveFlags, LiveSpan
 
+type DkvSums = tuple[jax.Array, jax.Array, TermSums]  # dK, dV and the score terms' gradients.
+
 
 @record
 class DkvInputs:
-    """An item takes `fold` query heads of one key head.
-
-    With a `phase [1]`, a launch takes one entry of each batch or head axis whose `phases` is not 1.
-    """
-
     query: GmemArray
     d_output: GmemArray
     key: GmemArray
     value: GmemArray
-    statistics: Ref  # As `preprocess` leaves them.
-    live_queries: LiveFlags | None
+    statistics: Ref  # lse and delta, from `preprocess`.
+    live_queries: LiveFlags | None  # The rows that are not fully masked.
     side: SideInputs
-    fold: int = static()
+    fold: int = static()  # How many query heads of a GQA group one work item takes.
+    # Reproducible bias gradients take several launches. Launch `phase[0]` covers one index of each
+    # batch or head axis on which `phases` is not 1.
     phases: Shape = static(default=())
     phase: Ref = None
 
 
 @record
 class DkvOutputs:
-    d_key: GmemArray
-    d_value: GmemArray
-    d_query: GmemArray | None  # Added to, like the next.
-    biases: dict[int, SideInput]  # The gradients of the terms' arrays that vary along both axes.
-    sums: dict[int, Ref]  # Of the other shares, over queries: `[*batch, head, part, key]`.
-    tables: dict[int, Ref]  # Added to.
+    """The last three are the gradients of the score terms' arrays, by the arrays' numbers."""
+
+    dk: GmemArray
+    dv: GmemArray
+    dq: GmemArray | None  # Accumulated atomically.
+    biases: dict[int, SideInput]  # Of `[query, key]` arrays. Accumulated atomically.
+    sums: dict[int, Ref]  # Summed over queries: `[*batch, head, feature slice, key]`.
+    tables: dict[int, Ref]  # Accumulated atomically.
 
 
 @record
@@ -84,53 +76,50 @@ class DkvScratch:
     d_output: Stages
     statistics: Ref  # None unless the kernel `stages_statistics`.
     biases: tuple[Stages, ...]
-    # Tiles that go from registers to a product that reads them in another layout.
-    weights: SmemBuffer | None = None
-    d_qk: SmemBuffer | None = None
-    exchange: Ref = None  # What a family has for its warpgroups to hand tiles over.
-    staging: SmemBuffer | None = None
+    p: SmemBuffer | None = None  # P and dS, for the matmuls that read them from SMEM.
+    ds: SmemBuffer | None = None
+    exchange: Ref = None  # The mbarrier for `p` and `ds` on sm90; TMEM and its barriers on sm100.
+    staging: SmemBuffer | None = None  # dQ, dK and dV are staged here for their TMA stores.
 
 
 class DkvConsumer(NamedTuple):
-    """What one consumer has of a work item. It sums one `part` of the features of dK and dV."""
+    """One consumer warpgroup's view of a work item."""
 
     number: Index
-    part: Index
-    own: RegisterTile  # Its keys and queries, counted within a tile.
+    feature_slice: Index  # The slice of dK and dV that it accumulates.
+    own: RegisterTile  # Its keys and queries, relative to a score tile.
     steps: RowSchedule
-    whole: Callable[[Index], RegisterTile]  # A step's tile, of all consumers.
+    tile_at: Callable[[Index], RegisterTile]  # The whole score tile of a step.
     pattern: Pattern | None
     scoring: Scoring
-    statistics: Ref  # In global memory.
+    inputs: DkvInputs
+    outputs: DkvOutputs
     scratch: DkvScratch
-    results: DkvOutputs
     pipe: Pipeline
     d_output: Stream
     query: Stream
     biases: list[Stream]
 
-    def keys(self, step: Index) -> Factors:
-        """Its rows of K and V."""
-        blocks = (x.buffer[opaque_zero(step)] for x in (self.scratch.key, self.scratch.value))
-        return Factors(*blocks).cut(self.own.start[0], self.own.shape[0])
+    def own_kv(self, step: Index) -> list[SmemTile]:
+        tiles = [x.buffer[opaque_zero(step)] for x in (self.scratch.key, self.scratch.value)]
+        return [x.cut(0, self.own.start[0], self.own.shape[0]) for x in tiles]
+
+    def own_queries(self, *tiles: SmemTile) -> list[SmemTile]:
+        return [x.cut(0, self.own.start[1], self.own.shape[1]) for x in tiles]
+
+    def own_scores(self, tile: SmemTile) -> SmemTile:
+        (key, query), (keys, queries) = self.own.start, self.own.shape
+        return tile.cut(0, key, keys).cut(1, query, queries)
 
 
-class DkvSums(NamedTuple):
-    d_key: jax.Array
-    d_value: jax.Array
-    terms: Terms
-
-
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class DkvKernel(Kernel[DkvInputs, DkvOutputs, DkvScratch]):
-    _: dataclasses.KW_ONLY
     fused: bool
-    # Whether each query's log-sum-exp and delta come through SMEM with Q, or straight from GMEM.
-    stages_statistics: bool = True
+    stages_statistics: bool = True  # Whether lse and delta come through SMEM with Q, or from GMEM.
 
     @property
-    def slices(self) -> int:
-        """How many items share a tile's features. Each of them works out all of its scores."""
+    def items_per_tile(self) -> int:
+        """How many work items take each tile of keys. Each recomputes S and dP for itself."""
         return 1
 
     @property
@@ -139,59 +128,61 @@ class DkvKernel(Kernel[DkvInputs, DkvOutputs, DkvScratch]):
         return False
 
     @property
-    def parts(self) -> int:
-        """Into how many parts the features of dK and dV fall."""
-        return self.consumers if self.shares_keys else self.slices
+    def feature_slices(self) -> int:
+        """How many warpgroups divide the head dimension of dK and dV among them."""
+        return self.consumers if self.shares_keys else self.items_per_tile
 
     @property
-    def statistics_block(self) -> int:
-        """The queries whose statistics one copy brings. cp.async takes 128 numbers at least."""
+    def statistics_chunk(self) -> int:
+        """How many queries' lse and delta one copy loads. cp.async needs at least 128 floats."""
         return max(self.tiles.queries, ROWS)
 
     def own_tile(self, tile: RegisterTile, consumer: Index) -> RegisterTile:
-        """The keys and queries of a tile whose scores a consumer computes."""
+        """The keys and queries of `tile` whose scores a consumer computes."""
         return tile.subtile(int(self.shares_keys), consumer, self.consumers)
 
-    def feature_part(self, slice_: Index, consumer: Index) -> Index:
-        """Which of the `parts` a consumer accumulates."""
-        return consumer if self.shares_keys else slice_
+    def own_slice(self, item_in_tile: Index, consumer: Index) -> Index:
+        return consumer if self.shares_keys else item_in_tile
 
-    def d_query_staging(self) -> SmemBuffer | None:
-        """What a fused kernel's parts of dQ leave through."""
-        return None
+    def own_features(self, wg: DkvConsumer, tile: SmemTile) -> SmemTile:
+        size = tile.shape[1] // self.feature_slices
+        return tile.cut(1, wg.feature_slice * size, size)
 
-    def staging(
-        self, scratch: DkvScratch, dtype: jnp.dtype
-    ) -> tuple[SmemBuffer, SmemBuffer] | None:
-        """What dK and dV of this dtype leave through."""
-        assert scratch.staging is not None
-        return (scratch.staging.overlay(dtype == jnp.float32),) * 2
-
-    def common_staging(self, d_query: SmemBuffer) -> SmemBuffer:
-        """For dQ, and in its place for dK and dV, in the inputs' dtype and in float32."""
-        cut = math.gcd(*self.shapes.features) // self.parts
-
-        def like_it(dtype: jnp.dtype) -> SmemBuffer:
-            count, rows, features = *d_query.shape[:2], d_query.shape[2] * 4 // dtype.itemsize
-            panels = self.shapes.clips_keys or cut % features != 0  # They can go in part.
-            return SmemBuffer.of((count, rows, features), dtype, cut, panels=panels)
-
-        return d_query.overlaid(like_it(self.shapes.dtype), like_it(jnp.dtype(jnp.float32)))
+    def zero_sums(self, wg: DkvConsumer, term_sums: TermSums) -> DkvSums:
+        dk, dv = (zeros((wg.own.shape[0], n // self.feature_slices)) for n in self.shapes.features)
+        return dk, dv, term_sums
 
     @abc.abstractmethod
-    def main_loop(self, me: DkvConsumer, terms: Terms) -> DkvSums:
-        """Runs all steps, adding their shares to `terms`. Its dK and dV lack their factors."""
+    def main_loop(self, wg: DkvConsumer, term_sums: TermSums) -> DkvSums:
+        """Visits the item's tiles. dK lacks the softmax scale, and dV lacks dropout's."""
 
-    def inputs_scratch(self, width: int, d_output_stages: int) -> DkvScratch:
-        gpu, shapes, (queries, keys, stages) = self.gpu, self.shapes, self.tiles
+    def dq_staging(self) -> SmemBuffer | None:
+        """The buffer in which a fused kernel stages dQ for its TMA reduction, if it uses TMA."""
+        return None
+
+    def dkv_staging(self, scratch: DkvScratch, dtype: jnp.dtype) -> list[SmemBuffer | None]:
+        """The buffers in which dK and dV of this dtype are staged for their stores."""
+        assert scratch.staging is not None
+        return [scratch.staging.overlay(dtype == jnp.float32)] * 2
+
+    def with_dkv_staging(self, dq_staging: SmemBuffer) -> SmemBuffer:
+        """Overlays dQ's buffer with two for dK and dV: in the inputs' dtype, and in float32."""
+        unit, buffers = math.gcd(*self.shapes.features) // self.feature_slices, []
+        for dtype in self.shapes.dtype, jnp.dtype(jnp.float32):
+            shape = *dq_staging.shape[:2], dq_staging.shape[2] * 4 // dtype.itemsize
+            panels = self.shapes.clips_keys or unit % shape[2] != 0  # For a partly filled buffer.
+            buffers.append(SmemBuffer.of(shape, dtype, unit, panels=panels))
+        return dq_staging.overlaid(*buffers)
+
+    def input_scratch(self, width: int, d_output_stages: int) -> DkvScratch:
+        shapes, (queries, keys, stages) = self.shapes, self.tiles
 
         def staged(count: int, rows: int, features: int, clips: bool, extra: int = 0) -> Stages:
-            buffer = SmemBuffer.for_operand(
-                (count, rows, features), shapes.dtype, width, panels=clips
-            )
-            return Stages.of(gpu, self.consumers, buffer, extra=extra)
+            shape = count, rows, features
+            buffer = SmemBuffer.for_operand(shape, shapes.dtype, width, panels=clips)
+            return Stages.of(self.gpu, self.consumers, buffer, extra=extra)
 
-        statistics = plgpu.SMEM((stages, 2 * self.statistics_block), jnp.float32)
+        statistics = plgpu.SMEM((stages, 2 * self.statistics_chunk), jnp.float32)
         extra = int(self.stages_statistics)
         return DkvScratch(
             key=staged(1, keys, shapes.key_features, shapes.clips_keys),
@@ -202,145 +193,113 @@ class DkvKernel(Kernel[DkvInputs, DkvOutputs, DkvScratch]):
             biases=self.bias_buffers(),
         )
 
-    def own_features(self, me: DkvConsumer, block: SmemTile) -> SmemTile:
-        size = block.shape[1] // self.parts
-        return block.cut(1, me.part * size, size)
-
     def plan(
-        self, inputs: DkvInputs, results: DkvOutputs, scratch: DkvScratch, item: WorkItem
+        self, inputs: DkvInputs, outputs: DkvOutputs, scratch: DkvScratch, item: WorkItem
     ) -> WorkPlan:
         side, fold, owner = inputs.side, inputs.fold, item.owner
-        row, slice_ = udivmod(item.row, self.slices)  # Early keys are seen the most.
+        row, item_in_tile = udivmod(item.row, self.items_per_tile)  # Early keys have the most work.
         if inputs.phase is not None:
             owner = tuple(a + b for a, b in zip(owner, unravel(inputs.phase[0], inputs.phases)))
-        batch, unit = owner[:-1], owner[-1]
-        block = side.first_tile((*batch, unit * fold), row, self.layout)
-        tiles = side.row_schedule(block, row)
+        batch, dkv_head = owner[:-1], owner[-1]  # dK and dV have a head for each `fold` of Q's.
+        first_tile = side.first_tile((*batch, dkv_head * fold), row, self.layout)
+        tiles = side.row_schedule(first_tile, row)
         steps = RowSchedule(tiles.partial * fold, tiles.total * fold, tiles.column)
 
-        def place(step: Index) -> tuple[Index, Index]:
+        def query_tile(step: Index) -> tuple[Index, Index]:
+            """The index and the head of a step's tile of Q. The head varies fastest."""
             step, member = udivmod(step, fold)
-            return tiles.column(step), unit * fold + member
+            return tiles.column(step), dkv_head * fold + member
 
-        own, group = lambda _: (row, unit * fold), inputs.query.shape[-2] // inputs.key.shape[-2]
-        # Only the product for dQ would spread what an unseen key holds.
-        seen, live = side.live_keys(block) if self.fused else None, _live_queries(inputs, block)
-        key = stream(scratch.key, inputs.key, batch, own, group=group, live=seen)
-        value = stream(scratch.value, inputs.value, batch, own, group=group)
-        d_output = stream(scratch.d_output, inputs.d_output, batch, place, live=live)
-        bare = stream(scratch.query, inputs.query, batch, place, live=live)
+        key_tile = lambda _: (row, dkv_head * fold)
+        group = inputs.query.shape[-2] // inputs.key.shape[-2]
+        # Only dQ = dS K would spread a NaN from a key that no query sees.
+        live_keys = side.live_keys(first_tile) if self.fused else None
+        live = _live_queries(inputs, first_tile)
+        key = stream(scratch.key, inputs.key, batch, key_tile, group=group, live=live_keys)
+        value = stream(scratch.value, inputs.value, batch, key_tile, group=group)
+        d_output = stream(scratch.d_output, inputs.d_output, batch, query_tile, live=live)
+        q_alone = stream(scratch.query, inputs.query, batch, query_tile, live=live)
 
-        def with_statistics(step: Index, slot: Index) -> list[Copy]:
-            index, head = place(step)
-            index = udivmod(index, self.statistics_block // self.tiles.queries)[0]
-            statistics = inputs.statistics.at[(*batch, head, index)], scratch.statistics.at[slot]
-            return [*bare.copies(step, slot), statistics]
+        def with_statistics(step: Index, stage: Index) -> list[Copy]:
+            index, head = query_tile(step)
+            chunk = udivmod(index, self.statistics_chunk // self.tiles.queries)[0]
+            statistics = inputs.statistics.at[(*batch, head, chunk)], scratch.statistics.at[stage]
+            return [*q_alone.copies(step, stage), statistics]
 
-        def of_pair(step: Index) -> tuple[tuple[Index, ...], Index, Index]:
-            column, head = place(step)
-            return (*batch, head), column, row
+        def bias_tile(step: Index) -> tuple[tuple[Index, ...], Index, Index]:
+            index, head = query_tile(step)
+            return (*batch, head), index, row
 
-        copies = with_statistics if self.stages_statistics else bare.copies
-        query = dataclasses.replace(bare, copies=copies)
-        biases = dense_bias.streams(scratch.biases, side.biases, of_pair)
+        def tile_at(step: Index) -> RegisterTile:
+            index, head = query_tile(step)
+            tile = dataclasses.replace(first_tile, owner=(*batch, head))
+            return tile.at_column(index * tile.shape[1])
 
-        def consume(pipe: Pipeline, index: Index) -> None:
-            own = self.own_tile(dataclasses.replace(block, start=(0, 0)), index)
-            mine, part = self.own_tile(block, index), self.feature_part(slice_, index)
-            pattern, scoring = mine.hold((side.pattern, side.scoring), one_head=fold == 1)
+        copies = with_statistics if self.stages_statistics else q_alone.copies
+        query = dataclasses.replace(q_alone, copies=copies)
+        biases = dense_bias.streams(scratch.biases, side.biases, bias_tile)
 
-            def whole(n: Index) -> RegisterTile:
-                column, head = place(n)
-                return block.at_head(head).at_column(column * block.shape[1])
-
-            memory, streams = (inputs.statistics, scratch, results), (d_output, query, biases)
-            me = DkvConsumer(
-                index, part, own, steps, whole, pattern, scoring, *memory, pipe, *streams
+        def consume(pipe: Pipeline, consumer: Index) -> None:
+            own = self.own_tile(dataclasses.replace(first_tile, start=(0, 0)), consumer)
+            tile, slice_ = (
+                self.own_tile(first_tile, consumer),
+                self.own_slice(item_in_tile, consumer),
             )
-            sums = self.main_loop(me, {k: zeros(own.shape[:1], own.layout) for k in results.sums})
-            gradients = sums.d_key * scoring.scale, sums.d_value * scoring.dropout_scale
-            self._epilogue(me, DkvSums(*gradients, sums.terms), (*batch, mine.start[0]), unit)
+            held = tile.hold((side.pattern, side.scoring), one_head=fold == 1)
+            memory = inputs, outputs, scratch, pipe, d_output, query, biases
+            wg = DkvConsumer(consumer, slice_, own, steps, tile_at, *held, *memory)
+            sums = self.main_loop(wg, {k: zeros(own.shape[:1], own.layout) for k in outputs.sums})
+            self._epilogue(wg, sums, (*batch, tile.start[0]), dkv_head)
 
         return WorkPlan([key, value], [d_output, query, *biases], steps.total, consume)
 
-    def derivative(
-        self,
-        me: DkvConsumer,
-        n: Index,
-        whole: RegisterTile,
-        pattern: Pattern | None,
-        terms: Terms,
-    ) -> Derivative:
-        """Waits for a step's queries, their statistics and its pairs."""
-        me.pipe.wait(me.query, n)
-        return self.derivative_of_loaded(me, n, whole, pattern, terms)
+    def tile_backward(
+        self, wg: DkvConsumer, n: Index, tile: RegisterTile, pattern: Pattern | None, sums: TermSums
+    ) -> TileBackward:
+        """Waits for step `n`'s bias. The caller has waited for Q, which brings lse and delta."""
+        outputs, stage, chunk_size = wg.outputs, wg.pipe.stage(wg.query, n), self.statistics_chunk
+        tile = self.own_tile(tile, wg.number)
+        loads = (wg.own_scores(x.T).load for x in dense_bias.wait(wg.pipe, wg.biases, n))
+        # Where registers are short, per-key values are recomputed at each step and not hoisted.
+        first_key = tile.start[0] + (0 if self.shapes.is_plain else opaque_zero(n))
+        tile = dataclasses.replace(tile, start=(first_key, tile.start[1]), streamed=(*loads,))
 
-    def derivative_of_loaded(
-        self,
-        me: DkvConsumer,
-        n: Index,
-        whole: RegisterTile,
-        pattern: Pattern | None,
-        terms: Terms,
-    ) -> Derivative:
-        """For a caller that has waited for the step's queries."""
-        results, slot = me.results, me.pipe.stage(me.query, n)
-        tile = self.own_tile(whole, me.number)
-        loads = (own_part(x.T, me.own).load for x in dense_bias.wait(me.pipe, me.biases, n))
-        # Where registers are short, what depends on the keys alone is worked out anew.
-        first = tile.start[0] + (0 if self.shapes.is_plain else opaque_zero(n))
-        tile = dataclasses.replace(tile, start=(first, tile.start[1]), streamed=(*loads,))
-        statistic = lambda which: self._statistic(me, slot, tile, which)
-        wanted = [*results.biases, *results.sums, *results.tables]
-        add = lambda shares: self._add_shares(me, tile, shares, terms)
-        return Derivative(tile, pattern, me.scoring, statistic, wanted, add)
+        def statistic(which: int) -> jax.Array:
+            chunk, first = udivmod(tile.start[1], chunk_size)
+            first = wg.own.start[1] if chunk_size == self.tiles.queries else first  # A constant.
+            queries = span(which * chunk_size + first, tile.shape[1])
+            if self.stages_statistics:
+                ref = wg.scratch.statistics.at[stage, queries]
+            else:
+                ref = wg.inputs.statistics.at[(*tile.owner, chunk, queries)]
+            return registers.load_broadcast(1, ref, tile.shape, self.layout)
 
-    def _epilogue(self, me: DkvConsumer, sums: DkvSums, at: tuple[Index, ...], unit: Index) -> None:
-        results = me.results
-        buffers = self.staging(me.scratch, results.d_key.data.dtype) or (None, None)
-        for result, x, buffer in zip((results.d_key, results.d_value), sums[:2], buffers):
-            result.store(
-                at, unit, x, None if buffer is None else buffer[me.number], me.part * x.shape[1]
-            )
-        for k, x in sums.terms.items():
-            mosaic.store_uncoalesced(
-                results.sums[k].at[(*at[:-1], unit, me.part, span(at[-1], len(x)))], x
-            )
+        def add_atomically(d_terms: dict[int, Any]) -> None:
+            @pl.when(self.items_per_tile == 1 or wg.feature_slice == 0)
+            def _() -> None:
+                for k, d_bias in outputs.biases.items():
+                    mosaic.atomic_add(d_bias.data.at[tile.window(d_bias)], d_terms[k])
+                for k, d_table in outputs.tables.items():
+                    tile.scatter(d_table, d_terms[k])
 
-    def _add_shares(
-        self,
-        me: DkvConsumer,
-        tile: RegisterTile,
-        shares: dict[int, Any],
-        sums: Terms,
-    ) -> Terms:
-        @pl.when(self.slices == 1 or me.part == 0)
-        def _() -> None:
-            for k, gradient in me.results.biases.items():
-                mosaic.atomic_add(gradient.data.at[tile.window(gradient)], shares[k])
-            for k, table in me.results.tables.items():
-                tile.scatter(table, shares[k])
+        wanted = [*outputs.biases, *outputs.sums, *outputs.tables]
+        return TileBackward(tile, pattern, wg.scoring, statistic, sums, wanted, add_atomically)
 
-        return {k: x + row_sums(shares[k]) for k, x in sums.items()}
-
-    def _statistic(self, me: DkvConsumer, slot: Index, tile: RegisterTile, which: int) -> jax.Array:
-        size = self.statistics_block
-        block, first = udivmod(tile.start[1], size)
-        first = me.own.start[1] if size == self.tiles.queries else first  # Which is a constant.
-        queries = span(which * size + first, me.own.shape[1])
-        if self.stages_statistics:
-            ref = me.scratch.statistics.at[slot, queries]
-        else:
-            ref = me.statistics.at[(*tile.owner, block, queries)]
-        return spread(1, load_along(1, ref, self.layout), me.own.shape, self.layout)
-
-
-def own_part(block: SmemTile, own: RegisterTile) -> SmemTile:
-    """A consumer's part of a tile whose rows are keys."""
-    return block.cut(0, own.start[0], own.shape[0]).cut(1, own.start[1], own.shape[1])
+    def _epilogue(self, wg: DkvConsumer, sums: DkvSums, at: tuple[Index, ...], head: Index) -> None:
+        """Scales and stores dK and dV. `at` is the index of the consumer's first key."""
+        (dk, dv, term_sums), outputs = sums, wg.outputs
+        scaled = dk * wg.scoring.scale, dv * wg.scoring.dropout_scale
+        buffers = self.dkv_staging(wg.scratch, outputs.dk.data.dtype)
+        for gmem, x, buffer in zip((outputs.dk, outputs.dv), scaled, buffers):
+            staging = maybe(lambda b: b[wg.number], buffer)
+            gmem.store(at, head, x, staging, wg.feature_slice * x.shape[1])
+        for k, x in term_sums.items():
+            index = *at[:-1], head, wg.feature_slice, span(at[-1], len(x))
+            mosaic.store_uncoalesced(outputs.sums[k].at[index], x)
 
 
 def _live_queries(inputs: DkvInputs, tile: RegisterTile) -> Live | None:
+    """The queries that see a key. The guard zeroes Q and dO in the other, fully masked, rows."""
     pattern, grid = inputs.side.pattern, tile.coordinates.grid
     if inputs.live_queries is not None or not inputs.side.hides_tokens:
         return inputs.live_queries

@@ -1,10 +1,18 @@
-"""The kernel for dQ alone. A work item keeps one tile of queries, so it sums in a fixed order."""
+"""The separate dQ kernel. It needs no atomics, so its sums are reproducible.
 
-from __future__ import annotations
+It always has the no-loop grid, with one thread block for each tile of queries:
+
+    load Q, dO, lse and delta
+    for each tile of K and V that the mask leaves, partial tiles first:
+        P = exp(Q K^T - lse)    # The guard: a fully masked row has lse = +inf, so P = 0.
+        dS = P * (dO V^T - delta)
+        dQ += dS K
+    store dQ * scale
+"""
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,20 +20,20 @@ from jax.experimental import pallas as pl
 
 from maskattn._base import mosaic
 from maskattn._base.arrays import Index, pad_to
-from maskattn._base.records import maybe, record
+from maskattn._base.records import record
 from maskattn._problem.patterns import Pattern
 from maskattn._problem.problem import Problem, VjpInputs
 from maskattn._problem.schedule import RowSchedule
 from maskattn.pallas.kernels.base import Kernel, stream
-from maskattn.pallas.kernels.gradients import Derivative, Factors, Terms
+from maskattn.pallas.kernels.gradients import TermSums, TileBackward
 from maskattn.pallas.parts.global_memory import GmemArray
 from maskattn.pallas.parts.pipeline import Pipeline, Stages, Stream, WorkPlan
-from maskattn.pallas.parts.registers import Ref, SideInput, row_sums, span, zeros
+from maskattn.pallas.parts.registers import Ref, SideInput, span, zeros
 from maskattn.pallas.parts.scheduler import Scheduler, WorkItem
-from maskattn.pallas.parts.shared_memory import SmemBuffer
+from maskattn.pallas.parts.shared_memory import SmemBuffer, SmemTile
 from maskattn.pallas.parts.side_inputs import SideInputs, for_each_tile
 
-type DqSums = tuple[jax.Array, Terms]
+type DqSums = tuple[jax.Array, TermSums]
 
 
 @record
@@ -34,159 +42,147 @@ class DqInputs:
     d_output: GmemArray
     key: GmemArray
     value: GmemArray
-    statistics: tuple[SideInput, ...]
+    statistics: list[Any]  # lse and delta, as side inputs.
     side: SideInputs
 
 
 @record
 class DqOutputs:
-    d_query: GmemArray
-    sums: dict[int, Ref]  # Of shares in the terms' gradients, over keys: `[*batch, head, query]`.
+    dq: GmemArray
+    sums: dict[int, Ref]  # Score terms' gradients, summed over keys: `[*batch, head, query]`.
 
 
 @record
 class DqScratch:
-    stages: tuple[Stages, ...]  # Of Q, dO, K and V.
-    turns: Ref = None  # As in the forward kernel.
-    staging: SmemBuffer | None = None  # For each consumer's dQ, if that cannot reuse Q's buffer.
+    stages: list[Stages]  # Q, dO, K and V.
+    ping_pong: Ref = None  # TMEM and its barriers, on sm100.
+    staging: SmemBuffer | None = None  # For dQ's store. By default, dQ reuses Q's buffer.
 
 
 class DqConsumer(NamedTuple):
-    """What one consumer has of a work item."""
+    """One consumer warpgroup's view of a work item."""
 
+    number: Index
     steps: RowSchedule
     pattern: Pattern | None
-    derivative: Callable[[Index, Pattern | None, Terms], Derivative]  # Of a step.
-    factors: Factors
+    tile_backward: Callable[[Index, Pattern | None, TermSums], TileBackward]  # Takes a step.
+    q: SmemTile
+    do: SmemTile
     key: Stream
     value: Stream
     pipe: Pipeline
     scratch: DqScratch
-    consumer: Index
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class DqKernel(Kernel[DqInputs, DqOutputs, DqScratch]):
-    """`width` is as in `Forward`. dQ may leave through Q's buffer, so it is never persistent."""
+    """It cannot be persistent: the next item's Q would overwrite the staged dQ."""
 
-    _: dataclasses.KW_ONLY
-    width: int
+    width: int  # SMEM tiles can be sliced at multiples of this many features.
+
+    def main_loop(self, wg: DqConsumer, term_sums: TermSums) -> DqSums:
+        """Visits the item's tiles. dQ lacks the softmax scale."""
+        pipe, (feature_slice, slices) = wg.pipe, self.feature_slice(wg.number)
+        features = self.shapes.key_features // slices
+
+        def step(n: jax.Array, pattern: Pattern | None, sums: DqSums) -> DqSums:
+            dq, term_sums = sums
+            backward = wg.tile_backward(n, pattern, term_sums)
+            v, k = (x.stages.buffer[pipe.wait(x, n)] for x in (wg.value, wg.key))
+            k, v, q, do = (self.at_step(x, n) for x in (k, v, wg.q, wg.do))
+            _, ds, term_sums = backward.p_and_ds(self, qk=(q, k.T), dp=(do, v.T))
+            pipe.release(wg.value, n)
+            dq = self.matmul(ds, k.cut(1, feature_slice * features, features), dq)
+            pipe.release(wg.key, n)
+            return dq, term_sums
+
+        start = zeros((wg.q.shape[0], features)), term_sums
+        return for_each_tile(wg.steps, wg.pattern, step, start)
+
+    def at_step(self, tile: SmemTile, step: Index) -> SmemTile:
+        """Lets a kernel that is short of registers recompute the tile's addresses at each step."""
+        return tile
 
     def __call__(
         self, problem: Problem, cotangent: VjpInputs, statistics: jax.Array, wanted: Sequence[int]
     ) -> DqSums:
-        """dQ, and the sums for the `wanted` arrays. `statistics` come from `preprocess`."""
+        """Returns dQ, and the gradients of the `wanted` score-term arrays."""
         gpu, shapes, scratch = self.gpu, self.shapes, self.scratch()
         grid, owners = problem.grid(*self.tiles[:2]), (*cotangent.batch, problem.heads)
         arrays = problem.query, cotangent.d_output, problem.source.key, problem.source.value
-        query, d_output, key, value = (
-            GmemArray.of(gpu, x, s.buffer) for x, s in zip(arrays, scratch.stages)
-        )
-        rows = (
-            pad_to(x.reshape(*owners, -1)[..., : grid.queries], -1, grid.padded[0])
-            for x in jnp.split(statistics, 2, -1)
-        )
+        q, do, k, v = (GmemArray.of(gpu, x, s.buffer) for x, s in zip(arrays, scratch.stages))
+        halves = jnp.split(statistics, 2, -1)
         side = SideInputs.of(gpu, problem, grid, key_major=False)
-        inputs = DqInputs(
-            query, d_output, key, value, tuple(SideInput(x, (0,)) for x in rows), side
-        )
+        rows = (x.reshape(*owners, -1)[..., : grid.queries] for x in halves)
+        lse_and_delta = [SideInput(pad_to(x, -1, grid.padded[0]), (0,)) for x in rows]
         shape, staging = (*cotangent.batch, *problem.query.shape[-3:]), self._staging(scratch)
-        results = DqOutputs(
-            GmemArray.result(
-                gpu, shape, shapes.dtype, grid.query_tile, shapes.key_features, staging
-            ),
-            dict.fromkeys(wanted, jax.ShapeDtypeStruct((*owners, grid.padded[0]), jnp.float32)),
+        dq = GmemArray.result(
+            gpu, shape, shapes.dtype, grid.query_tile, shapes.key_features, staging
         )
-        scheduler, zeroes = (
-            Scheduler(owners, grid.shape[0], shapes.key_bytes(problem)),
-            side.hides_tokens,
+        sums = dict.fromkeys(wanted, jax.ShapeDtypeStruct((*owners, grid.padded[0]), jnp.float32))
+        inputs, outputs = DqInputs(q, do, k, v, lse_and_delta, side), DqOutputs(dq, sums)
+        scheduler = Scheduler(owners, grid.shape[0], shapes.key_bytes(problem))
+        outputs = self.launch(
+            "backward_dq", inputs, outputs, side, scheduler, zeroes=side.hides_tokens
         )
-        results = self.launch("backward_dq", inputs, results, side, scheduler, zeroes=zeroes)
-        sums = {n: x[..., : problem.queries, None] for n, x in results.sums.items()}
-        return results.d_query.unpadded(problem.queries, problem.head_sizes[0]), sums
+        term_sums = {n: x[..., : problem.queries, None] for n, x in outputs.sums.items()}
+        return outputs.dq.unpadded(problem.queries, problem.head_sizes[0]), term_sums
 
     def scratch(self) -> DqScratch:
         shapes, (queries, keys, stages) = self.shapes, self.tiles
 
-        def staged(count: int, rows: int, features: int, clips: bool) -> Stages:
-            shape = count, rows, features
+        def staged(shape: tuple[int, int, int], clips: bool) -> Stages:
             buffer = SmemBuffer.for_operand(shape, shapes.dtype, self.width, panels=clips)
             return Stages.of(self.gpu, self.consumers, buffer)
 
-        query, d_output = (staged(1, queries, n, shapes.clips_queries) for n in shapes.features)
-        key, value = (staged(stages, keys, n, shapes.clips_keys) for n in shapes.features)
-        return DqScratch((query, d_output, key, value))
+        q, do = (staged((1, queries, n), shapes.clips_queries) for n in shapes.features)
+        k, v = (staged((stages, keys, n), shapes.clips_keys) for n in shapes.features)
+        return DqScratch([q, do, k, v])
 
     def plan(
-        self, inputs: DqInputs, results: DqOutputs, scratch: DqScratch, item: WorkItem
+        self, inputs: DqInputs, outputs: DqOutputs, scratch: DqScratch, item: WorkItem
     ) -> WorkPlan:
         side, batch, head = inputs.side, item.owner[:-1], item.owner[-1]
-        row = side.coordinates.grid.shape[0] - 1 - item.row  # Late queries see the most.
-        block, stages = side.first_tile(item.owner, row, self.layout), scratch.stages
+        row = side.coordinates.grid.shape[0] - 1 - item.row  # Late queries have the most work.
+        first_tile, stages = side.first_tile(item.owner, row, self.layout), scratch.stages
         group = inputs.query.shape[-2] // inputs.key.shape[-2]
-        steps, live = side.row_schedule(block, row), side.live_keys(block)
-        own, visited = lambda _: (row, head), lambda step: (steps.column(step), head)
-        query = stream(stages[0], inputs.query, batch, own)
-        d_output = stream(stages[1], inputs.d_output, batch, own)
-        key = stream(stages[2], inputs.key, batch, visited, group=group, live=live)
-        value = stream(stages[3], inputs.value, batch, visited, group=group)
+        steps, live = side.row_schedule(first_tile, row), side.live_keys(first_tile)
+        query_tile, key_tile = lambda _: (row, head), lambda step: (steps.column(step), head)
+        query = stream(stages[0], inputs.query, batch, query_tile)
+        d_output = stream(stages[1], inputs.d_output, batch, query_tile)
+        key = stream(stages[2], inputs.key, batch, key_tile, group=group, live=live)
+        value = stream(stages[3], inputs.value, batch, key_tile, group=group)
 
         def consume(pipe: Pipeline, consumer: Index) -> None:
-            share, shares = self.row_slice(consumer)
-            mine = block.subtile(0, share, shares)
-            height, first = mine.shape[0], mine.start[0]
-            factors = Factors(*(x.buffer[0] for x in stages[:2])).cut(share * height, height)
-            pattern, scoring, held = mine.hold((side.pattern, side.scoring, inputs.statistics))
-            statistic = lambda which: cast(jax.Array, mine.read(held[which]))
+            row_slice, row_slices = self.row_slice(consumer)
+            own = first_tile.subtile(0, row_slice, row_slices)
+            height, first = own.shape[0], own.start[0]
+            offset = row_slice * height
+            q, do = (x.buffer[0].cut(0, offset, height) for x in stages[:2])
+            pattern, scoring, statistics = own.hold((side.pattern, side.scoring, inputs.statistics))
 
-            def derivative(n: Index, pattern: Pattern | None, sums: Terms) -> Derivative:
-                tile = mine.at_column(steps.column(n) * mine.shape[1])
-                add = lambda shares: {k: x + row_sums(shares[k]) for k, x in sums.items()}
-                return Derivative(tile, pattern, scoring, statistic, list(sums), add)
+            def backward(n: Index, pattern: Pattern | None, sums: TermSums) -> TileBackward:
+                tile = own.at_column(steps.column(n) * own.shape[1])
+                statistic = lambda which: own.read(statistics[which])
+                return TileBackward(tile, pattern, scoring, statistic, sums, list(sums))
 
-            rows = DqConsumer(
-                steps, pattern, derivative, factors, key, value, pipe, scratch, consumer
-            )
-            sums = {k: zeros((height,), self.layout) for k in results.sums}
-            d_query, sums = self.main_loop(rows, sums)
-            staging = maybe(lambda _: factors.scored, self._staging(scratch))
+            wg = DqConsumer(consumer, steps, pattern, backward, q, do, key, value, pipe, scratch)
+            dq, sums = self.main_loop(wg, {k: zeros((height,), self.layout) for k in outputs.sums})
+            staging = None if self._staging(scratch) is None else q
             if scratch.staging is not None:
                 staging = scratch.staging[consumer]
-            feature = self.feature_slice(consumer)[0] * d_query.shape[1]
-            results.d_query.store((*batch, first), head, d_query * scoring.scale, staging, feature)
+            feature = self.feature_slice(consumer)[0] * dq.shape[1]
+            outputs.dq.store((*batch, first), head, dq * scoring.scale, staging, feature)
 
             @pl.when(feature == 0)
             def _() -> None:
                 for k, x in sums.items():
-                    at = *item.owner, span(first, height)
-                    mosaic.store_uncoalesced(results.sums[k].at[at], x)
+                    mosaic.store_uncoalesced(
+                        outputs.sums[k].at[*item.owner, span(first, height)], x
+                    )
 
         return WorkPlan([query, d_output], [value, key], steps.total, consume)
 
-    def main_loop(self, rows: DqConsumer, sums: Terms) -> DqSums:
-        """dQ without its factor, and `sums` with the shares of all steps."""
-        key, value, pipe = rows.key, rows.value, rows.pipe
-        share, shares = self.feature_slice(rows.consumer)
-        height, features = rows.factors.scored.shape[0], self.shapes.key_features // shares
-
-        def step(n: jax.Array, pattern: Pattern | None, carry: DqSums) -> DqSums:
-            derivative = rows.derivative(n, pattern, carry[1])
-            values = value.stages.buffer[pipe.wait(value, n)]
-            columns = self.at_step(Factors(key.stages.buffer[pipe.wait(key, n)], values), n)
-            found = derivative.in_registers(self, self.at_step(rows.factors, n), columns)
-            pipe.release(value, n)
-            keys = columns.scored.cut(1, share * features, features)
-            d_query = self.matmul(found.d_qk, keys, carry[0])
-            pipe.release(key, n)
-            return d_query, found.sums
-
-        return for_each_tile(rows.steps, rows.pattern, step, (zeros((height, features)), sums))
-
-    def at_step(self, factors: Factors, step: Index) -> Factors:
-        """Tiles in SMEM, as a step addresses them."""
-        return factors
-
     def _staging(self, scratch: DqScratch) -> SmemBuffer | None:
-        if scratch.staging is not None:
-            return scratch.staging
-        return scratch.stages[0].buffer if self.shapes.limbs == 1 else None
+        """Float32 dQ does not fit the bfloat16 limbs of Q's buffer, and is stored directly."""
+        return scratch.staging or (scratch.stages[0].buffer if self.shapes.limbs == 1 else None)

@@ -1,6 +1,11 @@
-"""The step that both backward kernels share: from two products to the cotangent of the dots."""
+"""The softmax's backward pass on one tile, which the dK/dV and dQ kernels share.
 
-from __future__ import annotations
+    P = exp(scores(Q K^T) - lse)    # The guard: a fully masked row has lse = +inf, so P = 0.
+    dS = P * (dO V^T - delta)
+
+The kernels' `ds` is dS pulled back through the score terms, such as a soft cap, to QK^T. It lacks
+the softmax scale, which is applied once, to dQ and dK.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -16,77 +21,59 @@ from maskattn._problem.tile import PairGradient
 from maskattn.pallas.kernels.base import Kernel
 from maskattn.pallas.parts import limbs
 from maskattn.pallas.parts.matmul import Accumulator
-from maskattn.pallas.parts.registers import RegisterTile
+from maskattn.pallas.parts.registers import RegisterTile, row_sums
 from maskattn.pallas.parts.shared_memory import SmemTile
 
-type Terms = dict[int, jax.Array]  # For each row, the sums of its shares in the terms' gradients.
+LSE, DELTA = 0, 1  # A query's two statistics, in the order in which `preprocess` stores them.
+
+type TermSums = dict[int, jax.Array]  # The gradients of score terms' arrays, summed along rows.
+type _Operands = tuple[SmemTile, SmemTile]
+type _Result = tuple[limbs.Limbs, limbs.Limbs, TermSums]
 
 
-class Factors(NamedTuple):
-    """Blocks of tokens: Q and the output's cotangent, or K and V."""
-
-    scored: SmemTile
-    weighted: SmemTile
-
-    def cut(self, first: jax.Array | int, count: int) -> Factors:
-        return Factors(*(x.cut(0, first, count) for x in self))
+class RecomputedP(NamedTuple):
+    scores: TileScores
+    p: jax.Array  # Before dropout.
+    kept: jax.Array | None  # By dropout.
 
 
-class TileGradients(NamedTuple):
-    weights: tuple[jax.Array, ...]  # After dropout. Like the next, they are a factor's parts.
-    d_qk: tuple[jax.Array, ...]
-    sums: Terms  # What `add_shares` gave.
-
-
-class Recomputed(NamedTuple):
-    scored: TileScores
-    weights: jax.Array  # Before dropout.
-    kept: jax.Array | None
-
-
-class Derivative(NamedTuple):
-    """The backward pass of one tile, between its products.
-
-    `statistic(0)` loads each query's guarded_lse, as an exponent, and `statistic(1)` its delta.
-    """
-
+class TileBackward(NamedTuple):
     tile: RegisterTile
-    pattern: Pattern | None
+    pattern: Pattern | None  # None on a full tile.
     scoring: Scoring
-    statistic: Callable[[int], jax.Array]
-    wanted: Sequence[int]
-    add_shares: Callable[[dict[int, PairGradient]], Terms]
+    statistic: Callable[[int], jax.Array]  # Loads `LSE` or `DELTA`, broadcast over the tile.
+    term_sums: TermSums  # Over the earlier tiles.
+    wanted: Sequence[int]  # The score terms' arrays that get a gradient.
+    add_atomically: Callable[[dict[int, PairGradient]], None] = lambda _: None  # The unsummed ones.
 
-    def recompute(self, qk: jax.Array) -> Recomputed:
+    def recompute_p(self, qk: jax.Array) -> RecomputedP:
         tile, scoring, mode = self.tile, self.scoring, self.scoring.kernel_softmax_mode()
-        scored = scoring.score(tile, qk, self.pattern, mode)
-        weights = scoring.recompute_p(scored, self.statistic(0), mode)
+        scores = scoring.score(tile, qk, self.pattern, mode)
+        p = scoring.recompute_p(scores, self.statistic(LSE), mode)
         if scoring.dropout is None:
-            return Recomputed(scored, weights, None)
-        # Dropout travels in the weights' signs: flags would spill.
-        signed = lax.optimization_barrier(jnp.where(scoring.dropout.kept(tile), weights, -weights))
-        return Recomputed(scored, jnp.abs(signed), negate(signed <= 0))
+            return RecomputedP(scores, p, None)
+        # The dropout mask is kept in P's sign bits. Registers of its own would spill.
+        signed = lax.optimization_barrier(jnp.where(scoring.dropout.kept(tile), p, -p))
+        return RecomputedP(scores, jnp.abs(signed), negate(signed <= 0))
 
-    def dropped(self, found: Recomputed) -> jax.Array:
-        return self.scoring.p_for_pv(self.tile, found.weights, found.kept)
+    def after_dropout(self, recomputed: RecomputedP) -> jax.Array:
+        return self.scoring.p_for_pv(self.tile, recomputed.p, recomputed.kept)
 
-    def pull_back(self, found: Recomputed, dp: jax.Array) -> tuple[jax.Array, Terms]:
-        """The cotangent of the dots, and what `add_shares` gives."""
-        scored, weights, kept = found
-        d_qk, shares = self.scoring.backward(
-            self.tile, scored, weights, dp, self.statistic(1), self.wanted, kept
-        )
-        return d_qk, self.add_shares(shares)
+    def ds(self, recomputed: RecomputedP, dp: jax.Array) -> tuple[jax.Array, TermSums]:
+        """Returns dS, and `term_sums` with this tile added."""
+        (scores, p, kept), delta = recomputed, self.statistic(DELTA)
+        ds, d_terms = self.scoring.backward(self.tile, scores, p, dp, delta, self.wanted, kept)
+        self.add_atomically(d_terms)
+        return ds, {k: x + row_sums(d_terms[k]) for k, x in self.term_sums.items()}
 
-    def in_registers(self, kernel: Kernel, rows: Factors, columns: Factors) -> TileGradients:
-        """The whole step, from the factors of the tile's rows and columns."""
+    def p_and_ds(self, kernel: Kernel, *, qk: _Operands, dp: _Operands) -> _Result:
+        """Multiplies out QK^T and dP in registers. Returns P after dropout, dS and `term_sums`."""
 
-        def body(qk: Accumulator, dp: Accumulator) -> TileGradients:
-            qk.add(rows.scored, columns.scored.T)
-            dp.add(rows.weighted, columns.weighted.T)
-            found = self.recompute(qk.read())
-            d_qk, sums = self.pull_back(found, dp.read())
-            factors = (limbs.of(x, kernel.shapes.dtype) for x in (self.dropped(found), d_qk))
-            return TileGradients(next(factors), next(factors), sums)
+        def body(qk_acc: Accumulator, dp_acc: Accumulator) -> _Result:
+            qk_acc.add(*qk)
+            dp_acc.add(*dp)
+            recomputed, dtype = self.recompute_p(qk_acc.read()), kernel.shapes.dtype
+            ds, term_sums = self.ds(recomputed, dp_acc.read())
+            return limbs.of(self.after_dropout(recomputed), dtype), limbs.of(ds, dtype), term_sums
 
         return kernel.matmul.scope(body, self.tile.shape, self.tile.shape)

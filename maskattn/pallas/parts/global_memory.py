@@ -61,7 +61,7 @@ class GmemArray:
         buffer: SmemBuffer | None,
     ) -> GmemArray:
         """Room for tiles of so many tokens and features, which leave through `buffer`, if any."""
-        *outer, length, heads, real = shape
+        (*outer, length, heads, real), dtype = shape, jnp.dtype(dtype)
         if buffer is not None and buffer.has_panels:
             features = round_up(real, TMA_ALIGNMENT // dtype.itemsize)
             folded: Shape = math.prod(outer), length, heads, features

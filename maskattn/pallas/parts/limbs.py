@@ -15,6 +15,8 @@ from jax.typing import DTypeLike
 DTYPE = jnp.dtype(jnp.bfloat16)
 _HIGH_BITS = np.uint32(0xFFFF0000)
 
+type Limbs = tuple[jax.Array, ...]
+
 
 def count(dtype: DTypeLike) -> int:
     """How many parts a factor of this dtype has."""

@@ -52,6 +52,10 @@ def spread(axis: int, x: jax.Array, shape: Shape, layout: Layout = LAYOUT) -> ja
     return plgpu.layout_cast(lax.broadcast_in_dim(x, shape, (axis,)), layout)
 
 
+def load_broadcast(axis: int, ref: Ref, shape: Shape, layout: Layout) -> jax.Array:
+    return spread(axis, load_along(axis, ref, layout), shape, layout)
+
+
 def row_sums(share: PairGradient) -> jax.Array:
     if not isinstance(share, SparseGradient):
         return share.sum(axis=1)

@@ -1,12 +1,16 @@
-"""The `mma` family's dK/dV kernel. One step of its main loop, for a tile of queries:
+"""The `mma` family's dK/dV kernel: FlashAttention-2's backward pass, with one warpgroup.
 
-for each strip of 32 or 64 queries:
-    S = Q K^T;  dP = dO V^T;  P and dS from those
-    dV += P^T dO
-    dK += dS^T Q
-    store dS to SMEM, since dQ contracts over the keys, which lie across warps
-start to load the next dO and Q
-dQ += dS K, atomically
+It has the no-loop grid, with one thread block for each tile of keys:
+
+    for each tile of Q and dO that the mask leaves, partial tiles first:
+        for each strip of 32 or 64 queries:
+            P = exp(Q K^T - lse)    # The guard: a fully masked row has lse = +inf, so P = 0.
+            dS = P * (dO V^T - delta)
+            dV += P^T dO
+            dK += dS^T Q
+        store dS to SMEM            # dQ contracts over the keys, which lie across warps.
+        start to load the next dO and Q
+        dQ += dS K, atomically
 """
 
 from __future__ import annotations
@@ -21,37 +25,83 @@ from maskattn._base import mosaic
 from maskattn._base.arrays import Index, divisors
 from maskattn._problem.patterns import Pattern
 from maskattn.pallas.kernels.dkv import DkvConsumer, DkvKernel, DkvScratch, DkvSums
-from maskattn.pallas.kernels.gradients import Factors, Terms
+from maskattn.pallas.kernels.gradients import TermSums
 from maskattn.pallas.kernels.mma.matmul import NARROW, product_for_atomics
 from maskattn.pallas.parts import launch
 from maskattn.pallas.parts.pipeline import Stream
-from maskattn.pallas.parts.registers import ROWS, RegisterTile, zeros
+from maskattn.pallas.parts.registers import ROWS, RegisterTile
 from maskattn.pallas.parts.shared_memory import SmemBuffer, SmemTile
 from maskattn.pallas.parts.side_inputs import for_each_tile
 
-_FEATURES_IN_REGISTERS = 256  # Of dK and dV together.
-_D_QUERY_ENTRIES = 8192  # Added at a time. They take the 64 registers that S and dP have left.
-_BLOCKS = 2  # Resident on a multiprocessor. With 255 registers a thread, no more fit.
+_MAX_FEATURES = 256  # Of dK and dV together, that one warpgroup's registers hold.
+_DQ_ENTRIES = 8192  # Computed at a time, in the 64 registers a thread that S and dP have freed.
+_MAX_RESIDENT = 2  # Thread blocks on an SM, at 255 registers a thread.
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class MmaDkvKernel(DkvKernel):
-    """With `overlays_d_dots`, dS takes the place of Q or dO, whose next load then waits for dQ."""
+    overlays_ds: bool = True  # dS overwrites Q or dO in SMEM, whose next load then waits for dQ.
 
-    _: dataclasses.KW_ONLY
-    overlays_d_dots: bool = True
+    def main_loop(self, wg: DkvConsumer, term_sums: TermSums) -> DkvSums:
+        pipe, scratch, streams = wg.pipe, wg.scratch, [wg.d_output, wg.query]
+        # Streams are released in order, so the one that dS overlays and any later one wait for dQ.
+        held = next((streams[i:] for i, x in enumerate(streams) if x.stages.buffer.others), [])
+
+        def step(n: jax.Array, pattern: Pattern | None, sums: DkvSums) -> DkvSums:
+            (dk, dv, term_sums), tile, ds_strips = sums, wg.tile_at(n), []
+            do_tile, q_tile = (x.stages.buffer[pipe.wait(x, n)] for x in streams)
+            for i in range(self.strips):
+                strip = wg._replace(own=wg.own.subtile(1, i, self.strips))
+                q, do = strip.own_queries(q_tile, do_tile)
+                subtile = tile.subtile(1, i, self.strips)
+                backward = self.tile_backward(strip, n, subtile, pattern, term_sums)
+                k, v = wg.own_kv(n + i)  # Each strip reloads K and V, so they hold no registers.
+                p, ds, term_sums = backward.p_and_ds(self, qk=(k, q.T), dp=(v, do.T))
+                dv = self.matmul(p, self.own_features(wg, do), dv)
+                dk = self.matmul(ds, self.own_features(wg, q), dk)
+                ds_strips.append(ds)
+                if scratch.ds is not None:
+                    scratch.ds[0].cut(1, strip.own.start[1], strip.own.shape[1]).store(*ds)
+            # dO could be released after dV, but the branch that reloads it causes spills there.
+            for stream in streams[: len(streams) - len(held)]:
+                pipe.release(stream, n)
+            if held:
+                overlay = held[0].stages.buffer.overlay(0)[pipe.stage(held[0], n)]
+                ds_smem = overlay.cut(0, 0, self.tiles.keys)
+                ds_smem.store(*(jnp.concatenate(limb, axis=1) for limb in zip(*ds_strips)))
+                self._add_dq(wg, n, tile, ds_smem, held)
+            elif scratch.ds is not None:
+                self._add_dq(wg, n, tile, scratch.ds[0], held)
+            return dk, dv, term_sums
+
+        return for_each_tile(wg.steps, wg.pattern, step, self.zero_sums(wg, term_sums))
+
+    def _add_dq(
+        self, wg: DkvConsumer, n: Index, tile: RegisterTile, ds: SmemTile, held: list[Stream]
+    ) -> None:
+        """dQ += dS K. The `held` streams' next loads overlap the last atomics."""
+        assert wg.outputs.dq is not None
+        k = self.own_features(wg, wg.own_kv(n)[0])
+        features, unit = k.shape[1], k.buffer.width
+        width = unit * divisors(features // unit, _DQ_ENTRIES // (tile.shape[1] * unit))[0]
+        at, head = (*tile.owner[:-1], tile.start[1]), tile.owner[-1]
+        for first in range(0, features, width):
+            dq = product_for_atomics(ds.T, k.cut(1, first, width))
+            for stream in held if first + width == features else ():
+                wg.pipe.release(stream, n)
+            mosaic.atomic_add(wg.outputs.dq.window(at, head, k.start[1] + first, dq.shape), dq)
 
     def fitted(self) -> MmaDkvKernel:
-        """Gives dS and the statistics SMEM of their own, unless that costs a resident block."""
+        """Gives dS, lse and delta SMEM of their own, unless that costs a resident thread block."""
         options = [self, dataclasses.replace(self, stages_statistics=False)]
-        if self.tiles.stages == 1:  # With more, a load that starts late still has a whole step.
-            options.insert(0, dataclasses.replace(self, overlays_d_dots=False))
-        blocks = lambda x: launch.blocks_in_smem(x.gpu, launch.shared_bytes(x.scratch()))
-        return max(options, key=lambda x: min(blocks(x), _BLOCKS))  # The first of the best.
+        if self.tiles.stages == 1:  # With more stages, a late load still has a whole step to land.
+            options.insert(0, dataclasses.replace(self, overlays_ds=False))
+        resident = lambda x: launch.blocks_in_smem(x.gpu, launch.shared_bytes(x.scratch()))
+        return max(options, key=lambda x: min(resident(x), _MAX_RESIDENT))  # Ties go to the first.
 
     @property
-    def slices(self) -> int:
-        return 2 if sum(self.shapes.features) > _FEATURES_IN_REGISTERS else 1
+    def items_per_tile(self) -> int:
+        return 2 if sum(self.shapes.features) > _MAX_FEATURES else 1
 
     @property
     def strips(self) -> int:
@@ -61,77 +111,20 @@ class MmaDkvKernel(DkvKernel):
 
     def scratch(self) -> DkvScratch:
         shapes, (queries, keys, stages) = self.shapes, self.tiles
-        scratch = self.inputs_scratch(
-            math.gcd(NARROW, *(n // self.parts for n in shapes.features)), stages
-        )
+        width = math.gcd(NARROW, *(n // self.feature_slices for n in shapes.features))
+        scratch = self.input_scratch(width, stages)
         if not self.fused:
             return scratch
-        if not self.overlays_d_dots or keys > max(shapes.features):
-            d_qk = SmemBuffer.for_operand((1, keys, queries), shapes.dtype, NARROW)
-            return dataclasses.replace(scratch, d_qk=d_qk)
+        if not self.overlays_ds or keys > max(shapes.features):
+            ds = SmemBuffer.for_operand((1, keys, queries), shapes.dtype, NARROW)
+            return dataclasses.replace(scratch, ds=ds)
         name = "query" if keys <= shapes.key_features else "d_output"  # Q is released later anyway.
         host = getattr(scratch, name)
-        d_qk = SmemBuffer.for_operand((stages, host.buffer.shape[2], queries), shapes.dtype, NARROW)
-        host = dataclasses.replace(host, buffer=host.buffer.overlaid(d_qk))
+        ds = SmemBuffer.for_operand((stages, host.buffer.shape[2], queries), shapes.dtype, NARROW)
+        host = dataclasses.replace(host, buffer=host.buffer.overlaid(ds))
         return dataclasses.replace(scratch, **{name: host})
 
-    def staging(
-        self, scratch: DkvScratch, dtype: jnp.dtype
-    ) -> tuple[SmemBuffer, SmemBuffer] | None:
-        """The buffers of K and V, if their gradients fit them."""
-        fits = self.parts == 1 and dtype == scratch.key.buffer.dtype
-        return (scratch.key.buffer, scratch.value.buffer) if fits else None
-
-    def main_loop(self, me: DkvConsumer, terms: Terms) -> DkvSums:
-        pipe, scratch, strips = me.pipe, me.scratch, self.strips
-        # Streams are released in this order. From one that dS overlays, that happens after dQ.
-        streams = [me.d_output, me.query]
-        held = next((streams[i:] for i, x in enumerate(streams) if x.stages.buffer.others), [])
-
-        def step(n: jax.Array, pattern: Pattern | None, sums: DkvSums) -> DkvSums:
-            (d_key, d_value, terms), whole, unstored = sums, me.whole(n), []
-            d_output, query = (x.stages.buffer[pipe.wait(x, n)] for x in streams)
-            for i in range(strips):
-                own = me.own.subtile(1, i, strips)
-                queries = Factors(query, d_output).cut(own.start[1], own.shape[1])
-                strip = me._replace(own=own), n, whole.subtile(1, i, strips)
-                # With a number of its own, a strip loads K and V anew, and keeps no registers.
-                derivative = self.derivative_of_loaded(*strip, pattern, terms)
-                weights, d_qk, terms = derivative.in_registers(self, me.keys(n + i), queries)
-                d_value = self.matmul(weights, self.own_features(me, queries.weighted), d_value)
-                d_key = self.matmul(d_qk, self.own_features(me, queries.scored), d_key)
-                if held:
-                    unstored.append(d_qk)
-                elif scratch.d_qk is not None:
-                    scratch.d_qk[0].cut(1, own.start[1], own.shape[1]).store(*d_qk)
-            # dO could go after dV, but the branch that refills it causes spills there.
-            for stream in streams[: len(streams) - len(held)]:
-                pipe.release(stream, n)
-            if held:
-                room = held[0].stages.buffer.overlay(0)[pipe.stage(held[0], n)]
-                room = room.cut(0, 0, self.tiles.keys)
-                room.store(*(jnp.concatenate(part, axis=1) for part in zip(*unstored)))
-                self._add_d_query(me, n, whole, room, held)
-            elif scratch.d_qk is not None:
-                self._add_d_query(me, n, whole, scratch.d_qk[0], held)
-            return DkvSums(d_key, d_value, terms)
-
-        d_key, d_value = (zeros((self.tiles.keys, n // self.parts)) for n in self.shapes.features)
-        return for_each_tile(me.steps, me.pattern, step, DkvSums(d_key, d_value, terms))
-
-    def _add_d_query(
-        self, me: DkvConsumer, n: Index, tile: RegisterTile, d_qk: SmemTile, held: list[Stream]
-    ) -> None:
-        """Releases the `held` streams before the last atomics, which then overlap their loads."""
-        result, queries = me.results.d_query, tile.shape[1]
-        assert result is not None
-        keys = self.own_features(me, me.keys(n).scored)
-        features, unit = keys.shape[1], keys.buffer.width
-        width = unit * divisors(features // unit, _D_QUERY_ENTRIES // (queries * unit))[0]
-        at, head = (*tile.owner[:-1], tile.start[1]), tile.owner[-1]
-        for first in range(0, features, width):
-            d_query = product_for_atomics(d_qk.T, keys.cut(1, first, width))
-            for stream in held if first + width == features else ():
-                me.pipe.release(stream, n)
-            target = result.window(at, head, keys.start[1] + first, d_query.shape)
-            mosaic.atomic_add(target, d_query)
+    def dkv_staging(self, scratch: DkvScratch, dtype: jnp.dtype) -> list[SmemBuffer | None]:
+        """dK and dV reuse the buffers of K and V, if they fit."""
+        fits = self.feature_slices == 1 and dtype == scratch.key.buffer.dtype
+        return [x.buffer if fits else None for x in (scratch.key, scratch.value)]

@@ -1,6 +1,9 @@
-"""The loop of sm100's kernel for dQ alone. It has the forward loop's turns, with dS for weights."""
+"""sm100's separate dQ kernel: the loop of `kernels/dq.py`, on the forward kernel's TMEM ping-pong.
 
-from __future__ import annotations
+for each tile of K and V, in the no-loop grid's one work item:
+    issuer:    QK^T and dP = dO V^T for tile n;  dQ += dS K for tile n - 1
+    consumer:  dS = exp(QK^T - lse) * (dP - delta)    # The guard: lse = +inf if fully masked.
+"""
 
 import dataclasses
 
@@ -9,40 +12,38 @@ import jax
 from maskattn._base.arrays import Index
 from maskattn._problem.patterns import Pattern
 from maskattn.pallas.kernels.dq import DqConsumer, DqKernel, DqScratch, DqSums
-from maskattn.pallas.kernels.gradients import Terms
+from maskattn.pallas.kernels.gradients import TermSums
 from maskattn.pallas.kernels.tcgen05.issuer import IssuerKernel, IssuerPipeline, released_by_issuer
 from maskattn.pallas.kernels.tcgen05.ping_pong import TmemPingPong
-from maskattn.pallas.parts.registers import TALL_LAYOUT, Layout, zeros
+from maskattn.pallas.parts.registers import TALL_LAYOUT, zeros
 from maskattn.pallas.parts.side_inputs import for_each_tile
 
 
 @dataclasses.dataclass(frozen=True)
 class Tcgen05DqKernel(IssuerKernel, DqKernel):
-    @property
-    def layout(self) -> Layout:
-        return TALL_LAYOUT
+    layout = TALL_LAYOUT
+
+    def main_loop(self, wg: DqConsumer, term_sums: TermSums) -> DqSums:
+        tmem: TmemPingPong = wg.scratch.ping_pong
+
+        def step(n: Index, pattern: Pattern | None, term_sums: TermSums) -> TermSums:
+            backward = wg.tile_backward(n, pattern, term_sums)
+            qk, dp = tmem.load_products(wg.number, self.layout)
+            ds, term_sums = backward.ds(backward.recompute_p(qk), dp)
+            tmem.store_operand(wg.number, n, ds)
+            return term_sums
+
+        term_sums = for_each_tile(wg.steps, wg.pattern, step, term_sums)
+        if_no_tiles = zeros(wg.q.shape, self.layout)
+        return tmem.load_accumulator(wg.number, wg.steps.total, if_no_tiles, self.layout), term_sums
 
     def scratch(self) -> DqScratch:
-        turns = TmemPingPong.of(2, self.tiles.keys, self.shapes.key_features, self.shapes.dtype)
-        return DqScratch(tuple(released_by_issuer(x) for x in super().scratch().stages), turns)
+        tmem = TmemPingPong.of(2, self.tiles.keys, self.shapes.key_features, self.shapes.dtype)
+        return DqScratch([released_by_issuer(x) for x in super().scratch().stages], tmem)
 
     def init_barriers(self, scratch: DqScratch) -> None:
-        scratch.turns.init_barriers()
+        scratch.ping_pong.init_barriers()
 
     def issue(self, scratch: DqScratch, pipe: IssuerPipeline, steps: jax.Array) -> None:
-        (query, d_output), (value, key) = pipe.work.resident, pipe.work.streams
-        scratch.turns.issue([(query, key), (d_output, value)], key, steps, pipe)
-
-    def main_loop(self, rows: DqConsumer, sums: Terms) -> DqSums:
-        turns: TmemPingPong = rows.scratch.turns
-
-        def step(n: Index, pattern: Pattern | None, sums: Terms) -> Terms:
-            derivative = rows.derivative(n, pattern, sums)
-            qk, dp = turns.load_products(rows.consumer, self.layout)
-            d_qk, sums = derivative.pull_back(derivative.recompute(qk), dp)
-            turns.store_operand(rows.consumer, n, d_qk)
-            return sums
-
-        sums = for_each_tile(rows.steps, rows.pattern, step, sums)
-        nothing = zeros(rows.factors.scored.shape, self.layout)
-        return turns.load_accumulator(rows.consumer, rows.steps.total, nothing, self.layout), sums
+        (q, do), (v, k) = pipe.work.resident, pipe.work.streams
+        scratch.ping_pong.issue([(q, k), (do, v)], k, steps, pipe)

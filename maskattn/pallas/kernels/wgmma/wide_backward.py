@@ -1,6 +1,8 @@
-"""The backward kernels that `wide.py` describes."""
+"""sm90's backward kernels for head sizes over 256, whose design and cost `wide.py` gives.
 
-from __future__ import annotations
+They follow the loops of `backward.py` and `dq.py` on the no-loop grid, but dQ is never fused, and
+each consumer computes all of a tile's P and dS for itself.
+"""
 
 import dataclasses
 
@@ -10,76 +12,73 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from maskattn._base.arrays import Index
 from maskattn._problem.patterns import Pattern
-from maskattn.pallas.kernels import dkv, dq
-from maskattn.pallas.kernels.gradients import Factors, Terms
-from maskattn.pallas.kernels.wgmma.wide import CONSUMERS
+from maskattn.pallas.kernels.dkv import DkvConsumer, DkvKernel, DkvScratch, DkvSums
+from maskattn.pallas.kernels.dq import DqKernel, DqScratch
+from maskattn.pallas.kernels.gradients import TermSums
 from maskattn.pallas.parts.matmul import Accumulator
-from maskattn.pallas.parts.registers import ROWS, RegisterTile, zeros
-from maskattn.pallas.parts.shared_memory import MAX_SWIZZLE, SmemBuffer
+from maskattn.pallas.parts.registers import ROWS, RegisterTile
+from maskattn.pallas.parts.shared_memory import MAX_SWIZZLE, SmemBuffer, SmemTile
 from maskattn.pallas.parts.side_inputs import for_each_tile
 
 
 @dataclasses.dataclass(frozen=True)
-class WideDkvKernel(dkv.DkvKernel):
-    """Two blocks take each tile of keys, so a consumer accumulates a quarter of dK and of dV."""
+class WideDkvKernel(DkvKernel):
+    """Two thread blocks take each tile of keys, so a consumer has a quarter of dK and of dV."""
 
-    @property
-    def slices(self) -> int:
-        return 2
+    items_per_tile, feature_slices = 2, 4
 
-    @property
-    def parts(self) -> int:
-        return self.slices * CONSUMERS
+    def main_loop(self, wg: DkvConsumer, term_sums: TermSums) -> DkvSums:
+        scratch, pipe = wg.scratch, wg.pipe
+
+        def step(n: jax.Array, pattern: Pattern | None, sums: DkvSums) -> DkvSums:
+            do, tile = (
+                scratch.d_output.buffer[pipe.wait(wg.d_output, n)].unhoisted(n),
+                wg.tile_at(n),
+            )
+            pipe.wait(wg.query, n)
+            backward = self.tile_backward(wg, n, tile, pattern, sums[2])
+            q, (k, v) = scratch.query.buffer[pipe.stage(wg.query, n)].unhoisted(n), wg.own_kv(n)
+            p, ds, term_sums = backward.p_and_ds(self, qk=(k, q.T), dp=(v, do.T))
+            plgpu.commit_smem()  # Orders the reads of lse and delta before their next load.
+
+            def matmuls(dk: Accumulator, dv: Accumulator) -> DkvSums:
+                dv.add(p, self.own_features(wg, do))
+                dk.add(ds, self.own_features(wg, q))
+                new_dv = dv.read()
+                pipe.release(wg.d_output, n)
+                new_dk = dk.read()
+                pipe.release(wg.query, n)
+                return new_dk, new_dv, term_sums
+
+            return self.matmul.scope(matmuls, *sums[:2])
+
+        return for_each_tile(wg.steps, wg.pattern, step, self.zero_sums(wg, term_sums))
 
     def own_tile(self, tile: RegisterTile, consumer: Index) -> RegisterTile:
         return tile
 
-    def feature_part(self, slice_: Index, consumer: Index) -> Index:
-        return slice_ * CONSUMERS + consumer
+    def own_slice(self, item_in_tile: Index, consumer: Index) -> Index:
+        return item_in_tile * self.consumers + consumer
 
-    def scratch(self) -> dkv.DkvScratch:
+    def scratch(self) -> DkvScratch:
         width = self.tiles.queries  # dK and dV contract over queries, in whole swizzles.
-        staging = self.common_staging(SmemBuffer.of((CONSUMERS, ROWS, width), jnp.float32, width))
-        return dataclasses.replace(self.inputs_scratch(width, self.tiles.stages), staging=staging)
-
-    def main_loop(self, me: dkv.DkvConsumer, terms: Terms) -> dkv.DkvSums:
-        scratch, pipe = me.scratch, me.pipe
-
-        def step(n: jax.Array, pattern: Pattern | None, sums: dkv.DkvSums) -> dkv.DkvSums:
-            cotangents = scratch.d_output.buffer[pipe.wait(me.d_output, n)].unhoisted(n)
-            derivative = self.derivative(me, n, me.whole(n), pattern, sums.terms)
-            queries = scratch.query.buffer[pipe.stage(me.query, n)].unhoisted(n)
-            found = derivative.in_registers(self, me.keys(n), Factors(queries, cotangents))
-            plgpu.commit_smem()  # Orders the reads of the statistics before their refill.
-
-            def products(d_key: Accumulator, d_value: Accumulator) -> dkv.DkvSums:
-                d_value.add(found.weights, self.own_features(me, cotangents))
-                d_key.add(found.d_qk, self.own_features(me, queries))
-                values = d_value.read()
-                pipe.release(me.d_output, n)
-                keys = d_key.read()
-                pipe.release(me.query, n)
-                return dkv.DkvSums(keys, values, found.sums)
-
-            return self.matmul.scope(products, sums.d_key, sums.d_value)
-
-        d_key, d_value = (zeros((ROWS, n // self.parts)) for n in self.shapes.features)
-        return for_each_tile(me.steps, me.pattern, step, dkv.DkvSums(d_key, d_value, terms))
+        staging = SmemBuffer.of((self.consumers, ROWS, width), jnp.float32, width)
+        scratch = self.input_scratch(width, self.tiles.stages)
+        return dataclasses.replace(scratch, staging=self.with_dkv_staging(staging))
 
 
 @dataclasses.dataclass(frozen=True)
-class WideDqKernel(dq.DqKernel):
+class WideDqKernel(DqKernel):
     """Each consumer accumulates half of dQ's features."""
 
     consumers_share_rows = True
 
-    def scratch(self) -> dq.DqScratch:
-        """dQ cannot leave through Q's buffer, which the other consumer may still be reading."""
-        dtype, width = self.shapes.dtype, MAX_SWIZZLE // self.shapes.dtype.itemsize
-        staging = SmemBuffer.of(
-            (CONSUMERS, ROWS, width), dtype, width, panels=self.shapes.clips_queries
-        )
+    def scratch(self) -> DqScratch:
+        """dQ cannot be staged in Q's buffer, which the other consumer may still be reading."""
+        dtype, panels = self.shapes.dtype, self.shapes.clips_queries
+        width = MAX_SWIZZLE // dtype.itemsize
+        staging = SmemBuffer.of((self.consumers, ROWS, width), dtype, width, panels=panels)
         return dataclasses.replace(super().scratch(), staging=staging)
 
-    def at_step(self, factors: Factors, step: Index) -> Factors:
-        return Factors(*(x.unhoisted(step) for x in factors))
+    def at_step(self, tile: SmemTile, step: Index) -> SmemTile:
+        return tile.unhoisted(step)
