@@ -97,7 +97,7 @@ def causal_tiles(devices: int, tokens: int, balanced: bool) -> np.ndarray:
     def count(device: jax.Array, source: jax.Array) -> jax.Array:
         x = jnp.zeros((1, length, HEADS, HEAD_SIZE), jnp.bfloat16)
         call = calls.check(x, StoredKV(x, x), Options(is_causal=True))
-        kernels = dispatch.select(call, maskattn.Pallas("sm90", interpret=True)).tiled
+        kernels = dispatch.select(call, maskattn.Pallas("sm90", interpret=True)).unwrapped
         assert kernels is not None
         runs = (TokenRuns.of(i, devices, length, balanced) for i in (device, source))
         block = subproblems.at_tokens(call.compile(), *runs)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import maskattn
 from benchmarks import cases, decode
 from benchmarks.figures import Figure
-from maskattn._api.autotune import Search
+from maskattn._api.autotune import AutotuneSearch
 from maskattn._api.options import Options
 from maskattn._processes import jobs
 
@@ -31,7 +31,7 @@ def tune(config: maskattn.Pallas, name: str, head_size: int) -> Iterator[list[Fi
     jobs.wait_for_turn()  # The search compiles and times in turns.
     query, key, value = (jax.ShapeDtypeStruct(x, jnp.bfloat16) for x in shapes(name, head_size))
     options = Options(is_causal=name != "decode", implementation=config)
-    search = Search(query, key, value, options, backward=name == "backward")
+    search = AutotuneSearch(query, key, value, options, backward=name == "backward")
     figure = functools.partial(Figure, "GPU wall time", f"{name}, head size {head_size}")
     timings = []
     for timing in search:

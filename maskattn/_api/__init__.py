@@ -1,1 +1,1 @@
-"""The public functions: check once, into one typed record; choose; run."""
+"""The public functions. Each checks its arguments once, chooses a backend, and runs it."""

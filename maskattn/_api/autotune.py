@@ -1,4 +1,4 @@
-"""`autotune`: times the kernels' choices for one call on this card, and returns the fastest."""
+"""`autotune`: times kernel configurations for one call on this GPU, and returns the fastest."""
 
 import dataclasses
 import functools
@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 
 from maskattn._api import attention, dispatch
 from maskattn._api import call as calls
-from maskattn._api.options import Keywords, Options, StoredKV, check_keywords, check_returns
+from maskattn._api.options import Keywords, Options, StoredKV, check_keywords
 from maskattn._base import checks
 from maskattn._config import Pallas
 from maskattn._firstuse.gpu_identity import GpuIdentity
@@ -24,25 +24,21 @@ from maskattn.pallas import kinds
 
 type _Shaped = ArrayLike | jax.ShapeDtypeStruct
 
-# Queries, keys and stages. The kernels refuse those that they cannot build or the card cannot hold.
+# (queries, keys, pipeline stages). The kernels reject those that they cannot build or fit.
 FORWARD_TILES = tuple(itertools.product((64, 128, 192, 256), (32, 64, 128, 256), (1, 2, 3, 4)))
 BACKWARD_TILES = tuple(itertools.product((32, 64, 128), (64, 128), (1, 2, 3)))
 
-_NOISE = 1.02  # A choice must be this much faster to displace an earlier one, such as the default.
-_HOPELESS = (
-    1.5  # No tiles are tried for a family or grid that starts this much slower than another.
-)
-_ROUNDS, _ROUND_S, _MOST_CALLS = 3, 0.05, 100
-_TOLERANCE = {2: 2.0**-6, 4: 2.0**-11}  # Of a row, by the dtype's bytes, as in the self-check.
+_NOISE = 1.02  # A config must be this much faster to displace an earlier one, such as the default.
+_PRUNE = 1.5  # No tiles are tried for a family or grid that starts this much slower than the best.
+_ROUNDS, _ROUND_S, _MAX_CALLS = 3, 0.05, 100
+_TOLERANCE = {2: 2.0**-6, 4: 2.0**-11}  # Relative error per row, by itemsize, as in the self-check.
 
 
 class Timing(NamedTuple):
-    """One choice. Its time is infinite if it was dropped, and `note` then says why."""
-
     config: Pallas
     backward: bool  # Whether the time is that of both passes.
-    seconds: float
-    note: str = ""
+    seconds: float  # Infinite if the config was dropped.
+    note: str = ""  # Why it was dropped.
 
 
 def autotune(
@@ -57,32 +53,32 @@ def autotune(
     return_stats: bool = False,
     **keywords: Unpack[Keywords],
 ) -> Pallas:
-    """Times the kernels' choices for this call on this GPU, and returns the fastest that is right.
+    """Times kernel configurations for a call on this GPU, and returns the fastest correct one.
 
-    It tries each family, both grids, the tiles of both passes, and both forms of the backward pass.
-    That takes minutes, most of them compiling, and nothing is stored: pass the result as
-    `implementation`. Call it outside `jit`.
+    It tries each family, the no-loop and persistent grids, the tiles of both passes, and dQ by
+    atomics or by its own kernel. That takes minutes, mostly compiling. Nothing is stored: pass the
+    result as `implementation`. Call it outside `jit`.
 
     Args:
-      query: As for `explain`, only the shapes and dtypes of `query`, `key` and `value` count.
-      key: See `query`.
-      value: See `query`.
+      query: An array or a `jax.ShapeDtypeStruct`. Only its shape and dtype matter.
+      key: Likewise.
+      value: Likewise.
       bias: An array, or a `jax.ShapeDtypeStruct` for a random one.
-      mask: A typical one, since the work depends on its values.
+      mask: A typical mask, since the work depends on its values.
       backward: Times the output together with dQ, dK and dV. False times the forward pass alone.
-      return_residual: Accepted as in the call. The kernels write the log-sum-exp either way.
-      return_stats: Accepted as in the call. It adds one store a row, which is not timed.
+      return_residual: Has no effect: the kernels write the log-sum-exp either way.
+      return_stats: Has no effect: its one store per row is not timed.
       **keywords: Those of `dot_product_attention`. Fields that a `Pallas` given as `implementation`
         sets are kept, so `Pallas(reproducible=True)` tunes the reproducible backward pass.
 
     Raises:
-      RuntimeError: Without an NVIDIA GPU, or if no choice gives the right results.
+      RuntimeError: Without an NVIDIA GPU, or if no configuration gives correct results.
       ValueError: If the kernels cannot serve the call.
     """
     check_keywords("autotune", keywords, Keywords)
-    check_returns(return_residual, return_stats)
+    Options(return_residual=return_residual, return_stats=return_stats).wants_stats()
     options = Options(bias, mask, **keywords)  # type: ignore[arg-type]
-    search = Search(query, key, value, options, checks.static_bool("backward", backward))
+    search = AutotuneSearch(query, key, value, options, checks.static_bool("backward", backward))
     from tqdm import auto as tqdm
 
     with tqdm.tqdm(desc="maskattn.autotune", unit="choice") as bar:
@@ -92,7 +88,7 @@ def autotune(
     return search.best().config
 
 
-class Search:
+class AutotuneSearch:
     """For each family and grid, finds the best forward tiles, and then the best backward pass."""
 
     def __init__(
@@ -104,9 +100,8 @@ class Search:
                 f'autotune tunes the kernels, so implementation must be None, "pallas" or a '
                 f"maskattn.Pallas(...), got {given!r}"
             )
-        if any(
-            isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((query, key, value, options))
-        ):
+        leaves = jax.tree.leaves((query, key, value, options))
+        if any(isinstance(x, jax.core.Tracer) for x in leaves):
             raise TypeError("autotune runs the call; use it outside of jit, grad and vmap")
         self.start = given if isinstance(given, Pallas) else Pallas()
         _require_gpu(self.start)
@@ -120,35 +115,35 @@ class Search:
         if dispatch.select(self.call, self.start).name != "pallas":
             raise ValueError("autotune needs at least one query and one key, got none")
         shape = *self.arrays[0].shape[:-1], self.arrays[2].shape[-1]
-        self.arrays.append(jax.random.normal(next(seeds), shape, self.arrays[0].dtype))
-        self.total = 0  # The choices that are planned so far.
-        self._whole: list[Timing] = []  # Those that were timed as the caller would run them.
+        self.arrays.append(jax.random.normal(next(seeds), shape, self.arrays[0].dtype))  # dO.
+        self.total = 0  # The number of configs planned so far.
+        self._finalists: list[Timing] = []  # Those timed with all the passes that the caller runs.
         self._by_kernels: dict[object, Timing] = {}
 
     def __iter__(self) -> Iterator[Timing]:
-        """Times one choice after another. The first is the default."""
+        """Times one config after another. The first is the default."""
         self.total = len(starts := self._starts())
-        self._whole = yield from self._time_all(starts, self.backward)
-        bound = _HOPELESS * _best(self._whole).seconds
-        starts = [x.config for x in self._whole if x.seconds <= bound or x.note]
+        self._finalists = yield from self._time_all(starts, self.backward)
+        bound = _PRUNE * _best(self._finalists).seconds
+        starts = [x.config for x in self._finalists if x.seconds <= bound or x.note]
         plans = [(self._forward_choices(x), self._backward_choices(x)) for x in starts]
         self.total += sum(len(choices) for plan in plans for choices in plan)
         for forward_choices, backward_choices in plans:
             best = _best((yield from self._time_all(forward_choices, False)))
             if not self.backward:
-                self._whole.append(best)
+                self._finalists.append(best)
             elif best.note:
                 self.total -= len(backward_choices)
             else:
                 tiles = best.config.forward_tiles
                 configs = [dataclasses.replace(x, forward_tiles=tiles) for x in backward_choices]
-                self._whole += yield from self._time_all(configs, True)
+                self._finalists += yield from self._time_all(configs, True)
 
     def best(self) -> Timing:
-        if (best := _best(self._whole)).note:
+        if (best := _best(self._finalists)).note:
             raise RuntimeError(
                 "autotune found no choice that gives the right results. The default was dropped "
-                f'because {self._whole[0].note}. Take implementation="xla", run `python -m '
+                f'because {self._finalists[0].note}. Take implementation="xla", run `python -m '
                 "maskattn.selfcheck`, and paste its output into a bug report."
             )
         return best
@@ -163,7 +158,7 @@ class Search:
         return timings
 
     def _starts(self) -> list[Pallas]:
-        """The default, and then each family on each of its grids, with the tables' own tiles."""
+        """The default, and then each family on each of its grids, with default tiles."""
         families = self._kernels(self.start).families(self.call.unmasked)[: 1 + self.backward]
         has_grids = any(family != "mma" for family in families)
         grids = (False, True) if has_grids and self.start.persistent is None else ()
@@ -174,94 +169,94 @@ class Search:
 
     def _forward_choices(self, start: Pallas) -> list[Pallas]:
         tiles = FORWARD_TILES if start.forward_tiles is None else ()
-        return self._served(start, [dict(forward_tiles=x) for x in tiles])
+        return self._variants(start, [dict(forward_tiles=x) for x in tiles])
 
     def _backward_choices(self, start: Pallas) -> list[Pallas]:
-        """With dQ summed by atomics in the dK/dV kernel, and in a kernel of its own."""
+        """Each tile size, with dQ summed by atomics and with the reproducible dQ kernel."""
         tiles = (None, *BACKWARD_TILES) if start.backward_tiles is None else (start.backward_tiles,)
         forms = sorted({start.reproducible, True})
         changes = [dict(reproducible=form, backward_tiles=x) for form in forms for x in tiles]
-        return self._served(start, changes) if self.backward else []
+        return self._variants(start, changes) if self.backward else []
 
-    def _served(self, start: Pallas, changes: list[Any]) -> list[Pallas]:
-        """`start`, and those changes of it that the same families take."""
+    def _variants(self, start: Pallas, changes: list[Any]) -> list[Pallas]:
+        """`start`, and those `changes` to it that its own families can serve."""
         configs = dict.fromkeys([start, *(dataclasses.replace(start, **x) for x in changes)])
         families = self._families(start)
         return [config for config in configs if self._families(config) == families]
 
     def _families(self, config: Pallas) -> tuple[str, str] | None:
-        """Those of the two passes, or None if the kernels refuse."""
+        """The families of the two passes, or None if the kernels reject `config`."""
         try:
             return self._kernels(config).families(self.call.unmasked)[:2]
         except ValueError:
             return None
 
     def _kernels(self, config: Pallas) -> Any:
-        return dispatch.select(self.call, config).tiled
+        return dispatch.select(self.call, config).unwrapped
 
     def _time(self, config: Pallas, backward: bool) -> Timing:
-        """Choices that launch the same kernels share one measurement."""
+        """Configs that launch the same kernels share one measurement."""
         try:
             with kinds.recording() as launched:
-                run = self._bound(config, self.arrays, backward)
-        except Exception as error:  # Mosaic refuses some tiles that fit, while tracing or below.
+                build = self._trace(config, self.arrays, backward)
+        except Exception as error:  # Mosaic rejects some tiles that fit, here or in `build`.
             return Timing(config, backward, math.inf, _first_line(error))
-        # A pass that this process has traced before is not recorded, and is told by its config.
-        is_whole = {kind.is_backward for kind in launched} == {False, backward}
-        key = (tuple(launched) if is_whole else config), backward
+        # A pass that this process has traced before is not recorded, so the config is its key.
+        is_recorded = {kind.is_backward for kind in launched} == {False, backward}
+        key = (tuple(launched) if is_recorded else config), backward
         if key not in self._by_kernels:
-            self._by_kernels[key] = Timing(config, backward, *self._measure(run, backward))
+            self._by_kernels[key] = Timing(config, backward, *self._measure(build, backward))
         return self._by_kernels[key]._replace(config=config)
 
     def _measure(self, build: Callable[[], Callable[[], Any]], backward: bool) -> tuple[float, str]:
         try:
             run = build()
-        except Exception as refusal:
-            return math.inf, _first_line(refusal)
+        except Exception as error:
+            return math.inf, _first_line(error)
         wanted, allowed = self._expected
         errors = _errors(run(), wanted[: 4 if backward else 1])
-        for name, error, bound in zip(("output", "dQ", "dK", "dV"), errors, allowed):
-            if not error <= bound:
-                return math.inf, f"its {name} is off by {float(error):.2g} of a row"
+        for name, relative, bound in zip(("output", "dQ", "dK", "dV"), errors, allowed):
+            if not relative <= bound:
+                return math.inf, f"its {name} is off by {float(relative):.2g} of a row"
         return seconds_per_call(run), ""
 
     @functools.cached_property
     def _expected(self) -> tuple[Any, list[float]]:
-        """The results of "xla" in full float32, and the error that each may have.
+        """The results of "xla" in full float32, and the tolerance of each.
 
-        Where rounding to the call's dtype costs "xla" itself more than the self-check allows, as
-        under very sharp weights, the kernels get twice its error.
+        That is `_TOLERANCE`, or twice the error of "xla" in the call's dtype if that is larger, as
+        it can be under very sharp weights.
         """
         with jax.default_matmul_precision("highest"):
             wide = [x.astype(jnp.float32) for x in self.arrays]
-            wanted = self._bound("xla", wide, self.backward, precision=None)()()
-        own = _errors(self._bound("xla", self.arrays, self.backward)()(), wanted)
+            wanted = self._trace("xla", wide, self.backward, precision=None)()()
+        xla_errors = _errors(self._trace("xla", self.arrays, self.backward)()(), wanted)
         least = _TOLERANCE[self.arrays[0].dtype.itemsize]
-        return wanted, [max(least, 2 * float(error)) for error in own]
+        return wanted, [max(least, 2 * float(error)) for error in xla_errors]
 
-    def _bound(
+    def _trace(
         self, implementation: Pallas | str, arrays: list[jax.Array], backward: bool, **changes: Any
     ) -> Callable[[], Callable[[], Any]]:
-        """Traces the call. The result compiles it, and returns a function that runs it."""
+        """Traces the call. Returns `build`, which compiles it and returns a function to run it."""
         options = dataclasses.replace(self.options, implementation=implementation, **changes)
         leaves, tree = jax.tree.flatten(options)
-        # As constants, a mask's arrays would let the compiler work out the schedule.
+        # As constants, a mask's arrays would let XLA constant-fold the schedule.
         data = {n: jnp.asarray(x) for n, x in enumerate(leaves) if getattr(x, "ndim", 0)}
 
-        def call(data: dict[int, jax.Array], q: Any, k: Any, v: Any, cotangent: Any) -> Any:
+        def call(data: dict[int, jax.Array], q: Any, k: Any, v: Any, d_output: Any) -> Any:
             options = jax.tree.unflatten(tree, [data.get(n, x) for n, x in enumerate(leaves)])
             attend = lambda q, k, v: attention.attend(q, StoredKV(k, v), options)
             if not backward:
                 return (attend(q, k, v),)
-            output, pull_back = jax.vjp(attend, q, k, v)
-            return output, *pull_back(cotangent)
+            output, vjp = jax.vjp(attend, q, k, v)
+            return output, *vjp(d_output)
 
         traced = jax.jit(call).trace(data, *arrays)
         return lambda: functools.partial(traced.lower().compile(), data, *arrays)
 
 
 def seconds_per_call(run: Callable[[], Any]) -> float:
-    """The best of a few rounds of calls back to back, in which dispatch overlaps the GPU's work."""
+    """The best of a few rounds of back-to-back calls, so that dispatch overlaps the GPU's work."""
 
     def of_round(count: int) -> float:
         start = time.perf_counter()
@@ -270,16 +265,16 @@ def seconds_per_call(run: Callable[[], Any]) -> float:
         jax.block_until_ready(run())
         return (time.perf_counter() - start) / count
 
-    count = min(math.ceil(_ROUND_S / of_round(1)), _MOST_CALLS)
+    count = min(math.ceil(_ROUND_S / of_round(1)), _MAX_CALLS)
     return min(of_round(count) for _ in range(_ROUNDS))
 
 
 def _require_gpu(config: Pallas) -> None:
     need = "autotune times the kernels on an NVIDIA GPU"
     if config.interpret:
-        raise RuntimeError(f"{need}, of which the interpreter's times say nothing.")
+        raise RuntimeError(f"{need}, so it cannot use Pallas(interpret=True).")
     if GpuIdentity.current() is None:
-        raise RuntimeError(f"{need}, and JAX's default device is none, or is only described.")
+        raise RuntimeError(f"{need}, but JAX's default device is not one, or is compile-only.")
 
 
 def _best(timings: list[Timing]) -> Timing:
@@ -288,7 +283,7 @@ def _best(timings: list[Timing]) -> Timing:
 
 @jax.jit
 def _errors(results: tuple[jax.Array, ...], wanted: tuple[jax.Array, ...]) -> list[jax.Array]:
-    """For each result, the largest error of a row, relative to that row or else to the mean row."""
+    """Each result's largest row error, relative to the larger of that row's norm and the mean."""
 
     def largest(got: jax.Array, right: jax.Array) -> jax.Array:
         sizes = jnp.linalg.norm(right, axis=-1)
@@ -300,7 +295,7 @@ def _errors(results: tuple[jax.Array, ...], wanted: tuple[jax.Array, ...]) -> li
 
 
 def _random(seed: jax.Array, like: Any) -> Any:
-    """Normal numbers, on which a wrong kernel shows. Other arguments are left to `calls.check`."""
+    """Normal samples shaped like a float array. Anything else is left for `calls.check`."""
     dtype = jax.dtypes.canonicalize_dtype(like.dtype) if hasattr(like, "dtype") else None
     if dtype is None or not jnp.issubdtype(dtype, jnp.floating):
         return like

@@ -1,4 +1,4 @@
-"""Checks the arguments of an attention call, and makes a problem of them."""
+"""Checks the arguments of an attention call, and builds its `Problem`."""
 
 import dataclasses
 import functools
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.lax import PrecisionLike
 
-from maskattn._api.options import Options, StoredKV, check_returns
+from maskattn._api.options import Options, StoredKV
 from maskattn._backends import reference
 from maskattn._base import checks, faults
 from maskattn._base.records import maybe
@@ -29,17 +29,14 @@ _RANGE = "{} must lie in the range of {}, as must its inverse, got {}"
 
 
 @dataclasses.dataclass(frozen=True)
-class Call:
-    """A problem whose mask is not yet compiled, since the reference takes its definition."""
+class CheckedCall:
+    """A problem whose mask is not yet compiled, since the reference evaluates masks densely."""
 
     info: CallInfo
     mask: Mask | None
     unmasked: Problem
     precision: PrecisionLike
-    tiles: QueryTiles | None = None  # Of a ragged step. `unmasked` has been cut into them.
-
-    def _tiled[T](self, operands: T) -> T:
-        return operands if self.tiles is None else self.tiles.take(operands)
+    tiles: QueryTiles | None = None  # Of a ragged step. `unmasked` is already cut into these.
 
     @property
     def is_empty(self) -> bool:
@@ -50,38 +47,40 @@ class Call:
             pattern = maybe(lambda mask: self._tiled(mask._compile(self.info)), self.mask)
         return dataclasses.replace(self._with_faults(), pattern=pattern)
 
-    def on_reference(self) -> AttentionResults:
-        allowed = self.allowed()
-        return self._with_faults().fill_failed(
-            reference.run(self.unmasked, allowed, self.precision)
-        )
+    def run_reference(self) -> AttentionResults:
+        results = reference.run(self.unmasked, self.allowed(), self.precision)
+        return self._with_faults().fill_failed(results)
 
-    def reference_weights(self, einsum: reference.Einsum | None) -> jax.Array:
-        weights = reference.weigh(self.unmasked, self.allowed(), self.precision, einsum).weights
+    def reference_weights(self, einsum: Callable | None) -> jax.Array:
+        weights = reference.softmax(self.unmasked, self.allowed(), self.precision, einsum).weights
         failed = self._with_faults().failed
         return weights if failed is None else jnp.where(failed, jnp.nan, weights)
 
     def allowed(self) -> jax.Array:
+        """The mask as a boolean array."""
         return jnp.array(True) if self.mask is None else self._tiled(self.mask._define(self.info))
 
+    def _tiled[T](self, side_inputs: T) -> T:
+        return side_inputs if self.tiles is None else self.tiles.take(side_inputs)
+
     def _with_faults(self) -> Problem:
-        """Call it after the mask has been read, which is when its traced values are checked."""
-        found = [*jax.tree.leaves(self.unmasked.failed), *map(self._tiled, self.info.faults)]
-        failed = functools.reduce(jnp.logical_or, found) if found else None
-        is_mask_alone = failed is not None and self.unmasked.failed is None
-        return dataclasses.replace(self.unmasked, failed=failed, nan_gradients_ok=is_mask_alone)
+        """Call this after evaluating the mask, which is when its traced values are checked."""
+        flags = [*jax.tree.leaves(self.unmasked.failed), *map(self._tiled, self.info.faults)]
+        failed = functools.reduce(jnp.logical_or, flags) if flags else None
+        only_from_mask = failed is not None and self.unmasked.failed is None
+        return dataclasses.replace(self.unmasked, failed=failed, nan_gradients_ok=only_from_mask)
 
 
 def check(
     query: object, stored: StoredKV, options: Options, make_info: Callable[..., CallInfo] = CallInfo
-) -> Call:
-    with_stats = check_returns(options.return_residual, options.return_stats)
+) -> CheckedCall:
+    with_stats = options.wants_stats()
     quantised, table = stored.key_scale is not None, stored.page_table
-    q, k, v = _check_arrays(query, stored.key, stored.value, quantised, paged=table is not None)
+    q, k, v = _check_qkv(query, stored.key, stored.value, quantised, paged=table is not None)
     *batch_shape, queries, heads, _ = q.shape
-    shared = (None,) * len(batch_shape)  # All sequences read one pool.
     source: sources.KVSource = sources.DenseKV(k, v)
     if table is not None:
+        shared = (None,) * len(batch_shape)  # All sequences read one pool.
         batch_shape = [*table.shape[:-1]]  # In a ragged step, the sequences share `query`.
         source = sources.PagedKV(table, k[shared], v[shared])
         if stored.latent_size is not None:
@@ -93,33 +92,27 @@ def check(
     if options.rows is not None:
         info = dataclasses.replace(info, picked=options.rows)
         q = jnp.take(q, options.rows, -3, mode="clip")
-        slots = info.query_slots()
-        coordinates = dataclasses.replace(coordinates, queries=(Picked(slots),))
-    if options.sequences is None or options.sequences.step is None:  # Or it is the cache's own.
-        _check_offset(info)
+        coordinates = dataclasses.replace(coordinates, queries=(Picked(info.query_slots()),))
+    is_cache_offset = options.sequences is not None and options.sequences.step is not None
+    if isinstance(info.query_offset, jax.core.Tracer) and not is_cache_offset:
+        require = functools.partial(info.require, "query_offset", info.query_offset)
+        require(lambda x: x >= -MAX_OFFSET, f"be at least {-MAX_OFFSET}")
+        require(lambda x: x <= MAX_OFFSET, f"be at most {MAX_OFFSET}")
     dtype = jnp.dtype(jnp.float64 if q.dtype == jnp.float64 else jnp.float32)
     if quantised:
         source = _with_scales(source, stored, info, dtype)
 
-    bias = maybe(lambda x: info.pick(info.per_pair("bias", check_bias(x))), options.bias)
-    mask = _joined_mask(options)
+    bias = maybe(lambda x: info.pick(info.per_pair("bias", _check_bias(x))), options.bias)
+    mask = _combined_mask(options)
     scoring = _scoring(options, info, bias, q.shape[-1], dtype)
     sinks = maybe(lambda x: _per_head("sinks", x, info, dtype), options.sinks)
     failed = maybe(lambda x: info.per_batch("failed", x), stored.failed)
     problem = Problem(
-        q, source, coordinates, scoring, None, sinks, failed, with_max_logit=with_stats
+        q, source, coordinates, scoring, sinks=sinks, failed=failed, with_max_logit=with_stats
     )
     if (tiles := stored.query_tiles) is not None:
         problem = tiles.problem(problem)
-    return Call(info, mask, problem, _check_precision(options.precision), tiles)
-
-
-def _check_offset(info: CallInfo) -> None:
-    if isinstance(offset := info.query_offset, jax.core.Tracer):
-        info.require(
-            "query_offset", offset, lambda x: x >= -MAX_OFFSET, f"be at least {-MAX_OFFSET}"
-        )
-        info.require("query_offset", offset, lambda x: x <= MAX_OFFSET, f"be at most {MAX_OFFSET}")
+    return CheckedCall(info, mask, problem, _check_precision(options.precision), tiles)
 
 
 def _with_scales(
@@ -137,19 +130,19 @@ def _with_scales(
 
 
 def is_per_token(scale: jax.Array | None, storage: Any) -> bool:
-    """Whether the scale of `storage [..., S, K, D]` is `[..., K, S]`, and not one a head."""
+    """Whether the scale of `storage [..., S, K, D]` is `[..., K, S]`, rather than per head."""
     return scale is not None and scale.ndim == np.ndim(storage) - 1
 
 
 def check_storage(name: str, x: object) -> jax.Array:
-    """Keys or values in a dtype that a cache may hold: a floating-point one, or int8."""
+    """Checks that keys or values have a dtype that a cache may hold."""
     x = checks.array(name, x)
     if x.dtype != INT8 and not jnp.issubdtype(x.dtype, jnp.floating):
         raise TypeError(f"{name} must have a floating-point dtype or int8, got {x.dtype}")
     return jnp.asarray(x)
 
 
-def _check_arrays(
+def _check_qkv(
     query: object, key: object, value: object, quantised: bool, paged: bool
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     names = ("query", "key_pages", "value_pages") if paged else ("query", "key", "value")
@@ -188,17 +181,17 @@ def _check_arrays(
     ):
         if not holds:
             raise ValueError(f"{wanted}, got {shapes}")
-    # Shared K and V are read in place. A shared Q is repeated, and is no larger than the output.
+    # K and V are never broadcast. Q is, which costs no more memory than the output.
     return q if batch == q.shape[:-3] else jnp.broadcast_to(q, (*batch, *q.shape[-3:])), k, v
 
 
-def check_bias(bias: object) -> jax.Array:
+def _check_bias(bias: object) -> jax.Array:
     if not isinstance(bias, Mask):
         bias = checks.array("bias", bias)
     if isinstance(bias, Mask) or not jnp.issubdtype(bias.dtype, jnp.floating):
-        came = "a masks.Mask" if isinstance(bias, Mask) else bias.dtype
+        got = "a masks.Mask" if isinstance(bias, Mask) else bias.dtype
         raise TypeError(
-            f"bias must be a floating-point array to add to the scores, got {came}. "
+            f"bias must be a floating-point array to add to the scores, got {got}. "
             "Pass a mask by keyword, as mask=..."
         )
     if bias.dtype.itemsize < 2:
@@ -206,25 +199,25 @@ def check_bias(bias: object) -> jax.Array:
             f"bias must be bfloat16, float16, float32 or float64, got {bias.dtype}; cast it"
         )
     if isinstance(bias, np.ndarray) and jax.dtypes.canonicalize_dtype(bias.dtype) != bias.dtype:
-        # JAX narrows this float64 array. An entry that hides its pair must go on hiding it.
+        # JAX casts this float64 array to float32, in which a masking entry must not overflow.
         bias = np.maximum(bias, jnp.finfo(jnp.float32).min)
     return jnp.asarray(bias)
 
 
-def _joined_mask(options: Options) -> Mask | None:
-    parts: list[Mask] = []
+def _combined_mask(options: Options) -> Mask | None:
+    leaves: list[Mask] = []
     if checks.static_bool("is_causal", options.is_causal):
-        parts.append(mask_kinds.Causal("is_causal"))
+        leaves.append(mask_kinds.Causal("is_causal"))
     if options.local_window_size is not None:
         left, right = window_sizes(options.local_window_size)
-        parts.append(mask_kinds.Window(left, right, "local_window_size"))
-    parts += mask_kinds.lengths(
+        leaves.append(mask_kinds.Window(left, right, "local_window_size"))
+    leaves += mask_kinds.lengths(
         ("query_seq_lengths", options.query_seq_lengths),
         ("key_value_seq_lengths", options.key_value_seq_lengths),
     )
     if options.mask is not None:
-        parts.append(masks.as_mask("mask", options.mask))
-    return masks.intersect(parts) if parts else None
+        leaves.append(masks.as_mask("mask", options.mask))
+    return masks.intersect(leaves) if leaves else None
 
 
 def window_sizes(window: Any) -> list[checks.AnyArray]:
@@ -240,7 +233,7 @@ def window_sizes(window: Any) -> list[checks.AnyArray]:
 def _per_head(name: str, given: object, info: CallInfo, dtype: jnp.dtype) -> jax.Array:
     x, heads = checks.floats(name, given), info.heads
     if x.shape != (heads,):
-        raise ValueError(f"{name} must have one entry a head, shape ({heads},), got {x.shape}")
+        raise ValueError(f"{name} must have one entry per head, shape ({heads},), got {x.shape}")
     return info.per_head(x.astype(dtype))
 
 
@@ -253,8 +246,8 @@ def _slopes(given: object, info: CallInfo, dtype: jnp.dtype) -> jax.Array:
     return slopes
 
 
-def _factor(name: str, given: object, dtype: jnp.dtype) -> float:
-    """A constant that multiplies or divides scores, which must not turn into 0 or infinity."""
+def _static_factor(name: str, given: object, dtype: jnp.dtype) -> float:
+    """A constant that multiplies or divides scores, and so must not underflow or overflow."""
     x, limits = checks.static_float(name, given), jnp.finfo(dtype)
     if x != 0 and not float(limits.tiny) <= abs(x) <= 1 / float(limits.tiny):
         raise ValueError(_RANGE.format(name, dtype, x))
@@ -262,7 +255,7 @@ def _factor(name: str, given: object, dtype: jnp.dtype) -> float:
 
 
 def _nan_out_of_range(name: str, x: jax.Array) -> jax.Array:
-    """An infinite factor would give plausible numbers under a soft cap, or empty a row."""
+    """An infinite factor would give plausible scores under a soft cap, or fully mask a row."""
     dtype, limit = x.dtype, 1 / float(jnp.finfo(x.dtype).tiny)
     bad = faults.raise_or_flag(~jnp.isfinite(x), lambda _, x: f"{name} must be finite, got {x}", x)
     bad |= faults.raise_or_flag(jnp.abs(x) > limit, lambda _, x: _RANGE.format(name, dtype, x), x)
@@ -272,19 +265,19 @@ def _nan_out_of_range(name: str, x: jax.Array) -> jax.Array:
 def _scoring(
     options: Options, info: CallInfo, bias: jax.Array | None, head_size: int, dtype: jnp.dtype
 ) -> Scoring:
-    """The terms go in the order of the contract."""
-    scale, steps = options.scale, list[terms.Term]()
-    fixed_scale = head_size**-0.5
+    """The order is the contract's: scale, soft cap, bias, ALiBi, `score`, dropout."""
+    scale, static_scale = options.scale, head_size**-0.5
+    steps: list[terms.Term] = []
     if isinstance(scale, jax.Array):
         real = any(jnp.issubdtype(scale.dtype, kind) for kind in (jnp.floating, jnp.integer))
         if scale.shape != () or not real:
             raise ValueError(f"scale must be a real scalar, got {scale.dtype}{list(scale.shape)}")
-        fixed_scale = 1.0
+        static_scale = 1.0
         steps.append(terms.Scale(info.per_head(_nan_out_of_range("scale", scale.astype(dtype)))))
     elif scale is not None:
-        fixed_scale = _factor("scale", scale, dtype)
+        static_scale = _static_factor("scale", scale, dtype)
     if options.softcap is not None:
-        if (cap := _factor("softcap", options.softcap, dtype)) <= 0:
+        if (cap := _static_factor("softcap", options.softcap, dtype)) <= 0:
             raise ValueError(f"softcap must be positive, or None for no cap, got {options.softcap}")
         steps.append(terms.SoftCap(cap))
     if bias is not None:
@@ -297,7 +290,7 @@ def _scoring(
         raise ValueError(f"dropout_rate must be at least 0 and below 1, got {rate}")
     shared = checks.static_bool("broadcast_dropout", options.broadcast_dropout)
     dropout = Dropout(_dropout_seeds(info, options.dropout_rng, shared), rate) if rate else None
-    return Scoring(fixed_scale, tuple(steps), dropout)
+    return Scoring(static_scale, tuple(steps), dropout)
 
 
 def _dropout_seeds(info: CallInfo, rng: Any, shared: bool) -> jax.Array:
@@ -305,20 +298,25 @@ def _dropout_seeds(info: CallInfo, rng: Any, shared: bool) -> jax.Array:
     typed = is_array and jnp.issubdtype(rng.dtype, jax.dtypes.prng_key) and rng.ndim == 0
     raw = jax.eval_shape(jax.random.PRNGKey, 0)
     if not (typed or (is_array and (rng.dtype, rng.shape) == (raw.dtype, raw.shape))):
-        came = f"{rng.dtype}{list(rng.shape)}" if is_array else repr(rng)
-        raise TypeError(f"dropout_rng must be one PRNG key when dropout_rate > 0, got {came}")
-    owners = (1,) * (len(info.batch_shape) + 1) if shared else (*info.batch_shape, info.heads)
-    return info.local_queries(jax.random.bits(rng, (*owners, info.queries, 1), jnp.uint32))
+        got = f"{rng.dtype}{list(rng.shape)}" if is_array else repr(rng)
+        raise TypeError(f"dropout_rng must be one PRNG key when dropout_rate > 0, got {got}")
+    seeded = (1,) * (len(info.batch_shape) + 1) if shared else (*info.batch_shape, info.heads)
+    return info.local_queries(jax.random.bits(rng, (*seeded, info.queries, 1), jnp.uint32))
 
 
 def _check_precision(precision: PrecisionLike) -> PrecisionLike:
     precision = tuple(precision) if isinstance(precision, list) else precision
-    if precision is not None:
-        matrix = jax.ShapeDtypeStruct((1, 1), jnp.float32)
-        try:
-            jax.eval_shape(lambda x: jnp.dot(x, x, precision=precision), matrix)
-        except (TypeError, ValueError) as error:
-            raise ValueError(
-                f"precision must be what jnp.dot takes, such as 'highest', got {precision!r}"
-            ) from error
+    try:
+        maybe(resolve_precision, precision)
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"precision must be what jnp.dot takes, such as 'highest', got {precision!r}"
+        ) from error
     return precision
+
+
+def resolve_precision(precision: PrecisionLike) -> tuple[object, ...]:
+    """The precisions or algorithm that a float32 matmul gets, given JAX's current default."""
+    x = jax.ShapeDtypeStruct((1, 1), jnp.float32)
+    (matmul,) = jax.make_jaxpr(lambda x: jax.lax.dot(x, x, precision=precision))(x).eqns
+    return resolved if type(resolved := matmul.params["precision"]) is tuple else (resolved,)

@@ -1,4 +1,4 @@
-"""Chooses the implementation of a call."""
+"""Chooses the backend of a call: the Pallas kernels, "xla" or the reference."""
 
 from __future__ import annotations
 
@@ -7,16 +7,13 @@ import os
 import re
 from typing import TYPE_CHECKING, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 
-from maskattn._api.call import Call
-from maskattn._api.options import Implementation
-from maskattn._backends.platforms import CudaOr, Refusal, WarnsOnCuda
+from maskattn._api.call import CheckedCall, resolve_precision
+from maskattn._backends.platforms import ByPlatform, Unavailable, WarnsOnCuda
 from maskattn._backends.xla import XlaBackend
 from maskattn._base import checks, compat
-from maskattn._base.records import maybe
 from maskattn._config import Pallas, PallasOnFewSms
 from maskattn._firstuse.gpu_identity import GpuIdentity
 from maskattn._problem.problem import Backend, JvpBackend
@@ -26,14 +23,14 @@ from maskattn._transforms import symbolic
 if TYPE_CHECKING:
     from maskattn.pallas.backend import PallasBackend
 
-DEFAULT_VARIABLE = "MASKATTN_IMPLEMENTATION"  # In the environment: what None stands for.
-INTERPRET_VARIABLE = "MASKATTN_INTERPRET"  # A GPU that the interpreter plays for None.
+DEFAULT_VARIABLE = "MASKATTN_IMPLEMENTATION"  # The environment's default `implementation`.
+INTERPRET_VARIABLE = "MASKATTN_INTERPRET"  # An arch for `implementation=None` to interpret.
 
 _NAMES = "pallas", "cudnn", "xla", "reference"
 _DETERMINISTIC_FLAG = re.compile(
     r"--xla_gpu_(deterministic_ops|exclude_nondeterministic_ops)(=(true|True|1))?(\s|$)"
 )
-_COARSE_PRECISIONS = {
+_KERNEL_PRECISIONS = {  # No finer than the kernels' three bfloat16 matmuls for float32.
     None,
     lax.Precision.DEFAULT,
     lax.Precision.HIGH,
@@ -50,31 +47,27 @@ _NEEDS_GPU = (
 )
 _LOWERED_FOR_GPU = (
     'This program is lowered for CUDA, but maskattn chose the slower "xla" implementation, since '
-    "the default device was no NVIDIA GPU while tracing. Name the GPU, as in "
+    "the default device was not an NVIDIA GPU while tracing. Name the GPU, as in "
     'implementation=maskattn.Pallas(arch="sm90"), or pass implementation="xla" to accept that.'
 )
 
 _warned: set[str] = set()
 
 
-class Choice[B: Backend](NamedTuple):
+class BackendChoice(NamedTuple):
     name: str
     reason: str
-    backend: B | None = None  # None stands for the reference.
-    tiled: XlaBackend | PallasBackend | None = (
-        None  # What is inside `backend`, and knows the tiles.
-    )
+    backend: Backend | None = None  # None for the reference.
+    unwrapped: XlaBackend | PallasBackend | None = None  # The innermost backend, with tile sizes.
     is_fallback: bool = False
     is_interpreted: bool = False
-    card: GpuIdentity | None = (
-        None  # On which the kernels must pass their first-use check, if they must.
-    )
+    checked_on: GpuIdentity | None = None  # The GPU of the first-use check, if there is one.
 
 
-def choose(call: Call, implementation: object) -> Choice[JvpBackend]:
-    """`select`, with a warning the first time that a GPU has to do without the kernels.
+def choose(call: CheckedCall, implementation: object) -> tuple[JvpBackend | None, bool]:
+    """The backend to run, or None for the reference, and whether it is interpreted.
 
-    Its backend takes symbolic sizes, and has a tangent pass.
+    Unlike `select`, this warns, once per reason, if a GPU cannot use the kernels.
     """
     choice = select(call, implementation)
     if choice.is_fallback and choice.reason not in _warned:
@@ -83,66 +76,66 @@ def choose(call: Call, implementation: object) -> Choice[JvpBackend]:
             'implementation="xla" to accept that without this warning.'
         )
         _warned.add(choice.reason)
-    whole = lambda backend: symbolic.AnySize(backend, XlaBackend(call.precision))
-    return choice._replace(backend=maybe(whole, choice.backend))  # type: ignore[return-value]
+    if choice.backend is None:
+        return None, False
+    return symbolic.AnySize(choice.backend, XlaBackend(call.precision)), choice.is_interpreted
 
 
-def select(call: Call, implementation: object) -> Choice[Backend]:
+def select(call: CheckedCall, implementation: object) -> BackendChoice:
     reason = "it was asked for"
-    if implementation is None and os.environ.get(DEFAULT_VARIABLE):
-        implementation = _checked(DEFAULT_VARIABLE, os.environ[DEFAULT_VARIABLE])
+    if implementation is None and (implementation := os.environ.get(DEFAULT_VARIABLE) or None):
+        _check_implementation(DEFAULT_VARIABLE, implementation)
         reason = f"{DEFAULT_VARIABLE} names it"
-    implementation = _checked("implementation", implementation)
+    _check_implementation("implementation", implementation)
     if implementation == "reference" or call.is_empty:
-        return Choice("reference", "the call has no pairs" if call.is_empty else reason)
+        return BackendChoice("reference", "the call has no pairs" if call.is_empty else reason)
     xla = XlaBackend(call.precision)
     if implementation == "xla":
-        return Choice("xla", reason, xla, xla)
-    played = interpreted_arch() if implementation is None else None
-    if implementation is None and played is None and compat.device_arch() is None:
+        return BackendChoice("xla", reason, xla, xla)
+    arch = interpreted_arch() if implementation is None else None
+    if implementation is None and arch is None and compat.device_arch() is None:
         backend = WarnsOnCuda(xla, _LOWERED_FOR_GPU)
-        return Choice("xla", "the default device is not an NVIDIA GPU", backend, xla)
+        return BackendChoice("xla", "the default device is not an NVIDIA GPU", backend, xla)
 
-    if call.unmasked.query.dtype == jnp.float32 and _wants_full_float32(call.precision):
+    cannot_serve = f"implementation={implementation!r} cannot serve this call"
+    is_float32 = call.unmasked.query.dtype == jnp.float32
+    if is_float32 and not _KERNEL_PRECISIONS.issuperset(resolve_precision(call.precision)):
         if implementation is None:
-            return Choice("xla", "the precision asks for full float32 products", xla, xla)
+            return BackendChoice("xla", "the precision asks for full float32 products", xla, xla)
         raise ValueError(
-            f"implementation={implementation!r} cannot serve this call: the kernels' float32 "
-            "products have 14 bits, and precision or jax.default_matmul_precision asks for more. "
-            'Leave it at its default, or take implementation="xla".'
+            f"{cannot_serve}: the kernels' float32 products have 14 bits, and precision or jax."
+            'default_matmul_precision asks for more. Leave it out, or pass implementation="xla".'
         )
 
     from maskattn.pallas.gpu import UnsupportedError
 
-    config = implementation if isinstance(implementation, Pallas) else Pallas(played, bool(played))
+    config = implementation if isinstance(implementation, Pallas) else Pallas(arch, bool(arch))
     try:
         kernels = _kernels(config, call)
         if implementation is None:
             kernels.gpu.require_suitable_jax()
     except UnsupportedError as why:
         if implementation is None:
-            return Choice("xla", str(why), xla, xla, is_fallback=True)
-        raise ValueError(
-            f"implementation={implementation!r} cannot serve this call: {why}."
-        ) from None
+            return BackendChoice("xla", str(why), xla, xla, is_fallback=True)
+        raise ValueError(f"{cannot_serve}: {why}.") from None
     if implementation is None:
-        return _by_default(kernels, xla)
+        return _with_first_use_check(kernels, xla)
     if config.interpret:
-        return Choice("pallas", reason, kernels, kernels, is_interpreted=True)
-    return Choice("pallas", reason, CudaOr(kernels, Refusal(_NEEDS_GPU)), kernels)
+        return BackendChoice("pallas", reason, kernels, kernels, is_interpreted=True)
+    return BackendChoice("pallas", reason, ByPlatform(kernels, Unavailable(_NEEDS_GPU)), kernels)
 
 
-def _by_default(kernels: PallasBackend, xla: XlaBackend) -> Choice[Backend]:
-    """The kernels behind their first-use check, unless the GPU is only described."""
+def _with_first_use_check(kernels: PallasBackend, xla: XlaBackend) -> BackendChoice:
+    """The choice for `implementation=None`. A compile-only GPU gets no check."""
     from maskattn._firstuse.gate import CheckedBackend
 
-    gpu = kernels.gpu
-    card = GpuIdentity.interpreted(gpu.arch) if gpu.interpret else GpuIdentity.current()
-    backend: Backend = kernels if card is None else CheckedBackend(kernels, xla, card)
-    if not gpu.interpret:
-        backend = CudaOr(backend, xla)  # Arrays that are placed on a GPU's host take "xla".
-    reason = f"{INTERPRET_VARIABLE} is set" if gpu.interpret else "it is the fastest that fits"
-    return Choice("pallas", reason, backend, kernels, is_interpreted=gpu.interpret, card=card)
+    interpret = kernels.gpu.interpret
+    gpu = GpuIdentity.interpreted(kernels.gpu.arch) if interpret else GpuIdentity.current()
+    backend: Backend = kernels if gpu is None else CheckedBackend(kernels, xla, gpu)
+    if not interpret:
+        backend = ByPlatform(backend, xla)  # Arrays that are placed on the host CPU get "xla".
+    reason = f"{INTERPRET_VARIABLE} is set" if interpret else "it is the fastest that fits"
+    return BackendChoice("pallas", reason, backend, kernels, False, interpret, gpu)
 
 
 def interpreted_arch() -> str | None:
@@ -161,26 +154,16 @@ def is_reproducible(implementation: object) -> bool:
     return is_asked or bool(_DETERMINISTIC_FLAG.search(os.environ.get("XLA_FLAGS", "")))
 
 
-def _wants_full_float32(precision: lax.PrecisionLike) -> bool:
-    """Whether `precision`, or else JAX's default, asks for more than three bfloat16 products."""
-    x = jax.ShapeDtypeStruct((1, 1), jnp.float32)
-    (product,) = jax.make_jaxpr(lambda x: lax.dot(x, x, precision=precision))(x).eqns
-    resolved = product.params["precision"]
-    return not _COARSE_PRECISIONS.issuperset(resolved if type(resolved) is tuple else [resolved])
-
-
-def _checked(name: str, implementation: object) -> Implementation:
-    if implementation is None or isinstance(implementation, Pallas):
-        return implementation
-    if not isinstance(implementation, str) or implementation not in _NAMES:
-        error = ValueError if isinstance(implementation, str) else TypeError
+def _check_implementation(name: str, given: object) -> None:
+    if not (isinstance(given, Pallas | None) or (isinstance(given, str) and given in _NAMES)):
+        error = ValueError if isinstance(given, str) else TypeError
         others = "" if name == DEFAULT_VARIABLE else "None, a maskattn.Pallas(...) or "
-        raise error(f"{name} must be {others}one of {_NAMES}, got {implementation!r}")
-    return implementation
+        raise error(f"{name} must be {others}one of {_NAMES}, got {given!r}")
 
 
-def _kernels(config: Pallas, call: Call) -> PallasBackend:
-    # Importing Pallas takes a while, which a program without a GPU is spared.
+def _kernels(config: Pallas, call: CheckedCall) -> PallasBackend:
+    """Raises `UnsupportedError` if the kernels cannot serve the call."""
+    # Importing Pallas is slow, and a program without a GPU never gets here.
     from maskattn.pallas.backend import PallasBackend
     from maskattn.pallas.gpu import Gpu, UnsupportedError
     from maskattn.pallas.parts import arithmetic
@@ -191,13 +174,13 @@ def _kernels(config: Pallas, call: Call) -> PallasBackend:
     gpu = Gpu.named(config.arch or present or "sm90", config.family, config.interpret)
     if present is not None and not config.interpret:
         if config.family is None and Gpu.named(present).fallback is None:
-            gpu = gpu.fallback or gpu  # Another card can run sm100's `mma` kernels.
+            gpu = gpu.fallback or gpu  # On another GPU, sm100 means its `mma` kernels.
         gpu.require_runs_on(present)
     if isinstance(config, PallasOnFewSms):
         gpu = dataclasses.replace(gpu, sm_count=config.sm_count)
     tiles = config.forward_tiles, config.backward_tiles
     kernels = PallasBackend(gpu, is_reproducible(config), *tiles, config.persistent)
-    problem = symbolic.piece(call.unmasked)
+    problem = symbolic.fixed_size_problem(call.unmasked)
     if checks.is_symbolic(*(shape := problem.source.key.shape)):
         raise UnsupportedError(
             f"the kernels need a fixed number of pages, got key_pages of shape {shape[-4:]}"

@@ -1,4 +1,4 @@
-"""`explain`: which implementation a call gets, and which of its tiles are worked on."""
+"""`explain`: which implementation a call gets, and which of its tiles are skipped."""
 
 import dataclasses
 import enum
@@ -13,22 +13,26 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from maskattn._api import call as calls
-from maskattn._api import dispatch, launches
+from maskattn._api import dispatch
 from maskattn._api.options import Keywords, Options, StoredKV, check_keywords
 from maskattn._backends.xla import XlaBackend
 from maskattn._base import checks, compat
-from maskattn._base.arrays import unravel
+from maskattn._base.arrays import cdiv, unravel
+from maskattn._firstuse.signature import PassSignature
 from maskattn._problem import coverage, fully_masked_rows, schedule
 from maskattn._problem.masks import Mask
-from maskattn._problem.problem import Problem
+from maskattn._problem.problem import Backend, Problem
 from maskattn._problem.tile import ArrayTile
 from maskattn._sharding import explicit
+from maskattn._transforms import autodiff
+from maskattn.pallas import kinds
 
 type _Shaped = ArrayLike | jax.ShapeDtypeStruct
 
 _WIDEST_MAP = 128  # Characters.
-_MAX_TILES = 2**30  # Of the map, which takes a byte for each.
+_MAX_TILES = 2**30  # The tile map takes one byte per tile.
 _TILES_AT_ONCE = 2**22
+_MARKS, _COLOURS = ".+#", ("#f2f2f2", "#f0b54a", "#2b6cb0")  # By `TileKind`.
 
 
 class TileKind(enum.IntEnum):
@@ -37,24 +41,20 @@ class TileKind(enum.IntEnum):
     FULL = 2
 
 
-_MARKS = ".+#"
-_COLOURS = "#f2f2f2", "#f0b54a", "#2b6cb0"
-
-
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Explanation:
-    """What `explain` found. It prints as a short report.
+    """What `explain` visits. It prints as a short report.
 
     Attributes:
       implementation: `"pallas"`, `"xla"` or `"reference"`.
-      reason: Why the call gets that one.
+      reason: Why the call gets that implementation.
       tile_shape: The queries and keys of a tile in the forward pass.
       tiles: `[batch, head, query tile, key tile]`, with the batch axes flattened: 0 for an empty
         tile, which is skipped, 1 for a partial one, which evaluates the mask, and 2 for a full one.
       family: For `"pallas"`, the forward pass's kernels: `"tcgen05"`, `"wgmma"` or `"mma"`.
       backward_family: The same for the backward pass.
-      check: The forward kernels' first-use check on this card: `"passed"`, `"failed"`, `"due"` if
-        the call would run it, or `"skipped"` if the kernels are named or the GPU only described.
+      check: The forward kernels' first-use check on this GPU: `"passed"`, `"failed"`, `"due"` if
+        the call would run it, or `"skipped"` if the kernels are named or the GPU is compile-only.
         None where the call would not get the kernels anyway.
       backward_check: The same for the backward pass.
     """
@@ -71,7 +71,7 @@ class Explanation:
 
     @functools.cached_property
     def fully_masked_rows(self) -> int:
-        """How many queries the mask shows no key, over all sequences and heads. They give 0."""
+        """The number of queries that see no key under the mask, over all sequences and heads."""
         return self._count_rows()
 
     @property
@@ -89,10 +89,10 @@ class Explanation:
     def draw(self, batch: int = 0, head: int = 0) -> str:
         """The tile map as text, with queries down and keys across: `#` full, `+` partial.
 
-        Beyond 128 tiles a side, a mark stands for several, and is `+` unless they are alike.
+        Beyond 128 tiles per side, a mark covers several tiles, and is `+` if they differ.
         """
         tiles = self._map(batch, head)
-        step = -(-max(*tiles.shape, 1) // _WIDEST_MAP)
+        step = cdiv(max(*tiles.shape, 1), _WIDEST_MAP)
         low = high = tiles
         for axis in 0, 1:
             starts = np.arange(0, tiles.shape[axis], step)
@@ -137,7 +137,7 @@ class Explanation:
         )
 
     def _count(self, kind: TileKind) -> int:
-        # The array repeats itself where it has no stride.
+        # Count a broadcast axis, whose stride is 0, only once.
         distinct = self.tiles[tuple(slice(None if stride else 1) for stride in self.tiles.strides)]
         return int((distinct == kind).sum()) * (self.tiles.size // max(distinct.size, 1))
 
@@ -159,10 +159,11 @@ def explain(
     return_stats: bool = False,
     **keywords: Unpack[Keywords],
 ) -> Explanation:
-    """Says what `dot_product_attention` would do with these arguments, without doing it.
+    """Reports which implementation and which tiles a `dot_product_attention` call would get.
 
-    Only the shapes and dtypes of the first four count, so they may be `jax.ShapeDtypeStruct`s. To
-    see a GPU's tiles on a machine without one, pass `implementation=Pallas("sm90")`.
+    It takes the arguments of `dot_product_attention`, outside `jit`, and runs no attention. Only
+    the shapes and dtypes of `query`, `key`, `value` and `bias` matter, so `jax.ShapeDtypeStruct`s
+    will do. To see a GPU's tiles on a machine without one, pass `implementation=Pallas("sm90")`.
     """
     check_keywords("explain", keywords, Keywords)
     options = Options(
@@ -170,87 +171,100 @@ def explain(
     )
     if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(options)):
         raise TypeError("explain needs the values of mask and options; call it outside of jit")
+    types = []  # In place of the arrays, which the result must not keep alive.
     for name, x in dict(query=query, key=key, value=value, bias=bias).items():
         if checks.is_symbolic(*(shape := getattr(x, "shape", ()))):
             raise ValueError(f"explain counts tiles, so {name} needs fixed sizes, got {shape}")
+        is_array = isinstance(x, jax.Array | np.ndarray)
+        types.append(jax.ShapeDtypeStruct(shape, x.dtype) if is_array else x)  # type: ignore[union-attr]
     options = explicit.on_host(options)
-    found: list[Any] = []
-    kernels: dict[str, str | None] = {}
+    fields: dict[str, Any] = {}  # Tracing `tile_map` fills these in.
 
-    given = [_type_of(x) for x in (query, key, value, bias)]  # The result must keep no array alive.
-
-    def checked() -> calls.Call:
-        q, k, v, added = map(_stand_in, given)
+    def checked_call() -> calls.CheckedCall:
+        q, k, v, added = map(_zeros, types)
         return calls.check(q, StoredKV(k, v), dataclasses.replace(options, bias=added))
 
-    @compat.standard_settings()
     def count_rows() -> int:
-        if info.keys == 0 or info.batch * info.queries == 0:
+        if 0 in (info.batch, info.queries, info.keys):
             return info.batch * info.heads * info.queries
-        counts = np.asarray(
-            jax.jit(lambda: fully_masked_rows.count(checked().compile())).lower().compile()()
-        )
+        counts = _evaluate(lambda: fully_masked_rows.count(checked_call().compile()))
         return int(counts.sum(dtype=np.int64)) * (info.batch * info.heads // len(counts))
 
-    @compat.standard_settings()
-    def kinds() -> jax.Array:
-        call = checked()
+    def tile_map() -> jax.Array:
+        call = checked_call()
         choice, problem = dispatch.select(call, options.implementation), call.compile()
-        if choice.name == "pallas":
-            choice = _describe_kernels(choice, call, problem, kernels)
-        if choice.tiled is None:  # The reference works on every pair, as one tile.
-            found.extend([choice, call.info, (problem.queries, problem.keys)])
+        fields.update(info=call.info, implementation=choice.name, reason=choice.reason)
+        if choice.unwrapped is None:  # The reference computes every pair, as one tile.
+            fields["tile_shape"] = problem.queries, problem.keys
             kind = TileKind.FULL if call.mask is None else TileKind.PARTIAL
             return jnp.full((int(not call.is_empty),) * 2, int(kind), jnp.int8)
-        grid = choice.tiled.grid(problem)
-        found.extend([choice, call.info, grid[2:]])
+        if choice.name == "pallas":
+            fields.update(_describe_kernels(choice, problem))
+        is_xla = fields["implementation"] == "xla"
+        grid = (XlaBackend(call.precision) if is_xla else choice.unwrapped).grid(problem)
+        fields["tile_shape"] = grid[2:]
         return tile_kinds(problem.tiled(grid))
 
-    # The compiler drops the stand-ins, so they take no memory.
-    tiles = np.asarray(jax.jit(kinds).lower().compile()())
-    choice, info, tile_shape = found
+    tiles, info = _evaluate(tile_map), fields.pop("info")
     *batch, heads, rows, columns = (1,) * (len(info.batch_shape) + 3 - tiles.ndim) + tiles.shape
     if math.prod(batch) > 1:
         tiles = np.broadcast_to(tiles, (*info.batch_shape, heads, rows, columns))
     tiles = tiles.reshape(info.batch if math.prod(batch) > 1 else 1, heads, rows, columns)
     tiles = np.broadcast_to(tiles, (info.batch, info.heads, rows, columns))
-    return Explanation(
-        choice.name, choice.reason, tile_shape, tiles, **kernels, _count_rows=count_rows
-    )
+    return Explanation(tiles=tiles, **fields, _count_rows=count_rows)
 
 
-def _describe_kernels(
-    choice: dispatch.Choice[Any], call: calls.Call, problem: Problem, fields: dict[str, str | None]
-) -> dispatch.Choice[Any]:
-    """Fills in the `fields` on kernels, and returns the choice as their checks leave it."""
+def _describe_kernels(choice: Any, problem: Problem) -> dict[str, Any]:
+    """The `Explanation` fields of a "pallas" choice. A failed first-use check means "xla"."""
     from maskattn._firstuse import gate
 
-    assert choice.tiled is not None and not isinstance(choice.tiled, XlaBackend)
-    fields["family"], fields["backward_family"], why = choice.tiled.families(problem)
+    family, backward_family, why = choice.unwrapped.families(problem)
+    fields = dict(family=family, backward_family=backward_family)
     fields.update(check="skipped", backward_check="skipped")
     reasons = [choice.reason, why]
-    if choice.card is not None:
-        for prefix, signature in zip(("", "backward_"), launches.signatures(choice.tiled, problem)):
-            outcome = gate.known_outcome(choice.card, signature)
-            fields[f"{prefix}check"] = "due" if outcome is None else "passed"
-            if outcome is None or not outcome.is_fault:
-                continue
-            fields[f"{prefix}check"], fields[f"{prefix}family"] = "failed", None
+    signatures = [] if choice.checked_on is None else _signatures(choice.unwrapped, problem)
+    for prefix, signature in zip(("", "backward_"), signatures):
+        outcome = gate.known_outcome(choice.checked_on, signature)
+        fields[f"{prefix}check"] = "due" if outcome is None else "passed"
+        if outcome is not None and outcome.is_fault:
             reasons.append(f"the {signature} {gate.describe_fault(outcome)}")
             if not signature.backward:
-                fields.update(backward_family=None, backward_check=None)
-                return choice._replace(
-                    name="xla", reason=str(reasons[-1]), tiled=XlaBackend(call.precision)
-                )
-    return choice._replace(reason="; ".join(filter(None, reasons)))
+                return dict(implementation="xla", reason=reasons[-1], check="failed")
+            fields.update(backward_check="failed", backward_family=None)
+    return fields | dict(reason="; ".join(filter(None, reasons)))
+
+
+class _Uncached:
+    """A backend that equals no other, so that `jit` traces its kernels again."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.forward, self.backward = backend.forward, backend.backward
+
+
+def _signatures(kernels: Backend, problem: Problem) -> list[PassSignature]:
+    """Traces the forward pass, and the backward pass for dQ, dK and dV, to see what they launch."""
+
+    def attend(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
+        source = problem.source.with_storage(key, value)
+        traced = dataclasses.replace(problem, query=query, source=source)
+        return autodiff.attend(_Uncached(kernels), traced).output  # type: ignore[arg-type]
+
+    def both_passes(*qkv: jax.Array) -> object:
+        output, backward = jax.vjp(attend, *qkv)
+        return backward(output)
+
+    with kinds.recording() as launched:
+        jax.eval_shape(both_passes, problem.query, problem.source.key, problem.source.value)
+    of_pass = lambda backward: (x for x in dict.fromkeys(launched) if x.is_backward == backward)
+    return [PassSignature.of(problem, tuple(of_pass(backward))) for backward in (False, True)]
 
 
 def tile_kinds(problem: Problem, *, key_major: bool = False) -> jax.Array:
-    """`[*batch, head, row, column]`, as the schedule of a `tiled` problem has them."""
+    """Each tile's `TileKind` in the schedule of a tiled problem: `[*batch, head, row, column]`."""
     pattern, at = problem.pattern, problem.coordinates
-    owners = coverage.batch_head_shape(pattern, at)
+    shape = coverage.batch_head_shape(pattern, at)
     rows, columns = at.grid.shape[:: -1 if key_major else 1]
-    if (count := math.prod(owners) * rows * columns) > _MAX_TILES:
+    if (count := math.prod(shape) * rows * columns) > _MAX_TILES:
         raise ValueError(
             f"explain can map at most {_MAX_TILES} tiles, and this call has {count}. Ask about "
             "fewer or shorter sequences."
@@ -259,22 +273,23 @@ def tile_kinds(problem: Problem, *, key_major: bool = False) -> jax.Array:
     steps = jnp.arange(columns, dtype=jnp.int32)
 
     def of_row(index: jax.Array) -> jax.Array:
-        *owner, row = unravel(index, (*owners, rows))
-        tile = ArrayTile((1,) * (len(owners) + 2), at, (*owner, 0, 0), key_major)
-        found = schedule.row_schedule(pattern, table, tile, (*owner,), row)
-        visited = jnp.where(steps < found.total, jax.vmap(found.column)(steps), columns)
-        kind = jnp.where(steps < found.partial, int(TileKind.PARTIAL), int(TileKind.FULL))
+        *batch_head, row = unravel(index, (*shape, rows))
+        tile = ArrayTile((1,) * (len(shape) + 2), at, (*batch_head, 0, 0), key_major)
+        visits = schedule.row_schedule(pattern, table, tile, (*batch_head,), row)
+        visited = jnp.where(steps < visits.total, jax.vmap(visits.column)(steps), columns)
+        kind = jnp.where(steps < visits.partial, int(TileKind.PARTIAL), int(TileKind.FULL))
         return jnp.zeros(columns, jnp.int8).at[visited].add(kind.astype(jnp.int8), mode="drop")
 
-    indices = jnp.arange(math.prod(owners) * rows, dtype=jnp.int32)
-    kinds = jax.lax.map(of_row, indices, batch_size=max(1, _TILES_AT_ONCE // columns))
-    return kinds.reshape(*owners, rows, columns)
+    indices = jnp.arange(math.prod(shape) * rows, dtype=jnp.int32)
+    by_row = jax.lax.map(of_row, indices, batch_size=max(1, _TILES_AT_ONCE // columns))
+    return by_row.reshape(*shape, rows, columns)
 
 
-def _type_of(x: Any) -> Any:
-    return jax.ShapeDtypeStruct(x.shape, x.dtype) if isinstance(x, jax.Array | np.ndarray) else x
+def _evaluate(fn: Callable[[], jax.Array]) -> np.ndarray:
+    return np.asarray(jax.jit(compat.standard_settings()(fn)).lower().compile()())
 
 
-def _stand_in(x: Any) -> ArrayLike:
-    is_array = isinstance(x, jax.Array | jax.ShapeDtypeStruct | np.ndarray)
-    return jnp.zeros(x.shape, jax.dtypes.canonicalize_dtype(x.dtype)) if is_array else x
+def _zeros(x: Any) -> ArrayLike:
+    """A stand-in for an array of this type. XLA drops it as unused, so it takes no memory."""
+    is_type = isinstance(x, jax.ShapeDtypeStruct)
+    return jnp.zeros(x.shape, jax.dtypes.canonicalize_dtype(x.dtype)) if is_type else x

@@ -1,5 +1,6 @@
-"""The arguments of a call as the caller gave them: made once, by the public function."""
+"""A call's unchecked arguments. A public function bundles them, and `call.check` reads them."""
 
+from collections.abc import Iterable
 from typing import TypedDict
 
 import jax
@@ -16,13 +17,12 @@ from maskattn._problem.scores import Scores
 from maskattn._problem.sequences import SequenceInfo
 
 type Implementation = str | Pallas | None
-# The output, and the log-sum-exp or the statistics if they are asked for.
 type AttentionOutput = jax.Array | tuple[jax.Array, jax.Array] | tuple[jax.Array, Stats]
 
 
 @record
 class Options:
-    """`dot_product_attention` describes each."""
+    """The arguments of `dot_product_attention` other than Q, K and V."""
 
     bias: ArrayLike | None = None
     mask: Mask | ArrayLike | None = None
@@ -43,8 +43,18 @@ class Options:
     broadcast_dropout: bool = False
     precision: PrecisionLike = None
     score: Scores = None
-    sequences: SequenceInfo | None = None  # Not the caller's: a layer or a cache adds it.
-    rows: jax.Array | None = None  # For `attention_weights`: the only queries that are wanted.
+    sequences: SequenceInfo | None = None  # Padding and positions, from a layer or a cache.
+    rows: jax.Array | None = None  # For `attention_weights`: the queries to compute.
+
+    def wants_stats(self) -> bool:
+        """Checks `return_residual` and `return_stats`, and returns the latter."""
+        with_stats = checks.static_bool("return_stats", self.return_stats)
+        if checks.static_bool("return_residual", self.return_residual) and with_stats:
+            raise ValueError(
+                "return_residual and return_stats cannot both be True. Pass return_stats=True "
+                "alone: its Stats.lse is the log-sum-exp that return_residual gives."
+            )
+        return with_stats
 
 
 @record
@@ -54,15 +64,15 @@ class StoredKV:
     key: ArrayLike
     value: ArrayLike
     page_table: jax.Array | None = None
-    key_scale: jax.Array | None = None  # `[..., K]`, or `[..., K, S]` with one for each token.
+    key_scale: jax.Array | None = None  # `[..., K]`, or `[..., K, S]` for per-token scales.
     value_scale: jax.Array | None = None
-    failed: jax.Array | None = None  # `[...]`: the sequences that a traced value has spoilt.
-    latent_size: int | None = None  # With it, `value` is `key`, and only so many features count.
-    query_tiles: QueryTiles | None = None  # With them, `query` and the results have other shapes.
+    failed: jax.Array | None = None  # `[...]`: sequences with a bad traced value, which give NaN.
+    latent_size: int | None = None  # For MLA: V is the first so many features of `key`.
+    query_tiles: QueryTiles | None = None  # For a ragged step. The results are then per tile.
 
 
 class ScoreKeywords(TypedDict, total=False):
-    """The keywords that do not say which keys a query sees, for a type checker."""
+    """For type checkers: the keywords that have no part in masking."""
 
     scale: ArrayLike | None
     implementation: Implementation
@@ -77,7 +87,7 @@ class ScoreKeywords(TypedDict, total=False):
 
 
 class Keywords(ScoreKeywords, total=False):
-    """With those that do. `return_residual` and `return_stats` are left: they decide the type."""
+    """All keywords but `return_residual` and `return_stats`, which select an overload."""
 
     is_causal: bool
     query_seq_lengths: ArrayLike | None
@@ -86,21 +96,10 @@ class Keywords(ScoreKeywords, total=False):
     query_offset: ArrayLike | None
 
 
-def check_returns(return_residual: object, return_stats: object) -> bool:
-    """Checks both keywords, and returns `return_stats`."""
-    with_stats = checks.static_bool("return_stats", return_stats)
-    if checks.static_bool("return_residual", return_residual) and with_stats:
-        raise ValueError(
-            "return_residual and return_stats cannot both be True. Pass return_stats=True alone: "
-            "its Stats.lse is the log-sum-exp that return_residual gives."
-        )
-    return with_stats
-
-
-def check_keywords(function: str, given: ScoreKeywords, known: type) -> None:
-    """What Python does for a function that spells its keywords out."""
-    for name in given.keys() - known.__annotations__.keys():
+def check_keywords(function: str, given: Iterable[str], valid: type) -> None:
+    """Raises for a name in a function's `**keywords` that the `TypedDict` `valid` lacks."""
+    for name in set(given) - valid.__annotations__.keys():
         raise TypeError(
-            f"{function}() got an unexpected keyword argument {name!r}. It takes no {name}, but "
-            f"beside its own {', '.join(known.__annotations__)}."
+            f"{function}() got an unexpected keyword argument {name!r}. It takes no {name}. Valid "
+            f"keywords, apart from those in its signature: {', '.join(valid.__annotations__)}."
         )

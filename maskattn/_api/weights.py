@@ -1,20 +1,18 @@
-"""`attention_weights`: the softmax's weights themselves, for all queries or a few."""
+"""`attention_weights`: the softmax's weights P, for all queries or a few."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Unpack
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from maskattn._api import attention
 from maskattn._api import call as calls
 from maskattn._api.options import Keywords, Options, StoredKV, check_keywords
-from maskattn._backends import reference
 from maskattn._base import checks, compat, faults
 from maskattn._problem.masks import Mask
 from maskattn._sharding import explicit
-from maskattn._sharding.layout import Layout
 
 
 def attention_weights(
@@ -26,18 +24,19 @@ def attention_weights(
     rows: ArrayLike | None = None,
     **keywords: Unpack[Keywords],
 ) -> jax.Array:
-    """The weights that `dot_product_attention` gives the values, in `R x S` memory.
+    """Computes the attention weights of `dot_product_attention`, for all queries or a few.
 
-    Hidden pairs weigh exactly 0. A row sums to 1, or to less with `sinks`, or to 0 if it is fully
-    masked. It is plain `jnp` whatever `implementation` says, and is differentiable.
+    Masked pairs weigh exactly 0. A row sums to 1, to less with `sinks`, or to 0 if fully masked.
+    It is differentiable plain `jnp`, in `R x S` memory, whatever `implementation` says.
 
     Args:
-      query: `[..., T, N, Dk]`: all the queries, which masks and bias address as in any call.
+      query: `[..., T, N, Dk]`: all the queries, even with `rows`. Masks and bias cover all too.
       key: `[..., S, K, Dk]`.
-      bias: As in `dot_product_attention`, as is `mask`.
-      rows: `[R]`: the slots of the queries that are wanted, from 0 to `T - 1`. They may be traced,
-        and one that is out of range then gives NaN. By default all.
-      **keywords: Any other of `dot_product_attention`. Any dropout is applied to the weights.
+      bias: As in `dot_product_attention`.
+      mask: As in `dot_product_attention`.
+      rows: `[R]`: the query slots to compute, from 0 to `T - 1`. By default all. If they are
+        traced, one that is out of range gives NaN.
+      **keywords: Those of `dot_product_attention`. Any dropout is applied to the weights.
 
     Returns:
       `[..., N, R, S]`, in the query's dtype.
@@ -52,19 +51,19 @@ def dense_weights(
     stored: StoredKV,
     options: Options,
     rows: ArrayLike | None = None,
-    einsum: reference.Einsum | None = None,
+    einsum: Callable | None = None,
 ) -> jax.Array:
-    """`einsum` stands in for `jnp.einsum` in QK^T."""
+    """`attention_weights`, in which `einsum` may replace `jnp.einsum` for QK^T."""
     query, picked, outside = checks.floats("query", query), None, None
     if rows is not None and query.ndim >= 3:
         picked, outside = _checked_rows(rows, query.shape[-3])
         query = jnp.asarray(explicit.unshard_axis(query, -3))  # The rows may lie on any device.
 
-    def run(_: Layout | None, query: jax.Array, stored: StoredKV, options: Options) -> jax.Array:
+    def run(_layout: object, query: jax.Array, stored: StoredKV, options: Options) -> jax.Array:
         return calls.check(query, stored, options).reference_weights(einsum).astype(query.dtype)
 
     options = dataclasses.replace(options, rows=picked)
-    weights = attention.on_mesh(run, "nt-", query, stored, options)
+    weights = explicit.run(run, "nt-", query, stored, options)
     return weights if outside is None else jnp.where(outside[:, None], jnp.nan, weights)
 
 

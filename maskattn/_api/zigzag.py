@@ -12,7 +12,7 @@ from maskattn._problem.coordinates import TokenRuns
 
 
 def zigzag[T](x: T, num_shards: int, axis: int = 1) -> T:
-    """Reorders tokens for `ring_attention(..., order="zigzag")`. Call it on the whole sequence.
+    """Reorders a whole sequence's tokens for `ring_attention(..., order="zigzag")`.
 
     The sequence is cut into `2 * num_shards` chunks, and shard `i` gets the `i`-th and the `i`-th
     from the end. Reorder token ids, targets and positions, before the model: that is far cheaper
@@ -27,13 +27,14 @@ def zigzag[T](x: T, num_shards: int, axis: int = 1) -> T:
 
 
 def unzigzag[T](x: T, num_shards: int, axis: int = 1) -> T:
-    """Undoes `zigzag`, with the same arguments."""
+    """Undoes `zigzag`, and takes the same arguments."""
     return _reorder(x, np.argsort(_chunk_order(num_shards)), axis)
 
 
 def _chunk_order(num_shards: int) -> np.ndarray:
     shards = np.arange(checks.static_int("num_shards", num_shards, low=1))
-    return np.stack(TokenRuns.of(shards, num_shards, 2, zigzag=True).starts, axis=1).reshape(-1)  # type: ignore[arg-type]
+    runs = TokenRuns.of(shards, num_shards, 2, zigzag=True)  # type: ignore[arg-type]
+    return np.stack(runs.starts, axis=1).ravel()
 
 
 def _reorder[T](tree: T, chunks: np.ndarray, axis: int) -> T:
@@ -58,7 +59,7 @@ def _reorder[T](tree: T, chunks: np.ndarray, axis: int) -> T:
         return jax.sharding.auto_axes(move, axes=mesh.explicit_axes, out_sharding=same)(x)
 
     def move_chunks(numpy: Any, x: Any) -> Any:
-        parts = numpy.split(x, len(chunks), axis)
-        return numpy.concatenate([parts[i] for i in chunks], axis)
+        pieces = numpy.split(x, len(chunks), axis)
+        return numpy.concatenate([pieces[i] for i in chunks], axis)
 
     return jax.tree.map(reorder, tree)

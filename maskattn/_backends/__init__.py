@@ -1,1 +1,1 @@
-"""The implementations in plain JAX, and the choice by platform."""
+"""The "xla" and "reference" backends, in plain JAX, and the choice of backend by platform."""

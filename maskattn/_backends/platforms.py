@@ -20,36 +20,32 @@ from maskattn._problem.problem import (
 
 
 @dataclasses.dataclass(frozen=True)
-class CudaOr:
+class ByPlatform:
     cuda: Backend
     other: Backend
 
     def forward(self, problem: Problem) -> AttentionResults:
         return lax.platform_dependent(problem, cuda=self.cuda.forward, default=self.other.forward)
 
-    def backward(
-        self, problem: Problem, cotangent: VjpInputs, wanted: WantedGradients
-    ) -> Gradients:
+    def backward(self, problem: Problem, inputs: VjpInputs, wanted: WantedGradients) -> Gradients:
         cuda = functools.partial(self.cuda.backward, wanted=wanted)
         other = functools.partial(self.other.backward, wanted=wanted)
-        return lax.platform_dependent(problem, cotangent, cuda=cuda, default=other)
+        return lax.platform_dependent(problem, inputs, cuda=cuda, default=other)
 
 
 @dataclasses.dataclass(frozen=True)
-class Refusal:
+class Unavailable:
     """Traces like any backend, and raises `ValueError(message)` if it is lowered."""
 
     message: str
 
     def forward(self, problem: Problem) -> AttentionResults:
-        return self._refused(problem, problem.result_types())
+        return self._placeholders(problem, problem.result_types())
 
-    def backward(
-        self, problem: Problem, cotangent: VjpInputs, wanted: WantedGradients
-    ) -> Gradients:
-        return self._refused(problem, wanted.types(problem, cotangent.batch))
+    def backward(self, problem: Problem, inputs: VjpInputs, wanted: WantedGradients) -> Gradients:
+        return self._placeholders(problem, wanted.types(problem, inputs.batch))
 
-    def _refused[T](self, problem: Problem, types: T) -> T:
+    def _placeholders[T](self, problem: Problem, types: T) -> T:
         refused = _refuse_p.bind(problem.query, message=self.message).sum()
         return jax.tree.map(lambda x: lax.full(x.shape, refused, x.dtype), types)
 
@@ -65,10 +61,8 @@ class WarnsOnCuda:
         query = _warn_p.bind(problem.query, message=self.message)
         return self.backend.forward(dataclasses.replace(problem, query=query))
 
-    def backward(
-        self, problem: Problem, cotangent: VjpInputs, wanted: WantedGradients
-    ) -> Gradients:
-        return self.backend.backward(problem, cotangent, wanted)
+    def backward(self, problem: Problem, inputs: VjpInputs, wanted: WantedGradients) -> Gradients:
+        return self.backend.backward(problem, inputs, wanted)
 
 
 def _warn(_: object, x: object, *, message: str) -> list[object]:
@@ -80,7 +74,7 @@ def _refuse(*_: object, message: str) -> list[object]:
     raise ValueError(message)
 
 
-# Both are the identity, and no instruction.
+# Both are the identity. They exist for the side effects of their lowering rules.
 _warn_p, _refuse_p = Primitive("maskattn_warn_on_cuda"), Primitive("maskattn_refuse")
 _warn_p.def_abstract_eval(lambda x, message: x)
 _warn_p.def_impl(lambda x, message: x)

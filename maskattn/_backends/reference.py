@@ -1,6 +1,6 @@
 """Dense attention in plain `jnp`: short enough to check by eye, and differentiable to any order.
 
-It shares no arithmetic with the paths that it checks, apart from the dropout pattern.
+It shares no arithmetic with the backends that it checks, apart from the dropout pattern.
 """
 
 from collections.abc import Callable
@@ -14,32 +14,32 @@ from maskattn._base.records import SIDE_INPUT, axes_of
 from maskattn._problem.problem import AttentionResults, Problem
 from maskattn._problem.tile import ArrayTile
 
-type Einsum = Callable[..., jax.Array]
 
+class DenseSoftmax(NamedTuple):
+    """In a fully masked row, `lse` and `max_logit` are the most negative finite number."""
 
-class Weights(NamedTuple):
     weights: jax.Array  # [..., N, T, S], after dropout.
-    lse: jax.Array  # [..., N, T]: the most negative finite number for an empty row.
-    seen: jax.Array  # [..., S, N, 1]: whether any query may see a key.
-    sees: jax.Array  # [..., T, N, 1]: whether a query sees any key.
-    max_logit: jax.Array | None  # [..., N, T], without the sink. Like `lse` for an empty row.
+    lse: jax.Array  # [..., N, T], including any sink.
+    max_logit: jax.Array | None  # [..., N, T], without the sink.
+    key_is_seen: jax.Array  # [..., S, N, 1]: whether the mask shows a key to any query.
+    sees_a_key: jax.Array  # [..., T, N, 1]
 
 
-def weigh(
-    problem: Problem, allowed: jax.Array, precision: PrecisionLike, einsum: Einsum | None = None
-) -> Weights:
-    """`allowed` is the dense mask. `einsum` stands in for `jnp.einsum` in the first product."""
+def softmax(
+    problem: Problem, allowed: jax.Array, precision: PrecisionLike, einsum: Callable | None = None
+) -> DenseSoftmax:
+    """`allowed` is the mask as a boolean array. `einsum` replaces `jnp.einsum` for QK^T."""
     scoring, dtype = problem.scoring_with_kv_scales, problem.score_dtype
     shape = *problem.batch, problem.heads, problem.queries, problem.keys
     visible = allowed = jnp.broadcast_to(allowed, shape)
-    for shown in (term.define_visible() for term in scoring.terms):
-        visible = visible if shown is None else visible & shown
+    for by_term in (term.define_visible() for term in scoring.terms):
+        visible = visible if by_term is None else visible & by_term
     pairs, seen = ArrayTile(shape, problem.coordinates), allowed.any(-2).mT[..., None]
     key = jnp.where(seen, _per_head(problem, problem.source.key), 0)
     i, j = pairs.per_query(pairs.coordinates.query_position), pairs.per_key(lambda s: s)
 
-    def score(visible: jax.Array, einsum: Einsum | None) -> jax.Array:
-        def cut(x: jax.Array, axes: str) -> jax.Array:
+    def score(visible: jax.Array, einsum: Callable | None) -> jax.Array:
+        def stop_masked(x: jax.Array, axes: str) -> jax.Array:
             return jnp.where(visible, x, jax.lax.stop_gradient(x)) if axes == SIDE_INPUT else x
 
         query = jnp.where(visible.any(-1).mT[..., None], problem.query, 0).astype(dtype)
@@ -50,9 +50,8 @@ def weigh(
             x = einsum("...qhd,...khd->...hqk", query.astype(narrow), key.astype(narrow))
         x = jnp.where(visible, x.astype(dtype), 0) * scoring.scale
         for term in scoring.terms:
-            # What it gives at a hidden pair must reach no gradient.
-            if term.may_give_infinity:
-                x, term = jax.tree.map(cut, (x, term), axes_of((x, term)))
+            if term.may_give_infinity:  # Its value at a masked pair must reach no gradient.
+                x, term = jax.tree.map(stop_masked, (x, term), axes_of((x, term)))
             x = term.define(x, i, j)
         return x
 
@@ -62,14 +61,14 @@ def weigh(
         visible &= score(visible, None) != -jnp.inf
     x, sees = score(visible, einsum), visible.any(-1).mT[..., None]
 
-    # No step makes an infinity, which `jax.debug_infs` would report.
+    # The sink is one more column. No step makes an infinity, which `jax.debug_infs` would report.
     lowest, column = jnp.finfo(dtype).min, (*shape[:-1], 1)
     sink = jnp.zeros((), dtype) if problem.sinks is None else problem.sinks
     x = jnp.concatenate([jnp.where(visible, x, 0), jnp.broadcast_to(sink, column)], axis=-1)
-    counts = jnp.concatenate([visible, jnp.full(column, problem.sinks is not None)], axis=-1)
-    largest = jnp.maximum(jnp.where(counts, x, lowest).max(-1, keepdims=True), lowest)
+    included = jnp.concatenate([visible, jnp.full(column, problem.sinks is not None)], axis=-1)
+    largest = jnp.maximum(jnp.where(included, x, lowest).max(-1, keepdims=True), lowest)
     largest = jax.lax.stop_gradient(largest)
-    weights = jnp.where(counts, jnp.exp(jnp.where(counts, x - largest, 0)), 0)
+    weights = jnp.where(included, jnp.exp(jnp.where(included, x - largest, 0)), 0)
     total = weights.sum(-1, keepdims=True)
     total = jnp.where(total == 0, 1, total)
     lse = (largest + jnp.log(total))[..., 0]
@@ -80,23 +79,21 @@ def weigh(
     max_logit = None
     if problem.with_max_logit:
         max_logit = jax.lax.stop_gradient(x[..., :-1]).max(-1, initial=lowest, where=visible)
-    return Weights(weights, lse, seen, sees, max_logit)
+    return DenseSoftmax(weights, lse, max_logit, seen, sees)
 
 
 def run(problem: Problem, allowed: jax.Array, precision: PrecisionLike) -> AttentionResults:
-    """Its log-sum-exp has any sink in it."""
-    weights, lse, seen, sees, max_logit = weigh(problem, allowed, precision)
+    """Unlike in other backends, the lse includes any sink."""
+    weights, lse, max_logit, seen, sees = softmax(problem, allowed, precision)
     if problem.source.value_scale is not None:
         weights *= problem.source.value_scale
     if (value_token_scale := problem.scoring_with_kv_scales.value_token_scale) is not None:
         weights *= jnp.where(jnp.moveaxis(seen, -3, -1), value_token_scale, 0)
-    value = jnp.where(seen, _per_head(problem, problem.source.value), 0)[
-        ..., : problem.head_sizes[1]
-    ]
+    value = jnp.where(seen, _per_head(problem, problem.source.value), 0)
+    value = value[..., : problem.head_sizes[1]]  # In MLA, V is a slice of K.
     output = jnp.einsum("...nts,...snd->...tnd", weights, value, precision=precision)
-    return AttentionResults(
-        jnp.where(sees, output, 0).astype(problem.query.dtype), lse, None, max_logit
-    )
+    output = jnp.where(sees, output, 0).astype(problem.query.dtype)
+    return AttentionResults(output, lse, None, max_logit)
 
 
 def _per_head(problem: Problem, storage: jax.Array) -> jax.Array:

@@ -1,6 +1,6 @@
-"""The loops of the "xla" path: over rows of tiles, and over each row's partial and full tiles.
+"""The loops of the "xla" backend: over rows of tiles, and over each row's partial and full tiles.
 
-They follow the same schedule as the kernels. A loop of one step is no loop.
+They follow the same schedule as the kernels. A loop of one step is inlined.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ import dataclasses
 import math
 import operator
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,17 +23,14 @@ from maskattn._math.softmax import SoftmaxMode
 from maskattn._problem import coverage, schedule
 from maskattn._problem.coordinates import TileGrid
 from maskattn._problem.patterns import Pattern
-from maskattn._problem.problem import (
-    AttentionResults,
-    Problem,
-)
+from maskattn._problem.problem import AttentionResults, Problem
 from maskattn._problem.ranges import Range
 from maskattn._problem.scoring import Scoring
 from maskattn._problem.sources import DenseKV
 from maskattn._problem.terms import times
 from maskattn._problem.tile import ArrayTile, PairGradient, SparseGradient
 
-# With so many rows of tiles, transposing K and V once beats transposing each tile in each row.
+# From this many rows of tiles on, transposing K and V once beats transposing tile by tile.
 _ROWS_TO_TRANSPOSE = 4
 
 
@@ -43,16 +41,16 @@ def with_padded_keys(problem: Problem, length: int) -> Problem:
 
 
 @dataclasses.dataclass(frozen=True)
-class Loop:
+class TileLoop:
     """A problem that is padded to whole tiles, and its schedule."""
 
     problem: Problem
-    owners: Shape  # The batch and the heads.
-    box: Shape  # How many of each a step takes.
+    batch_heads: Shape
+    box: Shape  # How much of each axis of `batch_heads` a step takes.
     plan: schedule.SchedulePlan
     steps: xla_steps.StepSizes
     precision: lax.PrecisionLike
-    by_head: tuple[jax.Array, jax.Array] | None  # K and V as `[*batch, head, token, feature]`.
+    transposed_kv: tuple[jax.Array, jax.Array] | None  # Each `[*batch, head, token, feature]`.
 
     @property
     def grid(self) -> TileGrid:
@@ -60,23 +58,23 @@ class Loop:
 
     @property
     def is_one_tile(self) -> bool:
-        """Whether a step sees all queries and all keys, which a ring's block does not."""
+        """Whether one tile holds all queries and all keys, which a ring step's does not."""
         return self.grid.shape == (1, 1) and not self.problem.coordinates.keys
 
     @property
     def query_scale(self) -> float:
-        """The part of the scale that goes on Q, once a row, in place of on each score.
+        """The factor of the softmax scale that is applied to Q, rather than to each score.
 
-        Half precision would round Q again, and a scale far from 1 could take it out of range.
+        Half precision would round Q again, and a scale far from 1 could take Q out of range.
         """
         scale, is_wide = self.problem.scoring.scale, self.problem.query.dtype.itemsize >= 4
         return scale if is_wide and 2**-8 <= abs(scale) <= 1 else 1.0
 
     @property
     def scoring(self) -> Scoring:
-        """For the products of a Q that has its `query_scale`."""
-        whole = self.problem.scoring_with_kv_scales
-        return dataclasses.replace(whole, scale=whole.scale / self.query_scale)
+        """The scoring of QK^T, where Q is already multiplied by `query_scale`."""
+        scoring = self.problem.scoring_with_kv_scales
+        return dataclasses.replace(scoring, scale=scoring.scale / self.query_scale)
 
     @property
     def mode(self) -> SoftmaxMode:
@@ -85,11 +83,11 @@ class Loop:
     @staticmethod
     def over(
         problem: Problem, batch: Shape, steps: xla_steps.StepSizes, precision: lax.PrecisionLike
-    ) -> Loop:
+    ) -> TileLoop:
         grid = steps.grid(problem)
         box, problem = steps.box(problem, batch, grid), problem.tiled(grid)
         problem = dataclasses.replace(problem, query=pad_to(problem.query, -3, grid.padded[0]))
-        # One row reads its live keys in less time than a copy takes.
+        # With a single row of tiles, padding K and V would cost more than reading them.
         if problem.source.page_size is None and grid.shape[0] > 1:
             problem = with_padded_keys(problem, grid.padded[1])
         pattern, at = problem.pattern, problem.coordinates
@@ -97,42 +95,38 @@ class Loop:
         if isinstance(pattern, Range) and not schedule.no_token_fully_masked(pattern, at):
             whole = ArrayTile((*batch, problem.heads, *grid.padded), at)
             plan = plan._replace(seen_keys=coverage.seen_keys(pattern, whole))
-        source, by_head = problem.source, None
+        source, transposed = problem.source, None
         is_plain = isinstance(source, DenseKV) and not source.is_quantised
         if is_plain and grid.shape[0] >= _ROWS_TO_TRANSPOSE:
-            by_head = source.key.swapaxes(-2, -3), source.value.swapaxes(-2, -3)
-        return Loop(problem, (*batch, problem.heads), box, plan, steps, precision, by_head)
+            transposed = source.key.swapaxes(-2, -3), source.value.swapaxes(-2, -3)
+        return TileLoop(problem, (*batch, problem.heads), box, plan, steps, precision, transposed)
 
-    def results(
-        self, body: Callable[[Row, AttentionResults], AttentionResults], like: AttentionResults
-    ) -> AttentionResults:
-        """Runs a `body` that puts each row's results, in the dtypes of `like`."""
-        (*batch, heads), problem, rows = self.owners, self.problem, self.grid.padded[0]
+    def results(self, body: Callable, like: AttentionResults) -> AttentionResults:
+        """Runs `body(row, results)` for each row. The results have the dtypes of `like`."""
+        (*batch, heads), problem, rows = self.batch_heads, self.problem, self.grid.padded[0]
         output = jnp.zeros((*batch, rows, heads, problem.head_sizes[1]), like.output.dtype)
         per_row = lambda x: jnp.zeros((*batch, heads, rows), x.dtype)
         statistics = jax.tree.map(per_row, (like.lse, like.lse_low, like.max_logit))
-        done = self.each_row(body, AttentionResults(output, *statistics))
-        return map_axis(
-            lambda x, axis: lax.slice_in_dim(x, 0, self.grid.queries, axis=axis), "t", done
-        )
+        unpad = lambda x, axis: lax.slice_in_dim(x, 0, self.grid.queries, axis=axis)
+        return map_axis(unpad, "t", self.each_row(body, AttentionResults(output, *statistics)))
 
-    def each_row[T](self, body: Callable[[Row, T], T], start: T) -> T:
-        counts = *(n // size for n, size in zip(self.owners, self.box)), self.grid.shape[0]
+    def each_row[T](self, body: Callable[[TileRow, T], T], start: T) -> T:
+        counts = *(n // size for n, size in zip(self.batch_heads, self.box)), self.grid.shape[0]
 
         def step(n: jax.Array, carry: T) -> T:
-            *box_index, row = map(jnp.int32, unravel(n, counts))
-            return body(Row(self, tuple(box_index), row), carry)
+            *box_index, row = map(jnp.int32, unravel(jnp.int32(n), counts))
+            return body(TileRow(self, tuple(box_index), row), carry)
 
         if math.prod(counts) == 1:
-            return body(Row(self, (0,) * len(self.box), 0), start)
-        return lax.fori_loop(0, math.prod(counts), lambda n, x: step(jnp.int32(n), x), start)
+            return body(TileRow(self, (0,) * len(self.box), 0), start)
+        return lax.fori_loop(0, math.prod(counts), step, start)
 
 
 @dataclasses.dataclass(frozen=True)
-class Row:
-    """One row of tiles. Blocks of Q, K and V are `[*batch, head, token, feature]`."""
+class TileRow:
+    """One row of tiles, for one box. Tiles of Q, K and V are `[*batch, head, token, feature]`."""
 
-    loop: Loop
+    loop: TileLoop
     box_index: tuple[Index, ...]
     row: Index
 
@@ -159,72 +153,69 @@ class Row:
             carry = loop(0, steps.partial, pattern, carry)
         return loop(steps.partial, steps.total, None, carry)
 
-    def per_query(self, operand: jax.Array) -> jax.Array:
+    def per_query(self, side_input: jax.Array) -> jax.Array:
         tile = self.tile(0)
-        return jnp.broadcast_to(tile.read(operand)[..., 0], tile.shape[:-1])
+        return jnp.broadcast_to(tile.read(side_input)[..., 0], tile.shape[:-1])
 
     def column(self, x: jax.Array) -> jax.Array:
-        """The row's block of `[*batch, N, T]`, with a last axis of size 1."""
+        """The row's slice of `[*batch, N, T]`, with a last axis of size 1."""
         return self.per_query(x[..., None])[..., None]
 
     def queries(self, x: jax.Array) -> jax.Array:
-        """The row's block of `[*batch, T, N, D]`."""
-        block = lax.dynamic_slice(x, *self._window(x, self.tile(0), by_key=False))
-        return jnp.broadcast_to(block.swapaxes(-2, -3), (*self.tile(0).shape[:-1], x.shape[-1]))
+        """The row's tile of `[*batch, T, N, D]`."""
+        data = lax.dynamic_slice(x, *self._window(x, self.tile(0), by_key=False))
+        return jnp.broadcast_to(data.swapaxes(-2, -3), (*self.tile(0).shape[:-1], x.shape[-1]))
 
     def scaled_queries(self, x: jax.Array) -> jax.Array:
-        """The row's block of Q or of its tangent, times `Loop.query_scale`."""
         return times(self.queries(x), self.loop.query_scale)
 
     def key_and_value(self, tile: ArrayTile) -> tuple[jax.Array, jax.Array]:
-        source, by_head = self.loop.problem.source, self.loop.by_head
-        if by_head is None:
+        source, transposed = self.loop.problem.source, self.loop.transposed_kv
+        if transposed is None:
             value = self.keys(source.value, tile)[..., : source.value_size]
             return self.keys(source.key, tile), value
 
-        def block(x: jax.Array) -> jax.Array:
+        def read(x: jax.Array) -> jax.Array:
             start, sizes = self._by_key_head(tile).window((*x.shape[:-2], 1, x.shape[-2]))
             start, sizes = [*start[:-2], start[-1], jnp.int32(0)], [*sizes[:-2], sizes[-1]]
             return lax.dynamic_slice(x, start, (*sizes, x.shape[-1]))
 
-        return block(by_head[0]), block(by_head[1])
+        return read(transposed[0]), read(transposed[1])
 
     def keys(self, storage: jax.Array, tile: ArrayTile) -> jax.Array:
         problem = self.loop.problem
-        block = problem.source.read(storage, self._by_key_head(tile))
+        data = problem.source.read(storage, self._by_key_head(tile))
         if self.loop.steps.pins_layout and self.loop.grid.shape[0] == 1:
-            block = layout.with_layout_constraint(block, layout.Layout(tuple(range(block.ndim))))
-        return block.swapaxes(-2, -3).astype(problem.query.dtype)
+            data = layout.with_layout_constraint(data, layout.Layout(tuple(range(data.ndim))))
+        return data.swapaxes(-2, -3).astype(problem.query.dtype)
 
-    def add(self, x: jax.Array, tile: ArrayTile, block: jax.Array, *, by_key: bool) -> jax.Array:
-        """Adds a block to the tile's queries, or keys, in `[*batch, token, head, D]`."""
-        return _add_at(x, *self._window(x, tile, by_key), block.swapaxes(-2, -3))
+    def add(self, x: jax.Array, tile: ArrayTile, update: jax.Array, *, by_key: bool) -> jax.Array:
+        """Adds `update` at the tile's queries, or keys, of `x [*batch, token, head, D]`."""
+        return _add_at(x, *self._window(x, tile, by_key), update.swapaxes(-2, -3))
 
-    def put(
-        self, results: AttentionResults, output: jax.Array, *lse: jax.Array
-    ) -> AttentionResults:
+    def store(self, results: AttentionResults, output: jax.Array, *stats: Any) -> AttentionResults:
         start, _ = self._window(results.output, self.tile(0), by_key=False)
         *batch, query, head, _ = start
         output = output.swapaxes(-2, -3).astype(results.output.dtype)
-        parts = zip(jax.tree.leaves(results)[1:], lse, strict=True)
+        pairs = zip(jax.tree.leaves(results)[1:], stats, strict=True)
         return AttentionResults(
             lax.dynamic_update_slice(results.output, output, start),
-            *(lax.dynamic_update_slice(x, new, (*batch, head, query)) for x, new in parts),
+            *(lax.dynamic_update_slice(x, new, (*batch, head, query)) for x, new in pairs),
         )
 
-    def zero_unseen(self, block: jax.Array, tile: ArrayTile, pattern: Pattern | None) -> jax.Array:
-        """Zeroes keys that no query sees, since `0 * NaN` is NaN. Full tiles have none."""
+    def zero_unseen(self, kv: jax.Array, tile: ArrayTile, pattern: Pattern | None) -> jax.Array:
+        """Zeroes K or V at keys that no query sees, as `0 * NaN` is NaN. Full tiles have none."""
         if pattern is None or self.loop.plan.seen_keys is None:
-            return block
+            return kv
         *batch, heads, _, keys = (seen := tile.read(self.loop.plan.seen_keys)).shape
         seen = seen.reshape(*batch, min(heads, self.key_heads), -1, keys)
-        return jnp.where(seen.any(-2)[..., None], block, 0)
+        return jnp.where(seen.any(-2)[..., None], kv, 0)
 
     def matmul(self, spec: str, by_query: jax.Array, other: jax.Array) -> jax.Array:
-        """An einsum in which `q` runs over the queries of all heads that share a key head."""
+        """An einsum in which `q` runs over the queries of all heads of a GQA group."""
         problem = self.loop.problem
-        # One running sum over a whole group's queries would round more than plain attention does.
-        # That shows only if the inputs are as wide as the sum.
+        # For dK and dV, one sum over a whole group's queries would round more than plain attention
+        # does. That shows only if the inputs are as wide as the sum, so those are summed by head.
         is_wide, is_grouped = problem.query.dtype.itemsize >= 4, self.loop.box[-1] > self.key_heads
         by_head = spec.endswith("kd") and is_wide and is_grouped
         heads = self.key_heads
@@ -261,15 +252,15 @@ class Row:
         return start, [*sizes[:-3], sizes[token], sizes[-3], features]
 
 
-def _add_at(x: jax.Array, start: list[jax.Array], sizes: list[int], block: jax.Array) -> jax.Array:
-    """Sums `block` over the axes along which `x` is shared, and adds it."""
-    total = lax.dynamic_slice(x, start, sizes) + sum_to(block, sizes)
+def _add_at(x: jax.Array, start: list[jax.Array], sizes: list[int], update: jax.Array) -> jax.Array:
+    """Adds `update` to a slice of `x`, summed over the axes along which `x` is broadcast."""
+    total = lax.dynamic_slice(x, start, sizes) + sum_to(update, sizes)
     return lax.dynamic_update_slice(x, total, start)
 
 
-def add_share(x: jax.Array, tile: ArrayTile, share: PairGradient) -> jax.Array:
-    if isinstance(share, SparseGradient) and share.entry is not None:
-        return tile.scatter(x, share)
-    return _add_at(
-        x, *tile.window(x.shape), share.dense() if isinstance(share, SparseGradient) else share
-    )
+def add_term_gradient(x: jax.Array, tile: ArrayTile, new: PairGradient) -> jax.Array:
+    """Adds one tile's contribution to the gradient of a score term's array."""
+    if isinstance(new, SparseGradient) and new.entry is not None:
+        return tile.scatter(x, new)
+    window = tile.window(x.shape)
+    return _add_at(x, *window, new.dense() if isinstance(new, SparseGradient) else new)

@@ -1,4 +1,4 @@
-"""How much work one step of the blockwise path does, on each kind of device."""
+"""How much work one loop step of the "xla" backend does, on each kind of device."""
 
 import dataclasses
 import math
@@ -15,44 +15,45 @@ from maskattn._problem.problem import Problem
 
 @dataclasses.dataclass(frozen=True)
 class StepSizes:
-    """A step takes one tile of each batch entry and head in a box."""
+    """A step computes one tile for each batch entry and head in a *box* of them."""
 
-    # The least and the greatest limit on a tile's side. It grows while the whole batch fits a step.
+    # Range of the limit on a tile's side. The limit doubles while the whole batch fits one step.
     tiles: tuple[int, int]
-    multiple: int  # What divides a tile's side, unless the tile spans its whole axis.
+    multiple: int  # A tile's side is a multiple of this, unless it spans its whole axis.
     elements: int  # How many scores, keys and values a step may hold, unless one tile has more.
-    joins_masks: bool  # Whether entries with different masks share a step, and so all their tiles.
-    # Whether a single row of tiles reads keys and values as they lie. Left to itself, XLA on a GPU
-    # transposes the whole of a cache ahead of the loop.
+    joins_masks: bool  # Whether a box may mix masks, and so visit the union of their tiles.
+    # Whether a single row of tiles pins the memory layout of K and V. Otherwise XLA on a GPU
+    # transposes the whole cache ahead of the loop.
     pins_layout: bool
-    # A call with at most so many queries and keys, and so many scores in all, is a single step.
+    # (length, scores): a call within both limits is computed in a single step.
     whole: tuple[int, int] = 0, 0
 
     def grid(self, problem: Problem) -> TileGrid:
-        if self._is_whole(problem, problem.batch):
+        if self._is_single_step(problem, problem.batch):
             return problem.grid(problem.queries, problem.keys)
-        limit, greatest = self.tiles
+        limit, max_limit = self.tiles
         count = math.prod(problem.batch) * problem.heads
-        while limit < greatest and count <= self._room(problem, self._grid(problem, 2 * limit)):
+        while limit < max_limit and count <= self._room(problem, self._grid(problem, 2 * limit)):
             limit *= 2
         return self._grid(problem, limit)
 
     def box(self, problem: Problem, batch: Shape, grid: TileGrid) -> Shape:
         """How many entries of each batch axis, and how many heads, a step takes."""
-        room, group, owners = self._room(problem, grid), problem.group, (*batch, problem.heads)
-        if self._is_whole(problem, batch):
-            return owners
-        masks: Shape = (1,) * len(owners)
+        room, group, sizes = self._room(problem, grid), problem.group, (*batch, problem.heads)
+        if self._is_single_step(problem, batch):
+            return sizes
+        masks: Shape = (1,) * len(sizes)
         if problem.pattern is not None and not (self.joins_masks or grid.shape[1] == 1):
-            own = coverage.batch_head_shape(problem.pattern, problem.coordinates)
-            masks = jnp.broadcast_shapes(masks, own)
+            shape = coverage.batch_head_shape(problem.pattern, problem.coordinates)
+            masks = jnp.broadcast_shapes(masks, shape)
         box: Shape = ()
-        for size, varying in zip(owners[::-1], masks[::-1], strict=True):
+        for size, varying in zip(sizes[::-1], masks[::-1], strict=True):
             fitting = divisors(size, 1 if varying > 1 else room // math.prod(box))
+            # The heads, which come first, must be whole GQA groups or divide one.
             box = next(n for n in fitting if box or 0 in (n % group, group % n)), *box
         return box
 
-    def _is_whole(self, problem: Problem, batch: Shape) -> bool:
+    def _is_single_step(self, problem: Problem, batch: Shape) -> bool:
         (side, scores), sides = self.whole, (problem.queries, problem.keys)
         count = math.prod((*batch, problem.heads, *sides))
         return problem.source.is_differentiable and max(sides) <= side and count <= scores
@@ -80,7 +81,7 @@ ACCELERATOR = StepSizes(
     tiles=(1024, 4096), multiple=128, elements=2**25, joins_masks=True, pins_layout=True
 )
 
-# Products run at full speed from a side of 256, and larger tiles waste more along a mask's edge.
+# Matmuls run at full speed from a side of 256, and larger tiles waste more along a mask's edge.
 # A step stays in the cores' caches: on two cores, one over a whole large batch takes twice as long.
 # Up to 8 MiB of scores, though, a single step wins, since its backward pass recomputes nothing.
 CPU = StepSizes(

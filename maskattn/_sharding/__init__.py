@@ -1,1 +1,1 @@
-"""Attention over several devices: sharded batches and heads, and the ring for sharded sequences."""
+"""Attention over several devices: sharded batches and heads, and ring attention for sequences."""

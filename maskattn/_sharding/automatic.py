@@ -2,86 +2,68 @@
 
 import functools
 import math
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import jax
 import numpy as np
-from jax.experimental.custom_partitioning import (
-    ArrayMapping,
-    CompoundFactor,
-    SdyShardingRule,
-    custom_partitioning,
-)
+from jax.experimental import custom_partitioning as partitioning
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 
 from maskattn._base import compat
 from maskattn._base.arrays import Shape
 from maskattn._base.records import axes_of
-from maskattn._sharding import layout as layouts
-from maskattn._sharding.layout import Layout, Spec
-from maskattn._sharding.task import Args, Task
+from maskattn._sharding.backend_pass import Args, BackendPass
+from maskattn._sharding.layout import MeshLayout
 
 
-def run(task: Task, args: Args) -> Any:
-    # `custom_partitioning` refuses a function with constants, and `jit` keeps them to itself.
-    partitioned = custom_partitioning(lambda args: jax.jit(lambda args: task.call(args))(args))
-    partitioned.def_partition(
-        functools.partial(_partition, task, _current_settings()),
-        decode_shardings=False,  # JAX cannot name a part of a mesh axis, which few key heads get.
-        sharding_rule=_rule(task, args),
+def run(pass_: BackendPass, args: Args) -> Any:
+    # Each shard is traced at compile time, after the caller's `with` blocks have ended.
+    config: Any = jax.config
+    settings = config.jax_enable_x64, config.jax_default_matmul_precision, config.jax_default_device
+    # `custom_partitioning` rejects a function that has constants, and `jit` hides them.
+    fn = partitioning.custom_partitioning(lambda args: jax.jit(lambda args: pass_.run(args))(args))
+    fn.def_partition(
+        functools.partial(_partition, pass_, settings),
+        decode_shardings=False,  # JAX cannot name a factor of a mesh axis, which few KV heads get.
+        sharding_rule=_sharding_rule(pass_, args),
     )
-    return partitioned(args)
+    return fn(args)
 
 
-def _rule(task: Task, args: Args) -> SdyShardingRule:
-    """Tells the compiler which axes of the arguments and results go together."""
-    problem, batch = args[0], task.batch(args)
+def _sharding_rule(pass_: BackendPass, args: Args) -> partitioning.SdyShardingRule:
+    """Tells Shardy which axes of the arguments and results are sharded alike."""
+    problem, batch = args[0], args[-1].batch
     heads, key_heads = problem.heads, problem.key_heads
+    # Shardy's factor for each (axis letter or batch axis, size). Other axes are replicated.
     factors: dict[tuple[str, int], Any] = {("t", problem.queries): "t", ("k", problem.keys): "s"}
     factors |= {(str(i), size): f"batch{i}" for i, size in enumerate(batch)}
     factors["n", key_heads] = "k"
-    grouped = 1 < key_heads < heads
-    factors["n", heads] = CompoundFactor("k", "g") if grouped else "n"
-    unrelated: list[str] = []
+    is_gqa = 1 < key_heads < heads
+    factors["n", heads] = partitioning.CompoundFactor("k", "g") if is_gqa else "n"
+    replicated: list[str] = []
 
-    def mapping(axes: str, x: jax.Array) -> ArrayMapping:
+    def mapping(axes: str, x: jax.Array) -> partitioning.ArrayMapping:
         names = []
-        for key in zip((*map(str, range(len(batch))), *axes), x.shape, strict=True):
-            if key not in factors:
-                unrelated.append(f"whole{len(unrelated)}")
-            names.append(factors[key] if key in factors else unrelated[-1])
-        return ArrayMapping(*names)
+        for axis in zip((*map(str, range(len(batch))), *axes), x.shape, strict=True):
+            if axis not in factors:
+                replicated.append(f"whole{len(replicated)}")
+            names.append(factors[axis] if axis in factors else replicated[-1])
+        return partitioning.ArrayMapping(*names)
 
-    def mappings(axes: object, arrays: object) -> tuple[ArrayMapping, ...]:
-        nested = jax.tree.map(mapping, axes, arrays)
-        return tuple(jax.tree.leaves(nested, is_leaf=lambda x: isinstance(x, ArrayMapping)))
-
-    return SdyShardingRule(
+    mappings = lambda *trees: tuple(map(mapping, *map(jax.tree.leaves, trees)))
+    return partitioning.SdyShardingRule(
         mappings(axes_of(args), args),
-        mappings(*task.results(args)),
-        need_replication_factors=tuple(unrelated),
-        **({"g": heads // key_heads} if grouped else {}),
+        mappings(*pass_.result_axes_and_types(args)),
+        need_replication_factors=tuple(replicated),
+        **({"g": heads // key_heads} if is_gqa else {}),
     )
 
 
-def _current_settings() -> list[Callable[[], AbstractContextManager[Any]]]:
-    """A device's part is traced during compilation, after the caller's `with` blocks have ended."""
-    config: Any = jax.config
-    return [
-        functools.partial(jax.enable_x64, config.jax_enable_x64),
-        functools.partial(jax.default_matmul_precision, config.jax_default_matmul_precision),
-        functools.partial(jax.default_device, config.jax_default_device),
-        functools.partial(jax.sharding.use_abstract_mesh, AbstractMesh((), ())),
-        functools.partial(compat.partitioning, True),
-    ]
-
-
-def _partition(task: Task, settings: Any, _mesh: Any, operands: tuple[Any], _results: Any) -> Any:
-    (whole,) = operands
-    mesh, layout = _find_layout(whole[0], task.batch(whole))
-    if mesh.size < whole[0].query.sharding.num_devices and task.communicates(layout, whole):
+def _partition(pass_: BackendPass, settings: Any, _mesh: Any, types: Any, _results: Any) -> Any:
+    (global_args,), (x64, precision, device) = types, settings
+    mesh, layout = _infer_layout(global_args[0], global_args[-1].batch)
+    in_shard_map = mesh.size < global_args[0].query.sharding.num_devices
+    if in_shard_map and pass_.communicates(layout, global_args):
         # XLA shows this callback one instance of the `shard_map`, and cannot place its collectives.
         raise ValueError(
             "Inside a shard_map over only some of a mesh's axes, attention cannot communicate "
@@ -89,29 +71,33 @@ def _partition(task: Task, settings: Any, _mesh: Any, operands: tuple[Any], _res
             "than devices, and for the gradient of a bias, scale or slopes that devices share. "
             "Make the other axes explicit, or add them to the shard_map's axis_names."
         )
-    in_specs, out_specs = task.specs(layout, whole)
-    place = functools.partial(jax.tree.map, lambda spec: NamedSharding(mesh, spec))
 
-    def part(args: tuple[Any, ...]) -> Any:
-        with ExitStack() as stack:
-            for setting in settings:
-                stack.enter_context(setting())
-            stack.enter_context(compat.standard_settings())
-            return task.run_part(layout, whole, args)
+    @compat.standard_settings()
+    def run_shard(args: Args) -> Any:
+        with (
+            jax.enable_x64(x64),
+            jax.default_matmul_precision(precision),
+            jax.default_device(device),
+            jax.sharding.use_abstract_mesh(AbstractMesh((), ())),
+            compat.partitioning(True),
+        ):
+            return pass_.run_shard(layout, global_args, args)
 
-    return mesh, part, place(out_specs), (place(in_specs),)
+    specs = pass_.specs(layout, global_args)
+    in_shardings, out_shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs)
+    return mesh, run_shard, out_shardings, (in_shardings,)
 
 
-def _find_layout(problem: Any, batch: Shape) -> tuple[Mesh, Layout]:
-    """A mesh of axes of prime size, on which any split of the query and the key has a name."""
+def _infer_layout(problem: Any, batch: Shape) -> tuple[Mesh, MeshLayout]:
+    """Builds a mesh whose axes have prime sizes, so that it can name any sharding of Q and K."""
     query, key, rank = problem.query, problem.source.key, problem.query.ndim
-    by_key = compat.shard_indices(key)
-    if key.ndim > rank:  # A pool's pages and their tokens stand for a sequence, and stay whole.
-        by_key = np.delete(by_key, -4, axis=1)
-        by_key[:, -3] = 0
-    query_parts, key_parts = np.broadcast_arrays(compat.shard_indices(query), by_key)
-    for parts in key_parts, 0 * key_parts:
-        if (axes := _prime_axes(np.column_stack([query_parts, parts]))) is not None:
+    key_shards = compat.shard_indices(key)
+    if key.ndim > rank:  # Paged KV: the page and token axes count as one unsharded sequence axis.
+        key_shards = np.delete(key_shards, -4, axis=1)
+        key_shards[:, -3] = 0
+    query_shards, key_shards = np.broadcast_arrays(compat.shard_indices(query), key_shards)
+    for shards in key_shards, 0 * key_shards:  # If no mesh fits both, K is treated as replicated.
+        if (axes := _prime_axes(np.column_stack([query_shards, shards]))) is not None:
             break
     else:
         raise ValueError(
@@ -120,27 +106,26 @@ def _find_layout(problem: Any, batch: Shape) -> tuple[Mesh, Layout]:
         )
     sizes = {f"axis{i}": size for i, (size, _) in enumerate(axes)}
     steps = dict(zip(sizes, (step for _, step in axes), strict=True))
-    spec: Spec = tuple(
+    spec = tuple(
         tuple(sorted((name for name in sizes if steps[name][dim]), key=lambda n: -steps[n][dim]))
         for dim in range(2 * rank)
     )
-    # Only the mesh's shape counts: the compiled part knows a device by its place in the program.
-    devices = np.array(list(query.sharding.device_set)[: len(query_parts)])
+    # Only the mesh's shape matters: compiled code identifies a device by its index in the program.
+    devices = np.array(list(query.sharding.device_set)[: len(query_shards)])
     mesh = Mesh(devices.reshape(tuple(sizes.values())), tuple(sizes), (AxisType.Auto,) * len(sizes))
     shapes = batch + query.shape[-3:], key.shape
-    return mesh, layouts.choose(sizes, shapes, (spec[:rank], spec[rank:]))
+    return mesh, MeshLayout.choose(sizes, shapes, (spec[:rank], spec[rank:]))
 
 
-def _prime_axes(parts: np.ndarray) -> list[tuple[int, np.ndarray]] | None:
-    """Folds the devices into axes, along each of which `parts` rises by a constant step."""
-    count = len(parts)
-    if count == 1:
-        return None if parts.any() else []
+def _prime_axes(shards: np.ndarray) -> list[tuple[int, np.ndarray]] | None:
+    """Factors the devices into `(size, step)` axes, along which `shards` rises by `step`."""
+    if (count := len(shards)) == 1:
+        return None if shards.any() else []
     for size in range(2, count + 1):
         if count % size or any(size % n == 0 for n in range(2, math.isqrt(size) + 1)):
             continue
-        rows, step = parts.reshape(-1, size, parts.shape[1]), parts[1] - parts[0]
-        regular = (step >= 0).all() and (np.diff(rows, axis=1) == step).all()
-        if regular and (major := _prime_axes(rows[:, 0])) is not None:
+        rows, step = shards.reshape(-1, size, shards.shape[1]), shards[1] - shards[0]
+        is_regular = (step >= 0).all() and (np.diff(rows, axis=1) == step).all()
+        if is_regular and (major := _prime_axes(rows[:, 0])) is not None:
             return [*major, (size, step)]
     return None

@@ -5,6 +5,7 @@ so that masks, bias and the rest need not be sharded in any particular way.
 """
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,29 +14,22 @@ from jax.sharding import AbstractMesh, NamedSharding
 
 from maskattn._base import checks, compat
 from maskattn._base.checks import AnyArray
-from maskattn._sharding import layout as layouts
-from maskattn._sharding.layout import Layout, Spec
+from maskattn._sharding.layout import MeshLayout, Spec, as_partition_spec, has_prefix
 
 
-def run[T](
-    fn: Callable[..., T],
-    axes: object,
-    arguments: tuple[object, ...],
-    qkv: Sequence[object],
-    is_paged: bool,
-) -> T:
-    """`fn(layout, *arguments)`, whose results have the batch axes and then these `axes`.
+def run[T](fn: Callable[..., T], result_axes: object, query: Any, stored: Any, options: Any) -> T:
+    """Calls `fn(layout, query, stored, options)` on any mesh, and shards its results to match.
 
-    The layout is None unless explicit axes alone decide it. `qkv` are among the arguments.
+    `stored` is a `StoredKV`. The layout is None unless explicit axes alone decide it.
     """
-    leaves, tree = jax.tree.flatten(arguments)
-    mesh = compat.mesh_of(leaves)
-    layout = _layout(mesh, qkv, is_paged) if mesh.explicit_axes else None
+    leaves, tree = jax.tree.flatten((query, stored, options))
+    mesh, qkv = compat.mesh_of(leaves), (query, stored.key, stored.value)
+    layout = _layout(mesh, qkv, stored.page_table is not None) if mesh.explicit_axes else None
     if layout is None:
-        return fn(None, *arguments)
+        return fn(None, query, stored, options)
     leaves = [_on_host_if_scalar(x) for x in leaves]
     arrays = {i: x for i, x in enumerate(leaves) if isinstance(x, jax.Array)}
-    decided = None if layout.count(mesh.auto_axes) > 1 else layout
+    decided = None if layout.shards(mesh.auto_axes) > 1 else layout
 
     def inner(arrays: dict[int, jax.Array]) -> T:
         merged = [arrays.get(i, x) for i, x in enumerate(leaves)]
@@ -50,42 +44,41 @@ def run[T](
             ) from error
 
     def sharding(axes: str) -> NamedSharding:
-        spec = layout.spec(axes, (0,) * (len(layout.leading) + len(axes)))  # All sizes divide 0.
-        return NamedSharding(mesh, layouts.as_partition_spec(spec))
+        spec = layout.spec(axes, (0,) * (len(layout.batch) + len(axes)))  # All sizes divide 0.
+        return NamedSharding(mesh, as_partition_spec(spec))
 
-    shardings = jax.tree.map(sharding, axes)
+    shardings = jax.tree.map(sharding, result_axes)
     return jax.sharding.auto_axes(inner, axes=mesh.explicit_axes, out_sharding=shardings)(arrays)
 
 
 def unshard_axis(x: AnyArray, axis: int) -> AnyArray:
-    """`x` with one axis unsharded, as a running sum along an explicit axis needs."""
+    """`x` with one axis unsharded, as a cumulative sum or a gather along that axis needs."""
     spec = list(_spec(x))
     if not spec[axis]:
         return x
     spec[axis] = ()
     mesh = jax.typeof(x).sharding.mesh
-    return jax.reshard(x, NamedSharding(mesh, layouts.as_partition_spec(tuple(spec))))
+    return jax.reshard(x, NamedSharding(mesh, as_partition_spec(spec)))
 
 
 def on_host[T](tree: T) -> T:
-    """Fetches the arrays that explicit axes split. They must not be traced."""
-    is_split = lambda x: isinstance(x, jax.Array) and any(_spec(x))
-    return jax.tree.map(lambda x: np.asarray(x) if is_split(x) else x, tree)
+    """Copies to the host the arrays that explicit axes shard. They must not be traced."""
+    is_sharded = lambda x: isinstance(x, jax.Array) and any(_spec(x))
+    return jax.tree.map(lambda x: np.asarray(x) if is_sharded(x) else x, tree)
 
 
 def out_sharding_like(x: jax.Array) -> NamedSharding | None:
-    """The `out_sharding` that keeps an update of `x` as it is, on a mesh that needs one."""
+    """The `out_sharding` for an update of `x`: its own, or None without explicit axes."""
     sharding = jax.typeof(x).sharding
     return sharding if sharding.mesh.explicit_axes else None
 
 
-def has_open_axes(mesh: AbstractMesh) -> bool:
-    """Whether the mesh may split a call further than a `shard_map` has."""
+def has_non_manual_axes(mesh: AbstractMesh) -> bool:
     return any(size > 1 and name not in mesh.manual_axes for name, size in mesh.shape.items())
 
 
-def refuse_symbolic_sizes(mesh: AbstractMesh) -> None:
-    if has_open_axes(mesh):
+def reject_symbolic_sizes(mesh: AbstractMesh) -> None:
+    if has_non_manual_axes(mesh):
         raise ValueError(
             f"query and key cannot have symbolic sizes on the mesh {dict(mesh.shape)}, since their "
             "sizes decide how attention is split. Export with fixed sizes, or for one device."
@@ -93,20 +86,19 @@ def refuse_symbolic_sizes(mesh: AbstractMesh) -> None:
 
 
 def _on_host_if_scalar(x: object) -> object:
-    """A known scalar may be a setting, such as `softcap`, and must not become a traced value."""
+    """A concrete scalar may be a static setting, such as `softcap`, and must not be traced."""
     if not isinstance(x, jax.Array) or x.ndim or jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
         return x
-    value = checks.concrete(x)
-    return x if value is None else value
+    return x if (value := checks.concrete(x)) is None else value
 
 
-def _layout(mesh: AbstractMesh, qkv: Sequence[object], paged: bool) -> Layout | None:
-    """None if the shapes are wrong, which the checks to come will report."""
-    names = "query", "key_pages" if paged else "key", "value_pages" if paged else "value"
+def _layout(mesh: AbstractMesh, qkv: Sequence[object], paged: bool) -> MeshLayout | None:
+    """The layout of Q, K and V. None if their shapes are wrong, which `call.check` reports."""
+    names = ("query", "key_pages", "value_pages") if paged else ("query", "key", "value")
     arrays = [checks.array(name, x) for name, x in zip(names, qkv, strict=True)]
     shapes, specs = [x.shape for x in arrays], [_spec(x) for x in arrays]
     if checks.is_symbolic(*sum(shapes, ())):
-        refuse_symbolic_sizes(mesh)
+        reject_symbolic_sizes(mesh)
         return None
     rank = len(shapes[0])
     if rank < 3 or any(len(shape) != (4 if paged else rank) for shape in shapes[1:]):
@@ -123,18 +115,18 @@ def _layout(mesh: AbstractMesh, qkv: Sequence[object], paged: bool) -> Layout | 
                 "any page. Shard it by heads only, or call inside a shard_map in which each device "
                 "has a pool and a page table of its own."
             )
-    if paged:  # As keys that no axis but the heads' splits.
+    if paged:  # Treat the pools as dense K and V that are sharded only by head.
         specs[1:] = [((),) * (rank - 2) + spec[-2:] for spec in specs[1:]]
         shapes[1:] = [shapes[0][:-3] + shape[1:] for shape in shapes[1:]]
     if (batch := checks.common_batch(shapes[0][:-3], shapes[1][:-3])) is None:
         return None
-    finer = tuple(max(pair, key=len) for pair in zip(*specs[1:]))
-    layout = layouts.choose(mesh.shape, (batch + shapes[0][-3:], shapes[1]), (specs[0], finer))
+    kv_spec = tuple(max(pair, key=len) for pair in zip(*specs[1:]))
+    layout = MeshLayout.choose(mesh.shape, (batch + shapes[0][-3:], shapes[1]), (specs[0], kv_spec))
     for spec, shape, axes in zip(specs, shapes, ("tn-", "kn-", "kn-"), strict=True):
-        if 0 not in shape and not all(map(layouts.starts, layout.spec(axes, shape), spec)):
-            came = ", ".join(f"{name} {jax.typeof(x)}" for name, x in zip(names, arrays))
+        if 0 not in shape and not all(map(has_prefix, layout.spec(axes, shape), spec)):
+            types = ", ".join(f"{name} {jax.typeof(x)}" for name, x in zip(names, arrays))
             raise ValueError(
-                f"The shardings of {came} disagree, and attending would move one of them between "
+                f"The shardings of {types} disagree, and attending would move one of them between "
                 "devices. Use jax.reshard to give all three the same mesh axes for the batch, for "
                 "the sequence and for the heads; any of them may also be left unsharded."
             )

@@ -1,28 +1,16 @@
-"""Inside a `shard_map`, where the type of an array says over which mesh axes it varies.
+"""Manual mesh axes: inside a `shard_map`, an array's type says over which axes it varies.
 
-A backend is one device's work, and its loops and kernels need no such types. So they are dropped
-on the way in, and restored on the way out.
+A backend's loops and kernels are one device's work, and need no such types. So the types are
+dropped on the way in (`untyped`) and restored on the way out (`vary`).
 """
 
-import dataclasses
 from collections.abc import Hashable
 
 import jax
-from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
-from maskattn._problem.problem import (
-    AttentionResults,
-    Gradients,
-    JvpBackend,
-    JvpInputs,
-    Problem,
-    VjpInputs,
-    WantedGradients,
-)
-
-# The identity, and no instruction. It has no derivative: it runs only inside a `custom_jvp`.
+# The identity. It needs no derivative, since it runs only inside a `custom_jvp`.
 _untyped_p = Primitive("maskattn_per_device")
 _untyped_p.def_abstract_eval(lambda x: x.update(manual_axis_type=jax.sharding.ManualAxisType()))
 mlir.register_lowering(_untyped_p, lambda _, x: [x])
@@ -36,38 +24,11 @@ def varying_axes(tree: object) -> frozenset[Hashable]:
 
 
 def vary[T](tree: T, axes: frozenset[Hashable]) -> T:
-    """Marks every array as varying over `axes`. The gradient of one that was not is summed."""
+    """Marks every array as varying over `axes`. A replicated array's gradient gets a `psum`."""
     ordered = [name for name in jax.sharding.get_abstract_mesh().axis_names if name in axes]
-
-    def cast(x: jax.Array) -> jax.Array:
-        missing = tuple(name for name in ordered if name not in varying_axes(x))
-        return lax.pcast(x, missing, to="varying")
-
-    return jax.tree.map(cast, tree)
+    missing = lambda x: tuple(name for name in ordered if name not in varying_axes(x))
+    return jax.tree.map(lambda x: jax.lax.pcast(x, missing(x), to="varying"), tree)
 
 
 def untyped[T](tree: T) -> T:
     return jax.tree.map(lambda x: _untyped_p.bind(x) if varying_axes(x) else x, tree)
-
-
-@dataclasses.dataclass(frozen=True)
-class PerDevice:
-    """Runs a backend on arrays that may vary between devices."""
-
-    backend: JvpBackend
-
-    def forward(self, problem: Problem) -> AttentionResults:
-        return vary(self.backend.forward(untyped(problem)), varying_axes(problem))
-
-    def tangent(self, problem: Problem, direction: JvpInputs) -> AttentionResults:
-        sums = self.backend.tangent(untyped(problem), untyped(direction))
-        return vary(sums, varying_axes(problem))
-
-    def for_reference(self, problem: Problem) -> tuple[Problem, jax.lax.PrecisionLike]:
-        return self.backend.for_reference(problem)
-
-    def backward(
-        self, problem: Problem, cotangent: VjpInputs, wanted: WantedGradients
-    ) -> Gradients:
-        gradients = self.backend.backward(untyped(problem), untyped(cotangent), wanted)
-        return vary(gradients, varying_axes(problem))

@@ -1,1 +1,1 @@
-"""Fits a backend to gradients, `vmap` and symbolic sizes."""
+"""Gives any backend derivatives of any order, a `vmap` rule and symbolic sizes."""

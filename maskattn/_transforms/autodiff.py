@@ -1,9 +1,9 @@
-"""Makes a backend differentiable, and does the parts of the derivative that need no tiles.
+"""Makes a backend differentiable, and computes the sinks' derivatives, which need no tiles.
 
-The derivative is one linear primitive, which runs the backend's tangent pass, and whose transpose
-is its backward pass. Unlike a `custom_vjp`, it has a `vmap` rule of its own, so an array that the
-members of a `vmap` share gets one gradient, and not one for each member that is summed afterwards.
-Each pass has `higher_order`'s version of itself for its own derivative.
+The JVP is one linear primitive, which runs the backend's tangent pass. Its transpose runs the
+backward pass. Unlike a `custom_vjp`, it has its own `vmap` rule, so an array that a `vmap` does not
+map gets one gradient, rather than one per mapped entry that is summed afterwards. Derivatives of
+those two passes come from `higher_order.py`.
 """
 
 import dataclasses
@@ -20,7 +20,7 @@ from jax.interpreters import ad, batching, mlir
 
 from maskattn._base import compat
 from maskattn._base.arrays import sum_to
-from maskattn._base.records import maybe, record
+from maskattn._base.records import maybe
 from maskattn._math import guard, softmax
 from maskattn._math.lse import Lse
 from maskattn._problem.problem import (
@@ -40,15 +40,14 @@ RESIDUAL_NAME = "maskattn_residual"
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def attend(backend: JvpBackend, problem: Problem) -> AttentionResults:
-    """The output, and the log-sum-exp with any sink in it, as `softmax.to_finite_lse` has it."""
+    """The forward pass. The lse includes any sink, and is in `softmax.to_finite_lse`'s form."""
     return _with_sinks(problem, _forward(backend, problem, for_derivative=False))
 
 
 @functools.partial(jax.jit, static_argnames=("backend", "for_derivative"))
 def _forward(backend: JvpBackend, problem: Problem, *, for_derivative: bool) -> AttentionResults:
-    results = over_batch_axes(lambda _, problem: backend.forward(problem))(
-        lax.stop_gradient(problem)
-    )
+    forward = over_batch_axes(lambda _, problem: backend.forward(problem))
+    results = forward(lax.stop_gradient(problem))
     low = results.lse_low if for_derivative else None
     max_logit = maybe(softmax.to_finite_lse, results.max_logit)
     return AttentionResults(results.output, softmax.to_finite_lse(results.lse), low, max_logit)
@@ -60,223 +59,201 @@ def _with_sinks(problem: Problem, results: AttentionResults) -> AttentionResults
     return AttentionResults(results.output, lse, None, results.max_logit)
 
 
-@record
-class _Saved:
+class _Residuals(NamedTuple):
     problem: Problem
     results: AttentionResults
 
 
-class _Linear(NamedTuple):
-    """The primitive's operands are the leaves of a `_Saved`, and then the tangents."""
+class _TangentSpec(NamedTuple):
+    """Of `_tangent_p`, whose operands are the leaves of a `_Residuals`, and then the tangents."""
 
     backend: JvpBackend
-    saved: jax.tree_util.PyTreeDef
-    perturbed: tuple[int, ...]  # The leaves of the problem that have a tangent.
+    tree: jax.tree_util.PyTreeDef  # Of the residuals.
+    perturbed: tuple[int, ...]  # The indices of the problem's leaves that have a tangent.
+
+    def split(self, operands: Sequence[Any]) -> tuple[_Residuals, Sequence[Any]]:
+        count = self.tree.num_leaves
+        return jax.tree.unflatten(self.tree, operands[:count]), operands[count:]
+
+    def leaf_indices(self) -> Any:
+        """A `_Residuals` that holds each leaf's index in place of the leaf."""
+        return jax.tree.unflatten(self.tree, range(self.tree.num_leaves))
+
+    def perturbed_paths(self) -> list[str]:
+        paths = list(higher_order.arrays_of(self.leaf_indices().problem))
+        return [paths[leaf] for leaf in self.perturbed]
 
 
 @functools.partial(attend.defjvp, symbolic_zeros=True)
 @compat.standard_settings()
-def _(
-    backend: JvpBackend, primals: tuple[Problem], tangents: tuple[Problem]
-) -> tuple[AttentionResults, AttentionResults]:
+def _attend_jvp(backend: JvpBackend, primals: tuple[Problem], tangents: tuple[Problem]) -> tuple:
     (problem,), (tangent,) = primals, tangents
-    if marks_last := not problem.nan_gradients_ok:  # So the backward pass never sees the NaN.
+    if fills_nan_last := not problem.nan_gradients_ok:  # So the backward pass never sees the NaN.
         problem, tangent = (dataclasses.replace(x, failed=None) for x in (problem, tangent))
     saved = _forward(backend, problem, for_derivative=True)
     saved = jax.tree.map(lambda x: checkpoint_name(x, RESIDUAL_NAME), saved)
     # `max_logit` has no derivative, so the tangent and backward passes never see it.
     max_logit, saved = saved.max_logit, dataclasses.replace(saved, max_logit=None)
     problem = dataclasses.replace(problem, with_max_logit=False)
-    results, d_results = _resumed_jvp(backend, (problem, saved), (tangent, None))
+    results, d_results = _from_saved_jvp(backend, (problem, saved), (tangent, None))
     results = dataclasses.replace(results, max_logit=max_logit)
     d_results = dataclasses.replace(d_results, max_logit=maybe(jnp.zeros_like, max_logit))
-    if marks_last:
+    if fills_nan_last:
         return primals[0].fill_failed(results), primals[0].fill_failed(d_results, 0)
     return results, d_results
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _resumed(backend: JvpBackend, problem: Problem, saved: AttentionResults) -> AttentionResults:
-    """`attend`, given its forward pass, so that each further order runs that no second time."""
+def _from_saved(backend: JvpBackend, problem: Problem, saved: AttentionResults) -> AttentionResults:
+    """`attend` from a saved forward pass, so that higher orders do not run that pass again."""
     return _with_sinks(problem, saved)
 
 
+@functools.partial(_from_saved.defjvp, symbolic_zeros=True)
 @compat.standard_settings()
-def _resumed_jvp(
-    backend: JvpBackend, primals: tuple[Problem, AttentionResults], tangents: tuple[Problem, Any]
-) -> tuple[AttentionResults, AttentionResults]:
-    given = {n: x for n, x in enumerate(jax.tree.leaves(tangents[0])) if higher_order.is_given(x)}
-    leaves, tree = jax.tree.flatten(_Saved(*primals))
-    found = _tangent_p.bind(*leaves, *given.values(), linear=_Linear(backend, tree, tuple(given)))
-    return _resumed(backend, *primals), AttentionResults(*found)
+def _from_saved_jvp(backend: JvpBackend, primals: tuple, tangents: tuple) -> tuple:
+    given = higher_order.nonzero(jax.tree.leaves(tangents[0]))
+    leaves, tree = jax.tree.flatten(_Residuals(*primals))
+    spec = _TangentSpec(backend, tree, tuple(given))
+    d_results = _tangent_p.bind(*leaves, *given.values(), spec=spec)
+    return _from_saved(backend, *primals), AttentionResults(*d_results)
 
 
-_resumed.defjvp(_resumed_jvp, symbolic_zeros=True)
-
-
-def _tangent_types(*operands: Any, linear: _Linear) -> Sequence[Any]:
-    results = jax.tree.unflatten(linear.saved, operands[: linear.saved.num_leaves]).results
+def _tangent_types(*operands: Any, spec: _TangentSpec) -> Sequence[Any]:
+    (_, results), _ = spec.split(operands)
     return results.output, results.lse
 
 
-def _map_tangent(
-    axis: Any, operands: Sequence[jax.Array], axes: Sequence[int | None], *, linear: _Linear
-) -> tuple[Sequence[jax.Array], list[int | None]]:
+def _tangent_vmap(axis: Any, operands: Sequence, axes: Sequence, *, spec: _TangentSpec) -> tuple:
     """The mapped axis becomes the first batch axis, as in `over_batch_axes`."""
     if all(at is None for at in axes):
-        return _tangent_p.bind(*operands, linear=linear), [None, None]
-    count = linear.saved.num_leaves
-    results = jax.tree.leaves(jax.tree.unflatten(linear.saved, range(count)).results)
-    mapped = {n for n, at in enumerate(axes) if at is not None} | set(results)
-    for pair in enumerate(linear.perturbed, count):  # A tangent is no smaller than its array.
-        mapped |= {pair[0]} if pair[1] in mapped else set()
-    moved = (
-        batching.bdim_at_front(x, at, axis.size if n in mapped else 1)
+        return _tangent_p.bind(*operands, spec=spec), [None, None]
+    # Broadcast to the axis's full size only the saved results and the tangents of mapped arrays.
+    full = {n for n, at in enumerate(axes) if at is not None}
+    full |= set(jax.tree.leaves(spec.leaf_indices().results))
+    full |= {n for n, leaf in enumerate(spec.perturbed, spec.tree.num_leaves) if leaf in full}
+    batched = (
+        batching.bdim_at_front(x, at, axis.size if n in full else 1)
         for n, (x, at) in enumerate(zip(operands, axes, strict=True))
     )
-    return _tangent_p.bind(*moved, linear=linear), [0, 0]
+    return _tangent_p.bind(*batched, spec=spec), [0, 0]
 
 
-@functools.partial(jax.jit, static_argnames="linear")
+@functools.partial(jax.jit, static_argnames="spec")
 @compat.standard_settings()
-def _tangent(*operands: jax.Array, linear: _Linear) -> list[jax.Array]:
-    count = linear.saved.num_leaves
-    saved = jax.tree.unflatten(linear.saved, operands[:count])
-    given = dict(zip(linear.perturbed, operands[count:], strict=True))
-    moved = jax.tree.unflatten(linear.saved, map(given.get, range(count))).problem
-    problem, output, source = saved.problem, saved.results.output, None
-    if jax.tree.leaves(moved.source):
+def _tangent(*operands: jax.Array, spec: _TangentSpec) -> list[jax.Array]:
+    """The tangents of the output and the lse."""
+    (problem, results), tangents = spec.split(operands)
+    given = dict(zip(spec.perturbed, tangents, strict=True))
+    d_problem, d_source = jax.tree.map(given.get, spec.leaf_indices().problem), None
+    if jax.tree.leaves(d_problem.source):
         if problem.source.key.dtype != problem.query.dtype:
             raise TypeError(
                 f"Keys and values of {problem.source.key.dtype} and their scales have no tangents. "
                 "Pass them through lax.stop_gradient, or keep them in the query's dtype."
             )
-        pairs = ((x.key, x.value) for x in (problem.source, moved.source))
-        storage = (jnp.zeros_like(x) if dx is None else dx for x, dx in zip(*pairs, strict=True))
-        source = problem.source.with_storage(*storage)
-    empty, lse = _rows(saved)
-    rows = output, guard.guarded_lse(lse.high, empty), lse.low
-    direction = JvpInputs(*rows, moved.query, source, moved.scoring.terms)
-    sums = linear.backend.tangent(problem, direction)
+        kvs = ((x.key, x.value) for x in (problem.source, d_problem.source))
+        d_kv = (jnp.zeros_like(x) if dx is None else dx for x, dx in zip(*kvs, strict=True))
+        d_source = problem.source.with_storage(*d_kv)
+    output, (fully_masked, lse) = results.output, _fully_masked_and_lse(problem, results)
+    saved = output, guard.guarded_lse(lse.high, fully_masked), lse.low
+    inputs = JvpInputs(*saved, d_problem.query, d_source, d_problem.scoring.terms)
+    sums = spec.backend.tangent(problem, inputs)
     d_output, d_lse = sums.output, sums.lse
-    if moved.sinks is not None:
-        by_sink = _times_sink_weight(problem, lse, moved.sinks[..., 0])
+    if d_problem.sinks is not None:
+        by_sink = _times_sink_weight(problem.sinks, lse, d_problem.sinks[..., 0])
         d_output, d_lse = d_output - by_sink.mT[..., None] * output, d_lse + by_sink
-    return [jnp.where(empty.mT[..., None], 0, d_output).astype(output.dtype), d_lse]
+    return [jnp.where(fully_masked.mT[..., None], 0, d_output).astype(output.dtype), d_lse]
 
 
-def _tangent_jvp(
-    operands: Sequence[jax.Array], tangents: Sequence[Any], *, linear: _Linear
-) -> tuple[Sequence[jax.Array], Sequence[jax.Array]]:
-    count, found = linear.saved.num_leaves, _tangent_p.bind(*operands, linear=linear)
-    if not any(map(higher_order.is_given, tangents[:count])):  # It is linear in the rest.
-        moved = map(ad.instantiate_zeros, tangents[count:])
-        return found, _tangent_p.bind(*operands[:count], *moved, linear=linear)
+def _tangent_jvp(operands: Sequence, tangents: Sequence, *, spec: _TangentSpec) -> tuple:
+    count, results = spec.tree.num_leaves, _tangent_p.bind(*operands, spec=spec)
+    if not higher_order.nonzero(tangents[:count]):  # The primitive is linear in its other operands.
+        linear = map(ad.instantiate_zeros, tangents[count:])
+        return results, _tangent_p.bind(*operands[:count], *linear, spec=spec)
 
     def by_strips(*operands: jax.Array) -> list[jax.Array]:
-        saved = jax.tree.unflatten(linear.saved, operands[:count])
-        moved = dict(zip(_names(linear), operands[count:], strict=True))
-        sums = higher_order.tangent(linear.backend, saved.problem, moved)
-        pairs = zip((sums.output, sums.lse), _tangent_types(*operands, linear=linear), strict=True)
+        (problem, saved), tangents = spec.split(operands)
+        by_path = dict(zip(spec.perturbed_paths(), tangents, strict=True))
+        sums = higher_order.tangent(spec.backend, problem, by_path)
+        pairs = (sums.output, saved.output), (sums.lse, saved.lse)
         return [jnp.broadcast_to(x, like.shape).astype(like.dtype) for x, like in pairs]
 
-    return found, higher_order.jvp(by_strips, operands, tangents, found)
-
-
-def _names(linear: _Linear) -> list[str]:
-    """Of the perturbed leaves, as `higher_order` knows them."""
-    numbers = jax.tree.unflatten(linear.saved, range(linear.saved.num_leaves)).problem
-    names = list(higher_order.arrays_of(numbers))
-    return [names[leaf] for leaf in linear.perturbed]
+    return results, higher_order.jvp(by_strips, operands, tangents, results)
 
 
 @compat.standard_settings()
-def _transpose(cotangents: Sequence[Any], *operands: Any, linear: _Linear) -> list[Any]:
-    leaves, (d_output, d_lse) = list(operands[: linear.saved.num_leaves]), cotangents
-    if not jax.tree.unflatten(linear.saved, leaves).problem.source.is_differentiable:
+def _tangent_transpose(cotangents: Sequence[Any], *operands: Any, spec: _TangentSpec) -> list[Any]:
+    (saved, tangents), (d_output, d_lse) = spec.split(operands), cotangents
+    if not saved.problem.source.is_differentiable:
         raise TypeError(
             "Attention over paged, float8 or int8 keys and values is for inference, and has no "
             "gradient. To differentiate, pass dense keys and values in the query's dtype."
         )
-    for n, tangent in zip(linear.perturbed, operands[len(leaves) :], strict=True):
-        if ad.is_undefined_primal(tangent):  # A `vmap` may have mapped the tangent alone.
+    leaves = list(operands[: spec.tree.num_leaves])
+    for n, tangent in zip(spec.perturbed, tangents, strict=True):
+        if ad.is_undefined_primal(tangent):  # A `vmap` may have mapped only the tangent.
             leaves[n] = jnp.broadcast_to(leaves[n], tangent.aval.shape)
-    d_results = AttentionResults(
-        ad.instantiate_zeros(d_output), None if type(d_lse) is ad.Zero else d_lse
-    )  # type: ignore[arg-type]
-    found = _backward(linear, jax.tree.unflatten(linear.saved, leaves), d_results)
-    return [None] * len(leaves) + found
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _backward(linear: _Linear, saved: _Saved, d_results: AttentionResults) -> list[jax.Array]:
-    return _gradients(linear, saved, d_results)
+    d_lse = None if type(d_lse) is ad.Zero else d_lse
+    d_results = AttentionResults(ad.instantiate_zeros(d_output), d_lse)
+    backward = jax.jit(_backward, static_argnums=0)
+    return [None] * len(leaves) + backward(spec, spec.split(leaves)[0], d_results)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _gradients(linear: _Linear, saved: _Saved, d_results: AttentionResults) -> list[jax.Array]:
+def _backward(
+    spec: _TangentSpec, saved: _Residuals, d_results: AttentionResults
+) -> list[jax.Array]:
     """The gradients of the perturbed leaves."""
-    numbers = jax.tree.unflatten(linear.saved, range(linear.saved.num_leaves)).problem
-    arrays = jax.tree.leaves(numbers.scoring.terms)
-    terms = enumerate(arrays, -len(arrays))
-    qkv = dict(query=numbers.query, key=numbers.source.key, value=numbers.source.value)
-    unread = tuple(name for name, leaf in qkv.items() if leaf not in linear.perturbed)
-    wanted = WantedGradients(
-        tuple(n for n, leaf in terms if leaf in linear.perturbed), unread=unread
-    )
+    index = spec.leaf_indices().problem
+    arrays = jax.tree.leaves(index.scoring.terms)
+    terms = tuple(n for n, leaf in enumerate(arrays, -len(arrays)) if leaf in spec.perturbed)
+    qkv = dict(query=index.query, key=index.source.key, value=index.source.value)
+    unread = tuple(name for name, leaf in qkv.items() if leaf not in spec.perturbed)
 
-    def run(vmaps: int, saved: _Saved, d_results: AttentionResults) -> list[jax.Array]:
-        problem, (cotangent, lse) = saved.problem, _cotangent(saved, d_results)
-        gradients = linear.backend.backward(problem, cotangent, wanted._replace(vmap_axes=vmaps))
-        found = dict(zip(*map(jax.tree.leaves, (wanted.of(numbers), gradients)), strict=True))
-        if numbers.sinks in linear.perturbed:
-            # A row that holds only a sink has a delta too, from its log-sum-exp alone.
-            delta = dataclasses.replace(cotangent, d_lse=None).delta()
-            delta = delta if cotangent.d_lse is None else delta - cotangent.d_lse
-            shares = _times_sink_weight(problem, lse, delta)
-            shape = cotangent.batch[:vmaps] + problem.sinks.shape[vmaps:-1]  # type: ignore[union-attr]
-            found[numbers.sinks] = sum_to(-shares, shape)[..., None]
-        return [found[leaf] for leaf in linear.perturbed]
+    def run(vmaps: int, saved: _Residuals, d_results: AttentionResults) -> list[jax.Array]:
+        (problem, results), wanted = saved, WantedGradients(terms, vmaps, unread)
+        fully_masked, lse = _fully_masked_and_lse(problem, results)
+        guarded_lse = guard.guarded_lse(lse.high, fully_masked)
+        inputs = VjpInputs(d_results.output, results.output, guarded_lse, lse.low, d_results.lse)
+        rank = guarded_lse.ndim - 2
+        batch = jnp.broadcast_shapes(*(x.shape[:rank] for x in jax.tree.leaves(inputs)))
+        inputs = jax.tree.map(lambda x: jnp.broadcast_to(x, batch + x.shape[rank:]), inputs)
+        gradients = spec.backend.backward(problem, inputs, wanted)
+        by_leaf = dict(zip(*map(jax.tree.leaves, (wanted.of(index), gradients)), strict=True))
+        if problem.sinks is not None and index.sinks in spec.perturbed:
+            # `delta()` is 0 in a fully masked row, but there d_lse still reaches the sink.
+            delta = dataclasses.replace(inputs, d_lse=None).delta()
+            delta = delta if inputs.d_lse is None else delta - inputs.d_lse
+            by_row = -_times_sink_weight(problem.sinks, lse, delta)
+            shape = batch[:vmaps] + problem.sinks.shape[vmaps:-1]
+            by_leaf[index.sinks] = sum_to(by_row, shape)[..., None]
+        return [by_leaf[leaf] for leaf in spec.perturbed]
 
     return over_batch_axes(run)(saved, d_results)
 
 
-@functools.partial(_gradients.defjvp, symbolic_zeros=True)
-def _(
-    linear: _Linear,
-    primals: tuple[_Saved, AttentionResults],
-    tangents: tuple[_Saved, AttentionResults],
-) -> tuple[list[jax.Array], list[jax.Array]]:
-    found, (leaves, tree) = _gradients(linear, *primals), jax.tree.flatten(primals)
+@functools.partial(_backward.defjvp, symbolic_zeros=True)
+def _backward_jvp(spec: _TangentSpec, primals: tuple, tangents: tuple) -> tuple:
+    results, (leaves, tree) = _backward(spec, *primals), jax.tree.flatten(primals)
 
     def by_strips(*leaves: jax.Array) -> list[jax.Array]:
-        (saved, d_results), names = jax.tree.unflatten(tree, leaves), _names(linear)
-        gradients = higher_order.backward(linear.backend, saved.problem, names, d_results)
-        return [gradients[name] for name in names]
+        (saved, d_results), paths = jax.tree.unflatten(tree, leaves), spec.perturbed_paths()
+        gradients = higher_order.backward(spec.backend, saved.problem, paths, d_results)
+        return [gradients[path] for path in paths]
 
-    return found, higher_order.jvp(by_strips, leaves, jax.tree.leaves(tangents), found)
+    return results, higher_order.jvp(by_strips, leaves, jax.tree.leaves(tangents), results)
 
 
-def _rows(saved: _Saved) -> tuple[jax.Array, Lse]:
-    """Which rows see no key, and their log-sum-exp with the sink."""
-    lse, sinks = saved.results.precise_lse, saved.problem.sinks
-    lse = Lse(softmax.from_finite_lse(lse.high), lse.low)
+def _fully_masked_and_lse(problem: Problem, saved: AttentionResults) -> tuple[jax.Array, Lse]:
+    """Which rows are fully masked, and each row's lse including any sink."""
+    lse, sinks = Lse(softmax.from_finite_lse(saved.lse), saved.precise_lse.low), problem.sinks
     return guard.is_fully_masked(lse.high), lse if sinks is None else lse.with_sink(sinks[..., 0])
 
 
-def _times_sink_weight(problem: Problem, lse: Lse, x: jax.Array) -> jax.Array:
-    sink = problem.sinks[..., 0]  # type: ignore[index]
+def _times_sink_weight(sinks: Any, lse: Lse, x: jax.Array) -> jax.Array:
+    sink = sinks[..., 0]
     return jnp.where(guard.is_fully_masked(sink) | (x == 0), 0, lse.weights(sink) * x)
-
-
-def _cotangent(saved: _Saved, d_results: AttentionResults) -> tuple[VjpInputs, Lse]:
-    """Also returns the log-sum-exp with the sink."""
-    empty, lse = _rows(saved)
-    guarded_lse = guard.guarded_lse(lse.high, empty)
-    found = VjpInputs(d_results.output, saved.results.output, guarded_lse, lse.low, d_results.lse)
-    rank = guarded_lse.ndim - 2
-    batch = jnp.broadcast_shapes(*(x.shape[:rank] for x in jax.tree.leaves(found)))
-    return jax.tree.map(lambda x: jnp.broadcast_to(x, batch + x.shape[rank:]), found), lse
 
 
 _tangent_p = Primitive("maskattn_tangent")
@@ -286,5 +263,5 @@ _tangent_p.def_impl(_tangent)
 mlir.register_lowering(_tangent_p, mlir.lower_fun(_tangent))
 compat.lower_with_devices(_tangent_p)
 ad.primitive_jvps[_tangent_p] = _tangent_jvp
-ad.primitive_transposes[_tangent_p] = _transpose
-batching.fancy_primitive_batchers[_tangent_p] = _map_tangent
+ad.primitive_transposes[_tangent_p] = _tangent_transpose
+batching.fancy_primitive_batchers[_tangent_p] = _tangent_vmap

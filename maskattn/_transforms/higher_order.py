@@ -1,8 +1,8 @@
 """Second and higher derivatives in linear memory.
 
-A backend computes the first derivative. Where that is differentiated in turn, JAX differentiates
-the same pass as written here: the dense reference on one strip of queries at a time. The
-checkpoint is round each strip's *derivative*, so the next order recomputes a strip's `rows x S`
+A backend computes the first derivative. Where that is differentiated in turn, JAX differentiates an
+equivalent pass from this file: the dense reference, run on one *strip* of queries at a time. Each
+strip's derivative is under `jax.checkpoint`, so the next order recomputes the strip's `rows x S`
 scores and never stores them.
 """
 
@@ -27,92 +27,89 @@ from maskattn._problem.coordinates import TokenRuns
 from maskattn._problem.problem import AttentionResults, JvpBackend, Problem
 from maskattn._problem.tile import ArrayTile
 
-type Arrays = dict[str, jax.Array]  # Some arrays of a problem, each by its path in that tree.
+type Arrays = dict[str, jax.Array]  # Some arrays of a problem, by their pytree paths.
 
-_PAIRS_A_STRIP = 2**23  # Over the batch and heads. A second derivative keeps about 20 floats each.
-_LEAST_ROWS, _MOST_ROWS = 16, 256
+_STRIP_PAIRS = 2**23  # Over the batch and heads. A second derivative keeps about 20 floats each.
+_MIN_ROWS, _MAX_ROWS = 16, 256
 
 
-def jvp(
-    fn: Callable[..., list[jax.Array]],
-    primals: Sequence[Any],
-    tangents: Sequence[Any],
-    results: Sequence[jax.Array],
-) -> list[jax.Array]:
-    """The tangents of `results`, which equal `fn(*primals)`. Some `tangents` are symbolic zeros.
+def jvp(fn: Callable, primals: Sequence, tangents: Sequence, results: Sequence) -> list[jax.Array]:
+    """The tangents of `results`, which equal `fn(*primals)`. `tangents` may hold symbolic zeros.
 
     Linearising it computes nothing, so a tangent that is stopped or unused costs nothing.
     """
-    moved = {n: x for n, x in enumerate(tangents) if is_given(x)}
 
     @jax.checkpoint
-    def run(primals: Sequence[Any], moved: dict[int, jax.Array]) -> list[jax.Array]:
-        of_moved = lambda new: fn(*(new.get(n, x) for n, x in enumerate(primals)))
-        return jax.jvp(of_moved, ({n: primals[n] for n in moved},), (moved,))[1]
+    def run(primals: Sequence[Any], tangents: dict[int, jax.Array]) -> list[jax.Array]:
+        of_perturbed = lambda new: fn(*(new.get(n, x) for n, x in enumerate(primals)))
+        return jax.jvp(of_perturbed, ({n: primals[n] for n in tangents},), (tangents,))[1]
 
     if axes := jax.sharding.get_abstract_mesh().explicit_axes:  # Let XLA partition the strips.
         shardings = [jax.typeof(x).sharding for x in results]
         run = jax.sharding.auto_axes(run, axes=axes, out_sharding=shardings)
     with compat.standard_settings(), jax.named_scope("maskattn_second_order"):
-        return run(list(primals), moved)
+        return run(list(primals), nonzero(tangents))
 
 
-def is_given(tangent: Any) -> bool:
-    return not isinstance(tangent, SymbolicZero | ad.Zero) and tangent.dtype != jax.dtypes.float0
+def nonzero(tangents: Sequence[Any]) -> dict[int, jax.Array]:
+    """The tangents that are not symbolic zeros, by their indices."""
+    is_zero = lambda x: isinstance(x, SymbolicZero | ad.Zero) or x.dtype == jax.dtypes.float0
+    return {n: x for n, x in enumerate(tangents) if not is_zero(x)}
 
 
 def arrays_of(problem: Any) -> Arrays:
     return {jax.tree_util.keystr(path): x for path, x in jax.tree.leaves_with_path(problem)}
 
 
-def tangent(backend: JvpBackend, problem: Problem, moved: Arrays) -> AttentionResults:
-    """The tangent pass, in the scores' dtype. A tangent may have a batch that its array lacks."""
-    given = {name: jnp.broadcast_to(arrays_of(problem)[name], x.shape) for name, x in moved.items()}
+def tangent(backend: JvpBackend, problem: Problem, tangents: Arrays) -> AttentionResults:
+    """The JVP, in the scores' dtype. A tangent may have batch entries that its primal shares."""
+    arrays = arrays_of(problem)
+    given = {name: jnp.broadcast_to(arrays[name], x.shape) for name, x in tangents.items()}
     gather = functools.partial(_gathered, backend, problem)
-    _, moved, strips = jax.jvp(gather, (given,), (moved,), has_aux=True)
+    _, tangents, strips = jax.jvp(gather, (given,), (tangents,), has_aux=True)
 
     @jax.checkpoint
-    def of_strip(start: jax.Array, own: Arrays, d_own: Arrays) -> AttentionResults:
-        arrays, tangents = strips.shared | own, strips.without_rows(moved) | d_own
+    def of_strip(start: jax.Array, local: Arrays, d_local: Arrays) -> AttentionResults:
+        arrays, d_arrays = strips.shared | local, strips.without_rows(tangents) | d_local
         run = lambda new: strips.run(arrays | new, start)
-        return jax.jvp(run, ({name: arrays[name] for name in tangents},), (tangents,))[1]
+        return jax.jvp(run, ({name: arrays[name] for name in d_arrays},), (d_arrays,))[1]
 
-    results = lax.map(lambda xs: of_strip(*xs), (*strips.each, strips.cut_arrays(moved, 0)))
+    results = lax.map(lambda xs: of_strip(*xs), (*strips.xs, strips.cut_arrays(tangents, 0)))
     return jax.tree.map(strips.join, results, axes_of(results))
 
 
 def backward(
     backend: JvpBackend, problem: Problem, names: Sequence[str], d_results: AttentionResults
 ) -> Arrays:
-    """The backward pass: the gradients of the arrays that have these `names`."""
+    """The VJP: the gradients of the arrays that have these `names`."""
     given = {name: arrays_of(problem)[name] for name in names}
     gather = functools.partial(_gathered, backend, problem)
-    whole, scatter, strips = jax.vjp(gather, given, has_aux=True)
+    gathered, scatter, strips = jax.vjp(gather, given, has_aux=True)
     d_results = jax.tree.map(lambda x: x.astype(problem.score_dtype), d_results)
 
     @jax.checkpoint
-    def of_strip(start: jax.Array, own: Arrays, d_own: AttentionResults) -> Arrays:
-        arrays = strips.shared | own
+    def of_strip(start: jax.Array, local: Arrays, d_local: AttentionResults) -> Arrays:
+        arrays = strips.shared | local
 
         def run(new: Arrays) -> AttentionResults:
             results = strips.run(arrays | new, start)
-            return results if d_own.lse is not None else dataclasses.replace(results, lse=None)
+            return results if d_local.lse is not None else dataclasses.replace(results, lse=None)
 
-        return jax.vjp(run, {name: arrays[name] for name in names})[1](d_own)[0]
+        return jax.vjp(run, {name: arrays[name] for name in names})[1](d_local)[0]
 
     def step(sums: Arrays, xs: tuple[Any, ...]) -> tuple[Arrays, Arrays]:
-        found = of_strip(*xs)
-        return {name: x + found.pop(name) for name, x in sums.items()}, found
+        gradients = of_strip(*xs)
+        return {name: x + gradients.pop(name) for name, x in sums.items()}, gradients
 
     cut = jax.tree.map(lambda x, axes: strips.cut(x, axes, 0), d_results, axes_of(d_results))
-    zeros = jax.tree.map(jnp.zeros_like, strips.without_rows(whole))
-    sums, by_strip = lax.scan(step, zeros, (*strips.each, cut))
+    zeros = jax.tree.map(jnp.zeros_like, strips.without_rows(gathered))
+    sums, by_strip = lax.scan(step, zeros, (*strips.xs, cut))
     joined = {name: strips.join(x, strips.axes[name]) for name, x in by_strip.items()}
     return scatter(sums | joined)[0]
 
 
 def _gathered(backend: JvpBackend, problem: Problem, given: Arrays) -> tuple[Arrays, "_Strips"]:
-    """The problem with the `given` arrays in it and all of its keys, and those arrays there."""
+    """Puts `given` into the problem, and gathers a ring's keys. Returns them and the strips."""
     problem, precision = backend.for_reference(_replaced(problem, given))
     wide = lambda x: x.astype(problem.score_dtype) if x.dtype == problem.query.dtype else x
     source = jax.tree.map(wide, problem.source)  # So that the strips' gradients add up in float32.
@@ -126,7 +123,7 @@ def _replaced(problem: Problem, arrays: Arrays) -> Problem:
 
 @record
 class _Strips:
-    """A problem's queries in equal strips. Hidden copies of the last row fill the last strip."""
+    """A problem's queries in equal strips. Masked copies of the last row pad the last strip."""
 
     problem: Problem
     precision: lax.PrecisionLike = static()
@@ -139,8 +136,8 @@ class _Strips:
                 "Second derivatives need fixed sizes, got a symbolic batch or length. Export with "
                 'numbers for those, or pass implementation="reference".'
             )
-        fitting = _PAIRS_A_STRIP // (math.prod(problem.batch) * problem.heads * problem.keys)
-        count = cdiv(problem.queries, min(max(fitting, _LEAST_ROWS), _MOST_ROWS))
+        fitting = _STRIP_PAIRS // (math.prod(problem.batch) * problem.heads * problem.keys)
+        count = cdiv(problem.queries, min(max(fitting, _MIN_ROWS), _MAX_ROWS))
         return cdiv(problem.queries, count)
 
     @property
@@ -152,8 +149,8 @@ class _Strips:
         return self.without_rows(arrays_of(self.problem))
 
     @property
-    def each(self) -> tuple[jax.Array, Arrays]:
-        """For a `scan`: each strip's first row, and its rows of the arrays that have any."""
+    def xs(self) -> tuple[jax.Array, Arrays]:
+        """The `xs` of a scan: each strip's first row, and its slices of the per-query arrays."""
         starts = jnp.arange(0, self.problem.queries, self.rows, dtype=jnp.int32)
         return starts, self.cut_arrays(arrays_of(self.problem), None)
 
@@ -161,16 +158,15 @@ class _Strips:
         return {name: x for name, x in arrays.items() if not self._has_rows(name, x)}
 
     def cut_arrays(self, arrays: Arrays, fill: float | None) -> Arrays:
-        own = {name: x for name, x in arrays.items() if self._has_rows(name, x)}
-        return {name: self.cut(x, self.axes[name], fill) for name, x in own.items()}
+        local = {name: x for name, x in arrays.items() if self._has_rows(name, x)}
+        return {name: self.cut(x, self.axes[name], fill) for name, x in local.items()}
 
     def cut(self, x: jax.Array, axes: str, fill: float | None) -> jax.Array:
         """Stacks the strips of `x` on a new first axis. `fill` is as for `pad_to`."""
         axis = x.ndim - len(axes) + axes.index("t")
         x = pad_to(x, axis, round_up(self.problem.queries, self.rows), fill)
-        return jnp.moveaxis(
-            x.reshape(*x.shape[:axis], -1, self.rows, *x.shape[axis + 1 :]), axis, 0
-        )
+        x = x.reshape(*x.shape[:axis], -1, self.rows, *x.shape[axis + 1 :])
+        return jnp.moveaxis(x, axis, 0)
 
     def join(self, x: jax.Array, axes: str) -> jax.Array:
         """Undoes `cut`."""
@@ -179,10 +175,9 @@ class _Strips:
         return lax.slice_in_dim(x, 0, self.problem.queries, axis=axis)
 
     def run(self, arrays: Arrays, start: jax.Array) -> AttentionResults:
-        """The reference on the strip from row `start`, whose `arrays` these are."""
-        strip = subproblems.at_tokens(
-            _replaced(self.problem, arrays), TokenRuns((start,), self.rows), None
-        )
+        """Runs the reference on the strip that begins at row `start`, given its `arrays`."""
+        queries = TokenRuns((start,), self.rows)
+        strip = subproblems.at_tokens(_replaced(self.problem, arrays), queries, None)
         strip = strip.tiled(strip.grid(self.rows, strip.keys))
         pairs = ArrayTile((*strip.batch, strip.heads, self.rows, strip.keys), strip.coordinates)
         allowed = pairs.per_query(lambda row: start + row < self.problem.queries)

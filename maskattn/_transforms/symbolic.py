@@ -1,10 +1,11 @@
-"""Symbolic sizes, as `jax.export` has them: a loop hands the backend pieces of a fixed size.
+"""The symbolic sizes of `jax.export`: a loop gives the backend subproblems of a fixed size.
 
-Tiles, schedules and kernel grids need numbers. So a symbolic batch is run one entry at a time, and
-a symbolic length one block at a time, whose results are merged as a ring's are.
+Tiles, schedules and kernel grids need concrete sizes. So a symbolic batch runs one entry at a time,
+and a symbolic length one chunk at a time, with results merged by their lse.
 """
 
 import dataclasses
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -27,50 +28,48 @@ from maskattn._problem.problem import (
     WantedGradients,
 )
 
-CHUNK = 2048  # Tokens. The backend skips the tiles of a block that lie past the end.
+CHUNK = 2048  # Tokens. The backend skips the tiles of a chunk that lie past the end.
 
 
 @dataclasses.dataclass(frozen=True)
 class AnySize:
-    """Runs a backend on a problem whose batch sizes and lengths may be symbolic."""
+    """Makes a `JvpBackend` that takes symbolic sizes. Tangents always run on "xla"."""
 
     backend: Backend
-    for_tangents: XlaBackend
+    xla: XlaBackend
 
-    def tangent(self, problem: Problem, direction: JvpInputs) -> AttentionResults:
-        if _has_symbolic_length(problem) or any(map(is_symbolic_dim, direction.batch)):
+    def tangent(self, problem: Problem, inputs: JvpInputs) -> AttentionResults:
+        if _has_symbolic_length(problem) or any(map(is_symbolic_dim, inputs.batch)):
             raise ValueError(
                 "Forward mode needs fixed sizes, got a symbolic batch or length. Export with "
                 'numbers for those, or pass implementation="reference".'
             )
-        return self.for_tangents.tangent(problem, direction)
+        return self.xla.tangent(problem, inputs)
 
     def for_reference(self, problem: Problem) -> tuple[Problem, jax.lax.PrecisionLike]:
-        return problem, self.for_tangents.precision
+        return problem, self.xla.precision
 
     def forward(self, problem: Problem) -> AttentionResults:
         return self._looped(problem, problem.batch).forward(problem)
 
-    def backward(
-        self, problem: Problem, cotangent: VjpInputs, wanted: WantedGradients
-    ) -> Gradients:
-        return self._looped(problem, cotangent.batch).backward(problem, cotangent, wanted)
+    def backward(self, problem: Problem, inputs: VjpInputs, wanted: WantedGradients) -> Gradients:
+        return self._looped(problem, inputs.batch).backward(problem, inputs, wanted)
 
     def _looped(self, problem: Problem, batch: Shape) -> Backend:
-        backend = _ByBlock(self.backend) if _has_symbolic_length(problem) else self.backend
+        backend = _ChunkLoop(self.backend) if _has_symbolic_length(problem) else self.backend
         for axis, size in enumerate(batch):
             backend = subproblems.BatchLoop(backend, axis) if is_symbolic_dim(size) else backend
         return backend
 
 
-def piece(problem: Problem) -> Problem:
-    """The shapes of what `AnySize` hands its backend."""
+def fixed_size_problem(problem: Problem) -> Problem:
+    """The shapes of the subproblems that `AnySize` gives its backend."""
 
     def first(problem: Problem) -> Problem:
         for axis in (n for n, size in enumerate(problem.batch) if is_symbolic_dim(size)):
             problem = subproblems.batch_entry(problem, axis, jnp.int32(0))
         if _has_symbolic_length(problem):
-            problem = _block(problem, _queries(problem, 0), _keys(problem, 0))
+            problem = _subproblem(problem, _queries(problem, 0), _keys(problem, 0))
         return problem
 
     is_fixed = not any(map(is_symbolic_dim, (*problem.batch, problem.queries, problem.keys)))
@@ -82,8 +81,8 @@ def _has_symbolic_length(problem: Problem) -> bool:
 
 
 @record
-class _Overhanging(TokenRuns):
-    """One run, which may reach past the end of its axis. It reads zeros there."""
+class _Chunk(TokenRuns):
+    """A run of tokens that may reach past the end of its axis, where it reads zeros."""
 
     def take(self, x: jax.Array, axis: int) -> jax.Array:
         if x.shape[axis] == 1:
@@ -97,21 +96,19 @@ class _Overhanging(TokenRuns):
         return x.at[at].add(entries, mode="drop", unique_indices=True)
 
 
-def _nth(length: int, n: Index, size: int) -> _Overhanging:
-    size = size if is_symbolic_dim(length) else length
-    return _Overhanging((jnp.int32(n) * size,), size)
+def _queries(problem: Problem, n: Index) -> _Chunk:
+    size = CHUNK if is_symbolic_dim(problem.queries) else problem.queries
+    return _Chunk((jnp.int32(n) * size,), size)
 
 
-def _queries(problem: Problem, n: Index) -> _Overhanging:
-    return _nth(problem.queries, n, CHUNK)
+def _keys(problem: Problem, n: Index) -> _Chunk:
+    size = round_up(CHUNK, problem.source.page_size or 1)
+    size = size if is_symbolic_dim(problem.keys) else problem.keys
+    return _Chunk((jnp.int32(n) * size,), size)
 
 
-def _keys(problem: Problem, n: Index) -> _Overhanging:
-    return _nth(problem.keys, n, round_up(CHUNK, problem.source.page_size or 1))
-
-
-def _block(problem: Problem, queries: TokenRuns, keys: TokenRuns) -> Problem:
-    """An ordinary problem, in which the tokens past either end are hidden."""
+def _subproblem(problem: Problem, queries: TokenRuns, keys: TokenRuns) -> Problem:
+    """The problem on these chunks, with the tokens past the end of either axis masked."""
     end = lambda length: jnp.full((1,) * problem.query.ndim, length, jnp.int32)
     last_query = problem.coordinates.query_position(end(problem.queries))
     real = ranges.Range((ranges.QueriesBefore(last_query), ranges.KeysBefore(end(problem.keys))))
@@ -121,54 +118,53 @@ def _block(problem: Problem, queries: TokenRuns, keys: TokenRuns) -> Problem:
 
 
 @dataclasses.dataclass(frozen=True)
-class _ByBlock:
+class _ChunkLoop:
     backend: Backend
 
     def forward(self, problem: Problem) -> AttentionResults:
-        def each_query_block(m: jax.Array, results: AttentionResults) -> AttentionResults:
+        def query_step(m: jax.Array, results: AttentionResults) -> AttentionResults:
             queries = _queries(problem, m)
             rows = map_axis(queries.take, "t", problem)
 
-            def each_key_block(n: jax.Array, merged: RunningMerge) -> RunningMerge:
-                block = _block(problem, queries, _keys(problem, n))
-                return subproblems.merge_in(self.backend, block, merged)
+            def key_step(n: jax.Array, merged: RunningMerge) -> RunningMerge:
+                chunk = _subproblem(problem, queries, _keys(problem, n))
+                return subproblems.merge_in(self.backend, chunk, merged)
 
-            count = jnp.int32(cdiv(problem.keys, _keys(problem, 0).size))
-            merged = lax.fori_loop(
-                jnp.int32(0), count, each_key_block, subproblems.start_merge(rows)
-            )
+            merged = _for_key_chunks(problem, key_step, subproblems.start_merge(rows))
+            new = subproblems.finish_merge(rows, merged)
             add = lambda x, new, axes: queries.add(x, new, len(problem.batch) + axes.index("t"))
-            return jax.tree.map(
-                add, results, subproblems.finish_merge(rows, merged), axes_of(results)
-            )
+            return jax.tree.map(add, results, new, axes_of(results))
 
-        start = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), problem.result_types())
+        zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), problem.result_types())
         count = jnp.int32(cdiv(problem.queries, _queries(problem, 0).size))
-        results = lax.fori_loop(jnp.int32(0), count, each_query_block, start)
-        return problem.fill_failed(results)  # Blocks may have been skipped.
+        # A skipped chunk has not filled in the NaN of a failed sequence.
+        return problem.fill_failed(lax.fori_loop(jnp.int32(0), count, query_step, zeros))
 
-    def backward(
-        self, problem: Problem, cotangent: VjpInputs, wanted: WantedGradients
-    ) -> Gradients:
-        columns, axes = cdiv(problem.keys, _keys(problem, 0).size), wanted.axes(problem)
+    def backward(self, problem: Problem, inputs: VjpInputs, wanted: WantedGradients) -> Gradients:
+        axes = wanted.axes(problem)
 
-        def each_query_block(m: jax.Array, sums: Gradients) -> Gradients:
+        def query_step(m: jax.Array, sums: Gradients) -> Gradients:
             queries = _queries(problem, m)
-            own = map_axis(queries.take, "t", cotangent)
-            real = queries.indices() < problem.queries
-            own = dataclasses.replace(own, guarded_lse=jnp.where(real, own.guarded_lse, jnp.inf))
+            rows = map_axis(queries.take, "t", inputs)
+            lse = jnp.where(queries.indices() < problem.queries, rows.guarded_lse, jnp.inf)
+            rows = dataclasses.replace(rows, guarded_lse=lse)  # Fully masked past the end.
 
-            def each_key_block(n: jax.Array, sums: Gradients) -> Gradients:
+            def key_step(n: jax.Array, sums: Gradients) -> Gradients:
                 keys = _keys(problem, n)
-                block = _block(problem, queries, keys)
-                run = lambda: self.backend.backward(block, own, wanted)
+                chunk = _subproblem(problem, queries, keys)
+                run = lambda: self.backend.backward(chunk, rows, wanted)
                 add = lambda sums: subproblems.add_along(sums, run(), axes, "sk", keys)
-                return subproblems.skip_if_masked(block, add, sums)
+                return subproblems.skip_if_masked(chunk, add, sums)
 
-            types = wanted.types(map_axis(queries.take, "t", problem), cotangent.batch)
+            types = wanted.types(map_axis(queries.take, "t", problem), inputs.batch)
             zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, problem.score_dtype), types)
-            new = lax.fori_loop(jnp.int32(0), jnp.int32(columns), each_key_block, zeros)
+            new = _for_key_chunks(problem, key_step, zeros)
             return subproblems.add_along(sums, new, axes, "t", queries)
 
-        rows = cdiv(problem.queries, _queries(problem, 0).size)
-        return subproblems.sum_gradients(problem, cotangent.batch, wanted, rows, each_query_block)
+        count = cdiv(problem.queries, _queries(problem, 0).size)
+        return subproblems.sum_gradients(problem, inputs.batch, wanted, count, query_step)
+
+
+def _for_key_chunks[T](problem: Problem, step: Callable[[jax.Array, T], T], start: T) -> T:
+    count = jnp.int32(cdiv(problem.keys, _keys(problem, 0).size))
+    return lax.fori_loop(jnp.int32(0), count, step, start)

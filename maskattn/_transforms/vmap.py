@@ -1,4 +1,4 @@
-"""`vmap` over a backend: the mapped axis becomes one more batch axis, so one launch does it all."""
+"""`vmap` of a backend: the mapped axis becomes one more batch axis, so there is one launch."""
 
 import functools
 from collections.abc import Callable
@@ -18,10 +18,10 @@ def over_batch_axes[T](fn: Callable[..., T], vmaps: int = 0) -> Callable[..., T]
     run = jax.custom_batching.custom_vmap(compat.standard_settings()(functools.partial(fn, vmaps)))
 
     @run.def_vmap
-    def _(size: int, mapped: list[Any], *trees: Any) -> tuple[T, Any]:
+    def vmap_rule(size: int, mapped: list[Any], *trees: Any) -> tuple[T, Any]:
         if size == 0:
-            member = lambda x, m: jax.ShapeDtypeStruct(x.shape[1:] if m else x.shape, x.dtype)
-            types = jax.eval_shape(run, *jax.tree.map(member, trees, tuple(mapped)))
+            single = lambda x, m: jax.ShapeDtypeStruct(x.shape[1:] if m else x.shape, x.dtype)
+            types = jax.eval_shape(run, *jax.tree.map(single, trees, tuple(mapped)))
             results = jax.tree.map(lambda x: jnp.zeros((0, *x.shape), x.dtype), types)
         else:
             trees = jax.tree.map(lambda x, m: x if m else x[None], trees, tuple(mapped))

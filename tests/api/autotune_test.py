@@ -34,11 +34,11 @@ def _tune(seconds, implementation=_H100, **keywords):
         timed.append(config)
         return real(self, config, backward)
 
-    real = autotune.Search._time
+    real = autotune.AutotuneSearch._time
     with (
         mock.patch.multiple(autotune, FORWARD_TILES=_FORWARD, BACKWARD_TILES=_BACKWARD),
         mock.patch.object(autotune, "_require_gpu"),
-        mock.patch.object(autotune.Search, "_time", time_one),
+        mock.patch.object(autotune.AutotuneSearch, "_time", time_one),
         mock.patch.object(autotune, "seconds_per_call", lambda run: seconds(timed[-1])),
         contextlib.redirect_stderr(io.StringIO()) as printed,
     ):

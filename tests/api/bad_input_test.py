@@ -261,7 +261,7 @@ class MergeTest(parameterized.TestCase):
     @table(
         shapes=(zeros(2, T, N, D), zeros(2, N, T), ValueError, r"\(2, 5, 4, 8\) and \(2, 4, 5\)"),
         swapped=(zeros(2, T, N), zeros(2, T, N, D), ValueError, "outputs must be"),
-        no_parts=(zeros(0, T, N, D), zeros(0, T, N), ValueError, "at least one part"),
+        no_parts=(zeros(0, T, N, D), zeros(0, T, N), ValueError, "at least one split"),
         scalars=(1.0, 1.0, ValueError, "outputs must be"),
         ints=(zeros(2, D), zeros(2, dtype=int), TypeError, "lses.*floating.*int64"),
         none=(None, zeros(2), TypeError, "outputs must be an array.*NoneType"),

@@ -62,7 +62,7 @@ class DispatchTest(parameterized.TestCase):
     def test_goes_by_compute_capability(self, capability, family, has_tma):
         for implementation in None, "pallas", "cudnn":
             with on(capability), mock.patch.object(compat, "SM120_TMA_CALLS_DRIVER", False):
-                gpu = select(implementation).tiled.gpu
+                gpu = select(implementation).unwrapped.gpu
             self.assertEqual((gpu.family, gpu.has_tma), (family, has_tma))
 
     @parameterized.parameters(
@@ -159,13 +159,13 @@ class DispatchTest(parameterized.TestCase):
 
     def test_another_card_runs_sm100s_mma_kernels_unless_tcgen05_is_named(self):
         with on("9.0"):
-            self.assertEqual(select(maskattn.Pallas("sm100")).tiled.gpu.family, "mma")
+            self.assertEqual(select(maskattn.Pallas("sm100")).unwrapped.gpu.family, "mma")
             with self.assertRaisesRegex(ValueError, "'tcgen05' needs sm100 or sm103, got sm90"):
                 select(maskattn.Pallas("sm100", family="tcgen05"))
 
     def test_the_tma_variant_of_mma_can_be_forced_on_an_h100(self):
         with on("9.0"):
-            gpu = select(Pallas(family="mma")).tiled.gpu
+            gpu = select(Pallas(family="mma")).unwrapped.gpu
         self.assertEqual((gpu.arch, gpu.family, gpu.has_tma), ("sm90", "mma", True))
 
     def test_float8_takes_xla_before_sm89(self):
@@ -187,7 +187,7 @@ class DispatchTest(parameterized.TestCase):
     def test_xla_flags_select_the_reproducible_kernels(self, flags, reproducible):
         call = calls.check(*arrays())
         with on("9.0"), mock.patch.dict(os.environ, XLA_FLAGS=flags):
-            self.assertEqual(dispatch.select(call, None).tiled.reproducible, reproducible)
+            self.assertEqual(dispatch.select(call, None).unwrapped.reproducible, reproducible)
 
     def test_the_environment_sets_the_default_only(self):
         with on("9.0"), mock.patch.dict(os.environ, MASKATTN_IMPLEMENTATION="xla"):

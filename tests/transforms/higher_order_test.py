@@ -103,7 +103,7 @@ def _close(got, wanted, tolerance=2e-5):
 class _Strips(parameterized.TestCase):
     def setUp(self):
         super().setUp()
-        self.enterContext(mock.patch.object(higher_order, "_MOST_ROWS", 16))  # The last is short.
+        self.enterContext(mock.patch.object(higher_order, "_MAX_ROWS", 16))  # The last is short.
 
     def check(self, order, x, attend=_attend, tolerance=2e-5):
         got = jax.jit(ORDERS[order](_loss(attend)))(_spoilt(x))
