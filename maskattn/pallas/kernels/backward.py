@@ -15,7 +15,6 @@ from maskattn.pallas.kernels import preprocess
 from maskattn.pallas.kernels.dkv import DkvInputs, DkvKernel, DkvOutputs
 from maskattn.pallas.kernels.dq import DqKernel
 from maskattn.pallas.parts.global_memory import GmemArray
-from maskattn.pallas.parts.registers import SideInput
 from maskattn.pallas.parts.scheduler import Balance, Scheduler
 from maskattn.pallas.parts.shared_memory import SmemBuffer
 from maskattn.pallas.parts.side_inputs import SideInputs
@@ -65,7 +64,7 @@ def run(
     # Consumers that divide the queries hold partial sums. Other feature slices hold duplicates.
     distinct, keys = dkv_kernel.consumers if dkv_kernel.shares_keys else 1, problem.keys
     d_terms = {n: x[..., :distinct, :keys] for n, x in outputs.sums.items()}
-    d_terms |= {n: x.data[..., :keys, : problem.queries].mT for n, x in outputs.biases.items()}
+    d_terms |= {n: x[..., :keys, : problem.queries].mT for n, x in outputs.biases.items()}
     d_terms |= outputs.tables
     if outputs.dq is not None:
         dq = outputs.dq.unpadded(problem.queries, problem.head_sizes[0]) * problem.scoring.scale
@@ -146,7 +145,7 @@ def _outputs(
     if dk.accumulates and dv.accumulates:  # XLA would merge their zeros, and log a warning.
         dk, dv = lax.optimization_barrier((dk, dv))
     d_bias = lambda shape: jnp.zeros((*shape[:-2], *grid.padded[::-1]), jnp.float32)
-    biases = {n: SideInput(d_bias(shape), (0, 1)) for n, shape in terms.items() if shape[-2] > 1}
+    biases = {n: d_bias(shape) for n, shape in terms.items() if shape[-2] > 1}
     sums = jax.ShapeDtypeStruct((*owners, kernel.feature_slices, grid.padded[1]), jnp.float32)
     return DkvOutputs(dk, dv, None, biases, {n: sums for n in terms if n not in biases}, {})
 
@@ -168,7 +167,7 @@ def _launch_in_phases(
     kernel: DkvKernel, inputs: DkvInputs, outputs: DkvOutputs, owners: Shape
 ) -> DkvOutputs:
     """Batch entries and heads that share a bias add to its gradient in successive launches."""
-    concurrent = tuple(map(min, owners, *(x.data.shape for x in outputs.biases.values())))
+    concurrent = tuple(map(min, owners, *(x.shape for x in outputs.biases.values())))
     phases = tuple(n // at_once for n, at_once in zip(owners, concurrent, strict=True))
     if math.prod(phases) == 1:
         return _launch(kernel, inputs, outputs, owners)

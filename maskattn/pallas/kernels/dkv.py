@@ -28,10 +28,10 @@ from maskattn._problem.schedule import RowSchedule
 from maskattn._problem.scoring import Scoring
 from maskattn.pallas.kernels.base import Kernel, stream
 from maskattn.pallas.kernels.gradients import TermSums, TileBackward
-from maskattn.pallas.parts import dense_bias, registers
+from maskattn.pallas.parts import dense_bias
 from maskattn.pallas.parts.global_memory import Copy, GmemArray
 from maskattn.pallas.parts.pipeline import Pipeline, Stages, Stream, WorkPlan
-from maskattn.pallas.parts.registers import ROWS, Ref, RegisterTile, SideInput, span, zeros
+from maskattn.pallas.parts.registers import ROWS, Ref, RegisterTile, load_along, span, spread, zeros
 from maskattn.pallas.parts.scheduler import WorkItem
 from maskattn.pallas.parts.shared_memory import SmemBuffer, SmemTile, opaque_zero
 from maskattn.pallas.parts.side_inputs import SideInputs
@@ -63,7 +63,9 @@ class DkvOutputs:
     dk: GmemArray
     dv: GmemArray
     dq: GmemArray | None  # Accumulated atomically.
-    biases: dict[int, SideInput]  # Of `[query, key]` arrays. Accumulated atomically.
+    biases: dict[
+        int, Ref
+    ]  # Of dense biases, as `[*batch, head, key, query]`. Accumulated atomically.
     sums: dict[int, Ref]  # Summed over queries: `[*batch, head, feature slice, key]`.
     tables: dict[int, Ref]  # Accumulated atomically.
 
@@ -272,13 +274,13 @@ class DkvKernel(Kernel[DkvInputs, DkvOutputs, DkvScratch]):
                 ref = wg.scratch.statistics.at[stage, queries]
             else:
                 ref = wg.inputs.statistics.at[(*tile.owner, chunk, queries)]
-            return registers.load_broadcast(1, ref, tile.shape, self.layout)
+            return spread(1, load_along(1, ref, self.layout), tile.shape, self.layout)
 
         def add_atomically(d_terms: dict[int, Any]) -> None:
             @pl.when(self.items_per_tile == 1 or wg.feature_slice == 0)
             def _() -> None:
                 for k, d_bias in outputs.biases.items():
-                    mosaic.atomic_add(d_bias.data.at[tile.window(d_bias)], d_terms[k])
+                    mosaic.atomic_add(d_bias.at[tile.window(d_bias, (0, 1))], d_terms[k])
                 for k, d_table in outputs.tables.items():
                     tile.scatter(d_table, d_terms[k])
 

@@ -14,14 +14,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from maskattn._base.arrays import negate
+from maskattn._base.arrays import negate, where
 from maskattn._problem.patterns import Pattern
 from maskattn._problem.scoring import Scoring, TileScores
-from maskattn._problem.tile import PairGradient
+from maskattn._problem.tile import PairGradient, SparseGradient
 from maskattn.pallas.kernels.base import Kernel
 from maskattn.pallas.parts import limbs
 from maskattn.pallas.parts.matmul import Accumulator
-from maskattn.pallas.parts.registers import RegisterTile, row_sums
+from maskattn.pallas.parts.registers import RegisterTile
 from maskattn.pallas.parts.shared_memory import SmemTile
 
 LSE, DELTA = 0, 1  # A query's two statistics, in the order in which `preprocess` stores them.
@@ -64,7 +64,7 @@ class TileBackward(NamedTuple):
         (scores, p, kept), delta = recomputed, self.statistic(DELTA)
         ds, d_terms = self.scoring.backward(self.tile, scores, p, dp, delta, self.wanted, kept)
         self.add_atomically(d_terms)
-        return ds, {k: x + row_sums(d_terms[k]) for k, x in self.term_sums.items()}
+        return ds, {k: x + _row_sums(d_terms[k]) for k, x in self.term_sums.items()}
 
     def p_and_ds(self, kernel: Kernel, *, qk: _Operands, dp: _Operands) -> _Result:
         """Multiplies out QK^T and dP in registers. Returns P after dropout, dS and `term_sums`."""
@@ -77,3 +77,11 @@ class TileBackward(NamedTuple):
             return limbs.of(self.after_dropout(recomputed), dtype), limbs.of(ds, dtype), term_sums
 
         return kernel.matmul.scope(body, self.tile.shape, self.tile.shape)
+
+
+def _row_sums(d: PairGradient) -> jax.Array:
+    if not isinstance(d, SparseGradient):
+        return d.sum(axis=1)
+    total = d.values.sum(axis=1)
+    if_uniform = lambda: where(d.all_selected, total, 0)
+    return lax.cond(d.is_mixed, lambda: d.dense().sum(axis=1), if_uniform)

@@ -1,1 +1,1 @@
-"""What every kernel is made of: tiles in registers and memory, their pipeline, and the launch."""
+"""The kernels' building blocks: tiles in registers, SMEM and GMEM, the pipeline and the grid."""

@@ -1,4 +1,4 @@
-"""The operations that a caller's function may use in a kernel, in terms that Mosaic GPU lowers."""
+"""The operations that an `elementwise` function may use in a kernel, as Mosaic GPU lowers them."""
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from maskattn._problem.programs import Operations, Program
 from maskattn.pallas.gpu import UnsupportedError
 
 _DTYPES = np.float32, np.int32, np.uint32, np.bool_
-_SERIES_BELOW = 1 / 16  # There, five terms are as exact as float32.
+_SERIES_BELOW = 1 / 16  # Below this, five Taylor terms are as exact as float32.
 
 
 def _nearest(x: jax.Array) -> jax.Array:

@@ -1,6 +1,4 @@
-"""The one place where kernels are launched, and the size of their shared memory."""
-
-from __future__ import annotations
+"""The one place where kernels are launched, and how much SMEM they take."""
 
 import math
 from collections.abc import Callable
@@ -21,19 +19,19 @@ from maskattn.pallas.parts.scheduler import BLOCK_AXIS, Scheduler
 _MAX_ITEMS = 2**31 - 1
 _SHARED_ALIGNMENT = 1024
 _BARRIER_BYTES = 8
-_STATIC_BYTES = 16  # That every kernel has, and that count towards the card's limit.
-_DRIVER_BYTES = 1024  # That the driver reserves for each block, beyond that limit.
-_ALLOCATION_BYTES = 128  # A multiprocessor hands out its shared memory in such units.
+_STATIC_BYTES = 16  # Every kernel has these, and they count towards the GPU's limit.
+_DRIVER_BYTES = 1024  # The driver reserves these for each thread block, beyond that limit.
+_ALLOCATION_BYTES = 128  # An SM allocates SMEM in multiples of this.
 
 
 def shared_bytes(scratch: object) -> int:
-    """What the compiler allocates for a kernel's scratch, and for the address of tensor memory."""
+    """The SMEM that the compiler allocates for a kernel's scratch, and for TMEM's address."""
     total, barriers, address = _STATIC_BYTES, 0, 0
     for x in jax.tree.leaves(scratch):
         if isinstance(x, plgpu.Barrier):
             barriers += int(np.prod(x.num_barriers)) * _BARRIER_BYTES
         elif x.memory_space == plgpu.TMEM:
-            address = _BARRIER_BYTES  # All of it is one allocation.
+            address = _BARRIER_BYTES  # All TMEM is one allocation.
         else:
             members = getattr(x, "refs", [x])  # Of a union.
             size = max(math.prod(m.shape) * jnp.dtype(m.dtype).itemsize for m in members)
@@ -42,7 +40,7 @@ def shared_bytes(scratch: object) -> int:
 
 
 def blocks_in_smem(gpu: Gpu, block_bytes: int) -> int:
-    """How many blocks a multiprocessor's shared memory holds, each of so many `shared_bytes`."""
+    """How many thread blocks fit an SM's SMEM, if `shared_bytes` of each is `block_bytes`."""
     block = round_up(block_bytes + _DRIVER_BYTES, _ALLOCATION_BYTES)
     return (gpu.smem_bytes + _DRIVER_BYTES) // block
 
@@ -101,5 +99,5 @@ def launch[I, R, S](
         (made,) = call(inputs, references[1])
         jax.tree.map(lambda ref, x: ref.set(x), references[0], made)
 
-    room = jax.tree.map(lambda x: lax.empty(x.shape, x.dtype), new)
-    return join(*pl.run_state(with_references)((room, updated)))
+    empty = jax.tree.map(lambda x: lax.empty(x.shape, x.dtype), new)
+    return join(*pl.run_state(with_references)((empty, updated)))

@@ -1,10 +1,8 @@
-"""Float32 on tensor cores: each factor is the sum of a high and a low bfloat16 part.
+"""Float32 on tensor cores: each operand is the sum of a high and a low bfloat16 *limb*.
 
 `a @ b` is then `high @ high + high @ low + low @ high`, which is good to 14 bits where TF32 has 10.
 bfloat16 has float32's exponents, so nothing is scaled, and no entry affects another's rounding.
 """
-
-from __future__ import annotations
 
 import jax
 import jax.numpy as jnp
@@ -19,12 +17,11 @@ type Limbs = tuple[jax.Array, ...]
 
 
 def count(dtype: DTypeLike) -> int:
-    """How many parts a factor of this dtype has."""
     return 2 if dtype == jnp.float32 else 1
 
 
-def of(x: jax.Array, dtype: DTypeLike) -> tuple[jax.Array, ...]:
-    """`x` as a factor of a product in `dtype`: its one part, or its high and low parts."""
+def of(x: jax.Array, dtype: DTypeLike) -> Limbs:
+    """`x` as an operand of a matmul in `dtype`. A 16-bit operand is its own single limb."""
     if count(dtype) == 1:
         return (x.astype(dtype),)
     # A cast would round the largest numbers to infinity, and XLA may drop a cast and its inverse.

@@ -1,6 +1,4 @@
-"""What a kernel asks of the tensor cores. Each family has its own instructions for it."""
-
-from __future__ import annotations
+"""The matmul interface of the shared loops, which `mma` and `wgmma` implement."""
 
 import abc
 from collections.abc import Callable
@@ -8,19 +6,20 @@ from typing import Protocol
 
 import jax
 
+from maskattn.pallas.parts.limbs import Limbs
 from maskattn.pallas.parts.shared_memory import SmemTile
 
-type OperandA = SmemTile | tuple[jax.Array, ...]  # In registers, it is a tuple of its parts.
+type OperandA = SmemTile | Limbs  # In SMEM or in registers. B is always in SMEM.
 
 
 class Accumulator(Protocol):
-    """A float32 matrix in registers, to which products are added."""
+    """A float32 matrix in registers."""
 
     def add(self, a: OperandA, b: SmemTile) -> None:
-        """Starts to add `a @ b`. Both stay in use until this accumulator has been `read`."""
+        """Issues `+= a @ b`. Both operands stay in use until this accumulator is `read`."""
 
     def read(self) -> jax.Array:
-        """The sum. Products that were started after this one's last may still be running."""
+        """Waits for this accumulator's matmuls, but not for any that were issued after them."""
 
 
 class Matmul(abc.ABC):
@@ -30,10 +29,10 @@ class Matmul(abc.ABC):
 
     @abc.abstractmethod
     def fence_smem(self) -> None:
-        """Lets products see what this warpgroup has written to shared memory."""
+        """Makes this warpgroup's SMEM writes visible to later matmuls."""
 
     def __call__(self, a: OperandA, b: SmemTile, onto: jax.Array | None = None) -> jax.Array:
-        """`a @ b`, added to `onto`, and waited for."""
+        """Returns `onto + a @ b`, synchronously."""
 
         def body(accumulator: Accumulator) -> jax.Array:
             accumulator.add(a, b)
@@ -44,5 +43,5 @@ class Matmul(abc.ABC):
 
 
 def limb_partners[T](left: list[T], right: int) -> list[T]:
-    """The parts of a left factor that meet part `right` of the other. Two low parts do not."""
+    """The limbs of A that multiply limb number `right` of B. Low times low is left out."""
     return left[: 2 - right]

@@ -1,4 +1,4 @@
-"""Gives each block its work items. An item is one row of tiles, of one head and batch entry."""
+"""The grid: which work items each thread block takes. An item is one head's row of tiles."""
 
 from __future__ import annotations
 
@@ -15,15 +15,17 @@ from jax import lax
 from maskattn._base.arrays import Index, Shape, cdiv, divisors, udivmod, unravel
 
 BLOCK_AXIS = "block"
-# What the blocks that run together may stream. It leaves room in an A100's 40 MiB of L2.
+# The bytes that concurrent thread blocks may stream. It leaves room in an A100's 40 MiB of L2.
 _L2_BYTES = 24 * 2**20
-# A persistent grid is chosen if its last round idles for less than this share of the time, plus
-# the share that it saves: the start and end of a block, which take about as long as so many steps.
+# A persistent grid's last round may idle for this fraction of the time, plus the fraction that it
+# saves: a thread block's prologue and epilogue, which take about as long as so many steps.
 _IDLE_SHARE, _STEPS_SAVED = 0.05, 2
+
+type Owner = tuple[Index, ...]  # An index on the batch axes and the head axis.
 
 
 class Balance(enum.Enum):
-    """What tracing can tell of how the work is spread over the items."""
+    """How evenly the mask spreads the work over the items, as far as tracing can tell."""
 
     EQUAL = enum.auto()  # There is no mask.
     PAIRED = enum.auto()  # Causal: a long row and a short one always add up to the same.
@@ -32,32 +34,32 @@ class Balance(enum.Enum):
     RAGGED = enum.auto()  # The same, and whole rows may be empty, as with padded queries.
 
 
-# The most steps squared for each item of a block. Fitted with `benchmarks/modelled.py`.
+# The most `steps**2` for each item of a thread block. Fitted with `benchmarks/modelled.py`.
 _TOLERANCE = {Balance.UNEVEN: 24, Balance.RAGGED: 8}
 
 
 class WorkItem(NamedTuple):
-    owner: tuple[Index, ...]  # On the batch axes and the head axis.
-    row: Index  # Callers number their rows from the longest.
+    owner: Owner
+    row: Index  # Row 0 has the most work.
 
 
 class Scheduler(NamedTuple):
-    """Items go in sections of heads whose streamed arrays, `bytes_per_head` each, fit L2 together.
+    """Items are ordered in *sections*: groups of heads whose streamed arrays fit L2 together.
 
-    In the no-loop grid each item has a block. A section starts row 0 of all its heads, then row 1,
-    and the GPU hands out blocks in that order.
+    The no-loop grid has one thread block per item, and the GPU balances them. A section starts
+    row 0 of all its heads, then row 1, and so on.
 
-    A persistent grid has `resident` blocks, which take turns at pairs of items: the longest and the
-    shortest that a section has left. Under a causal mask all pairs cost the same. Under
-    other masks the order balances only on average, over many short items.
+    In the persistent grid, thread blocks loop over pairs of items: the longest and the shortest
+    that a section has left. Under a causal mask all pairs cost the same. Under other masks this
+    order balances only on average, over many short items.
     """
 
-    owners: Shape
+    owners: Shape  # The batch axes and the heads.
     rows: int
     bytes_per_head: int
-    resident: int | None = None
-    rotates: bool = False  # Whether each section starts its deal at another pair of rows.
-    least_heads: int = 1  # Of a section, for a kernel that shares its tiles in L2 by other means.
+    resident: int | None = None  # The persistent grid's thread blocks. None is the no-loop grid.
+    rotates: bool = False  # Whether each section starts at a different pair of rows.
+    least_heads: int = 1  # In a section, for a kernel that reuses L2 by its `TileOrder`.
 
     @property
     def items(self) -> int:
@@ -67,24 +69,23 @@ class Scheduler(NamedTuple):
     def blocks(self) -> int:
         return min(self.items, self.resident or self.items)
 
-    def persistent(self, multiprocessors: int, balance: Balance) -> Scheduler:
+    def persistent(self, sm_count: int, balance: Balance) -> Scheduler:
         """The same items on a persistent grid.
 
-        Unless all pairs cost the same, the deal rotates, so that a block samples the rows evenly.
-        That works best if a section is exactly a round, for which it gives up a few blocks.
+        If pairs differ in cost, the order rotates, so that a thread block samples the rows evenly.
+        That works best if a section is exactly one round, which is worth a few idle SMs.
         """
         if balance in (Balance.EQUAL, Balance.PAIRED) or self.rows % 2:
-            return self._replace(resident=multiprocessors)
-        pairs = self._together * self.rows // 2
-        if (1 - _IDLE_SHARE) * multiprocessors <= pairs <= multiprocessors:
+            return self._replace(resident=sm_count)
+        pairs = self._section_heads * self.rows // 2
+        if (1 - _IDLE_SHARE) * sm_count <= pairs <= sm_count:
             return self._replace(resident=pairs, rotates=True)
-        return self._replace(resident=multiprocessors, rotates=balance is Balance.BANDED)
+        return self._replace(resident=sm_count, rotates=balance is Balance.BANDED)
 
     def beats_no_loop_grid(self, steps: int, balance: Balance) -> bool:
-        """Of a persistent grid whose rows have up to `steps`.
+        """Whether this persistent grid should be faster, if its rows have up to `steps` tiles.
 
-        It saves each item's launch and prologue, but its static order loses what the GPU's own
-        block scheduler would have balanced.
+        It saves each item's launch and prologue, but loses the GPU's dynamic load balancing.
         """
         if self.items == self.blocks:
             return False
@@ -95,12 +96,12 @@ class Scheduler(NamedTuple):
             return False
         if balance not in _TOLERANCE:
             return True
-        # The saving shrinks as 1 / steps, and the imbalance as 1 / sqrt(items a block).
+        # The saving shrinks as 1 / steps, and the imbalance as 1 / sqrt(items per thread block).
         tolerance = _TOLERANCE[Balance.UNEVEN if self.rotates else balance]
         return steps**2 * self.blocks <= tolerance * self.items
 
     def for_each[T](self, body: Callable[[WorkItem, Index, T], T], carry: T) -> T:
-        """Calls `body(item, how many came before it, carry)` for this block's items."""
+        """Calls `body(item, how many came before it, carry)` for this thread block's items."""
         block = lax.axis_index(BLOCK_AXIS)
         if self.resident is None:
             return body(self.item(block, 0), 0, carry)
@@ -108,14 +109,13 @@ class Scheduler(NamedTuple):
         return lax.fori_loop(jnp.int32(0), self.item_count(block), step, carry)
 
     def item_count(self, block: jax.Array) -> Index:
-        """How many items a block takes."""
         if self.resident is None:
             return 1
         rounds, rest, pairs = self._rounds()
         return 2 * rounds + ((block < rest).astype(jnp.int32) + (block < pairs).astype(jnp.int32))
 
     def item(self, block: jax.Array, n: Index) -> WorkItem:
-        """A block's `n`th item."""
+        """A thread block's `n`th item."""
         if self.resident is None:
             return self._item(block)
         (rounds, _, pairs), turn, second = self._rounds(), n >> 1, n & 1
@@ -128,30 +128,29 @@ class Scheduler(NamedTuple):
         return rounds, rest, max(rest - self.blocks, 0)
 
     @property
-    def _together(self) -> int:
-        """The heads of a section."""
+    def _section_heads(self) -> int:
         most = max(_L2_BYTES // self.bytes_per_head, self.least_heads)
         return divisors(math.prod(self.owners), most)[0]
 
     def _item(self, index: Index) -> WorkItem:
-        together = self._together
-        section, place = udivmod(index, together * self.rows)
+        heads = self._section_heads
+        section, place = udivmod(index, heads * self.rows)
         if self.resident is not None:
             half, is_short = udivmod(place, 2)
             if self.rotates:
                 pairs = self.rows // 2
                 turn = udivmod(section * _golden_stride(pairs), pairs)[1]
-                half = udivmod(half + turn * together, pairs * together)[1]
-            place = jnp.where(is_short == 1, together * self.rows - 1 - half, half)
-        row, member = _divide_in_32_bits(place, together)
-        return WorkItem(unravel(section * together + member, self.owners), row)
+                half = udivmod(half + turn * heads, pairs * heads)[1]
+            place = jnp.where(is_short == 1, heads * self.rows - 1 - half, half)
+        row, member = _divide_in_32_bits(place, heads)
+        return WorkItem(unravel(section * heads + member, self.owners), row)
 
 
 def _divide_in_32_bits(index: Index, size: int) -> tuple[Index, Index]:
     """`udivmod` of an index that LLVM knows to be small.
 
-    It would divide in 16 bits, which uniform registers cannot. Every address of the item would then
-    take a register in each thread.
+    LLVM would divide in 16 bits, which uniform registers cannot. Each of the item's addresses would
+    then take a register in every thread.
     """
     extra = 0 if size.bit_count() == 1 else cdiv(2**16, size)
     quotient, rest = udivmod(index + extra * size, size)

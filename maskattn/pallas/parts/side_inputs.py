@@ -1,4 +1,4 @@
-"""A problem's mask and score terms as a kernel has them, and the schedule of a row of tiles."""
+"""A problem's mask, score terms and tile schedule, laid out as a kernel's inputs."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from maskattn.pallas.parts.dense_bias import DenseBias
 from maskattn.pallas.parts.global_memory import GmemArray
 from maskattn.pallas.parts.pipeline import Stages
 from maskattn.pallas.parts.registers import LAYOUT, Layout, RegisterTile, SideInput, as_side_inputs
-from maskattn.pallas.parts.scheduler import Balance
+from maskattn.pallas.parts.scheduler import Balance, Owner
 from maskattn.pallas.parts.tile_order import TileOrder
 from maskattn.pallas.parts.zeroing import Live, LiveFlags, LiveSpan
 
@@ -35,15 +35,15 @@ class SideInputs:
     pattern: Pattern | None
     scoring: Scoring
     sinks: SideInput | None
-    gain: SideInput | None
+    gain: SideInput | None  # The scale that dequantises V.
     table: ScheduleTable | None
     seen_keys: LiveFlags | None
-    biases: tuple[GmemArray, ...]  # The arrays of `scoring` that stream.
-    key_major: bool = static()
+    biases: tuple[GmemArray, ...]  # The arrays of `scoring` that stream through SMEM.
+    key_major: bool = static()  # Whether a tile's rows are keys.
     zero_from: int = static()  # The first key that copies fill with zeros.
     balance: Balance = static()
     order: TileOrder | None = static(default=None)  # Reorders each row's full tiles.
-    failed: SideInput | None = None  # Where the forward kernel's epilogue is to store NaN.
+    failed: SideInput | None = None  # The sequences for which the forward kernel stores NaN.
 
     @staticmethod
     def of(
@@ -56,42 +56,34 @@ class SideInputs:
     ) -> SideInputs:
         tiled = problem.tiled(grid)
         plan = schedule.plan(tiled.pattern, tiled.coordinates, key_major=key_major)
-        parts: tuple[Any, ...] = (
-            tiled.coordinates,
-            tiled.pattern,
-            tiled.scoring_with_kv_scales,
-            tiled.sinks,
-            tiled.source.value_scale,
-        )
-        # The pages that pad a table are real ones, so their keys are not zeros.
+        scores = tiled.scoring_with_kv_scales, tiled.sinks, tiled.source.value_scale
+        arrays: tuple[Any, ...] = tiled.coordinates, tiled.pattern, *scores
+        # A page table is padded with real pages, whose keys are not zeros.
         length = grid.keys if problem.source.page_size is None else grid.padded[1]
         seen = maybe(lambda x: LiveFlags.of(x[..., 0, :], length, grid.key_tile), plan.seen_keys)
-        at, pattern, scoring, sinks, gain = as_side_inputs(parts, key_major=key_major)
-        arrays, tree = jax.tree.flatten(scoring.terms, lambda x: isinstance(x, SideInput))
-        tensors: list[GmemArray] = []
-        for biases, stages in streamed:
-            arrays[biases.number] = SideInput(None, (0, 1), stream=len(tensors))
-            tensors.append(biases.tensor(gpu, problem, tiled, stages.buffer))
-        scoring = dataclasses.replace(scoring, terms=jax.tree.unflatten(tree, arrays))
+        at, pattern, scoring, sinks, gain = as_side_inputs(arrays, key_major=key_major)
+        leaves, tree = jax.tree.flatten(scoring.terms, lambda x: isinstance(x, SideInput))
+        biases: list[GmemArray] = []
+        for bias, stages in streamed:
+            leaves[bias.number] = SideInput(None, (0, 1), stream=len(biases))
+            biases.append(bias.in_gmem(gpu, problem if bias.clips else tiled, stages.buffer))
+        scoring = dataclasses.replace(scoring, terms=jax.tree.unflatten(tree, leaves))
         facts = key_major, length, _balance(tiled, key_major)
-        return SideInputs(at, pattern, scoring, sinks, gain, plan.table, seen, (*tensors,), *facts)
+        return SideInputs(at, pattern, scoring, sinks, gain, plan.table, seen, (*biases,), *facts)
 
     @property
     def hides_tokens(self) -> bool:
-        """Whether the mask may leave a query without keys, or a key without queries."""
+        """Whether there may be a fully masked row, or a key that no query sees."""
         return not schedule.no_token_fully_masked(self.pattern, self.coordinates)
 
     def fill_failed(self, tile: RegisterTile, x: jax.Array) -> jax.Array:
-        """`x`, or NaN in a sequence that has `failed`. In XLA that would be a pass over O."""
+        """`x`, or NaN in a sequence that has `failed`. In XLA this would cost a pass over O."""
         if self.failed is None:
             return x
         failed: Any = tile.read(self.failed)
         return x * jnp.where(failed, jnp.float32(jnp.nan), jnp.float32(1))
 
-    def first_tile(
-        self, owner: tuple[Index, ...], row: Index, layout: Layout = LAYOUT
-    ) -> RegisterTile:
-        """Of a row of tiles."""
+    def first_tile(self, owner: Owner, row: Index, layout: Layout = LAYOUT) -> RegisterTile:
         queries, keys = self.coordinates.grid[2:]
         shape = (keys, queries) if self.key_major else (queries, keys)
         tile = RegisterTile(owner, (row * shape[0], 0), shape, self.coordinates, self.key_major)
@@ -115,7 +107,7 @@ def _balance(tiled: Problem, key_major: bool) -> Balance:
     if is_shared and isinstance(pattern, Range):
         if not jax.tree.leaves(pattern):  # Only a causal range has no parameter.
             return Balance.PAIRED
-        # In the backward pass, persistent blocks that drift apart on a wide band also miss L2.
+        # Not backward, where persistent thread blocks that drift apart on a wide band miss L2.
         if not key_major and not all(rule.is_staircase for rule in pattern.rules):
             return Balance.BANDED
     return Balance.UNEVEN if pattern.is_reflexive else Balance.RAGGED
@@ -128,7 +120,7 @@ def for_each_tile[T](
     carry: T,
     first: int = 0,
 ) -> T:
-    """One loop over the partial tiles, which get the pattern, and one over the full tiles."""
+    """Loops over the partial tiles, then over the full tiles, for which `body` gets no pattern."""
     start = jnp.int32(first)
     if pattern is not None:
         carry = lax.fori_loop(start, steps.partial, lambda n, x: body(n, pattern, x), carry)

@@ -1,11 +1,9 @@
-"""Orders of a backward work item's full tiles, in which its neighbours find Q, dO and dQ in L2.
+"""Orders for a dK/dV work item's full tiles, in which its neighbours find Q, dO and dQ in L2.
 
-Walking up from the diagonal, each block trails its neighbour by a key tile's worth of queries. With
-several GQA heads folded into an item, L2 has dropped a tile by the time that the next block needs
-it. These orders have the blocks reach a tile together. Partial tiles still come first.
+Ascending from the diagonal, each thread block trails its neighbour by a key tile's worth of
+queries. With several GQA heads folded into an item, L2 evicts a tile within that time. In these
+orders the thread blocks reach a tile together. Partial tiles still come first.
 """
-
-from __future__ import annotations
 
 import dataclasses
 
@@ -20,7 +18,7 @@ type TileOrder = Downwards | InPhase
 
 @dataclasses.dataclass(frozen=True)
 class Downwards:
-    """The first `rows` of key tiles start at their last query, which neighbours share."""
+    """The first `rows` tiles of keys descend from the last query, which they all share."""
 
     rows: int
 

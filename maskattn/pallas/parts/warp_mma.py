@@ -1,17 +1,16 @@
-"""`mma.sync` for 16 queries, with the keys dealt out to the four warps in runs of 8.
+"""QK^T and PV by `mma.sync` for 16 queries, with the keys interleaved over four warps in runs of 8.
 
-Each warp multiplies all queries by its own keys, and sums its own share of PV. K and V go from
-shared memory to registers as they are stored, and FP8 and int8 are converted there.
+Each warp multiplies all queries by its own keys, and accumulates its own partial PV. K and V go
+from SMEM to registers in their stored dtype, and FP8 and int8 are converted there.
 
-An 8-bit load gives a thread more neighbouring features than an `mma` fragment has. No shuffle is
-needed to mend that. QK^T sums over features, so Q is just loaded in the same order as K. And in PV,
-V's order only decides which features of the output a thread holds: see `output_layout`.
+An 8-bit load gives a thread more adjacent features than an `mma` fragment has, but needs no
+shuffle. QK^T acc over features, so Q is just loaded in the same order as K. In PV, V's order only
+decides which features of the output a thread holds: see `output_layout`.
 
-Pallas has no product whose right operand differs from warp to warp, so these are `inline_mgpu`
-functions. They only rename a thread's registers around Mosaic's `mma`.
+Pallas has no matmul whose B operand differs from warp to warp, so these are `inline_mgpu`
+functions, which only relabel a thread's registers around Mosaic's `mma`. Each has a NumPy `twin`
+for the interpreter.
 """
-
-from __future__ import annotations
 
 import functools
 from collections.abc import Callable
@@ -30,13 +29,13 @@ from maskattn.pallas.parts.shared_memory import SmemTile
 
 QUERIES, WARPS = 16, 4
 KEYS = 64  # The fewest in a tile: 16 a warp, the depth of one instruction.
-SCORES = plgpu.Layout.MMA_ACC(jnp.bfloat16, m_warps=1)  # Of `[QUERIES, keys]`.
-_RUN = 8  # Keys of one warp that lie side by side.
+SCORES = plgpu.Layout.MMA_ACC(jnp.bfloat16, m_warps=1)  # The layout of `[QUERIES, keys]`.
+_RUN = 8  # Consecutive keys that belong to one warp.
 _WORD_BYTES = 4
 
-# Two int8, in the low bytes of a word's halves, to two floats. The instruction that converts is
+# Converts two int8, in the low bytes of a word's halves, to floats. The conversion instruction is
 # slow, so each byte is made the mantissa of a constant, which is then subtracted. bfloat16 has
-# room for 7 bits only: its constant is 128, or 256 if the sign bit is set.
+# smem for 7 bits only: its constant is 128, or 256 if the sign bit is set.
 _FROM_INT8 = {
     jnp.dtype(jnp.bfloat16): """
         lop3.b32 $0, pair, 0x007f007f, 0x43004300, 0xea;
@@ -73,7 +72,7 @@ def _value_layout(vector: int) -> Layout:
 
 
 def output_layout(vector: int) -> Layout:
-    """Of `[64, features]`, 16 rows a warp, if a thread loads V `vector` features at a time."""
+    """The layout of O, with 16 rows per warp, if threads load V `vector` features at a time."""
     if vector == 1:
         return LAYOUT
     width = 8 * vector
@@ -86,7 +85,7 @@ def _load(tile: SmemTile, layout: Layout) -> jax.Array:
 
 
 def load_queries(query: SmemTile, stored: jnp.dtype) -> jax.Array:
-    """Q for `qk`, with its features in the order in which keys of this dtype are loaded."""
+    """Loads Q with its features in the order in which keys of this dtype are loaded."""
     return _load(query, _in_every_warp(_WORD_BYTES // stored.itemsize))
 
 
@@ -95,54 +94,51 @@ def qk(query: jax.Array, keys: SmemTile) -> jax.Array:
     vector, width = _WORD_BYTES // keys.buffer.dtype.itemsize, keys.buffer.width
     layouts, height = (SCORES, _in_every_warp(vector), _key_layout(vector)), WARPS * _RUN
     dtypes = query.dtype, keys.buffer.dtype
-
-    def product(qk: Any, q: Any, k: Any) -> Any:
-        return _mma(qk, _own(qk), q, k, _own(k).T, *dtypes)
-
-    twin = lambda qk, q, k: qk + q.astype(np.float32) @ k.astype(np.float32).T
-    qk = plgpu.layout_cast(jnp.zeros((QUERIES, keys.shape[0]), jnp.float32), SCORES)
+    matmul = lambda acc, q, k: _mma(acc, _own(acc), q, k, _own(k).T, *dtypes)
+    twin = lambda acc, q, k: acc + q.astype(np.float32) @ k.astype(np.float32).T
+    acc = plgpu.layout_cast(jnp.zeros((QUERIES, keys.shape[0]), jnp.float32), SCORES)
     for first in range(0, keys.shape[1], width):
         strip = keys.cut(1, first, width)
         k = [_load(strip.cut(0, n, height), layouts[2]) for n in range(0, keys.shape[0], height)]
-        arguments = qk, query[:, first : first + width], jnp.concatenate(k)
-        qk = _inline(product, twin, arguments, layouts, qk.shape, SCORES)
-    return qk
+        arguments = acc, query[:, first : first + width], jnp.concatenate(k)
+        acc = _inline(matmul, twin, arguments, layouts, acc.shape, SCORES)
+    return acc
 
 
-def pv(sums: jax.Array, weights: jax.Array, values: SmemTile, vector: int) -> jax.Array:
-    """Adds to each warp's 16 rows of `sums` the product over that warp's keys."""
+def pv(acc: jax.Array, p: jax.Array, values: SmemTile, vector: int) -> jax.Array:
+    """Adds PV over each warp's keys to that warp's 16 rows of `acc`."""
     layouts = output_layout(vector), SCORES, _value_layout(vector)
-    dtypes = weights.dtype, values.buffer.dtype
+    dtypes = p.dtype, values.buffer.dtype
 
-    def product(sums: Any, p: Any, v: Any) -> Any:
+    def matmul(acc: Any, p: Any, v: Any) -> Any:
         # Column `n` of the j-th instruction is feature `n * vector + j`.
-        order = _own(sums).reshape(2, -1, 2, vector).swapaxes(2, 3).reshape(2, -1)
-        return _mma(sums, order, p, v, _own(v), *dtypes)
+        order = _own(acc).reshape(2, -1, 2, vector).swapaxes(2, 3).reshape(2, -1)
+        return _mma(acc, order, p, v, _own(v), *dtypes)
 
-    def twin(sums: np.ndarray, p: np.ndarray, v: np.ndarray) -> np.ndarray:
+    def twin(acc: np.ndarray, p: np.ndarray, v: np.ndarray) -> np.ndarray:
         p, v = (_by_warp(x.astype(np.float32)).reshape(WARPS, len(x), -1) for x in (p, v.T))
-        return sums + (p @ v.mT).reshape(sums.shape)
+        return acc + (p @ v.mT).reshape(acc.shape)
 
     for first in range(0, values.shape[0], KEYS):
         v = _load(values.cut(0, first, KEYS), layouts[2])
-        arguments = sums, weights[:, first : first + KEYS], v
-        sums = _inline(product, twin, arguments, layouts, sums.shape, layouts[0])
-    return sums
+        arguments = acc, p[:, first : first + KEYS], v
+        acc = _inline(matmul, twin, arguments, layouts, acc.shape, layouts[0])
+    return acc
 
 
 def by_warp(x: jax.Array) -> jax.Array:
     """`[16, keys]` as `[64, keys / 4]`: row `16 w + t` has query `t` and the keys of warp `w`."""
-    return _renamed(x, SCORES, (ROWS, x.shape[1] // WARPS), LAYOUT, _by_warp)
+    return _relabelled(x, SCORES, (ROWS, x.shape[1] // WARPS), LAYOUT, _by_warp)
 
 
 def by_query(x: jax.Array) -> jax.Array:
     """Undoes `by_warp`."""
     twin = lambda x: x.reshape(WARPS, QUERIES, -1, _RUN).transpose(1, 2, 0, 3).reshape(QUERIES, -1)
-    return _renamed(x, LAYOUT, (QUERIES, x.shape[1] * WARPS), SCORES, twin)
+    return _relabelled(x, LAYOUT, (QUERIES, x.shape[1] * WARPS), SCORES, twin)
 
 
-def in_usual_layout(x: jax.Array, room: SmemTile) -> jax.Array:
-    """One tile of an `output_layout` for 8-bit V, in `LAYOUT`.
+def in_usual_layout(x: jax.Array, smem: SmemTile) -> jax.Array:
+    """Converts one tile from the `output_layout` of 8-bit V to `LAYOUT`, through SMEM.
 
     A row's four threads each have one run of its features, and need every fourth pair. They store
     their pairs in turn, which has no bank conflicts, and read four neighbouring pairs at a time.
@@ -152,22 +148,22 @@ def in_usual_layout(x: jax.Array, room: SmemTile) -> jax.Array:
     def pairs_moved(sizes: Shape, order: Shape) -> Callable[[np.ndarray], np.ndarray]:
         return lambda x: x.reshape(len(x), *sizes, 2).transpose(0, *order, -1).reshape(x.shape)
 
-    room = room.cut(1, 0, shape[1])
-    room.store(_renamed(x, output_layout(vector), shape, LAYOUT, pairs_moved((4, -1), (2, 1))))
+    smem = smem.cut(1, 0, shape[1])
+    smem.store(_relabelled(x, output_layout(vector), shape, LAYOUT, pairs_moved((4, -1), (2, 1))))
     runs = output_layout(4)
     twin, own = pairs_moved((-1, 4, 4), (3, 1, 2)), pairs_moved((-1, 4), (2, 1))
-    return _renamed(_load(room, runs), runs, shape, LAYOUT, twin, own)
+    return _relabelled(_load(smem, runs), runs, shape, LAYOUT, twin, own)
 
 
 def across_warps(
-    join: Callable[[jax.Array, jax.Array], jax.Array], x: jax.Array, room: SmemTile
+    join: Callable[[jax.Array, jax.Array], jax.Array], x: jax.Array, smem: SmemTile
 ) -> jax.Array:
-    """Joins the four warps' 16 rows of `x`, in order. Each warp gets the result, in `LAYOUT`."""
-    room, layout = room.cut(1, 0, x.shape[1]), _in_every_warp(2)
-    room.store(x)
-    shares = (_load(room.cut(0, n, QUERIES), layout) for n in range(0, ROWS, QUERIES))
+    """Reduces the four warps' 16 rows of `x`, in order. Each warp gets the result, in `LAYOUT`."""
+    smem, layout = smem.cut(1, 0, x.shape[1]), _in_every_warp(2)
+    smem.store(x)
+    partials = (_load(smem.cut(0, n, QUERIES), layout) for n in range(0, ROWS, QUERIES))
     twin = lambda x: np.tile(x, (WARPS, 1))
-    return _renamed(functools.reduce(join, shares), layout, x.shape, LAYOUT, twin)
+    return _relabelled(functools.reduce(join, partials), layout, x.shape, LAYOUT, twin)
 
 
 def _by_warp(x: np.ndarray) -> np.ndarray:
@@ -182,14 +178,14 @@ def _inline(
     shape: Shape,
     layout: Layout,
 ) -> jax.Array:
-    """Runs `fn` on Mosaic's arrays, or `twin` in the interpreter. It keeps the first's dtype."""
+    """Runs `fn` on Mosaic's arrays, or `twin` in the interpreter. The dtype is the first's."""
     run: Any = lambda _, *arrays: fn(*arrays)
     run.interpreted = twin
     result = plgpu.ShapeDtypeStruct(shape, arguments[0].dtype, layout=layout)
     return plgpu.inline_mgpu(arg_types=layouts, return_type=result)(run)(*arguments)
 
 
-def _renamed(
+def _relabelled(
     x: jax.Array,
     layout: Layout,
     shape: Shape,
@@ -202,11 +198,11 @@ def _renamed(
     `twin` says what that does to the whole array, and `reorder` to one thread's entries.
     """
 
-    def rename(x: Any) -> Any:
-        x = mgpu.optimization_barrier(x)  # Or MLIR folds the renaming away.
+    def relabel(x: Any) -> Any:
+        x = mgpu.optimization_barrier(x)  # Or MLIR folds the relabelling away.
         return _arranged(x, reorder(_own(x)), shape, new.to_mgpu())
 
-    return _inline(rename, twin, (x,), (layout,), shape, new)
+    return _inline(relabel, twin, (x,), (layout,), shape, new)
 
 
 # The rest works on Mosaic's arrays. A thread's entries are numbered as its registers hold them.
@@ -258,7 +254,7 @@ def _mma(
     depth, columns = 4 * len(own_b), 8 * own_b.shape[1]
     if stored == jnp.int8:
         right = _arranged(b, own_b, (depth, columns), layouts.rhs, dtype)
-    else:  # FP8 converts to float16 only. The way on from float32 pairs entries at no cost.
+    else:  # FP8 converts to float16 only. Going on through float32 pairs entries for free.
         if stored != dtype:
             b = b.astype(a.mlir_dtype if dtype == jnp.float16 else c.mlir_dtype)
         right = _arranged(b, own_b, (depth, columns), layouts.rhs).astype(a.mlir_dtype)

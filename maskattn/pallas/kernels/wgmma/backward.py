@@ -56,7 +56,7 @@ class WgmmaDkvKernel(DkvKernel):
             dense_bias.release(pipe, wg.biases, n)
             p, ds = self._exchange(wg, n, *p_and_ds)
 
-            def matmuls(dk: Accumulator, dv: Accumulator) -> DkvSums:
+            def matmuls(dk: Accumulator, dv: Accumulator) -> tuple[jax.Array, jax.Array]:
                 dv.add(p, self.own_features(wg, do))
 
                 def issue_dk() -> jax.Array:
@@ -68,9 +68,9 @@ class WgmmaDkvKernel(DkvKernel):
                 new_dv = self._add_dq(wg, n, tile, issue_dk) if self.fused else issue_dk()
                 new_dk = dk.read()
                 pipe.release(wg.query, n)
-                return new_dk, new_dv, term_sums
+                return new_dk, new_dv
 
-            return self.matmul.scope(matmuls, *sums[:2])
+            return *self.matmul.scope(matmuls, *sums[:2]), term_sums
 
         sums = for_each_tile(wg.steps, wg.pattern, step, self.zero_sums(wg, term_sums))
         pipe.release_resident()

@@ -41,16 +41,16 @@ class WideDkvKernel(DkvKernel):
             p, ds, term_sums = backward.p_and_ds(self, qk=(k, q.T), dp=(v, do.T))
             plgpu.commit_smem()  # Orders the reads of lse and delta before their next load.
 
-            def matmuls(dk: Accumulator, dv: Accumulator) -> DkvSums:
+            def matmuls(dk: Accumulator, dv: Accumulator) -> tuple[jax.Array, jax.Array]:
                 dv.add(p, self.own_features(wg, do))
                 dk.add(ds, self.own_features(wg, q))
                 new_dv = dv.read()
                 pipe.release(wg.d_output, n)
                 new_dk = dk.read()
                 pipe.release(wg.query, n)
-                return new_dk, new_dv, term_sums
+                return new_dk, new_dv
 
-            return self.matmul.scope(matmuls, *sums[:2])
+            return *self.matmul.scope(matmuls, *sums[:2]), term_sums
 
         return for_each_tile(wg.steps, wg.pattern, step, self.zero_sums(wg, term_sums))
 
