@@ -23,6 +23,7 @@ from maskattn._problem.problem import Problem, WantedGradients
 from maskattn.pallas.backend import FAMILIES, PallasBackend
 from maskattn.pallas.gpu import ARCHS, FamilyName, Gpu, UnsupportedError
 from maskattn.pallas.kernels.base import Kernel, KernelName, Tiles
+from maskattn.pallas.kernels.family import Family
 from maskattn.pallas.parts import launch
 
 WARP, WARPGROUP = 32, 128  # Threads.
@@ -114,13 +115,13 @@ class Entry(NamedTuple):
 
     @contextlib.contextmanager
     def _as_only_choice(self) -> Iterator[None]:
-        listed = PallasBackend.tile_options
+        listed = Family.tile_options
 
-        def options(kernels: PallasBackend, name: KernelName, *args: Any) -> list[Tiles]:
-            return [self.tiles] if name == self.name else listed(kernels, name, *args)
+        def options(family: Family, name: KernelName, *args: Any) -> list[Tiles]:
+            return [self.tiles] if name == self.name else listed(family, name, *args)
 
         with (
-            mock.patch.object(PallasBackend, "tile_options", options),
+            mock.patch.object(Family, "tile_options", options),
             mock.patch.object(Gpu, "fallback", None),  # It would bring another family.
         ):
             yield
@@ -131,7 +132,7 @@ def entries() -> Iterator[Entry]:
     calls = (True, "bfloat16"), (False, "bfloat16"), (False, "float32")
     for arch, (is_plain, dtype) in itertools.product(ARCHS, calls):
         for gpu in dict.fromkeys([Gpu.named(arch), Gpu.named(arch, "mma")]):
-            for name, sizes in FAMILIES[gpu.family].tile_table(gpu, is_plain).items():
+            for name, sizes in FAMILIES[gpu.family](gpu).tile_table(is_plain).items():
                 for size, choices in sizes.items():
                     # Some entries are for MLA, whose values are narrower than its keys.
                     for value, tiles in itertools.product(sorted({min(size, 128), size}), choices):

@@ -1,4 +1,4 @@
-"""The kernels as a `Backend`: which of them serve a problem, and with which tiles."""
+"""The Pallas kernels as a `Backend`: checks their limits, and picks the kernels and tiles."""
 
 from __future__ import annotations
 
@@ -29,25 +29,27 @@ from maskattn.pallas.kernels import backward, decode, forward, mma, tcgen05, wgm
 from maskattn.pallas.kernels.base import Kernel, KernelName, KernelShapes, Tiles, by_padded_work
 from maskattn.pallas.kernels.dkv import DkvKernel
 from maskattn.pallas.kernels.dq import DqKernel
-from maskattn.pallas.kernels.family import Family
+from maskattn.pallas.kernels.family import MAX_HEAD_SIZE, Family
 from maskattn.pallas.kernels.forward import ForwardKernel
-from maskattn.pallas.kernels.mma import narrow_decode
-from maskattn.pallas.kernels.wgmma import paired, wide
-from maskattn.pallas.parts import dense_bias, launch, limbs
+from maskattn.pallas.parts import dense_bias, launch
 from maskattn.pallas.parts.global_memory import GmemArray
 from maskattn.pallas.parts.registers import ROWS
 from maskattn.pallas.parts.shared_memory import TILING_ROWS
 
-FAMILIES: dict[str, Family] = {"mma": mma, "wgmma": wgmma, "tcgen05": tcgen05}
+FAMILIES: dict[str, type[Family]] = {
+    "mma": mma.MmaFamily,
+    "wgmma": wgmma.WgmmaFamily,
+    "tcgen05": tcgen05.Tcgen05Family,
+}
 
-MAX_HEAD_SIZE = 256  # On every card.
 PAGE_MULTIPLE = 16
-_MAX_LATENT = 576, 512  # The features of keys, and those among them that are values.
 _MAX_INDEX = 2**31 - 1
-_MAX_OPERAND_LENGTH = 2**24  # Offsets within a tile have 32 bits.
+_MAX_BIAS_LENGTH = 2**24  # Offsets within a tile have 32 bits.
 _MAX_REPRODUCIBLE_TABLE = 1024
-_NARROWEST_SWIZZLE = 32  # Bytes.
-_BACKWARD_FEATURES = 32  # Halves of it are the narrowest that the backward kernels can cut.
+_MIN_SWIZZLE = 32  # Bytes.
+_BACKWARD_FEATURE_MULTIPLE = 32  # Half of it is the backward kernels' narrowest feature slice.
+
+type _BackwardKernels = tuple[DkvKernel, DqKernel | None]  # None if the first is fused.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,15 +68,13 @@ class PallasBackend:
                 f"the kernels take bfloat16, float16 and float32, got {dtype}; cast query, key "
                 "and value"
             )
-        if source.is_latent:
-            self._check_latent(problem)
-        elif limbs.count(dtype) > 1 and max(sizes) > MAX_HEAD_SIZE // 2:
+        if dtype == jnp.float32 and not source.is_latent and max(sizes) > MAX_HEAD_SIZE // 2:
             raise UnsupportedError(
                 f"shared memory holds float32 head sizes up to {MAX_HEAD_SIZE // 2}, got "
                 f"{max(sizes)}; cast query, key and value, or give the layer dtype=jnp.bfloat16"
             )
-        elif max(sizes) > MAX_HEAD_SIZE:
-            self._check_wide(problem)
+        if source.is_latent or max(sizes) > MAX_HEAD_SIZE:
+            self._family.check_large_heads(problem)
         if source.key.dtype == jnp.float8_e4m3fn and not self.gpu.converts_float8:
             raise UnsupportedError(
                 f"float8 keys and values need sm89 or later, got {self.gpu.arch}; keep the cache "
@@ -97,9 +97,9 @@ class PallasBackend:
                     f"most {_MAX_REPRODUCIBLE_TABLE} entries, got {x.shape[-1]}"
                 )
             sides = x.shape[-2:]
-            if min(sides) > 1 and max(sides) > _MAX_OPERAND_LENGTH:
+            if min(sides) > 1 and max(sides) > _MAX_BIAS_LENGTH:
                 raise UnsupportedError(
-                    f"a bias over both queries and keys can have at most {_MAX_OPERAND_LENGTH} of "
+                    f"a bias over both queries and keys can have at most {_MAX_BIAS_LENGTH} of "
                     f"either, got {sides}"
                 )
         scratch = self.forward_kernel(problem).scratch()
@@ -124,8 +124,8 @@ class PallasBackend:
 
     def forward(self, problem: Problem) -> AttentionResults:
         results = self.forward_kernel(problem)(problem)
-        is_coarse = limits.is_lse_too_large(results.lse, problem.query.dtype)
-        low = jnp.where(is_coarse, jnp.nan, jnp.zeros_like(results.lse))
+        is_inexact = limits.is_lse_too_large(results.lse, problem.query.dtype)
+        low = jnp.where(is_inexact, jnp.nan, jnp.zeros_like(results.lse))
         return dataclasses.replace(results, lse_low=low)
 
     def backward(
@@ -136,133 +136,79 @@ class PallasBackend:
             # Entries that share K or V add to its gradient atomically, in an order that varies.
             if self.reproducible and any(x.shape[axis] != size for x in (types.key, types.value)):
                 return subproblems.BatchLoop(self, axis).backward(problem, cotangent, wanted)
-        keys, queries = self.backward_kernels(problem, wanted)
-        return backward.run(keys, queries, problem, cotangent, wanted, self.reproducible)
+        dkv, dq = self.backward_kernels(problem, wanted)
+        return backward.run(dkv, dq, problem, cotangent, wanted, self.reproducible)
 
     def families(self, problem: Problem) -> tuple[str, str, str | None]:
-        """Those of the two passes, and if either is not the card's first choice, why."""
-        forward, why = self._first_served(PallasBackend._forward_kernel, problem)
-        (keys, _), why_too = self._first_served(
-            PallasBackend._backward_kernels, problem, WantedGradients()
-        )
-        return forward.gpu.family, keys.gpu.family, why or why_too
+        """The forward and backward family, and the reason if either is a fallback."""
+        forward, why = self._or_fallback(lambda x: x._forward_kernel(problem))
+        wanted = WantedGradients()
+        (dkv, _), why_too = self._or_fallback(lambda x: x._backward_kernels(problem, wanted))
+        return forward.gpu.family, dkv.gpu.family, why or why_too
 
     def forward_kernel(self, problem: Problem) -> ForwardKernel:
-        kernel = self._first_served(PallasBackend._forward_kernel, problem)[0]
+        kernel, _ = self._or_fallback(lambda x: x._forward_kernel(problem))
         return dataclasses.replace(kernel, with_max_logit=problem.with_max_logit)
 
-    def backward_kernels(
-        self, problem: Problem, wanted: WantedGradients
-    ) -> tuple[DkvKernel, DqKernel | None]:
-        return self._first_served(PallasBackend._backward_kernels, problem, wanted)[0]
+    def backward_kernels(self, problem: Problem, wanted: WantedGradients) -> _BackwardKernels:
+        return self._or_fallback(lambda x: x._backward_kernels(problem, wanted))[0]
 
-    def _first_served[T, *Ts](
-        self, make: Callable[[PallasBackend, *Ts], T], *args: *Ts
-    ) -> tuple[T, str | None]:
+    def _or_fallback[T](self, make: Callable[[PallasBackend], T]) -> tuple[T, str | None]:
+        """`make` with this family, or with the GPU's fallback family and the reason for that."""
         try:
-            return make(self, *args), None
+            return make(self), None
         except UnsupportedError as why:
             if self.gpu.fallback is None:
                 raise
             reason = str(why)
         try:
-            return make(dataclasses.replace(self, gpu=self.gpu.fallback), *args), reason
+            return make(dataclasses.replace(self, gpu=self.gpu.fallback)), reason
         except UnsupportedError as why:
             raise UnsupportedError(f"{reason}, and for mma {why}") from None
 
     def _forward_kernel(self, problem: Problem) -> ForwardKernel:
-        page_size, stored = problem.source.page_size, problem.source.key.dtype
-        row_bytes = _NARROWEST_SWIZZLE * forward.column_tiles(self.gpu, page_size)
-        is_decoding = decode.suits(problem)
-        rows = problem.queries * (problem.group if is_decoding else 1)
-        shapes = self._shapes(problem, rows, row_bytes // min(stored.itemsize, 2))
-        # XLA would split a whole float32 cache or pool, of which a step reads only a part.
-        reads_a_cache = is_decoding or page_size is not None
-        converts = stored != shapes.dtype or (shapes.limbs == 2 and reads_a_cache)
-        shapes = shapes._replace(page_size=page_size, converts_kv=converts)
-        if problem.source.is_latent:
-            tiles = self.forward_tiles or wgmma.LATENT_TILES
-            kernel = self._fitting(wgmma.latent, "decode", shapes, tiles)
-            return dataclasses.replace(kernel, reproducible=self.reproducible)
-        alone = is_decoding or converts  # A warpgroup converts tiles for itself.
-        make = functools.partial(self._family.forward, alone=alone)
-        # A step's tiles may not follow its keys, since a page table's width depends on the batch.
-        name, lengths = ("decode", None) if alone else ("forward", (problem.queries, problem.keys))
-        plain = self._fitting(make, name, shapes, self.forward_tiles, lengths)  # type: ignore[arg-type]
-        if not is_decoding:
-            return plain
-        is_wide = isinstance(plain, wide.WideForwardKernel)
-        kind = wide.WideDecodeKernel if is_wide else decode.DecodeKernel
-        decoding = kind(**vars(plain), reproducible=self.reproducible)
-        if not decoding.is_worthwhile(problem):
-            if self.forward_tiles or problem.keys > plain.tiles.keys:
-                return plain
-            # One tile of keys needs one stage, which leaves SMEM for more resident blocks.
-            return dataclasses.replace(plain, tiles=plain.tiles._replace(stages=1))
-        if is_wide:
-            return decoding
-        if self.forward_tiles is None:
-            decoding = paired.in_place_of(decoding, problem)
-        return narrow_decode.in_place_of(decoding, rows, keeps_tiles=bool(self.forward_tiles))
+        family, given, source = self._family, self.forward_tiles, problem.source
+        is_decode = decode.suits(problem)
+        rows = problem.queries * (problem.group if is_decode else 1)
+        row_bytes = _MIN_SWIZZLE * forward.min_strips(self.gpu, source.page_size)
+        shapes = self._shapes(problem, rows, row_bytes // min(source.key.dtype.itemsize, 2))
+        # XLA would split a whole float32 cache or pool into limbs, though a step reads only some.
+        reads_cache = is_decode or source.page_size is not None
+        converts = source.key.dtype != shapes.dtype or (shapes.limbs == 2 and reads_cache)
+        shapes = shapes._replace(
+            page_size=source.page_size, converts_kv=converts, is_latent=source.is_latent
+        )
+        if not is_decode and not converts:  # Only a single warpgroup can convert K and V.
+            make = functools.partial(family.forward_kernel, small=False)
+            return self._fit(make, "forward", shapes, given, (problem.queries, problem.keys))
+        # These tiles must not depend on the keys, since a page table's width depends on the batch.
+        if is_decode:
+            decoder = self._fit(family.decode_kernel, "decode", shapes, given)
+            decoder = dataclasses.replace(decoder, reproducible=self.reproducible)
+            if decoder.is_worthwhile(problem):
+                return family.tune_decode(decoder, problem, keep_tiles=bool(given))
+        kernel = self._fit(
+            functools.partial(family.forward_kernel, small=True), "decode", shapes, given
+        )
+        if is_decode and not given and problem.keys <= kernel.tiles.keys:
+            # One tile of keys needs one stage, which leaves SMEM for more resident thread blocks.
+            return dataclasses.replace(kernel, tiles=kernel.tiles._replace(stages=1))
+        return kernel
 
-    def _backward_kernels(
-        self, problem: Problem, wanted: WantedGradients
-    ) -> tuple[DkvKernel, DqKernel | None]:
+    def _backward_kernels(self, problem: Problem, wanted: WantedGradients) -> _BackwardKernels:
         fused = not (self.reproducible or backward.by_query(problem, wanted))
-        shapes = self._shapes(problem, problem.queries, _BACKWARD_FEATURES)
+        shapes = self._shapes(problem, problem.queries, _BACKWARD_FEATURE_MULTIPLE)
         make = functools.partial(self._family.dkv_kernel, fused=fused)
         lengths = problem.queries, problem.keys
-        keys = self._fitting(make, "backward", shapes, self.backward_tiles, lengths)
-        if keys.fused:
-            return keys, None
-        return keys, self._fitting(self._family.dq_kernel, "backward_dq", shapes, None)
-
-    def tile_options(self, name: KernelName, head_size: int, is_plain: bool = True) -> list[Tiles]:
-        entries = self._family.tile_table(self.gpu, is_plain)[name]
-        return [Tiles(*tiles) for tiles in entries[min(n for n in entries if n >= head_size)]]
-
-    def _check_wide(self, problem: Problem) -> None:
-        gpu, size, stored = self.gpu, max(problem.head_sizes), problem.source.key.dtype
-        if gpu.family != "wgmma":
-            raise UnsupportedError(
-                f"head sizes on {gpu.arch} with the family {gpu.family!r} can be at most "
-                f"{MAX_HEAD_SIZE}, got {size}; only sm90's 'wgmma' takes up to {wide.MAX_HEAD_SIZE}"
-            )
-        if size > wide.MAX_HEAD_SIZE:
-            raise UnsupportedError(
-                f"head sizes on {gpu.arch} can be at most {wide.MAX_HEAD_SIZE}, got {size}"
-            )
-        if stored != problem.query.dtype:
-            raise UnsupportedError(
-                f"with {stored} keys and values, head sizes on {gpu.arch} can be at most "
-                f"{MAX_HEAD_SIZE}, got {size}; keep the cache in {problem.query.dtype}"
-            )
-
-    def _check_latent(self, problem: Problem) -> None:
-        dtypes, (keys, values) = (problem.query.dtype, problem.source.key.dtype), problem.head_sizes
-        if self.gpu.family != "wgmma":
-            raise UnsupportedError(
-                f"latent attention needs sm90's own kernels, got {self.gpu.arch} with the family "
-                f"{self.gpu.family!r}"
-            )
-        if any(dtype.itemsize != 2 for dtype in dtypes):
-            raise UnsupportedError(
-                f"latent attention takes bfloat16 and float16, got query {dtypes[0]} and key_pages "
-                f"{dtypes[1]}"
-            )
-        if keys > _MAX_LATENT[0] or values > _MAX_LATENT[1] or keys % 16 or values % 32:
-            raise UnsupportedError(
-                f"latent attention takes a head size up to {_MAX_LATENT[0]} in steps of 16, and a "
-                f"value_head_dim up to {_MAX_LATENT[1]} in steps of 32, got {keys} and {values}"
-            )
+        dkv = self._fit(make, "backward", shapes, self.backward_tiles, lengths)
+        return dkv, None if dkv.fused else self._fit(self._family.dq_kernel, "backward_dq", shapes)
 
     @property
     def _family(self) -> Family:
-        return FAMILIES[self.gpu.family]
+        return FAMILIES[self.gpu.family](self.gpu)
 
-    def _shapes(self, problem: Problem, queries: int, multiple: int) -> KernelShapes:
-        if max(problem.head_sizes) > wide.ABOVE and not problem.source.is_latent:
-            multiple = wide.FEATURE_MULTIPLE
+    def _shapes(self, problem: Problem, queries: int, feature_multiple: int) -> KernelShapes:
+        multiple = max(feature_multiple, self._family.feature_multiple(problem))
         key_features, value_features = (round_up(n, multiple) for n in problem.head_sizes)
         is_ragged = (key_features, value_features) != problem.head_sizes
         clips = lambda length: self.gpu.has_tma and (is_ragged or length % TILING_ROWS != 0)
@@ -274,27 +220,22 @@ class PallasBackend:
         is_plain = is_range and scoring.dropout is None and not scoring.terms and shapes.limbs == 1
         return shapes._replace(biases=dense_bias.find(problem), is_plain=is_plain)
 
-    def _fitting[K: Kernel](
+    def _fit[K: Kernel](
         self,
-        make: Callable[[Gpu, KernelShapes, Tiles], K],
+        make: Callable[[KernelShapes, Tiles], K],
         name: KernelName,
         shapes: KernelShapes,
-        given: tuple[int, int, int] | None,
+        given: tuple[int, int, int] | None = None,
         lengths: tuple[int, int] | None = None,
     ) -> K:
-        """The kernel with the first tiles whose real allocation fits the card.
+        """The kernel with the `given` tiles, or with the family's first that fit the GPU's SMEM.
 
-        Tiles that would pad the `lengths` of queries and keys by much come last.
+        Tiles that would pad the `lengths` of queries and keys by much are tried last.
         """
-        self._family.require(name, shapes)
-        size = max(shapes.features)
-        options = (
-            [Tiles(*given)]
-            if given
-            else self.tile_options(name, size * shapes.limbs, shapes.is_plain)
-        )
+        self._family.check_shapes(name, shapes)
+        options = [Tiles(*given)] if given else self._family.tile_options(name, shapes)
         for option in by_padded_work(options, *lengths) if lengths else options:
-            kernel = make(self.gpu, shapes, option)
+            kernel = make(shapes, option)
             if kernel.persistent is None:
                 kernel = dataclasses.replace(kernel, persistent=self.persistent)
             for stages in (2, 1, 0) if shapes.biases and kernel.streams_bias else (0,):
@@ -303,6 +244,6 @@ class PallasBackend:
                     return kernel
         raise UnsupportedError(
             f"the {name} kernel with {option} needs {needed} bytes of shared memory at head size "
-            f"{size}, and {self.gpu.arch} has {self.gpu.smem_bytes}; take smaller tiles or "
-            "fewer stages"
+            f"{max(shapes.features)}, and {self.gpu.arch} has {self.gpu.smem_bytes}; use smaller "
+            "tiles or fewer stages"
         )

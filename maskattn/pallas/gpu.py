@@ -1,4 +1,4 @@
-"""What the kernels need to know of the GPU that they are built for."""
+"""The properties of the GPU that the kernels are built for."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ type FamilyName = Literal["tcgen05", "wgmma", "mma"]
 
 
 class _ArchSpec(NamedTuple):
-    shared_kib: int  # The most that one block may have.
-    sm_count: int  # Of the largest such card, for when there is none to ask.
-    family: FamilyName = "mma"  # The fastest. Every card can run `mma`.
+    smem_kib: int  # The most that one thread block may have.
+    sm_count: int  # Of the largest such GPU. It is used when no device is present.
+    family: FamilyName = "mma"  # The fastest. Every GPU can run `mma`.
 
 
 _ARCH_SPECS = {
@@ -40,29 +40,31 @@ class Gpu:
     arch: str
     family: FamilyName
     interpret: bool
-    sm_count: int  # It only decides how finely work is split.
+    sm_count: int  # It decides only how finely work is split.
 
     @staticmethod
     def named(arch: str, family: FamilyName | None = None, interpret: bool = False) -> Gpu:
         if arch not in _ARCH_SPECS:
             raise UnsupportedError(f"there is no kernel for {arch}, only for {', '.join(ARCHS)}")
-        if family not in (None, "mma", _ARCH_SPECS[arch].family):
-            cards = " or ".join(name for name, card in _ARCH_SPECS.items() if card.family == family)
-            raise UnsupportedError(f"family={family!r} needs {cards}, got {arch}; leave family out")
-        cores = compat.device_sm_count() or _ARCH_SPECS[arch].sm_count
-        return Gpu(arch, family or _ARCH_SPECS[arch].family, interpret, cores)
+        spec = _ARCH_SPECS[arch]
+        if family not in (None, "mma", spec.family):
+            archs = " or ".join(name for name, x in _ARCH_SPECS.items() if x.family == family)
+            raise UnsupportedError(f"family={family!r} needs {archs}, got {arch}; leave family out")
+        return Gpu(
+            arch, family or spec.family, interpret, compat.device_sm_count() or spec.sm_count
+        )
 
     def require_runs_on(self, arch: str) -> None:
-        """The compiler builds for the card that is there, whatever a kernel was laid out for."""
-        card = Gpu.named(arch, self.family)
-        lacks = card.smem_bytes < self.smem_bytes or card.converts_float8 < self.converts_float8
-        if lacks or card.has_tma != self.has_tma:
+        """The compiler targets the `arch` that is present, whichever the kernels were built for."""
+        real = Gpu.named(arch, self.family)
+        lacks = real.smem_bytes < self.smem_bytes or real.converts_float8 < self.converts_float8
+        if lacks or real.has_tma != self.has_tma:
             raise UnsupportedError(
                 f"{self.arch}'s kernels do not run on this GPU, which is {arch}; leave arch out"
             )
 
     def require_suitable_jax(self) -> None:
-        """Refuses what compiles and should be right, but is too costly to be a default."""
+        """Refuses a JAX whose kernels should be right, but cost too much to be the default."""
         if self.arch in ("sm120", "sm121") and compat.SM120_TMA_CALLS_DRIVER and not self.interpret:
             raise UnsupportedError(
                 f"on {self.arch}, JAX 0.11 compiles each TMA load to a call into the driver, which "
@@ -72,7 +74,7 @@ class Gpu:
 
     @property
     def fallback(self) -> Gpu | None:
-        """The same card with the family that takes what this one does not serve, if any."""
+        """The same GPU with the family that takes the calls that this family refuses, if any."""
         return dataclasses.replace(self, family="mma") if self.family == "tcgen05" else None
 
     @property
@@ -86,4 +88,4 @@ class Gpu:
 
     @property
     def smem_bytes(self) -> int:
-        return _ARCH_SPECS[self.arch].shared_kib * 1024
+        return _ARCH_SPECS[self.arch].smem_kib * 1024

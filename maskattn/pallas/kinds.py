@@ -1,6 +1,6 @@
-"""Kinds of kernel: what tells two launches apart as code, whatever their lengths and batch sizes.
+"""Kernel kinds: what makes two launches different machine code, apart from lengths and batch sizes.
 
-A kind is recorded where the kernel is launched, so it cannot disagree with the selection code.
+A kind is noted where the kernel is launched, so it cannot disagree with the selection code.
 """
 
 from __future__ import annotations
@@ -20,21 +20,17 @@ if TYPE_CHECKING:
 
 
 class KernelKind(NamedTuple):
-    """One kernel, as far as its machine code goes."""
-
     name: str  # As in a profile: "forward", "decode", "backward", ...
     family: str
     dtype: str
     stored_dtype: str  # Of K and V.
     head_sizes: tuple[int, int]  # Of K and V, padded.
     page_size: int | None
-    layout: tuple[
-        str, ...
-    ]  # The main loop's class and switches, and how tiles are copied in and out.
+    layout: tuple[str, ...]  # The kernel's class and switches, and how it loads and stores tiles.
     tiles: tuple[int, int, int]
     persistent: bool
-    # The classes of its mask's leaves and score terms, "dropout", "sinks", "zeroing", and which
-    # gradients of the terms' arrays it sums.
+    # The classes of its mask's leaves and score terms; "dropout", "sinks" and "zeroing"; and the
+    # gradients of side inputs that it accumulates.
     features: tuple[str, ...] = ()
 
     @property
@@ -62,7 +58,7 @@ def recording() -> Iterator[list[KernelKind]]:
 def note(
     kernel: Kernel[Any, Any, Any],
     name: str,
-    results: Any,
+    outputs: Any,
     side: SideInputs | None,
     *,
     persistent: bool,
@@ -72,7 +68,7 @@ def note(
     if (found := _recorded.get()) is None:
         return
     shapes = kernel.shapes
-    layout = [type(kernel).__name__, f"writes {type(results).__name__}"]
+    layout = [type(kernel).__name__, f"writes {type(outputs).__name__}"]
     switches = (name for name, x in vars(kernel).items() if x is True)
     layout += [name for name in switches if name != "persistent"]
     layout += ["clips queries"] * shapes.clips_queries + ["clips keys"] * shapes.clips_keys
@@ -83,10 +79,9 @@ def note(
         features |= {*_classes(side.pattern), *_classes(side.scoring.terms)}
         optional = dict(dropout=side.scoring.dropout, sinks=side.sinks)
         features |= {feature for feature, x in optional.items() if x is not None}
-    for field in dataclasses.fields(results):
-        if isinstance(sums := getattr(results, field.name), dict) and sums:
+    for field in dataclasses.fields(outputs):
+        if isinstance(sums := getattr(outputs, field.name), dict) and sums:
             features.add(f"gradient {field.name}")
-    queries, keys, stages = kernel.tiles
     found.append(
         KernelKind(
             name,
@@ -96,7 +91,7 @@ def note(
             shapes.features,
             shapes.page_size,
             tuple(dict.fromkeys(layout)),
-            (queries, keys, stages),
+            (*kernel.tiles,),
             persistent,
             tuple(sorted(features)),
         )
@@ -106,7 +101,7 @@ def note(
 def _classes(x: Any) -> list[str]:
     """The class names of the terms in a tuple, or of the leaves of a pattern."""
     if isinstance(x, tuple):
-        return [name for part in x for name in _classes(part)]
+        return [name for child in x for name in _classes(child)]
     if not dataclasses.is_dataclass(x) or isinstance(x, type):
         return []
     inside = _classes(tuple(getattr(x, field.name) for field in dataclasses.fields(x)))

@@ -55,12 +55,14 @@ class DivisionTest(parameterized.TestCase):
     @parameterized.parameters(17, 2048, 2049)
     def test_the_running_sum_of_tiles(self, entries):
         tiles = np.random.default_rng(0).integers(0, 99, entries, np.int32)
-        budget = splits.SplitBudget(entries, most=8, chunks=33)
+        budget = splits.SplitBudget(entries, max_splits=8, chunks=33)
         found = jax.jit(lambda x: budget.running_sum((entries,), lambda at: x[at]))(tiles)
         np.testing.assert_array_equal(found, np.cumsum([0, *tiles]))
 
     def test_a_large_batch_of_short_sequences_is_not_split(self):
-        most = lambda entries: splits.SplitBudget.filling(entries, 16, 33, is_ragged=True).most
+        most = lambda entries: (
+            splits.SplitBudget.filling(entries, 16, 33, is_ragged=True).max_splits
+        )
         self.assertEqual((most(8), most(1024)), (8, 1))
 
     def test_the_card_that_is_there_says_how_many_multiprocessors_it_has(self):

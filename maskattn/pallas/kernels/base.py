@@ -1,4 +1,4 @@
-"""What all kernels have."""
+"""The base class of all kernels, their tile sizes, and the stream that loads a tile each step."""
 
 from __future__ import annotations
 
@@ -27,12 +27,11 @@ from maskattn.pallas.parts.side_inputs import SideInputs
 from maskattn.pallas.parts.zeroing import Live, Zeroing
 
 _MAX_STAGES = 8
-_PADDING_ALLOWED = 1.1  # What a table's better tiles are taken to gain over its next ones.
+_PADDING_ALLOWED = 1.1  # The assumed speed of a table's first tiles, relative to its next.
 
 type KernelName = Literal["forward", "decode", "backward", "backward_dq"]
-# For head sizes up to the key: (queries, keys, stages), best first. The first that fits is taken,
-# after `by_padded_work` has put back those that are too coarse for a call's lengths.
-# Float32 takes the entries of twice its head size, whose tiles have as many bytes.
+# For each kernel and maximum head size: (queries, keys, stages), best first. The backend takes the
+# first that fits SMEM, in the order of `by_padded_work`. Float32 counts as twice its head size.
 type TileTable = Mapping[KernelName, Mapping[int, Sequence[tuple[int, int, int]]]]
 
 
@@ -46,7 +45,7 @@ class Tiles(NamedTuple):
     stages: int
 
     def require(self, name: str, queries: Shape, keys: Shape, stages: int) -> None:
-        """Refuses a caller's tiles unless they are among these, with at least so many stages."""
+        """Raises `UnsupportedError` unless the sizes are listed, with at least `stages` stages."""
         if (
             self.queries not in queries
             or self.keys not in keys
@@ -59,27 +58,26 @@ class Tiles(NamedTuple):
 
 
 def by_padded_work(options: Sequence[Tiles], queries: int, keys: int) -> list[Tiles]:
-    """`options` in their order, but those last that pad QK^T clearly more than another does."""
+    """Moves to the end the options that pad QK^T clearly more than the tightest one does."""
     work = lambda tiles: round_up(queries, tiles.queries) * round_up(keys, tiles.keys)
     most = _PADDING_ALLOWED * min(map(work, options))
     return sorted(options, key=lambda tiles: work(tiles) > most)
 
 
 class KernelShapes(NamedTuple):
-    """What the size of a kernel's shared memory depends on, beside its tiles."""
+    """The static facts of a problem that decide a kernel's SMEM layout and tile sizes."""
 
     dtype: jnp.dtype
     stored_dtype: jnp.dtype  # Of K and V.
-    key_features: int  # Padded, like the next.
-    value_features: int
-    clips_queries: bool  # Whether copies must stop at a ragged edge of Q and the output.
-    clips_keys: bool  # The same for K and V.
+    key_features: int  # The padded head size of Q and K.
+    value_features: int  # The padded head size of V and O.
+    clips_queries: bool  # Whether TMA must stop at a ragged edge of Q and O.
+    clips_keys: bool  # Whether TMA must stop at a ragged edge of K and V.
     page_size: int | None = None
-    converts_kv: bool = False  # Whether the kernel turns K and V into factors, tile by tile.
-    biases: tuple[DenseBias, ...] = ()  # The operands that could stream.
-    is_plain: bool = (
-        True  # Whether a tile's mask and scores take few registers beside the products.
-    )
+    converts_kv: bool = False  # Whether the kernel dequantises K and V, or splits them into limbs.
+    is_latent: bool = False  # MLA.
+    biases: tuple[DenseBias, ...] = ()
+    is_plain: bool = True  # Half precision, at most a range mask, no score term or dropout.
 
     @property
     def limbs(self) -> int:
@@ -90,72 +88,60 @@ class KernelShapes(NamedTuple):
         return self.key_features, self.value_features
 
     def key_bytes(self, problem: Problem) -> int:
-        """A query head's share of K and V."""
+        """The bytes of K and V per query head."""
         return cdiv(problem.keys * sum(self.features) * self.stored_dtype.itemsize, problem.group)
 
 
 @dataclasses.dataclass(frozen=True)
-class Kernel[Inputs, Results, Scratch](abc.ABC):
-    """`consumers` warpgroups compute. If there are several, one more loads for them.
-
-    `matmul` serves the products that are summed in registers.
-    """
+class Kernel[I, R, S](abc.ABC):
+    """A subclass declares its SMEM in `scratch`, and one work item's loads and code in `plan`."""
 
     gpu: Gpu
-    matmul: Matmul
+    matmul: Matmul  # For the matmuls that accumulate in registers.
     shapes: KernelShapes
     tiles: Tiles
-    consumers: int = 1
-    persistent: bool | None = None
-    bias_stages: int = 0  # With none, threads load operands straight from global memory.
+    consumers: int = 1  # Warpgroups that compute. If there are several, a producer loads for them.
+    persistent: bool | None = None  # None leaves the choice to `_choose_grid`.
+    bias_stages: int = 0  # With 0, threads load a dense bias straight from GMEM.
 
     streams_bias: ClassVar[bool] = False  # Whether it can take `bias_stages`.
-    # Whether the consumers have the same rows, and each accumulates a part of the features.
-    consumers_share_rows: ClassVar[bool] = False
+    consumers_share_rows: ClassVar[bool] = False  # If so, each accumulates a feature slice.
 
     @property
     def layout(self) -> Layout:
-        """Of a consumer's scores."""
+        """The register layout of a consumer's scores."""
         return LAYOUT
 
     def row_slice(self, consumer: Index) -> tuple[Index, int]:
-        """Which part of a tile's rows a consumer has, and of how many."""
+        """The index of a consumer's slice of the tile's rows, and the number of slices."""
         return (0, 1) if self.consumers_share_rows else (consumer, self.consumers)
 
     def feature_slice(self, consumer: Index) -> tuple[Index, int]:
-        """Which part of the result's features a consumer has, and of how many."""
+        """The index of a consumer's feature slice of the result, and the number of slices."""
         return (consumer, self.consumers) if self.consumers_share_rows else (0, 1)
 
     @abc.abstractmethod
-    def scratch(self) -> Scratch: ...
+    def scratch(self) -> S: ...
 
     @abc.abstractmethod
-    def plan(
-        self, inputs: Inputs, results: Results, scratch: Scratch, item: WorkItem
-    ) -> WorkPlan: ...
+    def plan(self, inputs: I, outputs: R, scratch: S, item: WorkItem) -> WorkPlan: ...
 
     def bias_buffers(self) -> tuple[Stages, ...]:
-        shape = self.bias_stages, *self.tiles[:2]
-        return tuple(
-            x.stages(self.gpu, self.consumers, shape)
-            for x in self.shapes.biases
-            if self.bias_stages
-        )
+        shape, biases = (self.bias_stages, *self.tiles[:2]), self.shapes.biases
+        return tuple(x.stages(self.gpu, self.consumers, shape) for x in biases if self.bias_stages)
 
-    def init_barriers(self, scratch: Scratch) -> None:  # noqa: B027
-        """Runs once in each warpgroup, before its first item."""
+    def init_barriers(self, scratch: S) -> None:  # noqa: B027
+        """Runs once in each warpgroup, before its first work item."""
 
-    def inside(self, scheduler: Scheduler, inputs: Inputs) -> Scheduler:
-        """The scheduler as the kernel has it, which may read its inputs."""
+    def bind(self, scheduler: Scheduler, inputs: I) -> Scheduler:
+        """Lets a scheduler read the kernel's inputs. It runs inside the kernel."""
         return scheduler
 
     @property
     def warpgroups(self) -> int:
         return self.consumers + (self.consumers > 1)
 
-    def run(
-        self, scratch: Scratch, scheduler: Scheduler, plan: pipeline.Planner, zeroes: bool
-    ) -> None:
+    def run(self, scratch: S, scheduler: Scheduler, plan: pipeline.Planner, zeroes: bool) -> None:
         if self.consumers == 1:
             pipeline.run_single_warpgroup(self.gpu, self.matmul, scheduler, plan)
         else:
@@ -164,45 +150,45 @@ class Kernel[Inputs, Results, Scratch](abc.ABC):
     def launch(
         self,
         name: str,
-        inputs: Inputs,
-        results: Results,
+        inputs: I,
+        outputs: R,
         side: SideInputs | None,
         scheduler: Scheduler,
         *,
         zeroes: bool,
-    ) -> Results:
+    ) -> R:
         if side is not None:
             scheduler = self._choose_grid(scheduler, side)
 
-        def body(inputs: Inputs, results: Results, scratch: Scratch) -> None:
-            plan = lambda item: self.plan(inputs, results, scratch, item)
+        def body(inputs: I, outputs: R, scratch: S) -> None:
+            plan = lambda item: self.plan(inputs, outputs, scratch, item)
             self.init_barriers(scratch)
-            self.run(scratch, self.inside(scheduler, inputs), plan, zeroes)
+            self.run(scratch, self.bind(scheduler, inputs), plan, zeroes)
 
         # The GPU's fast `tanh` has 11 good bits, which is too few for float32.
         terms = () if side is None else side.scoring.terms
         is_nonlinear = any(term.is_nonlinear for term in terms)
         is_exact = any(program.needs_exact_math for program in programs_in(side))
         persistent = scheduler.resident is not None
-        kinds.note(self, name, results, side, persistent=persistent, zeroes=zeroes)
+        kinds.note(self, name, outputs, side, persistent=persistent, zeroes=zeroes)
         return launch.launch(
             self.gpu,
             name,
             body,
-            (inputs, results, self.scratch()),
+            (inputs, outputs, self.scratch()),
             scheduler,
             warpgroups=self.warpgroups,
             approximate=(self.shapes.limbs == 1 or not is_nonlinear) and not is_exact,
         )
 
     def _choose_grid(self, scheduler: Scheduler, side: SideInputs) -> Scheduler:
-        """Persistent blocks, or the no-loop grid in which each item has a block."""
-        if self.consumers == 1 or self.persistent is False:  # Small blocks overlap each other.
+        """The persistent grid, or the no-loop grid in which each work item has a thread block."""
+        if self.consumers == 1 or self.persistent is False:  # Small CTAs overlap each other.
             return scheduler
         persistent = scheduler.persistent(self.gpu.sm_count, side.balance)
         if self.persistent:
             return persistent
-        if compat.is_multi_device():  # Persistent blocks would leave NCCL no multiprocessor.
+        if compat.is_multi_device():  # A persistent grid would leave NCCL no SM.
             return scheduler
         steps = side.coordinates.grid.shape[not side.key_major]
         return persistent if persistent.beats_no_loop_grid(steps, side.balance) else scheduler
@@ -210,7 +196,7 @@ class Kernel[Inputs, Results, Scratch](abc.ABC):
 
 def stream(
     stages: Stages,
-    tensor: GmemArray,
+    array: GmemArray,
     batch: tuple[Index, ...],
     place: Callable[[Index], tuple[Index, Index]],
     *,
@@ -218,23 +204,23 @@ def stream(
     source: KVSource | None = None,
     live: Live | None = None,
 ) -> Stream:
-    """Brings a tile of `tensor` a step. `place(step)` is its index and its query head.
+    """Loads one tile of `array` each step. `place(step)` gives its index and its query head.
 
-    `group` query heads share one of the tensor's. `source` says where its tokens lie.
+    `group` is the GQA group size, `source` maps tokens to pages, and rows not `live` are zeroed.
     """
     rows = stages.buffer.shape[1]
 
-    def copies(step: Index, slot: Index) -> list[Copy]:
+    def copies(step: Index, stage: Index) -> list[Copy]:
         index, head = place(step)
-        head, tile = udivmod(head, group)[0], stages.buffer.whole(slot)
+        head, tile = udivmod(head, group)[0], stages.buffer.whole(stage)
         if source is None:
-            return tensor.copies(lambda row: (*batch, index * rows + row), head, tile)
+            return array.copies(lambda row: (*batch, index * rows + row), head, tile)
         locate = lambda row: source.locate(batch, index * rows + row)
-        return tensor.copies(locate, head, tile, source.page_size)
+        return array.copies(locate, head, tile, source.page_size)
 
-    def zeroing(step: Index, slot: Index) -> Zeroing:
+    def zeroing(step: Index, stage: Index) -> Zeroing:
         assert live is not None
         index, head = place(step)
-        return live.zeroing((*batch, head), index, stages.buffer.whole(slot))
+        return live.zeroing((*batch, head), index, stages.buffer.whole(stage))
 
     return Stream(stages, copies, None if live is None else zeroing)

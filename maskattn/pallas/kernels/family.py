@@ -1,31 +1,63 @@
-"""The boundary of a kernel family. It owns its instructions, main loops, barriers and tiles."""
+"""The interface between the backend and a kernel family: its limits, tiles and kernels."""
 
-from __future__ import annotations
+import abc
+import dataclasses
 
-from typing import Protocol
-
-from maskattn.pallas.gpu import Gpu
+from maskattn._problem.problem import Problem
+from maskattn.pallas.gpu import Gpu, UnsupportedError
 from maskattn.pallas.kernels.base import KernelName, KernelShapes, Tiles, TileTable
+from maskattn.pallas.kernels.decode import DecodeKernel
 from maskattn.pallas.kernels.dkv import DkvKernel
 from maskattn.pallas.kernels.dq import DqKernel
 from maskattn.pallas.kernels.forward import ForwardKernel
 
+MAX_HEAD_SIZE = 256  # That every GPU serves.
 
-class Family(Protocol):
-    """A module. Its functions raise `UnsupportedError` for tiles that they cannot take."""
 
-    def require(self, name: KernelName, shapes: KernelShapes) -> None:
-        """Raises `UnsupportedError` for what it leaves to the card's `fallback`."""
+@dataclasses.dataclass(frozen=True)
+class Family(abc.ABC):
+    """The `..._kernel` methods raise `UnsupportedError` for tiles that they cannot take."""
 
-    def tile_table(self, gpu: Gpu, is_plain: bool) -> TileTable:
-        """`is_plain` is as in `KernelShapes`."""
+    gpu: Gpu
 
-    def forward(
-        self, gpu: Gpu, shapes: KernelShapes, tiles: Tiles, *, alone: bool
-    ) -> ForwardKernel:
-        """With `alone`, the kernel has one warpgroup and 64 queries, as decoding needs."""
+    def check_large_heads(self, problem: Problem) -> None:
+        """Raises `UnsupportedError` unless it serves this MLA, or head size over 256."""
+        got = f"{self.gpu.arch} with the family {self.gpu.family!r}"
+        if problem.source.is_latent:
+            raise UnsupportedError(f"latent attention needs sm90's own kernels, got {got}")
+        raise UnsupportedError(
+            f"head sizes on {got} can be at most {MAX_HEAD_SIZE}, got {max(problem.head_sizes)}; "
+            "only sm90's 'wgmma' takes up to 512"
+        )
 
-    def dkv_kernel(self, gpu: Gpu, shapes: KernelShapes, tiles: Tiles, *, fused: bool) -> DkvKernel:
-        """With `fused`, the kernel adds up dQ too."""
+    def check_shapes(self, name: KernelName, shapes: KernelShapes) -> None:  # noqa: B027
+        """Raises `UnsupportedError` for a kernel that it leaves to `gpu.fallback`."""
 
-    def dq_kernel(self, gpu: Gpu, shapes: KernelShapes, tiles: Tiles) -> DqKernel: ...
+    def feature_multiple(self, problem: Problem) -> int:
+        """A power of two to which it needs the head sizes padded."""
+        return 1
+
+    @abc.abstractmethod
+    def tile_table(self, is_plain: bool) -> TileTable: ...
+
+    def tile_options(self, name: KernelName, shapes: KernelShapes) -> list[Tiles]:
+        entries, size = self.tile_table(shapes.is_plain)[name], max(shapes.features) * shapes.limbs
+        return [Tiles(*tiles) for tiles in entries[min(n for n in entries if n >= size)]]
+
+    @abc.abstractmethod
+    def forward_kernel(self, shapes: KernelShapes, tiles: Tiles, small: bool) -> ForwardKernel:
+        """A `small` kernel has 64 queries, and up to head size 256 a single warpgroup."""
+
+    def decode_kernel(self, shapes: KernelShapes, tiles: Tiles) -> DecodeKernel:
+        raise UnsupportedError(f"{self.gpu.family} has no decode kernel")
+
+    def tune_decode(self, kernel: DecodeKernel, problem: Problem, keep_tiles: bool) -> DecodeKernel:
+        """A specialised decode kernel that suits the problem better, or else `kernel`."""
+        return kernel
+
+    @abc.abstractmethod
+    def dkv_kernel(self, shapes: KernelShapes, tiles: Tiles, *, fused: bool) -> DkvKernel:
+        """With `fused`, the kernel also accumulates dQ."""
+
+    @abc.abstractmethod
+    def dq_kernel(self, shapes: KernelShapes, tiles: Tiles) -> DqKernel: ...

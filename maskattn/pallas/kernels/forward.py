@@ -1,12 +1,23 @@
-"""The forward kernel. A work item keeps one tile of queries, and streams the keys that it sees.
+"""The forward kernel: the loads and the epilogue of every family, and the `mma` family's main loop.
 
-The main loop here is the plain one, for a block of one warpgroup. A family may bring its own.
+On the no-loop grid, each thread block takes one work item: a tile of queries of one head.
+
+    m, l, O = lowest finite float, 0, 0      # The guard: exp(-inf - m) is 0, never NaN.
+    for each K/V tile that the mask does not leave empty:
+        S = mask(score terms(Q K^T))
+        m, l, P, rescale = online softmax of S
+        O = O * rescale + P V
+    O = O / l if l > 0 else 0                # The guard: a fully masked row gives exactly 0.
+    store O and the log-sum-exp
+
+That is `ForwardKernel.main_loop`. sm90 also runs it in decoding and at head sizes over 256.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -17,30 +28,21 @@ from maskattn._base import mosaic
 from maskattn._base.arrays import Index
 from maskattn._base.records import maybe, record, static
 from maskattn._math.softmax import OnlineSoftmax, broadcast_rows
-from maskattn._problem import problem as problems
 from maskattn._problem.patterns import Pattern
-from maskattn._problem.problem import Problem
+from maskattn._problem.problem import AttentionResults, Problem
 from maskattn._problem.schedule import RowSchedule
-from maskattn._problem.scoring import Scoring
 from maskattn._problem.sources import KVSource
 from maskattn.pallas.gpu import Gpu
 from maskattn.pallas.kernels.base import Kernel, stream
 from maskattn.pallas.parts import dense_bias, limbs, widening, zeroing
 from maskattn.pallas.parts.global_memory import GmemArray
-from maskattn.pallas.parts.matmul import OperandA
 from maskattn.pallas.parts.pipeline import Pipeline, Stages, Stream, WorkPlan
-from maskattn.pallas.parts.registers import (
-    Ref,
-    RegisterTile,
-    SideInput,
-    as_side_inputs,
-    span,
-    zeros,
-)
-from maskattn.pallas.parts.scheduler import Scheduler, WorkItem
+from maskattn.pallas.parts.registers import Ref, RegisterTile, as_side_inputs, span, zeros
+from maskattn.pallas.parts.scheduler import Scheduler
 from maskattn.pallas.parts.shared_memory import TILING_ROWS, SmemBuffer, SmemTile
 from maskattn.pallas.parts.side_inputs import SideInputs, for_each_tile
-from maskattn.pallas.parts.zeroing import Live
+
+type SoftmaxAndO = tuple[OnlineSoftmax, jax.Array]
 
 
 @record
@@ -48,27 +50,32 @@ class ForwardInputs:
     query: GmemArray
     key: GmemArray
     value: GmemArray
-    addresses: KVSource  # With the shapes of its storage in place of that.
+    addresses: KVSource  # K/V addressing only: the arrays are replaced by their shapes.
     side: SideInputs
+    tiles_before: Ref = None  # For split-KV: see `SplitBudget.running_sum`.
 
 
 @record
 class ForwardOutputs:
-    """`rows` holds the log-sum-exp and any `max_logit`, each as `[*batch, head, query]`."""
-
     output: GmemArray
-    rows: tuple[Ref, ...]
+    statistics: tuple[Ref, ...]  # The lse and, if wanted, `max_logit`: `[*batch, head, query]`.
+
+    def store_statistics(
+        self, at: tuple[Any, ...], softmax: OnlineSoftmax, adjust: Callable = lambda x: x
+    ) -> None:
+        for ref, statistic in zip(self.statistics, (softmax.lse, softmax.max_logit)):
+            mosaic.store_uncoalesced(ref.at[at], adjust(statistic()))
 
 
 @record
 class ForwardScratch:
     query: Stages
     key: Stages
-    value: Stages = None  # type: ignore[assignment]  # LatentKernel attention has none.
-    converted: tuple[SmemBuffer, SmemBuffer] | None = None  # K and V as factors, if not stored so.
+    value: Stages = None  # type: ignore[assignment]  # MLA has none.
+    converted: Sequence[SmemBuffer] = ()  # K and V as B operands, if `shapes.converts_kv`.
     biases: tuple[Stages, ...] = ()
-    staging: SmemBuffer | None = None  # For each consumer's output.
-    turns: Ref = None  # What a family has for its consumers to take turns.
+    staging: SmemBuffer | None = None  # Where each consumer stages O for its store to GMEM.
+    ping_pong: Ref = None  # Barriers on sm90; a `TmemPingPong` on sm100.
 
 
 @record
@@ -77,61 +84,207 @@ class _ShapeOnly:
 
 
 class ForwardConsumer(NamedTuple):
-    """What one consumer has of a work item. `tile` is the first of its row."""
+    """One consumer warpgroup's view of a work item. Main loops call it `me`."""
 
-    tile: RegisterTile
-    steps: RowSchedule
-    pattern: Pattern | None
-    scoring: Scoring
-    query: SmemTile
-    key: Stream
-    value: Stream
-    biases: list[Stream]
+    warpgroup: Index
     pipe: Pipeline
     scratch: ForwardScratch
-    consumer: Index
+    side: SideInputs  # With the per-query side inputs already in registers.
+    steps: RowSchedule
+    tile: RegisterTile  # This consumer's queries, against the first tile of keys.
+    score_tile: RegisterTile  # The rows and layout of its scores. Usually the same as `tile`.
+    q: SmemTile
+    key: Stream
+    value: Stream
+    biases: Sequence[Stream]
+
+    def wait(self, source: Stream, step: Index, *, is_full: bool = False) -> SmemTile:
+        return source.stages.buffer[self.pipe.wait(source, step, is_full=is_full)]
+
+    def scores(
+        self, n: Index, qk: jax.Array, pattern: Pattern | None
+    ) -> tuple[RegisterTile, jax.Array]:
+        """Step `n`'s tile, and its scores: QK^T after the score terms and the mask."""
+        tile = self.score_tile.at_column(self.steps.column(n) * self.tile.shape[1])
+        height, biases = tile.shape[0], dense_bias.wait(self.pipe, self.biases, n)
+        loads = tuple(x.cut(0, self.warpgroup * height, height).load for x in biases)
+        tile, scoring = dataclasses.replace(tile, streamed=loads), self.side.scoring
+        scores = scoring.score(tile, qk, pattern, scoring.kernel_softmax_mode()).scores
+        dense_bias.release(self.pipe, self.biases, n)
+        return tile, scores
+
+    def softmax_step(
+        self,
+        n: Index,
+        qk: jax.Array,
+        pattern: Pattern | None,
+        softmax: OnlineSoftmax,
+        lag: float = 0,
+    ) -> tuple[OnlineSoftmax, jax.Array, jax.Array]:
+        """The new state, P after dropout, and O's rescale. The row maximum may trail by `lag`."""
+        tile, scores = self.scores(n, qk, pattern)
+        softmax, p, rescale = softmax.update(scores, rescale_threshold=lag)
+        return softmax, self.side.scoring.p_for_pv(tile, p), rescale
+
+    def normalise(self, softmax: OnlineSoftmax, o: jax.Array) -> jax.Array:
+        """O / l, with any sink, dropout scale and V scale. A fully masked row gives exactly 0."""
+        side, per_row = self.side, self.tile.per_row
+        value_scale = 1 if side.gain is None else per_row(side.gain)
+        o = softmax.finish(o, maybe(per_row, side.sinks), side.scoring.dropout_scale * value_scale)
+        return side.fill_failed(self.tile, o)
 
 
 @dataclasses.dataclass(frozen=True)
 class ForwardKernel(Kernel[ForwardInputs, ForwardOutputs, ForwardScratch]):
-    """`width` is a multiple of the features at which the family's products cut a factor."""
-
     _: dataclasses.KW_ONLY
-    width: int
+    width: int  # The family's matmuls slice SMEM operands at multiples of so many features.
     with_max_logit: bool = False
 
-    slack: ClassVar[float] = 0  # As in `OnlineSoftmax.update`.
+    value_lag: ClassVar[int] = 0  # By how many steps a tile's PV trails its QK^T.
 
-    def __call__(self, problem: Problem) -> problems.AttentionResults:
+    def main_loop(self, me: ForwardConsumer) -> SoftmaxAndO:
+        """The final softmax state and the normalised output of one consumer."""
+
+        def step(n: Index, pattern: Pattern | None, state: SoftmaxAndO) -> SoftmaxAndO:
+            softmax, o = state
+            qk = self.matmul(self.at_step(me.q, n), self._b_operand(me, me.key, n).T)
+            me.pipe.release(me.key, n)
+            softmax, p, rescale = me.softmax_step(n, qk, pattern, softmax)
+            o *= broadcast_rows(rescale, o)
+            v = self.own_features(me, self._b_operand(me, me.value, n))
+            o = self.matmul(limbs.of(p, self.shapes.dtype), v, o)
+            me.pipe.release(me.value, n)
+            return softmax, o
+
+        softmax, o = for_each_tile(me.steps, me.side.pattern, step, self.initial_state(me))
+        return softmax, me.normalise(softmax, o)
+
+    def initial_state(self, me: ForwardConsumer) -> SoftmaxAndO:
+        rows, mode = me.tile.shape[0], me.side.scoring.kernel_softmax_mode()
+        features = self.shapes.value_features // self.feature_slice(me.warpgroup)[1]
+        softmax = OnlineSoftmax.start(zeros((rows,), self.layout), mode)
+        return softmax, zeros((rows, features), self.layout)
+
+    def at_step(self, tile: SmemTile, step: Index) -> SmemTile:
+        """Large heads leave no registers for a tile's addresses, so each step recomputes them."""
+        return tile.unhoisted(step) if self.consumers > 1 else tile
+
+    def own_features(self, me: ForwardConsumer, v: SmemTile) -> SmemTile:
+        index, count = self.feature_slice(me.warpgroup)
+        size = self.shapes.value_features // count
+        return v.cut(1, index * size, size)
+
+    def _b_operand(self, me: ForwardConsumer, source: Stream, step: Index) -> SmemTile:
+        """Waits for a tile of K or V, and dequantises it or splits it into limbs if need be."""
+        tile = me.wait(source, step)
+        if not self.shapes.converts_kv:
+            return self.at_step(tile, step)
+        target = me.scratch.converted[source is me.value]
+        if target.limbs > 1:
+            zeroing.rewrite(tile, target[0], lambda _, x, __: limbs.of(x, jnp.float32))
+        else:
+            widening.widen(tile, target[0])
+        self.matmul.fence_smem()
+        return target[0]
+
+    # One work item: its loads, main loop and epilogue.
+
+    def plan(
+        self, inputs: ForwardInputs, outputs: Any, scratch: ForwardScratch, item: Any
+    ) -> WorkPlan:
+        side, batch, head = inputs.side, item.owner[:-1], item.owner[-1]
+        row, tile, steps = self.schedule(side, item)
+        query = stream(scratch.query, inputs.query, batch, lambda _: (row, head))
+        kv = self.kv_streams(inputs, scratch, item.owner, steps, side.live_keys(tile))
+        bias_tile = lambda n: (item.owner, row, steps.column(n))
+        biases = dense_bias.streams(scratch.biases, side.biases, bias_tile)
+
+        def consume(pipe: Pipeline, warpgroup: Index) -> None:
+            index, count = self.row_slice(warpgroup)
+            own = tile.subtile(0, index, count)
+            q = scratch.query.buffer[0].cut(0, index * own.shape[0], own.shape[0])
+            scored = self.score_tile(own)
+            held = self.hold(side, scored)
+            me = ForwardConsumer(
+                warpgroup, pipe, scratch, held, steps, own, scored, q, kv[0], kv[-1], biases
+            )
+            self.epilogue(me, *self.main_loop(me), outputs, item)
+
+        return WorkPlan([query], [*kv, *biases], steps.total, consume)
+
+    def schedule(self, side: SideInputs, item: Any) -> tuple[Index, RegisterTile, RowSchedule]:
+        """A work item's row of tiles, the first tile of that row, and the tiles to visit."""
+        row = side.coordinates.grid.shape[0] - 1 - item.row  # Late queries see the most keys.
+        tile = side.first_tile(item.owner, row, self.layout)
+        return row, tile, side.row_schedule(tile, row)
+
+    def kv_streams(
+        self,
+        inputs: ForwardInputs,
+        scratch: ForwardScratch,
+        owner: tuple[Index, ...],
+        steps: RowSchedule,
+        live: zeroing.Live | None,
+    ) -> list[Stream]:
+        """K and V, or in MLA one stream for both. V is zeroed where keys are not `live`."""
+        at = owner[:-1], lambda step: (steps.column(step), owner[-1])
+        group, source = inputs.query.shape[-2] // inputs.key.shape[-2], inputs.addresses
+        if self.shapes.is_latent:
+            return [stream(scratch.key, inputs.key, *at, source=source, live=live)]
+        key = stream(scratch.key, inputs.key, *at, group=group, source=source)
+        value = stream(scratch.value, inputs.value, *at, group=group, source=source, live=live)
+        return [key, dataclasses.replace(value, lag=self.value_lag)]
+
+    def score_tile(self, tile: RegisterTile) -> RegisterTile:
+        return tile
+
+    def hold(self, side: SideInputs, tile: RegisterTile) -> SideInputs:
+        """Loads the side inputs that do not vary along the keys into registers."""
+        pattern, scoring = tile.hold((side.pattern, side.scoring))
+        return dataclasses.replace(side, pattern=pattern, scoring=scoring)
+
+    def epilogue(
+        self, me: ForwardConsumer, softmax: OnlineSoftmax, o: jax.Array, outputs: Any, item: Any
+    ) -> None:
+        (*batch, head), first = item.owner, me.tile.start[0]
+        self.store_o(me, o, outputs.output, (*batch, first), head)
+
+        @pl.when(self.feature_slice(me.warpgroup)[0] == 0)
+        def _() -> None:
+            at = *item.owner, span(first, me.tile.shape[0])
+            outputs.store_statistics(at, softmax, lambda x: me.side.fill_failed(me.tile, x))
+
+    def store_o(
+        self, me: ForwardConsumer, o: jax.Array, output: GmemArray, at: Any, head: Index
+    ) -> None:
+        staging = maybe(lambda x: x[me.warpgroup], self.staging(me.scratch))
+        output.store(at, head, o, staging, self.feature_slice(me.warpgroup)[0] * o.shape[1])
+
+    # The launch: SMEM, and the arrays in GMEM.
+
+    def __call__(self, problem: Problem) -> AttentionResults:
         gpu, shapes, scratch = self.gpu, self.shapes, self.scratch()
         grid, owners = problem.grid(*self.tiles[:2]), (*problem.batch, problem.heads)
-        side = SideInputs.of(
-            gpu, problem, grid, zip(shapes.biases, scratch.biases), key_major=False
-        )
+        biases = zip(shapes.biases, scratch.biases)
+        side = SideInputs.of(gpu, problem, grid, biases, key_major=False)
         failed: Any = as_side_inputs(problem.failed, key_major=False)
-        inputs = ForwardInputs(
-            GmemArray.of(gpu, problem.query, scratch.query.buffer),
-            *self.stored(problem),
-            dataclasses.replace(side, failed=failed),
-        )
+        side = dataclasses.replace(side, failed=failed)
+        query = GmemArray.of(gpu, problem.query, scratch.query.buffer)
+        inputs = ForwardInputs(query, *self.kv_inputs(problem), side)
         shape = *problem.batch, problem.queries, problem.heads, problem.head_sizes[1]
-        staging = self._staging(scratch)
-        results = ForwardOutputs(
-            GmemArray.result(
-                gpu, shape, shapes.dtype, grid.query_tile, shapes.value_features, staging
-            ),
-            (jax.ShapeDtypeStruct((*owners, grid.padded[0]), jnp.float32),)
-            * (1 + self.with_max_logit),
+        output = GmemArray.result(
+            gpu, shape, shapes.dtype, grid.query_tile, shapes.value_features, self.staging(scratch)
         )
+        per_row = jax.ShapeDtypeStruct((*owners, grid.padded[0]), jnp.float32)
+        outputs = ForwardOutputs(output, (per_row,) * (1 + self.with_max_logit))
         scheduler = Scheduler(owners, grid.shape[0], shapes.key_bytes(problem))
-        zeroes = inputs.side.hides_tokens
-        results = self.launch("forward", inputs, results, inputs.side, scheduler, zeroes=zeroes)
-        output = results.output.unpadded(problem.queries, problem.head_sizes[1])
-        lse, *max_logit = (x[..., : problem.queries] for x in results.rows)
-        return problems.AttentionResults(output, lse, None, *max_logit)
+        outputs = self.launch("forward", inputs, outputs, side, scheduler, zeroes=side.hides_tokens)
+        o = outputs.output.unpadded(problem.queries, problem.head_sizes[1])
+        lse, *max_logit = (x[..., : problem.queries] for x in outputs.statistics)
+        return AttentionResults(o, lse, None, *max_logit)
 
-    def stored(self, problem: Problem) -> tuple[GmemArray, GmemArray, KVSource]:
-        """K, V and their addresses, as `ForwardInputs` has them."""
+    def kv_inputs(self, problem: Problem) -> tuple[GmemArray, GmemArray, KVSource]:
+        """The `key`, `value` and `addresses` of `ForwardInputs`."""
         source = problem.source.addressable(problem.grid(*self.tiles[:2]).padded[1])
         scratch, is_paged = self.scratch(), self.shapes.page_size is not None
         key, value = (
@@ -143,222 +296,54 @@ class ForwardKernel(Kernel[ForwardInputs, ForwardOutputs, ForwardScratch]):
 
     def scratch(self) -> ForwardScratch:
         gpu, shapes, (queries, keys, stages) = self.gpu, self.shapes, self.tiles
-        runs, cuts = (
-            keys // math.gcd(keys, shapes.page_size or 0),
-            column_tiles(gpu, shapes.page_size),
-        )
-        landing = SmemBuffer.of if shapes.converts_kv else SmemBuffer.for_operand
-        key, value = (
-            landing(
-                (stages, keys, n),
-                shapes.stored_dtype,
-                math.gcd(self.width, n // cuts),
-                panels=shapes.clips_keys,
-            )
-            for n in shapes.features
-        )
-        # One bfloat16 part holds a float8 or an int8 exactly.
-        is_narrow = shapes.limbs == 2 and shapes.stored_dtype != shapes.dtype
-        factor = lambda n: SmemBuffer.for_operand(
-            (1, keys, n), limbs.DTYPE if is_narrow else shapes.dtype, self.width
-        )
-        query = SmemBuffer.for_operand(
+
+        def kv_stages(features: int) -> Stages:
+            make = SmemBuffer.of if shapes.converts_kv else SmemBuffer.for_operand
+            shape, dtype = (stages, keys, features), shapes.stored_dtype
+            width = math.gcd(self.width, features // min_strips(gpu, shapes.page_size))
+            buffer = make(shape, dtype, width, panels=shapes.clips_keys)
+            return Stages.of(gpu, self.consumers, buffer, self.pages_per_tile)
+
+        # Under float32 queries, a single bfloat16 limb holds a float8 or an int8 exactly.
+        is_one_limb = shapes.limbs == 2 and shapes.stored_dtype != shapes.dtype
+        dtype = limbs.DTYPE if is_one_limb else shapes.dtype
+        converted = [
+            SmemBuffer.for_operand((1, keys, n), dtype, self.width) for n in shapes.features
+        ]
+        q = SmemBuffer.for_operand(
             (1, queries, shapes.key_features), shapes.dtype, self.width, panels=shapes.clips_queries
         )
         return ForwardScratch(
-            Stages.of(gpu, self.consumers, query),
-            Stages.of(gpu, self.consumers, key, runs),
-            Stages.of(gpu, self.consumers, value, runs),
-            (factor(shapes.key_features), factor(shapes.value_features))
-            if shapes.converts_kv
-            else None,
+            Stages.of(gpu, self.consumers, q),
+            kv_stages(shapes.key_features),
+            kv_stages(shapes.value_features),
+            converted if shapes.converts_kv else (),
             self.bias_buffers(),
         )
 
-    def plan(
-        self,
-        inputs: ForwardInputs,
-        results: ForwardOutputs,
-        scratch: ForwardScratch,
-        item: WorkItem,
-    ) -> WorkPlan:
-        side, (*batch, head) = inputs.side, item.owner
-        row = side.coordinates.grid.shape[0] - 1 - item.row  # Late queries see the most.
-        block = side.first_tile(item.owner, row, self.layout)
-        steps = self.steps(side, block, row, item)
-        query = stream(scratch.query, inputs.query, (*batch,), lambda _: (row, head))
-        key, value = self.key_streams(inputs, scratch, item.owner, steps, side.live_keys(block))
-        biases = dense_bias.streams(
-            scratch.biases, side.biases, lambda n: (item.owner, row, steps.column(n))
-        )
-
-        def consume(pipe: Pipeline, consumer: Index) -> None:
-            share, shares = self.row_slice(consumer)
-            tile = block.subtile(0, share, shares)
-            own = scratch.query.buffer[0].cut(0, share * tile.shape[0], tile.shape[0])
-            pattern, scoring = self.score_tile(tile).hold((side.pattern, side.scoring))
-            rows = ForwardConsumer(
-                tile, steps, pattern, scoring, own, key, value, biases, pipe, scratch, consumer
-            )
-            self._epilogue(rows, *self.accumulate(rows), side, results, item)
-
-        return WorkPlan([query], [key, value, *biases], steps.total, consume)
-
-    def key_streams(
-        self,
-        inputs: ForwardInputs,
-        scratch: ForwardScratch,
-        owner: tuple[Index, ...],
-        steps: RowSchedule,
-        live: Live | None,
-    ) -> tuple[Stream, Stream]:
-        """Of K and V. The values of keys that are not `live` are zeroed."""
-        batch, place = owner[:-1], lambda step: (steps.column(step), owner[-1])
-        group, source = inputs.query.shape[-2] // inputs.key.shape[-2], inputs.addresses
-        key = stream(scratch.key, inputs.key, batch, place, group=group, source=source)
-        value = stream(
-            scratch.value, inputs.value, batch, place, group=group, source=source, live=live
-        )
-        return key, dataclasses.replace(value, lag=self.value_lag)
-
-    def accumulate(self, rows: ForwardConsumer) -> tuple[OnlineSoftmax, jax.Array]:
-        """`main_loop`, from the state before any key."""
-        tile = rows.tile
-        softmax = OnlineSoftmax.start(
-            zeros(tile.shape[:1], tile.layout), rows.scoring.kernel_softmax_mode()
-        )
-        features = self.shapes.value_features // self.feature_slice(rows.consumer)[1]
-        return self.main_loop(rows, softmax, zeros((tile.shape[0], features), tile.layout))
-
-    def steps(
-        self, side: SideInputs, tile: RegisterTile, row: Index, item: WorkItem
-    ) -> RowSchedule:
-        """The tiles that an item visits."""
-        return side.row_schedule(tile, row)
-
     @property
-    def value_lag(self) -> int:
-        """How many steps after a tile's keys `main_loop` needs its values."""
-        return 0
+    def pages_per_tile(self) -> int:
+        """The contiguous runs of tokens in a tile of K or V."""
+        return self.tiles.keys // math.gcd(self.tiles.keys, self.shapes.page_size or 0)
 
-    def main_loop(
-        self, rows: ForwardConsumer, softmax: OnlineSoftmax, accumulator: jax.Array
-    ) -> tuple[OnlineSoftmax, jax.Array]:
-        """The softmax state and the weighted sum of values, after all of the row's tiles."""
+    def new_staging(self, rows: int, row_bytes: int) -> SmemBuffer:
+        """A buffer in which each consumer stages O, `row_bytes` of each row at a time."""
+        shapes, features = self.shapes, self.shapes.value_features
+        staged = min(features, row_bytes // shapes.dtype.itemsize)
+        panels = shapes.clips_queries or features % staged != 0  # TMA can store part of a panel.
+        return SmemBuffer.of((self.consumers, rows, staged), shapes.dtype, features, panels=panels)
 
-        def step(
-            n: Index, pattern: Pattern | None, state: tuple[OnlineSoftmax, jax.Array]
-        ) -> tuple[OnlineSoftmax, jax.Array]:
-            softmax, accumulator = state
-            qk = self.matmul(self.query_at(rows, n), self._factor(rows, rows.key, n, 0).T)
-            rows.pipe.release(rows.key, n)
-            softmax, weights, rescale = self.softmax_step(rows, n, pattern, qk, softmax)
-            accumulator *= broadcast_rows(rescale, accumulator)
-            values = self._factor(rows, rows.value, n, 1)
-            accumulator = self.matmul(self.as_operand(weights), values, accumulator)
-            rows.pipe.release(rows.value, n)
-            return softmax, accumulator
-
-        return for_each_tile(rows.steps, rows.pattern, step, (softmax, accumulator))
-
-    def query_at(self, rows: ForwardConsumer, step: Index) -> SmemTile:
-        """Q, as a step of the plain loop addresses it."""
-        return rows.query
-
-    def output_staging(self, rows: int, row_bytes: int) -> SmemBuffer:
-        """Room for each consumer's output to leave through, so many bytes of a row at a time."""
-        shapes = self.shapes
-        staged = min(shapes.value_features, row_bytes // shapes.dtype.itemsize)
-        panels = shapes.clips_queries or shapes.value_features % staged != 0  # They can go in part.
-        shape = self.consumers, rows, staged
-        return SmemBuffer.of(shape, shapes.dtype, shapes.value_features, panels=panels)
-
-    def softmax_step(
-        self,
-        rows: ForwardConsumer,
-        n: Index,
-        pattern: Pattern | None,
-        qk: jax.Array,
-        softmax: OnlineSoftmax,
-    ) -> tuple[OnlineSoftmax, jax.Array, jax.Array]:
-        """The new state, the tile's weights after dropout, and the factor for older sums."""
-        tile = self.score_tile(rows.tile).at_column(rows.steps.column(n) * rows.tile.shape[1])
-        height, streamed = tile.shape[0], dense_bias.wait(rows.pipe, rows.biases, n)
-        loads = tuple(x.cut(0, rows.consumer * height, height).load for x in streamed)
-        tile = dataclasses.replace(tile, streamed=loads)
-        scores = rows.scoring.score(tile, qk, pattern, softmax.mode).scores
-        dense_bias.release(rows.pipe, rows.biases, n)
-        softmax, weights, rescale = self.update(softmax, scores)
-        return softmax, rows.scoring.p_for_pv(tile, weights), rescale
-
-    def score_tile(self, tile: RegisterTile) -> RegisterTile:
-        """The rows of a consumer's tile for which it computes scores, and their layout."""
-        return tile
-
-    def update(
-        self, softmax: OnlineSoftmax, scores: jax.Array
-    ) -> tuple[OnlineSoftmax, jax.Array, jax.Array]:
-        """`OnlineSoftmax.update`, for scores and weights in the layout of `score_tile`."""
-        return softmax.update(scores, rescale_threshold=self.slack)
-
-    def as_operand(self, weights: jax.Array) -> OperandA:
-        return limbs.of(weights, self.shapes.dtype)
-
-    def _epilogue(
-        self,
-        rows: ForwardConsumer,
-        softmax: OnlineSoftmax,
-        accumulator: jax.Array,
-        side: SideInputs,
-        results: ForwardOutputs,
-        item: WorkItem,
-    ) -> None:
-        (*batch, head), first = item.owner, rows.tile.start[0]
-        output = self.finish(rows, softmax, accumulator, side, side.sinks)
-        staging = maybe(lambda x: x[rows.consumer], self._staging(rows.scratch))
-        share = self.feature_slice(rows.consumer)[0]
-        results.output.store((*batch, first), head, output, staging, share * output.shape[1])
-
-        @pl.when(share == 0)
-        def _() -> None:
-            at = *item.owner, span(first, rows.tile.shape[0])
-            for ref, statistic in zip(results.rows, (softmax.lse, softmax.max_logit)):
-                mosaic.store_uncoalesced(ref.at[at], side.fill_failed(rows.tile, statistic()))
-
-    def finish(
-        self,
-        rows: ForwardConsumer,
-        softmax: OnlineSoftmax,
-        accumulator: jax.Array,
-        side: SideInputs,
-        sinks: SideInput | None,
-    ) -> jax.Array:
-        gain = 1 if side.gain is None else rows.tile.per_row(side.gain)
-        sink = maybe(rows.tile.per_row, sinks)
-        output = softmax.finish(accumulator, sink, rows.scoring.dropout_scale * gain)
-        return side.fill_failed(rows.tile, output)
-
-    def _staging(self, scratch: ForwardScratch) -> SmemBuffer | None:
-        """What the output leaves through. Where it fits, a lone warpgroup reuses the queries'."""
-        if scratch.staging is not None:
+    def staging(self, scratch: ForwardScratch) -> SmemBuffer | None:
+        """The buffer in which O is staged, if any. A single warpgroup reuses Q's, if O fits it."""
+        if self.consumers > 1:
             return scratch.staging
         fits = self.shapes.key_features == self.shapes.value_features and self.shapes.limbs == 1
         return scratch.query.buffer if fits else None
 
-    def _factor(self, rows: ForwardConsumer, source: Stream, step: Index, which: int) -> SmemTile:
-        """Waits for a tile of K or V, and converts it if it is not stored as a factor."""
-        tile = source.stages.buffer[rows.pipe.wait(source, step)]
-        if rows.scratch.converted is None:
-            return tile
-        target = rows.scratch.converted[which]
-        if target.limbs > 1:
-            zeroing.rewrite(tile, target[0], lambda _, x, __: limbs.of(x, jnp.float32))
-        else:
-            widening.widen(tile, target[0])
-        self.matmul.fence_smem()
-        return target[0]
 
+def min_strips(gpu: Gpu, page_size: int | None) -> int:
+    """The swizzle strips that a row of K or V must have a multiple of.
 
-def column_tiles(gpu: Gpu, page_size: int | None) -> int:
-    """What the strips across a row must be a multiple of: cp.async gives four warps one each."""
+    cp.async gives each of four warps 8 rows of one strip, and a page may have only 16 rows.
+    """
     return 1 if gpu.has_tma or page_size is None or page_size % (4 * TILING_ROWS) == 0 else 2

@@ -1,9 +1,9 @@
-"""Split-KV: shares a decoding step's key tiles out among blocks, across the whole batch.
+"""Split-KV: divides a decode step's key tiles among thread blocks, across the whole batch.
 
-Each batch entry is cut into as many splits as it has whole *chunks* of tiles, and one at least. A
-split has a *slot* in the grid and among the partial results. With `before` tiles in the entries
-ahead of it, entry `e` has the slots from `e + before // chunk`, so one running sum places them all.
-A slot that no split has is idle.
+Each batch entry gets one split for each whole *chunk* of its tiles, and at least one. A split's
+*id* is its index in the grid and among the partial results. If the entries ahead of entry `e` have
+`before` tiles, its ids start at `e + before // chunk`, so one running sum places all splits. The
+thread block of an id that no split has exits at once.
 """
 
 import functools
@@ -21,157 +21,150 @@ from maskattn._problem.schedule import RowSchedule
 from maskattn.pallas.parts.registers import Ref
 from maskattn.pallas.parts.scheduler import BLOCK_AXIS
 
-_LEAST_CHUNK = 2  # A block's start and end cost about a tile.
-_SHORT = 4  # The tiles that the entries of a batch are taken to have on average, at least.
-_FIXED_CHUNK = 8  # Where a sequence's splits may depend on nothing but its own length.
-_SPLITS = 8  # What an entry may always have. Each takes room for its rows' maxima and sums.
-_MOST_SPLITS = 128  # Whose weights fit the registers of `combine`.
-_SKEW = 4  # It may also have this many times its even share.
-_SUMMED_IN_KERNEL = (
-    16  # Entries. Beyond that, each block's own sum would take longer than a launch.
-)
+_MIN_CHUNK = 2  # Tiles. A thread block's prologue and epilogue cost about one.
+_MIN_MEAN_TILES = 4  # The entries of a batch are assumed to average at least so many.
+_FIXED_CHUNK = 8  # Tiles, where a sequence's splits may depend only on its own length.
+_BASE_SPLITS = 8  # An entry may always have so many. Each costs GMEM for its rows' m and l.
+_SKEW = 4  # An entry may also have this many times its even share of the splits.
+_MAX_SPLITS = 128  # Their weights must fit the combine kernel's registers.
+_SUMMED_IN_KERNEL = 16  # Entries. For more, a sum in each thread block costs more than a launch.
 _SUMMED_AT_ONCE = 2048  # Entries that XLA sums in one launch, at a quadratic cost.
 
-type Tiles = Callable[[tuple[Index, ...]], Index]  # About how many a batch entry visits.
+type TileCounter = Callable[[tuple[Index, ...]], Index]  # About how many a batch entry visits.
 
 
 class Split(NamedTuple):
-    """A work item that visits part `part` of the `parts` of its row of tiles."""
+    """A work item that is split `number` of the `splits` of one row of tiles."""
 
     owner: tuple[Index, ...]
     row: Index
-    slot: Index
-    part: Index = 0
-    parts: Index = 1
-    slots_to_next: Index = 1  # From `slot` to that of the same part of the next entry.
+    id: Index
+    number: Index = 0
+    splits: Index = 1
+    ids_to_next_entry: Index = 1  # From `id` to the next entry's split of the same `number`.
 
-    def of(self, steps: RowSchedule) -> RowSchedule:
-        if isinstance(self.parts, int):
-            return steps
-        start, stop = (lax.div(n * steps.total, self.parts) for n in (self.part, self.part + 1))
-        partial = jnp.clip(steps.partial - start, 0, stop - start)
-        return RowSchedule(partial, stop - start, lambda step: steps.column(start + step))
+    def steps_of(self, row: RowSchedule) -> RowSchedule:
+        if isinstance(self.splits, int):
+            return row
+        start, stop = (lax.div(n * row.total, self.splits) for n in (self.number, self.number + 1))
+        partial = jnp.clip(row.partial - start, 0, stop - start)
+        return RowSchedule(partial, stop - start, lambda step: row.column(start + step))
 
 
 class SplitBudget(NamedTuple):
-    """An entry has at `most` so many splits, and the batch at most so many `chunks`."""
+    """Static bounds on the splits, which size the grid and the partial results."""
 
     entries: int
-    most: int = 1
-    chunks: int = 0
-    chunk: int | None = None  # By default it follows the tiles of the whole batch.
+    max_splits: int = 1  # Of one entry.
+    chunks: int = 0  # The most that the whole batch has.
+    chunk: int | None = None  # Its tiles. By default the kernel divides the batch's by `chunks`.
 
     @staticmethod
     def filling(entries: int, tiles: int, resident: int, *, is_ragged: bool) -> "SplitBudget":
-        """For a card that runs `resident` splits at once, and entries of up to `tiles`."""
-        if tiles * resident <= entries * _SHORT:  # Not even the longest entry would end last.
+        """Fills a GPU that runs `resident` splits at once, for entries of up to `tiles`."""
+        if tiles * resident <= entries * _MIN_MEAN_TILES:  # The longest entry would not end last.
             return SplitBudget(entries)
-        # A batch that takes several waves of blocks gets finer chunks, for an even last wave.
+        # A batch that takes several waves of thread blocks gets finer chunks, to even out the last.
         chunks = resident * (min(cdiv(2 * entries, resident), _SKEW) if is_ragged else 1)
         even = chunks // entries
-        most = min(max(_SKEW * even, _SPLITS) if is_ragged else even, chunks, tiles // _LEAST_CHUNK)
-        most = min(most, _MOST_SPLITS, INT32.max // tiles)
-        return (
-            SplitBudget(entries, most, min(chunks, entries * most))
-            if most > 1
-            else SplitBudget(entries)
-        )
+        most = max(_SKEW * even, _BASE_SPLITS) if is_ragged else even
+        most = min(most, chunks, tiles // _MIN_CHUNK, _MAX_SPLITS, INT32.max // tiles)
+        if most <= 1:
+            return SplitBudget(entries)
+        return SplitBudget(entries, most, min(chunks, entries * most))
 
     @staticmethod
     def fixed(entries: int, tiles: int | None) -> "SplitBudget":
-        """Cuts an entry in the same places in any batch, and on any card."""
-        most = _SPLITS if tiles is None else min(_SPLITS, tiles // _FIXED_CHUNK)
-        return (
-            SplitBudget(entries, most, entries * most, _FIXED_CHUNK)
-            if most > 1
-            else SplitBudget(entries)
-        )
+        """Splits an entry in the same places in any batch, and on any GPU."""
+        most = _BASE_SPLITS if tiles is None else min(_BASE_SPLITS, tiles // _FIXED_CHUNK)
+        if most <= 1:
+            return SplitBudget(entries)
+        return SplitBudget(entries, most, entries * most, _FIXED_CHUNK)
 
     @property
-    def slots(self) -> int:
+    def ids(self) -> int:
         return self.entries + self.chunks
 
-    def running_sum(self, batch: Shape, tiles: Tiles) -> jax.Array | None:
-        """`before` for each entry and for the end, unless the kernel works that out itself."""
-        if self.most == 1 or self.entries <= _SUMMED_IN_KERNEL:
+    def running_sum(self, batch: Shape, count_tiles: TileCounter) -> jax.Array | None:
+        """The tiles before each entry and in all, or None if the kernel sums them itself."""
+        if self.max_splits == 1 or self.entries <= _SUMMED_IN_KERNEL:
             return None
         ends = jnp.arange(self.entries + 1, dtype=jnp.int32)
-        each = jax.vmap(functools.partial(self.counted, batch, tiles))(ends[:-1])
+        each = jax.vmap(functools.partial(self.capped_count, batch, count_tiles))(ends[:-1])
         if self.entries > _SUMMED_AT_ONCE:
             return jnp.cumulative_sum(each, dtype=jnp.int32, include_initial=True)
         return jnp.where(ends[:-1] < ends[:, None], each, 0).sum(-1, dtype=jnp.int32)
 
-    def counted(self, batch: Shape, tiles: Tiles, entry: Index) -> jax.Array:
-        limit = INT32.max // self.slots if self.chunk is None else self.most * self.chunk
-        return jnp.minimum(jnp.int32(tiles(unravel(entry, batch))), limit)
+    def capped_count(self, batch: Shape, count_tiles: TileCounter, entry: Index) -> jax.Array:
+        limit = INT32.max // self.ids if self.chunk is None else self.max_splits * self.chunk
+        return jnp.minimum(jnp.int32(count_tiles(unravel(entry, batch))), limit)
 
 
 class SplitScheduler(NamedTuple):
-    """A block for each slot, key head and row of tiles. Those that read the same keys are adjacent.
+    """A no-loop grid over split ids, key heads and rows of tiles.
 
-    `tiles`, `before` and `has_work`, which can leave an entry's blocks idle, are for use inside the
-    kernel.
+    Thread blocks that read the same keys are adjacent. `Kernel.bind` sets the three optional
+    fields inside the kernel.
     """
 
     budget: SplitBudget
     owners: Shape
     rows: int
-    tiles: Tiles | None = None
-    before: Ref = None
+    count_tiles: TileCounter | None = None
+    tiles_before: Ref = None
     has_work: Callable[[tuple[Index, ...]], bool | jax.Array] = lambda _: True
-    resident: None = None
+    resident: None = None  # As in `Scheduler`: the grid is never persistent.
 
     @property
     def items(self) -> int:
-        return self.budget.slots * self.owners[-1] * self.rows
+        return self.budget.ids * self.owners[-1] * self.rows
 
     @property
     def blocks(self) -> int:
         return self.items
 
     def for_each[T](self, body: Callable[[Split, Index, T], T], carry: T) -> None:
-        shape = self.budget.slots, self.owners[-1], self.rows
-        slot, head, row = unravel(lax.axis_index(BLOCK_AXIS), shape)
-        entry, *place = (slot,) if self.budget.most == 1 else self._find(jnp.int32(slot))
-        item = Split((*unravel(entry, self.owners[:-1]), head), row, slot, *place)
+        shape = self.budget.ids, self.owners[-1], self.rows
+        id_, head, row = unravel(lax.axis_index(BLOCK_AXIS), shape)
+        entry, *fields = (id_,) if self.budget.max_splits == 1 else self._find(jnp.int32(id_))
+        item = Split((*unravel(entry, self.owners[:-1]), head), row, id_, *fields)
 
-        @pl.when((item.part < item.parts) & self.has_work(item.owner[:-1]))
+        @pl.when((item.number < item.splits) & self.has_work(item.owner[:-1]))
         def _() -> None:
             body(item, 0, carry)
 
-    def _find(self, slot: jax.Array) -> tuple[jax.Array, ...]:
-        """The entry that `slot` falls to, and then the last three fields of its `Split`."""
-        assert self.tiles is not None
-        budget, zero, entries = self.budget, jnp.int32(0), jnp.int32(self.budget.entries)
-        count = functools.partial(budget.counted, self.owners[:-1], self.tiles)
+    def _find(self, id_: jax.Array) -> tuple[jax.Array, ...]:
+        """The batch entry that has this split id, and the last three fields of its `Split`."""
+        assert self.count_tiles is not None
+        budget, sums = self.budget, self.tiles_before
+        zero, entries = jnp.int32(0), jnp.int32(budget.entries)
+        count = functools.partial(budget.capped_count, self.owners[:-1], self.count_tiles)
         if budget.chunk is not None:
             chunk = jnp.int32(budget.chunk)
         else:
             add = lambda entry, total: total + count(entry)
             total = (
-                lax.fori_loop(zero, entries, add, zero)
-                if self.before is None
-                else self.before[budget.entries]
+                lax.fori_loop(zero, entries, add, zero) if sums is None else sums[budget.entries]
             )
-            chunk = jnp.maximum(udivmod(total + budget.chunks - 1, budget.chunks)[0], _LEAST_CHUNK)
-        first = lambda entry, before: entry + lax.div(before, chunk)
+            chunk = jnp.maximum(udivmod(total + budget.chunks - 1, budget.chunks)[0], _MIN_CHUNK)
+        first_id = lambda entry, before: entry + lax.div(before, chunk)
 
         def scan(n: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             *found, before = state
-            after, is_reached = before + count(n), first(n, before) <= slot
+            after, is_reached = before + count(n), first_id(n, before) <= id_
             new = (lax.select(is_reached, x, old) for x, old in zip((n, before, after), found))
             return *new, after
 
         def bisect(n: jax.Array, entry: jax.Array) -> jax.Array:
             later = jnp.minimum(entry + (jnp.int32(1) << (bits - 1 - n)), entries - 1)
-            return lax.select(first(later, self.before[later]) <= slot, later, entry)
+            return lax.select(first_id(later, sums[later]) <= id_, later, entry)
 
-        if self.before is None:
+        if sums is None:
             entry, before, after, _ = lax.fori_loop(zero, entries, scan, (zero,) * 4)
         else:
             bits = jnp.int32(budget.entries.bit_length())
             entry = lax.fori_loop(zero, bits, bisect, zero)
-            before, after = self.before[entry], self.before[entry + 1]
-        parts = jnp.clip(lax.div(after - before, chunk), 1, budget.most)
-        start = first(entry, before)
-        return entry, slot - start, parts, first(entry + 1, after) - start
+            before, after = sums[entry], sums[entry + 1]
+        splits = jnp.clip(lax.div(after - before, chunk), 1, budget.max_splits)
+        start = first_id(entry, before)
+        return entry, id_ - start, splits, first_id(entry + 1, after) - start

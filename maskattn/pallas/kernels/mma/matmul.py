@@ -1,6 +1,4 @@
-"""Products by `mma`, which takes both factors from registers and is synchronous."""
-
-from __future__ import annotations
+"""Matmuls by `mma.sync`, which is synchronous and takes both operands from registers."""
 
 import math
 from collections.abc import Callable
@@ -14,16 +12,16 @@ from maskattn.pallas.parts.matmul import Matmul, OperandA, limb_partners
 from maskattn.pallas.parts.registers import ROWS, zeros
 from maskattn.pallas.parts.shared_memory import SmemTile
 
-_DEPTH = 16  # Of one instruction, along the axis that is summed.
-NARROW = 32  # The features of a strip of shared memory. Each 16 take a register to address.
+_DEPTH = 16  # One instruction's length along the contracted axis.
+NARROW = 32  # The features of an SMEM strip. Every 16 need a register for their address.
 
 
 class Mma(Matmul):
     def scope[T](self, body: Callable[..., T], *starts: jax.Array | tuple[int, int]) -> T:
-        return body(*(_Accumulator(zeros(x) if isinstance(x, tuple) else x) for x in starts))
+        return body(*(_MmaAccumulator(zeros(x) if isinstance(x, tuple) else x) for x in starts))
 
     def fence_smem(self) -> None:
-        """Its loads are ordinary ones."""
+        """`mma`'s operands come by ordinary loads, which need no fence."""
 
 
 def product_for_atomics(a: SmemTile, b: SmemTile) -> jax.Array:
@@ -37,14 +35,14 @@ def product_for_atomics(a: SmemTile, b: SmemTile) -> jax.Array:
         m_warps = math.gcd(strip.shape[1], ROWS) // _DEPTH  # The other warps share the columns.
         layout = plgpu.Layout.MMA_ACC(b.buffer.dtype, m_warps=m_warps)
         start = plgpu.layout_cast(jnp.zeros((strip.shape[1], a.shape[0]), jnp.float32), layout)
-        accumulator = _Accumulator(start, m_warps)
+        accumulator = _MmaAccumulator(start, m_warps)
         accumulator.add(strip.T, a.T)
         pieces.append(mosaic.transposed_accumulator(accumulator.read(), layout, m_warps))
     return jnp.concatenate(pieces, axis=1)
 
 
-class _Accumulator:
-    """Multiplies only when it is read, so that a result takes up registers no sooner."""
+class _MmaAccumulator:
+    """Defers its matmuls until it is read, so that the result takes registers no sooner."""
 
     def __init__(self, value: jax.Array, m_warps: int = 4) -> None:
         self._value, self._m_warps = value, m_warps
@@ -64,17 +62,17 @@ class _Accumulator:
         step, width = (b.buffer.width, NARROW) if b.transposed else (_DEPTH, b.buffer.width)
         if isinstance(a, SmemTile) and not a.transposed:
             step = math.lcm(step, a.buffer.width)
-        result = plgpu.Layout.MMA_ACC(dtype, m_warps=self._m_warps)
+        acc_layout = plgpu.Layout.MMA_ACC(dtype, m_warps=self._m_warps)
         sums = [self._value[:, n : n + width] for n in range(0, columns, width)]
         for start in range(0, depth, step):
             if isinstance(a, SmemTile):
                 layout = plgpu.Layout.MMA_LHS(dtype, m_warps=self._m_warps)
-                left = [x.load(layout) for x in a.cut(1, start, step).limbs()]
+                a_limbs = [x.load(layout) for x in a.cut(1, start, step).limbs()]
             else:
-                left = [mosaic.as_mma_lhs(x[:, start : start + step]) for x in a]
+                a_limbs = [mosaic.as_mma_lhs(x[:, start : start + step]) for x in a]
             for i in range(len(sums)):
-                for j, part in enumerate(b.cut(0, start, step).cut(1, i * width, width).limbs()):
-                    right = part.load(plgpu.Layout.MMA_RHS(dtype, m_warps=self._m_warps))
-                    for x in limb_partners(left, j):
-                        sums[i] = plgpu.mma(plgpu.layout_cast(sums[i], result), x, right)
-        self._value = plgpu.layout_cast(jnp.concatenate(sums, axis=1), result)
+                for j, limb in enumerate(b.cut(0, start, step).cut(1, i * width, width).limbs()):
+                    b_limb = limb.load(plgpu.Layout.MMA_RHS(dtype, m_warps=self._m_warps))
+                    for x in limb_partners(a_limbs, j):
+                        sums[i] = plgpu.mma(plgpu.layout_cast(sums[i], acc_layout), x, b_limb)
+        self._value = plgpu.layout_cast(jnp.concatenate(sums, axis=1), acc_layout)

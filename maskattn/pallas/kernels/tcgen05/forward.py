@@ -1,6 +1,17 @@
-"""The forward loop of sm100, where the softmax takes longer than the products."""
+"""The B200's forward main loop, after FlashAttention-4. The softmax is the bottleneck here.
 
-from __future__ import annotations
+On the no-loop grid, each thread block takes one work item: 256 queries of one head. (On the
+persistent grid it takes several in turn.) The issuer warp runs QK^T and PV in TMEM, in
+`TmemPingPong.issue`. Each of two consumer warpgroups has 128 queries, and runs:
+
+    m, l = lowest finite float, 0            # The guard: exp(-inf - m) is 0, never NaN.
+    for each K/V tile that the mask does not leave empty:
+        load S = Q K^T from TMEM
+        m, l, P, rescale = online softmax of mask(S)
+        O *= rescale in TMEM, only if some row's m has moved
+        store P to TMEM, for the issuer's O += P V
+    O = O / l if l > 0 else 0                # The guard: a fully masked row gives exactly 0.
+"""
 
 import dataclasses
 import functools
@@ -15,102 +26,83 @@ from maskattn._base import mosaic
 from maskattn._base.arrays import Index
 from maskattn._math.softmax import OnlineSoftmax
 from maskattn._problem.patterns import Pattern
-from maskattn.pallas.kernels import forward
 from maskattn.pallas.kernels.forward import (
     ForwardConsumer,
     ForwardKernel,
+    ForwardScratch,
+    SoftmaxAndO,
 )
 from maskattn.pallas.kernels.tcgen05.issuer import IssuerKernel, IssuerPipeline, released_by_issuer
 from maskattn.pallas.kernels.tcgen05.ping_pong import TmemPingPong
 from maskattn.pallas.kernels.tcgen05.tensor_memory import LANES, TmemSlice
-from maskattn.pallas.parts.registers import ROW_LAYOUT, TALL_LAYOUT, Layout, SideInput, spread
+from maskattn.pallas.parts.registers import ROW_LAYOUT, TALL_LAYOUT, Layout, spread
 from maskattn.pallas.parts.shared_memory import opaque_zero
-from maskattn.pallas.parts.side_inputs import SideInputs, for_each_tile
+from maskattn.pallas.parts.side_inputs import for_each_tile
 
-_STAGED_BYTES = 128  # Of a row of the output at a time.
-_RESCALED = 16  # Features at a time.
+_STAGED_BYTES = 128  # Of each row of O at a time.
+_RESCALED_FEATURES = 16  # At a time.
+_RESCALE_THRESHOLD = math.log(
+    256
+)  # A rescale goes through TMEM, so it waits until P would pass 256.
 
 
 @dataclasses.dataclass(frozen=True)
 class Tcgen05ForwardKernel(IssuerKernel, ForwardKernel):
-    """A rescale is a round trip to tensor memory, so it waits until a weight would pass 256."""
-
     streams_bias = True
-    slack = math.log(256)
+    value_lag = 1
+
+    def main_loop(self, me: ForwardConsumer) -> SoftmaxAndO:
+        tmem: TmemPingPong = me.scratch.ping_pong
+
+        def step(n: Index, pattern: Pattern | None, softmax: OnlineSoftmax) -> OnlineSoftmax:
+            (qk,) = tmem.load_products(me.warpgroup, self.layout)
+            softmax, p, rescale = me.softmax_step(n, qk, pattern, softmax, _RESCALE_THRESHOLD)
+            p = lax.optimization_barrier(p)  # Otherwise dropout's flags would spill.
+            tmem.store_operand(me.warpgroup, n, p, functools.partial(self._rescale, n, rescale))
+            return softmax
+
+        softmax, zero_o = self.initial_state(me)
+        if self.with_max_logit:
+            softmax = dataclasses.replace(softmax, exact_max=softmax.row_max)
+        softmax = for_each_tile(me.steps, me.side.pattern, step, softmax)
+        o = tmem.load_accumulator(me.warpgroup, me.steps.total, zero_o, self.layout)
+        o = me.normalise(softmax, o)
+        if self.layout is ROW_LAYOUT:  # Only stores of 16 bytes a thread avoid bank conflicts.
+            o = plgpu.layout_cast(o.astype(self.shapes.dtype), ROW_LAYOUT(8))
+        return softmax, o
+
+    def issue(self, scratch: ForwardScratch, pipe: IssuerPipeline, steps: jax.Array) -> None:
+        (query,), (key, value, *_) = pipe.work.resident, pipe.work.streams
+        scratch.ping_pong.issue([(query, key)], value, steps, pipe)
+
+    def _rescale(self, step: Index, rescale: jax.Array, o: TmemSlice) -> None:
+        """A row whose maximum has not moved is multiplied by 1, and so keeps its bits."""
+
+        @pl.when(mosaic.any_differs(rescale, 1, self.layout.reduce(1)))
+        def _() -> None:
+            # The compiler would unroll known bounds, into much code that seldom runs.
+            @pl.loop(opaque_zero(step), o.size // _RESCALED_FEATURES)
+            def _(n: jax.Array) -> None:
+                piece = o.cut(n * _RESCALED_FEATURES, _RESCALED_FEATURES)
+                x = piece.load(self.layout)
+                plgpu.wait_load_tmem()
+                piece.store(x * spread(0, rescale, x.shape, self.layout))
 
     @property
     def layout(self) -> Layout:
-        """A thread with a whole row needs no shuffles, but would load every column's operands."""
+        """A thread with a whole row needs no shuffles, but would load every key's side inputs."""
         return ROW_LAYOUT if self.shapes.is_plain else TALL_LAYOUT
 
-    @property
-    def value_lag(self) -> int:
-        return 1
-
-    def scratch(self) -> forward.ForwardScratch:
-        shapes, scratch = self.shapes, super().scratch()
+    def scratch(self) -> ForwardScratch:
+        shapes, scratch = self.shapes, ForwardKernel.scratch(self)
         return dataclasses.replace(
             scratch,
             query=released_by_issuer(scratch.query),
             key=released_by_issuer(scratch.key),
             value=released_by_issuer(scratch.value),
-            staging=self.output_staging(LANES, _STAGED_BYTES),
-            turns=TmemPingPong.of(1, self.tiles.keys, shapes.value_features, shapes.dtype),
+            staging=self.new_staging(LANES, _STAGED_BYTES),
+            ping_pong=TmemPingPong.of(1, self.tiles.keys, shapes.value_features, shapes.dtype),
         )
 
-    def init_barriers(self, scratch: forward.ForwardScratch) -> None:
-        scratch.turns.init_barriers()
-
-    def issue(
-        self, scratch: forward.ForwardScratch, pipe: IssuerPipeline, steps: jax.Array
-    ) -> None:
-        (query,), (key, value, *_) = pipe.work.resident, pipe.work.streams
-        scratch.turns.issue([(query, key)], value, steps, pipe)
-
-    def main_loop(
-        self, rows: ForwardConsumer, softmax: OnlineSoftmax, accumulator: jax.Array
-    ) -> tuple[OnlineSoftmax, jax.Array]:
-        turns: TmemPingPong = rows.scratch.turns
-
-        def step(n: Index, pattern: Pattern | None, softmax: OnlineSoftmax) -> OnlineSoftmax:
-            (qk,) = turns.load_products(rows.consumer, self.layout)
-            softmax, weights, rescale = self.softmax_step(rows, n, pattern, qk, softmax)
-            weights = lax.optimization_barrier(weights)  # Or dropout's flags would spill.
-            turns.store_operand(
-                rows.consumer, n, weights, functools.partial(self._rescale, n, rescale)
-            )
-            return softmax
-
-        if self.with_max_logit:
-            softmax = dataclasses.replace(softmax, exact_max=softmax.row_max)
-        softmax = for_each_tile(rows.steps, rows.pattern, step, softmax)
-        return softmax, turns.load_accumulator(
-            rows.consumer, rows.steps.total, accumulator, self.layout
-        )
-
-    def finish(
-        self,
-        rows: ForwardConsumer,
-        softmax: OnlineSoftmax,
-        accumulator: jax.Array,
-        side: SideInputs,
-        sinks: SideInput | None,
-    ) -> jax.Array:
-        output = super().finish(rows, softmax, accumulator, side, sinks)
-        if self.layout is not ROW_LAYOUT:
-            return output
-        # Only stores of 16 bytes a thread avoid bank conflicts.
-        return plgpu.layout_cast(output.astype(self.shapes.dtype), ROW_LAYOUT(8))
-
-    def _rescale(self, step: Index, factor: jax.Array, total: TmemSlice) -> None:
-        """A row whose maximum has stayed is multiplied by 1, and so keeps its bits."""
-
-        @pl.when(mosaic.any_differs(factor, 1, self.layout.reduce(1)))
-        def _() -> None:
-            # The compiler would unroll known bounds, into much code that seldom runs.
-            @pl.loop(opaque_zero(step), total.size // _RESCALED)
-            def _(n: jax.Array) -> None:
-                piece = total.cut(n * _RESCALED, _RESCALED)
-                x = piece.load(self.layout)
-                plgpu.wait_load_tmem()
-                piece.store(x * spread(0, factor, x.shape, self.layout))
+    def init_barriers(self, scratch: ForwardScratch) -> None:
+        scratch.ping_pong.init_barriers()

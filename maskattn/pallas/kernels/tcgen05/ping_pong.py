@@ -1,8 +1,9 @@
-"""Two tiles of queries in flight, as the forward kernel and the kernel for dQ have them.
+"""Two tiles of queries in flight through TMEM, in sm100's forward and dQ kernels.
 
-At each step a consumer takes its dots from tensor memory, and gives back the left factor of a sum.
-Dots lie there only until they are in registers, so the consumers take turns at one buffer. That
-leaves room for both factors, and so a tile's next dots need not wait for its last sum.
+At each step a consumer loads its *products* (QK^T, and for dQ also dP), and stores an A operand
+(P or dS) that the issuer multiplies into the consumer's accumulator (O or dQ). Products stay in
+TMEM only until they are in registers, so the consumers take turns at one buffer. That leaves room
+for both consumers' operands, so a tile's next QK^T need not wait for its last PV.
 """
 
 from __future__ import annotations
@@ -18,118 +19,105 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from maskattn._base.arrays import Index
 from maskattn._base.records import record
-from maskattn.pallas.kernels.tcgen05.tensor_memory import (
-    CONSUMERS,
-    LANES,
-    TmemSlice,
-    barrier,
-    matrix,
-)
+from maskattn.pallas.kernels.tcgen05 import tensor_memory
+from maskattn.pallas.kernels.tcgen05.tensor_memory import CONSUMERS, LANES, TmemSlice, matrix
 from maskattn.pallas.parts.pipeline import THREAD_AXIS, Pipeline, Stream
 from maskattn.pallas.parts.registers import Layout, Ref
 
 
 @record
 class TmemPingPong:
-    """`factors`, `sums` and all barriers but `taken` have a part for each consumer."""
+    """The consumers share `products` and `products_free`. Each has a slice of the rest."""
 
-    qk: tuple[Ref, ...]
-    factors: Ref
-    sums: Ref
-    multiplied: Ref  # The dots are there.
-    taken: Ref  # They are in registers.
-    given: Ref  # The factor is there.
-    added: Ref  # It is in the sum.
+    products: tuple[Ref, ...]
+    operands: Ref
+    accumulators: Ref
+    products_ready: Ref
+    products_free: Ref
+    operand_ready: Ref
+    accumulator_ready: Ref
 
     @staticmethod
     def of(products: int, keys: int, features: int, dtype: jnp.dtype) -> TmemPingPong:
-        each = barrier(count=CONSUMERS)
-        factors, sums = matrix(CONSUMERS * keys, dtype), matrix(CONSUMERS * features)
-        return TmemPingPong((matrix(keys),) * products, factors, sums, each, barrier(), each, each)
+        one, each = tensor_memory.barrier(), tensor_memory.barrier(count=CONSUMERS)
+        operands, sums = matrix(CONSUMERS * keys, dtype), matrix(CONSUMERS * features)
+        return TmemPingPong((matrix(keys),) * products, operands, sums, each, one, each, each)
 
     def init_barriers(self) -> None:
-        pl.when(lax.axis_index(THREAD_AXIS) == 0)(lambda: plgpu.barrier_arrive(self.taken))
+        pl.when(lax.axis_index(THREAD_AXIS) == 0)(lambda: plgpu.barrier_arrive(self.products_free))
 
     def issue(
-        self,
-        pairs: Sequence[tuple[Stream, Stream]],
-        summed: Stream,
-        steps: jax.Array,
-        pipe: Pipeline,
+        self, pairs: Sequence[tuple[Stream, Stream]], b: Stream, steps: jax.Array, pipe: Pipeline
     ) -> None:
-        """A step's dots are those of `pairs` of a resident and a stream. Its sum takes `summed`."""
+        """The issuer's loop. In the forward pass, `pairs` is `[(Q, K)]` and `b` is V."""
         streams = [stream for _, stream in pairs]
         tile = lambda stream, n: stream.stages.buffer[pipe.stage(stream, n)]
 
-        def multiply(consumer: int, n: Index) -> None:
+        def issue_products(consumer: int, n: Index) -> None:
             for stream in streams if consumer == 0 else ():
                 pipe.wait(stream, n)
-            plgpu.barrier_wait(self.taken)
-            for qk, (resident, stream) in zip(self.qk, pairs, strict=True):
+            plgpu.barrier_wait(self.products_free)
+            for product, (resident, stream) in zip(self.products, pairs, strict=True):
                 rows = resident.stages.buffer[0].cut(0, consumer * LANES, LANES)
-                TmemSlice.of(qk).mma(rows, tile(stream, n).T)
-            plgpu.tcgen05_commit_arrive(self.multiplied.at[consumer])
+                TmemSlice.of(product).mma(rows, tile(stream, n).T)
+            plgpu.tcgen05_commit_arrive(self.products_ready.at[consumer])
             for stream in streams if consumer == CONSUMERS - 1 else ():
-                if stream is not summed:
+                if stream is not b:
                     pipe.release(stream, n)
 
-        def add(consumer: int, n: Index) -> None:
-            if consumer == 0 and summed not in streams:
-                pipe.wait(summed, n)
-            plgpu.barrier_wait(self.given.at[consumer])
-            self._sum(consumer).mma(self._factor(consumer), tile(summed, n), add=n > 0)
-            plgpu.tcgen05_commit_arrive(self.added.at[consumer])
+        def accumulate(consumer: int, n: Index) -> None:
+            if consumer == 0 and b not in streams:
+                pipe.wait(b, n)
+            plgpu.barrier_wait(self.operand_ready.at[consumer])
+            self._accumulator(consumer).mma(self._operand(consumer), tile(b, n), add=n > 0)
+            plgpu.tcgen05_commit_arrive(self.accumulator_ready.at[consumer])
             if consumer == CONSUMERS - 1:
-                pipe.release(summed, n)
+                pipe.release(b, n)
 
         @pl.loop(jnp.int32(0), steps + 1)
         def _(n: jax.Array) -> None:
             pl.when(n == steps)(pipe.release_resident)
             for consumer in range(CONSUMERS):
-                pl.when(n < steps)(functools.partial(multiply, consumer, n))
-                pl.when(n > 0)(functools.partial(add, consumer, n - 1))
+                pl.when(n < steps)(functools.partial(issue_products, consumer, n))
+                pl.when(n > 0)(functools.partial(accumulate, consumer, n - 1))
 
     def load_products(self, consumer: Index, layout: Layout) -> list[jax.Array]:
-        plgpu.barrier_wait(self.multiplied.at[consumer])
-        found = [TmemSlice.of(qk).load(layout) for qk in self.qk]
+        plgpu.barrier_wait(self.products_ready.at[consumer])
+        products = [TmemSlice.of(x).load(layout) for x in self.products]
         plgpu.wait_load_tmem()
-        plgpu.barrier_arrive(self.taken)
-        return found
+        plgpu.barrier_arrive(self.products_free)
+        return products
 
     def store_operand(
-        self,
-        consumer: Index,
-        n: Index,
-        factor: jax.Array,
-        adjust: Callable[[TmemSlice], None] = lambda _: None,
+        self, consumer: Index, n: Index, a: jax.Array, rescale: Callable = lambda _: None
     ) -> None:
-        """`adjust` may change the sum of the steps before `n`."""
-        factor = factor.astype(self.factors.dtype)
+        """`rescale` gets the accumulator of the steps before `n`, and may change it in place."""
+        a = a.astype(self.operands.dtype)
 
         @pl.when(n > 0)
         def _() -> None:
-            plgpu.barrier_wait(self.added.at[consumer])
-            adjust(self._sum(consumer))
+            plgpu.barrier_wait(self.accumulator_ready.at[consumer])
+            rescale(self._accumulator(consumer))
 
-        self._factor(consumer).store(factor)
+        self._operand(consumer).store(a)
         plgpu.commit_tmem()
-        plgpu.barrier_arrive(self.given.at[consumer])
+        plgpu.barrier_arrive(self.operand_ready.at[consumer])
 
     def load_accumulator(
-        self, consumer: Index, steps: Index, nothing: jax.Array, layout: Layout
+        self, consumer: Index, steps: Index, zeros: jax.Array, layout: Layout
     ) -> jax.Array:
-        """The sum of all steps, or `nothing` if there were none."""
+        """The sum over all steps, or `zeros` if there were none."""
 
         def load() -> jax.Array:
-            plgpu.barrier_wait(self.added.at[consumer])
-            found = self._sum(consumer).load(layout)
+            plgpu.barrier_wait(self.accumulator_ready.at[consumer])
+            total = self._accumulator(consumer).load(layout)
             plgpu.wait_load_tmem()
-            return found
+            return total
 
-        return lax.cond(steps > 0, load, lambda: nothing)
+        return lax.cond(steps > 0, load, lambda: zeros)
 
-    def _factor(self, consumer: Index) -> TmemSlice:
-        return TmemSlice.of(self.factors, consumer, CONSUMERS)
+    def _operand(self, consumer: Index) -> TmemSlice:
+        return TmemSlice.of(self.operands, consumer, CONSUMERS)
 
-    def _sum(self, consumer: Index) -> TmemSlice:
-        return TmemSlice.of(self.sums, consumer, CONSUMERS)
+    def _accumulator(self, consumer: Index) -> TmemSlice:
+        return TmemSlice.of(self.accumulators, consumer, CONSUMERS)

@@ -1,6 +1,19 @@
-"""The forward loop of sm90, in which the consumers take turns on the tensor cores."""
+"""The H100's forward main loop: FlashAttention-3's warp specialization and ping-pong.
 
-from __future__ import annotations
+On the no-loop grid, each thread block takes one work item: a tile of queries of one head. (On the
+persistent grid it takes several in turn.) A producer warpgroup loads Q, K and V by TMA, as
+`ForwardKernel.plan` declares. Each consumer warpgroup has 64 queries, and runs:
+
+    m, l, O = lowest finite float, 0, 0      # The guard: exp(-inf - m) is 0, never NaN.
+    m, l, P = online softmax of mask(Q K[0]^T)
+    for n in the other K/V tiles that the mask does not leave empty:
+        wait for this consumer's turn
+        issue S = Q K[n]^T and O += P V[n - 1], and signal the next consumer
+        wait for S;  m, l, P, rescale = online softmax of mask(S)     # Overlaps the matmuls.
+        wait for O;  O *= rescale
+    O += P V[last]
+    O = O / l if l > 0 else 0                # The guard: a fully masked row gives exactly 0.
+"""
 
 import dataclasses
 
@@ -13,113 +26,111 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from maskattn._base.arrays import Index
 from maskattn._math.softmax import OnlineSoftmax, broadcast_rows
 from maskattn._problem.patterns import Pattern
-from maskattn.pallas.kernels.forward import ForwardConsumer, ForwardKernel, ForwardScratch
-from maskattn.pallas.parts.matmul import Accumulator, OperandA
+from maskattn.pallas.kernels.forward import (
+    ForwardConsumer,
+    ForwardKernel,
+    ForwardScratch,
+    SoftmaxAndO,
+)
+from maskattn.pallas.kernels.wgmma.matmul import WgmmaAccumulator
+from maskattn.pallas.parts import limbs
+from maskattn.pallas.parts.matmul import OperandA
 from maskattn.pallas.parts.pipeline import THREAD_AXIS
 from maskattn.pallas.parts.registers import COLUMNS, ROWS, zeros
 from maskattn.pallas.parts.shared_memory import SmemTile, opaque_zero
 from maskattn.pallas.parts.side_inputs import for_each_tile
 
-_STAGED_BYTES = 256  # Of a row of the output at a time.
+_STAGED_BYTES = 256  # Of each row of O at a time.
 
-type _State = tuple[
-    OnlineSoftmax, OperandA, jax.Array
-]  # With the last tile's weights, not yet summed.
+type _State = tuple[OnlineSoftmax, OperandA, jax.Array]  # The softmax, the last tile's P, and O.
 
 
 @dataclasses.dataclass(frozen=True)
 class PingPongKernel(ForwardKernel):
-    """A step starts its own product with K and the last tile's with V, and passes the turn on.
-
-    Its softmax then runs beside the second product, and beside those of the other consumers.
-    """
-
     streams_bias = True
+    value_lag = 1
 
-    @property
-    def value_lag(self) -> int:
-        return 1
+    def main_loop(self, me: ForwardConsumer) -> SoftmaxAndO:
+        pipe, turn = me.pipe, me.scratch.ping_pong
+
+        def step(n: Index, pattern: Pattern | None, state: _State) -> _State:
+            softmax, p, o = state
+            k = me.scratch.key.buffer[pipe.stage(me.key, n)]  # The previous step waited for it.
+            v, q = me.wait(me.value, n - 1), self._q(me, n)
+            plgpu.barrier_wait(turn.at[me.warpgroup])
+
+            def overlapped(qk_acc: WgmmaAccumulator, o_acc: WgmmaAccumulator) -> _State:
+                qk_acc.add(q, k.T)
+                o_acc.add(p, v)
+                is_last = me.warpgroup == self.consumers - 1
+                plgpu.barrier_arrive(turn.at[jnp.where(is_last, 0, me.warpgroup + 1)])
+                qk = qk_acc.read()
+                pipe.release(me.key, n)
+                new_softmax, new_p, rescale = me.softmax_step(n, qk, pattern, softmax)
+                # ptxas would hoist the wait for PV above the softmax. It cannot hoist it past an
+                # mbarrier's polling loop, so the wait for the next K stands in between.
+                new_p = lax.optimization_barrier(new_p)
+                _wait_for_k(me, n + 1)
+                o = o_acc.read()
+                pipe.release(me.value, n - 1)
+                new_p = limbs.of(new_p, self.shapes.dtype)
+                return new_softmax, new_p, o * broadcast_rows(rescale, o)
+
+            return self.matmul.scope(overlapped, me.tile.shape, o)
+
+        def visit_tiles(softmax: OnlineSoftmax, o: jax.Array) -> SoftmaxAndO:
+            state = *self._first_tile(me, softmax), o
+            softmax, p, o = for_each_tile(me.steps, me.side.pattern, step, state, first=1)
+            pipe.release_resident()
+            last = me.steps.total - 1
+            o = self.matmul(p, me.wait(me.value, last), o)
+            pipe.release(me.value, last)
+            return softmax.reduce_partial_sums(), o
+
+        def no_tiles() -> SoftmaxAndO:
+            pipe.release_resident()
+            return start
+
+        softmax = OnlineSoftmax.start(zeros((ROWS,)), me.side.scoring.kernel_softmax_mode())
+        start = softmax, zeros((ROWS, self.shapes.value_features))
+        softmax, o = lax.cond(me.steps.total > 0, lambda: visit_tiles(*start), no_tiles)
+        return softmax, me.normalise(softmax, o)
+
+    def _first_tile(
+        self, me: ForwardConsumer, softmax: OnlineSoftmax
+    ) -> tuple[OnlineSoftmax, OperandA]:
+        """The prologue: QK^T and the softmax, with no PV to overlap."""
+        softmax = dataclasses.replace(softmax, row_sum=zeros((ROWS, COLUMNS)))  # Per-thread sums.
+        k = me.wait(me.key, 0)
+        qk = self.matmul(self._q(me, me.steps.total), k.T)
+        me.pipe.release(me.key, 0)
+        partial = lambda: me.softmax_step(0, qk, me.side.pattern, softmax)[:2]
+        full = lambda: me.softmax_step(0, qk, None, softmax)[:2]
+        softmax, p = (
+            full() if me.side.pattern is None else lax.cond(me.steps.partial > 0, partial, full)
+        )
+        _wait_for_k(me, 1)
+        return softmax, limbs.of(p, self.shapes.dtype)
+
+    def _q(self, me: ForwardConsumer, varying: Index) -> SmemTile:
+        """Where registers are short, Q's addresses are recomputed for each value of `varying`."""
+        is_crowded = self.shapes.key_features > 2 * ROWS or self.shapes.clips_queries
+        return me.q._replace(stage=opaque_zero(varying)) if is_crowded else me.q
 
     def scratch(self) -> ForwardScratch:
         key_features, value_features = self.shapes.features
-        is_crowded = value_features <= 128 < key_features  # Half leaves room for 128 keys a tile.
-        staging = self.output_staging(ROWS, _STAGED_BYTES // 2 if is_crowded else _STAGED_BYTES)
-        turn = plgpu.Barrier(num_barriers=self.consumers)
-        return dataclasses.replace(super().scratch(), staging=staging, turns=turn)
+        is_crowded = value_features <= 128 < key_features  # Halving leaves SMEM for 128 keys.
+        staging = self.new_staging(ROWS, _STAGED_BYTES // 2 if is_crowded else _STAGED_BYTES)
+        barriers = plgpu.Barrier(num_barriers=self.consumers)
+        return dataclasses.replace(super().scratch(), staging=staging, ping_pong=barriers)
 
     def init_barriers(self, scratch: ForwardScratch) -> None:
+        """Gives consumer 0 the first turn."""
         is_last = lax.axis_index(THREAD_AXIS) == self.consumers - 1
-        pl.when(is_last)(lambda: plgpu.barrier_arrive(scratch.turns.at[0]))
-
-    def main_loop(
-        self, rows: ForwardConsumer, softmax: OnlineSoftmax, accumulator: jax.Array
-    ) -> tuple[OnlineSoftmax, jax.Array]:
-        def visit() -> tuple[OnlineSoftmax, jax.Array]:
-            state = *self._first_step(rows, softmax), accumulator
-            step = lambda n, pattern, state: self._step(rows, n, pattern, state)
-            done, weights, total = for_each_tile(rows.steps, rows.pattern, step, state, first=1)
-            rows.pipe.release_resident()
-            last = rows.steps.total - 1
-            values = rows.scratch.value.buffer[rows.pipe.wait(rows.value, last)]
-            total = self.matmul(weights, values, total)
-            rows.pipe.release(rows.value, last)
-            return done.reduce_partial_sums(), total
-
-        def skip() -> tuple[OnlineSoftmax, jax.Array]:
-            rows.pipe.release_resident()
-            return softmax, accumulator
-
-        return lax.cond(rows.steps.total > 0, visit, skip)
-
-    def _first_step(
-        self, rows: ForwardConsumer, softmax: OnlineSoftmax
-    ) -> tuple[OnlineSoftmax, OperandA]:
-        softmax = dataclasses.replace(softmax, row_sum=zeros((ROWS, COLUMNS)))
-        keys = rows.scratch.key.buffer[rows.pipe.wait(rows.key, 0)]
-        qk = self.matmul(self._query(rows, rows.steps.total), keys.T)
-        rows.pipe.release(rows.key, 0)
-        weigh = lambda pattern: lambda: self.softmax_step(rows, 0, pattern, qk, softmax)[:2]
-        if rows.pattern is None:
-            softmax, weights = weigh(None)()
-        else:
-            softmax, weights = lax.cond(rows.steps.partial > 0, weigh(rows.pattern), weigh(None))
-        _await_keys(rows, 1)
-        return softmax, self.as_operand(weights)
-
-    def _step(
-        self, rows: ForwardConsumer, n: Index, pattern: Pattern | None, state: _State
-    ) -> _State:
-        (softmax, weights, accumulator), pipe, turn = state, rows.pipe, rows.scratch.turns
-        keys = rows.scratch.key.buffer[pipe.stage(rows.key, n)]
-        values = rows.scratch.value.buffer[pipe.wait(rows.value, n - 1)]
-        query = self._query(rows, n)
-        plgpu.barrier_wait(turn.at[rows.consumer])
-
-        def body(qk: Accumulator, sums: Accumulator) -> _State:
-            qk.add(query, keys.T)
-            sums.add(weights, values)
-            is_last = rows.consumer == self.consumers - 1
-            plgpu.barrier_arrive(turn.at[jnp.where(is_last, 0, rows.consumer + 1)])
-            done = qk.read()
-            pipe.release(rows.key, n)
-            new_softmax, new_weights, rescale = self.softmax_step(rows, n, pattern, done, softmax)
-            # ptxas would move the wait for `sums` above the softmax. It cannot move it past the
-            # loop of a barrier's wait, so the wait for the next keys stands here.
-            new_weights = lax.optimization_barrier(new_weights)
-            _await_keys(rows, n + 1)
-            total = sums.read()
-            pipe.release(rows.value, n - 1)
-            return new_softmax, self.as_operand(new_weights), total * broadcast_rows(rescale, total)
-
-        return self.matmul.scope(body, rows.tile.shape, accumulator)
-
-    def _query(self, rows: ForwardConsumer, varying: Index) -> SmemTile:
-        """Where registers are short, Q's addresses are worked out anew with each `varying`."""
-        is_crowded = self.shapes.key_features > 2 * ROWS or self.shapes.clips_queries
-        return rows.query._replace(stage=opaque_zero(varying)) if is_crowded else rows.query
+        pl.when(is_last)(lambda: plgpu.barrier_arrive(scratch.ping_pong.at[0]))
 
 
-def _await_keys(rows: ForwardConsumer, step: Index) -> None:
-    @pl.when(step < rows.steps.total)
+def _wait_for_k(me: ForwardConsumer, step: Index) -> None:
+    @pl.when(step < me.steps.total)
     def _() -> None:
-        rows.pipe.wait(rows.key, step)
+        me.pipe.wait(me.key, step)

@@ -1,6 +1,4 @@
-"""Products by `wgmma`, which reads shared memory itself and is asynchronous."""
-
-from __future__ import annotations
+"""Matmuls by `wgmma`, which is asynchronous and reads its B operand straight from SMEM."""
 
 from collections.abc import Callable
 
@@ -16,14 +14,14 @@ from maskattn.pallas.parts.shared_memory import SmemTile
 
 class Wgmma(Matmul):
     def __init__(self) -> None:
-        self.started = 0  # The groups traced so far. They end in order, and a wait counts back.
+        self.issued = 0  # The wgmma groups traced so far. They complete in order.
 
     def scope[T](self, body: Callable[..., T], *starts: jax.Array | tuple[int, int]) -> T:
         def scoped(*refs: Ref) -> T:
             for ref, start in zip(refs, starts, strict=True):
                 if not isinstance(start, tuple):
                     ref[...] = start
-            return body(*(_Accumulator(self, ref) for ref in refs))
+            return body(*(WgmmaAccumulator(self, ref) for ref in refs))
 
         shapes = (x if isinstance(x, tuple) else x.shape for x in starts)
         return pl.run_scoped(scoped, *(plgpu.ACC(shape, jnp.float32) for shape in shapes))  # type: ignore[arg-type]
@@ -32,24 +30,26 @@ class Wgmma(Matmul):
         plgpu.commit_smem()
 
 
-class _Accumulator:
+class WgmmaAccumulator:
     def __init__(self, matmul: Wgmma, ref: Ref) -> None:
-        self._matmul, self._ref, self._last = matmul, ref, matmul.started
+        self._matmul, self._ref, self._last = matmul, ref, matmul.issued
 
     def add(self, a: OperandA, b: SmemTile) -> None:
+        """Issues `self += a @ b`: one `wgmma` for each contiguous panel and pair of limbs."""
         (depth, columns), width = b.shape, b.contiguous(1)
         step = min(b.contiguous(0), a.contiguous(1) if isinstance(a, SmemTile) else depth)
         for k in range(0, depth, step):
             if isinstance(a, SmemTile):
-                left = [x.ref() for x in a.cut(1, k, step).limbs()]
+                a_limbs = [x.ref() for x in a.cut(1, k, step).limbs()]
             else:
-                left = [x[:, k : k + step] for x in a]
+                a_limbs = [x[:, k : k + step] for x in a]
             for n in range(0, columns, width):
                 target = self._ref if width == columns else self._ref.at[:, n : n + width]
-                for j, right in enumerate(b.cut(0, k, step).cut(1, n, width).limbs()):
-                    for x in limb_partners(left, j):
-                        plgpu.wgmma(target, x, right.ref())
-                        self._last = self._matmul.started = self._matmul.started + 1
+                for j, b_limb in enumerate(b.cut(0, k, step).cut(1, n, width).limbs()):
+                    for a_limb in limb_partners(a_limbs, j):
+                        plgpu.wgmma(target, a_limb, b_limb.ref())
+                        self._last = self._matmul.issued = self._matmul.issued + 1
 
     def read(self) -> jax.Array:
-        return plgpu.wgmma_accumulator_load(self._ref, wait_n=self._matmul.started - self._last)
+        """Waits for this accumulator's last `wgmma`, and leaves later ones running."""
+        return plgpu.wgmma_accumulator_load(self._ref, wait_n=self._matmul.issued - self._last)
