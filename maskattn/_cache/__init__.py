@@ -1,1 +1,1 @@
-"""Dense, rolling and paged caches. Only `kv_cache` imports Flax, for `flax.serialization`."""
+"""Dense, rolling and paged KV caches. The paged functions do not import Flax."""

@@ -1,4 +1,4 @@
-"""Checks that caches, pages and layers share. Each returns a normal form, or raises."""
+"""Argument checks that caches, pages and layers share. Each returns its argument, normalised."""
 
 from typing import Any, NamedTuple
 
@@ -16,20 +16,19 @@ from maskattn._problem.coordinates import MAX_LENGTH
 
 def size(name: str, x: object) -> int:
     """A positive int, small enough that adding two cannot overflow an int32 index."""
-    return fixed(name, x if checks.is_symbolic(x) else checks.static_int(name, x, low=1))
+    return fixed_size(name, x if checks.is_symbolic(x) else checks.static_int(name, x, low=1))
 
 
 def batch_shape(shape: object, name: str = "batch_shape") -> tuple[int, ...]:
     """Ints, or `jax.export`'s symbolic sizes."""
     sizes = tuple(shape) if isinstance(shape, (tuple, list)) else (shape,)
-    is_symbolic = checks.is_symbolic
     return tuple(
-        n if is_symbolic(n) else checks.static_int(f"Each size in {name}", n) for n in sizes
+        n if checks.is_symbolic(n) else checks.static_int(f"Each size in {name}", n) for n in sizes
     )
 
 
-def fixed(name: str, n: Any, limit: int = MAX_LENGTH) -> int:
-    """The size of an axis that indices run along. Unlike a batch axis, it cannot be symbolic."""
+def fixed_size(name: str, n: Any, limit: int = MAX_LENGTH) -> int:
+    """The size of an indexed axis. Unlike a batch axis, it cannot be symbolic."""
     if checks.is_symbolic(n):
         raise ValueError(f"{name} must be a fixed size, but got the symbolic size {n}.")
     if n > limit:
@@ -78,7 +77,7 @@ def sharding(given: object, batch_rank: int) -> NamedSharding | None:
 
 
 def step(name: str, x: object, stored: jax.Array, length: int | None = None) -> jax.Array:
-    """A step's keys or values, which must match their storage, or its queries."""
+    """A step's queries, keys or values, whose shape and dtype must suit `stored`."""
     x, (*batch, _, heads, features) = checks.array(name, x), stored.shape
     if name == "query":  # Its heads and head size are checked as in any call.
         wanted = *batch, "T", "N", features
@@ -89,7 +88,7 @@ def step(name: str, x: object, stored: jax.Array, length: int | None = None) -> 
     if x.ndim != stored.ndim or not matches:
         shape = ", ".join(map(str, wanted))
         raise ValueError(f"{name} must have shape ({shape}) for this cache, but got {x.shape}.")
-    fixed(f"The number of tokens in {name}", x.shape[-3])
+    fixed_size(f"The number of tokens in {name}", x.shape[-3])
     x = jnp.asarray(x)
     if x.dtype not in (*checks.FLOATS, stored.dtype):
         raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, but got {x.dtype}.")
@@ -102,68 +101,45 @@ def step(name: str, x: object, stored: jax.Array, length: int | None = None) -> 
 
 
 def per_token(name: str, x: object, shape: tuple[int, ...]) -> checks.AnyArray:
-    """An array `[..., T]` whose batch axes are all there, each full or 1, or all left out."""
+    """An array `[T]`, or `[..., T]` with every batch axis, each of full size or 1."""
     x = checks.array(name, x)
-    if (
-        x.ndim not in (1, len(shape))
-        or x.shape[-1] != shape[-1]
-        or not checks.broadcasts(x.shape, shape)
-    ):
+    has_tokens = x.ndim in (1, len(shape)) and x.shape[-1] == shape[-1]
+    if not has_tokens or not checks.broadcasts(x.shape, shape):
         raise ValueError(f"{name} must have shape {shape}, one a token, but got {x.shape}.")
     return x
 
 
-class Valid(NamedTuple):
-    """A checked `valid`."""
+class Padding(NamedTuple):
+    """A checked `valid` argument. If that is None, so is every field."""
 
-    given: checks.AnyArray  # As it came, so that values that were known still are.
-    real: jax.Array  # bool[..., T]
-    failed: jax.Array | None  # bool[...]: a traced entry is neither 0 nor 1. None if none can be.
+    valid: checks.AnyArray | None = None  # As given, so that it stays concrete inside `jit`.
+    real: jax.Array | None = None  # bool[..., T]
+    failed: jax.Array | None = None  # bool[...], if traced: an entry is neither 0 nor 1.
 
 
-def valid(given: object, shape: tuple[int, ...]) -> Valid | None:
-    """The one rule for `valid [..., T]`: booleans, or 0s and 1s of any real dtype."""
-    if given is None:
-        return None
-    given = per_token("valid", given, shape)
-    if given.dtype == bool:
-        return Valid(given, jnp.broadcast_to(given, shape), None)
-    if jnp.iscomplexobj(given):
-        raise TypeError(f"valid must be boolean, or hold only 0 and 1, but got {given.dtype}.")
-    real = jnp.broadcast_to(given != 0, shape)
-    values = given if (known := checks.concrete(given)) is None else known
+def padding(valid: object, shape: tuple[int, ...]) -> Padding:
+    """Checks `valid [..., T]`: booleans, or 0s and 1s of any real dtype."""
+    if valid is None:
+        return Padding()
+    valid = per_token("valid", valid, shape)
+    if valid.dtype == bool:
+        return Padding(valid, jnp.broadcast_to(valid, shape))
+    if jnp.iscomplexobj(valid):
+        raise TypeError(f"valid must be boolean, or hold only 0 and 1, but got {valid.dtype}.")
+    real = jnp.broadcast_to(valid != 0, shape)
+    values = valid if (known := checks.concrete(valid)) is None else known
     message = lambda _, x: f"valid must be boolean, or hold only 0 and 1, but holds {x}."
-    odd = faults.raise_or_flag((values != 0) & (values != 1), message, values)
-    return Valid(given, real, jnp.broadcast_to(odd.any(-1), shape[:-1]) if known is None else None)
+    bad = faults.raise_or_flag((values != 0) & (values != 1), message, values)
+    failed = jnp.broadcast_to(bad.any(-1), shape[:-1]) if known is None else None
+    return Padding(valid, real, failed)
 
 
-def nan_where_failed[T](results: T, *failures: jax.Array | None) -> T:
-    """Refuses traced values: every result is NaN in the sequences that `failures [...]` mark."""
+def nan_where_failed[T](results: T, failed: jax.Array | None) -> T:
+    """Fills every result with NaN in the sequences that `failed [...]` marks."""
 
-    def mark(x: jax.Array) -> jax.Array:
-        for failed in failures:
-            if failed is not None:
-                failed = jnp.broadcast_to(failed, x.shape[: failed.ndim])  # Of a shared cache.
-                failed = storage.shard_like(failed, x, failed.ndim)
-                x = jnp.where(jnp.expand_dims(failed, range(failed.ndim, x.ndim)), jnp.nan, x)
-        return x
+    def fill(x: jax.Array, failed: jax.Array) -> jax.Array:
+        failed = jnp.broadcast_to(failed, x.shape[: failed.ndim])  # Beams may share one cache.
+        failed = storage.shard_like(failed, x, failed.ndim)
+        return jnp.where(jnp.expand_dims(failed, range(failed.ndim, x.ndim)), jnp.nan, x)
 
-    return jax.tree.map(mark, results)
-
-
-def fits(
-    overflowed: jax.Array, held: jax.Array, capacity: int, step_length: int, rolls: bool
-) -> jax.Array:
-    """`overflowed [...]`, of a step appended to sequences that `held` so many slots."""
-    if rolls:
-        message = lambda index, _: (
-            f"Sequence {index} would pass {checks.INT32.max} slots, the most that a rolling cache"
-            " counts, or an earlier step failed. Truncate it to 0."
-        )
-    else:
-        message = lambda index, length: (
-            f"The cache is full: sequence {index} has length {length}, the capacity is {capacity},"
-            f" and a step of {step_length} does not fit or an earlier one did not. Create the cache"
-            " with a larger capacity, or truncate that sequence."
-        )
-    return faults.raise_or_flag(overflowed, message, held)
+    return results if failed is None else jax.tree.map(lambda x: fill(x, failed), results)

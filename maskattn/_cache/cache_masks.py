@@ -1,36 +1,43 @@
-"""The masks that a cache or a pool of pages adds to its caller's."""
+"""The masks that a cache or a pool of pages adds to the caller's mask."""
+
+import dataclasses
 
 import jax
 import jax.numpy as jnp
 
 from maskattn import masks
+from maskattn._api.options import Options
 from maskattn._base import checks
 from maskattn._base.records import array, record, static
-from maskattn._problem import masks as _masks
 from maskattn._problem.call_info import CallInfo, Reads
 from maskattn._problem.mask_kinds import Causal
-from maskattn._problem.masks import Mask
+from maskattn._problem.masks import Combination, Mask, as_mask
 from maskattn._problem.patterns import Holes, Pattern
 
 
 def step_mask(given: object, causal_step: bool) -> Mask | None:
-    """The caller's mask and `causal()`, unless it names that itself or `causal_step` is False."""
-    mask = None if given is None else _masks.as_mask("mask", given)
+    """`causal() & given`, unless `given` contains `causal()` or `causal_step` is False."""
+    mask = None if given is None else as_mask("mask", given)
     is_causal = lambda x: isinstance(x, Causal)
-    names_causal = any(map(is_causal, jax.tree.leaves(mask, is_causal)))
-    if checks.static_bool("causal_step", causal_step) and not names_causal:
-        return both(masks.causal(), mask)
+    has_causal = any(map(is_causal, jax.tree.leaves(mask, is_causal)))
+    if checks.static_bool("causal_step", causal_step) and not has_causal:
+        return intersect(masks.causal(), mask)
     return mask
 
 
-def both(first: Mask, second: object) -> Mask:
+def intersect(first: Mask, second: object) -> Mask:
     """`first & second`, where `second` may be None."""
-    return first if second is None else first & _masks.as_mask("mask", second)
+    return first if second is None else first & as_mask("mask", second)
+
+
+def restrict(options: Options, own: Mask) -> Options:
+    """Intersects the caller's mask with a mask that the cache has made."""
+    return dataclasses.replace(options, mask=intersect(_BySlot(own), options.mask))
 
 
 @record
-class ByIndex(_masks.Combination):
-    """A cache's own mask, whose arrays lie as the call's Q and K do, and need no checks."""
+class _BySlot(Combination):
+    """Indexes `mask` by the slots of the call's Q and K, with no remapping or capacity check."""
 
     mask: Mask
 
@@ -43,7 +50,7 @@ class ByIndex(_masks.Combination):
 
 @record
 class RealSlots(Mask):
-    """The slots of a cache that hold a real token, of which each sequence has about `count`."""
+    """Shows the `slots` that hold a real token. `count` estimates how many each sequence has."""
 
     slots: jax.Array = array("s")
     count: jax.Array = array("")
@@ -57,8 +64,8 @@ class RealSlots(Mask):
 
 
 @record
-class WithinWindow(_masks.Combination):
-    """A caller's mask, which must not ask for more than a rolling cache's `window` shows."""
+class WithinWindow(Combination):
+    """The caller's mask, with a check that it has no window wider than the rolling cache's."""
 
     mask: Mask
     window: int = static()

@@ -1,7 +1,7 @@
-"""What a `KVCache` remembers of its last step's padding, so that `attend` can check its `valid`.
+"""The padding of a `KVCache`'s last step, against which `attend` checks its `valid`.
 
-Padding that took a slot shows in the cache's own flags. Padding that took none is recorded in the
-one int32 `trailing_padding`, since another array would keep stored caches from opening in Orbax.
+Padding that took a slot shows in `KVCache.valid`. Padding that took none is packed into the int32
+`trailing_padding`, because Orbax could not open stored caches if there were another array.
 """
 
 from typing import NamedTuple, Self
@@ -18,9 +18,9 @@ class LastStep(NamedTuple):
 
     Attributes:
       trailing: The padding after the step's last real token.
-      skipped: Whether padding before that token took no slot. If not, the rest is not recorded.
-      has_gaps: Whether some of that padding lay between real tokens, as only a rolling cache skips.
-      tokens: The step's real tokens, of which only the remainder by a prime is kept.
+      skipped: Whether padding before that token took no slot. Only then are the next two stored.
+      has_gaps: Whether skipped padding lay between real tokens, as it can in a rolling cache.
+      tokens: The number of real tokens in the step. It is stored modulo `_MODULUS`.
     """
 
     trailing: jax.Array

@@ -1,20 +1,28 @@
-"""Checks of a paged call: its arguments, and whether each sequence has its pages."""
+"""Checks a paged call's arguments, and that the page table has a page for every token in use."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from maskattn._api import call as _call
+from maskattn._api import call
 from maskattn._base import checks, faults
-from maskattn._base.arrays import Index, Shape, cdiv
+from maskattn._base.arrays import Index, cdiv
 from maskattn._base.checks import AnyArray
 from maskattn._base.records import maybe
-from maskattn._cache import cache_checks, page_owners, quantised, storage
-from maskattn._cache.ragged import Ragged
+from maskattn._cache import cache_checks, quantised, storage
+from maskattn._cache.ragged import RaggedStep
 from maskattn._problem.mask_kinds import Window
 from maskattn._problem.masks import Mask
+
+
+class TokenSpan(NamedTuple):
+    """The tokens `[start, stop)` of each sequence, and the page table that locates them."""
+
+    table: Any
+    start: Any
+    stop: Any
 
 
 def pools(key_pages: Any, value_pages: Any) -> tuple[jax.Array, jax.Array | None]:
@@ -26,9 +34,9 @@ def pools(key_pages: Any, value_pages: Any) -> tuple[jax.Array, jax.Array | None
             f"and differ only in head size, got {keys.shape} and {values.shape}"
         )
     slots = keys.shape[0] * keys.shape[1]
-    cache_checks.fixed("key_pages' number of pages times their size", slots, checks.INT32.max)
-    keys = _call.check_storage("key_pages", keys)
-    return keys, None if value_pages is None else _call.check_storage("value_pages", values)
+    cache_checks.fixed_size("key_pages' number of pages times their size", slots, checks.INT32.max)
+    keys = call.check_storage("key_pages", keys)
+    return keys, None if value_pages is None else call.check_storage("value_pages", values)
 
 
 def latent_size(given: object, keys: jax.Array, values: jax.Array | None) -> int | None:
@@ -48,9 +56,11 @@ def latent_size(given: object, keys: jax.Array, values: jax.Array | None) -> int
     return size
 
 
-def addresses(
-    page_table: Any, lengths: Any, batch: Shape, pool: jax.Array
+def table_and_lengths(
+    page_table: Any, lengths: Any, step: jax.Array, ragged: RaggedStep | None, pool: jax.Array
 ) -> tuple[AnyArray, AnyArray]:
+    """Both as int32, for the sequences of `step`, which is the queries or the new keys."""
+    batch = step.shape[:-3] if ragged is None else (len(ragged.starts) - 1,)
     table, counts = checks.integers("page_table", page_table), checks.int32s("lengths", lengths)
     if table.ndim != len(batch) + 1 or table.shape[:-1] != batch or table.shape[-1] == 0:
         raise ValueError(
@@ -59,130 +69,111 @@ def addresses(
         )
     if counts.shape != batch:
         raise ValueError(f"lengths must have the batch's shape {batch}, got {counts.shape}")
-    cache_checks.fixed("page_table's entries times the page size", table.shape[-1] * pool.shape[1])
-    return checks.int32s("page_table", table), counts
+    cache_checks.fixed_size(
+        "page_table's entries times the page size", table.shape[-1] * pool.shape[1]
+    )
+    table = checks.int32s("page_table", table)
+    if ragged is None:
+        return by_sequence(table, step), by_sequence(counts, step)
+    return table, counts
+
+
+def by_sequence(x: Any, step: jax.Array) -> jax.Array:
+    """`x`, sharded as the batch of `step [..., T, heads, D]` is."""
+    if jax.sharding.get_abstract_mesh().empty and not isinstance(step, jax.core.Tracer):
+        return x  # Outside `jit`, host data can be sharded only if a mesh is set.
+    return storage.shard_like(x, step, step.ndim - 3)
 
 
 def scales(
     key_scale: Any, value_scale: Any, keys: jax.Array, values: jax.Array | None
 ) -> tuple[jax.Array | None, jax.Array | None]:
-    key_scale = quantised.checked_scale("key_scale", key_scale, keys.dtype, keys.shape[2])
+    heads = keys.shape[2]
+    key_scale = quantised.check_scale("key_scale", key_scale, keys.dtype, heads)
     if values is not None:
-        return key_scale, quantised.checked_scale(
-            "value_scale", value_scale, values.dtype, keys.shape[2]
-        )
+        return key_scale, quantised.check_scale("value_scale", value_scale, values.dtype, heads)
     if value_scale is not None:
         raise ValueError("value_scale must be None with no value_pages: key_scale scales both")
     return key_scale, key_scale
 
 
-def tokens(name: str, x: Any, may_be_int8: bool = False) -> jax.Array:
-    x = checks.array(name, x)
-    if x.ndim >= 3:
-        cache_checks.fixed(f"The number of tokens in {name}", x.shape[-3])
-    return _call.check_storage(name, x) if may_be_int8 else checks.floats(name, x)
+def queries(x: Any) -> jax.Array:
+    if (x := checks.array("query", x)).ndim < 3:
+        raise ValueError(f"query must have shape [..., T, heads, head_size], got {x.shape}")
+    cache_checks.fixed_size("The number of tokens in query", x.shape[-3])
+    return checks.floats("query", x)
 
 
 def new_tokens(name: str, x: Any, pages: jax.Array) -> jax.Array:
-    """A step's keys or values, which `pages` must be able to take."""
-    x = tokens(name, x, may_be_int8=pages.dtype == _call.INT8)
-    if x.ndim < 3 or x.shape[-2:] != pages.shape[2:]:
-        heads, size = pages.shape[2:]
+    """A step's keys or values, whose shape and dtype must suit `pages`."""
+    x, (heads, size) = checks.array(name, x), pages.shape[2:]
+    if x.ndim < 3 or x.shape[-2:] != (heads, size):
         raise ValueError(f"{name} must have shape [..., T, {heads}, {size}], got {x.shape}")
-    # A step in one quantised dtype has scales of its own, so pages in the other cannot take it.
-    if x.dtype != pages.dtype and (
-        pages.dtype not in _call.QUANTISED or x.dtype in _call.QUANTISED
-    ):
+    cache_checks.fixed_size(f"The number of tokens in {name}", x.shape[-3])
+    x = call.check_storage(name, x) if pages.dtype == call.INT8 else checks.floats(name, x)
+    # FP8 tokens are already scaled, so they cannot be quantised again for int8 pages.
+    if x.dtype != pages.dtype and (pages.dtype not in call.QUANTISED or x.dtype in call.QUANTISED):
         raise TypeError(f"{name} must have the pages' dtype {pages.dtype}, got {x.dtype}; cast it")
     return x
 
 
 def first_live(mask: object, local_window_size: Any, counts: AnyArray, added: Index) -> jax.Array:
-    """`[...]`: each sequence's first token that is not behind the window or chunk of its step."""
+    """`[...]`: each sequence's oldest token that the step's window or chunk still includes."""
     query = jnp.maximum(counts, added) - added  # The position of the step's first query.
     first = mask._first_key(query) if isinstance(mask, Mask) else jnp.zeros_like(query)
     if local_window_size is None:
         return first
-    window = Window(_call.window_sizes(local_window_size)[0], None, "local_window_size")
+    window = Window(call.window_sizes(local_window_size)[0], None, "local_window_size")
     return jnp.maximum(first, window._first_key(query))
 
 
-def unreadable(pool: jax.Array, table: AnyArray, start: jax.Array, stop: Any) -> jax.Array:
-    """Which sequences lack a slot of its own for a token in `[start, stop)`. Raises if known."""
-    found = _out_of_range(pool, table, start, stop, "lengths")
-    return page_owners.read_twice(pool.shape[1], table, start, stop, *found)
-
-
-def unwritable(
-    pool: jax.Array,
-    table: AnyArray,
-    before: AnyArray,
-    after: jax.Array,
-    added: jax.Array,
-    rows: int,
-    step: Ragged | None,
-) -> jax.Array:
-    """The same for the tokens that each sequence has `added` in a step of so many `rows`."""
-    _, missing = _out_of_range(pool, table, before, after, "lengths plus the step's tokens", rows)
-    return page_owners.written_twice(pool, table, before, added, rows, step, missing.any(-1))
-
-
-def _out_of_range(
-    pool: jax.Array, table: AnyArray, start: Any, stop: Any, name: str, most: int | None = None
+def out_of_range(
+    pool: jax.Array, span: TokenSpan, name: str, max_tokens: int | None = None
 ) -> tuple[jax.Array, jax.Array]:
-    """Where `stop [...]` is beyond the table, and which entries lack a page for `[start, stop)`.
+    """The spans `[...]` that end beyond the table, and the entries in use that name no page.
 
-    Raises if either is known. With the `most` tokens that such a span can have, only the entries
-    near it are read.
+    If a span has at most `max_tokens`, only the entries that it can reach are read and returned.
     """
-    (count, page_size), width = pool.shape[:2], table.shape[-1]
+    table, start, stop = span
+    (num_pages, page_size), width = pool.shape[:2], table.shape[-1]
     capacity = width * page_size
-    beyond = jnp.asarray((stop < 0) | (stop > capacity))
-    beyond = faults.raise_or_flag(
-        beyond,
-        lambda _, x: (
-            f"{name} must be from 0 to {capacity}, which is {width} pages of {page_size}, got {x}"
-        ),
-        stop,
+    too_long = lambda _, x: (
+        f"{name} must be from 0 to {capacity}, which is {width} pages of {page_size}, got {x}"
     )
+    beyond = faults.raise_or_flag(jnp.asarray((stop < 0) | (stop > capacity)), too_long, stop)
     first = (jnp.clip(start, 0, capacity - 1) // page_size)[..., None]
     entry = storage.arange(width, table.ndim)
     # A span that is `beyond` the table counts as one whose pages are all out of range.
     end = jnp.where(beyond, width, jnp.where(start < stop, cdiv(stop, page_size), 0))
-    pages = jnp.where(beyond, 0, jnp.uint32(count))
-    if most is None:  # Or XLA works these out for each entry, in a launch of its own.
+    pages = jnp.where(beyond, 0, jnp.uint32(num_pages))
+    if max_tokens is None:  # Without the barrier, XLA recomputes these per entry in another launch.
         end, pages, beyond = lax.optimization_barrier((end, pages, beyond))
-    elif (near := max(cdiv(most - 1, page_size), 0) + 1) < width:
-        entry = first + storage.arange(near, table.ndim)
+    elif (reach := max(cdiv(max_tokens - 1, page_size), 0) + 1) < width:
+        entry = first + storage.arange(reach, table.ndim)
         table = jnp.take_along_axis(table, entry, -1, mode="clip")
     used = (first <= entry) & (entry < end[..., None])
     wrong = used & (jnp.asarray(table).astype(jnp.uint32) >= pages[..., None])
     message = lambda at, entry, page: (
         f"page_table[{''.join(f'{n}, ' for n in at[:-1])}{entry}] is in use, so it must be a page "
-        f"from 0 to {count - 1}, got {page}"
+        f"from 0 to {num_pages - 1}, got {page}"
     )
     return beyond, faults.raise_or_flag(wrong, message, entry, table)
 
 
-def too_short(counts: AnyArray, added: Index, says: str) -> jax.Array:
-    """Which sequences have fewer tokens than their own step. Raises if that is known."""
+def too_short(counts: AnyArray, added: Index, source: str) -> jax.Array:
+    """The sequences with fewer tokens than their step has `added`, according to `source`."""
     message = lambda index, count, added: (
         f"lengths must include the step's real tokens, but sequence {index} has length {count} "
-        f"and {says} {added}. Pass the lengths that append_to_pages returned, or "
+        f"and {source} {added}. Pass the lengths that append_to_pages returned, or "
         "causal_step=False for other queries"
     )
     return faults.raise_or_flag(jnp.asarray(added > counts), message, counts, added)
 
 
-def or_refused(
-    failed: jax.Array,
-    valid: cache_checks.Valid | None,
-    pool: jax.Array,
-    scales: tuple[jax.Array | None, jax.Array | None],
+def or_bad_arguments(
+    failed: jax.Array, padding: cache_checks.Padding, pool: jax.Array, *scales: jax.Array | None
 ) -> jax.Array:
-    """`failed`, and the sequences that a traced `valid` or scale fails."""
-    if (unusable := quantised.unusable(pool, *scales)) is not None:
-        failed |= unusable
-    if valid is not None and valid.failed is not None:
-        failed |= storage.shard_like(valid.failed, failed)
-    return failed
+    """`failed`, and the sequences whose traced `valid` or scale is invalid."""
+    if (bad_scales := quantised.bad_scales(pool, *scales)) is not None:
+        failed |= bad_scales
+    return failed if padding.failed is None else failed | storage.shard_like(padding.failed, failed)

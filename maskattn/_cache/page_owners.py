@@ -1,12 +1,11 @@
-"""No slot of a pool has two owners.
+"""Checks that no two tokens share a slot of a pool of pages.
 
-`append_to_pages` refuses two tokens of a step that go to one slot, and `paged_attention` two live
+`append_to_pages` fails two tokens of a step that go to one slot, and `paged_attention` two live
 tokens of one sequence that lie in one slot. Sequences may read the same pages, and a sequence may
 reuse a slot whose token has left its window.
 
-Each check compares all pairs while they are few, which takes the fewest launches. Beyond that it
-sorts or counts, so it is never quadratic in a large batch. Both read only the page table and the
-lengths, so XLA runs them once for all layers of a step.
+Each check compares all pairs while they are few, which takes the fewest launches, and otherwise
+sorts or counts. Both read only the page table and the lengths, so all layers can share one run.
 """
 
 import functools
@@ -18,49 +17,38 @@ from jax import lax
 
 from maskattn._base import checks, faults
 from maskattn._base.arrays import udivmod
-from maskattn._base.checks import AnyArray
 from maskattn._cache import storage
-from maskattn._cache.ragged import Ragged
+from maskattn._cache.page_checks import TokenSpan
+from maskattn._cache.ragged import RaggedStep
 from maskattn._sharding import explicit
 
-MOST_ENTRY_PAIRS = 2**21  # Over the rows of a page table.
+# The sizes up to which all pairs are compared.
+MOST_ENTRY_PAIRS = 2**21  # Summed over the rows of a page table.
 MOST_TOKENS = 2560  # Of a step. That is a prefill chunk of 2,048 beside 512 decoding sequences.
 
 # An entry's page and index, and another's. They broadcast to `[..., entries, others]`.
 type _Pairs = tuple[jax.Array, jax.Array, jax.Array, jax.Array]
 
 
-def read_twice(
-    page_size: int,
-    table: AnyArray,
-    start: jax.Array,
-    stop: jax.Array,
-    failed: jax.Array,
-    missing: jax.Array,
-) -> jax.Array:
-    """`[...]`: the sequences in which two tokens of `[start, stop)` share a slot. Raises if known.
+def read_twice(page_size: int, span: TokenSpan, failed: jax.Array, missing: jax.Array) -> jax.Array:
+    """`[...]`: the sequences in which two tokens of `span` share a slot.
 
-    The same launch adds those that `failed [...]` or `missing [..., entries]` mark. The caller has
-    raised for any of them that is known.
+    The same launch adds the sequences that `failed [...]` or `missing [..., entries]` mark.
     """
-    failed = _read_twice(page_size, table, start, stop, failed, missing)
     message = lambda index: (
         f"page_table{index} names one page for two of the sequence's live tokens, so they share a"
         " slot. Give it another page, or pass local_window_size if the earlier token is behind its"
         " window."
     )
-    return faults.raise_or_flag(failed, message)
+    return faults.raise_or_flag(_read_twice(page_size, span, failed, missing), message)
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _read_twice(
-    page_size: int,
-    table: jax.Array,
-    start: jax.Array,
-    stop: jax.Array,
-    failed: jax.Array,
-    missing: jax.Array,
+    page_size: int, span: TokenSpan, failed: jax.Array, missing: jax.Array
 ) -> jax.Array:
+    table, start, stop = span
+
     def check(candidates: Callable[[jax.Array, jax.Array], _Pairs]) -> jax.Array:
         entry = lax.broadcasted_iota(jnp.int32, table.shape, table.ndim - 1)
         page, entry, other_page, earlier = candidates(table, storage.shard_like(entry, table))
@@ -88,28 +76,26 @@ def _neighbours(page: jax.Array, entry: jax.Array) -> _Pairs:
 
 def written_twice(
     pool: jax.Array,
-    table: AnyArray,
-    before: AnyArray,
+    span: TokenSpan,
     added: jax.Array,
     rows: int,
-    step: Ragged | None,
+    ragged: RaggedStep | None,
     failed: jax.Array,
 ) -> jax.Array:
-    """`[...]`: the sequences with a token that goes to the slot of another token of the step.
+    """`[...]`: `failed`, and the sequences with a token whose slot another token also writes.
 
-    Each sequence appends `added` of the step's `rows` tokens to the `before` that it has. Raises if
-    a collision is known. The result includes the sequences that have `failed`, as `read_twice`'s.
+    Each sequence writes `added` of the step's `rows` tokens, from `span.start` on.
     """
-    if step is not None and step.is_empty:
+    if ragged is not None and ragged.is_empty:
         return failed
-    whole = lambda x: functools.reduce(explicit.unshard_axis, range(x.ndim), x)
-    owners = None if step is None else (step.starts, step.owners()[0])
-    arrays = map(whole, (table, before, added, failed))
+    replicate = lambda x: functools.reduce(explicit.unshard_axis, range(x.ndim), x)
+    owners = None if ragged is None else (ragged.starts, ragged.row_sequences()[0])
+    arrays = map(replicate, (span.table, span.start, added, failed))
     found = _written_twice(*pool.shape[:2], rows, *arrays, owners)
     message = lambda index: (
         f"page_table sends two tokens of this step to one slot, one of them of sequence {index}."
-        " Give each sequence its own copy of a shared page before it writes there, let only one"
-        " write a shared prefix, and give a ring of pages room for a whole step."
+        " Copy a shared page before a sequence writes to it, let only one sequence write a shared"
+        " prefix, and give a sequence that reuses its own pages room for a whole step."
     )
     return storage.shard_like(faults.raise_or_flag(found, message), failed)
 
@@ -138,17 +124,17 @@ def _written_twice(
     page, below = page_of(entry), lambda x, limit: x.astype(jnp.uint32) < limit
     # A token that has no page fails its sequence elsewhere, and collides with nothing.
     has_page = (start >= 0) & below(entry, table.shape[-1]) & below(page, pages)
-    is_written, nowhere = has_page & below(rank, count.astype(jnp.uint32)), pages * page_size
-    slot = jnp.where(is_written, page * page_size + row, nowhere)
+    is_written, no_slot = has_page & below(rank, count.astype(jnp.uint32)), pages * page_size
+    slot = jnp.where(is_written, page * page_size + row, no_slot)
 
-    # `shared` has the axes of `slot`, and a last one over which to take any.
+    # `shared` has the axes of `slot`, and then one over the tokens that each is compared with.
     if _at_most(slot.size, MOST_TOKENS):
         token = jnp.arange(slot.size, dtype=jnp.int32).reshape(slot.shape)
         others = lambda x: jnp.expand_dims(x.ravel(), range(slot.ndim))
         shared = (slot[..., None] == others(slot)) & (token[..., None] != others(token))
-        shared &= others(slot) != nowhere
+        shared &= others(slot) != no_slot
     else:
-        writers = jnp.zeros(nowhere, jnp.int32).at[slot].add(1, mode="drop")
+        writers = jnp.zeros(no_slot, jnp.int32).at[slot].add(1, mode="drop")
         shared = writers.at[slot].get(mode="fill", fill_value=0)[..., None] > 1
     if owners is None:
         return failed | shared.any((-2, -1))

@@ -1,4 +1,4 @@
-"""Attention over a pool of pages that sequences share, and writing to it."""
+"""Paged KV: attention over a pool of pages that sequences share, and appending to it."""
 
 import dataclasses
 from typing import Any, Literal, TypedDict, Unpack, overload
@@ -14,7 +14,9 @@ from maskattn._api.options import AttentionOutput, Implementation, Options, Stor
 from maskattn._api.stats import Stats
 from maskattn._base import checks
 from maskattn._base.arrays import Index, cdiv
-from maskattn._cache import cache_checks, cache_masks, page_checks, quantised, ragged, storage
+from maskattn._cache import cache_checks, cache_masks, page_checks, page_owners, quantised, storage
+from maskattn._cache.page_checks import TokenSpan, by_sequence
+from maskattn._cache.ragged import RaggedStep, check_query_starts
 from maskattn._problem.masks import Mask
 from maskattn._problem.query_tiles import QueryTiles
 from maskattn._problem.scores import Scores
@@ -25,7 +27,7 @@ _FAILED = -1  # The length of a sequence whose tokens could not be written.
 
 
 class _PagedKeywords(TypedDict, total=False):
-    """Those of `paged_attention`, for its overloads."""
+    """The keywords of `paged_attention`, for its overloads."""
 
     bias: ArrayLike | None
     mask: Mask | ArrayLike | None
@@ -105,34 +107,34 @@ def paged_attention(
     return_residual: bool = False,
     return_stats: bool = False,
 ) -> AttentionOutput:
-    """Attention of each sequence's last step over its pages. It has forward mode, but no gradient.
+    """Computes attention for each sequence's last step over its pages.
 
-    A length, or a table entry in use, that is out of range raises `ValueError` where it is known.
-    So do two live tokens of one sequence in one slot. Where either is traced, that sequence's
-    results are NaN, and the others' are untouched.
+    It has forward mode, but no gradient. A length or a table entry in use that is out of range
+    raises `ValueError`, as do two live tokens of one sequence in one slot. If the value is traced,
+    that sequence's results are NaN instead, and the others' are untouched.
 
     Args:
       query: `[..., T, N, Dk]`. If a sequence is shorter than `T`, its first rows give 0.
       key_pages: `[P, page_size, K, Dk]`, in the query's dtype, `float8_e4m3fn` or `int8`.
-      value_pages: `[P, page_size, K, Dv]`, likewise. None for latent attention.
+      value_pages: `[P, page_size, K, Dv]`, likewise. None for latent attention (MLA).
       page_table: `[..., pages]`: the page of each `page_size` tokens. Entries past a sequence's
         end, or wholly behind its window, may hold anything.
       lengths: `[...]`: the tokens of each sequence, those of `query` included.
       bias: Broadcasts to `[..., N, T, pages * page_size]`.
-      mask: Key `j` is a sequence's token `j`, of `pages * page_size`. `masks.causal()` is added to
-        it unless it names that itself, as `causal() | prefix(n)` does.
+      mask: Key `j` is a sequence's token `j`, of `pages * page_size`. It is intersected with
+        `masks.causal()` unless it contains that already, as `causal() | prefix(n)` does.
       valid: `[..., T]`: the step's real tokens, as given to `append_to_pages`. They are the
         sequence's last, wherever the padding lies, and other rows give 0. By default all are real.
       query_starts: `[B + 1]`, for a ragged step. `query` is then `[tokens, N, Dk]`, and sequence
         `b` has its rows from `query_starts[b]` to `query_starts[b + 1]`. Other rows give 0. To
         masks and bias, the batch is the `B` sequences, and the queries are all `tokens` rows.
       value_head_dim: With no `value_pages`, how many of the keys' first features are the values.
-      causal_step: False leaves the order to `mask`, so the queries need not be the last tokens.
+      causal_step: False adds no causal mask, so the queries need not be the last tokens.
       scale: As in `dot_product_attention`, as are `softcap`, `sinks`, `alibi_slopes` and `score`.
       local_window_size: How many tokens before itself a query sees.
       key_scale: Required for quantised pages: the scalar or `[K]` given to `append_to_pages`.
       value_scale: The same for the values.
-      implementation: The kernels need a page size that is a multiple of 16.
+      implementation: As in `dot_product_attention`. The kernels need a page size divisible by 16.
       return_residual: Also returns the log-sum-exp.
       return_stats: Also returns `Stats`.
     """
@@ -149,68 +151,63 @@ def paged_attention(
         return_residual=return_residual,
         return_stats=return_stats,
     )
-    query = page_checks.tokens("query", query)
-    if query.ndim < 3:
-        raise ValueError(f"query must have shape [..., T, heads, head_size], got {query.shape}")
+    query = page_checks.queries(query)
     keys, values = page_checks.pools(key_pages, value_pages)
-    step = ragged.check(query_starts, "query", query, valid)
-    batch, steps = query.shape[:-3] if step is None else step.batch, query.shape[-3]
-    table, counts = page_checks.addresses(page_table, lengths, batch, keys)
-    if step is None:
-        table, counts = _by_sequence(table, query), _by_sequence(counts, query)
+    ragged = check_query_starts(query_starts, "query", query, valid)
+    table, counts = page_checks.table_and_lengths(page_table, lengths, query, ragged, keys)
     scales = page_checks.scales(key_scale, value_scale, keys, values)
     latent_size = page_checks.latent_size(value_head_dim, keys, values)
-    flags = cache_checks.valid(valid, query.shape[:-2])
+    padding = cache_checks.padding(valid, query.shape[:-2])
     options = dataclasses.replace(options, mask=cache_masks.step_mask(mask, causal_step))
-    added: Index = steps if step is None else step.counts
-    if (real := None if flags is None else _by_sequence(flags.real, query)) is not None:
+    rows, page_size = query.shape[-3], keys.shape[1]
+    added: Index = rows if ragged is None else ragged.counts
+    if (real := None if padding.real is None else by_sequence(padding.real, query)) is not None:
         added = real.sum(-1, dtype=jnp.int32)
-        options = _masked(options, masks.padding(query=real))
+        options = cache_masks.restrict(options, masks.padding(query=real))
 
-    first = page_checks.first_live(mask, local_window_size, counts, added)
-    failed = page_checks.unreadable(keys, table, first, counts)
-    if causal_step and (flags is not None or step is not None):
-        says = "valid marks" if step is None else "query_starts gives"
-        failed |= page_checks.too_short(counts, added, says)
-    failed = page_checks.or_refused(failed, flags, keys, scales)
-    # A sequence that has failed needs only to stay in bounds, which spares waiting for `failed`.
-    counts = jnp.clip(counts, 0, table.shape[-1] * keys.shape[1])
-    end = steps if step is None else step.starts[1:]  # One past each sequence's last row.
-    options = _masked(options, masks.lengths(key=counts))
-    sequences = SequenceInfo(
-        step=CacheStep(counts, counts, end), capacity=table.shape[-1] * keys.shape[1]
-    )
-    if real is not None and steps > 1:  # Padding has no slot, so the real queries are out of line.
-        padded: Any = dict(
-            real_queries=real, step=CacheStep(counts, counts, None), slots_aligned=False
-        )
-        sequences = dataclasses.replace(sequences, **padded)
+    live = TokenSpan(table, page_checks.first_live(mask, local_window_size, counts, added), counts)
+    beyond, missing = page_checks.out_of_range(keys, live, "lengths")
+    failed = page_owners.read_twice(page_size, live, beyond, missing)
+    if causal_step and (real is not None or ragged is not None):
+        source = "valid marks" if ragged is None else "query_starts gives"
+        failed |= page_checks.too_short(counts, added, source)
+    failed = page_checks.or_bad_arguments(failed, padding, keys, *scales)
+
+    # Clipping keeps a failed sequence in bounds, so attention need not wait for `failed`.
+    counts = jnp.clip(counts, 0, capacity := table.shape[-1] * page_size)
+    end = rows if ragged is None else ragged.starts[1:]  # One past each sequence's last row.
+    options = cache_masks.restrict(options, masks.lengths(key=counts))
+    sequences = SequenceInfo(step=CacheStep(counts, counts, end), capacity=capacity)
+    if real is not None and rows > 1:  # Padding has no slot, so rows do not map linearly to slots.
+        step = CacheStep(counts, counts, None)
+        sequences = SequenceInfo(real, None, step, capacity, slots_aligned=False)
     options = dataclasses.replace(options, query_offset=counts - end, sequences=sequences)
     pools = keys, keys if values is None else values
     stored = StoredKV(*pools, jnp.asarray(table), *scales, latent_size=latent_size)
-    if step is not None:
-        return _attend_ragged(query, stored, options, step, failed)
+    if ragged is not None:
+        return _attend_ragged(query, stored, options, ragged, failed)
     return attention.attend(query, dataclasses.replace(stored, failed=failed), options)
 
 
 def _attend_ragged(
-    query: jax.Array, stored: StoredKV, options: Options, step: ragged.Ragged, failed: jax.Array
+    query: jax.Array, stored: StoredKV, options: Options, ragged: RaggedStep, failed: jax.Array
 ) -> AttentionOutput:
+    """Cuts each sequence's rows into query tiles, attends, and gathers the rows back."""
     query = jnp.asarray(explicit.unshard_axis(query, 0))
-    if step.is_empty:  # There is nothing to cut into tiles, so one sequence sees no keys.
+    if ragged.is_empty:  # There are no tiles, so run one sequence that sees no keys.
         stored = dataclasses.replace(stored, page_table=jnp.zeros((1, 1), jnp.int32))
         kept = {x: getattr(options, x) for x in ("return_residual", "return_stats", "sinks")}
-        nothing = Options(mask=masks.lengths(key=0), implementation="reference", **kept)
-        return jax.tree.map(lambda x: x[0], attention.attend(query[None], stored, nothing))
-    group = cdiv(query.shape[-2], np.shape(stored.key)[-2])
+        no_keys = Options(mask=masks.lengths(key=0), implementation="reference", **kept)
+        return jax.tree.map(lambda x: x[0], attention.attend(query[None], stored, no_keys))
+    group = max(cdiv(query.shape[-2], np.shape(stored.key)[-2]), 1)
     is_invariant = dispatch.is_reproducible(options.implementation)
-    tiles = QueryTiles.of(step.starts, step.tokens, max(group, 1), is_batch_invariant=is_invariant)
-    options = _masked(options, masks.lengths(query=step.starts[1:]))
+    tiles = QueryTiles.of(ragged.starts, ragged.tokens, group, is_batch_invariant=is_invariant)
+    options = cache_masks.restrict(options, masks.lengths(query=ragged.starts[1:]))
     results = attention.attend(query[None], dataclasses.replace(stored, query_tiles=tiles), options)
-    sequence, is_real = step.owners()
+    sequence, is_real = ragged.row_sequences()
     rows = tiles.rows(sequence, is_real)
     results = jax.tree.map(lambda x: storage.read(x.reshape(-1, *x.shape[2:]), rows), results)
-    return cache_checks.nan_where_failed(results, step.failed | (is_real & failed[sequence]))
+    return cache_checks.nan_where_failed(results, ragged.failed | (is_real & failed[sequence]))
 
 
 def append_to_pages(
@@ -226,12 +223,12 @@ def append_to_pages(
     key_scale: ArrayLike | None = None,
     value_scale: ArrayLike | None = None,
 ) -> tuple[jax.Array, Any, jax.Array]:
-    """Writes a step's tokens after those that each sequence has. Donate the pools to `jit`.
+    """Writes a step's keys and values to each sequence's pages, after the tokens that it has.
 
-    A step that outruns its table, meets an entry that is out of range, or sends two tokens to one
-    slot raises `ValueError` where that is known. Where it is traced, nothing is written for those
-    sequences and their lengths become -1, which later steps keep and `paged_attention` answers with
-    NaN. The same goes for a real token that is not finite in int8 pages, which have no NaN.
+    Donate the pools to `jit`. `ValueError` is raised if a step outruns its table, meets an entry
+    that is out of range, sends two tokens to one slot, or has a non-finite real token for int8
+    pages. If the value is traced, nothing is written for those sequences and their lengths become
+    -1, which later steps keep and `paged_attention` answers with NaN.
 
     Args:
       key_pages: `[P, page_size, K, Dk]`.
@@ -241,7 +238,7 @@ def append_to_pages(
       key: `[..., T, K, Dk]`, in the pages' dtype, or in any for float8 or int8 pages.
       value: `[..., T, K, Dv]`.
       valid: `[..., T]`, True or 1 for real tokens. Only those are written, with no gaps. Pass it
-        to `paged_attention` too, which needs it to line the step's queries up with them.
+        to `paged_attention` too, which needs it to align the step's queries with them.
       query_starts: As for `paged_attention`, with `key` and `value` as `[tokens, K, D]`.
       key_scale: Required for quantised pages: a scalar or `[K]` that the keys are divided by.
       value_scale: The same for the values.
@@ -261,37 +258,39 @@ def append_to_pages(
     shape = key.shape[:-2]
     if value is not None and value.shape[:-2] != shape:
         raise ValueError(f"key and value must have the same tokens, got {key.shape}, {value.shape}")
-    step = ragged.check(query_starts, "key", key, valid)
-    table, before = page_checks.addresses(
-        page_table, lengths, shape[:-1] if step is None else step.batch, keys
-    )
-    flags = cache_checks.valid(valid, shape)
-    if step is None:
-        table, before = _by_sequence(table, key), _by_sequence(before, key)
-        real = _by_sequence(jnp.ones(shape, jnp.bool_) if flags is None else flags.real, key)
-    added = real.sum(-1, dtype=jnp.int32) if step is None else step.counts
+    ragged = check_query_starts(query_starts, "key", key, valid)
+    table, before = page_checks.table_and_lengths(page_table, lengths, key, ragged, keys)
+    padding = cache_checks.padding(valid, shape)
+    if ragged is None:
+        real = by_sequence(jnp.ones(shape, bool) if padding.real is None else padding.real, key)
+    added = real.sum(-1, dtype=jnp.int32) if ragged is None else ragged.counts
     after = jnp.where(before < 0, before, before + jnp.minimum(added, checks.INT32.max - before))
-    failed = page_checks.unwritable(keys, table, before, after, added, shape[-1], step)
-    failed = page_checks.or_refused(failed, flags, keys, scales)
-    failed |= step is not None and step.failed
-    if step is not None and step.is_empty:
-        return keys, values, jnp.where(failed, _FAILED, after)
-    if step is not None:
-        sequence, real = step.owners()
+
+    new, rows = TokenSpan(table, before, after), shape[-1]
+    _, missing = page_checks.out_of_range(keys, new, "lengths plus the step's tokens", rows)
+    failed = page_owners.written_twice(keys, new, added, rows, ragged, missing.any(-1))
+    failed = page_checks.or_bad_arguments(failed, padding, keys, *scales)
+    if ragged is not None:
+        failed |= ragged.failed
+        if ragged.is_empty:
+            return keys, values, jnp.where(failed, _FAILED, after)
+        sequence, real = ragged.row_sequences()
     for name, x, pool in ("key", key, keys), ("value", value, values):
         if x is None or pool is None:
             continue
-        if (faulty := quantised.unstorable(name, x, pool.dtype, real)) is not None:
-            failed |= faulty.any(-1) if step is None else step.any(faulty)
-    # All below follows from the new lengths, so that XLA need not copy old ones that are donated.
+        if (bad := quantised.unstorable(name, x, pool.dtype, real)) is not None:
+            failed |= bad.any(-1) if ragged is None else ragged.any(bad)
+
+    # Addresses come from the new lengths, so that XLA need not copy the old, donated ones.
     after, page_size = jnp.where(failed, _FAILED, after), keys.shape[1]
-    if step is None:
+    if ragged is None:
         token = (after - added)[..., None] + jnp.cumsum(real, -1, dtype=jnp.int32) - 1
         page = jnp.take_along_axis(table, jnp.maximum(token, 0) // page_size, -1, mode="clip")
     else:
-        token = (after - step.starts[1:])[sequence] + jnp.arange(step.tokens, dtype=jnp.int32)
+        token = (after - ragged.starts[1:])[sequence] + jnp.arange(rows, dtype=jnp.int32)
         page = jnp.asarray(table).at[sequence, token // page_size].get(mode="clip")
-    at = jnp.where(real & (token >= 0), page, len(keys)), token % page_size  # Negative if failed.
+    # A failed sequence's `token` is negative. Like padding, it goes out of bounds and is dropped.
+    at = jnp.where(real & (token >= 0), page, len(keys)), token % page_size
 
     def write(pool: jax.Array, x: jax.Array, scale: jax.Array | None) -> jax.Array:
         x = quantised.quantise(x, scale, pool.dtype)
@@ -299,16 +298,3 @@ def append_to_pages(
 
     values = jax.tree.map(lambda pool, x: write(pool, x, scales[1]), values, value)
     return write(keys, key, scales[0]), values, after
-
-
-def _by_sequence(x: Any, step: jax.Array) -> jax.Array:
-    """`x`, split over a mesh as the batch of `step [..., T, heads, D]` is."""
-    if jax.sharding.get_abstract_mesh().empty and not isinstance(step, jax.core.Tracer):
-        return x  # Outside `jit`, only a mesh that is set can split host data.
-    return storage.shard_like(x, step, step.ndim - 3)
-
-
-def _masked(options: Options, mask: Mask) -> Options:
-    return dataclasses.replace(
-        options, mask=cache_masks.both(cache_masks.ByIndex(mask), options.mask)
-    )

@@ -1,13 +1,11 @@
 """Keys and values in FP8 (e4m3) or int8: a real value is the stored one times a float32 scale.
 
-A scale that the caller gives has one entry a head, `[..., K]`. A `KVCache` without one finds a
-scale for each token and head as it appends, and keeps them as `[..., K, slots]`: with the slots
-last, a kernel loads a tile's scales as one contiguous vector.
+A fixed scale from the caller is `[..., K]`. Without one, a `KVCache` computes a scale for each
+token and head. Those are `[..., K, slots]`, so that a kernel loads a tile's scales contiguously.
 """
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any, NoReturn
 
 import jax
@@ -15,33 +13,27 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from maskattn._api import attention
 from maskattn._api.call import FLOAT8, INT8, QUANTISED, is_per_token
 from maskattn._api.options import AttentionOutput, Options, StoredKV
 from maskattn._base import checks, faults
 from maskattn._cache import storage
 
-_LARGEST_FLOAT8 = float(jnp.finfo(FLOAT8).max)
-_LARGEST_INT8 = 127
+_LARGEST = {FLOAT8: int(jnp.finfo(FLOAT8).max), INT8: 127}
 
 
-def _largest(dtype: np.dtype) -> int:
-    return _LARGEST_INT8 if dtype == INT8 else int(_LARGEST_FLOAT8)
-
-
-def checked_scale(
+def check_scale(
     name: str, scale: ArrayLike | None, dtype: np.dtype, num_heads: int, batch: tuple[int, ...] = ()
 ) -> jax.Array | None:
-    """The float32 `[*batch, K]` scale of storage in `dtype`, or None if that takes none."""
+    """The float32 `[*batch, K]` scale of storage in `dtype`, or None if it is not quantised."""
     if dtype not in QUANTISED:
-        if scale is not None:
-            raise ValueError(
-                f"{name} is for a cache of dtype float8_e4m3fn or int8, but got {dtype}."
-            )
-        return None
+        if scale is None:
+            return None
+        raise ValueError(f"{name} is for a cache of dtype float8_e4m3fn or int8, but got {dtype}.")
     if scale is None:
         raise ValueError(
             f"{name} is required for {dtype} pages, and must be the same in append_to_pages and"
-            f" paged_attention. Pass the largest magnitude that you expect, over {_largest(dtype)}."
+            f" paged_attention. Pass (the largest magnitude that you expect) / {_LARGEST[dtype]}."
         )
     array = checks.array(name, scale)
     if array.dtype == bool or jnp.iscomplexobj(array):
@@ -67,10 +59,10 @@ def require_scale(stored: jax.Array, scale: jax.Array | None) -> None:
         )
 
 
-def unusable(
+def bad_scales(
     key: jax.Array, key_scale: jax.Array | None, value_scale: jax.Array | None
 ) -> jax.Array | None:
-    """`[...]`: where given scales `[..., K]` hold a value that would have been refused if known."""
+    """`[...]`: the sequences with a fixed scale that is not positive and finite."""
     scales = dict(key_scale=key_scale, value_scale=value_scale).items()
     bad = [_out_of_range(n, x) for n, x in scales if x is not None and not is_per_token(x, key)]
     return jnp.stack(bad, -1).any((-2, -1)) if bad else None
@@ -82,75 +74,74 @@ def _out_of_range[T: checks.AnyArray](name: str, scale: T) -> T:
     return faults.raise_or_flag(~((scale >= limits.tiny) & (scale <= limits.max)), message, scale)
 
 
-def _per_entry(scale: jax.Array, rank: int) -> jax.Array:
-    """A scale `[K]`, `[..., K]` or `[..., K, T]` with the `rank` axes of `[..., T, K, D]`."""
+def _broadcast_scale(scale: jax.Array, rank: int) -> jax.Array:
+    """Lays out a scale `[K]`, `[..., K]` or `[..., K, T]` on the `rank` axes `[..., T, K, D]`."""
     if scale.ndim == rank - 1:
         return scale.mT[..., None]
     return jnp.expand_dims(scale[..., None, :, None], range(rank - scale.ndim - 2))
 
 
 def unstorable(name: str, x: jax.Array, dtype: np.dtype, real: jax.Array) -> jax.Array | None:
-    """`[..., T]`: the `real` tokens of `[..., T, K, D]` that `dtype` cannot stand for.
-
-    Int8 has no NaN, so it would pass a fault on as a number. Raises if there is one that is known.
-    """
+    """`[..., T]`: the `real` tokens of `x` whose NaN or Inf int8 would turn into a number."""
     if dtype != INT8 or x.dtype == INT8:
         return None
     finite = jnp.isfinite(x.astype(jnp.float32) if x.dtype == jnp.float64 else x)
-    faulty = storage.shard_like(~finite.all((-2, -1)), real) & real
+    non_finite = storage.shard_like(~finite.all((-2, -1)), real) & real
     message = lambda index: (
         f"{name} must be finite to be stored in int8, but token {index} holds NaN or an infinity."
         " If that token is padding, mark it with valid=."
     )
-    return faults.raise_or_flag(faulty, message)
+    return faults.raise_or_flag(non_finite, message)
 
 
-# As one step, so that `jax.debug_infs` does not see an outlier before it saturates.
+# Compiled, so that `jax.debug_infs` does not see an outlier before it saturates.
 @functools.partial(jax.jit, static_argnames="dtype")
 def quantise(x: jax.Array, scale: jax.Array | None, dtype: np.dtype) -> jax.Array:
-    """`[..., T, K, D]` as storage in `dtype` holds it. Input in `dtype` is taken to be scaled."""
+    """Scales and casts `x [..., T, K, D]` to `dtype`, unless it has that dtype already."""
     if scale is None or x.dtype == dtype:
         return x
-    scaled = x.astype(jnp.float32) / _per_entry(scale, x.ndim)
+    scaled = x.astype(jnp.float32) / _broadcast_scale(scale, x.ndim)
     if dtype == INT8:
         return _to_int8(scaled)
     # e4m3 has no infinity, and a plain cast turns an outlier into NaN. So outliers saturate, but
     # an infinite input, which is a fault, still becomes NaN.
-    saturated = jnp.clip(scaled, -_LARGEST_FLOAT8, _LARGEST_FLOAT8)
+    saturated = jnp.clip(scaled, -float(_LARGEST[FLOAT8]), float(_LARGEST[FLOAT8]))
     return jnp.where(jnp.isinf(x.astype(jnp.float32)), jnp.nan, saturated).astype(FLOAT8)
 
 
 def _token_scales(x: jax.Array, dtype: np.dtype) -> jax.Array:
-    """`[..., K, T]`: the scales that take each head's largest finite entry to the dtype's largest.
+    """`[..., K, T]`: the scales that map each head's largest finite entry to the dtype's largest.
 
     They are finite and positive whatever `x [..., T, K, D]` holds. Input in `dtype` gets 1.
     """
-    size = jnp.abs(jax.lax.stop_gradient(x).astype(jnp.float32))
-    largest = jnp.where(jnp.isfinite(size), size, 0).max(-1).mT
+    magnitude = jnp.abs(jax.lax.stop_gradient(x).astype(jnp.float32))
+    largest = jnp.where(jnp.isfinite(magnitude), magnitude, 0).max(-1).mT
     if x.dtype == dtype:
         return jnp.ones_like(largest)
     # The upper bound keeps the largest float32 finite when it is dequantised.
     limits = np.finfo(np.float32)
-    most = np.nextafter(limits.max / np.float32(_largest(dtype)), np.float32(0))
-    return jnp.clip(largest / _largest(dtype), limits.tiny, most)
+    max_scale = np.nextafter(limits.max / np.float32(_LARGEST[dtype]), np.float32(0))
+    return jnp.clip(largest / _LARGEST[dtype], limits.tiny, max_scale)
 
 
 def write(
     stored: jax.Array, scale: jax.Array | None, slots: jax.Array, new: jax.Array, keep: jax.Array
 ) -> tuple[jax.Array, jax.Array | None]:
-    """`storage.write` for a cache's keys or values in any dtype. Also returns their scale."""
+    """`storage.write`, quantising if `stored` needs it. Also returns the updated scale."""
     if scale is None or not is_per_token(scale, stored):
         return storage.write(stored, slots, quantise(new, scale, stored.dtype), keep), scale
     new = storage.shard_like(new, stored)
-    own = _token_scales(new, stored.dtype)
-    scale = storage.write(scale, _each_head(slots, own), own, _each_head(keep, own))
-    return storage.write(stored, slots, quantise(new, own, stored.dtype), keep), scale
+    token_scales = _token_scales(new, stored.dtype)
+    scale = storage.write(
+        scale, _each_head(slots, token_scales), token_scales, _each_head(keep, token_scales)
+    )
+    return storage.write(stored, slots, quantise(new, token_scales, stored.dtype), keep), scale
 
 
 def read(
     stored: jax.Array, scale: jax.Array | None, slots: jax.Array
 ) -> tuple[jax.Array, jax.Array | None]:
-    """`storage.read` for a cache's keys or values, and the scale that goes with the result."""
+    """`storage.read`, and the scale of the tokens that it returns."""
     if scale is not None and is_per_token(scale, stored):
         scale = storage.read(scale, _each_head(slots, scale))
     return storage.read(stored, slots), scale
@@ -162,29 +153,24 @@ def _each_head(x: jax.Array, scale: jax.Array) -> jax.Array:
     return storage.shard_like(x, scale)
 
 
-def attend(
-    run: Callable[[jax.Array, StoredKV, Options], AttentionOutput],
-    query: jax.Array,
-    stored: StoredKV,
-    options: Options,
-) -> AttentionOutput:
-    """`run`, in float32 if the query is float16 and the values have a scale for each token.
+def attend(query: jax.Array, stored: StoredKV, options: Options) -> AttentionOutput:
+    """`attention.attend`, in float32 if the query is float16 and V has per-token scales.
 
     That scale multiplies P before PV, and float16 has too few exponent bits for the product.
     """
     if query.dtype != jnp.float16 or not is_per_token(stored.value_scale, stored.value):
-        return run(query, stored, options)
-    # TF32 and the kernels' split products both hold float16 exactly, so no more is needed.
+        return attention.attend(query, stored, options)
+    # TF32 and the kernels' two bfloat16 limbs both hold float16 exactly, so HIGH is enough.
     options = dataclasses.replace(options, precision=jax.lax.Precision.HIGH)
-    found = run(query.astype(jnp.float32), stored, options)
-    if isinstance(found, tuple):
-        return found[0].astype(query.dtype), found[1]
-    return found.astype(query.dtype)
+    result = attention.attend(query.astype(jnp.float32), stored, options)
+    if isinstance(result, tuple):
+        return result[0].astype(query.dtype), result[1]
+    return result.astype(query.dtype)
 
 
 @jax.custom_jvp
 def _to_int8(x: jax.Array) -> jax.Array:
-    return jnp.rint(jnp.clip(x, -_LARGEST_INT8, _LARGEST_INT8)).astype(INT8)
+    return jnp.rint(jnp.clip(x, -_LARGEST[INT8], _LARGEST[INT8])).astype(INT8)
 
 
 @_to_int8.defjvp
@@ -199,4 +185,4 @@ def _refuse_tangent(primals: object, tangents: object) -> NoReturn:
 def dequantise(stored: jax.Array, scale: jax.Array | None, dtype: np.dtype) -> jax.Array:
     if scale is None:
         return stored
-    return (stored.astype(jnp.float32) * _per_entry(scale, stored.ndim)).astype(dtype)
+    return (stored.astype(jnp.float32) * _broadcast_scale(scale, stored.ndim)).astype(dtype)

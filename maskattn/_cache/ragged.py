@@ -12,27 +12,23 @@ from maskattn._cache import cache_checks
 from maskattn._sharding import explicit
 
 
-class Ragged(NamedTuple):
-    """A checked `query_starts`. If a traced one has `failed`, every sequence is empty."""
+class RaggedStep(NamedTuple):
+    """A checked `query_starts`. If it is traced and invalid, `failed` is set and `starts` is 0."""
 
     starts: jax.Array
     failed: jax.Array
     tokens: int
 
     @property
-    def batch(self) -> tuple[int]:
-        return (len(self.starts) - 1,)
-
-    @property
     def is_empty(self) -> bool:
-        return 0 in (*self.batch, self.tokens)
+        return len(self.starts) == 1 or self.tokens == 0
 
     @property
     def counts(self) -> jax.Array:
         return jnp.diff(self.starts)
 
-    def owners(self) -> tuple[jax.Array, jax.Array]:
-        """`[tokens]`: each row's sequence, and whether it has one. If not, it gets the nearest."""
+    def row_sequences(self) -> tuple[jax.Array, jax.Array]:
+        """`[tokens]`: each row's sequence (the nearest for a spare row), and whether it is real."""
         row = jnp.arange(self.tokens, dtype=jnp.int32)
         sequence = (self.starts[1:-1] <= row[:, None]).sum(-1, dtype=jnp.int32)
         return sequence, (self.starts[0] <= row) & (row < self.starts[-1])
@@ -44,8 +40,10 @@ class Ragged(NamedTuple):
         return (owned & flags[None]).any(-1)
 
 
-def check(given: ArrayLike | None, name: str, step: jax.Array, valid: object) -> Ragged | None:
-    """For a step whose queries or keys are `step`, the argument `name`."""
+def check_query_starts(
+    given: ArrayLike | None, name: str, step: jax.Array, valid: object
+) -> RaggedStep | None:
+    """Checks `query_starts` against `step`, the queries or keys, which errors call `name`."""
     if given is None:
         return None
     if valid is not None:
@@ -53,25 +51,22 @@ def check(given: ArrayLike | None, name: str, step: jax.Array, valid: object) ->
             "valid and query_starts both say which tokens are real, so pass only one. In a ragged "
             "step, the spare rows are those after query_starts[-1]."
         )
-    if step.ndim != 3:
-        raise ValueError(
-            f"With query_starts, {name} must have shape [tokens, heads, head_size], got "
-            f"{step.shape}"
-        )
+    if len(shape := step.shape) != 3:
+        raise ValueError(f"With query_starts, {name} must be [tokens, heads, D], got {shape}")
     starts, tokens = checks.int32s("query_starts", given), len(step)
-    if starts.ndim != 1 or not cache_checks.fixed("The size of query_starts", starts.shape[0]):
+    if starts.ndim != 1 or not cache_checks.fixed_size("The size of query_starts", starts.shape[0]):
         raise ValueError(f"query_starts must have shape [sequences + 1], got {starts.shape}")
     message = lambda _, x, before: (
         f"query_starts must lie from 0 to {name}'s {tokens} tokens and never go down, got {x} "
         f"after {before}"
     )
 
-    def is_wrong(starts: Any, xp: Any) -> Any:
+    def check_order(starts: Any, xp: Any) -> Any:
         before = xp.pad(starts, (1, 0))[:-1]
         return faults.raise_or_flag((starts < before) | (starts > tokens), message, starts, before)
 
     if (known := checks.concrete(starts)) is not None:
-        is_wrong(known, np)
+        check_order(known, np)  # NumPy raises even inside `jit`.
     starts = jnp.asarray(explicit.unshard_axis(starts, 0))
-    failed = is_wrong(starts, jnp).any()
-    return Ragged(jnp.where(failed, 0, starts), failed, tokens)
+    failed = check_order(starts, jnp).any()
+    return RaggedStep(jnp.where(failed, 0, starts), failed, tokens)

@@ -1,7 +1,7 @@
 """Reads and writes a cache's slots, sequence by sequence, without moving data between devices.
 
-Every function here takes arrays whose leading axes are the batch. The scatter and the gather are
-mapped over those axes rather than indexed by them, which is what lets XLA partition them.
+The leading axes of every array are the batch. The scatter and the gather are `vmap`ped over those
+axes rather than indexed by them, so that XLA can partition them.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 
 from maskattn._base.arrays import pad_to, round_up
 
-SLOT_MULTIPLE = 128  # With so many slots, no implementation has to pad, and so copy, a cache.
+SLOT_MULTIPLE = 128  # Storage is padded to this, so that no backend has to pad and copy it.
 
 
 def num_slots(capacity: int) -> int:
@@ -31,24 +31,21 @@ def write(stored: jax.Array, slots: jax.Array, new: jax.Array, keep: jax.Array) 
     if slots.size == 1:  # XLA would turn a scatter of one token into three launches.
         slots, new, keep = (jnp.repeat(x, 2, axis) for x in (slots, new, keep))
         keep &= arange(2, keep.ndim) == 0
-    # Skipped tokens go past the end, each to a place of its own, so the indices stay unique.
-    nowhere = stored.shape[axis] + arange(slots.shape[-1], slots.ndim)
-
-    def scatter(stored: jax.Array, slots: jax.Array, new: jax.Array) -> jax.Array:
-        return stored.at[slots].set(new, mode="drop", unique_indices=True)
-
-    slots = shard_like(jnp.where(keep, slots, nowhere), stored, axis)
-    return _per_sequence(scatter, axis)(stored, slots, shard_like(new, stored))
+    # Skipped tokens get distinct out-of-bounds indices, so the indices stay unique.
+    dropped = stored.shape[axis] + arange(slots.shape[-1], slots.ndim)
+    scatter = lambda x, slots, new: x.at[slots].set(new, mode="drop", unique_indices=True)
+    slots = shard_like(jnp.where(keep, slots, dropped), stored, axis)
+    return vmap_leading(scatter, axis)(stored, slots, shard_like(new, stored))
 
 
 def read(stored: jax.Array, slots: jax.Array) -> jax.Array:
     """Returns `stored[..., slots[..., i]]`."""
     axis = slots.ndim - 1
-    return _per_sequence(lambda x, i: x[i], axis)(stored, shard_like(slots, stored, axis))
+    return vmap_leading(lambda x, i: x[i], axis)(stored, shard_like(slots, stored, axis))
 
 
 def read_or_false(flags: jax.Array, index: jax.Array) -> jax.Array:
-    """`read`, and False out of range. Unlike a `write`, XLA fuses it with whatever comes next."""
+    """`read`, with False out of range. XLA fuses this into its consumer, unlike a `write`."""
     inside = (index >= 0) & (index < flags.shape[-1])
     if flags.shape[-1] <= 1:
         return inside & flags.any(-1, keepdims=True)
@@ -58,25 +55,22 @@ def read_or_false(flags: jax.Array, index: jax.Array) -> jax.Array:
 def or_any(failed: jax.Array, flags: jax.Array) -> jax.Array:
     """`failed [...]`, or whether any of a sequence's `flags [..., *rest]` is True.
 
-    As a scatter, since XLA fuses whatever computes `flags` into one, in a single launch. A
-    reduction over a small batch would take two or three.
+    XLA fuses the computation of `flags` into this scatter, in one launch. A reduction over a small
+    batch would take two or three.
     """
     mark = lambda x, flags: x[None].at[jnp.where(flags, 0, 1)].max(True, mode="drop")[0]
-    return _per_sequence(mark, failed.ndim)(shard_like(failed, flags, failed.ndim), flags)
+    return vmap_leading(mark, failed.ndim)(shard_like(failed, flags, failed.ndim), flags)
 
 
-def held_index(lengths: jax.Array, capacity: int) -> jax.Array:
-    """The index in its sequence of the token that each slot holds, or a negative number.
-
-    Token `i` goes to slot `i % capacity`. A cache that does not roll never gets as far as wrapping.
-    """
+def logical_slots(lengths: jax.Array, capacity: int) -> jax.Array:
+    """`[..., capacity]`: the latest logical slot in each physical one, or a negative number."""
     last = lengths[..., None] - 1
     return last - (last - arange(capacity, last.ndim)) % capacity
 
 
-def rounded_up(x: jax.Array, fill: int = 0) -> jax.Array:
-    """Extends `[..., capacity]` to the length of the storage."""
-    return pad_to(x, -1, num_slots(x.shape[-1]), fill)
+def pad_slots(x: jax.Array) -> jax.Array:
+    """Pads `[..., capacity]` with zeros to the length of the storage."""
+    return pad_to(x, -1, num_slots(x.shape[-1]))
 
 
 def real_span(valid: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -89,17 +83,17 @@ def real_span(valid: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 def zeros(shape: tuple[int, ...], dtype: DTypeLike, sharding: NamedSharding | None) -> jax.Array:
-    """Zeros, split along their axes as `sharding` splits the leading axes of the keys."""
+    """Zeros, sharded by as many leading entries of `sharding` as they have axes."""
     if sharding is None:
         return jnp.zeros(shape, dtype)
     sharding = _leading(sharding, len(shape))
     # Compiled, so that no device ever holds the whole array.
-    make = jax.jit(_split_zeros, static_argnums=(0, 1, 2), out_shardings=sharding)
+    make = jax.jit(_sharded_zeros, static_argnums=(0, 1, 2), out_shardings=sharding)
     return make(shape, dtype, sharding)
 
 
-def _split_zeros(shape: tuple[int, ...], dtype: DTypeLike, sharding: NamedSharding) -> jax.Array:
-    """Explicit axes go in the type, and automatic ones in a constraint, to last in an outer jit."""
+def _sharded_zeros(shape: tuple[int, ...], dtype: DTypeLike, sharding: NamedSharding) -> jax.Array:
+    """An outer `jit` keeps explicit axes in the type, and automatic ones in a constraint."""
     mesh = sharding.mesh
     typed = _over_axes(sharding, mesh.explicit_axes) if mesh.explicit_axes else None
     x = jnp.zeros(shape, dtype, out_sharding=typed)
@@ -113,8 +107,8 @@ def _over_axes(sharding: NamedSharding, axes: Sequence[object]) -> NamedSharding
     return NamedSharding(sharding.mesh, PartitionSpec(*(entry or None for entry in kept)))
 
 
-def storage_sharding(key: jax.Array) -> NamedSharding | None:
-    """How explicit mesh axes split the batch and heads of `[..., T, K, D]`, if they do."""
+def kv_sharding(key: jax.Array) -> NamedSharding | None:
+    """The explicit sharding of the batch and heads of `[..., T, K, D]`, or None if replicated."""
     sharding = jax.typeof(key).sharding
     *batch, _, heads, _ = sharding.spec
     if all(axis is None for axis in (*batch, heads)):
@@ -122,13 +116,19 @@ def storage_sharding(key: jax.Array) -> NamedSharding | None:
     return NamedSharding(sharding.mesh, PartitionSpec(*batch, None, heads, None))
 
 
+def token_scale_sharding(sharding: NamedSharding, batch_rank: int) -> NamedSharding:
+    """The sharding of per-token scales `[..., K, slots]`, from that of `[..., slots, K, D]`."""
+    spec = tuple(sharding.spec)
+    return sharding.update(spec=PartitionSpec(*spec[:batch_rank], *spec[batch_rank + 1 :]))
+
+
 def reshard(x: jax.Array, sharding: NamedSharding, rank: int | None = None) -> jax.Array:
-    """Splits the first `rank` axes of `x`, or all, as `sharding` splits its leading axes."""
+    """Shards the first `rank` axes of `x`, or all, by the leading entries of `sharding`."""
     return jax.sharding.reshard(x, _leading(sharding, x.ndim if rank is None else rank))
 
 
 def shard_like(x: jax.Array, like: jax.Array, rank: int | None = None) -> jax.Array:
-    """Splits the first `rank` axes of `x` as those of `like`. Only explicit mesh axes need it."""
+    """Shards the first `rank` axes of `x` as those of `like`. Only explicit mesh axes need it."""
     wanted = jax.typeof(like).sharding
     for sharding in (wanted, jax.typeof(x).sharding):
         if any(axis is not None for axis in sharding.spec):
@@ -140,7 +140,7 @@ def _leading(sharding: NamedSharding, rank: int) -> NamedSharding:
     return NamedSharding(sharding.mesh, PartitionSpec(*tuple(sharding.spec)[:rank]))
 
 
-def _per_sequence(fn: Callable[..., jax.Array], batch_rank: int) -> Callable[..., jax.Array]:
+def vmap_leading(fn: Callable[..., jax.Array], batch_rank: int) -> Callable[..., jax.Array]:
     for _ in range(batch_rank):
         fn = jax.vmap(fn)
     return fn

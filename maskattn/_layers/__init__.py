@@ -1,1 +1,1 @@
-"""The Flax layers. `core` holds what NNX and Linen share; the others adapt it to each."""
+"""The NNX and Linen layers. All that they share is in `core.py`."""

@@ -1,4 +1,4 @@
-"""The mask that a layer is constructed with, in a form that can be a static attribute."""
+"""The mask that a layer is constructed with, in a form that can be a static held."""
 
 import functools
 from typing import Any
@@ -11,9 +11,9 @@ from maskattn._problem.masks import Mask, as_mask
 
 
 class ConstantMask:
-    """A mask with known arrays. It hashes and compares by value, and is not a pytree.
+    """A mask with concrete arrays, which hashes and compares by value.
 
-    So its arrays, a window's sizes among them, stay out of the layer's state and checkpoint.
+    It is not a pytree, so its arrays, such as a window's sizes, stay out of the layer's state.
     Pickled layers name this class.
     """
 
@@ -38,15 +38,15 @@ class ConstantMask:
         return repr(self.mask)
 
 
-def frozen(given: object) -> Any:
+def freeze(given: object) -> Any:
     """A constructor's `mask` as a `ConstantMask`, or as a `Mask` if it has a traced array."""
-    if (mask := thawed(given)) is None:
+    if (mask := thaw(given)) is None:
         return None
     is_traced = any(_is_array(x) and checks.concrete(x) is None for x in jax.tree.leaves(mask))
     return mask if is_traced else ConstantMask(mask)
 
 
-def thawed(held: Any) -> Mask | None:
+def thaw(held: Any) -> Mask | None:
     """The `Mask` in a layer's attribute, which may also be an `nnx.Variable`."""
     if isinstance(held, ConstantMask):
         return held.mask

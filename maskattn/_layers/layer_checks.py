@@ -29,8 +29,8 @@ def head_dim(qkv_features: int, num_heads: int, num_kv_heads: int | None) -> int
     return width // heads
 
 
-def features(**sizes: int | None) -> None:
-    for name, size in sizes.items():
+def sizes(**given: int | None) -> None:
+    for name, size in given.items():
         if size is not None:
             cache_checks.size(name, size)
 
@@ -61,10 +61,13 @@ def has_bias(use_bias: Any, projection: str) -> bool:
     return projection in use_bias if isinstance(use_bias, tuple) else bool(use_bias)
 
 
-def hooks(normalize_qk: bool, query_norm: object, key_norm: object, **others: object) -> None:
-    for name, hook in dict(query_norm=query_norm, key_norm=key_norm, **others).items():
-        if hook is not None and (not callable(hook) or isinstance(hook, type)):
-            raise TypeError(f"{name} must be a module instance or a function, but got {hook!r}.")
+def transforms(
+    normalize_qk: bool, query_norm: Any, key_norm: Any, value_norm: Any, rope: Any
+) -> None:
+    given = dict(query_norm=query_norm, key_norm=key_norm, value_norm=value_norm, rope=rope)
+    for name, fn in given.items():
+        if fn is not None and (not callable(fn) or isinstance(fn, type)):
+            raise TypeError(f"{name} must be a module instance or a function, but got {fn!r}.")
     if normalize_qk and (query_norm is not None or key_norm is not None):
         raise ValueError(
             "Got normalize_qk=True as well as query_norm or key_norm, which would normalise twice."
@@ -78,7 +81,7 @@ def dropout_rate(rate: object) -> None:
 
 
 def constant(name: str, value: object, shape: tuple[int, ...]) -> Any:
-    """Known numbers as Python floats, which keeps them hashable and out of the checkpoint."""
+    """Concrete values as Python floats, which hash and stay out of the checkpoint."""
     if value is None:
         return None
     value = checks.array(name, value)
@@ -91,7 +94,7 @@ def constant(name: str, value: object, shape: tuple[int, ...]) -> Any:
 
 
 def cache_options(given: object) -> FrozenDict[str, object]:
-    """The options in a form that hashes, if their values are known."""
+    """The options in a form that hashes, unless a value is traced."""
     if not isinstance(given, Mapping):
         raise TypeError(f"cache_options must be a dict, but got {given!r}.")
 
@@ -103,17 +106,24 @@ def cache_options(given: object) -> FrozenDict[str, object]:
     return FrozenDict({name: frozen(x) for name, x in given.items()})
 
 
-def inputs(inputs_q: object, inputs_k: object, inputs_v: object) -> tuple[Any, Any, Any]:
-    """The three inputs, with Flax's defaults filled in."""
-    if inputs_k is None and inputs_v is not None:
-        raise ValueError(
-            "Got inputs_v without inputs_k. To use one array for both, pass it as inputs_k."
-        )
+def inputs(inputs_q: Any, inputs_k: Any, inputs_v: Any) -> tuple[dict[str, Any], KVCache | None]:
+    """The inputs to project, with Flax's defaults, and `inputs_k` if it is already projected."""
     query = checks.array("inputs_q", inputs_q)
-    key = query if inputs_k is None else checks.array("inputs_k", inputs_k)
-    value = key if inputs_v is None else checks.array("inputs_v", inputs_v)
     if query.ndim < 2:
         raise ValueError(f"inputs_q must have shape [..., T, features], but got {query.shape}.")
+    if isinstance(inputs_k, KVCache):
+        if inputs_v is not None:
+            raise ValueError("inputs_k is a KVCache, which has the values too. Leave inputs_v out.")
+        if inputs_k.window is not None:
+            raise ValueError(
+                "A KVCache as inputs_k must be one that project_kv returned, but got a rolling one,"
+                f" with window={inputs_k.window}."
+            )
+        return dict(query=query), inputs_k
+    if inputs_k is None and inputs_v is not None:
+        raise ValueError("Got inputs_v without inputs_k. Pass an array for both as inputs_k.")
+    key = query if inputs_k is None else checks.array("inputs_k", inputs_k)
+    value = key if inputs_v is None else checks.array("inputs_v", inputs_v)
     if key.ndim != query.ndim or checks.common_batch(query.shape[:-2], key.shape[:-2]) is None:
         raise ValueError(
             f"inputs_k must have shape [..., S, features], with the batch axes of inputs_q"
@@ -124,36 +134,43 @@ def inputs(inputs_q: object, inputs_k: object, inputs_v: object) -> tuple[Any, A
             f"inputs_v must have the batch axes and length of inputs_k {key.shape}, but got"
             f" {value.shape}. If it is a mask, pass it as mask=."
         )
-    return query, key, value
+    return dict(query=query, key=key, value=value), None
 
 
-def memory(inputs_k: object, inputs_v: object) -> KVCache | None:
-    """`inputs_k`, if it is keys and values that are projected already."""
-    if not isinstance(inputs_k, KVCache):
-        return None
-    if inputs_v is not None:
-        raise ValueError("inputs_k is a KVCache, which holds the values too. Leave inputs_v out.")
-    if inputs_k.window is not None:
-        raise ValueError(
-            "A KVCache as inputs_k must be one that project_kv returned, but got a rolling one,"
-            f" with window={inputs_k.window}."
-        )
-    return inputs_k
-
-
-def memory_heads(memory: KVCache | None, num_kv_heads: int, head_dim: int, value_dim: int) -> None:
+def encoder_heads(cache: KVCache | None, num_kv_heads: int, head_dim: int, value_dim: int) -> None:
     wanted = num_kv_heads, head_dim, num_kv_heads, value_dim
-    if memory is not None and (*memory.key.shape[-2:], *memory.value.shape[-2:]) != wanted:
-        sizes = head_dim if head_dim == value_dim else f"{head_dim} and {value_dim}"
+    if cache is not None and (*cache.key.shape[-2:], *cache.value.shape[-2:]) != wanted:
+        dims = head_dim if head_dim == value_dim else f"{head_dim} and {value_dim}"
         raise ValueError(
             f"A KVCache as inputs_k must have the layer's {num_kv_heads} key/value heads of size"
-            f" {sizes}, but holds keys {memory.key.shape} and values {memory.value.shape}."
+            f" {dims}, but holds keys {cache.key.shape} and values {cache.value.shape}."
             " Make it with this layer's project_kv."
         )
 
 
+def cache_batch(batch: tuple[int, ...], cache: KVCache | None, encoder_kv: KVCache | None) -> None:
+    """The queries' batch axes must equal a decoding cache's, and broadcast with an encoder's."""
+    message = f"inputs_q has batch axes {batch}, but the cache was made for"
+    if cache is not None and batch != cache.lengths.shape:
+        raise ValueError(f"{message} {cache.lengths.shape}.")
+    if encoder_kv is not None and checks.common_batch(batch, encoder_kv.lengths.shape) is None:
+        raise ValueError(
+            f"{message} {encoder_kv.lengths.shape}. They must be as many, each of equal size or 1:"
+            " for queries [batch, beams, T, features], pass encoded[:, None] to project_kv."
+        )
+
+
+def stored_cache(value: object) -> KVCache:
+    if not isinstance(value, KVCache):
+        raise TypeError(
+            f"The layer's cache must be a maskattn.KVCache, but got {type(value).__name__}. To"
+            " restore one from a checkpoint, give a fresh cache as the target."
+        )
+    return value
+
+
 def positions(given: object, shape: tuple[int, ...]) -> jax.Array:
-    """`shape`, which is `[..., T]`, or `[..., T, A]` if `given` has one axis more than that."""
+    """`given` broadcast to `shape [..., T]`, or to `[..., T, A]` if it has one more axis."""
     given = checks.array("input_positions", given)
     if given.ndim != len(shape) + 1:
         given = cache_checks.per_token("input_positions", given, shape)
@@ -170,7 +187,7 @@ def positions(given: object, shape: tuple[int, ...]) -> jax.Array:
 
 
 def mask(given: object) -> masks.Mask | checks.AnyArray | None:
-    """Takes Flax's masks of numbers, in which 0 hides, as well as those that the function takes."""
+    """Turns Flax's numeric masks, in which 0 hides, into booleans. Other masks pass through."""
     if given is None or isinstance(given, masks.Mask):
         return given
     given = checks.array("mask", given)
@@ -183,7 +200,7 @@ def mask(given: object) -> masks.Mask | checks.AnyArray | None:
 
 
 def _is_additive(lowest: Any) -> Any:
-    """Read as Flax reads it, an additive mask would show the very pairs that it means to hide."""
+    """Flax takes any nonzero entry as visible, which would invert an additive mask."""
     message = lambda _, x: (
         f"mask must be boolean, or 1 to attend and 0 to hide, but holds {x}. Pass an additive mask"
         " as bias=, or as mask=(mask == 0)."
@@ -192,7 +209,7 @@ def _is_additive(lowest: Any) -> Any:
 
 
 def nan_where_additive[T](output: T, given: object) -> T:
-    """Refuses a traced mask that `mask` would refuse: its sequences of the output are NaN."""
+    """NaN in the sequences whose traced mask is additive. `mask` raises for a concrete one."""
     if given is not None and not isinstance(given, masks.Mask):
         given = checks.array("mask", given)
     if not isinstance(given, jax.core.Tracer) or given.dtype == bool:
@@ -203,7 +220,7 @@ def nan_where_additive[T](output: T, given: object) -> T:
     return cache_checks.nan_where_failed(output, jnp.broadcast_to(additive, batch))
 
 
-def unused_positions(given: object) -> None:
+def no_positions(given: object) -> None:
     if given is not None:
         raise ValueError(
             "input_positions would have no effect here: only the rope= of maskattn's layers reads"
@@ -213,7 +230,7 @@ def unused_positions(given: object) -> None:
 
 
 def same_cache(options: Mapping[str, Any], cache: KVCache) -> None:
-    """Refuses Linen's `cache_options` where they describe another cache than the one passed."""
+    """Raises if Linen's `cache_options` disagree with the cache that was passed."""
     held: dict[str, Any] = dict(window=cache.window, capacity=cache.capacity, dtype=cache.key.dtype)
     differs = {n: x for n, x in held.items() if options.get(n) is not None and x != options[n]}
     if options.get("dtype") is float:
@@ -223,9 +240,9 @@ def same_cache(options: Mapping[str, Any], cache: KVCache) -> None:
             continue
         if (scale := getattr(cache, name)) is None or is_per_token(scale, cache.key):
             differs[name] = None
-        elif (values := checks.concrete(scale)) is not None and not np.allclose(
-            values, wanted, atol=0
-        ):
+            continue
+        values = checks.concrete(scale)
+        if values is not None and not np.allclose(values, wanted, atol=0):
             differs[name] = values
     for name, x in differs.items():
         raise ValueError(

@@ -12,30 +12,28 @@ from jax.typing import ArrayLike, DTypeLike
 from maskattn import masks
 from maskattn._api.options import Implementation, Options
 from maskattn._base import checks
-from maskattn._cache import storage
 from maskattn._cache.kv_cache import KVCache
-from maskattn._layers import attention_fn, constant_mask, core, layer_checks, weight_hooks
+from maskattn._layers import attention_fn, constant_mask, core, layer_checks
+from maskattn._layers.weight_hooks import Hooks
 from maskattn._problem.scores import Scores, as_scores
 
 _CACHE = ("cache", "kv")
 
 
 class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
-    """Linen's layer of this name, with its arguments and parameter tree, on maskattn's attention.
+    """A drop-in for Linen's layer, with the same parameter tree, on maskattn's attention.
 
-    With `decode=True`, `init` makes the variable `kv` in the collection `cache`: a `KVCache` as
-    long as the input.
+    It takes Flax's attributes, and these as `maskattn.MultiHeadAttention` describes them:
+    `use_bias`, `implementation`, `scale`, `softcap`, `alibi_slopes`, `use_sinks`, `query_norm`,
+    `key_norm`, `value_norm`, `rope`, `score`, `mask` and `value_head_dim`. Here the norms are Linen
+    modules and the rest are constants, so pass a score that has parameters to the call.
 
     Attributes:
-        num_kv_heads: fewer than `num_heads` for grouped-query attention.
-        implementation: as in `maskattn.MultiHeadAttention`, as are the attributes up to `rope`.
-            Here `scale` and `alibi_slopes` are always constants, and the norms are Linen modules.
-        cache_options: `capacity`, `dtype`, `window`, `key_scale`, `value_scale` and `sharding`,
-            as in `KVCache.create`. The capacity defaults to `window`, or else to the length of
-            the input to `init`; the dtype to the compute dtype.
-        score: as in `dot_product_attention`. Pass one that has parameters to the call.
-        use_bias: as in `maskattn.MultiHeadAttention`, as are `mask`, `value_norm` and
-            `value_head_dim`.
+      num_kv_heads: Fewer than `num_heads` for grouped-query attention.
+      cache_options: With `decode=True`, `init` makes a `KVCache`, the variable `kv` in the
+        collection `cache`, from this `capacity`, `dtype`, `window`, `key_scale`, `value_scale` and
+        `sharding` for `KVCache.create`. The capacity defaults to `window`, or else to the input's
+        length, and the dtype to the compute dtype.
     """
 
     use_bias: bool | Collection[str] = True  # type: ignore[assignment]
@@ -56,25 +54,21 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
     value_head_dim: int | None = dataclasses.field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
-        attention_fn.refuse_foreign(self.attention_fn, nn.dot_product_attention)
-        hooks = dict(value_norm=self.value_norm, rope=self.rope)
-        layer_checks.hooks(self.normalize_qk, self.query_norm, self.key_norm, **hooks)
-        layer_checks.features(
-            num_heads=self.num_heads,
-            out_features=self.out_features,
-            value_head_dim=self.value_head_dim,
-        )
+        attention_fn.require_default(self.attention_fn, nn.dot_product_attention)
+        norms = self.query_norm, self.key_norm, self.value_norm
+        layer_checks.transforms(self.normalize_qk, *norms, self.rope)
+        layer_checks.sizes(num_heads=self.num_heads, out_features=self.out_features)
+        layer_checks.sizes(value_head_dim=self.value_head_dim)
         layer_checks.dtypes(dtype=self.dtype, param_dtype=self.param_dtype)
         layer_checks.dropout_rate(self.dropout_rate)
         as_scores(self.score)
         checks.static_bool("use_sinks", self.use_sinks)
         # A Linen module is often a static argument, and so has to hash.
         self.use_bias = layer_checks.use_bias(self.use_bias)
-        self.mask = constant_mask.frozen(self.mask)
+        self.mask = constant_mask.freeze(self.mask)
         self.scale = layer_checks.constant("scale", self.scale, ())
-        self.alibi_slopes = layer_checks.constant(
-            "alibi_slopes", self.alibi_slopes, (self.num_heads,)
-        )
+        heads = (self.num_heads,)
+        self.alibi_slopes = layer_checks.constant("alibi_slopes", self.alibi_slopes, heads)
         if self.cache_options is not None:
             self.cache_options = layer_checks.cache_options(self.cache_options)
         super().__post_init__()
@@ -110,21 +104,14 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
             inputs_k = inputs_kv
         decode = self.decode and not isinstance(inputs_k, KVCache)
         cache = self._read_cache() if decode else None
-        has_cache = cache is not None
         options = Options(bias, mask, is_causal=is_causal, query_offset=query_offset, score=score)
-        given = inputs_q, inputs_k, inputs_v
-        call, inputs = core.check_call(
-            given, options, valid, input_positions, causal_step, decode=decode, has_cache=has_cache
+        given, has_cache = (inputs_q, inputs_k, inputs_v), cache is not None
+        call = core.check_call(
+            given, options, valid, input_positions, causal_step, decode, has_cache
         )
-        features = inputs[0].shape[-1]
-        head_dim = layer_checks.head_dim(
-            self.qkv_features or features, self.num_heads, self.num_kv_heads
-        )
-        kv_heads, value_dim = self.num_kv_heads or self.num_heads, self.value_head_dim or head_dim
-        layer_checks.memory_heads(call.memory, kv_heads, head_dim, value_dim)
-        projected = self._project(dict(zip(("query", "key", "value"), inputs)), head_dim)
-        dtype, norms = core.compute_dtype(self.dtype, projected, call.memory), self._norms()
-        prepared = core.prepare(projected, call, cache, norms=norms, rope=self.rope, dtype=dtype)
+        projected = self._project(call.inputs, call.encoder_kv)
+        dtype = core.compute_dtype(self.dtype, projected, call.encoder_kv)
+        heads = core.prepare(projected, call, cache, self._transforms(), dtype)
 
         shape = (self.num_heads,), self.param_dtype
         sinks = self.param("sinks", nn.initializers.zeros, *shape) if self.use_sinks else None
@@ -132,14 +119,17 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
         settings = "deterministic", self.deterministic, deterministic
         if self.dropout_rate and not nn.merge_param(*settings):
             rng = self.make_rng("dropout") if dropout_rng is None else dropout_rng
-        options = core.options_of(self, call, sinks, rng)
-        hooks, sow = self._hooks(sow_weights), attention_fn.stats_sower(self, sow_stats)
-        output, cache = core.run(prepared, call, cache, options, hooks, sow)
+        options = core.attention_options(self, call, sinks, rng)
+        factories = self.qk_attn_weights_einsum_cls, self.attn_weights_value_einsum_cls
+        einsums = (None if factory is None else factory() for factory in factories)
+        hooks = Hooks(self, sow_weights, sow_stats, *einsums)
+        output, cache = core.attend(heads, call, cache, options, hooks)
         if decode:
-            # As in Flax, the call that finds no cache makes an empty one, and attends without it.
-            self.put_variable(*_CACHE, self._new_cache(*prepared[1:]) if cache is None else cache)
+            if cache is None:  # As in Flax, a call that finds no cache makes an empty one.
+                cache = core.cache_like(heads["key"], heads["value"], self.cache_options or {})
+            self.put_variable(*_CACHE, cache)
         return self._dense(
-            features=self.out_features or features,
+            features=self.out_features or call.inputs["query"].shape[-1],
             axis=(-2, -1),
             kernel_init=self.out_kernel_init or self.kernel_init,
             bias_init=self.out_bias_init or self.bias_init,
@@ -162,22 +152,8 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
 
         The arguments are those of `maskattn.MultiHeadAttention.project_kv`.
         """
-        inputs = core.check_kv(inputs_k, inputs_v, valid)
-        # The default width is the queries', which are not here, so the parameters have to say it.
-        if self.qkv_features is None and self.has_variable("params", "key"):
-            head_dim = nn.unbox(self.get_variable("params", "key"))["kernel"].shape[-1]
-        else:
-            features = self.qkv_features or inputs[0].shape[-1]
-            head_dim = layer_checks.head_dim(features, self.num_heads, self.num_kv_heads)
-        projected = self._project(dict(zip(("key", "value"), inputs)), head_dim)
-        return core.store_kv(
-            projected,
-            valid,
-            dict(options, dtype=dtype),
-            norms=self._norms(),
-            rope=self.rope,
-            dtype=core.compute_dtype(self.dtype, projected),
-        )
+        inputs, stored = (inputs_k, inputs_v), dict(options, dtype=dtype)
+        return core.project_kv(inputs, valid, stored, self._project, self._transforms(), self.dtype)
 
     # The helpers are `nowrap` so that they stay out of name stacks and `capture_intermediates`.
 
@@ -193,9 +169,16 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
         )
 
     @nn.nowrap
-    def _project(self, inputs: Mapping[str, jax.Array], head_dim: int) -> core.Heads:
-        """Applies the projection of each name to its input."""
-        kv_heads = self.num_kv_heads or self.num_heads
+    def _project(self, inputs: core.QKV, encoder_kv: KVCache | None = None) -> core.QKV:
+        # The default width is the queries', which `project_kv` lacks, so it reads the parameters.
+        lacks_width = self.qkv_features is None and "query" not in inputs
+        if lacks_width and self.has_variable("params", "key"):
+            head_dim = nn.unbox(self.get_variable("params", "key"))["kernel"].shape[-1]
+        else:
+            width = self.qkv_features or next(iter(inputs.values())).shape[-1]
+            head_dim = layer_checks.head_dim(width, self.num_heads, self.num_kv_heads)
+        kv_heads, value_dim = self.num_kv_heads or self.num_heads, self.value_head_dim or head_dim
+        layer_checks.encoder_heads(encoder_kv, kv_heads, head_dim, value_dim)
         dense = functools.partial(
             self._dense,
             kernel_init=self.kernel_init,
@@ -203,27 +186,17 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
             dot_general=self.qkv_dot_general,
             dot_general_cls=self.qkv_dot_general_cls,
         )
-        features = dict(
-            query=(self.num_heads, head_dim),
-            key=(kv_heads, head_dim),
-            value=(kv_heads, self.value_head_dim or head_dim),
-        )
-        return tuple(dense(name, features=features[name])(x) for name, x in inputs.items())
+        features = dict(query=(self.num_heads, head_dim), key=(kv_heads, head_dim))
+        features["value"] = kv_heads, value_dim
+        return {name: dense(name, features=features[name])(x) for name, x in inputs.items()}
 
     @nn.nowrap
-    def _norms(self) -> core.Norms:
-        if not self.normalize_qk:
-            return self.query_norm, self.key_norm, self.value_norm
-        norm = functools.partial(
-            nn.LayerNorm, use_bias=False, dtype=self.dtype, param_dtype=self.param_dtype
-        )
-        return norm(name="query_ln"), norm(name="key_ln"), self.value_norm
-
-    @nn.nowrap
-    def _hooks(self, sow_weights: object) -> weight_hooks.WeightHooks:
-        factories = (self.qk_attn_weights_einsum_cls, self.attn_weights_value_einsum_cls)
-        einsums = (None if factory is None else factory() for factory in factories)
-        return attention_fn.hooks_for(self, sow_weights, *einsums)
+    def _transforms(self) -> core.HeadTransforms:
+        norms = dict(query=self.query_norm, key=self.key_norm, value=self.value_norm)
+        if self.normalize_qk:
+            settings: Any = dict(use_bias=False, dtype=self.dtype, param_dtype=self.param_dtype)
+            norms |= {x: nn.LayerNorm(name=f"{x}_ln", **settings) for x in ("query", "key")}
+        return core.HeadTransforms(norms, self.rope)
 
     @nn.nowrap
     def _read_cache(self) -> KVCache | None:
@@ -234,18 +207,13 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
             )
         if not self.has_variable(*_CACHE):
             return None
-        cache = core.checked_cache(self.get_variable(*_CACHE))
+        cache = layer_checks.stored_cache(self.get_variable(*_CACHE))
         layer_checks.same_cache(self.cache_options or {}, cache)
         return cache
 
-    @nn.nowrap
-    def _new_cache(self, key: jax.Array, value: jax.Array) -> KVCache:
-        defaults = dict(dtype=key.dtype, sharding=storage.storage_sharding(key))
-        return core.create_cache(key.shape, value.shape[-1], defaults, self.cache_options or {})
-
 
 class MultiHeadAttention(MultiHeadDotProductAttention):
-    """`MultiHeadDotProductAttention`, for checkpoints whose scopes are `MultiHeadAttention_0`..."""
+    """`MultiHeadDotProductAttention`, for checkpoint scopes such as `MultiHeadAttention_0`."""
 
 
 class _CallKeywords(TypedDict, total=False):
@@ -260,7 +228,7 @@ class _CallKeywords(TypedDict, total=False):
 
 
 class SelfAttention(MultiHeadDotProductAttention):
-    """`MultiHeadDotProductAttention` with one input, for scopes named `SelfAttention_0`..."""
+    """`MultiHeadDotProductAttention` with one input, for scopes such as `SelfAttention_0`."""
 
     @nn.compact
     def __call__(  # type: ignore[override]
@@ -272,7 +240,7 @@ class SelfAttention(MultiHeadDotProductAttention):
         sow_weights: bool | Sequence[int] | ArrayLike = False,
         **extras: Unpack[_CallKeywords],
     ) -> jax.Array:
-        """As in Flax. `extras` are the other keywords of `MultiHeadDotProductAttention`'s call."""
+        """Runs `MultiHeadDotProductAttention`'s call, with its arguments, on `inputs_q` alone."""
         return super().__call__(
             inputs_q,
             mask=mask,

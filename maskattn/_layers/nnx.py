@@ -1,6 +1,6 @@
 """The NNX layer."""
 
-import dataclasses
+import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypedDict, Unpack
 
@@ -17,7 +17,8 @@ from maskattn._base import checks, compat
 from maskattn._cache import cache_checks
 from maskattn._cache.kv_cache import KVCache
 from maskattn._layers import attention_fn, constant_mask, core, layer_checks, rotary
-from maskattn._problem.scores import Scores, as_scores
+from maskattn._layers.weight_hooks import Hooks
+from maskattn._problem.scores import Scores, as_scores, value_of
 
 
 class _FlaxKeywords(TypedDict, total=False):
@@ -53,35 +54,34 @@ class _FlaxKeywords(TypedDict, total=False):
 
 
 class MultiHeadAttention(nnx.MultiHeadAttention):
-    """`nnx.MultiHeadAttention`, with its arguments and parameter tree, on maskattn's attention.
+    """A drop-in `nnx.MultiHeadAttention`, with the same parameter tree, on maskattn's attention.
+
+    The arguments up to `rngs` are Flax's.
 
     Args:
-        implementation: as in `dot_product_attention`.
-        scale: multiplies the scores; `head_dim ** -0.5` by default.
-        softcap: bounds the scores by `softcap * tanh(score / softcap)`.
-        alibi_slopes: `[num_heads]`. This and `scale` are constants, outside the layer's state,
-            unless given as an `nnx.Variable`; an `nnx.Param` is trained.
-        score: as in `dot_product_attention`. Its arrays join the layer's state, and one that is an
-            `nnx.Param` is trained.
-        mask: intersects with each call's, in training and decoding alike. It is a constant too,
-            unless given as an `nnx.Variable`, as for a window that differs between stacked layers.
-        use_bias: True, False, or the projections that have a bias, from "query", "key", "value"
-            and "out".
-        value_head_dim: the values' head size, if it is not that of the queries and keys.
-        use_sinks: adds the parameter `sinks`, one logit a head, initially 0.
-        query_norm: a module applied to the queries `[..., T, N, D]`, such as `nnx.RMSNorm(D)`.
-        key_norm: the same for the keys.
-        value_norm: the same for the values.
-        rope: `rope(x, positions)`, applied to queries and keys `[..., T, heads, D]` after the
-            norms, with `positions [..., T]`. See `maskattn.rotary`. An `nnx.RoPE` also works.
-        **flax_arguments: every keyword of `nnx.MultiHeadAttention`, but for a custom
-            `attention_fn`.
+      implementation: As in `dot_product_attention`.
+      scale: Multiplies the scores; `head_dim ** -0.5` by default. It is a constant, outside the
+        layer's state, unless it is given as an `nnx.Variable`. An `nnx.Param` is trained.
+      softcap: Bounds the scores by `softcap * tanh(score / softcap)`.
+      alibi_slopes: `[num_heads]`. A constant or a variable, like `scale`.
+      score: As in `dot_product_attention`. Its arrays join the state; an `nnx.Param` is trained.
+      mask: Intersects with each call's mask, in training and decoding. It is a constant unless it
+        is given as an `nnx.Variable`, as for a window that differs between stacked layers.
+      use_bias: A bool, or which of "query", "key", "value" and "out" have a bias.
+      value_head_dim: The values' head size, if it is not that of the queries and keys.
+      use_sinks: Adds the parameter `sinks`, one logit a head, initially 0.
+      query_norm: A module applied to the queries `[..., T, N, D]`, such as `nnx.RMSNorm(D)`.
+      key_norm: The same for the keys.
+      value_norm: The same for the values.
+      rope: `rope(x, positions)`, applied to queries and keys `[..., T, heads, D]` after the norms,
+        with `positions [..., T]`. See `maskattn.rotary`. An `nnx.RoPE` also works.
+      **flax_arguments: Any keyword of `nnx.MultiHeadAttention` except a custom `attention_fn`.
 
     Attributes:
-        cache: after `init_cache`, an `nnx.Cache` whose value is a `KVCache`.
+      cache: After `init_cache`, an `nnx.Cache` whose value is a `KVCache`.
     """
 
-    # For a layer that was pickled without these.
+    # Defaults for a layer that was pickled before these attributes existed.
     score: Scores = None
     mask: Any = None
     value_norm: core.Transform | None = None
@@ -114,34 +114,26 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
     ) -> None:
         if not isinstance(rngs, nnx.Rngs):
             raise TypeError(f"rngs must be an nnx.Rngs, but got {type(rngs).__name__}.")
-        layer_checks.features(
-            in_features=in_features,
-            out_features=out_features,
-            in_kv_features=in_kv_features,
-            value_head_dim=value_head_dim,
-        )
-        layer_checks.dtypes(
-            dtype=flax_arguments.get("dtype"), param_dtype=flax_arguments.get("param_dtype")
-        )
+        layer_checks.sizes(in_features=in_features, out_features=out_features)
+        layer_checks.sizes(in_kv_features=in_kv_features, value_head_dim=value_head_dim)
+        given, default_fn = flax_arguments.get, nnx.dot_product_attention
+        layer_checks.dtypes(dtype=given("dtype"), param_dtype=given("param_dtype"))
         features = in_features if qkv_features is None else qkv_features
         layer_checks.head_dim(features, num_heads, num_kv_heads)
-        normalize_qk = flax_arguments.get("normalize_qk", False)
-        layer_checks.hooks(normalize_qk, query_norm, key_norm, value_norm=value_norm, rope=rope)
+        layer_checks.transforms(given("normalize_qk"), query_norm, key_norm, value_norm, rope)
         use_bias = layer_checks.use_bias(use_bias)
-        plain = nnx.dot_product_attention
-        attention_fn.refuse_foreign(flax_arguments.get("attention_fn", plain), plain)
-        layer_checks.dropout_rate(flax_arguments.get("dropout_rate", 0.0))
+        attention_fn.require_default(given("attention_fn", default_fn), default_fn)
+        layer_checks.dropout_rate(given("dropout_rate", 0.0))
+        keywords: Any = dict(flax_arguments, rngs=rngs, use_bias=bool(use_bias))
         sizes = (num_heads, in_features, qkv_features, out_features, num_kv_heads, in_kv_features)
-        super().__init__(*sizes, rngs=rngs, use_bias=bool(use_bias), **flax_arguments)
-        # Reading one of these should fail, not find a cache that never fills.
+        super().__init__(*sizes, **keywords)
+        # Flax's own cache is never filled, so reading it should fail.
         del self.cached_key, self.cached_value, self.cache_index
         self.value_head_dim = value_head_dim
         if self._value_dim != self.head_dim:
             # Flax's layer has one head size, so V and the output come from a second one.
             sizes = (num_heads, in_features, num_heads * self._value_dim, *sizes[3:])
-            other = nnx.MultiHeadAttention(
-                *sizes, rngs=rngs, use_bias=bool(use_bias), **flax_arguments
-            )
+            other = nnx.MultiHeadAttention(*sizes, **keywords)
             self.value, self.out = other.value, other.out
         self.use_bias = use_bias  # type: ignore[assignment]
         for name in layer_checks.PROJECTIONS:
@@ -150,17 +142,16 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
                 projection.use_bias, projection.bias = False, nnx.data(None)
 
         self.implementation = implementation
-        self.scale: Any = _setting("scale", scale, ())
+        self.scale = _setting("scale", scale, layer_checks.constant("scale", value_of(scale), ()))
         self.softcap = softcap
-        self.alibi_slopes: Any = _setting("alibi_slopes", alibi_slopes, (num_heads,))
+        slopes = layer_checks.constant("alibi_slopes", value_of(alibi_slopes), (num_heads,))
+        self.alibi_slopes = _setting("alibi_slopes", alibi_slopes, slopes)
         self.score = nnx.data(score) if as_scores(score) else None
-        self.mask = _mask_setting(mask)
+        self.mask = _setting("mask", mask, constant_mask.freeze(mask))
         use_sinks = checks.static_bool("use_sinks", use_sinks)
         sinks = nnx.Param(jnp.zeros(num_heads, self.param_dtype)) if use_sinks else None
         self.sinks = nnx.data(sinks)
-        self.query_norm = query_norm
-        self.key_norm = key_norm
-        self.value_norm = value_norm
+        self.query_norm, self.key_norm, self.value_norm = query_norm, key_norm, value_norm
         self.rope = rope
         self.cache: nnx.Cache[KVCache] | None = nnx.data(None)
         self._cache_dtype_is_provisional = False
@@ -187,50 +178,45 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         causal_step: bool = True,
         sow_stats: bool = False,
     ) -> jax.Array:
-        """Attends from `inputs_q [..., T, features]`. The arguments are Flax's, and the following.
+        """Attends from `inputs_q [..., T, features]`. Arguments that are not listed are Flax's.
 
         Args:
-            inputs_k: may be what `project_kv` returned. The layer then leaves its own cache alone,
-                whatever `decode` says, and `valid` and `input_positions` describe only the queries.
-            mask: a `masks.Mask`, or an array as in Flax. While decoding, arrays address the
-                cache's slots.
-            decode: appends any number of tokens to the cache, and attends over it.
-            sow_weights: True stores the dense weights, and so uses the reference implementation.
-                Query slots `[R]` store those rows, `[..., N, R, S]`, and keep the implementation.
-            sow_stats: sows the call's `maskattn.Stats` as the intermediate `attention_stats`.
-            is_causal: hides later tokens, whatever `mask` and `causal_step` say.
-            input_positions: `[..., T]`, for `rope`. By default they count real tokens. Several a
-                token, `[..., T, A]`, are handed to `rope` as they come.
-            bias: added to the scores; broadcasts to `[..., N, T, S]`.
-            score: as in `dot_product_attention`, after any that the layer was made with.
-            valid: `[..., T]`, True or 1 for real tokens. Each sequence's result is that of
-                running it alone, without its padding.
-            query_offset: as in `dot_product_attention`, for `T != S` without a cache.
-            causal_step: while decoding, adds `masks.causal()` to a mask that does not name it.
-                False leaves the order to `mask` and `is_causal`, as it is without a cache.
+          inputs_k: May be what `project_kv` returned. The layer then leaves its own cache alone,
+            whatever `decode` says, and `valid` and `input_positions` describe only the queries.
+          mask: A `masks.Mask`, or an array as in Flax. While decoding, arrays address cache slots.
+          sow_weights: True sows the dense weights, and so runs on `"reference"`. Query slots `[R]`
+            sow those rows, `[..., N, R, S]`, and keep the implementation.
+          decode: Appends any number of tokens to the cache, and attends over it.
+          is_causal: Masks later tokens, whatever `mask` and `causal_step` say.
+          input_positions: `[..., T]` or `[..., T, A]`, for `rope`. The default counts real tokens.
+          bias: Added to the scores; broadcasts to `[..., N, T, S]`.
+          score: As in `dot_product_attention`. It runs after the constructor's `score`.
+          valid: `[..., T]`, True or 1 for real tokens. Each sequence's result is that of running it
+            alone, without its padding.
+          query_offset: As in `dot_product_attention`, for `T != S` without a cache.
+          causal_step: While decoding, intersects the mask with `masks.causal()` unless it contains
+            that already. False leaves causality to `mask` and `is_causal`, as without a cache.
+          sow_stats: Sows the call's `maskattn.Stats` as the intermediate `attention_stats`.
         """
         decode = not isinstance(inputs_k, KVCache) and _flag("decode", decode, self.decode)
         options = Options(bias, mask, is_causal=is_causal, query_offset=query_offset, score=score)
         given = inputs_q, inputs_k, inputs_v
-        call, inputs = core.check_call(
-            given, options, valid, input_positions, causal_step, decode=decode, has_cache=decode
-        )
-        layer_checks.memory_heads(call.memory, self.num_kv_heads, self.head_dim, self._value_dim)
-        projected = self._project(dict(zip(("query", "key", "value"), inputs)), qkv_sharding)
-        dtype = core.compute_dtype(self.dtype, projected, call.memory)
+        call = core.check_call(given, options, valid, input_positions, causal_step, decode, decode)
+        head_shape = self.num_kv_heads, self.head_dim, self._value_dim
+        layer_checks.encoder_heads(call.encoder_kv, *head_shape)
+        projected = self._project(call.inputs, qkv_sharding)
+        dtype = core.compute_dtype(self.dtype, projected, call.encoder_kv)
         cache = self._read_cache(dtype) if decode else None
-        norms, rope = self._norms(), self._rope()
-        prepared = core.prepare(projected, call, cache, norms=norms, rope=rope, dtype=dtype)
+        heads = core.prepare(projected, call, cache, self._transforms(), dtype)
 
         sinks = None if self.sinks is None else self.sinks[...]
-        options = core.options_of(self, call, sinks, self._dropout_rng(deterministic, rngs))
-        hooks = attention_fn.hooks_for(self, sow_weights)
-        sow = attention_fn.stats_sower(self, sow_stats)
-        output, cache = core.run(prepared, call, cache, options, hooks, sow)
+        options = core.attention_options(self, call, sinks, self._dropout_rng(deterministic, rngs))
+        hooks = Hooks(self, sow_weights, sow_stats)
+        output, cache = core.attend(heads, call, cache, options, hooks)
         if cache is not None and self.cache is not None:
             before = self.cache.get_value().key
-            is_open = jax.typeof(before).weak_type and before.dtype == cache.key.dtype
-            self.cache.set_value(_weakly_typed(cache) if is_open else cache)
+            may_widen = jax.typeof(before).weak_type and before.dtype == cache.key.dtype
+            self.cache.set_value(_weakly_typed(cache) if may_widen else cache)
         return self.out(output, out_sharding=out_sharding)
 
     def project_kv(
@@ -246,27 +232,19 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         """Projects an encoder's output once, for any number of calls to take as `inputs_k`.
 
         Args:
-            inputs_k: `[..., S, features]`.
-            inputs_v: the same shape; `inputs_k` by default.
-            valid: `[..., S]`, True or 1 for real tokens. No call sees the others.
-            qkv_sharding: as in the call.
-            dtype: the layer's compute dtype by default; or `jnp.float8_e4m3fn` or `jnp.int8`.
-            **options: `key_scale`, `value_scale` and `sharding`, as in `KVCache.create`.
+          inputs_k: `[..., S, features]`.
+          inputs_v: The same shape; `inputs_k` by default.
+          valid: `[..., S]`, True or 1 for real tokens. No call sees the others.
+          qkv_sharding: As in the call.
+          dtype: The layer's compute dtype by default; or `jnp.float8_e4m3fn` or `jnp.int8`.
+          **options: `key_scale`, `value_scale` and `sharding`, as in `KVCache.create`.
 
         Returns:
-            The keys, after `key_norm` and `rope`, and the values, after `value_norm`. Token `s`
-            has slot `s`.
+          The keys and values, after the norms and `rope`, with token `s` in slot `s`.
         """
-        inputs = core.check_kv(inputs_k, inputs_v, valid)
-        projected = self._project(dict(zip(("key", "value"), inputs)), qkv_sharding)
-        return core.store_kv(
-            projected,
-            valid,
-            dict(options, dtype=dtype),
-            norms=self._norms(),
-            rope=self._rope(),
-            dtype=core.compute_dtype(self.dtype, projected),
-        )
+        project = functools.partial(self._project, sharding=qkv_sharding)
+        inputs, stored = (inputs_k, inputs_v), dict(options, dtype=dtype)
+        return core.project_kv(inputs, valid, stored, project, self._transforms(), self.dtype)
 
     def init_cache(  # type: ignore[override]
         self,
@@ -280,10 +258,10 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         their parameters. The arguments describe one layer's.
 
         Args:
-            input_shape: `[..., max_length, features]`.
-            dtype: the layer's compute dtype by default; or `jnp.float8_e4m3fn` or `jnp.int8`.
-            **options: `capacity`, `window`, `key_scale`, `value_scale` and `sharding`, as in
-                `KVCache.create`. The capacity defaults to `window`, or else to `max_length`.
+          input_shape: `[..., max_length, features]`.
+          dtype: The layer's compute dtype by default; or `jnp.float8_e4m3fn` or `jnp.int8`.
+          **options: `capacity`, `window`, `key_scale`, `value_scale` and `sharding`, as in
+            `KVCache.create`. The capacity defaults to `window`, or else to `max_length`.
         """
         shape = cache_checks.batch_shape(input_shape, "input_shape")
         if len(shape) < 2:
@@ -294,9 +272,9 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         if stack := self._stack_shape():
             cache = jax.tree.map(lambda x: jax.lax.broadcast(x, stack), cache)
         self._cache_dtype_is_provisional = dtype is None and self.dtype is None
-        can_widen = cache.key.dtype != jax.dtypes.canonicalize_dtype(jnp.float64)
-        is_open = self._cache_dtype_is_provisional and can_widen
-        self.cache = nnx.Cache(_weakly_typed(cache) if is_open else cache)
+        is_widest = cache.key.dtype == jax.dtypes.canonicalize_dtype(jnp.float64)
+        may_widen = self._cache_dtype_is_provisional and not is_widest
+        self.cache = nnx.Cache(_weakly_typed(cache) if may_widen else cache)
 
     def set_view(
         self,
@@ -305,7 +283,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         batch_size: int | Sequence[int] | None = None,
         max_length: int | None = None,
     ) -> None:
-        """Called by `nnx.view`.
+        """Sets the layer's mode, for `nnx.view`.
 
         Args:
           deterministic: if True, dropout is off.
@@ -324,12 +302,12 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         if self.cache is None:
             self.init_cache(batch + (max_length, self.in_features))
             return
-        cache = core.checked_cache(self.cache.get_value())
-        held = cache.lengths.shape[len(self._stack_shape()) :]
-        if batch != held or (cache.window is None and max_length != cache.capacity):
+        cache = layer_checks.stored_cache(self.cache.get_value())
+        cache_batch = cache.lengths.shape[len(self._stack_shape()) :]
+        if batch != cache_batch or (cache.window is None and max_length != cache.capacity):
             raise ValueError(
                 f"batch_size={batch_size} and max_length={max_length} would not be used: the layer"
-                f" has a cache of batch shape {held} and capacity {cache.capacity}."
+                f" has a cache of batch shape {cache_batch} and capacity {cache.capacity}."
                 " Call init_cache for a new one, or leave them out."
             )
 
@@ -339,47 +317,41 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
 
     def _stack_shape(self) -> tuple[int, ...]:
         """The leading axes that `nnx.vmap` or `nnx.scan` has added to the parameters."""
-        own = self.in_kv_features, self.num_kv_heads, self.head_dim
-        shape = self.key.kernel.shape if isinstance(self.key, nnx.LinearGeneral) else own
-        if len(shape) > len(own) and shape[-3:] != own:
+        unstacked = self.in_kv_features, self.num_kv_heads, self.head_dim
+        shape = self.key.kernel.shape if isinstance(self.key, nnx.LinearGeneral) else unstacked
+        if len(shape) > len(unstacked) and shape[-3:] != unstacked:
             raise ValueError(
                 "init_cache needs layers that are stacked on leading axes, but key/kernel has"
-                f" shape {shape}, where one layer's is {own}. Call it inside the nnx.vmap that"
-                " stacks them."
+                f" shape {shape}, where one layer's is {unstacked}. Call it inside the nnx.vmap"
+                " that stacks them."
             )
         return shape[:-3]
 
-    def _project(
-        self, inputs: Mapping[str, jax.Array], sharding: NamedSharding | PartitionSpec | None
-    ) -> core.Heads:
-        """Applies the projection of each name to its input."""
+    def _project(self, inputs: core.QKV, sharding: Any) -> core.QKV:
         for name, x in inputs.items():
             size = "in_features" if name == "query" else "in_kv_features"
             if x.shape[-1] != (wanted := getattr(self, size)):
                 raise ValueError(
                     f"inputs_{name[0]} must have {size}={wanted} features, but got {x.shape}."
                 )
-        return tuple(getattr(self, name)(x, out_sharding=sharding) for name, x in inputs.items())
+        return {name: getattr(self, name)(x, out_sharding=sharding) for name, x in inputs.items()}
 
-    def _norms(self) -> core.Norms:
+    def _transforms(self) -> core.HeadTransforms:
+        norms = dict(query=self.query_norm, key=self.key_norm, value=self.value_norm)
         if self.normalize_qk:
-            return self.query_ln, self.key_ln, self.value_norm
-        return self.query_norm, self.key_norm, self.value_norm
-
-    def _rope(self) -> core.Rope | None:
-        return rotary.adapt_nnx_rope(self.rope) if isinstance(self.rope, nnx.RoPE) else self.rope
+            norms.update(query=self.query_ln, key=self.key_ln)
+        rope = rotary.adapt_nnx_rope(self.rope) if isinstance(self.rope, nnx.RoPE) else self.rope
+        return core.HeadTransforms(norms, rope)
 
     def _read_cache(self, dtype: jnp.dtype) -> KVCache:
         if self.cache is None:
             raise ValueError("decode=True needs a cache, but the layer has none: call init_cache.")
-        cache = core.checked_cache(self.cache.get_value())
-        # With no dtype anywhere, init_cache could see only the parameters'. Wider inputs widen the
-        # computation, and the cache follows.
+        cache = layer_checks.stored_cache(self.cache.get_value())
+        # With no dtype given, `init_cache` took the parameters'. Wider inputs widen the cache.
         if self._cache_dtype_is_provisional and cache.key_scale is None:
             with jax.numpy_dtype_promotion("standard"):
                 wider = jnp.promote_types(cache.key.dtype, dtype)
-            key, value = cache.key.astype(wider), cache.value.astype(wider)
-            return dataclasses.replace(cache, key=key, value=value)
+            return cache.replace(key=cache.key.astype(wider), value=cache.value.astype(wider))
         return cache
 
     def _dropout_rng(
@@ -389,13 +361,9 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             return None
         stream = rngs.dropout if isinstance(rngs, nnx.Rngs) else self.rngs if rngs is None else rngs
         if stream is None:
-            raise ValueError(
-                "Dropout needs rngs= in the call, since the layer has keep_rngs=False."
-            )
+            raise ValueError("Dropout needs rngs= in the call: the layer has keep_rngs=False.")
         if not callable(stream):
-            raise TypeError(
-                f"rngs must be an nnx.Rngs or nnx.RngStream, but got {type(rngs).__name__}."
-            )
+            raise TypeError(f"rngs must be an nnx.Rngs or RngStream, got {type(rngs).__name__}.")
         return stream()
 
 
@@ -405,35 +373,19 @@ def _weakly_typed(cache: KVCache) -> KVCache:
     The carry of a `scan`, `fori_loop` or `while_loop` may change its dtype only if it is weakly
     typed: JAX then converts it once, ahead of the loop.
     """
-    key, value = compat.weakly_typed(cache.key), compat.weakly_typed(cache.value)
-    return dataclasses.replace(cache, key=key, value=value)
+    return cache.replace(key=compat.weakly_typed(cache.key), value=compat.weakly_typed(cache.value))
 
 
-def _setting(name: str, value: object, shape: tuple[int, ...]) -> Any:
-    """A constant, or the caller's variable: the stored tree never depends on what was traced."""
-    if isinstance(value, nnx.Variable):
-        layer_checks.constant(name, value[...], shape)
-        return value
-    value = layer_checks.constant(name, value, shape)
-    if isinstance(value, jax.core.Tracer):
-        raise TypeError(
-            f"{name} is a constant of the layer, but got a traced value. Compute it with NumPy, or"
-            f" pass nnx.Variable({name}) to keep it in the layer's state."
-        )
-    return value
-
-
-def _mask_setting(given: object) -> Any:
-    """As `_setting`, for the constructor's mask."""
-    mask = constant_mask.frozen(given)
+def _setting(name: str, given: object, constant: object) -> Any:
+    """`given` if it is a variable, or else `constant`. Tracing never changes the state's tree."""
     if isinstance(given, nnx.Variable):
         return given
-    if isinstance(mask, masks.Mask):
+    if isinstance(constant, jax.core.Tracer | masks.Mask):  # Only a traced mask stays a `Mask`.
         raise TypeError(
-            "mask is a constant of the layer, but holds a traced value. Pass it to the call, or"
-            " pass nnx.Variable(mask) to keep it in the layer's state."
+            f"{name} is a constant of the layer, but holds a traced value. Compute it with NumPy,"
+            f" or pass nnx.Variable({name}) to keep it in the layer's state."
         )
-    return mask
+    return constant
 
 
 def _flag(name: str, in_call: bool | None, in_layer: bool | None) -> bool:

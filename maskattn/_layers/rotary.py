@@ -15,27 +15,24 @@ from maskattn._cache import storage
 def rotary(
     frequencies: ArrayLike | Sequence[float], *, interleaved: bool = False, gain: float = 1.0
 ) -> Callable[[ArrayLike, ArrayLike], jax.Array]:
-    """Rotary position embedding, for a layer's `rope=` or to call yourself.
+    """Makes a rotary position embedding (RoPE), for a layer's `rope=` or to call yourself.
 
     It rotates the first `2 * F` features of each head, pair `f` by `position * frequencies[f]`
     radians, and leaves the others alone. It computes in float32, or float64 for float64 inputs.
 
     Args:
-        frequencies: `[F]` known numbers, such as `10_000.0 ** -(np.arange(0, D, 2) / D)`.
-        interleaved: pairs features `2f` and `2f + 1`, as GPT-J does. By default a pair is `f` and
-            `f + F`, as in the Llama, Qwen and Gemma checkpoints of `transformers`.
-        gain: multiplies the rotated features, as YaRN's attention factor does.
+      frequencies: `[F]`, not traced, such as `10_000.0 ** -(np.arange(0, D, 2) / D)`.
+      interleaved: Pairs features `2f` and `2f + 1`, as GPT-J does. By default a pair is `f` and
+        `f + F`, as in the Llama, Qwen and Gemma checkpoints of `transformers`.
+      gain: Multiplies the rotated features, as YaRN's attention factor does.
 
     Returns:
-        `rope(x, positions)`, for `x [..., T, heads, D]` and `positions [..., T]`, with the shape
-        and dtype of `x`. It hashes and compares by value, pickles, and is no part of a layer's
-        state.
+      `rope(x, positions)`, for `x [..., T, heads, D]` and `positions [..., T]`, with the shape and
+      dtype of `x`. It hashes, compares by value, pickles, and adds nothing to a layer's state.
     """
     values = checks.concrete(checks.array("frequencies", frequencies))
     if values is None:
-        raise TypeError(
-            "frequencies are constants, but got a traced value. Compute them with NumPy."
-        )
+        raise TypeError("frequencies must not be a traced value. Compute them with NumPy.")
     if values.ndim != 1 or values.size == 0 or values.dtype == bool or np.iscomplexobj(values):
         raise ValueError(
             "frequencies must be a non-empty vector of real numbers, one for each pair of features,"
@@ -79,16 +76,16 @@ class Rotary:
         cos, sin = self.gain * jnp.cos(angles), self.gain * jnp.sin(angles)
 
         head = x[..., : 2 * pairs].astype(dtype)
-        axis = -1 if self.interleaved else -2  # The one that runs over a pair's two features.
-        split = (pairs, 2) if self.interleaved else (2, pairs)
-        real, imag = jnp.unstack(head.reshape(*x.shape[:-1], *split), axis=axis)
+        axis = -1 if self.interleaved else -2  # Runs over a pair's two features.
+        pair_shape = (pairs, 2) if self.interleaved else (2, pairs)
+        real, imag = jnp.unstack(head.reshape(*x.shape[:-1], *pair_shape), axis=axis)
         rotated = jnp.stack([real * cos - imag * sin, imag * cos + real * sin], axis)
         rotated = rotated.reshape(head.shape).astype(x.dtype)
         return jnp.concatenate([rotated, x[..., 2 * pairs :]], -1)
 
 
 def adapt_nnx_rope(rope: Callable[..., jax.Array]) -> Callable[[jax.Array, jax.Array], jax.Array]:
-    """`nnx.RoPE` takes the tokens on the second last axis, and one sequence's positions."""
+    """Maps an `nnx.RoPE`, which takes `[T, D]` and `[T]`, over the batch and the heads."""
 
     def rotate(x: jax.Array, positions: jax.Array) -> jax.Array:
         if positions.shape != x.shape[:-2]:
@@ -96,9 +93,8 @@ def adapt_nnx_rope(rope: Callable[..., jax.Array]) -> Callable[[jax.Array, jax.A
                 f"nnx.RoPE takes one position a token, {x.shape[:-2]}, but input_positions has"
                 f" shape {positions.shape}. For several axes, pass your own function as rope=."
             )
-        mapped = jax.vmap(lambda x, positions: rope(x, positions), in_axes=(1, None), out_axes=1)
-        for _ in range(positions.ndim - 1):
-            mapped = jax.vmap(mapped)
-        return mapped(x, storage.shard_like(positions, x))
+        over_heads = jax.vmap(lambda x, at: rope(x, at), in_axes=(1, None), out_axes=1)
+        over_batch = storage.vmap_leading(over_heads, positions.ndim - 1)
+        return over_batch(x, storage.shard_like(positions, x))
 
     return rotate

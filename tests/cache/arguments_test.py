@@ -354,7 +354,7 @@ class TracedTest(absltest.TestCase):
     def test_attending_to_what_a_truncated_rolling_cache_has_forgotten(self):
         tokens = np.arange(10, dtype=np.float32).reshape(1, 10, 1, 1)
         cache = KVCache.create(1, 5, 1, 1, window=4).append(0 * tokens, tokens).truncate(8)
-        with self.assertRaisesRegex(ValueError, "has forgotten"):
+        with self.assertRaisesRegex(ValueError, "has evicted"):
             cache.attend(Z[:, :1])
         attend = jax.jit(lambda c, n: c.attend(Z[:, :1], mask=masks.window(left=n, right=0)).sum())
         assert_close([attend(cache, 2), attend(cache, 3)], [6, np.nan])

@@ -213,9 +213,9 @@ class OverflowTest(absltest.TestCase):
     def test_rolling_back_to_forgotten_tokens_fails_visibly(self):
         _, k, v = qkv(0, (3,), 10)
         cache = KVCache.create(3, 5, 2, 8, window=4).append(k, v)
-        with self.assertRaisesRegex(ValueError, r"sequence \[1\].*forgotten.*go back 2"):
+        with self.assertRaisesRegex(ValueError, r"sequence \[1\].*evicted.*go back 2"):
             cache.truncate(np.array([8, 7, 0]))
-        with self.assertRaisesRegex(ValueError, "forgotten"):
+        with self.assertRaisesRegex(ValueError, "evicted"):
             cache.truncate(8).truncate(7)
         truncated = jax.jit(KVCache.truncate)(cache, np.array([8, 7, 0]))
         np.testing.assert_array_equal(truncated.overflowed, [False, True, False])
