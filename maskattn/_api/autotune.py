@@ -14,15 +14,13 @@ from jax.typing import ArrayLike
 
 from maskattn._api import attention, dispatch
 from maskattn._api import call as calls
-from maskattn._api.options import Keywords, Options, StoredKV, check_keywords
+from maskattn._api.options import Keywords, Options, Shaped, StoredKV, check_keywords
 from maskattn._base import checks
 from maskattn._config import Pallas
 from maskattn._firstuse.gpu_identity import GpuIdentity
 from maskattn._problem.masks import Mask
 from maskattn._sharding import explicit
 from maskattn.pallas import kinds
-
-type _Shaped = ArrayLike | jax.ShapeDtypeStruct
 
 # (queries, keys, pipeline stages). The kernels reject those that they cannot build or fit.
 FORWARD_TILES = tuple(itertools.product((64, 128, 192, 256), (32, 64, 128, 256), (1, 2, 3, 4)))
@@ -42,10 +40,10 @@ class Timing(NamedTuple):
 
 
 def autotune(
-    query: _Shaped,
-    key: _Shaped,
-    value: _Shaped,
-    bias: _Shaped | None = None,
+    query: Shaped,
+    key: Shaped,
+    value: Shaped,
+    bias: Shaped | None = None,
     mask: Mask | ArrayLike | None = None,
     *,
     backward: bool = True,
@@ -61,8 +59,8 @@ def autotune(
 
     Args:
       query: An array or a `jax.ShapeDtypeStruct`. Only its shape and dtype matter.
-      key: Likewise.
-      value: Likewise.
+      key: As `query`.
+      value: As `query`.
       bias: An array, or a `jax.ShapeDtypeStruct` for a random one.
       mask: A typical mask, since the work depends on its values.
       backward: Times the output together with dQ, dK and dV. False times the forward pass alone.
@@ -92,7 +90,7 @@ class AutotuneSearch:
     """For each family and grid, finds the best forward tiles, and then the best backward pass."""
 
     def __init__(
-        self, query: _Shaped, key: _Shaped, value: _Shaped, options: Options, backward: bool
+        self, query: Shaped, key: Shaped, value: Shaped, options: Options, backward: bool
     ) -> None:
         given = options.implementation
         if given not in (None, "pallas", "cudnn") and not isinstance(given, Pallas):
@@ -159,8 +157,7 @@ class AutotuneSearch:
 
     def _starts(self) -> list[Pallas]:
         """The default, and then each family on each of its grids, with default tiles."""
-        families = self._kernels(self.start).families(self.call.unmasked)[: 1 + self.backward]
-        has_grids = any(family != "mma" for family in families)
+        has_grids = any(x != "mma" for x in self._families(self.start)[: 1 + self.backward])
         grids = (False, True) if has_grids and self.start.persistent is None else ()
         starts = [self.start, *(dataclasses.replace(self.start, persistent=x) for x in grids)]
         if has_grids and self.start.family is None:
@@ -184,15 +181,13 @@ class AutotuneSearch:
         families = self._families(start)
         return [config for config in configs if self._families(config) == families]
 
-    def _families(self, config: Pallas) -> tuple[str, str] | None:
-        """The families of the two passes, or None if the kernels reject `config`."""
+    def _families(self, config: Pallas) -> tuple[str, ...]:
+        """The families of the two passes, or () if the kernels reject `config`."""
         try:
-            return self._kernels(config).families(self.call.unmasked)[:2]
+            kernels: Any = dispatch.select(self.call, config).unwrapped
+            return kernels.families(self.call.unmasked)[:2]
         except ValueError:
-            return None
-
-    def _kernels(self, config: Pallas) -> Any:
-        return dispatch.select(self.call, config).unwrapped
+            return ()
 
     def _time(self, config: Pallas, backward: bool) -> Timing:
         """Configs that launch the same kernels share one measurement."""
@@ -200,7 +195,7 @@ class AutotuneSearch:
             with kinds.recording() as launched:
                 build = self._trace(config, self.arrays, backward)
         except Exception as error:  # Mosaic rejects some tiles that fit, here or in `build`.
-            return Timing(config, backward, math.inf, _first_line(error))
+            return Timing(config, backward, math.inf, _describe(error))
         # A pass that this process has traced before is not recorded, so the config is its key.
         is_recorded = {kind.is_backward for kind in launched} == {False, backward}
         key = (tuple(launched) if is_recorded else config), backward
@@ -212,10 +207,10 @@ class AutotuneSearch:
         try:
             run = build()
         except Exception as error:
-            return math.inf, _first_line(error)
-        wanted, allowed = self._expected
-        errors = _errors(run(), wanted[: 4 if backward else 1])
-        for name, relative, bound in zip(("output", "dQ", "dK", "dV"), errors, allowed):
+            return math.inf, _describe(error)
+        expected, tolerances = self._expected
+        errors = _errors(run(), expected[: 4 if backward else 1])
+        for name, relative, bound in zip(("output", "dQ", "dK", "dV"), errors, tolerances):
             if not relative <= bound:
                 return math.inf, f"its {name} is off by {float(relative):.2g} of a row"
         return seconds_per_call(run), ""
@@ -229,10 +224,10 @@ class AutotuneSearch:
         """
         with jax.default_matmul_precision("highest"):
             wide = [x.astype(jnp.float32) for x in self.arrays]
-            wanted = self._trace("xla", wide, self.backward, precision=None)()()
-        xla_errors = _errors(self._trace("xla", self.arrays, self.backward)()(), wanted)
+            expected = self._trace("xla", wide, self.backward, precision=None)()()
+        xla_errors = _errors(self._trace("xla", self.arrays, self.backward)()(), expected)
         least = _TOLERANCE[self.arrays[0].dtype.itemsize]
-        return wanted, [max(least, 2 * float(error)) for error in xla_errors]
+        return expected, [max(least, 2 * float(error)) for error in xla_errors]
 
     def _trace(
         self, implementation: Pallas | str, arrays: list[jax.Array], backward: bool, **changes: Any
@@ -282,7 +277,7 @@ def _best(timings: list[Timing]) -> Timing:
 
 
 @jax.jit
-def _errors(results: tuple[jax.Array, ...], wanted: tuple[jax.Array, ...]) -> list[jax.Array]:
+def _errors(results: tuple[jax.Array, ...], expected: tuple[jax.Array, ...]) -> list[jax.Array]:
     """Each result's largest row error, relative to the larger of that row's norm and the mean."""
 
     def largest(got: jax.Array, right: jax.Array) -> jax.Array:
@@ -291,17 +286,16 @@ def _errors(results: tuple[jax.Array, ...], wanted: tuple[jax.Array, ...]) -> li
         errors = jnp.linalg.norm(got.astype(right.dtype) - right, axis=-1)
         return jnp.where(errors == 0, 0, errors / jnp.maximum(sizes, mean)).max()
 
-    return list(map(largest, results, wanted))
+    return list(map(largest, results, expected))
 
 
 def _random(seed: jax.Array, like: Any) -> Any:
     """Normal samples shaped like a float array. Anything else is left for `calls.check`."""
-    dtype = jax.dtypes.canonicalize_dtype(like.dtype) if hasattr(like, "dtype") else None
-    if dtype is None or not jnp.issubdtype(dtype, jnp.floating):
+    if not hasattr(like, "dtype") or not jnp.issubdtype(like.dtype, jnp.floating):
         return like
-    return jax.random.normal(seed, like.shape, dtype)
+    return jax.random.normal(seed, like.shape, jax.dtypes.canonicalize_dtype(like.dtype))
 
 
-def _first_line(error: Exception) -> str:
-    first = str(error).strip().partition("\n")[0]
-    return f"it raised {type(error).__name__}: {first:.200}"
+def _describe(error: Exception) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return f"it raised {type(error).__name__}: {first_line:.200}"

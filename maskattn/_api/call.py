@@ -118,7 +118,7 @@ def check(
 def _with_scales(
     source: sources.KVSource, stored: StoredKV, info: CallInfo, dtype: jnp.dtype
 ) -> sources.KVSource:
-    scales = {}
+    scales: dict[str, Any] = {}
     for name, x in ("key", stored.key_scale), ("value", stored.value_scale):
         assert x is not None
         if is_per_token(x, stored.key):
@@ -170,11 +170,8 @@ def _check_qkv(
         )
     shapes = ", ".join(f"{name} {x.shape}" for name, x in zip(names, arrays, strict=True))
     batch = q.shape[:-3] if paged else checks.common_batch(q.shape[:-3], k.shape[:-3])
-    if batch is None:
-        raise ValueError(
-            f"query and key must have the same batch axes, each of equal size or 1, got {shapes}"
-        )
     for holds, wanted in (
+        (batch is not None, "query and key must have the same batch axes, each of equal size or 1"),
         (k.shape[:-1] == v.shape[:-1], f"{names[1]} and {names[2]} may differ only in head size"),
         (q.shape[-1] == k.shape[-1], f"query and {names[1]} must have the same head size"),
         (q.shape[-2] % k.shape[-2] == 0, f"query's heads must be a multiple of {names[1]}'s"),
@@ -182,6 +179,7 @@ def _check_qkv(
         if not holds:
             raise ValueError(f"{wanted}, got {shapes}")
     # K and V are never broadcast. Q is, which costs no more memory than the output.
+    assert batch is not None
     return q if batch == q.shape[:-3] else jnp.broadcast_to(q, (*batch, *q.shape[-3:])), k, v
 
 

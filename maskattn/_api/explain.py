@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 
 from maskattn._api import call as calls
 from maskattn._api import dispatch
-from maskattn._api.options import Keywords, Options, StoredKV, check_keywords
+from maskattn._api.options import Keywords, Options, Shaped, StoredKV, check_keywords
 from maskattn._backends.xla import XlaBackend
 from maskattn._base import checks, compat
 from maskattn._base.arrays import cdiv, unravel
@@ -26,8 +26,6 @@ from maskattn._problem.tile import ArrayTile
 from maskattn._sharding import explicit
 from maskattn._transforms import autodiff
 from maskattn.pallas import kinds
-
-type _Shaped = ArrayLike | jax.ShapeDtypeStruct
 
 _WIDEST_MAP = 128  # Characters.
 _MAX_TILES = 2**30  # The tile map takes one byte per tile.
@@ -149,10 +147,10 @@ class Explanation:
 
 
 def explain(
-    query: _Shaped,
-    key: _Shaped,
-    value: _Shaped,
-    bias: _Shaped | None = None,
+    query: Shaped,
+    key: Shaped,
+    value: Shaped,
+    bias: Shaped | None = None,
     mask: Mask | ArrayLike | None = None,
     *,
     return_residual: bool = False,

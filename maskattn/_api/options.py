@@ -16,6 +16,7 @@ from maskattn._problem.query_tiles import QueryTiles
 from maskattn._problem.scores import Scores
 from maskattn._problem.sequences import SequenceInfo
 
+type Shaped = ArrayLike | jax.ShapeDtypeStruct
 type Implementation = str | Pallas | None
 type AttentionOutput = jax.Array | tuple[jax.Array, jax.Array] | tuple[jax.Array, Stats]
 

@@ -30,7 +30,7 @@ def attention_weights(
     It is differentiable plain `jnp`, in `R x S` memory, whatever `implementation` says.
 
     Args:
-      query: `[..., T, N, Dk]`: all the queries, even with `rows`. Masks and bias cover all too.
+      query: `[..., T, N, Dk]`: all the queries, even with `rows`, as for `bias` and `mask`.
       key: `[..., S, K, Dk]`.
       bias: As in `dot_product_attention`.
       mask: As in `dot_product_attention`.

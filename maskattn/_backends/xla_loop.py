@@ -227,7 +227,7 @@ class TileRow:
             precision=self.loop.precision,
             preferred_element_type=problem.score_dtype,
         )
-        if by_head:  # Without the barrier, XLA may fold this sum back into the product.
+        if by_head:  # Without the barrier, XLA may fold this sum back into the matmul.
             *batch, _, keys, features = (product := lax.optimization_barrier(product)).shape
             return product.reshape(*batch, self.key_heads, -1, keys, features).sum(-3)
         return product.reshape(*by_query.shape[:-1], -1) if spec[-2] == "q" else product
@@ -239,9 +239,8 @@ class TileRow:
         shape = *tile.shape[:-3], self.key_heads, *tile.shape[-2:]
         return dataclasses.replace(tile, shape=shape, start=start)
 
-    def _window(
-        self, x: jax.Array, tile: ArrayTile, by_key: bool
-    ) -> tuple[list[jax.Array], list[int]]:
+    def _window(self, x: jax.Array, tile: ArrayTile, by_key: bool) -> tuple[list, list[int]]:
+        """The start and sizes of the tile's queries, or keys, in `x [*batch, token, head, D]`."""
         *batch, tokens, heads, features = x.shape
         if by_key:
             start, sizes = self._by_key_head(tile).window((*batch, heads, 1, tokens))

@@ -29,12 +29,12 @@ def run[T](fn: Callable[..., T], result_axes: object, query: Any, stored: Any, o
         return fn(None, query, stored, options)
     leaves = [_on_host_if_scalar(x) for x in leaves]
     arrays = {i: x for i, x in enumerate(leaves) if isinstance(x, jax.Array)}
-    decided = None if layout.shards(mesh.auto_axes) > 1 else layout
+    final_layout = None if layout.shards(mesh.auto_axes) > 1 else layout
 
     def inner(arrays: dict[int, jax.Array]) -> T:
         merged = [arrays.get(i, x) for i, x in enumerate(leaves)]
         try:
-            return fn(decided, *jax.tree.unflatten(tree, merged))
+            return fn(final_layout, *jax.tree.unflatten(tree, merged))
         except ValueError as error:
             if "should match the aval mesh" not in str(error):
                 raise
@@ -57,8 +57,7 @@ def unshard_axis(x: AnyArray, axis: int) -> AnyArray:
     if not spec[axis]:
         return x
     spec[axis] = ()
-    mesh = jax.typeof(x).sharding.mesh
-    return jax.reshard(x, NamedSharding(mesh, as_partition_spec(spec)))
+    return jax.reshard(x, NamedSharding(jax.typeof(x).sharding.mesh, as_partition_spec(spec)))
 
 
 def on_host[T](tree: T) -> T:
@@ -81,7 +80,7 @@ def reject_symbolic_sizes(mesh: AbstractMesh) -> None:
     if has_non_manual_axes(mesh):
         raise ValueError(
             f"query and key cannot have symbolic sizes on the mesh {dict(mesh.shape)}, since their "
-            "sizes decide how attention is split. Export with fixed sizes, or for one device."
+            "sizes decide how attention is sharded. Export with fixed sizes, or for one device."
         )
 
 

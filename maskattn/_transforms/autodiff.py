@@ -1,4 +1,4 @@
-"""Makes a backend differentiable, and computes the sinks' derivatives, which need no tiles.
+"""Gives a backend derivatives and `vmap` rules. It also computes the sinks' derivatives.
 
 The JVP is one linear primitive, which runs the backend's tangent pass. Its transpose runs the
 backward pass. Unlike a `custom_vjp`, it has its own `vmap` rule, so an array that a `vmap` does not
@@ -8,7 +8,7 @@ those two passes come from `higher_order.py`.
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -32,7 +32,6 @@ from maskattn._problem.problem import (
     WantedGradients,
 )
 from maskattn._transforms import higher_order
-from maskattn._transforms.vmap import over_batch_axes
 
 RESIDUAL_NAME = "maskattn_residual"
 """The `checkpoint_name` of the output and log-sum-exp that the backward pass reads."""
@@ -46,11 +45,32 @@ def attend(backend: JvpBackend, problem: Problem) -> AttentionResults:
 
 @functools.partial(jax.jit, static_argnames=("backend", "for_derivative"))
 def _forward(backend: JvpBackend, problem: Problem, *, for_derivative: bool) -> AttentionResults:
-    forward = over_batch_axes(lambda _, problem: backend.forward(problem))
+    forward = _with_vmap_rule(lambda _, problem: backend.forward(problem))
     results = forward(lax.stop_gradient(problem))
     low = results.lse_low if for_derivative else None
     max_logit = maybe(softmax.to_finite_lse, results.max_logit)
     return AttentionResults(results.output, softmax.to_finite_lse(results.lse), low, max_logit)
+
+
+def _with_vmap_rule[T](fn: Callable[..., T], vmaps: int = 0) -> Callable[..., T]:
+    """`fn(vmaps, *trees)` with a `vmap` rule that adds a batch axis, so there is one launch.
+
+    `vmaps` counts the added axes. An unmapped array has size 1 on them, and so is never copied.
+    """
+    run = jax.custom_batching.custom_vmap(compat.standard_settings()(functools.partial(fn, vmaps)))
+
+    @run.def_vmap
+    def vmap_rule(size: int, mapped: list[Any], *trees: Any) -> tuple[T, Any]:
+        if size == 0:
+            single = lambda x, m: jax.ShapeDtypeStruct(x.shape[1:] if m else x.shape, x.dtype)
+            types = jax.eval_shape(run, *jax.tree.map(single, trees, tuple(mapped)))
+            results = jax.tree.map(lambda x: jnp.zeros((0, *x.shape), x.dtype), types)
+        else:
+            trees = jax.tree.map(lambda x, m: x if m else x[None], trees, tuple(mapped))
+            results = _with_vmap_rule(fn, vmaps + 1)(*trees)
+        return results, jax.tree.map(lambda _: True, results)
+
+    return run
 
 
 def _with_sinks(problem: Problem, results: AttentionResults) -> AttentionResults:
@@ -125,7 +145,7 @@ def _tangent_types(*operands: Any, spec: _TangentSpec) -> Sequence[Any]:
 
 
 def _tangent_vmap(axis: Any, operands: Sequence, axes: Sequence, *, spec: _TangentSpec) -> tuple:
-    """The mapped axis becomes the first batch axis, as in `over_batch_axes`."""
+    """The mapped axis becomes the first batch axis, as in `_with_vmap_rule`."""
     if all(at is None for at in axes):
         return _tangent_p.bind(*operands, spec=spec), [None, None]
     # Broadcast to the axis's full size only the saved results and the tangents of mapped arrays.
@@ -230,7 +250,7 @@ def _backward(
             by_leaf[index.sinks] = sum_to(by_row, shape)[..., None]
         return [by_leaf[leaf] for leaf in spec.perturbed]
 
-    return over_batch_axes(run)(saved, d_results)
+    return _with_vmap_rule(run)(saved, d_results)
 
 
 @functools.partial(_backward.defjvp, symbolic_zeros=True)
