@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import maskattn
 from benchmarks import offline
@@ -34,7 +35,7 @@ def _derivative(order: str, attend: Callable[..., Any], *qkv: jax.Array) -> Any:
 
 
 def _three_rows(query: jax.Array, key: jax.Array) -> jax.Array:
-    rows = [0, query.shape[1] // 2, query.shape[1] - 1]
+    rows = np.array([0, query.shape[1] // 2, query.shape[1] - 1], np.int32)
     return maskattn.attention_weights(query, key, is_causal=True, rows=rows)
 
 
