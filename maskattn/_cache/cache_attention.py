@@ -16,8 +16,7 @@ from maskattn._api.options import AttentionOutput, Options, StoredKV
 from maskattn._base import faults
 from maskattn._cache import cache_masks, cache_state, quantised, storage
 from maskattn._cache.cache_checks import Padding, nan_where_failed
-from maskattn._cache.cache_state import CacheState
-from maskattn._cache.last_step import LastStep
+from maskattn._cache.cache_state import CacheState, LastStep
 from maskattn._problem.sequences import CacheStep, SequenceInfo
 
 # A layer's replacement for `attention.attend` that computes the weights, with the oldest key first.

@@ -4,6 +4,8 @@
 Logical slot `i` is stored in physical slot `i % capacity`.
 """
 
+from typing import NamedTuple, Self
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,7 +14,9 @@ from flax import struct
 from maskattn._api.call import is_per_token
 from maskattn._base import checks
 from maskattn._cache import quantised, storage
-from maskattn._cache.last_step import MAX_TRAILING, LastStep
+
+_MODULUS = 1021  # A prime, so that counts which differ by a power of two are told apart.
+_MAX_TRAILING = 2**20  # With the modulus and one flag, that fills 31 bits.
 
 
 class CacheState(struct.PyTreeNode):
@@ -34,6 +38,40 @@ class CacheState(struct.PyTreeNode):
     def capacity(self) -> int:
         """The most slots that a sequence can hold. As a shape, it is stored with a checkpoint."""
         return self.valid.shape[-1]
+
+
+class LastStep(NamedTuple):
+    """The last step's padding, against which `attend` checks its `valid`. Each array is `[...]`.
+
+    Padding that took a slot shows in the cache's `valid`. Padding that took none is packed into
+    `trailing_padding`, because Orbax could not open stored caches if there were another array.
+
+    Attributes:
+      trailing: The padding after the step's last real token.
+      skipped: Whether padding before that token took no slot. Only then are the next two stored.
+      has_gaps: Whether skipped padding lay between real tokens, as it can in a rolling cache.
+      tokens: The number of real tokens in the step. It is stored modulo `_MODULUS`.
+    """
+
+    trailing: jax.Array
+    skipped: jax.Array
+    has_gaps: jax.Array
+    tokens: jax.Array
+
+    def encode(self) -> jax.Array:
+        """`trailing`, or if padding was `skipped`, a negative number that holds all fields."""
+        gaps = self.has_gaps.astype(jnp.int32)
+        packed = (2 * self.trailing + gaps) * _MODULUS + self.tokens % _MODULUS
+        return jnp.where(self.skipped, ~packed, self.trailing)
+
+    @classmethod
+    def decode(cls, stored: jax.Array) -> Self:
+        skipped = stored < 0
+        rest, count = jnp.divmod(~stored, _MODULUS)
+        return cls(jnp.where(skipped, rest >> 1, stored), skipped, skipped & (rest & 1 == 1), count)
+
+    def has_count(self, count: jax.Array) -> jax.Array:
+        return self.skipped & (count % _MODULUS == self.tokens)
 
 
 def longest_step(cache: CacheState) -> int:
@@ -60,8 +98,8 @@ def append[C: CacheState](
     overflowed = cache.overflowed | (start > max_length - end)
     trailing, has_gaps = length - real_end, end != real_end
     last = LastStep(trailing, has_gaps | ((first > 0) & (cache.lengths > 0)), has_gaps, count)
-    if length > MAX_TRAILING:
-        overflowed |= last.skipped & (trailing > MAX_TRAILING)
+    if length > _MAX_TRAILING:
+        overflowed |= last.skipped & (trailing > _MAX_TRAILING)
     for fault in jax.tree.leaves(faults):
         overflowed |= storage.shard_like(fault.any(-1), overflowed)
     lengths = jnp.where(overflowed, cache.lengths, start + end)

@@ -18,8 +18,7 @@ from jax import lax
 from maskattn._base import checks, faults
 from maskattn._base.arrays import udivmod
 from maskattn._cache import storage
-from maskattn._cache.page_checks import TokenSpan
-from maskattn._cache.ragged import RaggedStep
+from maskattn._cache.page_checks import RaggedStep, TokenSpan
 from maskattn._sharding import explicit
 
 # The sizes up to which all pairs are compared.

@@ -15,8 +15,7 @@ from maskattn._api.stats import Stats
 from maskattn._base import checks
 from maskattn._base.arrays import Index, cdiv
 from maskattn._cache import cache_checks, cache_masks, page_checks, page_owners, quantised, storage
-from maskattn._cache.page_checks import TokenSpan, by_sequence
-from maskattn._cache.ragged import RaggedStep, check_query_starts
+from maskattn._cache.page_checks import RaggedStep, TokenSpan, by_sequence
 from maskattn._problem.masks import Mask
 from maskattn._problem.query_tiles import QueryTiles
 from maskattn._problem.scores import Scores
@@ -140,7 +139,7 @@ def paged_attention(
     """
     options = Options(
         bias=bias,
-        mask=mask,
+        mask=cache_masks.step_mask(mask, causal_step),
         scale=scale,
         local_window_size=local_window_size,
         softcap=softcap,
@@ -153,12 +152,11 @@ def paged_attention(
     )
     query = page_checks.queries(query)
     keys, values = page_checks.pools(key_pages, value_pages)
-    ragged = check_query_starts(query_starts, "query", query, valid)
+    ragged = page_checks.query_starts(query_starts, "query", query, valid)
     table, counts = page_checks.table_and_lengths(page_table, lengths, query, ragged, keys)
     scales = page_checks.scales(key_scale, value_scale, keys, values)
     latent_size = page_checks.latent_size(value_head_dim, keys, values)
     padding = cache_checks.padding(valid, query.shape[:-2])
-    options = dataclasses.replace(options, mask=cache_masks.step_mask(mask, causal_step))
     rows, page_size = query.shape[-3], keys.shape[1]
     added: Index = rows if ragged is None else ragged.counts
     if (real := None if padding.real is None else by_sequence(padding.real, query)) is not None:
@@ -258,7 +256,7 @@ def append_to_pages(
     shape = key.shape[:-2]
     if value is not None and value.shape[:-2] != shape:
         raise ValueError(f"key and value must have the same tokens, got {key.shape}, {value.shape}")
-    ragged = check_query_starts(query_starts, "key", key, valid)
+    ragged = page_checks.query_starts(query_starts, "key", key, valid)
     table, before = page_checks.table_and_lengths(page_table, lengths, key, ragged, keys)
     padding = cache_checks.padding(valid, shape)
     if ragged is None:

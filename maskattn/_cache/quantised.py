@@ -162,7 +162,7 @@ def attend(query: jax.Array, stored: StoredKV, options: Options) -> AttentionOut
         return attention.attend(query, stored, options)
     # TF32 and the kernels' two bfloat16 limbs both hold float16 exactly, so HIGH is enough.
     options = dataclasses.replace(options, precision=jax.lax.Precision.HIGH)
-    result = attention.attend(query.astype(jnp.float32), stored, options)
+    result: Any = attention.attend(query.astype(jnp.float32), stored, options)
     if isinstance(result, tuple):
         return result[0].astype(query.dtype), result[1]
     return result.astype(query.dtype)

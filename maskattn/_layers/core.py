@@ -101,14 +101,14 @@ def check_call(
     valid: object,
     input_positions: object,
     causal_step: object,
+    *,
     decode: bool,
     has_cache: bool,
 ) -> LayerCall:
-    """`has_cache` differs from `decode` only in Linen's `init`, which has no cache yet."""
+    """Checks a call's arguments. Only Linen's `init` has `decode` without `has_cache`."""
     inputs_q, inputs_k, _ = given_inputs
     inputs, encoder_kv = layer_checks.inputs(*given_inputs)
-    shape = inputs["query"].shape[:-1]
-    keys = inputs.get("key", inputs["query"]).shape[-2]
+    shape, keys = inputs["query"].shape[:-1], inputs.get("key", inputs["query"]).shape[-2]
     causal_step = checks.static_bool("causal_step", causal_step)
     paired = dict(valid=valid, input_positions=input_positions)
     for name, given in dict(paired, decode=(has_cache and causal_step) or None).items():
@@ -226,8 +226,8 @@ def attend(
         if before.window is not None and length > cache_state.longest_step(before):
             # The step has evicted keys that its first queries see, so attend over a wider copy.
             source = append(cache_state.widen(before, length))
-        mask = intersect(masks.causal(), options.mask) if options.is_causal else options.mask
-        options = dataclasses.replace(options, mask=mask, is_causal=False)
+        joined = intersect(masks.causal(), options.mask) if options.is_causal else options.mask
+        options = dataclasses.replace(options, mask=joined, is_causal=False)
         query = cache_checks.step("query", query, before.key)
         result = cache_attention.attend_step(
             source, query, options, padding, call.causal_step, with_weights, just_appended=True

@@ -46,10 +46,7 @@ def dtypes(**given: DTypeLike | None) -> None:
 def use_bias(given: object) -> bool | tuple[str, ...]:
     """A flag, or the names of the projections that have a bias, in their usual order."""
     if isinstance(given, str | Mapping):
-        raise TypeError(
-            f"use_bias must be True, False or a tuple of names from {PROJECTIONS}, but got"
-            f" {given!r}."
-        )
+        raise TypeError(f"use_bias must be a bool or a tuple of names, but got {given!r}.")
     if not isinstance(given, tuple | list | set | frozenset):
         return given is not None and checks.static_bool("use_bias", given)
     for name in (name for name in given if name not in PROJECTIONS):
@@ -208,7 +205,7 @@ def _is_additive(lowest: Any) -> Any:
     return faults.raise_or_flag(~(lowest >= 0), message, lowest)
 
 
-def nan_where_additive[T](output: T, given: object) -> T:
+def nan_where_additive(output: Any, given: object) -> Any:
     """NaN in the sequences whose traced mask is additive. `mask` raises for a concrete one."""
     if given is not None and not isinstance(given, masks.Mask):
         given = checks.array("mask", given)

@@ -47,7 +47,7 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
     key_norm: core.Transform | None = None
     rope: core.Rope | None = None
     cache_options: Mapping[str, object] | None = None
-    # By keyword only, so that `parent` and `name` keep their released places.
+    # Keyword-only, so that calls which pass `parent` and `name` by position keep working.
     score: Scores = dataclasses.field(default=None, kw_only=True)
     mask: masks.Mask | ArrayLike | None = dataclasses.field(default=None, kw_only=True)
     value_norm: core.Transform | None = dataclasses.field(default=None, kw_only=True)
@@ -94,9 +94,10 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
         causal_step: bool = True,
         sow_stats: bool = False,
     ) -> jax.Array:
-        """Attends from `inputs_q [..., T, features]`.
+        """Computes attention from `inputs_q [..., T, features]`, and its output projection.
 
-        The arguments are Flax's, and those that the call of `maskattn.MultiHeadAttention` adds.
+        `inputs_kv` and `dropout_rng` are as in Flax. See `maskattn.MultiHeadAttention.__call__` for
+        the other arguments.
         """
         if inputs_kv is not None:
             if inputs_k is not None or inputs_v is not None:
@@ -107,7 +108,7 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
         options = Options(bias, mask, is_causal=is_causal, query_offset=query_offset, score=score)
         given, has_cache = (inputs_q, inputs_k, inputs_v), cache is not None
         call = core.check_call(
-            given, options, valid, input_positions, causal_step, decode, has_cache
+            given, options, valid, input_positions, causal_step, decode=decode, has_cache=has_cache
         )
         projected = self._project(call.inputs, call.encoder_kv)
         dtype = core.compute_dtype(self.dtype, projected, call.encoder_kv)
@@ -240,7 +241,7 @@ class SelfAttention(MultiHeadDotProductAttention):
         sow_weights: bool | Sequence[int] | ArrayLike = False,
         **extras: Unpack[_CallKeywords],
     ) -> jax.Array:
-        """Runs `MultiHeadDotProductAttention`'s call, with its arguments, on `inputs_q` alone."""
+        """Attends within `inputs_q`. `MultiHeadDotProductAttention` describes the arguments."""
         return super().__call__(
             inputs_q,
             mask=mask,

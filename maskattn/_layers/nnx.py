@@ -56,7 +56,8 @@ class _FlaxKeywords(TypedDict, total=False):
 class MultiHeadAttention(nnx.MultiHeadAttention):
     """A drop-in `nnx.MultiHeadAttention`, with the same parameter tree, on maskattn's attention.
 
-    The arguments up to `rngs` are Flax's.
+    `num_heads`, `in_features`, `qkv_features`, `out_features`, `num_kv_heads`, `in_kv_features`
+    and `rngs` are as in Flax.
 
     Args:
       implementation: As in `dot_product_attention`.
@@ -116,12 +117,13 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             raise TypeError(f"rngs must be an nnx.Rngs, but got {type(rngs).__name__}.")
         layer_checks.sizes(in_features=in_features, out_features=out_features)
         layer_checks.sizes(in_kv_features=in_kv_features, value_head_dim=value_head_dim)
-        given, default_fn = flax_arguments.get, nnx.dot_product_attention
+        given: Any = flax_arguments.get
         layer_checks.dtypes(dtype=given("dtype"), param_dtype=given("param_dtype"))
         features = in_features if qkv_features is None else qkv_features
         layer_checks.head_dim(features, num_heads, num_kv_heads)
         layer_checks.transforms(given("normalize_qk"), query_norm, key_norm, value_norm, rope)
         use_bias = layer_checks.use_bias(use_bias)
+        default_fn = nnx.dot_product_attention
         attention_fn.require_default(given("attention_fn", default_fn), default_fn)
         layer_checks.dropout_rate(given("dropout_rate", 0.0))
         keywords: Any = dict(flax_arguments, rngs=rngs, use_bias=bool(use_bias))
@@ -142,12 +144,11 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
                 projection.use_bias, projection.bias = False, nnx.data(None)
 
         self.implementation = implementation
-        self.scale = _setting("scale", scale, layer_checks.constant("scale", value_of(scale), ()))
+        self.scale = _setting("scale", scale, ())
         self.softcap = softcap
-        slopes = layer_checks.constant("alibi_slopes", value_of(alibi_slopes), (num_heads,))
-        self.alibi_slopes = _setting("alibi_slopes", alibi_slopes, slopes)
+        self.alibi_slopes = _setting("alibi_slopes", alibi_slopes, (num_heads,))
         self.score = nnx.data(score) if as_scores(score) else None
-        self.mask = _setting("mask", mask, constant_mask.freeze(mask))
+        self.mask = _setting("mask", mask)
         use_sinks = checks.static_bool("use_sinks", use_sinks)
         sinks = nnx.Param(jnp.zeros(num_heads, self.param_dtype)) if use_sinks else None
         self.sinks = nnx.data(sinks)
@@ -178,7 +179,9 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         causal_step: bool = True,
         sow_stats: bool = False,
     ) -> jax.Array:
-        """Attends from `inputs_q [..., T, features]`. Arguments that are not listed are Flax's.
+        """Computes attention from `inputs_q [..., T, features]`, and its output projection.
+
+        `inputs_v`, `deterministic`, `rngs`, `out_sharding` and `qkv_sharding` are as in Flax.
 
         Args:
           inputs_k: May be what `project_kv` returned. The layer then leaves its own cache alone,
@@ -201,7 +204,9 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         decode = not isinstance(inputs_k, KVCache) and _flag("decode", decode, self.decode)
         options = Options(bias, mask, is_causal=is_causal, query_offset=query_offset, score=score)
         given = inputs_q, inputs_k, inputs_v
-        call = core.check_call(given, options, valid, input_positions, causal_step, decode, decode)
+        call = core.check_call(
+            given, options, valid, input_positions, causal_step, decode=decode, has_cache=decode
+        )
         head_shape = self.num_kv_heads, self.head_dim, self._value_dim
         layer_checks.encoder_heads(call.encoder_kv, *head_shape)
         projected = self._project(call.inputs, qkv_sharding)
@@ -376,8 +381,15 @@ def _weakly_typed(cache: KVCache) -> KVCache:
     return cache.replace(key=compat.weakly_typed(cache.key), value=compat.weakly_typed(cache.value))
 
 
-def _setting(name: str, given: object, constant: object) -> Any:
-    """`given` if it is a variable, or else `constant`. Tracing never changes the state's tree."""
+def _setting(name: str, given: Any, shape: tuple[int, ...] | None = None) -> Any:
+    """Numbers of `shape`, or else a mask, as a constant or as the caller's variable.
+
+    A traced constant raises, so that the state's tree never depends on what was traced.
+    """
+    if shape is None:
+        constant = constant_mask.freeze(given)
+    else:
+        constant = layer_checks.constant(name, value_of(given), shape)
     if isinstance(given, nnx.Variable):
         return given
     if isinstance(constant, jax.core.Tracer | masks.Mask):  # Only a traced mask stays a `Mask`.

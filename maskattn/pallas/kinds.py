@@ -15,7 +15,6 @@ from maskattn._problem.patterns import Pattern
 from maskattn._problem.terms import Term
 
 if TYPE_CHECKING:
-    from maskattn.pallas.kernels.base import Kernel
     from maskattn.pallas.parts.side_inputs import SideInputs
 
 
@@ -56,7 +55,7 @@ def recording() -> Iterator[list[KernelKind]]:
 
 
 def note(
-    kernel: Kernel[Any, Any, Any],
+    kernel: Any,  # A `kernels.base.Kernel`, whose module imports this one.
     name: str,
     outputs: Any,
     side: SideInputs | None,

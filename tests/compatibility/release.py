@@ -11,6 +11,7 @@ It uses public names only, so the tests can call the same functions on today's p
 import argparse
 import contextlib
 import functools
+import importlib
 import inspect
 import json
 import pathlib
@@ -202,6 +203,8 @@ def _taken(call, defaults):
 
 def self_check():
     """The command's documented flags, with their counts and choices, and the checks' names."""
+    # `patch.dict` would unload what is first imported under it, and Pallas cannot load twice.
+    importlib.import_module("maskattn.selfcheck")
     with mock.patch.object(argparse.ArgumentParser, "parse_args", autospec=True) as parse:
         parse.side_effect = SystemExit
         with contextlib.suppress(SystemExit), mock.patch.dict(sys.modules):

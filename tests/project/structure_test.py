@@ -40,12 +40,6 @@ def _own_imports(tree):
     return {x if x in _TREES else x.rpartition(".")[0] for x in names}
 
 
-def _at_run_time(tree):
-    """Without the imports that serve only annotations."""
-    is_for_types = lambda x: isinstance(x, ast.If) and ast.unparse(x.test) == "TYPE_CHECKING"
-    return ast.Module([x for x in tree.body if not is_for_types(x)], [])
-
-
 def _rank(module):
     return _ORDER.index(module.split(".")[:2][-1])
 
@@ -85,8 +79,13 @@ class ImportTest(parameterized.TestCase):
         self.assertIn(("maskattn._api.dispatch", "maskattn.pallas.backend"), pairs)
         self.assertEmpty([pair for pair in pairs if _rank(pair[0]) > _rank(pair[1])])
 
+    @parameterized.parameters("if TYPE_CHECKING:", "def f():")
+    def test_deferred_imports_count(self, header):
+        tree = ast.parse(f"{header}\n    from maskattn._cache.kv_cache import KVCache")
+        self.assertEqual(_own_imports(tree), {"maskattn._cache.kv_cache"})
+
     def test_no_module_is_in_a_cycle(self):
-        graph = {module: _own_imports(_at_run_time(tree)) for module, tree in _TREES.items()}
+        graph = {module: _own_imports(tree) for module, tree in _TREES.items()}
         self.assertCountEqual(graphlib.TopologicalSorter(graph).static_order(), _TREES)
 
     def test_only_compat_and_the_interpreter_know_jaxs_private_names_and_versions(self):
