@@ -50,9 +50,8 @@ class Gpu:
         if family not in (None, "mma", spec.family):
             archs = " or ".join(name for name, x in _ARCH_SPECS.items() if x.family == family)
             raise UnsupportedError(f"family={family!r} needs {archs}, got {arch}; leave family out")
-        return Gpu(
-            arch, family or spec.family, interpret, compat.device_sm_count() or spec.sm_count
-        )
+        sm_count = compat.device_sm_count() or spec.sm_count
+        return Gpu(arch, family or spec.family, interpret, sm_count)
 
     def require_runs_on(self, arch: str) -> None:
         """The compiler targets the `arch` that is present, whichever the kernels were built for."""

@@ -14,8 +14,8 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from maskattn._base import mosaic
-from maskattn._base.arrays import Index, Shape, round_up, udivmod
-from maskattn._base.records import axes_of, record
+from maskattn._base.arrays import Index, round_up, udivmod
+from maskattn._base.records import axes_of
 from maskattn._math.softmax import OnlineSoftmax
 from maskattn._problem.coordinates import Repeats
 from maskattn._problem.patterns import AllOf, Flags, Holes
@@ -28,9 +28,8 @@ from maskattn.pallas.kernels.combine import CombineKernel, SplitOutputs
 from maskattn.pallas.kernels.forward import ForwardConsumer, ForwardInputs, ForwardOutputs
 from maskattn.pallas.kernels.splits import Split, SplitBudget, SplitScheduler
 from maskattn.pallas.parts import launch
-from maskattn.pallas.parts.global_memory import Copy, GmemArray, Locate
+from maskattn.pallas.parts.global_memory import GmemArray
 from maskattn.pallas.parts.registers import COLUMNS, ROWS, RegisterTile, SideInput, span
-from maskattn.pallas.parts.shared_memory import SmemTile
 from maskattn.pallas.parts.side_inputs import SideInputs
 
 _MAX_BLOCKS_PER_SM = 2  # The registers allow no more.
@@ -59,21 +58,6 @@ def _pack_gqa(problem: Problem) -> Problem:
     packed = jax.tree.map(pack, problem, axes_of(problem))
     coordinates = problem.coordinates.within(Repeats(group), None, len(problem.batch))
     return dataclasses.replace(packed, coordinates=coordinates)
-
-
-@record
-class _HeadMajorQueries:
-    """Packed Q stored as `[..., head, row, 1, feature]`. For one token that needs no transpose."""
-
-    array: GmemArray
-
-    @property
-    def shape(self) -> Shape:
-        *batch, heads, rows, _, features = self.array.shape
-        return *batch, rows, heads, features
-
-    def copies(self, locate: Locate, head: Index, tile: SmemTile) -> list[Copy]:
-        return self.array.copies(lambda row: (*locate(row)[:-1], head, locate(row)[-1]), 0, tile)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -119,11 +103,11 @@ class DecodeKernel(forward.ForwardKernel):
     def _attend_packed(self, problem: Problem, budget: SplitBudget) -> ForwardOutputs:
         gpu, scratch, grid = self.gpu, self.scratch(), problem.grid(*self.tiles[:2])
         side = _drop_schedule_table(SideInputs.of(gpu, problem, grid, key_major=False))
-        q: Any = problem.query.swapaxes(-2, -3)[..., None, :]
+        q = problem.query.swapaxes(-2, -3)[..., None, :]  # Head-major: see `q_index`.
         count_tiles = functools.partial(self.count_tiles, side, problem.source)
         tiles_before = budget.running_sum(problem.batch, count_tiles)
-        q = _HeadMajorQueries(GmemArray.of(gpu, q, scratch.query.buffer))
-        inputs = ForwardInputs(q, *self.kv_inputs(problem), side, tiles_before)
+        query = GmemArray.of(gpu, q, scratch.query.buffer)
+        inputs = ForwardInputs(query, *self.kv_inputs(problem), side, tiles_before=tiles_before)
 
         owners, features = (*problem.batch, problem.heads), self.shapes.value_features
         shape = budget.ids, problem.heads, problem.queries, 1, problem.head_sizes[1]
@@ -165,6 +149,10 @@ class DecodeKernel(forward.ForwardKernel):
         first = side.seen_keys.first_live(tile.owner, first, stop, tile.shape[1])  # Left padding.
         steps = RowSchedule(stop - first, stop - first, lambda step: first + step)
         return item.row, tile, item.steps_of(steps)
+
+    def q_index(self, owner: tuple[Index, ...]) -> tuple[tuple[Index, ...], Index]:
+        """Q is `[..., head, row, 1, feature]`, which for one token needs no transpose."""
+        return owner, 0
 
     def hold(self, side: SideInputs, tile: RegisterTile) -> SideInputs:
         """With split-KV, the combine kernel adds the sinks."""

@@ -52,6 +52,7 @@ class ForwardInputs:
     value: GmemArray
     addresses: KVSource  # K/V addressing only: the arrays are replaced by their shapes.
     side: SideInputs
+    group: int = static(default=1)  # Query heads per key head.
     tiles_before: Ref = None  # For split-KV: see `SplitBudget.running_sum`.
 
 
@@ -192,7 +193,7 @@ class ForwardKernel(Kernel[ForwardInputs, ForwardOutputs, ForwardScratch]):
     def plan(
         self, inputs: ForwardInputs, outputs: Any, scratch: ForwardScratch, item: Any
     ) -> WorkPlan:
-        side, batch, head = inputs.side, item.owner[:-1], item.owner[-1]
+        side, (batch, head) = inputs.side, self.q_index(item.owner)
         row, tile, steps = self.schedule(side, item)
         query = stream(scratch.query, inputs.query, batch, lambda _: (row, head))
         kv = self.kv_streams(inputs, scratch, item.owner, steps, side.live_keys(tile))
@@ -218,6 +219,10 @@ class ForwardKernel(Kernel[ForwardInputs, ForwardOutputs, ForwardScratch]):
         tile = side.first_tile(item.owner, row, self.layout)
         return row, tile, side.row_schedule(tile, row)
 
+    def q_index(self, owner: tuple[Index, ...]) -> tuple[tuple[Index, ...], Index]:
+        """A work item's index on Q's batch axes and on its head axis."""
+        return owner[:-1], owner[-1]
+
     def kv_streams(
         self,
         inputs: ForwardInputs,
@@ -228,7 +233,7 @@ class ForwardKernel(Kernel[ForwardInputs, ForwardOutputs, ForwardScratch]):
     ) -> list[Stream]:
         """K and V, or in MLA one stream for both. V is zeroed where keys are not `live`."""
         at = owner[:-1], lambda step: (steps.column(step), owner[-1])
-        group, source = inputs.query.shape[-2] // inputs.key.shape[-2], inputs.addresses
+        group, source = inputs.group, inputs.addresses
         if self.shapes.is_latent:
             return [stream(scratch.key, inputs.key, *at, source=source, live=live)]
         key = stream(scratch.key, inputs.key, *at, group=group, source=source)
@@ -236,6 +241,7 @@ class ForwardKernel(Kernel[ForwardInputs, ForwardOutputs, ForwardScratch]):
         return [key, dataclasses.replace(value, lag=self.value_lag)]
 
     def score_tile(self, tile: RegisterTile) -> RegisterTile:
+        """See `ForwardConsumer.score_tile`."""
         return tile
 
     def hold(self, side: SideInputs, tile: RegisterTile) -> SideInputs:
@@ -270,7 +276,7 @@ class ForwardKernel(Kernel[ForwardInputs, ForwardOutputs, ForwardScratch]):
         failed: Any = as_side_inputs(problem.failed, key_major=False)
         side = dataclasses.replace(side, failed=failed)
         query = GmemArray.of(gpu, problem.query, scratch.query.buffer)
-        inputs = ForwardInputs(query, *self.kv_inputs(problem), side)
+        inputs = ForwardInputs(query, *self.kv_inputs(problem), side, problem.group)
         shape = *problem.batch, problem.queries, problem.heads, problem.head_sizes[1]
         output = GmemArray.result(
             gpu, shape, shapes.dtype, grid.query_tile, shapes.value_features, self.staging(scratch)

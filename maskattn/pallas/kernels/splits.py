@@ -119,9 +119,7 @@ class SplitScheduler(NamedTuple):
     def items(self) -> int:
         return self.budget.ids * self.owners[-1] * self.rows
 
-    @property
-    def blocks(self) -> int:
-        return self.items
+    blocks = items
 
     def for_each[T](self, body: Callable[[Split, Index, T], T], carry: T) -> None:
         shape = self.budget.ids, self.owners[-1], self.rows

@@ -71,8 +71,8 @@ class PairedDecodeKernel(DecodeKernel, PingPongKernel):
         q_of = lambda warpgroup: scratch.query.buffer[0].cut(0, warpgroup * ROWS, ROWS)
 
         def q_copies(warpgroup: int) -> list[Copy]:
-            *batch, head = _advance_entry(item.owner, warpgroup * partner)
-            return inputs.query.copies(lambda row: (*batch, row), head, q_of(warpgroup))
+            owner = _advance_entry(item.owner, warpgroup * partner)
+            return inputs.query.copies(lambda row: (*owner, row), 0, q_of(warpgroup))
 
         def consume(pipe: Pipeline, warpgroup: Index) -> None:
             ahead = warpgroup * partner
