@@ -231,11 +231,11 @@ class SelfCheck:
             return "latent attention is checked at multiples of 64"
         if self.dtype == "float32" and head_size > _MAX_FLOAT32_HEAD_SIZE:
             return f'float32 gets "xla" above head size {_MAX_FLOAT32_HEAD_SIZE}'
-        if self.on_kernels and head_size > wide.ABOVE:
+        if self.on_kernels and head_size > wide.NEEDED_ABOVE:
             if arch != "sm90":
-                return f'{arch} gets "xla" above head size {wide.ABOVE}'
+                return f'{arch} gets "xla" above head size {wide.NEEDED_ABOVE}'
             if self.quantised or self.is_latent or self.config.persistent:
-                return f"there is no such kernel above head size {wide.ABOVE}"
+                return f"there is no such kernel above head size {wide.NEEDED_ABOVE}"
         return None
 
     def runs_tcgen05(self, arch: str, head_size: int) -> bool:

@@ -18,12 +18,12 @@ from maskattn.pallas.kernels.decode import DecodeKernel
 from maskattn.pallas.parts.registers import ROWS
 from maskattn.pallas.parts.shared_memory import MAX_SWIZZLE
 
-ABOVE, MAX_HEAD_SIZE = 256, 512
+NEEDED_ABOVE, MAX_HEAD_SIZE = 256, 512  # Head sizes.
 FEATURE_MULTIPLE = 128  # A quarter of the features is then whole strips of 32.
 
 
 def is_needed(shapes: KernelShapes) -> bool:
-    return max(shapes.features) * shapes.limbs > ABOVE
+    return max(shapes.features) * shapes.limbs > NEEDED_ABOVE
 
 
 @dataclasses.dataclass(frozen=True)
