@@ -140,7 +140,8 @@ def elementwise(fn: Callable[..., ArrayLike], *arrays: ArrayLike) -> Mask:
     Each array broadcasts to `[..., N, T, S]`, and `fn` gets the pair's entry, as in
     `scores.elementwise`. The kernels evaluate it, so nothing is stored per pair.
     """
-    return _elementwise.mask(fn, [checks.array("masks.elementwise's arrays", x) for x in arrays])
+    checked = tuple(checks.array("masks.elementwise's arrays", x) for x in arrays)
+    return _elementwise.MaskFunction(checked, _elementwise.trace("masks.elementwise", fn, checked))
 
 
 def from_function(fn: Callable[..., ArrayLike], *arrays: Any) -> Mask:

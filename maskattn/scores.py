@@ -27,8 +27,10 @@ def elementwise(fn: Callable[..., ArrayLike], *arrays: ArrayLike) -> Score:
     `arange(N)[:, None, None]`, and a key's gate `[B, N, 1, S]`. Floats come as wide as the scores,
     and get gradients. `fn` may give `-inf` to mask a pair, and must not close over arrays.
     """
-    held = [_scores.held("scores.elementwise's arrays", x) for x in arrays]
-    return _elementwise.score(fn, held)
+    name = "scores.elementwise"
+    held = tuple(_scores.array_or_variable(f"{name}'s arrays", x) for x in arrays)
+    program = _elementwise.trace(name, fn, [_scores.value_of(x) for x in held], jnp.float32)
+    return _elementwise.ScoreFunction(held, program)
 
 
 def relative(table: ArrayLike, *, left: int) -> Score:
@@ -37,7 +39,7 @@ def relative(table: ArrayLike, *, left: int) -> Score:
     So entry `left` is for a query's own key, and the two ends serve all greater distances.
     """
     name = "scores.relative's table"
-    held = _scores.held(name, table)
+    held = _scores.array_or_variable(name, table)
     if not jnp.issubdtype((x := _scores.value_of(held)).dtype, jnp.floating):
         raise TypeError(f"{name} must have a floating-point dtype, got {x.dtype}")
     if x.ndim == 0 or checks.is_symbolic(x.shape[-1]) or not 0 < x.shape[-1] < MAX_LENGTH:

@@ -215,7 +215,8 @@ def _combined_mask(options: Options) -> Mask | None:
     )
     if options.mask is not None:
         leaves.append(masks.as_mask("mask", options.mask))
-    return masks.intersect(leaves) if leaves else None
+    # Not `&`: a call's masking arguments do not count towards the limits on a mask's size.
+    return functools.reduce(masks.Intersection, leaves) if leaves else None
 
 
 def window_sizes(window: Any) -> list[checks.AnyArray]:

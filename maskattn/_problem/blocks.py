@@ -6,12 +6,16 @@ import jax.numpy as jnp
 from maskattn._base import checks
 from maskattn._base.arrays import cdiv, udivmod
 from maskattn._base.checks import AnyArray
-from maskattn._base.records import TABLE, array, record, static
-from maskattn._problem.call_info import BlockSlots, CallInfo, Reads
+from maskattn._base.records import TABLE, array, maybe, record, static
+from maskattn._problem.call_info import CallInfo, Reads
 from maskattn._problem.coordinates import Coordinates
 from maskattn._problem.masks import Mask
 from maskattn._problem.patterns import Coverage, Pattern, TileExtent, extremes
+from maskattn._problem.sequences import PaddedCallInfo
 from maskattn._problem.tile import ArrayTile, Tile
+
+# The slots at which queries and keys look up their block. None stands for a token's own slot.
+type BlockSlots = tuple[jax.Array | None, jax.Array | None]
 
 
 @record
@@ -28,8 +32,9 @@ class BlockMask(Mask):
                 f"masks.blocks needs fixed lengths, got {info.queries} and {info.keys}. For "
                 "symbolic ones, use masks.elementwise."
             )
-        rows, columns = (1, 1, *self.array.shape)[-2:]
-        tokens, slots = info.block_slots("masks.blocks' array", (rows, columns), self.size)
+        tokens, slots = (info.queries, info.keys), (None, None)
+        if isinstance(info, PaddedCallInfo) and info.sequences.capacity is not None:
+            tokens, slots = self._in_cache(info, info.sequences.capacity)
         full = (*info.batch_shape, info.heads, *map(cdiv, tokens, self.size))
         if not checks.broadcasts(self.array.shape, full):
             raise ValueError(
@@ -38,6 +43,22 @@ class BlockMask(Mask):
                 f"{self.size}, got shape {self.array.shape}"
             )
         return jnp.expand_dims(jnp.asarray(self.array), range(len(full) - self.array.ndim)), slots
+
+    def _in_cache(self, info: PaddedCallInfo, capacity: int) -> tuple[tuple[int, int], BlockSlots]:
+        """The numbers of queries and keys that the blocks must cover, and the tokens' slots."""
+        (rows, columns), (height, width) = (1, 1, *self.array.shape)[-2:], self.size
+        queries, query_slots, key_slots = info.queries, None, info.rolled_key_slots()
+        keys = length = capacity
+        if is_rolling := key_slots is not None:  # The array's size limits the sequence's length.
+            keys = columns * width
+            length = keys if columns > 1 else rows * height
+        # If the rows fit both the step's queries and the whole sequence, assume the sequence.
+        spans_cache = 1 < rows == cdiv(length, height) and info.sequences.step is not None
+        if is_rolling and (columns > 1 or spans_cache):
+            info.require_covered("masks.blocks' array", length)
+        if spans_cache and (is_rolling or queries != capacity):
+            queries, query_slots = length, info.pick(info.step_slots())
+        return (queries, keys), (query_slots, maybe(lambda x: jnp.maximum(x, 0), key_slots))
 
     def _visible(self, info: CallInfo) -> jax.Array:
         flags, slots = self._matrix(info)

@@ -20,8 +20,6 @@ from maskattn._problem.tile import Positions
 MAX_HEADS = 2**30
 MAX_ROWS = 2**37
 
-type BlockSlots = tuple[jax.Array | None, jax.Array | None]  # See `CallInfo.block_slots`.
-
 
 class Reads(enum.Flag):
     """What a mask or score uses of a query's position `i` and a key's position `j`."""
@@ -159,16 +157,6 @@ class CallInfo:
         if self.positions is not None and self.positions.key is not None:
             return self.positions.key
         return self._iota(self.keys)
-
-    def block_slots(
-        self, name: str, counts: tuple[int, int], size: tuple[int, int]
-    ) -> tuple[tuple[int, int], BlockSlots]:
-        """For `masks.blocks`, with `counts` blocks of `size`, each as (queries, keys).
-
-        Returns the lengths that the blocks must cover, and the slots at which queries and keys
-        look up their block. None means a token's own index.
-        """
-        return (self.queries, self.keys), (None, None)
 
     def rolled_key_slots(self) -> jax.Array | None:
         """Each key's slot in its sequence, or None outside a rolling cache."""

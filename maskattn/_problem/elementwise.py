@@ -18,7 +18,7 @@ from maskattn._problem.intervals import Interval
 from maskattn._problem.masks import Mask
 from maskattn._problem.patterns import Coverage, Pattern, TileExtent, extremes
 from maskattn._problem.programs import COTANGENT, DISTANCE, SCORE, I, J, Program, Scaled
-from maskattn._problem.scores import Score, value_of
+from maskattn._problem.scores import Score
 from maskattn._problem.terms import LazyGradients, Term, TermResult
 from maskattn._problem.tile import (
     ArrayTile,
@@ -32,23 +32,19 @@ from maskattn._problem.tile import (
 _INT32 = np.dtype(np.int32)
 
 
-def _checked(name: str, arrays: Sequence[AnyArray]) -> tuple[AnyArray, ...]:
-    for x in map(value_of, arrays):
+def trace(
+    name: str,
+    fn: Callable[..., ArrayLike],
+    arrays: Sequence[AnyArray],
+    score_dtype: DTypeLike | None = None,
+) -> Program:
+    """Checks `arrays` and traces `fn`, as a score if `score_dtype` is given and else as a mask."""
+    for x in arrays:
         if jnp.issubdtype(x.dtype, jnp.complexfloating):
             raise TypeError(f"{name}'s arrays must be real, got {x.dtype}")
         if jnp.issubdtype(x.dtype, jnp.integer) and x.dtype.itemsize == 8:
             checks.require_fit(f"{name}'s arrays", x, _INT32)
-    return tuple(arrays)
-
-
-def score(fn: Callable[..., ArrayLike], arrays: Sequence[AnyArray]) -> Score:
-    name, inputs = "scores.elementwise", _inputs([value_of(x) for x in arrays], np.float32)
-    return ScoreFunction(_checked(name, arrays), programs.trace(name, fn, inputs))
-
-
-def mask(fn: Callable[..., ArrayLike], arrays: Sequence[AnyArray]) -> Mask:
-    name = "masks.elementwise"
-    return MaskFunction(_checked(name, arrays), programs.trace(name, fn, _inputs(arrays)))
+    return programs.trace(name, fn, _inputs(arrays, score_dtype))
 
 
 def _inputs(

@@ -137,11 +137,6 @@ def _within_limits(mask: Mask) -> Mask:
     return mask
 
 
-def intersect(masks: Sequence[Mask]) -> Mask:
-    """Joins a call's masking arguments, which do not count towards the limits above."""
-    return functools.reduce(Intersection, masks)
-
-
 def as_mask(name: str, x: object) -> Mask:
     if isinstance(x, Mask):
         return x

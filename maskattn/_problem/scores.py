@@ -57,7 +57,7 @@ def as_scores(given: object) -> tuple[Score, ...]:
     return jax.tree.map(value_of, scores, is_leaf=_is_variable)
 
 
-def held(name: str, x: object) -> checks.AnyArray:
+def array_or_variable(name: str, x: object) -> checks.AnyArray:
     """Checks an array. A variable such as `nnx.Param` is kept as it is, to stay trainable."""
     return x if _is_variable(x) else checks.array(name, x)  # type: ignore[return-value]
 

@@ -74,27 +74,9 @@ class Scoring:
             return p
         return _select(self.dropout.kept(tile) if kept is None else kept, p, 0)
 
-    def recompute_p(self, scored: TileScores, lse: jax.Array, mode: SoftmaxMode) -> jax.Array:
-        """P = exp(S - lse). `lse` is guarded, and in the units of `mode.exponent`."""
-        return self.zero_fully_masked(lse, mode.exp(mode.shifted(scored.scores, lse)))
-
     def zero_fully_masked(self, guarded_lse: jax.Array, p: jax.Array) -> jax.Array:
         """A fully masked row's query is zeroed, which a singular term may turn into NaN."""
         return _select(guarded_lse != jnp.inf if self.is_singular else None, p, 0)
-
-    def backward(
-        self,
-        tile: Tile,
-        scored: TileScores,
-        p: jax.Array,
-        dp: jax.Array,
-        delta: jax.Array,
-        wanted: Sequence[int],
-        kept: jax.Array | None = None,
-    ) -> tuple[jax.Array, dict[int, PairGradient]]:
-        """dS = P * (dP - delta), where dP = dO V^T, and then `terms_vjp`."""
-        ds = p * (self.dp_before_dropout(tile, dp, kept) - delta)
-        return self.terms_vjp(scored, p, ds, wanted)
 
     def dp_before_dropout(
         self, tile: Tile, dp: jax.Array, kept: jax.Array | None = None

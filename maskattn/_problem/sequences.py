@@ -13,10 +13,10 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from maskattn._base import checks
-from maskattn._base.arrays import cdiv, pad_to
+from maskattn._base.arrays import pad_to
 from maskattn._base.checks import AnyArray
 from maskattn._base.records import maybe, record, static
-from maskattn._problem.call_info import BlockSlots, CallInfo, Reads
+from maskattn._problem.call_info import CallInfo, Reads
 from maskattn._problem.coordinates import MAX_LENGTH, MAX_OFFSET
 from maskattn._problem.tile import Positions
 
@@ -110,26 +110,6 @@ class PaddedCallInfo(CallInfo):
         rows, columns = (1, 1, *x.shape)[-2:]
         return self._fit_to_cache(name, rows, columns, lambda info: info.per_pair(name, x))
 
-    def block_slots(
-        self, name: str, counts: tuple[int, int], size: tuple[int, int]
-    ) -> tuple[tuple[int, int], BlockSlots]:
-        capacity, key_slots = self.sequences.capacity, self.rolled_key_slots()
-        if capacity is None:
-            return super().block_slots(name, counts, size)
-        queries, keys, query_slots = self.queries, capacity, None
-        if key_slots is not None:
-            keys = counts[1] * size[1]
-            if counts[1] > 1:
-                self._require_covered(name, keys)
-        # If the block count fits both the step and the whole cache, assume the whole cache.
-        whole = capacity if key_slots is None else keys if counts[1] > 1 else counts[0] * size[0]
-        is_whole = 1 < counts[0] == cdiv(whole, size[0]) and self.sequences.step is not None
-        if is_whole and (key_slots is not None or queries != capacity):
-            queries, query_slots = whole, self.pick(self._step_slots())
-            if key_slots is not None:
-                self._require_covered(name, whole)
-        return (queries, keys), (query_slots, maybe(lambda x: jnp.maximum(x, 0), key_slots))
-
     def _fit_to_cache(
         self, name: str, rows: int, columns: int, reshape: Callable[[CallInfo], jax.Array]
     ) -> jax.Array:
@@ -147,19 +127,20 @@ class PaddedCallInfo(CallInfo):
                 f" capacity, {capacity}, or 1, but got {columns}. To mark padding among a step's"
                 " tokens, pass valid=."
             )
-        is_whole = rows not in (1, self.queries) and (rows == capacity or key_slots is not None)
-        is_whole &= self.sequences.step is not None
-        sizes = rows if is_whole else self.queries, capacity if columns == 1 else columns
+        spans_cache = rows not in (1, self.queries) and (rows == capacity or key_slots is not None)
+        spans_cache &= self.sequences.step is not None
+        sizes = rows if spans_cache else self.queries, capacity if columns == 1 else columns
         x = reshape(CallInfo(self.batch_shape, self.heads, *sizes))
-        if is_whole:
-            x = jnp.take_along_axis(x, self._step_slots(), -2, mode="clip")
+        if spans_cache:
+            x = jnp.take_along_axis(x, self.step_slots(), -2, mode="clip")
         if key_slots is None:  # The cache's own mask masks out the slots past the capacity.
             return x if columns == 1 else pad_to(x, -1, self.keys)
-        for size in [rows] * is_whole + [columns] * (columns != 1):
-            self._require_covered(name, size)
+        for size in [rows] * spans_cache + [columns] * (columns != 1):
+            self.require_covered(name, size)
         return x if columns == 1 else jnp.take_along_axis(x, key_slots, -1, mode="clip")
 
-    def _require_covered(self, name: str, size: int) -> None:
+    def require_covered(self, name: str, size: int) -> None:
+        """A rolling cache's sequence must not outgrow the `size` slots of the array `name`."""
         assert self.sequences.step is not None
         wanted = f"be at most {size}, which is as many slots as {name} addresses"
         length = self.sequences.step.length
@@ -168,7 +149,7 @@ class PaddedCallInfo(CallInfo):
     def _per_sequence(self, x: ArrayLike) -> jax.Array:
         return self.per_batch("a cache's lengths", jnp.asarray(x, jnp.int32))
 
-    def _step_slots(self) -> jax.Array:
+    def step_slots(self) -> jax.Array:
         """Each query's slot in the cache. A padding query gets a nearby token's."""
         step, real = self.sequences.step, self._real_queries()
         assert step is not None

@@ -49,7 +49,8 @@ class TileBackward(NamedTuple):
     def recompute_p(self, qk: jax.Array) -> RecomputedP:
         tile, scoring, mode = self.tile, self.scoring, self.scoring.kernel_softmax_mode()
         scores = scoring.score(tile, qk, self.pattern, mode)
-        p = scoring.recompute_p(scores, self.statistic(LSE), mode)
+        lse = self.statistic(LSE)  # Guarded, and in the units of `mode.exponent`.
+        p = scoring.zero_fully_masked(lse, mode.exp(mode.shifted(scores.scores, lse)))
         if scoring.dropout is None:
             return RecomputedP(scores, p, None)
         # The dropout mask is kept in P's sign bits. Registers of its own would spill.
@@ -62,7 +63,8 @@ class TileBackward(NamedTuple):
     def ds(self, recomputed: RecomputedP, dp: jax.Array) -> tuple[jax.Array, TermSums]:
         """Returns dS, and `term_sums` with this tile added."""
         (scores, p, kept), delta = recomputed, self.statistic(DELTA)
-        ds, d_terms = self.scoring.backward(self.tile, scores, p, dp, delta, self.wanted, kept)
+        ds = p * (self.scoring.dp_before_dropout(self.tile, dp, kept) - delta)
+        ds, d_terms = self.scoring.terms_vjp(scores, p, ds, self.wanted)
         self.add_atomically(d_terms)
         return ds, {k: x + _row_sums(d_terms[k]) for k, x in self.term_sums.items()}
 
