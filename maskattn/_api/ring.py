@@ -157,12 +157,12 @@ class _RingCallInfo(CallInfo):
     zigzag: bool = False
 
     @property
-    def rows(self) -> int:
+    def local_length(self) -> int:
         return self.queries // lax.axis_size(self.axes)
 
     def local_queries(self, x: jax.Array) -> jax.Array:
         device, devices = lax.axis_index(self.axes), lax.axis_size(self.axes)
-        return TokenRuns.of(device, devices, self.rows, self.zigzag).take(x, x.ndim - 2)
+        return TokenRuns.of(device, devices, self.local_length, self.zigzag).take(x, x.ndim - 2)
 
     def per_key(self, name: str, x: AnyArray) -> jax.Array:
         devices = lax.axis_size(self.axes)

@@ -40,11 +40,11 @@ class OnlineSoftmax:
         """Takes a tile S. Returns the new state, the unnormalised P, and the rescale factor for O.
 
         Conditional rescaling: m stays until a logit exceeds it by over `rescale_threshold`. Each
-        row decides alone, so that a masked key cannot change a row's bits through another row.
+        row decides alone, so that a key that only other rows see cannot change its rounding.
         """
         mode = self.mode
         tile_max = mode.exponent(scores.max(axis=-1))
-        if autodiff:  # No result depends on m. Kernels cannot lower this primitive.
+        if autodiff:  # Softmax is invariant to m. Kernels cannot lower `stop_gradient`.
             tile_max = lax.stop_gradient(tile_max)
         row_max = jnp.maximum(self.row_max, tile_max)
         if rescale_threshold:
@@ -100,7 +100,7 @@ class OnlineSoftmax:
         return OnlineSoftmax(row_max, p.sum(axis=-1), mode), p
 
     def _checked_sum(self) -> jax.Array:
-        """l after the kernels' per-row checks: NaN if m is too large, 0 if all scores mask."""
+        """l after the kernels' per-row checks: NaN if m is too large, 0 if m never rose."""
         mode, row_sum, limit = self.mode, self.row_sum, limits.MAX_SCORE
         if mode.any_magnitude:
             return row_sum
@@ -134,7 +134,7 @@ class SoftmaxMode(NamedTuple):
         return limits.MASK_THRESHOLD if self.masks_low_scores else guard.initial_row_max(dtype)
 
     def exponent(self, score: jax.Array) -> jax.Array:
-        """A score as an argument of `exp` below."""
+        """A score in the units that `exp` takes: scaled, and in base 2, under `exp2_scale`."""
         return score if self.exp2_scale is None else score * (self.exp2_scale / math.log(2))
 
     def exp(self, exponent: jax.Array) -> jax.Array:
@@ -162,7 +162,7 @@ def broadcast_rows(x: jax.Array, like: jax.Array) -> jax.Array:
 
 
 def to_finite_lse(lse: jax.Array) -> jax.Array:
-    """Encodes a fully masked row's `-inf`, which `jax.debug_infs` would report leaving a `jit`."""
+    """Replaces a fully masked row's `-inf`, which `jax.debug_infs` reports in a `jit`'s result."""
     return jnp.where(lse == -jnp.inf, jnp.finfo(lse.dtype).min, lse)
 
 

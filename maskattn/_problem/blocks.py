@@ -73,8 +73,8 @@ class BlockMask(Mask):
         *leading, rows, columns = flags.shape
         if (rows + 1) * (columns + 1) > checks.INT32.max:
             raise ValueError(
-                f"masks.blocks can have fewer than 2**31 blocks per head, got {rows} x {columns}. "
-                "Take larger blocks."
+                f"masks.blocks must have fewer than 2**31 blocks per head, got {rows} x {columns}. "
+                "Use larger blocks."
             )
         table = flags.astype(jnp.int8).reshape(*leading, 1, rows * columns)
         return Blocks(table, slots, (rows, columns), self.size)
@@ -82,7 +82,7 @@ class BlockMask(Mask):
 
 @record
 class Blocks(Pattern):
-    """`table` is the matrix of flags of this `shape`, row-major. `slots` are not negative."""
+    """`table` holds the `shape` matrix of flags, flattened row-major. `slots` are at least 0."""
 
     table: jax.Array = array(TABLE)
     slots: BlockSlots

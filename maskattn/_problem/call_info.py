@@ -75,13 +75,13 @@ class CallInfo:
         return math.prod(self.batch_shape)
 
     @property
-    def rows(self) -> int:
+    def local_length(self) -> int:
         """The query length of side inputs: only this device's in ring attention."""
         return self.queries
 
     @property
     def is_ambiguous(self) -> bool:
-        """Whether the alignment of queries to keys is unspecified."""
+        """Whether T != S with no `query_offset` to align queries and keys."""
         return self.query_offset is None and self.queries != self.keys
 
     def require_alignment(self, feature: str) -> None:
@@ -137,6 +137,7 @@ class CallInfo:
         return self.pick(x)
 
     def pick(self, x: jax.Array) -> jax.Array:
+        """The `picked` queries of a side input."""
         if self.picked is None or (x.shape[-2] == 1 and self.queries != 1):
             return x
         return jnp.take(x, self.picked, -2, mode="clip")
@@ -163,7 +164,7 @@ class CallInfo:
         return None
 
     def per_batch(self, name: str, x: AnyArray) -> jax.Array:
-        """Like each `per_*`, returns a side input. This one takes a scalar or `[...]`."""
+        """Takes a scalar or `[...]`. Each `per_*` method returns a side input."""
         return self._batch_axes(name, x, 0)[..., None, None, None]
 
     def per_head(self, x: jax.Array) -> jax.Array:
@@ -171,13 +172,13 @@ class CallInfo:
         return x.reshape(*_with_rank(x.shape, len(self.batch_shape) + 1), 1, 1)
 
     def per_query(self, name: str, x: AnyArray) -> jax.Array:
-        return self._per_token(name, x, self.rows)[..., None, :, None]
+        return self._per_token(name, x, self.local_length)[..., None, :, None]
 
     def per_key(self, name: str, x: AnyArray) -> jax.Array:
         return self._per_token(name, x, self.keys)[..., None, None, :]
 
     def per_pair(self, name: str, x: AnyArray) -> jax.Array:
-        full = (*self.batch_shape, self.heads, self.rows, self.keys)
+        full = (*self.batch_shape, self.heads, self.local_length, self.keys)
         shape = _with_rank(x.shape, len(full))
         if not checks.broadcasts(shape, full):
             is_padding = x.dtype == bool and x.shape == (*self.batch_shape, self.keys)

@@ -1,7 +1,7 @@
 """Maps a problem's query and key indices to positions in their sequence.
 
 An *index* counts along the problem's own arrays, and a *slot* along the caller's sequence. They
-differ in ring attention's blocks, and where decode packs heads into rows. A query's *position* is
+differ in ring attention's shards, and where decode packs heads into rows. A query's *position* is
 its slot plus `query_offset`; a key's is its slot. Masks and score terms use only positions, so
 slicing or packing a problem does not change them.
 """
@@ -57,26 +57,26 @@ class TokenRuns:
 
     @staticmethod
     def of(device: Index, devices: int, length: int, zigzag: bool = False) -> TokenRuns:
-        """One device's shard of `length` tokens."""
+        """One device's shard, which has `length` tokens."""
         if not zigzag:
             return TokenRuns((device * length,), length)
         size = length // 2
         return TokenRuns((device * size, (2 * devices - 1 - device) * size), size)
 
-    def outer(self, index: jax.Array) -> jax.Array:
+    def to_outer(self, index: jax.Array) -> jax.Array:
         """Maps an index in the subset to one on the whole axis."""
         outer = index + self.starts[0]
         for run, start in enumerate(self.starts[1:], 1):
             outer = jnp.where(index >= run * self.size, index + (start - run * self.size), outer)
         return outer
 
-    def before(self, outer: jax.Array) -> jax.Array:
-        """Counts the tokens before an index of the whole axis, which maps ranges to ranges."""
+    def count_before(self, outer: jax.Array) -> jax.Array:
+        """The inverse of `to_outer`: how many of the subset's tokens come before `outer`."""
         first, *others = (jnp.clip(outer - start, 0, self.size) for start in self.starts)
         return sum(others, first)
 
     def indices(self) -> jax.Array:
-        return self.outer(jnp.arange(len(self.starts) * self.size, dtype=jnp.int32))
+        return self.to_outer(jnp.arange(len(self.starts) * self.size, dtype=jnp.int32))
 
     def take(self, x: jax.Array, axis: int) -> jax.Array:
         """Slices the subset from `x`, unless `x` broadcasts along `axis`."""
@@ -116,14 +116,14 @@ class TokenRuns:
 
 @record
 class Repeats:
-    """Each token repeated `count` times, for heads that are packed into rows."""
+    """Each token repeated `count` times, for a GQA group's heads that decode packs into rows."""
 
     count: int = static()
 
-    def outer(self, index: jax.Array) -> jax.Array:
+    def to_outer(self, index: jax.Array) -> jax.Array:
         return jnp.asarray(udivmod(index, self.count)[0])
 
-    def before(self, outer: jax.Array) -> jax.Array:
+    def count_before(self, outer: jax.Array) -> jax.Array:
         return jnp.minimum(outer, MAX_LENGTH // self.count) * self.count
 
 
@@ -133,16 +133,16 @@ class Picked:
 
     slots: jax.Array
 
-    def outer(self, index: jax.Array) -> jax.Array:
+    def to_outer(self, index: jax.Array) -> jax.Array:
         return self.slots.ravel()[index]
 
 
 @record
 class Coordinates:
-    """All arrays are side inputs. A method's argument must broadcast with them, as in a `Tile`."""
+    """Its arrays are side inputs. To map a tile's indices, use `Tile.coordinates`."""
 
     offset: jax.Array | None  # `query_offset`, or None for 0.
-    is_aligned: bool = static()  # Whether query `t` is statically known to be at key `t`.
+    is_aligned: bool = static()  # Whether query `t` and key `t` are known to share a position.
     # The maps from an index to a slot, applied in order.
     queries: tuple[TokenRuns | Repeats | Picked, ...] = ()
     keys: tuple[TokenRuns | Repeats, ...] = ()
@@ -158,15 +158,15 @@ class Coordinates:
 
     def slot(self, index: jax.Array, *, of_keys: bool) -> jax.Array:
         for step in self.keys if of_keys else self.queries:
-            index = step.outer(index)
+            index = step.to_outer(index)
         return index
 
-    def before(self, position: jax.Array, *, of_keys: bool) -> jax.Array:
+    def index_at(self, position: jax.Array, *, of_keys: bool) -> jax.Array:
         """The index of the first key, or query, at or after a position. It may be past the end."""
         first = 0 if of_keys or self.offset is None else self._offset()
         index = jnp.clip(position, first, first + MAX_LENGTH) - first
         for step in reversed(self.keys if of_keys else self.queries):
-            index = step.before(index)  # type: ignore[union-attr]
+            index = step.count_before(index)  # type: ignore[union-attr]
         return index
 
     def within(

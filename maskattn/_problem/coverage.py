@@ -49,7 +49,7 @@ def seen_keys(pattern: Pattern, whole: ArrayTile) -> jax.Array | None:
         (ranges,) = rest or [Range(())]
         assert isinstance(ranges, Range)
         seen = ranges.seen_keys(whole, real_queries())
-    elif whole.global_coordinates.is_aligned and pattern.is_reflexive:
+    elif whole.global_coordinates.is_aligned and pattern.seen_on_diagonal:
         diagonal = _Diagonal(whole.shape, whole.global_coordinates)
         each = (x.seen_keys(whole) if isinstance(x, Range) else x.visible(diagonal) for x in rest)
         seen = functools.reduce(jnp.logical_and, each)
@@ -79,10 +79,11 @@ class _Diagonal(ArrayTile):
 def refine(
     pattern: Pattern, region: ArrayTile, tiles: Coverage, seen: jax.Array
 ) -> tuple[Coverage, jax.Array]:
-    """Makes an `estimate` exact by evaluating its partial tiles, and adds to the `seen` keys."""
+    """Makes an `estimate` exact by evaluating its partial tiles, and marks their `seen` keys."""
     assert region.start is not None
     (height, width), shape = region.global_coordinates.grid[2:], tiles.some.shape
     first_query, first_key = region.start[-2:]
+    # Numbers the partial tiles from 1. Each round finds the next `count` by binary search.
     rank = jnp.cumsum((tiles.some & ~tiles.full).reshape(-1), dtype=jnp.int32)
     count = max(1, min(tiles.some.size, _PAIRS_PER_ROUND // (height * width)))
     tile_shape = (1,) * (len(shape) - 2) + (height, width)

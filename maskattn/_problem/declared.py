@@ -47,7 +47,7 @@ class Declared:
         return x
 
     def _bound(self, info: CallInfo) -> tuple[Self, CallInfo]:
-        """A copy whose arrays are side inputs, and `info` with the positions that it reads."""
+        """A copy whose arrays are checked side inputs, and `info` with the positions it reads."""
         if self._reads & (Reads.ORDER | Reads.DISTANCE | Reads.QUERY):
             info.require_alignment(self._name)
 

@@ -50,7 +50,7 @@ def trace(
 def _inputs(
     arrays: Sequence[AnyArray], score_dtype: DTypeLike | None = None
 ) -> tuple[tuple[Hashable, np.dtype], ...]:
-    """A function gets floats in the scores' dtype, and integers in 32 bits."""
+    """The name or number and dtype of each argument. Floats are widened; integers are 32-bit."""
     dtypes = [jax.dtypes.canonicalize_dtype(x.dtype) for x in arrays]
     wide = np.dtype(score_dtype or (np.float64 if np.float64 in dtypes else np.float32))
 

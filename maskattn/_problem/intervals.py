@@ -20,7 +20,7 @@ from maskattn._problem.programs import PLAIN, Op, Program
 _MONOTONE = {"add", "clamp", "ge", "gt", "le", "lt", "max", "min", "mul", "neg", "not", "select_n"}
 _MONOTONE |= {"sign", "sub"}
 _MAY_OVERFLOW = "abs", "add", "integer_pow", "mul", "neg", "square", "sub"
-_SAFE = 0.999 * 2**31  # Allows for float32's rounding.
+_NO_OVERFLOW = 0.999 * 2**31  # Overflow is tested in float32, so this allows for its rounding.
 
 
 class Interval(NamedTuple):
@@ -28,16 +28,15 @@ class Interval(NamedTuple):
     high: jax.Array
 
     @staticmethod
-    def anything(dtype: np.dtype) -> "Interval":
-        ends = np.array((0, 1) if dtype == np.bool_ else (INT32.min, INT32.max))
-        ends = ends.astype(bool if dtype == np.bool_ else np.int32)
+    def unbounded(dtype: np.dtype) -> "Interval":
+        ends = (False, True) if dtype == np.bool_ else np.array([INT32.min, INT32.max], np.int32)
         return Interval(*map(jnp.asarray, ends))
 
     @staticmethod
     def around(values: Sequence[jax.Array]) -> "Interval":
         return Interval(*(functools.reduce(fn, values) for fn in (jnp.minimum, jnp.maximum)))
 
-    def only_if(self, holds: jax.Array, other: "Interval") -> "Interval":
+    def where(self, holds: jax.Array, other: "Interval") -> "Interval":
         return Interval(*(jnp.where(holds, *pair) for pair in zip(self, other, strict=True)))
 
 
@@ -48,18 +47,18 @@ def bounds(program: Program, read: Callable[[Any], Interval]) -> Interval:
         op = program.ops[n]
         dtypes = {program.ops[m].dtype for m in (n, *op.args)}
         if not dtypes <= {np.dtype(np.int32), np.dtype(np.bool_)}:
-            values[n] = Interval.anything(op.dtype)
+            values[n] = Interval.unbounded(op.dtype)
         elif op.name == "input":
             values[n] = read(*op.settings)
         elif op.name == "constant":
             values[n] = Interval.around([jnp.asarray(op.value)])
         else:
-            values[n] = _apply(op, [values[m] for m in op.args]) or Interval.anything(op.dtype)
+            values[n] = _apply(op, [values[m] for m in op.args]) or Interval.unbounded(op.dtype)
     return values[program.outputs[0]]
 
 
 def _apply(op: Op, args: Sequence[Interval]) -> Interval | None:
-    name, (x, *rest), anything = op.name, args, Interval.anything(op.dtype)
+    name, (x, *rest), unbounded = op.name, args, Interval.unbounded(op.dtype)
     corners = list(itertools.product(*args))
     at_corners = lambda: Interval.around([PLAIN[name](*at, *op.settings) for at in corners])
     is_logic = op.dtype == np.bool_ and name in ("and", "or")
@@ -73,15 +72,15 @@ def _apply(op: Op, args: Sequence[Interval]) -> Interval | None:
         must, may = (x.low == y.high) & (x.high == y.low), (x.low <= y.high) & (y.low <= x.high)
         return Interval(must, may) if name == "eq" else Interval(~may, ~must)
     elif name == "div":
-        return at_corners().only_if(rest[0].low > 0, anything)
+        return at_corners().where(rest[0].low > 0, unbounded)
     elif name == "rem":  # Monotone in the dividend while the quotient is constant.
         (y,), most = rest, rest[0].high - 1
-        is_one_run = (y.low == y.high) & (lax.div(x.low, y.low) == lax.div(x.high, y.low))
+        same_quotient = (y.low == y.high) & (lax.div(x.low, y.low) == lax.div(x.high, y.low))
         whole = Interval(jnp.where(x.low < 0, -most, 0), jnp.where(x.high > 0, most, 0))
-        return at_corners().only_if(is_one_run, whole).only_if(y.low > 0, anything)
+        return at_corners().where(same_quotient, whole).where(y.low > 0, unbounded)
     else:
         return None
     if name not in _MAY_OVERFLOW:
         return result
     wide = (PLAIN[name](*(jnp.float32(v) for v in at), *op.settings) for at in corners)
-    return result.only_if(functools.reduce(jnp.maximum, map(jnp.abs, wide)) < _SAFE, anything)
+    return result.where(functools.reduce(jnp.maximum, map(jnp.abs, wide)) < _NO_OVERFLOW, unbounded)

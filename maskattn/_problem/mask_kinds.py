@@ -22,12 +22,12 @@ from maskattn._problem.masks import Mask, as_pattern
 from maskattn._problem.patterns import Bits, Ids, Pattern
 from maskattn._problem.ranges import Range
 
-# `from_function` is evaluated on about this many pairs at a time, and at least a word per row.
+# `from_function` is evaluated on about this many pairs at a time, and at least 32 keys per query.
 _FUNCTION_PAIRS = 2**20
 
 
 def _per_sequence(size: AnyArray | None, i: jax.Array, low: int) -> jax.Array:
-    """Broadcasts a size. A wrong shape counts as unbounded here, and raises in `_bound`."""
+    """`size` in the shape of `i`. None is unbounded, as is a bad shape, which `_bound` rejects."""
     if size is None or not checks.broadcasts(size.shape, i.shape):
         return jnp.full_like(i, INT32.max)
     return jnp.maximum(jnp.broadcast_to(size, i.shape), low)
@@ -109,7 +109,7 @@ class Prefix(_SizedMask):
 
     def _require_window(self, info: CallInfo, window: int) -> None:
         raise ValueError(
-            "A rolling cache forgets its first tokens, so mask cannot hold masks.prefix. Use a "
+            "A rolling cache evicts its first tokens, so mask cannot hold masks.prefix. Use a "
             "cache with no window."
         )
 
@@ -151,7 +151,7 @@ class ChunkedAt(_ByGivenPositions):
 
     def _pattern(self, info: CallInfo) -> Pattern:
         query, key = (jnp.asarray(x // self.size) for x in (self.query, self.key))
-        return Ids(query, key, is_reflexive=True)
+        return Ids(query, key, seen_on_diagonal=True)
 
 
 @record
@@ -221,8 +221,9 @@ class Padding(Mask):
         query, key = (maybe(jnp.asarray, x) for x in (self.query, self.key))
         symmetric = self.symmetric and info.coordinates().is_aligned
         if symmetric and query is not None and key is not None:
+            # Real tokens share the id 0, and padding matches nothing.
             ids = jnp.where(query, 0, jnp.int32(-1)), jnp.where(key, 0, jnp.int32(-2))
-            return Ids(*ids, is_reflexive=True)
+            return Ids(*ids, seen_on_diagonal=True)
         return ranges.intersect(maybe(as_pattern, query), maybe(as_pattern, key))
 
 
@@ -296,6 +297,7 @@ class Function(Mask):
         return visible
 
     def _pattern(self, info: CallInfo) -> Pattern:
+        """Evaluates `fn` for 32 keys at a time, straight into a bit-packed mask."""
         *leading, queries, keys = jax.eval_shape(lambda: self._visible(info)).shape
         if 1 in (queries, keys):
             return as_pattern(self._visible(info))
@@ -308,7 +310,7 @@ class Function(Mask):
             return pack_bits(self._evaluate(info, info.query_positions(), j))[..., 0]
 
         firsts = jnp.arange(cdiv(keys, WORD_BITS), dtype=jnp.int32) * WORD_BITS
-        at_once = None
+        words_per_step = None
         if not checks.is_symbolic(*leading, queries, keys):
-            at_once = max(1, _FUNCTION_PAIRS // (math.prod(leading) * queries * WORD_BITS))
-        return Bits(jnp.moveaxis(lax.map(word, firsts, batch_size=at_once), 0, -1))
+            words_per_step = max(1, _FUNCTION_PAIRS // (math.prod(leading) * queries * WORD_BITS))
+        return Bits(jnp.moveaxis(lax.map(word, firsts, batch_size=words_per_step), 0, -1))

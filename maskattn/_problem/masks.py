@@ -95,12 +95,12 @@ class Mask(Declared, abc.ABC):
         bound, info = self._bound(info)
         if info.positions is None:
             return bound._pattern(info)
-        if info.keys_are_wrapped:  # Then there is one query, so one flag per key will do.
+        if info.keys_are_wrapped:  # Such a step has one query, so one flag per key will do.
             return as_pattern(bound._visible(info))
         return unpadded.pattern(bound._pattern(info), info.positions, info.is_self_attention)
 
     def _first_key(self, i: jax.Array) -> jax.Array:
-        """Per sequence, a key position below which no query at `i` or later sees anything."""
+        """Per sequence, a lower bound on the key positions that queries from `i` on see."""
         return jnp.zeros_like(i)
 
     def _require_window(self, info: CallInfo, window: int) -> None:

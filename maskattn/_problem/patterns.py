@@ -26,14 +26,14 @@ class Coverage(NamedTuple):
 
 
 class TileExtent(NamedTuple):
-    """Per tile, the first and last index of the queries and keys that are not ruled out."""
+    """Per tile, the first and last query and key index, less any that `Pattern.narrow` trims."""
 
     queries: tuple[jax.Array, jax.Array]
     keys: tuple[jax.Array, jax.Array]
 
 
 class Pattern(abc.ABC):
-    """Below, a `region` is an `ArrayTile` that spans many tiles, and `whole` spans all."""
+    """A `region` argument spans many tiles of the score matrix, and `whole` spans all of it."""
 
     @abc.abstractmethod
     def visible(self, tile: Tile) -> jax.Array: ...
@@ -51,8 +51,8 @@ class Pattern(abc.ABC):
         return None
 
     @property
-    def is_reflexive(self) -> bool:
-        """Whether, in self-attention, a key that any query sees is also seen by its own query."""
+    def seen_on_diagonal(self) -> bool:
+        """Whether, in self-attention, any key that is seen at all is seen by its own query."""
         return False
 
     @property
@@ -102,15 +102,15 @@ class Flags(Pattern):
         return self.visible(whole).any(-2, keepdims=True)
 
     @property
-    def is_reflexive(self) -> bool:
+    def seen_on_diagonal(self) -> bool:
         return self.flags.shape[-2] == 1
 
 
 @record
 class Holes(Flags):
-    """A cache's valid slots. Past the left padding few are masked, so decode builds no table."""
+    """Flags for a cache's real tokens. Decode expects few holes, and builds no schedule table."""
 
-    real_count: jax.Array  # About how many flags are set. It is used only to balance work.
+    real_count: jax.Array  # About how many flags are set. Only for load balancing.
 
 
 @record
@@ -119,7 +119,7 @@ class Ids(Pattern):
 
     queries: jax.Array
     keys: jax.Array
-    is_reflexive: bool = static(default=False)
+    seen_on_diagonal: bool = static(default=False)
 
     def visible(self, tile: Tile) -> jax.Array:
         return tile.read(self.queries) == tile.read(self.keys)
@@ -173,8 +173,8 @@ class AllOf(Pattern):
         return Coverage(*(functools.reduce(jnp.logical_and, xs) for xs in each))
 
     @property
-    def is_reflexive(self) -> bool:
-        return all(child.is_reflexive for child in self.children)
+    def seen_on_diagonal(self) -> bool:
+        return all(child.seen_on_diagonal for child in self.children)
 
     @property
     def shows_diagonal(self) -> bool:

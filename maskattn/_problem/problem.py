@@ -31,9 +31,9 @@ class Problem:
     pattern: Pattern | None = None  # The compiled mask.
     sinks: jax.Array | None = None
     failed: jax.Array | None = None  # True for each sequence with a bad traced value.
-    # Whether such a sequence's NaN may reach its gradients, which saves two passes over O.
+    # Whether a failed sequence's gradients may be NaN too, which saves two passes over O.
     nan_gradients_ok: bool = static(default=False)
-    with_max_logit: bool = static(default=False)  # Whether the forward pass returns it.
+    with_max_logit: bool = static(default=False)  # See `AttentionResults.max_logit`.
 
     @property
     def batch(self) -> Shape:
@@ -102,9 +102,9 @@ class Problem:
 
     def tiled(self, grid: TileGrid) -> Problem:
         """Pads all but Q, K and V to whole tiles, and masks the added keys."""
-        unpadded, keys = (self.source, self.scoring, self.pattern, self.sinks), grid.padded[1]
-        source, scoring, pattern, sinks = padded(unpadded, grid)
-        if keys > grid.keys:  # Any `Range` masks the keys past the end.
+        inputs, keys = (self.source, self.scoring, self.pattern, self.sinks), grid.padded[1]
+        source, scoring, pattern, sinks = padded(inputs, grid)
+        if keys > grid.keys:  # Even a `Range` with no rules masks the keys past the end.
             pattern = ranges.intersect(pattern, ranges.Range(()))
         coords = dataclasses.replace(self.coordinates, grid=grid, batch_rank=self.query.ndim - 3)
         source = source.addressable(keys)
@@ -124,7 +124,7 @@ class AttentionResults:
     output: jax.Array = array("tn-")
     lse: jax.Array = array("nt")  # Over the keys alone, without a sink.
     lse_low: jax.Array | None = array("nt", default=None)  # `Lse.low`. Every backend sets it.
-    max_logit: jax.Array | None = array("nt", default=None)  # If `Problem.with_max_logit`.
+    max_logit: jax.Array | None = array("nt", default=None)  # Each row's largest visible score.
 
     @property
     def precise_lse(self) -> Lse:
@@ -153,7 +153,7 @@ class VjpInputs:
 
 
 def compute_delta(o_do: jax.Array, guarded_lse: jax.Array, d_lse: jax.Array | None) -> jax.Array:
-    """The paper's D, from `o_do` = rowsum(O * dO), less any dLSE. 0 in a fully masked row."""
+    """delta (the paper's D), from `o_do` = rowsum(O * dO), less dLSE. 0 if fully masked."""
     return jnp.where(guarded_lse == jnp.inf, 0, o_do if d_lse is None else o_do - d_lse)
 
 
@@ -164,7 +164,7 @@ class JvpInputs:
     output: jax.Array = array("tn-")
     guarded_lse: jax.Array = array("nt")
     lse_low: jax.Array = array("nt")
-    query: jax.Array | None = array("tn-")  # The tangents start here.
+    query: jax.Array | None = array("tn-")  # This field and those below are tangents.
     source: KVSource | None
     terms: tuple[Term, ...]
 
@@ -184,11 +184,11 @@ class Gradients:
 class WantedGradients(NamedTuple):
     """Which gradients a backward pass gives, beside those of Q, K and V."""
 
-    # Indices into the score terms' arrays. They are negative, since a source prepends its terms.
+    # Indices into the score terms' arrays, counted from the end, since K's scales are prepended.
     terms: tuple[int, ...] = ()
     # The number of leading batch axes from `vmap`. A shared array's gradient is not summed on them.
     vmap_axes: int = 0
-    # Which of "query", "key" and "value" have an unused gradient, which is summed on those too.
+    # Any of "query", "key" and "value" whose gradient is unused, and so is summed on `vmap_axes`.
     unread: tuple[str, ...] = ()
 
     def of(self, problem: Problem) -> Gradients:
@@ -216,12 +216,12 @@ class Backend(Protocol):
     def forward(self, problem: Problem) -> AttentionResults: ...
 
     def backward(
-        self, problem: Problem, cotangent: VjpInputs, wanted: WantedGradients
+        self, problem: Problem, inputs: VjpInputs, wanted: WantedGradients
     ) -> Gradients: ...
 
 
 class JvpBackend(Backend, Protocol):
-    def tangent(self, problem: Problem, direction: JvpInputs) -> AttentionResults:
+    def tangent(self, problem: Problem, inputs: JvpInputs) -> AttentionResults:
         """The tangents dO = sum(P * (dS * (V - O) + dV)) and dLSE = sum(P * dS), over keys.
 
         Both have the scores' dtype.

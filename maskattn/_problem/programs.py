@@ -26,6 +26,7 @@ type Operations = Mapping[str, Callable[..., jax.Array]]
 # A program's named inputs. The entries of the caller's arrays are numbered inputs.
 SCORE, I, J, DISTANCE, COTANGENT = "score", "i", "j", "i - j", "cotangent"  # noqa: E741
 
+# The function that evaluates each operation, unless `Tile.operations` replaces it.
 PLAIN: Operations = {
     name: vars(lax)[name]
     for name in """abs add bitcast_convert_type ceil convert_element_type div eq exp exp2 expm1
@@ -39,7 +40,7 @@ PLAIN: Operations = {
     "one_minus_square": lambda x: (1 + x) * (1 - x),
     "select_n": lambda which, no, yes: where(which, yes, no),
 }
-_SETTINGS = "new_dtype", "y", "rounding_method"  # The parameters that those functions take.
+_SETTINGS = "new_dtype", "y", "rounding_method"  # The jaxpr parameters that `PLAIN` takes.
 # These are no-ops when they keep the shape.
 _IDENTITIES = "broadcast_in_dim", "copy", "name", "reduce_sum", "reshard", "stop_gradient"
 _CALLS = "custom_jvp_call", "custom_vjp_call", "eval_jaxpr", "jit", "remat2"
@@ -48,17 +49,17 @@ _KEEP_FINITE |= {"one_minus_square", "select_n", "square", "sub", "tanh"}
 _APPROXIMATED = {"exp", "exp2", "expm1", "log", "log1p", "log2", "logistic", "pow", "rsqrt"}
 _APPROXIMATED |= {"sqrt", "tanh"}
 _COMPARISONS = "eq", "ne", "lt", "le", "gt", "ge"
-# These keep an array's shape, and yet are not elementwise.
+# Prefixes of primitives that keep an array's shape, and yet mix its entries.
 _MIXING = "cum", "dynamic_", "fft", "gather", "iota", "pad", "random", "rev", "scatter", "sort"
 _PROBE = 2, 3  # A function is also traced at this shape, to check that it is elementwise.
-_MAX_FACTOR = 2.0**20
+_MAX_FACTOR = 2.0**20  # Bounds a `Scaled.factor` and its inverse.
 
 
 class Op(NamedTuple):
     name: str  # A primitive's, or "input", or "constant".
     args: tuple[int, ...]  # Indices of earlier operations.
     dtype: np.dtype
-    settings: tuple[Any, ...] = ()  # For an input, which it is. For a constant, its bytes.
+    settings: tuple[Any, ...] = ()  # Parameters; an input's name or number; a constant's bytes.
 
     @property
     def is_float(self) -> bool:
@@ -96,7 +97,8 @@ class Program:
         """The operations that `outputs` depend on, in order."""
         live = set(outputs)
         for n in reversed(range(len(self.ops))):
-            live.update(self.ops[n].args if n in live else ())
+            if n in live:
+                live.update(self.ops[n].args)
         return sorted(live)
 
     def used(self) -> list[Op]:
@@ -126,10 +128,9 @@ class Program:
     @property
     def needs_exact_math(self) -> bool:
         """Whether it rounds or compares what a GPU approximates, as in `floor(log(j - i))`."""
-        inexact = self._after({n for n, op in enumerate(self.ops) if op.name in _APPROXIMATED})
-        steps = (
-            self.ops[n] for n in (inexact - self._after_score) & set(self.needed(self.outputs))
-        )
+        approximated = {n for n, op in enumerate(self.ops) if op.name in _APPROXIMATED}
+        inexact = self._dependents(approximated) - self._score_dependents
+        steps = (self.ops[n] for n in self.needed(self.outputs) if n in inexact)
         return any(not op.is_float or op.name in ("floor", "ceil", "round") for op in steps)
 
     def is_finite(self, output: int) -> bool:
@@ -150,7 +151,7 @@ class Program:
         read: Callable[[Any], Scaled],
         operations: Operations,
     ) -> jax.Array:
-        """Evaluates `output`, memoising in `values`. `operations` override those in `PLAIN`."""
+        """Evaluates `output`, memoising in `values`. `read` gives an input by name or number."""
         for n in self.needed([output]):
             op = self.ops[n]
             if n in values:
@@ -160,12 +161,13 @@ class Program:
                 continue
             args = [values[arg] for arg in op.args]
             # Folding changes the rounding, so it applies only to values that depend on the score.
-            folded = self._fold(op, args) if n in self._after_score and op.is_float else None
-            fn = operations.get(op.name) or PLAIN.get(op.name, _other)
+            folded = self._fold(op, args) if n in self._score_dependents and op.is_float else None
+            fn = operations.get(op.name) or PLAIN.get(op.name, _bind_primitive)
             values[n] = folded or Scaled(fn(*(x.multiplied() for x in args), *op.settings))
         return jnp.asarray(values[output].multiplied())
 
     def _fold(self, op: Op, args: Sequence[Scaled]) -> Scaled | None:
+        """`op`'s result with its constant factors left unapplied, or None if they cannot be."""
         if op.name in ("add", "sub") and args[0].factor == args[1].factor:
             return Scaled(PLAIN[op.name](args[0].array, args[1].array), args[0].factor)
         if op.name not in ("mul", "div"):
@@ -180,22 +182,23 @@ class Program:
         return Scaled(a.array if second else b.array if first else a.array * b.array, factor)
 
     @functools.cached_property
-    def _after_score(self) -> set[int]:
-        return self._after(self._inputs(SCORE, COTANGENT))
+    def _score_dependents(self) -> set[int]:
+        return self._dependents(self._inputs(SCORE, COTANGENT))
 
     def _inputs(self, *names: str) -> set[int]:
         is_named = lambda op: op.name == "input" and op.settings[0] in names
         return {n for n, op in enumerate(self.ops) if is_named(op)}
 
-    def _after(self, sources: set[int]) -> set[int]:
+    def _dependents(self, sources: set[int]) -> set[int]:
         """`sources`, and the operations that depend on them."""
         reached = set(sources)
         for n, op in enumerate(self.ops):
-            reached.update([n] if reached.intersection(op.args) else ())
+            if reached.intersection(op.args):
+                reached.add(n)
         return reached
 
 
-def _other(*args: Any) -> jax.Array:
+def _bind_primitive(*args: Any) -> jax.Array:
     """Runs a primitive that is not in `PLAIN`. The last argument is (primitive, params)."""
     *arrays, (primitive, params) = args
     return jnp.vectorize(functools.partial(primitive.bind, **dict(params)))(*arrays)
@@ -203,8 +206,8 @@ def _other(*args: Any) -> jax.Array:
 
 def programs_in(tree: object) -> Iterator[Program]:
     """The programs of all masks, patterns, scores and terms in `tree`."""
-    parts = jax.tree.leaves(tree, is_leaf=lambda x: hasattr(x, "program"))
-    return (part.program for part in parts if hasattr(part, "program"))
+    leaves = jax.tree.leaves(tree, is_leaf=lambda x: hasattr(x, "program"))
+    return (x.program for x in leaves if hasattr(x, "program"))
 
 
 def trace(
@@ -221,7 +224,7 @@ def trace(
         return result.astype(dtypes[0]) if is_score else result
 
     def with_pullback(*args: jax.Array) -> tuple[jax.Array, ...]:
-        of_floats = lambda moved: checked(*(moved.get(n, x) for n, x in enumerate(args[:-1])))
+        of_floats = lambda varied: checked(*(varied.get(n, x) for n, x in enumerate(args[:-1])))
         result, pullback = jax.vjp(of_floats, {n: args[n] for n in floats})
         return result, *jax.tree.leaves(pullback(args[-1]))
 
@@ -259,7 +262,7 @@ def int32_constants(name: str) -> Iterator[None]:
     except OverflowError as error:
         raise ValueError(
             f"{name}'s fn gets 32-bit integers, and has a constant that does not fit int32. Write "
-            "it as a float, or take a smaller one: every position is below 2**31."
+            "it as a float, or use a smaller one: every position is below 2**31."
         ) from error
 
 
@@ -286,7 +289,7 @@ def _checked_result(name: str, result: object, is_score: bool) -> jax.Array:
         got = str(x.dtype)
     wanted = "one boolean, such as a comparison. To change scores, use scores.elementwise"
     if is_score:
-        wanted = "one floating-point score. To hide pairs, pass mask=masks.elementwise(...)"
+        wanted = "one floating-point score. To mask pairs, pass mask=masks.elementwise(...)"
     raise TypeError(f"{name}'s fn gave {got}, but must return {wanted}.")
 
 

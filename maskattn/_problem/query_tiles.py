@@ -14,7 +14,7 @@ from maskattn._problem.coordinates import TokenRuns
 from maskattn._problem.problem import Problem
 from maskattn._problem.sources import PagedKV
 
-_ROWS = 64  # In the decode kernel's tile, where each token takes one row per head of a GQA group.
+_ROWS = 64  # The decode kernel's tile height. A token takes one row per head of its GQA group.
 _MIN_PAIRED_TILES = 4  # A step with fewer full tiles gains nothing from pairing them.
 
 
@@ -34,7 +34,7 @@ class QueryTiles:
     def of(starts: jax.Array, tokens: int, group: int, *, is_batch_invariant: bool) -> "QueryTiles":
         """A decode step, with at most one row per sequence, gets a tile per token to save padding.
 
-        `is_batch_invariant` forbids that, since a sequence's bits would depend on the step's shape.
+        `is_batch_invariant` forbids that, since rounding would then depend on the step's shape.
         """
         is_decoding = tokens < len(starts) and not is_batch_invariant
         return QueryTiles(starts, tokens, 1 if is_decoding else max(_ROWS // group, 1))

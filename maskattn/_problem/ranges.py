@@ -27,10 +27,10 @@ _FIRST, _LAST = -MAX_OFFSET, MAX_OFFSET + MAX_LENGTH  # Every position lies betw
 
 
 class RangeRule(abc.ABC):
-    """Bounds on positions. From token to token they never decrease, and leave no gap."""
+    """Ranges of positions. From one token to the next, they move only forward and leave no gap."""
 
-    shows_diagonal: ClassVar[bool] = True  # These two are as in `Pattern`.
-    is_reflexive: ClassVar[bool] = True
+    shows_diagonal: ClassVar[bool] = True  # See `Pattern` for this and `seen_on_diagonal`.
+    seen_on_diagonal: ClassVar[bool] = True
     is_staircase: ClassVar[bool] = False  # Whether every query's range starts at the first key.
 
     @abc.abstractmethod
@@ -90,7 +90,7 @@ class ChunkRule(RangeRule):
         return self.keys_of(j)
 
 
-def _all_if(condition: jax.Array) -> Bounds:
+def _all_or_none(condition: jax.Array) -> Bounds:
     return jnp.where(condition, jnp.int32(_FIRST), jnp.int32(_LAST)), None
 
 
@@ -104,7 +104,7 @@ class KeysBefore(RangeRule):
         return None, self.stop
 
     def queries_of(self, j: jax.Array) -> Bounds:
-        return _all_if(j < self.stop)
+        return _all_or_none(j < self.stop)
 
 
 @record
@@ -122,10 +122,10 @@ class KeysFrom(RangeRule):
 @record
 class QueriesBefore(RangeRule):
     stop: jax.Array
-    shows_diagonal = is_reflexive = False
+    shows_diagonal = seen_on_diagonal = False
 
     def keys_of(self, i: jax.Array) -> Bounds:
-        return _all_if(i < self.stop)
+        return _all_or_none(i < self.stop)
 
     def queries_of(self, j: jax.Array) -> Bounds:
         return None, self.stop
@@ -166,8 +166,8 @@ class Hull(NamedTuple):
         """Reduces the hulls of several batch entries to one."""
         if not any(x.ndim for x in self):
             return self
-        live = self.any_start < self.any_stop
-        start, stop = jnp.where(live, self.any_start, _LAST), jnp.where(live, self.any_stop, 0)
+        sees = self.any_start < self.any_stop
+        start, stop = jnp.where(sees, self.any_start, _LAST), jnp.where(sees, self.any_stop, 0)
         return Hull(start.min(), stop.max(), self.all_start.max(), self.all_stop.min())
 
 
@@ -175,7 +175,7 @@ class Hull(NamedTuple):
 class Range(Pattern):
     """The intersection of `rules`. It also masks the keys that pad the last tile.
 
-    Call the methods that take `coords` on `tile.read(range)`, with `tile.coordinates`.
+    Within a tile, use `tile.read(range)`, and pass `tile.coordinates` as `coords`.
     """
 
     rules: tuple[RangeRule, ...]
@@ -188,7 +188,7 @@ class Range(Pattern):
         else:  # Queries that pad the last tile repeat the last real one.
             row = grid.clamp_query(row)
             each = [rule.keys_of(coords.query_position(row)) for rule in self.rules]
-        index = functools.partial(coords.before, of_keys=not key_major)
+        index = functools.partial(coords.index_at, of_keys=not key_major)
         start = maybe(index, _reduce(jnp.maximum, [x for x, _ in each]))
         stop = maybe(index, _reduce(jnp.minimum, [x for _, x in each]))
         if key_major and grid.pads_queries:
@@ -210,17 +210,17 @@ class Range(Pattern):
             stop = jnp.int32(end) if stop is None else jnp.minimum(stop, end)
             return jnp.int32(0) if start is None else start, stop
 
-        # Rows from `live` on are fully masked by a raised start, so their stop must be ignored.
+        # Rows that start past the last column are fully masked, so their stop must be ignored.
         last_stop = self.bounds(coords, jnp.int32(columns - 1), not key_major)[1]
-        live = _reduce(jnp.minimum, [last_stop, rows])
-        assert live is not None
+        live_rows = _reduce(jnp.minimum, [last_stop, rows])
+        assert live_rows is not None
         any_start, all_stop = bounds(first)
-        any_stop = bounds(jnp.maximum(jnp.minimum(last, live - 1), 0))[1]
-        any_stop = jnp.where(first < live, any_stop, 0)
+        any_stop = bounds(jnp.maximum(jnp.minimum(last, live_rows - 1), 0))[1]
+        any_stop = jnp.where(first < live_rows, any_stop, 0)
         return Hull(any_start, any_stop, bounds(last)[0], all_stop)
 
     def seen_span(self, coords: Coordinates) -> tuple[jax.Array, jax.Array]:
-        """The range of keys that any query sees. In ring attention, also another device's."""
+        """The range of keys that any query sees. In a ring, perhaps another device's query."""
         return self.hull(coords, 0, coords.grid.queries - 1, key_major=False)[:2]
 
     def visible(self, tile: Tile) -> jax.Array:
@@ -250,8 +250,8 @@ class Range(Pattern):
         return (0 if start is None else before(start)) < until_stop
 
     @property
-    def is_reflexive(self) -> bool:
-        return all(rule.is_reflexive for rule in self.rules)
+    def seen_on_diagonal(self) -> bool:
+        return all(rule.seen_on_diagonal for rule in self.rules)
 
     @property
     def shows_diagonal(self) -> bool:

@@ -51,9 +51,9 @@ class Relative(Term):
 
     def apply(self, tile: Tile, x: jax.Array, scale: float) -> TermResult:
         (least, greatest), end = distance_range(tile), self.table.shape[-1] - 1
-        is_before, is_after = self.left - least <= 0, self.left - greatest >= max(end, 1)
-        is_inside = negate(is_before | is_after)
-        is_inside = is_inside.any() if is_inside.ndim else is_inside
+        all_first, all_last = self.left - least <= 0, self.left - greatest >= max(end, 1)
+        needs_lookup = negate(all_first | all_last)
+        needs_lookup = needs_lookup.any() if needs_lookup.ndim else needs_lookup
         index = lambda: self.left - distances(tile)
         entry = lambda: jnp.clip(index(), 0, end)
         is_first, is_last = lambda: index() <= 0, lambda: index() >= max(end, 1)
@@ -61,16 +61,16 @@ class Relative(Term):
 
         def pullback(d: jax.Array) -> tuple[jax.Array, LazyGradients]:
             return d, [
-                lambda: SparseGradient(d, is_first, is_inside, is_before),
-                lambda: SparseGradient(d, is_last, is_inside, negate(is_before)),
-                lambda: SparseGradient(d, is_between, is_inside, entry=entry),
+                lambda: SparseGradient(d, is_first, needs_lookup, all_first),
+                lambda: SparseGradient(d, is_last, needs_lookup, negate(all_first)),
+                lambda: SparseGradient(d, is_between, needs_lookup, entry=entry),
             ]
 
         add = lambda entries: times(x, scale) + self._with_masked(entries)
         scores = lax.cond(
-            is_inside,
+            needs_lookup,
             lambda: add(tile.lookup(self.table, entry())),
-            lambda: add(where(is_before, *tile.read((self.first, self.last)))),
+            lambda: add(where(all_first, *tile.read((self.first, self.last)))),
         )
         return TermResult(scores, pullback)
 

@@ -23,9 +23,10 @@ from maskattn._problem.ranges import Hull, Range
 from maskattn._problem.tile import ArrayTile, Tile
 
 _MAX_BITMAP_TILES = WORD_BITS  # A row with at most this many tiles is a bitmap, not a list.
-_MAX_ENTRIES = 512  # A row with more non-empty tiles lists groups of adjacent tiles.
+_MAX_ENTRIES = 512  # A row with more non-empty tiles than this lists groups of adjacent tiles.
 _TILES_PER_PASS = 2**22  # A larger table is built a few rows at a time.
-_PARTIAL, _TOTAL, _GROUP, _HEADER = range(4)  # A list's three header fields, and their count.
+# A list starts with its partial and total step counts and its group size: `_HEADER` entries.
+_PARTIAL, _TOTAL, _GROUP, _HEADER = range(4)
 
 
 class RowSchedule(NamedTuple):
@@ -148,7 +149,7 @@ def no_token_fully_masked(pattern: Pattern | None, coords: Coordinates) -> bool:
 def plan(
     pattern: Pattern | None, coords: Coordinates, key_major: bool = False, box: Shape | None = None
 ) -> SchedulePlan:
-    """Schedules a padded pattern. Each `box` of batch entries and heads shares one schedule."""
+    """Takes a tiled problem's pattern. A `box` of batch entries and heads shares one schedule."""
     if pattern is None or isinstance(pattern, Range):
         return SchedulePlan()
     leading, grid = coverage.batch_head_shape(pattern, coords), coords.grid
@@ -157,29 +158,29 @@ def plan(
     count = max(1, min(rows, _TILES_PER_PASS // (columns * math.prod(leading))))
     whole = ArrayTile((*leading, *grid.padded), coords)
 
-    def some_rows(first: Index, seen: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def encode_rows(first: Index, seen: jax.Array) -> tuple[jax.Array, jax.Array]:
         start: list[Index] = [0] * len(whole.shape)
         shape = list(whole.shape)
         start[axis], shape[axis] = first * height, count * height
         region = dataclasses.replace(whole, shape=tuple(shape), start=tuple(start))
         tiles = coverage.estimate(pattern, region)
-        if known is None:
+        if known_seen is None:  # The seen keys then come from evaluating the partial tiles.
             tiles, seen = coverage.refine(pattern, region, tiles, seen)
         return _encode(Coverage(*(x.mT if key_major else x for x in _per_box(tiles, box)))), seen
 
     def step(n: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         first = jnp.minimum(n * count, rows - count)
-        new, seen = some_rows(first, carry[1])
+        new, seen = encode_rows(first, carry[1])
         return lax.dynamic_update_slice_in_dim(carry[0], new, first, -2), seen
 
     with jax.named_scope("maskattn_schedule"):
-        known = coverage.seen_keys(pattern, whole)
-        seen = jnp.zeros((*leading, 1, grid.padded[1]), bool) if known is None else known
+        known_seen = coverage.seen_keys(pattern, whole)
+        seen = jnp.zeros((*leading, 1, grid.padded[1]), bool) if known_seen is None else known_seen
         if count == rows:
-            table, seen = some_rows(0, seen)
+            table, seen = encode_rows(0, seen)
         else:
-            *shape, _, width = (some := jax.eval_shape(some_rows, 0, seen)[0]).shape
-            start = jnp.zeros((*shape, rows, width), some.dtype), seen
+            *shape, _, width = (rows_type := jax.eval_shape(encode_rows, 0, seen)[0]).shape
+            start = jnp.zeros((*shape, rows, width), rows_type.dtype), seen
             table, seen = lax.fori_loop(jnp.int32(0), jnp.int32(cdiv(rows, count)), step, start)
     all_seen = no_token_fully_masked(pattern, coords)
     return SchedulePlan(ScheduleTable(table, columns), None if all_seen else seen)

@@ -38,7 +38,7 @@ class TileScores(NamedTuple):
     """A tile of S, and what its VJP needs."""
 
     scores: jax.Array
-    has_masked: bool
+    has_masked: bool  # Whether any mask was applied.
     terms: Sequence[TermResult]
 
 
@@ -75,7 +75,7 @@ class Scoring:
         return _select(self.dropout.kept(tile) if kept is None else kept, p, 0)
 
     def zero_fully_masked(self, guarded_lse: jax.Array, p: jax.Array) -> jax.Array:
-        """A fully masked row's query is zeroed, which a singular term may turn into NaN."""
+        """Zeroes P in fully masked rows, where a singular term may turn the zeroed Q into NaN."""
         return _select(guarded_lse != jnp.inf if self.is_singular else None, p, 0)
 
     def dp_before_dropout(

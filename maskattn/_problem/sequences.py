@@ -43,10 +43,10 @@ class CacheStep:
 
 @record
 class SequenceInfo:
-    """A layer's or cache's padding. It only determines positions: a mask must still hide it.
+    """A layer's or cache's padding. It only sets positions: a mask must still mask it.
 
     Attributes:
-      real_queries: `[..., T]`. None if all are real or, in a step, real wherever their keys are.
+      real_queries: `[..., T]`. None if all are real or, in a step, if `real_keys` says which.
       real_keys: `[..., S]`. None if no padding comes before a real key.
       step: None without a cache step. With one, `query_offset` is the first real query's position.
       capacity: With a cache, the size of the key axis of the caller's arrays.
@@ -133,7 +133,7 @@ class PaddedCallInfo(CallInfo):
         x = reshape(CallInfo(self.batch_shape, self.heads, *sizes))
         if spans_cache:
             x = jnp.take_along_axis(x, self.step_slots(), -2, mode="clip")
-        if key_slots is None:  # The cache's own mask masks out the slots past the capacity.
+        if key_slots is None:  # The cache's own mask covers the slots past the capacity.
             return x if columns == 1 else pad_to(x, -1, self.keys)
         for size in [rows] * spans_cache + [columns] * (columns != 1):
             self.require_covered(name, size)
@@ -142,7 +142,7 @@ class PaddedCallInfo(CallInfo):
     def require_covered(self, name: str, size: int) -> None:
         """A rolling cache's sequence must not outgrow the `size` slots of the array `name`."""
         assert self.sequences.step is not None
-        wanted = f"be at most {size}, which is as many slots as {name} addresses"
+        wanted = f"be at most {size}, the number of slots that {name} covers"
         length = self.sequences.step.length
         self.require("The rolling cache's lengths", length, lambda x: x <= size, wanted)
 

@@ -17,7 +17,7 @@ from maskattn._problem.tile import ArrayTile
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class _KVScales:
-    """Dequantisation scales for FP8 or int8 storage. K and V each have one of two kinds.
+    """Dequantisation scales for FP8 or int8 storage. They are per head or per token.
 
     `*_scale` is a side input with one entry per query head. `*_token_scale` is `[*batch, K, 1, S]`,
     not repeated over a GQA group, so that the decode kernel reads it in place from the cache.

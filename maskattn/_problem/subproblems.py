@@ -24,20 +24,21 @@ from maskattn._problem.tile import ArrayTile
 
 
 def at_tokens(problem: Problem, queries: TokenRuns | None, keys: TokenRuns | None) -> Problem:
-    """Slices the side inputs' keys, and sets coordinates, for already sliced Q, K and V."""
+    """Slices side inputs along `keys` and sets coordinates. The caller slices everything else."""
     if keys is not None:
         problem = map_axis(keys.take_bits, "w", map_axis(keys.take, "s", problem))
     coords = problem.coordinates.within(queries, keys, problem.query.ndim - 3)
     return dataclasses.replace(problem, coordinates=coords)
 
 
-def skip_if_masked[T](block: Problem, run: Callable[[T], T], carry: T) -> T:
-    """`run(carry)`, or `carry` with no launch if all of `block` is masked."""
-    if block.pattern is None:
+def skip_if_masked[T](problem: Problem, run: Callable[[T], T], carry: T) -> T:
+    """`run(carry)`, or `carry` with no launch if all of `problem` is masked."""
+    if problem.pattern is None:
         return run(carry)
-    one_tile = block.tiled(block.grid(block.queries, block.keys))
+    one_tile = problem.tiled(problem.grid(problem.queries, problem.keys))
     assert one_tile.pattern is not None
-    whole = ArrayTile((*block.batch, block.heads, block.queries, block.keys), one_tile.coordinates)
+    shape = *problem.batch, problem.heads, problem.queries, problem.keys
+    whole = ArrayTile(shape, one_tile.coordinates)
     return lax.cond(coverage.estimate(one_tile.pattern, whole).some.any(), run, lambda x: x, carry)
 
 
@@ -46,15 +47,15 @@ def start_merge(problem: Problem) -> RunningMerge:
     return RunningMerge.start(shape, problem.score_dtype, problem.with_max_logit)
 
 
-def merge_in(backend: Backend, block: Problem, merged: RunningMerge) -> RunningMerge:
-    """Runs a block of keys and merges its result. Sinks are added once, in `finish_merge`."""
+def merge_in(backend: Backend, subproblem: Problem, merged: RunningMerge) -> RunningMerge:
+    """Runs `subproblem` and merges its result. Sinks are added once, in `finish_merge`."""
 
     def run(merged: RunningMerge) -> RunningMerge:
-        results = backend.forward(dataclasses.replace(block, sinks=None))
+        results = backend.forward(dataclasses.replace(subproblem, sinks=None))
         by_query = jax.tree.map(jnp.matrix_transpose, (results.precise_lse, results.max_logit))
         return merged.add(results.output, *by_query)
 
-    return skip_if_masked(block, run, merged)
+    return skip_if_masked(subproblem, run, merged)
 
 
 def finish_merge(problem: Problem, merged: RunningMerge) -> AttentionResults:
@@ -66,7 +67,7 @@ def finish_merge(problem: Problem, merged: RunningMerge) -> AttentionResults:
 def add_along(
     sums: Gradients, new: Gradients, axes: Gradients, letters: str, tokens: TokenRuns
 ) -> Gradients:
-    """Accumulates the gradients of a subproblem that has `tokens` of the axes in `letters`."""
+    """Adds a subproblem's gradients to `sums`, at `tokens` of the axis that `letters` names."""
 
     def add(total: jax.Array, x: jax.Array, names: str) -> jax.Array:
         x = x.astype(total.dtype)
@@ -107,12 +108,10 @@ class BatchLoop:
         run = lambda b: self.backend.forward(batch_entry(problem, self.axis, b))
         return jax.tree.map(lambda x: x.swapaxes(0, self.axis + 1)[0], lax.map(run, entries))
 
-    def backward(
-        self, problem: Problem, cotangent: VjpInputs, wanted: WantedGradients
-    ) -> Gradients:
+    def backward(self, problem: Problem, inputs: VjpInputs, wanted: WantedGradients) -> Gradients:
         def step(b: jax.Array, sums: Gradients) -> Gradients:
-            new = self.backend.backward(*batch_entry((problem, cotangent), self.axis, b), wanted)
+            new = self.backend.backward(*batch_entry((problem, inputs), self.axis, b), wanted)
             add = lambda total, x: TokenRuns((b,), 1).add(total, x.astype(total.dtype), self.axis)
             return jax.tree.map(add, sums, new)
 
-        return sum_gradients(problem, cotangent.batch, wanted, cotangent.batch[self.axis], step)
+        return sum_gradients(problem, inputs.batch, wanted, inputs.batch[self.axis], step)

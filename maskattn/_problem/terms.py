@@ -41,7 +41,7 @@ class Term(abc.ABC):
     may_give_infinity: ClassVar[bool] = False  # Whether a visible pair's score can become -inf.
     masks_low_scores: ClassVar[bool] = False  # Whether a final score of -2^24 or less then masks.
     is_singular: ClassVar[bool] = False  # Whether its derivative can be infinite or NaN.
-    allows_zero_fill: ClassVar[bool] = False  # Whether it stays finite where its arrays hold 0.
+    allows_zero_fill: ClassVar[bool] = False  # Whether a load past its arrays' end may give 0.
     is_nonlinear: ClassVar[bool] = False  # Whether it calls a function that a GPU approximates.
 
     def deferred_scale(self, scale: float | None) -> float | None:

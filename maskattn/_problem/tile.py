@@ -21,9 +21,9 @@ class SparseGradient(NamedTuple):
     """Per-pair gradient contributions that count only at selected pairs.
 
     Attributes:
-      select: Computes which pairs are selected. Only mixed tiles need to call it.
-      is_mixed: A scalar, False only if the tile's pairs are all selected or all unselected.
-      all_selected: Which of those two holds.
+      select: Computes which pairs are selected. Only a mixed tile needs to call it.
+      is_mixed: A scalar, False only if all or none of the tile's pairs are selected.
+      all_selected: In a tile that is not mixed, whether all are.
       entry: For a lookup table, computes each pair's index. Only mixed tiles add to a table.
     """
 
@@ -74,7 +74,7 @@ class Tile(Protocol):
         """`fn` of each pair's key index."""
 
     def columns(self) -> tuple[Index, jax.Array]:
-        """Each pair's column index as `first + offset`. `offset` is the cheaper to compare."""
+        """Each pair's column index as `first + offset`. A kernel's `offset` is a constant."""
 
 
 @record
@@ -84,8 +84,8 @@ class Positions:
     Attributes:
       query: Each query's `i`.
       key: Each key's `j`, or None if that is its slot.
-      least_drift: The minimum over a sequence's real pairs of `i - j` less their slot difference.
-        With `greatest_drift`, it gives scalar bounds on a tile's `i - j`.
+      least_drift: A pair's *drift* is its `i - j` minus its difference in slots. This and
+        `greatest_drift` bound it over a sequence's real pairs, for `distance_range`.
     """
 
     query: jax.Array
@@ -96,7 +96,7 @@ class Positions:
 
 @dataclasses.dataclass(frozen=True)
 class PositionedTile:
-    """Wraps a tile so that the functions below return `positions` instead of slots."""
+    """A tile whose `query_positions`, `key_positions` and `distances` skip padding."""
 
     tile: Tile
     positions: Positions
@@ -124,7 +124,7 @@ def key_positions(tile: Tile) -> jax.Array:
 
 
 def distances(tile: Tile) -> jax.Array:
-    """Each pair's `i - j`. Where columns are consecutive, it is a row's value plus a constant."""
+    """Each pair's `i - j`, if possible as a per-row value plus `columns`' constant offset."""
     if not isinstance(tile, PositionedTile):
         coords, (first, offset) = tile.coordinates, tile.columns()
         # Changes no value, but stops the compiler from regrouping the sum into a register per pair.

@@ -1,6 +1,7 @@
 """Rewrites a pattern or score term to use positions that skip padding.
 
-Backends know only slots, and no key is moved: the positions become two more side inputs.
+Backends know only slots, and no key is moved: the positions become two more side inputs. A
+`by_slot` argument is the pattern or term as it would be without padding.
 """
 
 import functools
@@ -37,7 +38,7 @@ def _slots_of(rule: ranges.RangeRule, positions: Positions, is_self_attention: b
     first_slot = lambda j: j if positions.key is None else _searchsorted(positions.key, j)
     start, stop = (maybe(first_slot, j) for j in rule.keys_of(positions.query))
     if any(x is not None and x.shape[-2] != 1 for x in (start, stop)):
-        return Spans(start, stop, is_reflexive=is_self_attention and rule.is_reflexive)
+        return Spans(start, stop, seen_on_diagonal=is_self_attention and rule.seen_on_diagonal)
     # All queries share one range, as in one-token decode, so no schedule table is needed.
     rules = maybe(ranges.KeysFrom, start), maybe(ranges.KeysBefore, stop)
     return Range(tuple(rule for rule in rules if rule is not None))
@@ -95,7 +96,7 @@ class Spans(Pattern):
 
     start: jax.Array | None
     stop: jax.Array | None
-    is_reflexive: bool = static(default=False)
+    seen_on_diagonal: bool = static(default=False)
 
     def visible(self, tile: Tile) -> jax.Array:
         slots = tile.per_key(tile.coordinates.key_position)
@@ -126,7 +127,7 @@ def seen_through_spans(
             low, high = whole.per_query(functools.partial(leaf.bounds, coords, key_major=False))
         else:
             assert isinstance(leaf, Spans)
-            index = functools.partial(coords.before, of_keys=True)
+            index = functools.partial(coords.index_at, of_keys=True)
             low, high = maybe(index, leaf.start), maybe(index, leaf.stop)
         start = start if low is None else jnp.maximum(start, low)
         stop = stop if high is None else jnp.minimum(stop, high)

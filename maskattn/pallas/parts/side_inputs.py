@@ -110,7 +110,7 @@ def _balance(tiled: Problem, key_major: bool) -> Balance:
         # Not backward, where persistent thread blocks that drift apart on a wide band miss L2.
         if not key_major and not all(rule.is_staircase for rule in pattern.rules):
             return Balance.BANDED
-    return Balance.UNEVEN if pattern.is_reflexive else Balance.RAGGED
+    return Balance.UNEVEN if pattern.seen_on_diagonal else Balance.RAGGED
 
 
 def for_each_tile[T](
