@@ -63,9 +63,7 @@ class DkvOutputs:
     dk: GmemArray
     dv: GmemArray
     dq: GmemArray | None  # Accumulated atomically.
-    biases: dict[
-        int, Ref
-    ]  # Of dense biases, as `[*batch, head, key, query]`. Accumulated atomically.
+    biases: dict[int, Ref]  # `[*batch, head, key, query]`. Accumulated atomically.
     sums: dict[int, Ref]  # Summed over queries: `[*batch, head, feature slice, key]`.
     tables: dict[int, Ref]  # Accumulated atomically.
 
@@ -243,10 +241,8 @@ class DkvKernel(Kernel[DkvInputs, DkvOutputs, DkvScratch]):
 
         def consume(pipe: Pipeline, consumer: Index) -> None:
             own = self.own_tile(dataclasses.replace(first_tile, start=(0, 0)), consumer)
-            tile, slice_ = (
-                self.own_tile(first_tile, consumer),
-                self.own_slice(item_in_tile, consumer),
-            )
+            tile = self.own_tile(first_tile, consumer)
+            slice_ = self.own_slice(item_in_tile, consumer)
             held = tile.hold((side.pattern, side.scoring), one_head=fold == 1)
             memory = inputs, outputs, scratch, pipe, d_output, query, biases
             wg = DkvConsumer(consumer, slice_, own, steps, tile_at, *held, *memory)

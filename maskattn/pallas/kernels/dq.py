@@ -116,15 +116,12 @@ class DqKernel(Kernel[DqInputs, DqOutputs, DqScratch]):
         rows = (x.reshape(*owners, -1)[..., : grid.queries] for x in halves)
         lse_and_delta = [SideInput(pad_to(x, -1, grid.padded[0]), (0,)) for x in rows]
         shape, staging = (*cotangent.batch, *problem.query.shape[-3:]), self._staging(scratch)
-        dq = GmemArray.result(
-            gpu, shape, shapes.dtype, grid.query_tile, shapes.key_features, staging
-        )
+        tile = grid.query_tile, shapes.key_features
+        dq = GmemArray.result(gpu, shape, shapes.dtype, *tile, staging)
         sums = dict.fromkeys(wanted, jax.ShapeDtypeStruct((*owners, grid.padded[0]), jnp.float32))
-        inputs, outputs = DqInputs(q, do, k, v, lse_and_delta, side), DqOutputs(dq, sums)
+        arguments = DqInputs(q, do, k, v, lse_and_delta, side), DqOutputs(dq, sums), side
         scheduler = Scheduler(owners, grid.shape[0], shapes.key_bytes(problem))
-        outputs = self.launch(
-            "backward_dq", inputs, outputs, side, scheduler, zeroes=side.hides_tokens
-        )
+        outputs = self.launch("backward_dq", *arguments, scheduler, zeroes=side.hides_tokens)
         term_sums = {n: x[..., : problem.queries, None] for n, x in outputs.sums.items()}
         return outputs.dq.unpadded(problem.queries, problem.head_sizes[0]), term_sums
 
@@ -177,9 +174,8 @@ class DqKernel(Kernel[DqInputs, DqOutputs, DqScratch]):
             @pl.when(feature == 0)
             def _() -> None:
                 for k, x in sums.items():
-                    mosaic.store_uncoalesced(
-                        outputs.sums[k].at[*item.owner, span(first, height)], x
-                    )
+                    at = *item.owner, span(first, height)
+                    mosaic.store_uncoalesced(outputs.sums[k].at[at], x)
 
         return WorkPlan([query, d_output], [value, key], steps.total, consume)
 

@@ -75,9 +75,8 @@ class PreprocessKernel(Kernel[_Inputs, Preprocessed, _Scratch]):
         def consume(pipe: Pipeline, _: Index) -> None:
             if outputs.dq is not None:
                 smem = maybe(lambda x: x[0].cut(0, 0, ROWS), staging)
-                outputs.dq.store(
-                    (*batch, first), head, zeros((ROWS, self.shapes.key_features)), smem
-                )
+                dq = zeros((ROWS, self.shapes.key_features))
+                outputs.dq.store((*batch, first), head, dq, smem)
             per_row = lambda ref: load_along(0, ref.at[(*item.owner, span(first, ROWS))])
             lse, d_lse = per_row(lse_ref), maybe(per_row, d_lse_ref)
             tiles = [x.stages.buffer[pipe.wait(x, 0)] for x in streams]

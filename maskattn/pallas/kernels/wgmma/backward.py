@@ -30,8 +30,9 @@ from maskattn.pallas.kernels.gradients import TermSums
 from maskattn.pallas.parts import dense_bias
 from maskattn.pallas.parts.limbs import Limbs
 from maskattn.pallas.parts.matmul import Accumulator, OperandA
+from maskattn.pallas.parts.pipeline import Stream
 from maskattn.pallas.parts.registers import ROWS, RegisterTile
-from maskattn.pallas.parts.shared_memory import MAX_SWIZZLE, SmemBuffer, opaque_zero
+from maskattn.pallas.parts.shared_memory import MAX_SWIZZLE, SmemBuffer, SmemTile, opaque_zero
 from maskattn.pallas.parts.side_inputs import for_each_tile
 
 _DQ_FEATURES = 64  # Computed and stored at a time, at most.
@@ -43,14 +44,14 @@ class WgmmaDkvKernel(DkvKernel):
     streams_bias = True
 
     def main_loop(self, wg: DkvConsumer, term_sums: TermSums) -> DkvSums:
-        scratch, pipe = wg.scratch, wg.pipe
+        pipe = wg.pipe
 
         def step(n: jax.Array, pattern: Pattern | None, sums: DkvSums) -> DkvSums:
-            tile, stage = self._tile_at(wg, n), pipe.wait(wg.d_output, n)
-            do = scratch.d_output.buffer[stage if scratch.d_output.count > 1 else opaque_zero(n)]
+            tile = self._tile_at(wg, n)
+            do = self.in_smem(wg, wg.d_output, pipe.wait(wg.d_output, n), n)
             pipe.wait(wg.query, n)
             backward = self.tile_backward(wg, n, tile, pattern, sums[2])
-            q = scratch.query.buffer[pipe.stage(wg.query, n)]
+            q = self.in_smem(wg, wg.query, pipe.stage(wg.query, n), n)
             (k, v), (own_q, own_do) = wg.own_kv(n), wg.own_queries(q, do)
             *p_and_ds, term_sums = backward.p_and_ds(self, qk=(k, own_q.T), dp=(v, own_do.T))
             dense_bias.release(pipe, wg.biases, n)
@@ -80,10 +81,8 @@ class WgmmaDkvKernel(DkvKernel):
         self, wg: DkvConsumer, n: Index, p: Limbs, ds: Limbs
     ) -> tuple[OperandA, OperandA]:
         """Stores what the other consumer needs of P and dS. Returns the operands of dV and dK."""
-        scratch, stage = (
-            wg.scratch,
-            wg.pipe.parity(n),
-        )  # Two stages let a consumer run a step ahead.
+        scratch, own = wg.scratch, wg.own
+        stage = wg.pipe.parity(n)  # Two stages let one consumer run a step ahead of the other.
         for buffer, x in (scratch.p, p), (scratch.ds, ds):
             if buffer is not None:
                 wg.own_scores(buffer[stage]).store(*x)
@@ -93,10 +92,8 @@ class WgmmaDkvKernel(DkvKernel):
         plgpu.barrier_arrive(scratch.exchange)
         if scratch.p is not None:
             plgpu.barrier_wait(scratch.exchange)
-        ds_smem = scratch.ds[stage].cut(
-            0, wg.own.start[0], wg.own.shape[0]
-        )  # Registers would spill.
-        return p if scratch.p is None else scratch.p[stage], ds_smem
+        own_ds = scratch.ds[stage].cut(0, own.start[0], own.shape[0])  # Registers would spill.
+        return p if scratch.p is None else scratch.p[stage], own_ds
 
     def _add_dq[T](
         self, wg: DkvConsumer, n: Index, tile: RegisterTile, issue_dk: Callable[[], T]
@@ -126,6 +123,11 @@ class WgmmaDkvKernel(DkvKernel):
             return result
 
         return self.matmul.scope(last_slice, (rows, width))
+
+    def in_smem(self, wg: DkvConsumer, stream: Stream, stage: Index, n: Index) -> SmemTile:
+        """A tile of Q or dO. The addresses of dO's only stage would be hoisted, and spill."""
+        is_fixed = stream is wg.d_output and stream.stages.count == 1
+        return stream.stages.buffer[opaque_zero(n) if is_fixed else stage]
 
     def _tile_at(self, wg: DkvConsumer, n: Index) -> RegisterTile:
         tile = wg.tile_at(n)
