@@ -243,9 +243,9 @@ class DkvKernel(Kernel[DkvInputs, DkvOutputs, DkvScratch]):
             own = self.own_tile(dataclasses.replace(first_tile, start=(0, 0)), consumer)
             tile = self.own_tile(first_tile, consumer)
             slice_ = self.own_slice(item_in_tile, consumer)
-            held = tile.hold((side.pattern, side.scoring), one_head=fold == 1)
+            pattern, scoring = tile.hold((side.pattern, side.scoring), one_head=fold == 1)
             memory = inputs, outputs, scratch, pipe, d_output, query, biases
-            wg = DkvConsumer(consumer, slice_, own, steps, tile_at, *held, *memory)
+            wg = DkvConsumer(consumer, slice_, own, steps, tile_at, pattern, scoring, *memory)
             sums = self.main_loop(wg, {k: zeros(own.shape[:1], own.layout) for k in outputs.sums})
             self._epilogue(wg, sums, (*batch, tile.start[0]), dkv_head)
 

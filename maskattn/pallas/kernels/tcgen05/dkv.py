@@ -117,7 +117,8 @@ class Tcgen05DkvKernel(IssuerKernel, DkvKernel):
             return loaded
 
         if_no_tiles = lambda: [zeros((LANES, x.size), self.layout) for x in accumulators]
-        return *lax.cond(wg.steps.total > 0, load, if_no_tiles), term_sums
+        dk, dv = lax.cond(wg.steps.total > 0, load, if_no_tiles)
+        return dk, dv, term_sums
 
     def _add_dq(self, wg: DkvConsumer, n: Index, on_loaded: Callable[[], None]) -> None:
         """Waits for step `n`'s last matmuls. If fused, adds this consumer's half of dQ to GMEM."""
@@ -139,7 +140,7 @@ class Tcgen05DkvKernel(IssuerKernel, DkvKernel):
             gmem.store(at, tile.owner[-1], dq, staging[wg.number], first, add=True)
 
     def issue(self, scratch: DkvScratch, pipe: IssuerPipeline, steps: jax.Array) -> None:
-        query, d_output, *_ = pipe.work.streams
+        query, d_output = pipe.work.streams[:2]
         assert scratch.ds is not None
         tmem: DkvTmem = scratch.exchange
         k, v, ds = scratch.key.buffer[0], scratch.value.buffer[0], scratch.ds[0]
