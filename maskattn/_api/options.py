@@ -101,6 +101,6 @@ def check_keywords(function: str, given: Iterable[str], valid: type) -> None:
     """Raises for a name in a function's `**keywords` that the `TypedDict` `valid` lacks."""
     for name in set(given) - valid.__annotations__.keys():
         raise TypeError(
-            f"{function}() got an unexpected keyword argument {name!r}. It takes no {name}. Valid "
-            f"keywords, apart from those in its signature: {', '.join(valid.__annotations__)}."
+            f"{function}() got an unexpected keyword argument {name!r}. Valid keywords, apart from "
+            f"those in its signature: {', '.join(valid.__annotations__)}."
         )

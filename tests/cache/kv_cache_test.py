@@ -368,7 +368,7 @@ class BadInputTest(parameterized.TestCase):
             (lambda: cache.append(k, v, valid=np.array([0, 1, 2])), "valid must be .* holds 2"),
             (lambda: cache.attend(q[0]), r"query must have shape \(2, T, N, 8\)"),
             (lambda: cache.attend(q.astype(jnp.bfloat16)), "query has dtype bfloat16"),
-            (lambda: cache.attend(q, query_offset=1), "takes no query_offset"),
+            (lambda: cache.attend(q, query_offset=1), "argument 'query_offset'. Valid keywords"),
             (lambda: cache.attend(q, mask=np.ones((3, 3), bool)), "mask.* slots.* 4"),
             (lambda: cache.attend(q, mask=masks.padding(key=np.ones((2, 3), bool))), "slots.* 4"),
             (lambda: cache.attend(q, np.ones((3, 3))), "bias.* slots.* 4"),
