@@ -215,7 +215,7 @@ def _tangent_transpose(cotangents: Sequence[Any], *operands: Any, spec: _Tangent
         if ad.is_undefined_primal(tangent):  # A `vmap` may have mapped only the tangent.
             leaves[n] = jnp.broadcast_to(leaves[n], tangent.aval.shape)
     d_lse = None if type(d_lse) is ad.Zero else d_lse
-    d_results = AttentionResults(ad.instantiate_zeros(d_output), d_lse)
+    d_results = AttentionResults(ad.instantiate_zeros(d_output), d_lse)  # type: ignore[arg-type]
     backward = jax.jit(_backward, static_argnums=0)
     return [None] * len(leaves) + backward(spec, spec.split(leaves)[0], d_results)
 
