@@ -99,8 +99,8 @@ class ForwardConsumer(NamedTuple):
     value: Stream
     biases: Sequence[Stream]
 
-    def wait(self, source: Stream, step: Index, *, is_full: bool = False) -> SmemTile:
-        return source.stages.buffer[self.pipe.wait(source, step, is_full=is_full)]
+    def wait(self, source: Stream, step: Index) -> SmemTile:
+        return source.stages.buffer[self.pipe.wait(source, step)]
 
     def scores(
         self, n: Index, qk: jax.Array, pattern: Pattern | None

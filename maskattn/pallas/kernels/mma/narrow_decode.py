@@ -85,7 +85,7 @@ class NarrowDecodeKernel(DecodeKernel):
                 softmax, p = jax.tree.map(lambda x: _fill_second_half(x, 0), (softmax, p))
                 rescale = _fill_second_half(rescale, 1)
             p = me.side.scoring.p_for_pv(tile, warp_mma.by_query(p)).astype(shapes.dtype)
-            v = me.wait(me.value, n, is_full=pattern is None)
+            v = me.scratch.value.buffer[me.pipe.wait(me.value, n, is_full=pattern is None)]
             strips = [
                 warp_mma.pv(o * broadcast_rows(rescale, o), p, v.cut(1, i * width, width), vector)
                 for i, o in enumerate(strips)
