@@ -10,6 +10,9 @@ PINNED_VENV := $(VENV)-pinned
 PYTEST = -m pytest -n $(WORKERS) --dist worksteal --durations 10
 GPU := $(shell $(ENVIRONMENT) has-gpu && echo yes)
 
+# Without bytecode, every test worker and subprocess would compile its imports again.
+unexport PYTHONDONTWRITEBYTECODE
+
 ifndef GPU
 # The CUDA plugin is here for offline compiling only, and would print a traceback at start-up.
 export JAX_PLATFORMS ?= cpu
@@ -66,7 +69,7 @@ format: $(VENV)/.lint ## Format the code, and fix what ruff can.
 	$(VENV)/bin/ruff check --fix .
 
 clean: ## Remove the environments and caches.
-	rm -rf $(VENV) $(LOWER_VENV) $(PINNED_VENV) build dist *.egg-info .mypy_cache .pytest_cache .ruff_cache
+	rm -rf $(VENV) $(LOWER_VENV) $(PINNED_VENV) .venv-uv build dist *.egg-info .mypy_cache .pytest_cache .ruff_cache
 
 $(VENV)/.run: EXTRAS :=
 $(VENV)/.lint: EXTRAS := lint

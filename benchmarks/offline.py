@@ -21,6 +21,7 @@ import argparse
 import contextlib
 import dataclasses
 import functools
+import gc
 import hashlib
 import importlib.metadata
 import importlib.util
@@ -49,6 +50,8 @@ from jax.experimental import topologies
 from benchmarks import sass
 
 DEFAULT_TIMEOUT_S = 240.0
+# Allocations between garbage collections. At Python's default, those slow tracing down by a tenth.
+GC_THRESHOLD = 100_000
 _NO_WORK = {"parameter", "constant", "bitcast", "tuple", "get-tuple-element", "opt-barrier"}
 _workers: dict[str, tuple[ProcessPoolExecutor, int]] = {}  # By target, each with its process id.
 
@@ -195,7 +198,7 @@ def run[T](
         _close_worker(target)
     if target not in _workers:
         spawn = multiprocessing.get_context("spawn")
-        pool = ProcessPoolExecutor(1, spawn, initializer=_exit_with_parent)
+        pool = ProcessPoolExecutor(1, spawn, initializer=_start_worker)
         with mock.patch.dict(os.environ, JAX_PLATFORMS="cpu"):
             _workers[target] = pool, pool.submit(os.getpid).result()
     try:
@@ -368,8 +371,9 @@ def _close_worker(target: str) -> None:
     pool.shutdown()
 
 
-def _exit_with_parent() -> None:
-    """An executor's worker would otherwise outlive a parent that is killed."""
+def _start_worker() -> None:
+    gc.set_threshold(GC_THRESHOLD)
+    # An executor's worker would otherwise outlive a parent that is killed.
     parent: Any = multiprocessing.parent_process()
     threading.Thread(target=lambda: parent.join() or os._exit(1), daemon=True).start()
 

@@ -8,7 +8,7 @@
 #   environment.sh gpu-workers              Prints how many test processes can share the machine.
 #
 # PYTHON names the interpreter to try first. LOWER_BOUNDS=1 installs the oldest supported versions.
-# PINS names a file of constraints for pip.
+# PINS names a file of constraints for pip. UV names a uv to install with, in place of pip.
 set -euo pipefail
 
 driver_version() {
@@ -95,9 +95,11 @@ install() {
     "$python" -m venv "$venv"
   fi
   [[ ${LOWER_BOUNDS:-} != 1 ]] || pins=$(requirements "$venv/bin/python" | sed "s/>=/==/g")
+  local installer=("$venv/bin/python" -m pip install -qq)
+  [[ -z ${UV:-} ]] || installer=("$UV" pip install -q --python "$venv/bin/python")
   echo "Installing .${extras:+[$extras]} into $venv; the first time takes a few minutes." >&2
   # shellcheck disable=SC2086  # Each pin is a word of its own.
-  "$venv/bin/python" -m pip install -qq --editable ".${extras:+[$extras]}" $pins ${PINS:+-c "$PINS"}
+  "${installer[@]}" --editable ".${extras:+[$extras]}" $pins ${PINS:+-c "$PINS"}
 }
 
 has_cuda_plugin() {

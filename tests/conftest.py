@@ -9,7 +9,7 @@ import shutil
 import pytest
 from absl import flags
 
-# JAX reads these when it is first imported, which is after this file.
+# JAX and NumPy read these when they are first imported, which is after this file.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 # Test workers and their subprocesses share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -17,6 +17,8 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault(
     "MASKATTN_CACHE_DIR", str(pathlib.Path(__file__).parents[1] / ".pytest_cache")
 )
+# Each core has a test worker already, and OpenBLAS's idle threads spin.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 if not shutil.which("nvidia-smi") and not os.path.exists("/dev/nvidiactl"):
     # The CUDA plugin is here for offline compiling only, and would print a traceback at start-up.
     os.environ.setdefault("JAX_PLATFORMS", "cpu")
@@ -28,6 +30,7 @@ from benchmarks import offline
 from maskattn._processes.watchdog import TimeLimits, Watchdog
 from tests import tiers
 
+_ON_CPU = os.environ.get("JAX_PLATFORMS") == "cpu"
 _TIMEOUT_S = 300
 _SLOW_TIMEOUT_S = 1800
 _FREE_EVERY = 50
@@ -60,6 +63,10 @@ def pytest_configure(config):
         config.pluginmanager.register(_BadKernels(config))
     flags.FLAGS.mark_as_parsed()  # absltest's temporary files read flags that only its main parses.
     config.stash[_STDERR] = os.dup(2)  # pytest captures descriptor 2 while a test runs.
+    gc.set_threshold(offline.GC_THRESHOLD)
+    if _ON_CPU:  # Workers, tiers and later runs share the programs that XLA has compiled.
+        jax.config.update("jax_compilation_cache_dir", str(config.rootpath / ".pytest_cache/xla"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 def pytest_unconfigure(config):
@@ -82,7 +89,7 @@ def pytest_runtest_protocol(item):
         seconds = _SLOW_TIMEOUT_S if item.get_closest_marker("slow") else _TIMEOUT_S
         limits = TimeLimits(seconds, item.config.getoption("hang_timeout"))
     # Most programs here take a CPU far longer to optimise than to run.
-    optimised = os.environ.get("JAX_PLATFORMS") != "cpu" or item.get_closest_marker("optimised")
+    optimised = not _ON_CPU or item.get_closest_marker("optimised")
     jax.config.update("jax_disable_most_optimizations", not optimised)
     with Watchdog(limits, item.config.stash[_STDERR]) as item.stash[_WATCHDOG]:
         return (yield)
