@@ -52,10 +52,11 @@ class WgmmaDkvKernel(DkvKernel):
             pipe.wait(wg.query, n)
             backward = self.tile_backward(wg, n, tile, pattern, sums[2])
             q = self.in_smem(wg, wg.query, pipe.stage(wg.query, n), n)
-            (k, v), (own_q, own_do) = wg.own_kv(n), wg.own_queries(q, do)
-            *p_and_ds, term_sums = backward.p_and_ds(self, qk=(k, own_q.T), dp=(v, own_do.T))
+            k, v = wg.own_kv(n)
+            own_q, own_do = wg.own_queries(q, do)
+            own_p, own_ds, term_sums = backward.p_and_ds(self, qk=(k, own_q.T), dp=(v, own_do.T))
             dense_bias.release(pipe, wg.biases, n)
-            p, ds = self._exchange(wg, n, *p_and_ds)
+            p, ds = self._exchange(wg, n, own_p, own_ds)
 
             def matmuls(dk: Accumulator, dv: Accumulator) -> tuple[jax.Array, jax.Array]:
                 dv.add(p, self.own_features(wg, do))
