@@ -55,7 +55,7 @@ class DivisionTest(parameterized.TestCase):
     @parameterized.parameters(17, 2048, 2049)
     def test_the_running_sum_of_tiles(self, entries):
         tiles = np.random.default_rng(0).integers(0, 99, entries, np.int32)
-        budget = splits.SplitBudget(entries, max_splits=8, chunks=33)
+        budget = splits.SplitBudget(entries, max_splits=8, target_splits=33)
         found = jax.jit(lambda x: budget.running_sum((entries,), lambda at: x[at]))(tiles)
         np.testing.assert_array_equal(found, np.cumsum([0, *tiles]))
 

@@ -21,9 +21,9 @@ from maskattn._problem.schedule import RowSchedule
 from maskattn.pallas.parts.registers import Ref
 from maskattn.pallas.parts.scheduler import BLOCK_AXIS
 
-_MIN_CHUNK = 2  # Tiles. A thread block's prologue and epilogue cost about one.
+_MIN_SPLIT_TILES = 2  # Tiles. A thread block's prologue and epilogue cost about one.
 _MIN_MEAN_TILES = 4  # The entries of a batch are assumed to average at least so many.
-_FIXED_CHUNK = 8  # Tiles, where a sequence's splits may depend only on its own length.
+_FIXED_SPLIT_TILES = 8  # Tiles, where a sequence's splits may depend only on its own length.
 _BASE_SPLITS = 8  # An entry may always have so many. Each costs GMEM for its rows' m and l.
 _SKEW = 4  # An entry may also have this many times its even share of the splits.
 _MAX_SPLITS = 128  # Their weights must fit the combine kernel's registers.
@@ -56,8 +56,10 @@ class SplitBudget(NamedTuple):
 
     entries: int
     max_splits: int = 1  # Of one entry.
-    chunks: int = 0  # The most that the whole batch has.
-    chunk: int | None = None  # Its tiles. By default the kernel divides the batch's by `chunks`.
+    target_splits: int = 0  # The most that the whole batch has.
+    split_tiles: int | None = (
+        None  # Its tiles. By default the kernel divides the batch's by `chunks`.
+    )
 
     @staticmethod
     def filling(entries: int, tiles: int, resident: int, *, is_ragged: bool) -> "SplitBudget":
@@ -65,25 +67,25 @@ class SplitBudget(NamedTuple):
         if tiles * resident <= entries * _MIN_MEAN_TILES:  # The longest entry would not end last.
             return SplitBudget(entries)
         # A batch that takes several waves of thread blocks gets finer chunks, to even out the last.
-        chunks = resident * (min(cdiv(2 * entries, resident), _SKEW) if is_ragged else 1)
-        even = chunks // entries
+        target_splits = resident * (min(cdiv(2 * entries, resident), _SKEW) if is_ragged else 1)
+        even = target_splits // entries
         most = max(_SKEW * even, _BASE_SPLITS) if is_ragged else even
-        most = min(most, chunks, tiles // _MIN_CHUNK, _MAX_SPLITS, INT32.max // tiles)
+        most = min(most, target_splits, tiles // _MIN_SPLIT_TILES, _MAX_SPLITS, INT32.max // tiles)
         if most <= 1:
             return SplitBudget(entries)
-        return SplitBudget(entries, most, min(chunks, entries * most))
+        return SplitBudget(entries, most, min(target_splits, entries * most))
 
     @staticmethod
     def fixed(entries: int, tiles: int | None) -> "SplitBudget":
         """Splits an entry in the same places in any batch, and on any GPU."""
-        most = _BASE_SPLITS if tiles is None else min(_BASE_SPLITS, tiles // _FIXED_CHUNK)
+        most = _BASE_SPLITS if tiles is None else min(_BASE_SPLITS, tiles // _FIXED_SPLIT_TILES)
         if most <= 1:
             return SplitBudget(entries)
-        return SplitBudget(entries, most, entries * most, _FIXED_CHUNK)
+        return SplitBudget(entries, most, entries * most, _FIXED_SPLIT_TILES)
 
     @property
     def ids(self) -> int:
-        return self.entries + self.chunks
+        return self.entries + self.target_splits
 
     def running_sum(self, batch: Shape, count_tiles: TileCounter) -> jax.Array | None:
         """The tiles before each entry and in all, or None if the kernel sums them itself."""
@@ -96,7 +98,11 @@ class SplitBudget(NamedTuple):
         return jnp.where(ends[:-1] < ends[:, None], each, 0).sum(-1, dtype=jnp.int32)
 
     def capped_count(self, batch: Shape, count_tiles: TileCounter, entry: Index) -> jax.Array:
-        limit = INT32.max // self.ids if self.chunk is None else self.max_splits * self.chunk
+        limit = (
+            INT32.max // self.ids
+            if self.split_tiles is None
+            else self.max_splits * self.split_tiles
+        )
         return jnp.minimum(jnp.int32(count_tiles(unravel(entry, batch))), limit)
 
 
@@ -137,15 +143,17 @@ class SplitScheduler(NamedTuple):
         budget, sums = self.budget, self.tiles_before
         zero, entries = jnp.int32(0), jnp.int32(budget.entries)
         count = functools.partial(budget.capped_count, self.owners[:-1], self.count_tiles)
-        if budget.chunk is not None:
-            chunk = jnp.int32(budget.chunk)
+        if budget.split_tiles is not None:
+            split_tiles = jnp.int32(budget.split_tiles)
         else:
             add = lambda entry, total: total + count(entry)
             total = (
                 lax.fori_loop(zero, entries, add, zero) if sums is None else sums[budget.entries]
             )
-            chunk = jnp.maximum(udivmod(total + budget.chunks - 1, budget.chunks)[0], _MIN_CHUNK)
-        first_id = lambda entry, before: entry + lax.div(before, chunk)
+            split_tiles = jnp.maximum(
+                udivmod(total + budget.target_splits - 1, budget.target_splits)[0], _MIN_SPLIT_TILES
+            )
+        first_id = lambda entry, before: entry + lax.div(before, split_tiles)
 
         def scan(n: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             *found, before = state
@@ -163,6 +171,6 @@ class SplitScheduler(NamedTuple):
             bits = jnp.int32(budget.entries.bit_length())
             entry = lax.fori_loop(zero, bits, bisect, zero)
             before, after = sums[entry], sums[entry + 1]
-        splits = jnp.clip(lax.div(after - before, chunk), 1, budget.max_splits)
+        splits = jnp.clip(lax.div(after - before, split_tiles), 1, budget.max_splits)
         start = first_id(entry, before)
         return entry, id_ - start, splits, first_id(entry + 1, after) - start

@@ -11,7 +11,7 @@ from maskattn.pallas.kernels.family import Family
 from maskattn.pallas.kernels.forward import ForwardKernel
 from maskattn.pallas.kernels.mma import narrow_decode
 from maskattn.pallas.kernels.mma.backward import MmaDkvKernel
-from maskattn.pallas.kernels.mma.matmul import NARROW, Mma
+from maskattn.pallas.kernels.mma.matmul import STRIP_WIDTH, Mma
 from maskattn.pallas.parts.registers import ROWS
 from maskattn.pallas.parts.shared_memory import MAX_SWIZZLE
 
@@ -56,10 +56,12 @@ class MmaFamily(Family):
         return extended(table, SM80_TILES) if self.gpu.arch in ("sm80", "sm87") else table
 
     def forward_kernel(self, shapes: KernelShapes, tiles: Tiles, small: bool) -> ForwardKernel:
-        return ForwardKernel(self.gpu, Mma(), shapes, _forward_tiles(tiles, small), width=NARROW)
+        return ForwardKernel(
+            self.gpu, Mma(), shapes, _forward_tiles(tiles, small), width=STRIP_WIDTH
+        )
 
     def decode_kernel(self, shapes: KernelShapes, tiles: Tiles) -> DecodeKernel:
-        return DecodeKernel(self.gpu, Mma(), shapes, _forward_tiles(tiles, True), width=NARROW)
+        return DecodeKernel(self.gpu, Mma(), shapes, _forward_tiles(tiles, True), width=STRIP_WIDTH)
 
     def tune_decode(self, kernel: DecodeKernel, problem: Problem, keep_tiles: bool) -> DecodeKernel:
         return narrow_decode.narrow_if_possible(kernel, problem, keep_tiles)

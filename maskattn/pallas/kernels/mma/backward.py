@@ -26,7 +26,7 @@ from maskattn._base.arrays import Index, divisors
 from maskattn._problem.patterns import Pattern
 from maskattn.pallas.kernels.dkv import DkvConsumer, DkvKernel, DkvScratch, DkvSums
 from maskattn.pallas.kernels.gradients import TermSums
-from maskattn.pallas.kernels.mma.matmul import NARROW, product_for_atomics
+from maskattn.pallas.kernels.mma.matmul import STRIP_WIDTH, product_for_atomics
 from maskattn.pallas.parts import launch
 from maskattn.pallas.parts.pipeline import Stream
 from maskattn.pallas.parts.registers import ROWS, RegisterTile
@@ -107,20 +107,22 @@ class MmaDkvKernel(DkvKernel):
     def strips(self) -> int:
         """Where dK and dV take over 64 registers, S and dP have room for only 32 queries."""
         (queries, keys, _), features = self.tiles, sum(self.shapes.features) * self.shapes.limbs
-        return queries // min(queries, ROWS if keys * features <= ROWS * 128 else NARROW)
+        return queries // min(queries, ROWS if keys * features <= ROWS * 128 else STRIP_WIDTH)
 
     def scratch(self) -> DkvScratch:
         shapes, (queries, keys, stages) = self.shapes, self.tiles
-        width = math.gcd(NARROW, *(n // self.feature_slices for n in shapes.features))
+        width = math.gcd(STRIP_WIDTH, *(n // self.feature_slices for n in shapes.features))
         scratch = self.input_scratch(width, stages)
         if not self.fused:
             return scratch
         if not self.overlays_ds or keys > max(shapes.features):
-            ds = SmemBuffer.for_operand((1, keys, queries), shapes.dtype, NARROW)
+            ds = SmemBuffer.for_operand((1, keys, queries), shapes.dtype, STRIP_WIDTH)
             return dataclasses.replace(scratch, ds=ds)
         name = "query" if keys <= shapes.key_features else "d_output"  # Q is released later anyway.
         host = getattr(scratch, name)
-        ds = SmemBuffer.for_operand((stages, host.buffer.shape[2], queries), shapes.dtype, NARROW)
+        ds = SmemBuffer.for_operand(
+            (stages, host.buffer.shape[2], queries), shapes.dtype, STRIP_WIDTH
+        )
         host = dataclasses.replace(host, buffer=host.buffer.overlaid(ds))
         return dataclasses.replace(scratch, **{name: host})
 

@@ -13,7 +13,7 @@ from maskattn.pallas.parts.registers import ROWS, zeros
 from maskattn.pallas.parts.shared_memory import SmemTile
 
 _DEPTH = 16  # One instruction's length along the contracted axis.
-NARROW = 32  # The features of an SMEM strip. Every 16 need a register for their address.
+STRIP_WIDTH = 32  # The features of an SMEM strip. Every 16 need a register for their address.
 
 
 class Mma(Matmul):
@@ -59,7 +59,7 @@ class _MmaAccumulator:
     def _multiply(self, a: OperandA, b: SmemTile) -> None:
         """Goes through `b` in the smallest pieces that its tiling allows, to spare registers."""
         dtype, (depth, columns) = b.buffer.dtype, b.shape
-        step, width = (b.buffer.width, NARROW) if b.transposed else (_DEPTH, b.buffer.width)
+        step, width = (b.buffer.width, STRIP_WIDTH) if b.transposed else (_DEPTH, b.buffer.width)
         if isinstance(a, SmemTile) and not a.transposed:
             step = math.lcm(step, a.buffer.width)
         acc_layout = plgpu.Layout.MMA_ACC(dtype, m_warps=self._m_warps)

@@ -26,7 +26,7 @@ from maskattn._problem.problem import Problem
 from maskattn.pallas.kernels.base import KernelShapes, Tiles
 from maskattn.pallas.kernels.decode import DecodeKernel
 from maskattn.pallas.kernels.forward import ForwardConsumer, ForwardScratch, SoftmaxAndO
-from maskattn.pallas.kernels.mma.matmul import NARROW, Mma
+from maskattn.pallas.kernels.mma.matmul import STRIP_WIDTH, Mma
 from maskattn.pallas.parts import launch, warp_mma
 from maskattn.pallas.parts.registers import COLUMNS, LAYOUT, ROWS, RegisterTile, spread, zeros
 from maskattn.pallas.parts.shared_memory import MAX_SWIZZLE, SmemBuffer, SmemTile
@@ -45,7 +45,7 @@ def narrow_if_possible(kernel: DecodeKernel, problem: Problem, keep_tiles: bool)
     if rows > warp_mma.QUERIES or shapes.limbs > 1 or is_too_small:
         return kernel
     gpu = dataclasses.replace(kernel.gpu, family="mma")
-    width = MAX_SWIZZLE if shapes.converts_kv else NARROW
+    width = MAX_SWIZZLE if shapes.converts_kv else STRIP_WIDTH
     fields: Any = dict(width=width, reproducible=kernel.reproducible, is_half_padding=rows <= _HALF)
     for tiles in [kernel.tiles] if keep_tiles else _tile_options(shapes, kernel.tiles):
         narrow = NarrowDecodeKernel(gpu, Mma(), shapes, tiles, **fields)
