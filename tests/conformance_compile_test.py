@@ -85,6 +85,7 @@ class _Base(parameterized.TestCase):
 @pytest.mark.lower_bound
 class FamilyTest(_Base):
     @_each(_OLDEST_JAX_TOO)
+    @pytest.mark.long
     def test_both_passes(self, build, name):
         self.check(build, name)
 

@@ -107,7 +107,10 @@ def _free_compiled_programs(request):
     if is_slow and next(_SLOW_TESTS_RUN) % _FREE_EVERY == 0:
         offline.close_workers()
         jax.clear_caches()
-        gc.collect()
+        gc.unfreeze()
+    # Later collections then skip what JAX keeps. `jax.checking_leaks` makes one for each trace.
+    gc.collect()
+    gc.freeze()
 
 
 class _BadKernels:

@@ -1,4 +1,4 @@
-"""Adds the markers that depend on which implementation a test runs.
+"""The list of quick cases, and the markers that depend on which implementation a test runs.
 
 Most tests simply carry `long`, `slow` or neither. A suite that each implementation inherits is
 marked `conformance`, and its subclasses with what they run: `xla`, `wgmma` and so on. Its tests
@@ -10,13 +10,28 @@ import re
 import jax
 from absl.testing import parameterized
 
-# The conformance tests that `make test` runs on the kernels and the reference too.
-QUICK = [
-    "test_case_causal_130",
-    "test_case_decode_drafts",
-    "test_case_padding",
-    "test_left_padding_as_a_bias",
-]
+# The cases that `make test` picks from tests that are otherwise long: the ends of their ids.
+QUICK = (
+    # On every implementation.
+    "::test_case_causal_130",
+    "::test_case_decode_drafts",
+    "::test_case_padding",
+    "::test_left_padding_as_a_bias",
+    # A sample of each costly table.
+    "DecodeTest::test_padded_prompts_then_steps_equal_one_causal_pass0",
+    "DifferentialTest::test_linen0",
+    "DifferentialTest::test_nnx0",
+    "EquivalenceTest::test_random_steps1",
+    "FamilyTest::test_both_passes_sm90_padding",
+    "PagesTest::test_code_runs_README",
+    "PagesTest::test_code_runs_design",
+    "RingAttentionTest::test_equals_the_whole_sequence0",
+    "StoredTest::test_it_opens_whole_and_goes_on_decoding0",
+    "SymbolicTest::test_both_passes_give_the_oracles_result_all",
+    "ValueTest::test_equals_a_padded_batch0",
+    "ValueTest::test_equals_dense_attention0",
+    "ValueTest::test_kernels_equal_dense_attention0",
+)
 
 FAMILIES = "wgmma", "tcgen05", "mma"
 
@@ -48,6 +63,8 @@ def add_markers(item):
     is_conformance = item.get_closest_marker("conformance")
     for name in _conformance_tiers(item) if is_conformance else _implementations_named(item):
         item.add_marker(name)
+    if item.nodeid.endswith(QUICK) and not item.get_closest_marker("reproducible"):
+        item.own_markers = [marker for marker in item.own_markers if marker.name != "long"]
 
 
 def _implementations_named(item):
@@ -69,8 +86,7 @@ def _conformance_tiers(item):
         is_slow |= applies("slow_on_gpu") or not (is_first_choice or applies("spot_check_on"))
     if is_slow:
         return ["slow"]
-    is_quick = "xla" in own or (item.name in QUICK and "reproducible" not in own)
-    return ["long"] * (not is_quick) + ["lower_bound"] * applies("lower_bound_on")
+    return ["long"] * ("xla" not in own) + ["lower_bound"] * applies("lower_bound_on")
 
 
 def _has_own_family():

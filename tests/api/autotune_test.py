@@ -120,6 +120,7 @@ class SearchTest(parameterized.TestCase):
         ):
             _tune(lambda _: 1, start, backward=False)
 
+    @pytest.mark.long
     def test_the_sweep_prints_each_choice_and_the_best(self):
         config = dataclasses.replace(_H100, family="mma")
         with (

@@ -5,6 +5,7 @@ import importlib.util
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 
 import maskattn
@@ -46,6 +47,7 @@ class ExplainTest(parameterized.TestCase):
         masks.dense(np.random.default_rng(0).random((3, 500, 500)) < 0.004),
         masks.lengths(query=np.array([500, 77])),
     )
+    @pytest.mark.long
     def test_fully_masked_rows_are_those_of_the_dense_mask(self, mask):
         dense = np.asarray(mask.to_array(500, 500, batch_shape=(2,), num_heads=3))
         wanted = int((~dense.any(-1)).sum())

@@ -32,6 +32,7 @@ def _everything(lengths, flags, ids):
 
 
 class FormsTest(parameterized.TestCase):
+    @pytest.mark.long
     def test_integers_of_any_type_on_the_host_or_traced(self):
         arrays = np.array([5, 2]), _FLAGS, _IDS
         traced = jax.jit(lambda *xs: _everything(*xs))
@@ -120,6 +121,7 @@ def _every_feature(batch, queries, keys, dtype):
 @pytest.mark.lower_bound
 class NothingToDoTest(parameterized.TestCase):
     @parameterized.parameters(((0,), 3, 5), ((2, 0), 3, 5), ((2,), 0, 5), ((2,), 3, 0), ((), 0, 0))
+    @pytest.mark.long
     def test_empty_axes(self, batch, queries, keys):
         inputs = _every_feature(batch, queries, keys, cases.BF16).inputs()
         for implementation in "xla", maskattn.Pallas("sm90", interpret=True):
@@ -176,6 +178,7 @@ class SettingsTest(parameterized.TestCase):
             )
         np.testing.assert_array_equal(gradient[0, :2], 0)
 
+    @pytest.mark.long
     def test_the_reference_has_right_second_derivatives_beside_empty_rows(self):
         mask = masks.causal() & masks.padding(key=_FLAGS)
         fn = jax.jit(lambda arrays: attend(**arrays, mask=mask, implementation="reference"))

@@ -68,6 +68,7 @@ class LargeMaskTest(parameterized.TestCase):
         np.testing.assert_allclose(_means(mask, "xla"), [4, 6, 0], rtol=1e-6)
 
     @parameterized.parameters("xla", "reference")
+    @pytest.mark.long
     def test_the_deepest_mask(self, implementation):
         mask = masks.causal()
         for _ in range(_masks.MAX_DEPTH // 2):

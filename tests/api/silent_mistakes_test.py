@@ -60,6 +60,7 @@ class NarrowedTest(parameterized.TestCase):
             make(x, key=x)
 
     @parameterized.product(implementation=("xla", "reference"), queries=(1, 2))
+    @pytest.mark.long
     def test_function_of_i_without_an_offset(self, implementation, queries):
         causal = masks.from_function(lambda b, h, i, j: j <= i)
         with self.assertRaisesRegex(ValueError, "from_function.*query_offset=0"):

@@ -108,6 +108,7 @@ class LayersTest(parameterized.TestCase):
         return output, module.attention_weights[0]
 
     @parameterized.parameters(("nnx", None), ("linen", {}))
+    @pytest.mark.long
     def test_sown_rows(self, *case):
         self.check(*case)
 

@@ -130,6 +130,7 @@ class StepsTest(parameterized.TestCase):
         self.assertLess(large, 1.5 * small)
 
     @parameterized.parameters((jnp.float32, 99_999), (jnp.float8_e4m3fn, 2**17))
+    @pytest.mark.long
     def test_short_query_copies_no_cache(self, dtype, keys):
         query = jax.ShapeDtypeStruct((1, 1, 8, 64), jnp.float32)
         if dtype == jnp.float32:

@@ -225,6 +225,7 @@ class SpeedTest(parameterized.TestCase):
 
 
 class GuardTest(absltest.TestCase):
+    @pytest.mark.long
     def test_only_the_unguarded_side_is_nan_in_empty_rows(self):
         has_nan = {}
 
@@ -241,6 +242,7 @@ class GuardTest(absltest.TestCase):
 
 
 class CountsTest(absltest.TestCase):
+    @pytest.mark.long
     def test_tiles_visited(self):
         found = _by_name(skipping.tiles(["causal"], length=256))
         self.assertEqual(

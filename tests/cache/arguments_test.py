@@ -73,6 +73,7 @@ class EveryImplementationTest(parameterized.TestCase):
 
     @parameterized.product(check=[running_means, bad_scales], store=[dense, paged])
     @pytest.mark.gpu
+    @pytest.mark.long
     def test_kernels(self, check, store):
         check(self, store, kernel_variants.SM90.implementation())
 
@@ -96,6 +97,7 @@ class OrderTest(parameterized.TestCase):
             jax.eval_shape(lambda: store(Z, Z, V, causal_step="no"))
 
     @parameterized.named_parameters(*APIS)
+    @pytest.mark.long
     def test_a_layers_prefill_is_its_pass_without_a_cache(self, api):
         layer = Layer(api, rope=rope, implementation="reference")
 
@@ -141,6 +143,7 @@ class PositionsTest(parameterized.TestCase):
     """With zero queries and keys, a row is the mean of the values that it sees."""
 
     @parameterized.parameters(*_IMPLEMENTATIONS)
+    @pytest.mark.long
     def test_left_padding(self, implementation):
         self.check_left_padding(implementation)
 
@@ -170,6 +173,7 @@ class PositionsTest(parameterized.TestCase):
         assert_close(got, [weights @ [1, 3, 8] / weights.sum()])
 
     @parameterized.product(implementation=_IMPLEMENTATIONS, last=(1, 3))
+    @pytest.mark.long
     def test_blocks_for_the_whole_capacity(self, implementation, last):
         @jax.jit
         def run(v):
@@ -179,6 +183,7 @@ class PositionsTest(parameterized.TestCase):
 
         assert_close(run(_values(1, 2, 4, 8)).ravel(), [1.5, 4, 6][-last:])
 
+    @pytest.mark.long
     def test_segments_in_a_rolling_cache(self):
         mask = masks.causal() | masks.segments([-1, 0, 0, -1])
         v, empty = _values(1, 2, 4, 8), KVCache.create(1, 5, 1, 1, window=2)
@@ -228,6 +233,7 @@ class RefusalTest(parameterized.TestCase):
         self.assertTrue(np.isnan(_attend(cache, Z, None)).all())
         assert_close(_attend(cache, Z[:, :1], None).ravel(), [3.5])
 
+    @pytest.mark.long
     def test_a_mask_wider_than_a_rolling_cache(self):
         attend = lambda left: dense(
             Z, Z, V, create=dict(window=2), mask=masks.window(left=left, right=0)
@@ -319,6 +325,7 @@ class ValidTest(parameterized.TestCase):
             assert_close(output, [[1, 1.5, 0], [np.nan] * 3])
 
     @parameterized.named_parameters(*APIS)
+    @pytest.mark.long
     def test_a_traced_additive_valid_or_mask_fails_its_sequence_in_a_layer(self, api):
         layer = Layer(api, implementation="reference")
 

@@ -30,6 +30,7 @@ def _drawn(store, seed):
 
 class EquivalenceTest(parameterized.TestCase):
     @parameterized.product(store=STORES, seed=[0])
+    @pytest.mark.long
     def test_random_steps(self, store, seed):
         _drawn(store, seed).check(jax.jit)
 

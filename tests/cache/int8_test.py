@@ -61,6 +61,7 @@ def spoilt(x, fault):
 
 
 class Int8Test(parameterized.TestCase):
+    @pytest.mark.long
     def test_rounds_to_nearest_even_and_saturates(self):
         x = np.float32([0.9, 1, 1.1, 3, -3, -5, 254, 256, -256, 3e38, -3e38]).reshape(1, 1, -1)
         wanted = [0, 0, 1, 2, -2, -2, 127, 127, -127, 127, -127]
@@ -81,6 +82,7 @@ class Int8Test(parameterized.TestCase):
         np.testing.assert_allclose(JITTED[store](Q, K, V), wanted, atol=1e-5)
 
     @parameterized.parameters(*JITTED)
+    @pytest.mark.long
     def test_a_traced_fault_gives_only_its_sequence_nan(self, store):
         run = JITTED[store]
         for k, v in (spoilt(K, np.nan), V), (K, spoilt(V, np.nan)), (spoilt(K, -np.inf), V):
@@ -94,6 +96,7 @@ class Int8Test(parameterized.TestCase):
             run(Q, K, spoilt(V, np.inf))
 
     @parameterized.parameters("dense", "paged")
+    @pytest.mark.long
     def test_nan_in_padding_changes_nothing(self, store):
         run = functools.partial(JITTED[store], valid=np.arange(5) < np.array([[5], [4]]))
         output = run(Q, spoilt(K, np.nan), spoilt(V, np.inf))
@@ -101,6 +104,7 @@ class Int8Test(parameterized.TestCase):
         np.testing.assert_array_equal(output, run(Q, K, V))
 
     @parameterized.parameters("dense", "paged")
+    @pytest.mark.long
     def test_only_the_query_has_a_derivative(self, store):
         run = JITTED[store]
         with self.assertRaisesRegex(TypeError, "int8 are for inference, and have no derivative"):

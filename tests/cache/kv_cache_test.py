@@ -79,6 +79,7 @@ class HistoryTest(parameterized.TestCase):
         self.assertGreater(max(map(len, history)), 2 * 9, "The rolling caches never wrapped.")
 
     @parameterized.parameters(None, 4)
+    @pytest.mark.long
     def test_holes_stay_hidden_and_take_a_slot_unless_the_cache_rolls(self, window):
         q, k, v = qkv(0, (), 24)
         valid = np.tile([True, False, True], 8)
@@ -116,6 +117,7 @@ class AttendTest(chex.TestCase):
         assert_close(attend(dirty), attention(q[:, :1], k, v, used[:, None, None, :, 0, 0]))
 
     @parameterized.parameters(None, 3)
+    @pytest.mark.long
     def test_real_rows_are_right_without_valid(self, window):
         q, k, v = qkv(0, (3,), 4)
         valid = np.array([[0, 0, 1, 1], [1, 1, 0, 0], [0, 1, 1, 0]], bool)

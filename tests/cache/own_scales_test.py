@@ -119,6 +119,7 @@ class StorageTest(chex.TestCase):
 
 class StepsTest(parameterized.TestCase):
     @parameterized.parameters((INT8, None), (FP8, 3))
+    @pytest.mark.long
     def test_steps_truncate_and_beams(self, dtype, window):
         q, k, v = tokens(9)
         swap = lambda x: x[::-1]

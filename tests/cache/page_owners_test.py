@@ -61,6 +61,7 @@ class OwnersTest(parameterized.TestCase):
                 append_to_pages(pages, *arguments, v, v, **layout)
 
     @parameterized.parameters(0, 16)
+    @pytest.mark.long
     def test_a_page_comes_twice_in_one_sequence(self, before):
         arguments = pool(1), [[0, 0]], [before], np.ones((1, 17 - before))
         self.assertTrue(np.isnan(traced(*arguments)[0]).all())

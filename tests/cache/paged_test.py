@@ -108,6 +108,7 @@ def compile_case(target, config, case):
 
 class ValueTest(chex.TestCase):
     @parameterized.product(name=list(CASES), implementation=["xla", "reference"])
+    @pytest.mark.long
     def test_equals_dense_attention(self, name, implementation):
         case = CASES[name]
         arguments, inputs = case.build()
@@ -115,6 +116,7 @@ class ValueTest(chex.TestCase):
 
     @parameterized.product(name=list(CASES), variant=list(VARIANTS))
     @pytest.mark.gpu
+    @pytest.mark.long
     def test_kernels_equal_dense_attention(self, name, variant):
         case, implementation = CASES[name], VARIANTS[variant].implementation()
         if case.float8 and getattr(jax.devices()[0], "compute_capability", "") in ("8.0", "8.6"):
@@ -142,6 +144,7 @@ class ValueTest(chex.TestCase):
 
     @chex.variants(with_jit=True, without_jit=True)
     @pytest.mark.lower_bound
+    @pytest.mark.long
     def test_a_page_size_of_the_callers_choice_and_a_mask(self):
         case = Case(lengths=(11, 4), steps=2, page_size=3, head_size=8)
         arguments, _ = case.build()
@@ -151,6 +154,7 @@ class ValueTest(chex.TestCase):
         case.check(results, dataclasses.replace(case, window=2).build()[1])
 
     @parameterized.parameters("xla", maskattn.Pallas(interpret=True))
+    @pytest.mark.long
     def test_vmap_shares_the_pool(self, implementation):
         case = Case(lengths=(40, 7))
         arguments, inputs = case.build()

@@ -56,6 +56,7 @@ def from_pages(q, k, v):
 
 class CacheTest(parameterized.TestCase):
     @parameterized.named_parameters(("cache", from_cache), ("pages", from_pages))
+    @pytest.mark.long
     def test_a_step_and_its_tangent_equal_the_whole_sequence(self, step):
         moved = lambda fn: jax.jit(lambda *qkv: jax.jvp(fn, qkv, (Q[::-1], V, K)))(Q, K, V)
         for got, wanted in zip(moved(step), moved(whole)):

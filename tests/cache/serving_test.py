@@ -38,6 +38,7 @@ def check_compiles(variant, step):
 
 class ValueTest(parameterized.TestCase):
     @parameterized.parameters(("xla", FEATURES), ("xla", RAGGED_LATENT), ("xla", BY_TOKEN))
+    @pytest.mark.long
     def test_equals_a_padded_batch(self, implementation, step):
         step.check(implementation)
 

@@ -130,6 +130,7 @@ class FlagsTest(parameterized.TestCase):
 
 class ExplicitAxesTest(parameterized.TestCase):
     @parameterized.named_parameters(*PROGRAMS[:4])
+    @pytest.mark.long
     def test_a_padded_step_with_a_sharded_batch(self, program):
         if jax.device_count() < 2:
             self.skipTest("Needs two devices.")

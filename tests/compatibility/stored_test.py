@@ -33,6 +33,7 @@ def opened(form):
 
 class StoredTest(parameterized.TestCase):
     @parameterized.parameters(*release.NAMES)
+    @pytest.mark.long
     def test_it_opens_whole_and_goes_on_decoding(self, name):
         stored, wanted = EXPECTED[name]["arrays"], EXPECTED[name]["next_output"]
         for form in "orbax", "flax", "pickle":

@@ -42,6 +42,7 @@ class DecodeTest(parameterized.TestCase):
         assert_close(output, jax.jit(functools.partial(layer, is_causal=True))(X[:, :6]))
 
     @parameterized.parameters(("nnx", None), ("linen", 4))
+    @pytest.mark.long
     def test_padded_prompts_then_steps_equal_one_causal_pass(self, api, window):
         self.check_padded_prompts_then_steps(api, window)
 
@@ -69,6 +70,7 @@ class DecodeTest(parameterized.TestCase):
             done += real.sum(-1, keepdims=True)
 
     @parameterized.named_parameters(*APIS)
+    @pytest.mark.long
     def test_rejected_drafts_leave_no_trace(self, api):
         layer = Layer(api, rope=rope)
         step = jax.jit(layer.step)
@@ -99,6 +101,7 @@ class DecodeTest(parameterized.TestCase):
             jax.eval_shape(layer.step, layer.cache((3,), 14, dtype=jnp.float32), X)
 
     @parameterized.named_parameters(*APIS)
+    @pytest.mark.long
     def test_fp8_cache_is_as_near_as_three_bits_allow(self, api):
         layer = Layer(api)
         cache = layer.cache((3,), 14, dtype=jnp.float8_e4m3fn, key_scale=0.02, value_scale=0.03)

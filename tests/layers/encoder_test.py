@@ -54,6 +54,7 @@ class EncoderTest(parameterized.TestCase):
         self.assertEqual(parameters_read(ENCODED), set(layer.params))
 
     @parameterized.named_parameters(*APIS)
+    @pytest.mark.long
     def test_norms_rope_masks_and_scores_mean_what_they_do_without_it(self, api):
         slopes, table = (0.5, 0.25, 0.1, 0.0), scores.relative(normal(2, HEADS, 5), left=2)
         layer = Layer(api, normalize_qk=True, rope=harness.rope, alibi_slopes=slopes)

@@ -191,10 +191,12 @@ class DifferentialTest(parameterized.TestCase):
             assert_same_results(results(plugged), expected)
 
     @parameterized.parameters(*SEEDS)
+    @pytest.mark.long
     def test_nnx(self, seed):
         self.check_nnx(seed)
 
     @parameterized.parameters(*SEEDS)
+    @pytest.mark.long
     def test_linen(self, seed):
         self.check_linen(seed)
 
@@ -230,6 +232,7 @@ class FlaxDecodingCodeTest(absltest.TestCase):
     x = normal(0, 2, 5, 8)
     mask = nn.make_attention_mask(np.ones((2, 1)), np.array([[1, 0, 1, 1, 1], [1, 1, 1, 0, 1]]))
 
+    @pytest.mark.long
     def test_nnx(self):
         def decode(layer_class, **settings):
             layer = layer_class(2, 8, decode=True, rngs=nnx.Rngs(0), **settings)
@@ -247,6 +250,7 @@ class FlaxDecodingCodeTest(absltest.TestCase):
         )
         np.testing.assert_allclose(plugged, expected, atol=1e-5)
 
+    @pytest.mark.long
     def test_linen_with_beams_reordered(self):
         def decode(layer_class):
             layer = layer_class(2, decode=True)
@@ -273,6 +277,7 @@ class FlaxDecodingCodeTest(absltest.TestCase):
 
 class LinenNamesTest(absltest.TestCase):
     @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+    @pytest.mark.long
     def test_scopes_intermediates_and_old_call_forms_are_flaxs(self):
         class Model(nn.Module):
             classes: object

@@ -57,6 +57,7 @@ class KernelTest(parameterized.TestCase):
     def test_every_cache_on_every_family(self, variant, cache):
         check_decoding(getattr(kernel_variants, variant), CACHES[cache])
 
+    @pytest.mark.long
     def test_gradients_of_a_padded_batch(self):
         def run(layer):
             x = np.where(VALID[..., None], X[:, :9], np.nan)

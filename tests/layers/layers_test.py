@@ -80,6 +80,7 @@ class ExtrasTest(chex.TestCase):
         assert_close(run(ours), run(theirs))
 
     @parameterized.named_parameters(*APIS)
+    @pytest.mark.long
     def test_left_padding_in_float16_through_two_layers(self, api):
         layer, x = Layer(api, dtype=jnp.float16, rope=rope), X[:1, :5]
         once = functools.partial(layer, is_causal=True)

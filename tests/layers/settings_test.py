@@ -111,6 +111,7 @@ class ProjectionsTest(parameterized.TestCase):
         _close(got, _expected(layer, True))
 
     @parameterized.named_parameters(*APIS)
+    @pytest.mark.long
     def test_several_axes_of_position_reach_rope(self, api):
         def rope(x, at):  # Linen's `init` has no `input_positions`, and so one axis.
             return harness.rope(x, at if at.ndim < x.ndim - 1 else at[..., 0] - 2 * at[..., 2])

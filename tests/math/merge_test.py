@@ -89,6 +89,7 @@ class MergeTest(chex.TestCase):
         flat = maskattn.merge_attention(outputs.reshape(6, 5, 4), lses.reshape(6, 5))
         chex.assert_trees_all_close(nested, flat, atol=1e-6)
 
+    @pytest.mark.long
     def test_forward_mode_and_second_derivatives_in_float64(self):
         rng = np.random.default_rng(0)
         hidden = np.array([[0, 0, -np.inf], [0, -np.inf, -np.inf]])

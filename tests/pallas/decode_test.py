@@ -42,6 +42,7 @@ def tiles_by_block(step, multiprocessors):
 
 
 class DivisionTest(parameterized.TestCase):
+    @pytest.mark.long
     def test_a_long_sequence_gets_the_blocks_that_short_ones_do_not_need(self):
         step = Step((64, 2048, 0, 100), None, page_size=64)
         self.assertEqual(tiles_by_block(step, 6), [1, 3, 3, 3, 3, 4, 3, 3, 3, 3, 4, 2])

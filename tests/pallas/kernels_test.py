@@ -65,6 +65,7 @@ def chosen_kernels(arch, arrays, reproducible=False, **options):
 
 class TilesTest(parameterized.TestCase):
     @parameterized.product(arch=gpu.ARCHS, dtype=("bfloat16", "float32"))
+    @pytest.mark.long
     def test_every_head_size_has_tiles_that_fit(self, arch, dtype):
         sizes, needed = (8, 32, 64, 72, 128) + (192, 256) * (dtype == "bfloat16"), []
         for dk, dv, queries in itertools.product(sizes, sizes, (1, 197, 512)):
@@ -90,11 +91,13 @@ class TilesTest(parameterized.TestCase):
         (kernel_variants.MMA_CP_ASYNC, (128, 32, 3), (128, 64, 1)),
     )
     @pytest.mark.gpu
+    @pytest.mark.long
     def test_other_tiles_give_the_same(self, variant, forward, backward):
         check(variant.implementation(forward_tiles=forward, backward_tiles=backward), PADDED)
 
 
 class DivisionTest(parameterized.TestCase):
+    @pytest.mark.long
     def test_query_heads_spread_over_blocks_when_there_are_too_few(self):
         with (
             mock.patch.object(backward, "_QUERIES_PER_ITEM", 512),
@@ -104,6 +107,7 @@ class DivisionTest(parameterized.TestCase):
         self.assertEqual(launches[-1].blocks, 2 * 2)  # Two tiles of keys, two pairs of heads.
 
     @parameterized.parameters("sm90", "sm100", "sm80")
+    @pytest.mark.long
     def test_the_fused_backward_takes_five_products_and_the_reproducible_seven(self, arch):
         x = jnp.ones((1, 256, 1, 128), jnp.bfloat16)
         for reproducible, wanted in (False, 5), (True, 7):
@@ -152,6 +156,7 @@ class PersistentTest(parameterized.TestCase):
             oracle.expect(inputs).check(found)
         np.testing.assert_array_equal(looped["output"], plain["output"])
 
+    @pytest.mark.long
     def test_three_consumers_go_from_item_to_item(self):
         self.assertEqual(chosen_kernels("sm90", shapes(64, queries=650, keys=650))[0].consumers, 3)
         inputs = Case(650, 650, N=1, K=1, mask=lambda _: twins.causal()).inputs()

@@ -69,6 +69,7 @@ class LayoutTest(parameterized.TestCase):
         oracle.expect(inputs, tf32=case.dtype == F32).check(found)
 
     @parameterized.parameters("a100", "l4")
+    @pytest.mark.long
     def test_head_size_128(self, name):
         self.check(name)
 

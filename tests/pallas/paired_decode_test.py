@@ -78,6 +78,7 @@ class FirstUseTest(parameterized.TestCase):
 
 
 class ValueTest(parameterized.TestCase):
+    @pytest.mark.long
     def test_a_pair_reads_its_keys_once(self):
         with interpreter.count_reads() as launches:
             CHUNKS.check(Pallas("sm90", interpret=True))

@@ -153,6 +153,7 @@ def _both_passes(attend, x, data):
 
 
 class NewPartsTest(parameterized.TestCase):
+    @pytest.mark.long
     def test_a_padded_paged_step(self):
         self.check_padded("pages")
 
@@ -202,6 +203,7 @@ class NewPartsTest(parameterized.TestCase):
     def test_gradient_of_vmap_on_the_kernels(self, variant):
         self.check_vmap(variant.implementation(), 2e-3)  # Their products have 14 bits.
 
+    @pytest.mark.long
     def test_gradient_of_a_ring_with_sharded_heads(self):
         mesh, (x, data) = make_mesh(2, 2, "auto"), _arguments()
         split = {n: put(x[n], mesh, jax.P(None, "y", "x")) for n in ("query", "key", "value")}

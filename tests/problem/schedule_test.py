@@ -116,6 +116,7 @@ class ExactScheduleTest(_ExactSchedule):
         self.check(cases.Case(500, 500, (2,), Dk=1, mask=lambda _: mask), (32, 64))
 
     @parameterized.parameters(range(1000, 1006))
+    @pytest.mark.long
     def test_random_composition(self, seed):
         self.check_random(seed)
 
@@ -203,6 +204,7 @@ class MemoryTest(parameterized.TestCase):
         arguments = lambda ids: dict(mask=masks.from_function(fn, ids))
         self.assertLessEqual(self.largest(implementation, arguments), _LONG**2 // 32)
 
+    @pytest.mark.long
     def test_compiled_scratch_memory_grows_linearly(self):
         def scratch(length):
             x = jax.ShapeDtypeStruct((length, 2, 64), jnp.float32)
@@ -215,6 +217,7 @@ class MemoryTest(parameterized.TestCase):
         implementation=_IMPLEMENTATIONS,
         shape=[(1, 8, 8192, 8192), (4, 1, 1, 8192, 8192), (1, 2, 1, 1, 8192), (4, 2, 8, 8192, 1)],
     )
+    @pytest.mark.long
     def test_a_broadcast_bias_gradient_is_no_larger_than_the_bias(self, implementation, shape):
         x = jax.ShapeDtypeStruct((4, 2, 8192, 8, 16), jnp.bfloat16)
         bias = jax.ShapeDtypeStruct(shape, jnp.bfloat16)

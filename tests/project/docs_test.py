@@ -9,6 +9,7 @@ import types
 from xml.etree import ElementTree
 
 import jax
+import pytest
 from absl.testing import absltest, parameterized
 
 import maskattn
@@ -46,6 +47,7 @@ def _public_names(module):
 
 class PagesTest(parameterized.TestCase):
     @parameterized.named_parameters((p.stem, p) for p in _PAGES if "```python" in p.read_text())
+    @pytest.mark.long
     def test_code_runs(self, page):
         """Blocks share a namespace. A `text` block right after one is what it prints."""
         if jax.default_backend() != "cpu":

@@ -1,6 +1,7 @@
 """The package's shape: imports point one way, and JAX's private names stay in two places."""
 
 import ast
+import functools
 import graphlib
 import pathlib
 import sys
@@ -44,6 +45,7 @@ def _rank(module):
     return _ORDER.index(module.split(".")[:2][-1])
 
 
+@functools.cache
 def _own_names():
     """What the package, named tuples and `os` define."""
     names = {"_replace", "_asdict", "_fields", "_make", "_exit"}

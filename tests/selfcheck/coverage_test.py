@@ -125,6 +125,7 @@ class BenchTest(parameterized.TestCase):
     def test_on_every_card_and_with_every_case(self, arch):
         self.check(arch, full=True)
 
+    @pytest.mark.long
     def test_training_and_documents_come_first_and_fill_the_card(self):
         self.assertEqual(list(cases.CHECKS)[:2], ["training", "documents"])
         with launches_only(), mock.patch.object(launch, "launch", wraps=launch.launch) as spy:

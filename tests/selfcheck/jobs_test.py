@@ -21,10 +21,12 @@ def _call(fn, *args, total=200, hang=None):
 
 class JobsTest(absltest.TestCase):
     @pytest.mark.lower_bound
+    @pytest.mark.long
     def test_a_slow_compile_is_no_hang(self):
         self.assertEqual(_call(planted.compile_slowly, 3, hang=2), 7)
 
     @pytest.mark.lower_bound
+    @pytest.mark.long
     def test_a_hang_gets_the_short_limit_even_if_a_compile_follows(self):
         end = _call(planted.hang_behind_a_compile, hang=2)
         self.assertEqual(end[:2], ("TIMEOUT", "hung: no result for 2 s, and not compiling"))
@@ -52,6 +54,7 @@ class JobsTest(absltest.TestCase):
         with mock.patch.object(_jobs, "_CHILD", "pass"):
             self.assertEqual(_call(time.time)[:2], ("CRASH", "the process ended: exit status 0"))
 
+    @pytest.mark.long
     def test_jobs_prepare_side_by_side_and_take_their_turns_alone_and_in_order(self):
         job = functools.partial(planted.prepare_then_time, pathlib.Path(self.create_tempdir()))
         seconds = dict(a=0.5, b=0, c=0)

@@ -220,6 +220,7 @@ class CasesTest(parameterized.TestCase):
         ("float32", ["forward", "preprocess", "backward"]),
         ("float32-decode", ["decode", "combine"]),
     )
+    @pytest.mark.long
     def test_a_check_runs_the_kernels_that_it_is_named_for(self, name, kernels):
         check = cases.CHECKS[name]
         with interpreter.count_reads() as launches:
@@ -229,6 +230,7 @@ class CasesTest(parameterized.TestCase):
         )
 
     @parameterized.parameters(x for x, check in cases.CHECKS.items() if not check.is_latent)
+    @pytest.mark.long
     def test_a_check_knows_whether_it_runs_tcgen05(self, name):
         check = cases.CHECKS[name]
         *_, (case, implementation) = check.runs(32, "sm100", interpret=True)

@@ -97,10 +97,12 @@ class LayerTest(parameterized.TestCase):
         moved = self._check(_on_one_device(api), apply, mesh, parameters, P("x", "y"))
         self.assertEqual(moved, {"collective-permute"})
 
+    @pytest.mark.long
     def test_nnx_on_explicit_axes(self):
         self._check_batch_and_heads("nnx", "explicit")
         self._check_batch_and_sequence("nnx")
 
+    @pytest.mark.long
     def test_linen_on_automatic_axes(self):
         self._check_batch_and_heads("linen", "auto")
 
@@ -160,6 +162,7 @@ class CacheTest(parameterized.TestCase):
         self.assertTrue(got[1].key.sharding.is_equivalent_to(cache.key.sharding, 4))
 
     @parameterized.parameters("explicit", "auto")
+    @pytest.mark.long
     def test_follows_the_batch_and_the_heads(self, kind):
         self._check(kind)
 

@@ -91,6 +91,7 @@ class ShardedSequenceTest(parameterized.TestCase):
     def test_every_score_feature(self):
         self._check(RING_CASES["every_score"], make_mesh(2, 4), bias=P(None, "y"))
 
+    @pytest.mark.long
     def test_automatic_axis_with_sharded_heads(self):
         self._check(CAUSAL, make_mesh(4, 2, "auto"), P(None, "x", "y"))
 
@@ -100,6 +101,7 @@ class ShardedSequenceTest(parameterized.TestCase):
     def test_eight_devices_on_two_axes(self):
         self._check(RING_CASES["unmasked"], make_mesh(2, 4), P(None, ("y", "x")))
 
+    @pytest.mark.long
     def test_interpreted_kernel(self):
         case = RING_CASES["documents"].but(batch=(2,), N=1, K=1)
         self._check(case, make_mesh(2, 2), implementation=kernel_variants.SM90.implementation())
@@ -109,6 +111,7 @@ class ShardedSequenceTest(parameterized.TestCase):
         sent = harness.check(CAUSAL, make_mesh(2, 2), P("x", "y"), key=P("x"), value=P("x"))
         self.assertEqual({c.kind for c in sent}, {"all-reduce"})
 
+    @pytest.mark.long
     def test_sharded_keys_stay_for_whole_queries(self):
         keys = dict(key=P("x", "y"), value=P("x", "y"))
         sent = harness.check(RING_CASES["documents"], make_mesh(2, 4), P("x"), **keys)
@@ -201,6 +204,7 @@ class RingAttentionTest(parameterized.TestCase):
     @parameterized.parameters(
         ("documents", 4, "zigzag"), ("every_score", 2, "zigzag"), ("dense", 8, "contiguous")
     )
+    @pytest.mark.long
     def test_equals_the_whole_sequence(self, name, devices, order):
         sent = _ring_attention(RING_CASES[name], devices, order)
         self.assertEqual(moved_floats(sent), {"collective-permute"})
@@ -219,6 +223,7 @@ class RingAttentionTest(parameterized.TestCase):
         _ring_attention(RING_CASES["every_score"], 2, "zigzag", implementation)
 
     @parameterized.parameters(("contiguous", 10), ("zigzag", 16))
+    @pytest.mark.long
     def test_hidden_steps_launch_no_kernel(self, order, steps):
         case = Case(256, 256, Dv=17, Dk=16, options=dict(is_causal=True))
         prepared(case)

@@ -86,6 +86,7 @@ class BatchAndHeadTest(parameterized.TestCase):
         ("one_key_head", "auto", 4, SMALL.but(K=1)),
         ("devices_straddle_groups", "explicit", 2, SMALL.but(N=6, K=3)),
     )
+    @pytest.mark.long
     def test_fewer_key_heads_than_devices(self, kind, devices, case):
         sent = harness.check(case, make_mesh(2, devices, kind), BY_BATCH_AND_HEAD)
         # Keys that come whole get a whole gradient, so XLA may gather that, and nothing larger.
@@ -272,6 +273,7 @@ class InsideShardMapTest(parameterized.TestCase):
         self._check(make_mesh(2, 2), check_vma=False)
 
     @pytest.mark.lower_bound
+    @pytest.mark.long
     def test_interpreted_kernel(self):
         self._check(make_mesh(2, 2, "auto"), kernel_variants.SM90.implementation())
 

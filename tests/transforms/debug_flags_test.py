@@ -77,6 +77,7 @@ def _assert_close(got, wanted):
 
 class FlagsTest(parameterized.TestCase):
     @parameterized.product(implementation=("xla", "reference"), flags=["non_finite"])
+    @pytest.mark.long
     def test_both_passes_are_quiet_and_unchanged(self, implementation, flags):
         self.check(implementation, flags)
 
@@ -96,6 +97,7 @@ class FlagsTest(parameterized.TestCase):
                     got = transform(functools.partial(_loss, implementation))(_X, _BIAS)
                 _assert_close(got, wanted)
 
+    @pytest.mark.long
     def test_kernels_under_every_flag(self):
         loss = functools.partial(_loss, kernel_variants.SM90.implementation())
         with _under(_FLAGS["strict"] + _FLAGS["non_finite_without_jit"]):
@@ -110,6 +112,7 @@ class FlagsTest(parameterized.TestCase):
         self.assertIn("mosaic_gpu", lowered.as_text())
 
     @parameterized.parameters("xla", "reference")
+    @pytest.mark.long
     def test_every_score_option(self, implementation):
         def loss(x, per_head):
             options = dict(sinks=per_head, alibi_slopes=per_head, scale=per_head[0], softcap=3.0)
@@ -141,6 +144,7 @@ class FlagsTest(parameterized.TestCase):
             got = _grad(jax.jit(loss))(_X, _BIAS)
         _assert_close(got, _wanted("xla"))
 
+    @pytest.mark.long
     def test_merge_attention(self):
         lses = np.asarray(_X[..., 0], np.float32)
         loss = lambda *xs: maskattn.merge_attention(*xs)[0].astype(jnp.float32).sum()

@@ -89,6 +89,7 @@ class SymbolicTest(parameterized.TestCase):
         ("keys", "xla", _DECODE, {70: S}),
     )
     @pytest.mark.lower_bound
+    @pytest.mark.long
     def test_both_passes_give_the_oracles_result(self, implementation, case, symbols):
         self.check(implementation, case, symbols)
 
@@ -118,6 +119,7 @@ class SymbolicTest(parameterized.TestCase):
             x = np.random.default_rng(0).normal(size=(batch, length, 1, 4)).astype(np.float32)
             np.testing.assert_allclose(blob.call(x), jax.jit(fn)(x), atol=1e-5)
 
+    @pytest.mark.long
     def test_vmap_over_a_symbolic_axis(self):
         query, key = np.random.default_rng(0).normal(size=(2, 3, 2, 5, 1, 4)).astype(np.float32)
         loss = lambda query, key: (attend(query, key, key, is_causal=True) ** 2).sum()
@@ -147,6 +149,7 @@ class SymbolicTest(parameterized.TestCase):
             exported = export.export(jax.jit(jax.grad(loss)), platforms=["cuda"])(_array(*shape))
         self.assertGreaterEqual(exported.mlir_module().count("@mosaic_gpu"), 2)
 
+    @pytest.mark.long
     def test_interpreted_kernels_serve_the_pieces(self):
         """A host callback cannot be exported, so here fixed sizes are taken for symbolic."""
         inputs, expected = cases.prepared(_DECODE.but(T=41, bias=(41, 70)))
