@@ -32,7 +32,8 @@ class BlockMask(Mask):
                 f"masks.blocks needs fixed lengths, got {info.queries} and {info.keys}. For "
                 "symbolic ones, use masks.elementwise."
             )
-        tokens, slots = (info.queries, info.keys), (None, None)
+        tokens = info.queries, info.keys
+        slots: BlockSlots = None, None
         if isinstance(info, PaddedCallInfo) and info.sequences.capacity is not None:
             tokens, slots = self._in_cache(info, info.sequences.capacity)
         full = (*info.batch_shape, info.heads, *map(cdiv, tokens, self.size))
