@@ -64,7 +64,9 @@ def query_starts(given: object, name: str, step: jax.Array, valid: object) -> Ra
             "step, the spare rows are those after query_starts[-1]."
         )
     if len(shape := step.shape) != 3:
-        raise ValueError(f"With query_starts, {name} must be [tokens, heads, D], got {shape}")
+        raise ValueError(
+            f"With query_starts, {name} must have shape [tokens, heads, head_size], got {shape}"
+        )
     starts, tokens = checks.int32s("query_starts", given), len(step)
     if starts.ndim != 1 or not cache_checks.fixed_size("The size of query_starts", starts.shape[0]):
         raise ValueError(f"query_starts must have shape [sequences + 1], got {starts.shape}")
