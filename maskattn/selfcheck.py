@@ -34,7 +34,7 @@ __all__: list[str] = []  # It is a command, not a library.
 _HEAD_SIZES = 128, 64, 256  # Each has tiles of its own. The most used comes first.
 _RECORDED = "recorded"  # Repeats each first-use check in the check cache.
 _NAMES = *CHECKS, _RECORDED
-_JOB_BYTES = 2**30  # Of the GPU's memory, most of it for the CUDA context.
+_JOB_BYTES = 2**30  # The GPU memory that one check needs, mostly for its CUDA context.
 _PACKAGES = re.compile(r"maskattn|jax|jaxlib|flax|numpy|jax-cuda\d+-plugin|nvidia-cuda-nvcc.*")
 _VARIABLES: tuple[str, ...] = "JAX_PLATFORMS", "XLA_FLAGS", "CUDA_VISIBLE_DEVICES", FOLDER_VARIABLE
 _VARIABLES += dispatch.DEFAULT_VARIABLE, dispatch.INTERPRET_VARIABLE
@@ -69,8 +69,8 @@ def _main(argv: Sequence[str] | None = None) -> int:
             print("JAX does not see this machine's GPU. Install the cuda13 or cuda12 extra.")
 
     head_sizes = args.head_sizes or ([128] if interpret else _HEAD_SIZES)
-    fixed = [name for name in args.checks if name != _RECORDED]
-    rows = [_CheckRow(name, size) for size in dict.fromkeys(head_sizes) for name in fixed]
+    named = [name for name in args.checks if name != _RECORDED]
+    rows = [_CheckRow(name, size) for size in dict.fromkeys(head_sizes) for name in named]
     if _RECORDED in args.checks:
         rows += [_CheckRow(_RECORDED, x.head_sizes[0], x) for x in cache.signatures()]
     limits = TimeLimits(args.timeout, args.hang_timeout or gate.limits(gpu).hang)
@@ -114,18 +114,19 @@ def _run(
 def _update_cache(
     cache: CheckCache, row: _CheckRow, events: list[Any], faulty: set[KernelKind]
 ) -> None:
-    """Caches a row's outcome for its kernels. A pass never overwrites a fault from this run."""
+    """Caches a row's outcome for its kernels. An "ok" never overwrites a fault from this run."""
     outcome = gate.outcome_to_cache(events)
     launched = [x.kinds for x in events if isinstance(x, gate.Launching)]
     if row.signature is not None:
         launched = [row.signature.kinds]
     if outcome.verdict in ("skipped", NOT_RUN):
         return
-    # The cases before a faulty one have passed.
+    # A fault belongs to the last case launched, since a job stops at its first.
     kinds = {kind for kinds in (launched[-1:] if outcome.is_fault else launched) for kind in kinds}
     for kind in kinds - faulty:
         cache.write(kind, outcome, row.signature)
-    faulty |= kinds if outcome.is_fault else set()
+    if outcome.is_fault:
+        faulty |= kinds
 
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -135,8 +136,8 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--head-sizes", nargs="+", type=int, metavar="N", help="64 128 256, or 128 if interpreted")
     add("--interpret", choices=ARCHS, metavar="ARCH", help="interprets that GPU's kernels: sm120")
     add("--timeout", type=float, default=gate.TIMEOUT_S, help="seconds per check: %(default)g")
-    stall = f"seconds that a check may wait while not compiling; {gate.HANG_S:g} on a GPU"
-    add("--hang-timeout", type=float, metavar="SECONDS", help=stall)
+    hang = f"seconds that a check may go without a result or a compile; {gate.HANG_S:g} on a GPU"
+    add("--hang-timeout", type=float, metavar="SECONDS", help=hang)
     add("--workers", type=int, metavar="N", help="checks at a time; by default one for each core")
     args = parser.parse_args(argv)
     if unknown := [name for name in args.checks if name not in _NAMES]:

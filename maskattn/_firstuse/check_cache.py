@@ -49,7 +49,7 @@ class CheckCache:
         self.folder = pathlib.Path(root, "checks", _digest(key))
 
     def read(self, kind: KernelKind) -> CheckOutcome | None:
-        """None unless a check was conclusive, so that each process retries a `NOT_RUN`."""
+        """None unless a check was conclusive, so that the next process retries a `NOT_RUN`."""
         match _load(self._path(kind)):
             case {"kind": stored, "verdict": verdict, "detail": str(detail)}:
                 is_valid = stored == kind and verdict in _CONCLUSIVE
@@ -70,7 +70,7 @@ class CheckCache:
             draft.replace(self._path(kind))
 
     def signatures(self) -> list[PassSignature]:
-        """The passes for which programs have asked for a first-use check."""
+        """The signature of each first-use check that a program has asked for."""
         found = []
         for path in sorted(self.folder.glob("*.json")):
             with contextlib.suppress(KeyError, TypeError):
@@ -104,11 +104,11 @@ class CheckCache:
 def _load(path: pathlib.Path) -> Any:
     """The file's JSON with tuples for lists, or None."""
 
-    def frozen(x: Any) -> Any:
-        return tuple(map(frozen, x)) if isinstance(x, list) else x
+    def as_tuples(x: Any) -> Any:
+        return tuple(map(as_tuples, x)) if isinstance(x, list) else x
 
     with contextlib.suppress(OSError, ValueError, RecursionError):
-        pairs_to_dict = lambda pairs: {name: frozen(x) for name, x in pairs}
+        pairs_to_dict = lambda pairs: {name: as_tuples(x) for name, x in pairs}
         return json.loads(path.read_bytes(), object_pairs_hook=pairs_to_dict)
     return None
 

@@ -1,4 +1,4 @@
-"""Lets a forward or backward pass use the kernels only once they have passed a check on this GPU.
+"""Lets a forward or backward pass use the kernels only once a check on this GPU has cleared them.
 
 `CheckedBackend` is the innermost backend, so it sees one device's problem, after `vmap`, sharding
 and ring attention. It acts at trace time. The check runs in a child process, which contains any
@@ -10,7 +10,7 @@ import functools
 import pkgutil
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -32,9 +32,9 @@ from maskattn._processes.watchdog import TimeLimits
 from maskattn.pallas.kinds import KernelKind, recording
 
 TIMEOUT_S = 300.0
-HANG_S = 20.0
+HANG_S = 20.0  # Without a result, and while not compiling.
 
-_JOB = "maskattn._selfcheck.synthetic:check"  # By name: it imports the API, which imports this.
+_JOB = "maskattn._selfcheck.synthetic:check"  # Loaded late: its module imports this one.
 _OUT_OF_MEMORY = "RESOURCE_EXHAUSTED", "OUT_OF_MEMORY", "out of memory", "MemoryError"
 _ENDED_FROM_OUTSIDE = "Killed", "Terminated", "Interrupt", "Hangup"
 
@@ -51,7 +51,7 @@ class Launching(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class CheckedBackend:
-    """Runs each pass on `kernels` if they pass their check, and otherwise on `fallback`."""
+    """Runs each pass on `kernels` if their check succeeds, and otherwise on `fallback`."""
 
     kernels: Backend
     fallback: Backend
@@ -91,7 +91,7 @@ def known_outcome(gpu: GpuIdentity, signature: PassSignature) -> CheckOutcome | 
 
 
 def _cached(gpu: GpuIdentity, kinds: Iterable[KernelKind]) -> CheckOutcome | None:
-    """The first fault among the kernels, or else a pass if all of them have been checked."""
+    """The first fault among the kernels; else None if any is unchecked; else an "ok"."""
     found = [_outcomes.get((gpu, kind)) or CheckCache(gpu).read(kind) for kind in kinds]
     faults = [outcome for outcome in found if outcome and outcome.is_fault]
     return faults[0] if faults else None if None in found else found[0]
@@ -138,15 +138,11 @@ def limits(gpu: GpuIdentity) -> TimeLimits:
 
 
 def job(gpu: GpuIdentity, signature: PassSignature) -> jobs.Job[Launching | CheckOutcome]:
-    return functools.partial(_call_by_name, _JOB, gpu, signature)
-
-
-def _call_by_name(name: str, *args: Any) -> Iterator[Any]:
-    return pkgutil.resolve_name(name)(*args)
+    return functools.partial(pkgutil.resolve_name(_JOB), gpu, signature)
 
 
 def outcome_of(events: list[Any]) -> CheckOutcome:
-    """From a job's results and its `JobExit`. To pass, it needs both an "ok" and a clean exit."""
+    """From a job's results and its `JobExit`. Success needs both an "ok" and a clean exit."""
     *results, end = events
     answers = [x for x in results if isinstance(x, CheckOutcome)]
     if answers and (end.verdict == "done" or answers[-1].is_fault):

@@ -19,7 +19,7 @@ class ScoreArray(NamedTuple):
 
     is_bias: bool
     dtype: str
-    by_query: bool  # Whether it varies along that axis.
+    by_query: bool  # Whether it varies along the query axis.
     by_key: bool
 
 
@@ -39,7 +39,7 @@ class PassSignature(NamedTuple):
     features: tuple[str, ...] = ()  # As in `KernelKind`.
     backward: bool = False
     kinds: tuple[KernelKind, ...] = ()  # The kernels that the pass launches.
-    chunk_tile: int | None = None  # Tokens per query tile, in a ragged step with paired tiles.
+    chunk_tile: int | None = None  # Tokens per query tile, if a ragged step pairs its tiles.
     with_max_logit: bool = False
 
     @staticmethod

@@ -41,7 +41,7 @@ _ENVIRONMENT = dict(
 )
 _MAX_WORKERS = 16
 _GRACE_S = 2.0  # For a job's own watchdog to print the stacks, before the job is killed.
-_KILL_S = 10.0
+_KILL_S = 10.0  # For a killed job to exit.
 _LOG_LINES = 40
 
 
@@ -82,25 +82,25 @@ def run[K, T](
     try:
         while (pending or running) and time.time() < stop:
             # Once a job is in `wait_for_turn`, no job starts until all running ones have ended.
-            if all(process.state == "sharing" for process in running):
+            if all(process.state == "parallel" for process in running):
                 while pending and len(running) < workers:
                     key = pending.pop(0)
                     running[_JobProcess(jobs[key], limits, variables, inbox)] = key
             elif all(process.state == "waiting" for process in running):
                 next(iter(running)).give_turn()
-            due = min(running, key=lambda process: process.deadline)
+            earliest = min(running, key=lambda process: process.deadline)
             try:
-                wait = min(due.deadline + _GRACE_S, stop) - time.time()
+                wait = min(earliest.deadline + _GRACE_S, stop) - time.time()
                 process, kind, value = inbox.get(timeout=min(max(wait, 0), 60))
             except queue.Empty:
-                if time.time() >= due.deadline + _GRACE_S:
-                    yield running.pop(due), due.end(time.time())
+                if time.time() >= earliest.deadline + _GRACE_S:
+                    yield running.pop(earliest), earliest.finish(time.time())
                 continue
             match kind if process in running else None:
                 case "result":
                     yield running[process], value
                 case "exit":
-                    yield running.pop(process), process.end(value)
+                    yield running.pop(process), process.finish(value)
                 case "deadline":
                     process.deadline, process.timeout_message = value
                 case "waiting":
@@ -111,7 +111,7 @@ def run[K, T](
         for process in running:
             process.child.kill()
         for process in running:
-            process.end(time.time())
+            process.finish(time.time())
     for key in *running.values(), *pending:
         yield key, JobExit("out of time")
 
@@ -131,7 +131,7 @@ class _JobProcess:
 
     def __init__(self, job: Job[Any], limits: TimeLimits, env: dict[str, str], inbox: Any) -> None:
         request = pickle.dumps(sys.path) + pickle.dumps((job, limits))
-        self.state: Literal["sharing", "waiting", "alone"] = "sharing"
+        self.state: Literal["parallel", "waiting", "alone"] = "parallel"
         self._started, self._limits = time.time(), limits
         self.deadline = self._started + limits.total
         self.timeout_message = f"not finished after {limits.total:g} s"
@@ -148,7 +148,7 @@ class _JobProcess:
         self.state, self.deadline = "alone", time.time() + self._limits.total
         self._write(b"\n")
 
-    def end(self, when: float) -> JobExit:
+    def finish(self, when: float) -> JobExit:
         self.child.kill()
         with contextlib.suppress(subprocess.TimeoutExpired):  # It may be stuck in the GPU driver.
             self.child.wait(_KILL_S)
@@ -188,7 +188,7 @@ _has_turn = False
 
 
 def wait_for_turn() -> None:
-    """Blocks until all other jobs are idle, as they stay until this one ends. It is for timing."""
+    """For timing: blocks until all other jobs are idle, and keeps them so until this one ends."""
     global _has_turn
     if _watchdog is None or _has_turn:
         return
@@ -208,7 +208,7 @@ def report_progress() -> None:
 
 
 def without_hang_limit() -> contextlib.AbstractContextManager[None]:
-    """For slow host work that waits for no kernel."""
+    """Lifts the hang limit, for slow host work that waits for no kernel."""
     return contextlib.nullcontext() if _watchdog is None else _watchdog.without_hang_limit()
 
 

@@ -31,12 +31,12 @@ class Watchdog:
     def __init__(
         self,
         limits: TimeLimits,
-        descriptor: int = 2,
+        descriptor: int = 2,  # Of the file that gets the stacks.
         announce: Callable[[float, str], object] = lambda deadline, message: None,
     ) -> None:
         self._limits, self._descriptor, self._announce = limits, descriptor, announce
         self._thread = threading.current_thread()
-        self._compile_depth = 0  # Traces nest.
+        self._compile_depth = 0  # Of nested traces, compiles and `without_hang_limit` blocks.
 
     def __enter__(self) -> Self:
         if self._limits.hang is not None:

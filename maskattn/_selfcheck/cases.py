@@ -15,7 +15,7 @@ from maskattn._base import compat
 from maskattn._config import Pallas, PallasOnFewSms
 from maskattn._firstuse.check_cache import CheckOutcome
 from maskattn._firstuse.gpu_identity import GpuIdentity
-from maskattn._firstuse.signature import PassSignature
+from maskattn._firstuse.signature import PassSignature, ScoreArray
 from maskattn._selfcheck import comparison, synthetic
 from maskattn._selfcheck.comparison import CheckCase, Outputs, TracedCase, with_lse
 from maskattn.pallas.gpu import ARCHS, Gpu, UnsupportedError
@@ -23,197 +23,176 @@ from maskattn.pallas.kernels.tcgen05 import MAX_HEAD_SIZE
 from maskattn.pallas.kernels.wgmma import wide
 
 _MAX_FLOAT32_HEAD_SIZE = 128
-_FP8 = jnp.float8_e4m3fn
+_FP8 = "float8_e4m3fn"
 
 # More tiles than any pipeline has stages, and a last one that is not a multiple of 8 rows.
 _TOKENS = 651
-_PADDING = 150  # Fully masks one tile of queries, and some rows of the next.
-_SEQUENCES, _SHORT = 60, 300
 _ALIGNED = 768  # A multiple of every tile.
-_MANY = 14  # So many sequences of `_ALIGNED` x 4 heads are more work items than any GPU has SMs.
-_CAPACITY, _PAGE_SIZES = 1024, (16, 64)  # A tile of keys spans several pages, or one.
-_LENGTHS = np.array([901, 37, 0], np.int32)
+_FILLING_BATCH = 14  # With `_ALIGNED` tokens and 4 heads: more work items than any GPU has SMs.
+_CAPACITY = 1024
+_PAGE_SIZES = 16, 64  # A tile of keys spans several pages, or one.
 
 
-def _arrays(seed: int, dtype: str, masked: np.ndarray, head_size: int, *heads: int) -> list[Any]:
-    return comparison.normals(seed, dtype, masked, *((n, head_size) for n in heads))
+def _left_padded(padding: Any = (150, 0), tokens: int = _TOKENS) -> masks.Mask:
+    """A causal mask. The default padding fully masks one tile of queries and part of the next."""
+    return masks.causal() & masks.padding(key=np.arange(tokens) >= np.array(padding)[:, None])
 
 
-def _paging(unused: np.ndarray, page_size: int) -> tuple[np.ndarray, Callable[[Any], Any]]:
-    """A shuffled page table, and a function that lays out `[B, slot, ...]` as its pool of pages."""
-    order = np.random.default_rng(4).permutation(unused.size // page_size)
-    table = np.where(unused[:, ::page_size], -1, np.argsort(order).reshape(len(unused), -1))
-    return table, lambda x: x.reshape(-1, page_size, *x.shape[2:])[order]
+def _forward(sig: PassSignature) -> CheckCase:
+    return synthetic.build(sig._replace(backward=False), _left_padded())
 
 
-def _padded(
-    head_size: int, dtype: str, gradients: bool = False, features: bool = False, many: bool = False
-) -> CheckCase:
-    """Causal attention with GQA, over a left-padded sequence and a full one.
-
-    With `many`, there are more work items than any GPU has SMs, and some are fully masked.
-    """
-    padded = np.arange(_TOKENS) < np.array([[_PADDING], [0]])
-    if many:
-        padded = np.arange(_SHORT) < np.arange(_SEQUENCES)[:, None] * 37 % _SHORT
-    data: dict[str, Any] = dict(mask=masks.causal() & masks.padding(key=~padded))
-    options: dict[str, Any] = dict(softcap=20.0, dropout_rate=0.1) if features else {}
-    if features:
-        rng = np.random.default_rng(0)
-        holes = (rng.random((_TOKENS, _TOKENS)) < 0.8) | np.eye(_TOKENS, dtype=bool)
-        data["mask"] &= masks.segments(np.arange(_TOKENS)[None] // 400) & holes
-        data |= dict(
-            bias=rng.standard_normal((2, _TOKENS, _TOKENS), np.float32) / 4,
-            sinks=np.array([0.5, -1], np.float32),
-            alibi_slopes=np.array([2**-8, 2**-10], np.float32),
-            dropout_rng=jax.random.key(0),
-        )
-
-    def run(implementation: Any, data: Any, q: Any, k: Any, v: Any, cotangent: Any) -> Outputs:
-        attend = functools.partial(
-            maskattn.dot_product_attention, implementation=implementation, **data, **options
-        )
-        if not gradients:
-            return with_lse(*attend(q, k, v, return_residual=True))
-        output, backward = jax.vjp(attend, q, k, v)
-        return dict(zip(("output", "dQ", "dK", "dV"), (output, *backward(cotangent))))
-
-    return CheckCase(run, data, tuple(_arrays(1, dtype, padded, head_size, 2, 1, 1, 2)), padded)
+def _both_passes(sig: PassSignature) -> CheckCase:
+    return synthetic.build(sig, _left_padded())
 
 
-def _growing_keys(head_size: int, dtype: str) -> CheckCase:
+def _many_work_items(sig: PassSignature) -> CheckCase:
+    """More work items than any GPU has SMs, of which some are fully masked."""
+    batch, tokens = 60, 300
+    mask = _left_padded(np.arange(batch) * 37 % tokens, tokens)
+    return synthetic.build(sig._replace(queries=tokens, keys=tokens), mask, batch)
+
+
+def _growing_keys(sig: PassSignature) -> CheckCase:
     """Keys of growing norm, so that the online softmax rescales some rows of a tile, not all."""
     no_rows = np.zeros((1, _TOKENS), bool)
-    q, k, v = _arrays(5, dtype, no_rows, head_size, 2, 2, 2)
-    k = (k * np.linspace(1, 12, _TOKENS)[:, None, None]).astype(dtype)
+    q, k, v = comparison.normals(5, sig.dtype, no_rows, *[(2, sig.head_sizes[0])] * 3)
+    k = (k * np.linspace(1, 12, _TOKENS)[:, None, None]).astype(sig.dtype)
 
-    def run(implementation: Any, _: None, *arrays: Any) -> Outputs:
+    def run(implementation: Any, _: None, *arrays: Any) -> Outputs:  # exp(lse) could overflow.
         return {"output": maskattn.dot_product_attention(*arrays, implementation=implementation)}
 
     return CheckCase(run, None, (q, k, v), no_rows)
 
 
-def _scores(head_size: int, dtype: str) -> CheckCase:
-    """`_padded` with a relative bias table, a score function, a mask function and a block mask."""
-    plain, rng = _padded(head_size, dtype), np.random.default_rng(0)
+def _features(sig: PassSignature) -> CheckCase:
+    """Documents, a dense mask, a bias, a soft cap, ALiBi, sinks and dropout."""
+    dense = np.random.default_rng(0).random((_TOKENS, _TOKENS)) < 0.8
+    dense |= np.eye(_TOKENS, dtype=bool)
+    mask = _left_padded() & (masks.segments(np.arange(_TOKENS)[None] // 400) & dense)
+    bias = ScoreArray(is_bias=True, dtype="float32", by_query=True, by_key=True)
+    features = "SoftCap", "Alibi", "sinks", "dropout"
+    return synthetic.build(sig._replace(score_arrays=(bias,), features=features), mask)
+
+
+def _scores(sig: PassSignature) -> CheckCase:
+    """A relative bias table, a score function, a mask function and a block mask."""
+    rng = np.random.default_rng(0)
     chosen = (rng.random((2, 7, 7)) < 0.7) | np.eye(7, dtype=bool)
-    mask = masks.blocks(chosen, size=100) & masks.elementwise(lambda i, j: (i - j) % 9 != 4)
+    sparse = masks.blocks(chosen, size=100) & masks.elementwise(lambda i, j: (i - j) % 9 != 4)
     table, gain = (rng.standard_normal(shape, np.float32) for shape in ((2, 70), (2, 1, _TOKENS)))
 
     def gated(score: Any, i: Any, j: Any, gain: Any) -> jax.Array:
         return score * jax.nn.sigmoid(gain) - jnp.log1p(1.0 * (i - j)) / 4  # NaN for later keys.
 
-    def run(implementation: Any, data: Any, q: Any, k: Any, v: Any, cotangent: Any) -> Outputs:
-        def attend(q: Any, k: Any, v: Any, table: Any) -> jax.Array:
-            score = scores.elementwise(gated, data["gain"]), scores.relative(table, left=60)
-            options: Any = dict(mask=data["mask"], score=score, implementation=implementation)
-            return maskattn.dot_product_attention(q, k, v, **options)
+    def keywords(arrays: Any) -> dict[str, Any]:
+        relative = scores.relative(jnp.stack([arrays[name] for name in learned]), left=60)
+        return dict(score=(scores.elementwise(gated, arrays["gain"]), relative))
 
-        output, backward = jax.vjp(attend, q, k, v, data["table"])
-        *d_qkv, d_table = backward(cotangent)
-        d_table = jnp.where(
-            plain.masked_rows[..., None, None], 0, d_table
-        )  # The same for each token.
-        return dict(zip(("output", "dQ", "dK", "dV", "dTable"), (output, *d_qkv, d_table)))
-
-    mask = plain.data["mask"] & mask
-    return plain._replace(run=run, data=dict(mask=mask, table=table, gain=gain))
+    learned = {f"head {n}'s table": x for n, x in enumerate(table)}  # Each is compared on its own.
+    terms = synthetic.ScoreTerms(learned, dict(gain=gain), keywords)
+    return synthetic.build(sig, _left_padded() & sparse, terms=terms)
 
 
-def _decoding(head_size: int, dtype: str, page_size: int = 0, quantised: Any = None) -> CheckCase:
+def _decoding(sig: PassSignature) -> CheckCase:
     """One decode step over a long sequence, a short one and an empty one."""
-    empty, unused = _LENGTHS[:, None] == 0, np.arange(_CAPACITY) >= _LENGTHS[:, None]
-    (query,) = _arrays(2, dtype, empty, head_size, 8)
-    stored = _arrays(3, dtype, unused, head_size, 2, 2)
-    cache_dtype, scale = (quantised, synthetic.QUANTISED_SCALE) if quantised else (dtype, 1.0)
-    if quantised == jnp.int8:  # int8 has no NaN.
-        stored = [np.nan_to_num(x.astype(np.float32), nan=3).clip(-3, 3) for x in stored]
-    scales: dict[str, Any] = dict(key_scale=scale, value_scale=scale) if quantised else {}
-    # Rounded beforehand, so that the reference sees the numbers that the cache holds.
-    stored = [(x / scale).astype(cache_dtype).astype(np.float32) * scale for x in stored]
-    arrays = query, *(x.astype(dtype) for x in stored)
+    lengths, head_size = np.array([901, 37, 0], np.int32), sig.head_sizes[0]
+    empty, unused = lengths[:, None] == 0, np.arange(_CAPACITY) >= lengths[:, None]
+    (query,) = comparison.normals(2, sig.dtype, empty, (8, head_size))
+    stored = comparison.normals(3, sig.dtype, unused, (2, head_size), (2, head_size))
+    scale, scales = 1.0, {}
+    if sig.stored_dtype != sig.dtype:
+        # Rounded beforehand, so that the reference sees the numbers that the cache holds.
+        scale = synthetic.QUANTISED_SCALE
+        stored = [(synthetic.quantise(x, sig) * scale).astype(sig.dtype) for x in stored]
+        scales = dict(key_scale=scale, value_scale=scale)
 
-    def dense(implementation: Any, lengths: Any, q: Any, k: Any, v: Any) -> Outputs:
+    def without_cache(implementation: Any, lengths: Any, q: Any, k: Any, v: Any) -> Outputs:
         options = dict(mask=masks.lengths(key=lengths), implementation=implementation)
         return with_lse(*maskattn.dot_product_attention(q, k, v, return_residual=True, **options))
 
     def from_cache(implementation: Any, lengths: Any, q: Any, k: Any, v: Any) -> Outputs:
-        cache = maskattn.KVCache.create(len(q), *k.shape[1:], dtype=cache_dtype, **scales)
+        cache = maskattn.KVCache.create(len(q), *k.shape[1:], dtype=sig.stored_dtype, **scales)
         cache = cache.append(k, v).truncate(lengths)
         return with_lse(*cache.attend(q, implementation=implementation, return_residual=True))
 
     def from_pages(implementation: Any, lengths: Any, q: Any, k: Any, v: Any) -> Outputs:
-        table, to_pool = _paging(unused, page_size)
+        quantised = [(x / scale).astype(sig.stored_dtype) for x in (k, v)]
+        (keys, values), table = synthetic.to_pages(quantised, unused, sig.page_size)
         options: Any = dict(scales, implementation=implementation, return_residual=True)
-        keys, values = (to_pool((x / scale).astype(cache_dtype)) for x in (k, v))
         return with_lse(*maskattn.paged_attention(q, keys, values, table, lengths, **options))
 
-    return CheckCase(from_pages if page_size else from_cache, _LENGTHS, arrays, empty, dense)
+    run = from_pages if sig.page_size else from_cache
+    return CheckCase(run, lengths, (query, *stored), empty, run_reference=without_cache)
 
 
-def _serving(head_size: int, dtype: str, page_size: int, latent: bool = False) -> CheckCase:
+def _serving(sig: PassSignature) -> CheckCase:
     """A ragged step: single tokens, a prefill chunk, an empty sequence and spare rows."""
     lengths, starts = np.array([901, 150, 0, 37]), np.array([0, 1, 71, 71, 72])
     spare, unused = np.arange(80)[None] >= starts[-1], np.arange(_CAPACITY) >= lengths[:, None]
-    # MLA at head size 128 and 256 has keys of 288 and 576 features, and values of 256 and 512.
-    size, heads = (head_size * 9 // 4, (16, 1)) if latent else (head_size, (8, 2))
-    (query,) = _arrays(2, dtype, spare, size, heads[0])
-    table, to_pool = _paging(unused, page_size)
-    pools = map(to_pool, _arrays(3, dtype, unused, size, heads[1], heads[1]))
+    heads, key_heads, key_size, latent_size = 8, 2, sig.head_sizes[0], None
+    if sig.is_latent:  # Head size 256 stands for MLA's keys of 576 features and values of 512.
+        heads, key_heads, key_size, latent_size = 16, 1, key_size * 9 // 4, key_size * 2
+    (query,) = comparison.normals(2, sig.dtype, spare, (heads, key_size))
+    stored = comparison.normals(3, sig.dtype, unused, *[(key_heads, key_size)] * 2)
+    pools, table = synthetic.to_pages(stored, unused, sig.page_size)
 
     def run(implementation: Any, data: Any, q: Any, k: Any, v: Any) -> Outputs:
         options: Any = dict(data, implementation=implementation, return_residual=True)
-        options["value_head_dim"] = 2 * head_size if latent else None
-        results = maskattn.paged_attention(q[0], k, None if latent else v, **options)
+        v = None if sig.is_latent else v
+        results = maskattn.paged_attention(q[0], k, v, value_head_dim=latent_size, **options)
         return with_lse(*(x[None] for x in results))
 
     data = dict(page_table=table, lengths=lengths, query_starts=starts)
     return CheckCase(run, data, (query, *pools), spare)
 
 
-def _on_both_grids(signature: PassSignature, config: Pallas) -> Iterator[tuple[CheckCase, Any]]:
-    """On the no-loop grid, and on the persistent grid if the GPU's kernels have one."""
-    has_persistent = Gpu.named(str(config.arch)).family != "mma"
-    batch = _MANY * _ALIGNED // max(signature.queries, 128) * 2 // signature.group
-    if config.interpret:  # Filling all SMs would take the interpreter minutes.
-        batch = 2
-        config = PallasOnFewSms(**vars(config), sm_count=synthetic.FEW_SMS)
-    for persistent in (False, True) if has_persistent else (False,):
-        yield synthetic.case(signature, batch), dataclasses.replace(config, persistent=persistent)
+class _Training(NamedTuple):
+    """Both passes of self-attention, under a mask that has these classes of leaves."""
 
+    leaves: tuple[str, ...] = ()
+    tokens: int = _ALIGNED
+    group: int = 2
 
-def _training(*features: str, tokens: int = _ALIGNED, group: int = 2) -> PassSignature:
-    """Both passes of self-attention. `SelfCheck.runs` fills in the dtypes and head sizes."""
-    return PassSignature("", "", (0, 0), tokens, tokens, group, features=features, backward=True)
+    def runs(self, sig: PassSignature, config: Pallas) -> Iterator[tuple[CheckCase, Pallas]]:
+        """On the no-loop grid, and on the persistent grid if the GPU's kernels have one."""
+        leaves, tokens, group = self
+        sig = sig._replace(queries=tokens, keys=tokens, group=group, features=leaves)
+        has_persistent = Gpu.named(str(config.arch)).family != "mma"
+        batch = _FILLING_BATCH * _ALIGNED // max(tokens, 128) * 2 // group
+        if config.interpret:  # Filling all SMs would take the interpreter minutes.
+            batch = 2
+            config = PallasOnFewSms(**vars(config), sm_count=synthetic.FEW_SMS)
+        for persistent in (False, True) if has_persistent else (False,):
+            yield synthetic.case(sig, batch), dataclasses.replace(config, persistent=persistent)
 
 
 @dataclasses.dataclass(frozen=True)
 class SelfCheck:
-    """A table row: the case of `make(head_size, dtype)`, or one for each of `signatures`."""
+    """A row of the table: `make`'s case at each page size, then each of `training` on each grid."""
 
-    make: Callable[..., CheckCase] | None = None
+    make: Callable[[PassSignature], CheckCase] | None = None
     dtype: str = "bfloat16"
     config: Pallas = Pallas()  # noqa: RUF009
-    quantised: Any = None  # The dtype of an FP8 or int8 cache, which `make` also takes.
-    on_kernels: bool = True
+    quantised: str | None = None  # The dtype of an FP8 or int8 cache.
+    page_sizes: tuple[int | None, ...] = (None,)
+    training: tuple[_Training, ...] = ()
+    on_kernels: bool = True  # False checks "xla".
     is_latent: bool = False
     only_decodes: bool = False
-    is_paged: bool = False  # Then `make` also takes each page size.
-    signatures: tuple[PassSignature, ...] = ()
 
     def runs(self, head_size: int, arch: str, interpret: bool) -> Iterator[tuple[CheckCase, Any]]:
         """Each case, with its implementation."""
         config = dataclasses.replace(self.config, arch=arch, interpret=interpret)
+        dtypes, sizes = (self.dtype, self.quantised or self.dtype), (head_size, head_size)
+        sig = PassSignature(*dtypes, sizes, _TOKENS, _TOKENS, group=2, backward=True)
         if self.make is not None:
-            cache = dict(quantised=self.quantised) if self.quantised else {}
-            for paging in zip(_PAGE_SIZES) if self.is_paged else [()]:
-                case = self.make(head_size, self.dtype, *paging, **cache)
+            for page_size in self.page_sizes:
+                case = self.make(sig._replace(page_size=page_size, is_latent=self.is_latent))
                 repeated = case._replace(repeats=3 if config.reproducible else 1)
                 yield repeated, config if self.on_kernels else "xla"
-        for signature in self.signatures:
-            sized = signature._replace(head_sizes=(head_size, head_size))
-            typed = sized._replace(dtype=self.dtype, stored_dtype=self.dtype)
-            yield from _on_both_grids(typed, config)
+        for training in self.training:
+            yield from training.runs(sig, config)
 
     def why_not(self, arch: str, head_size: int) -> str | None:
         """The reason to skip this check, if there is one."""
@@ -224,7 +203,7 @@ class SelfCheck:
         if self.config.persistent and Gpu.named(arch).family == "mma":
             return f"{arch} has no persistent grid"
         if self.config.family and Gpu.named(arch).fallback is None:
-            return f"{arch} has no tcgen05 kernels for mma to stand in for"
+            return f"{arch} has no tcgen05 kernels, so needs no mma workaround"
         if self.is_latent and arch != "sm90":
             return f'{arch} gets "xla" for latent attention'
         if self.is_latent and head_size % 64:
@@ -240,35 +219,33 @@ class SelfCheck:
 
     def runs_tcgen05(self, arch: str, head_size: int) -> bool:
         is_served = self.dtype != "float32" and not self.only_decodes and head_size <= MAX_HEAD_SIZE
-        has_it = arch in ARCHS and Gpu.named(arch, self.config.family).family == "tcgen05"
-        return self.on_kernels and is_served and has_it
+        has_tcgen05 = arch in ARCHS and Gpu.named(arch, self.config.family).family == "tcgen05"
+        return self.on_kernels and is_served and has_tcgen05
 
 
-_both_passes = functools.partial(_padded, gradients=True)
+_CAUSAL = _Training(("Range",))
 _decode_check = functools.partial(SelfCheck, _decoding, only_decodes=True)
 
 CHECKS = {
-    "training": SelfCheck(signatures=(_training("Range"), _training())),
-    "documents": SelfCheck(signatures=(_training("Range", "Ids"),)),
-    "forward": SelfCheck(_padded),
+    "training": SelfCheck(training=(_CAUSAL, _Training())),
+    "documents": SelfCheck(training=(_Training(("Range", "Ids")),)),
+    "forward": SelfCheck(_forward),
     "backward": SelfCheck(_both_passes),
-    "short": SelfCheck(signatures=tuple(_training(tokens=n, group=1) for n in (64, 197, 512))),
+    "short": SelfCheck(training=tuple(_Training(tokens=n, group=1) for n in (64, 197, 512))),
     "reproducible": SelfCheck(_both_passes, config=Pallas(reproducible=True)),
-    "persistent": SelfCheck(
-        functools.partial(_both_passes, many=True), config=Pallas(persistent=True)
-    ),
+    "persistent": SelfCheck(_many_work_items, config=Pallas(persistent=True)),
     "rescale": SelfCheck(_growing_keys),
-    "features": SelfCheck(functools.partial(_both_passes, features=True)),
+    "features": SelfCheck(_features),
     "scores": SelfCheck(_scores),
     "decode": _decode_check(),
-    "paged": _decode_check(is_paged=True),
+    "paged": _decode_check(page_sizes=_PAGE_SIZES),
     "fp8": _decode_check(quantised=_FP8),
-    "paged-fp8": _decode_check(quantised=_FP8, is_paged=True),
-    "int8": _decode_check(quantised=jnp.int8),
-    "paged-int8": _decode_check(quantised=jnp.int8, is_paged=True),
-    "ragged": SelfCheck(_serving, only_decodes=True, is_paged=True),
-    "latent": SelfCheck(functools.partial(_serving, latent=True), is_latent=True, is_paged=True),
-    "float32": SelfCheck(_both_passes, "float32", signatures=(_training("Range"),)),
+    "paged-fp8": _decode_check(quantised=_FP8, page_sizes=_PAGE_SIZES),
+    "int8": _decode_check(quantised="int8"),
+    "paged-int8": _decode_check(quantised="int8", page_sizes=_PAGE_SIZES),
+    "ragged": SelfCheck(_serving, page_sizes=_PAGE_SIZES, only_decodes=True),
+    "latent": SelfCheck(_serving, page_sizes=_PAGE_SIZES, is_latent=True),
+    "float32": SelfCheck(_both_passes, "float32", training=(_CAUSAL,)),
     "float32-decode": SelfCheck(_decoding, "float32"),
     # The workarounds that the report suggests when a check above fails.
     "mma": SelfCheck(_both_passes, config=Pallas(family="mma")),

@@ -37,9 +37,9 @@ class CheckCase(NamedTuple):
     data: Any  # Masks and side inputs. They are arguments, so that XLA cannot fold the schedule.
     arrays: tuple[np.ndarray, ...]  # In the dtype that is checked.
     masked_rows: np.ndarray  # `[B, query]`: the fully masked rows, whose results must be 0.
-    dense: Callable[..., Outputs] | None = None  # The reference's `run`, if `run` uses a cache.
+    run_reference: Callable[..., Outputs] | None = None  # Replaces `run` for the reference.
     repeats: int = 1  # How many runs must give the same bits.
-    masked_keys: np.ndarray | None = None  # `[B, key]`: the same for dK and dV, if it differs.
+    masked_keys: np.ndarray | None = None  # `[B, key]`: keys whose dK and dV must be 0.
 
     @property
     def tolerance(self) -> float:
@@ -52,7 +52,7 @@ class TracedCase(NamedTuple):
 
     case: CheckCase
     run: Callable[..., Outputs]
-    kinds: tuple[kinds.KernelKind, ...]  # Excludes kernels that were in `jit`'s cache.
+    kinds: tuple[kinds.KernelKind, ...]  # Those traced now, so none that `jit` had cached.
 
     @staticmethod
     def of(case: CheckCase, implementation: Any) -> "TracedCase":
@@ -65,11 +65,11 @@ class TracedCase(NamedTuple):
         """In float32 on the CPU, so that it needs neither a working GPU nor any of its memory."""
         case = self.case
         clean = [np.nan_to_num(x.astype(np.float32)) for x in case.arrays]
-        run = jax.jit(functools.partial(case.dense or case.run, "reference"))
+        run = jax.jit(functools.partial(case.run_reference or case.run, "reference"))
         with on_cpu():
             return jax.device_get(run(case.data, *clean))
 
-    def error(self, wanted: Outputs) -> float:
+    def largest_error(self, wanted: Outputs) -> float:
         """The largest relative error of any row. Raises `WrongResultError` if it is too large."""
         case = self.case
         runs = (self.run(case.data, *case.arrays) for _ in range(case.repeats))
@@ -89,7 +89,7 @@ def compare(cases: Iterable[TracedCase]) -> Events:
         wanted, allowed = traced.reference(), traced.case.tolerance
         yield Launching(traced.kinds)
         try:
-            worst = max(worst, traced.error(wanted))
+            worst = max(worst, traced.largest_error(wanted))
         except WrongResultError as fault:
             yield CheckOutcome("WRONG", str(fault))
             return
@@ -108,7 +108,7 @@ def with_lse(output: jax.Array, lse: jax.Array) -> Outputs:
 
 
 def normals(seed: int, dtype: Any, masked: np.ndarray, *shapes: tuple[int, int]) -> list[Any]:
-    """An array for each `(heads, head_size)`, with NaN in the tokens that are `masked`."""
+    """A random array for each `(heads, head_size)`, with NaN in the `[B, token]` of `masked`."""
     rng = np.random.default_rng(seed)
     drawn = (rng.standard_normal((*masked.shape, *shape), np.float32) for shape in shapes)
     return [np.where(masked[..., None, None], np.nan, x).astype(dtype) for x in drawn]
@@ -116,8 +116,8 @@ def normals(seed: int, dtype: Any, masked: np.ndarray, *shapes: tuple[int, int])
 
 def _row_error(name: str, results: Outputs, reference: Outputs, case: CheckCase) -> float:
     got, wanted = (np.asarray(x[name], np.float64) for x in (results, reference))
-    by_key = case.masked_keys if name in ("dK", "dV") else None
-    masked = case.masked_rows if by_key is None else by_key
+    is_by_key = name in ("dK", "dV") and case.masked_keys is not None
+    masked: Any = case.masked_keys if is_by_key else case.masked_rows
     if got.ndim == 1:
         got, wanted, masked = got[None], wanted[None], np.zeros(1, bool)
     if not np.isfinite(got).all():
@@ -137,5 +137,5 @@ def _row_error(name: str, results: Outputs, reference: Outputs, case: CheckCase)
     return float(errors.max())
 
 
-def _percent(share: float) -> str:
-    return f"{100 * share:.3g}%"
+def _percent(fraction: float) -> str:
+    return f"{100 * fraction:.3g}%"

@@ -1,19 +1,18 @@
-"""Builds a small random call that launches the same `KernelKind`s as a user's call.
+"""Builds a random call from a `PassSignature`, for the first-use check and the self-check.
 
-Nothing here knows how kernels are chosen. Candidates are traced until one launches those kinds.
-A capitalised feature, such as "Range", is the class name of a mask leaf or a score term.
+Nothing here knows how kernels are chosen: candidates are traced until one launches the user's
+`KernelKind`s. A capitalised feature, such as "Range", is the class of a mask leaf or a score term.
 """
 
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpy.random import Generator
 
 from maskattn import masks, scores
 from maskattn._api import attention
@@ -36,15 +35,20 @@ type _Arrays = dict[str, np.ndarray]
 # A test length has more tiles than any pipeline has stages, and the user's length modulo a tile.
 _LONGEST, _LARGEST_TILE = 768, 256
 FEW_SMS = 4
-_KEY_HEADS = 2
 _MIN_HEAD_SIZE = 8
 QUANTISED_SCALE = 2.0**-5
+
+
+class ScoreTerms(NamedTuple):
+    learned: _Arrays  # Their gradients are checked.
+    fixed: _Arrays
+    keywords: Callable[[dict[str, jax.Array]], dict[str, Any]]  # From both dicts, merged.
 
 
 def check(gpu: GpuIdentity, sig: PassSignature) -> comparison.Events:
     """The job of a first-use check."""
     here = GpuIdentity.interpreted(gpu.arch) if gpu.is_interpreted else GpuIdentity.current()
-    if here is None or here[:2] != gpu[:2]:
+    if here is None or (here.name, here.arch) != (gpu.name, gpu.arch):
         yield CheckOutcome(NOT_RUN, f"its process found {here.name if here else 'no GPU'}")
         return
     # Without x64 a float64 bias would become a float32 one, which gets another kernel.
@@ -56,8 +60,8 @@ def check(gpu: GpuIdentity, sig: PassSignature) -> comparison.Events:
 
 
 def find_case(gpu: GpuIdentity, sig: PassSignature) -> TracedCase | None:
-    """The candidate that launches all of the kinds, with the most of their features."""
-    best, most = None, -1
+    """Of the candidates that launch all of `sig.kinds`, the one with most of their features."""
+    best, most_shared = None, -1
     for variant, config in _candidates(gpu, sig):
         try:
             traced = TracedCase.of(case(variant, 1 if variant.chunk_tile else 2), config)
@@ -69,18 +73,18 @@ def find_case(gpu: GpuIdentity, sig: PassSignature) -> TracedCase | None:
         shared = sum(len({*x.features} & {*launched[x.without_features()]}) for x in sig.kinds)
         if shared == sum(len(kind.features) for kind in sig.kinds):
             return traced
-        if shared > most:
-            best, most = traced, shared
+        if shared > most_shared:
+            best, most_shared = traced, shared
     return best
 
 
 def _candidates(gpu: GpuIdentity, sig: PassSignature) -> Iterator[tuple[PassSignature, Pallas]]:
-    """The longest come first, since a passed check also stands for longer calls."""
+    """Smaller calls to try. The longest come first, since a check also vouches for longer calls."""
     # Tiny heads cannot average their rounding errors. The larger size is padded to the same kind.
     sizes = [n + _MIN_HEAD_SIZE * (n < _MIN_HEAD_SIZE) for n in sig.head_sizes]
     sig = sig._replace(head_sizes=(sizes[0], sizes[1]))
     main = next(kind for kind in sig.kinds if kind.name != "preprocess")
-    queries, keys = (_LONGEST - -n % _LARGEST_TILE for n in (sig.queries, sig.keys))
+    queries, keys = (_LONGEST - (-n % _LARGEST_TILE) for n in (sig.queries, sig.keys))
     if sig.page_size:
         keys += -keys % sig.page_size
     own_queries = sig.queries if sig.queries <= _LONGEST else queries
@@ -94,16 +98,16 @@ def _candidates(gpu: GpuIdentity, sig: PassSignature) -> Iterator[tuple[PassSign
 
 
 def _configs(gpu: GpuIdentity, sig: PassSignature, main: KernelKind) -> Iterator[Pallas]:
-    """First the default family and tiles, since not every default can be asked for by name."""
+    """First the default family and tiles, since `Pallas` cannot name every default."""
     reproducible = any(x.name == "backward_dq" or "reproducible" in x.layout for x in sig.kinds)
     config: Any = dict(persistent=main.persistent, reproducible=reproducible)
     tiles = "backward_tiles" if sig.backward else "forward_tiles"
-    named: Any = {"family": main.family, tiles: main.tiles}
+    explicit: Any = {"family": main.family, tiles: main.tiles}
     # With few SMs, a persistent thread block takes many work items, and decode uses no split-KV.
     makers: list[Any] = [Pallas] if sig.backward else [Pallas, PallasOnFewSms]
     if main.persistent:
         makers = [functools.partial(PallasOnFewSms, sm_count=FEW_SMS)]
-    for given, make in itertools.product([{}, named], makers):
+    for given, make in itertools.product([{}, explicit], makers):
         yield make(gpu.arch, gpu.is_interpreted, **config, **given)
 
 
@@ -111,20 +115,30 @@ def _configs(gpu: GpuIdentity, sig: PassSignature, main: KernelKind) -> Iterator
 @comparison.on_cpu()
 def case(sig: PassSignature, batch: int = 2) -> CheckCase:
     """A call with exactly the signature's shapes and features."""
-    rng, (key_size, value_size) = np.random.default_rng(0), sig.head_sizes
-    key_heads = 1 if sig.is_latent else _KEY_HEADS
-    heads, pairs = key_heads * sig.group, (batch, sig.queries, sig.keys)
-    mask, offset = _mask(sig, batch, rng), max(sig.keys - sig.queries, 0)
-    visible = np.ones(pairs, bool)
+    return build(sig, _mask(sig, batch), batch, key_heads=1 if sig.is_latent else 2)
+
+
+@comparison.on_cpu()
+def build(
+    sig: PassSignature,
+    mask: masks.Mask | None,
+    batch: int = 2,
+    key_heads: int = 1,
+    terms: ScoreTerms | None = None,
+) -> CheckCase:
+    """A call under `mask`, with NaN in the tokens that it hides. `terms` default to `sig`'s."""
+    key_size, value_size = sig.head_sizes
+    heads, offset = key_heads * sig.group, max(sig.keys - sig.queries, 0)
+    visible = np.ones((batch, sig.queries, sig.keys), bool)
     if mask is not None:
-        dense = mask.to_array(*pairs[1:], query_offset=offset, batch_shape=(batch,))
-        visible = np.asarray(dense)[:, 0]
+        layout: Any = dict(query_offset=offset, batch_shape=(batch,), num_heads=heads)
+        visible = np.asarray(mask.to_array(sig.queries, sig.keys, **layout)).any(1)  # In any head.
     masked_rows, masked_keys = ~visible.any(2), ~visible.any(1)
     shapes = lambda n: ((n, key_size), (n, value_size))
     query, cotangent = comparison.normals(1, sig.dtype, masked_rows, *shapes(heads))
     stored = comparison.normals(2, sig.dtype, masked_keys, *shapes(key_heads))
-    stored, storage = _storage(sig, stored, rng)
-    learned, fixed = _score_arrays(sig, heads, rng)
+    stored, storage = _storage(sig, stored)
+    learned, fixed, keywords = terms or _score_terms(sig, heads)
 
     def attend(implementation: Any, data: Any, q: Any, k: Any, v: Any, learned: Any) -> Any:
         if sig.stored_dtype != sig.dtype:
@@ -137,7 +151,7 @@ def case(sig: PassSignature, batch: int = 2) -> CheckCase:
             implementation=implementation,
             return_residual=not sig.with_max_logit,
             return_stats=sig.with_max_logit,
-            **_scoring(sig, data["fixed"] | learned),
+            **keywords(data["fixed"] | learned),
         )
         if sig.chunk_tile is None:
             return attention.attend(q, source, options)
@@ -149,12 +163,13 @@ def case(sig: PassSignature, batch: int = 2) -> CheckCase:
     def run(implementation: Any, data: Any, q: Any, k: Any, v: Any, cotangent: Any) -> Outputs:
         call = functools.partial(attend, implementation, data)
         if not sig.backward:
-            output, rows = call(q, k, v, data["learned"])
-            lse = rows.lse if sig.with_max_logit else rows
-            # With a sink, even a fully masked row has a finite log-sum-exp.
-            found = comparison.with_lse(output, jnp.where(masked_rows[..., None], -jnp.inf, lse))
+            output, stats = call(q, k, v, data["learned"])
+            lse = stats.lse if sig.with_max_logit else stats
+            if "sinks" in fixed:  # Then even a fully masked row has a finite log-sum-exp.
+                lse = jnp.where(masked_rows[..., None], -jnp.inf, lse)
+            found = comparison.with_lse(output, lse)
             if sig.with_max_logit:
-                found["exp(max_logit)"] = jnp.exp(rows.max_logit)[..., None]
+                found["exp(max_logit)"] = jnp.exp(stats.max_logit)[..., None]
             return found
         output, backward = jax.vjp(lambda *xs: call(*xs)[0], q, k, v, data["learned"])
         *d_qkv, d_learned = backward(cotangent)
@@ -165,11 +180,12 @@ def case(sig: PassSignature, batch: int = 2) -> CheckCase:
     return CheckCase(run, data, (query, *stored, cotangent), masked_rows, masked_keys=masked_keys)
 
 
-def _mask(sig: PassSignature, batch: int, rng: Generator) -> masks.Mask | None:
-    """A leaf of each class in `features`. All sequences but the first of several are padded."""
+def _mask(sig: PassSignature, batch: int) -> masks.Mask | None:
+    """A leaf of each class in `features`. The first of several sequences has no padding."""
     has, queries, keys = sig.features.__contains__, sig.queries, sig.keys
-    shares = np.r_[1 if batch > 1 else 0.9, rng.uniform(0.3, 0.8, batch - 1)]
-    real_queries, real_keys = (np.ceil(shares * n).astype(np.int32) for n in (queries, keys))
+    rng = np.random.default_rng(0)
+    fractions = np.r_[1 if batch > 1 else 0.9, rng.uniform(0.3, 0.8, batch - 1)]
+    real_queries, real_keys = (np.ceil(fractions * n).astype(np.int32) for n in (queries, keys))
     leaves = [masks.causal()] if has("Range") else []
     if has("Range") and has("zeroing"):
         leaves.append(masks.lengths(query=real_queries, key=real_keys))
@@ -212,28 +228,39 @@ class _SpanMask(masks.Mask):
         return Spans(self.start, self.stop)
 
 
-def _storage(sig: PassSignature, arrays: list[Any], rng: Generator) -> tuple[list[Any], _Arrays]:
+def _storage(sig: PassSignature, arrays: list[Any]) -> tuple[list[Any], _Arrays]:
     """K and V as they are stored, but in the query's dtype, and the other fields of `StoredKV`."""
     batch, keys, heads, _ = arrays[0].shape
     fields: _Arrays = {}
     if sig.stored_dtype != sig.dtype:
         shape = (batch, heads, keys) if sig.has_token_scales else (heads,)
-        for name in "key_scale", "value_scale":
-            fields[name] = rng.uniform(0.5, 1, shape).astype(np.float32) * QUANTISED_SCALE
-        scaled = ((x.astype(np.float32) / QUANTISED_SCALE).clip(-127, 127) for x in arrays)
-        if sig.stored_dtype == "int8":  # int8 has no NaN.
-            scaled = (np.nan_to_num(x, nan=127) for x in scaled)
-        arrays = [x.astype(sig.stored_dtype).astype(sig.dtype) for x in scaled]
+        scales = np.random.default_rng(3).uniform(0.5, 1, (2, *shape)) * QUANTISED_SCALE
+        fields["key_scale"], fields["value_scale"] = scales.astype(np.float32)
+        arrays = [quantise(x, sig) for x in arrays]
     if sig.page_size:
-        order = rng.permutation(batch * keys // sig.page_size)
-        arrays = [x.reshape(-1, sig.page_size, *x.shape[2:])[order] for x in arrays]
-        fields["page_table"] = np.argsort(order).reshape(batch, -1).astype(np.int32)
+        unused = np.zeros((batch, keys), bool)
+        arrays, fields["page_table"] = to_pages(arrays, unused, sig.page_size)
     return arrays, fields
 
 
-def _score_arrays(sig: PassSignature, heads: int, rng: Generator) -> tuple[_Arrays, _Arrays]:
-    """The arrays of the score terms: those whose gradient is checked, and the others."""
-    has = sig.features.__contains__
+def quantise(x: np.ndarray, sig: PassSignature) -> np.ndarray:
+    """`x / QUANTISED_SCALE`, rounded to the stored dtype but held in the query's."""
+    scaled = (x.astype(np.float32) / QUANTISED_SCALE).clip(-127, 127)
+    if sig.stored_dtype == "int8":  # int8 has no NaN.
+        scaled = np.nan_to_num(scaled, nan=127)
+    return scaled.astype(sig.stored_dtype).astype(sig.dtype)
+
+
+def to_pages(arrays: list[Any], unused: np.ndarray, page_size: Any) -> tuple[list[Any], np.ndarray]:
+    """Shuffled pools of `[B, slot, ...]` arrays, and their page table, with -1 for unused pages."""
+    order = np.random.default_rng(4).permutation(unused.size // page_size)
+    pools = [x.reshape(-1, page_size, *x.shape[2:])[order] for x in arrays]
+    table = np.argsort(order).reshape(len(unused), -1).astype(np.int32)
+    return pools, np.where(unused[:, ::page_size], -1, table)
+
+
+def _score_terms(sig: PassSignature, heads: int) -> ScoreTerms:
+    has, rng = sig.features.__contains__, np.random.default_rng(5)
     normal = lambda *shape: np.asarray(rng.standard_normal(shape) / 4, np.float32)
     arrays: _Arrays = {}
     for n, x in enumerate(sig.score_arrays):
@@ -252,24 +279,22 @@ def _score_arrays(sig: PassSignature, heads: int, rng: Generator) -> tuple[_Arra
         fixed["alibi_slopes"] = np.geomspace(2**-8, 2**-10, heads, dtype=np.float32)
     if has("sinks"):
         fixed["sinks"] = 4 * normal(heads)
-    return learned, fixed
 
+    def keywords(given: dict[str, jax.Array]) -> dict[str, Any]:
+        options: dict[str, Any] = {x: given.get(x) for x in ("scale", "alibi_slopes", "sinks")}
+        options["bias"], options["score"] = given.get("bias", given.get("row bias")), ()
+        if has("ElementwiseTerm"):
+            gains = [x for name, x in sorted(given.items()) if name.startswith("score array")]
+            options["score"] += (scores.elementwise(_gated, *gains),)
+        if has("Relative"):
+            options["score"] += (scores.relative(given["table"], left=60),)
+        if has("SoftCap"):
+            options["softcap"] = 20.0
+        if has("dropout"):
+            options |= dict(dropout_rate=0.1, dropout_rng=jax.random.key(0))
+        return options
 
-def _scoring(sig: PassSignature, arrays: dict[str, jax.Array]) -> dict[str, Any]:
-    """The keywords of a call whose score terms read these arrays."""
-    has = sig.features.__contains__
-    options: dict[str, Any] = {x: arrays.get(x) for x in ("scale", "alibi_slopes", "sinks")}
-    options["bias"], options["score"] = arrays.get("bias", arrays.get("row bias")), ()
-    if has("ElementwiseTerm"):
-        read = [x for name, x in sorted(arrays.items()) if name.startswith("score array")]
-        options["score"] += (scores.elementwise(_gated, *read),)
-    if has("Relative"):
-        options["score"] += (scores.relative(arrays["table"], left=60),)
-    if has("SoftCap"):
-        options["softcap"] = 20.0
-    if has("dropout"):
-        options |= dict(dropout_rate=0.1, dropout_rng=jax.random.key(0))
-    return options
+    return ScoreTerms(learned, fixed, keywords)
 
 
 def _gated(score: jax.Array, i: jax.Array, j: jax.Array, *gains: jax.Array) -> jax.Array:

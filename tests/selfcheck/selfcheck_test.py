@@ -39,7 +39,7 @@ def _device(arch, memory_bytes):
 
 def _error(case, implementation):
     trial = comparison.TracedCase.of(case, implementation)
-    return trial.error(trial.reference())
+    return trial.largest_error(trial.reference())
 
 
 def _rows(output):

@@ -118,7 +118,7 @@ def _leaf_names(body: Callable[..., None], args: Sequence[Any], scratch: Any) ->
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class _GridRunner:
-    """Runs each thread block in turn. Returns the operands that are `refs`, then the outputs."""
+    """Runs each thread block in turn. Returns the operands that are refs, then the outputs."""
 
     name: str
     program: KernelProgram
@@ -126,7 +126,7 @@ class _GridRunner:
     warpgroups: int
     warpgroup_axis: str | None
     buffer_names: list[str]
-    refs: tuple[int, ...]
+    refs: tuple[int, ...]  # The indices of those operands.
     out_avals: list[Any]
 
     def __repr__(self) -> str:

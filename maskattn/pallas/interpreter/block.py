@@ -26,7 +26,7 @@ class LaunchCounts(NamedTuple):
     blocks: int
     # For each GMEM buffer, named as in the body: `inputs.key`. TMA's zero fill does not count.
     bytes_read: dict[str, int]
-    products: collections.Counter[tuple[str, int, int, int]]  # Matmuls, by `(family, m, n, k)`.
+    products: collections.Counter[tuple[str, int, int, int]]  # By `(family, m, n, k)`.
 
 
 class WgmmaAccumulator(Buffer):
@@ -41,7 +41,7 @@ class WgmmaAccumulator(Buffer):
 
 
 class CommitGroup:
-    """Asynchronous instructions that are awaited together. Their accesses share these lists."""
+    """Asynchronous instructions that are awaited together. Each `Access.ended` is a list here."""
 
     def __init__(self) -> None:
         self.ended: list[Epoch] = []  # The wait that saw the group complete.
@@ -54,11 +54,11 @@ class Warpgroup:
 
     def __init__(self, block: "ThreadBlock", index: int, axes: dict[Any, np.int32]) -> None:
         self.block, self.index, self.axes = block, index, axes
-        self.clock = VectorClock(block.warpgroups)
+        self.clock = VectorClock(block.num_warpgroups)
         # Oldest first, for "wgmma", "cp.async", "tma_store", "tmem_load" and "tmem_store".
         self.in_flight: dict[str, list[CommitGroup]] = collections.defaultdict(list)
         self.uncommitted_stores = CommitGroup()
-        self.tcgen05_commits: list[list[Epoch]] = []  # For each, the waits that saw it arrive.
+        self.tcgen05_commits: list[list[Epoch]] = []  # The waits that saw each commit arrive.
         self.warp: int | None = None  # Inside a `warp_map`.
         self.scopes_entered: collections.Counter[Site] = collections.Counter()
 
@@ -80,7 +80,7 @@ class Warpgroup:
         return group
 
     def wait(self, instruction: str, pending: int = 0, read_only: bool = False) -> None:
-        """Waits for all but the newest `pending` groups: with `read_only`, for their SMEM reads."""
+        """Awaits all but the newest `pending` groups, or if `read_only` only their SMEM reads."""
         now, groups = self.tick(), self.in_flight[instruction]
         for group in groups[: max(len(groups) - pending, 0)]:
             if not group.source_read:
@@ -103,10 +103,10 @@ class _BarrierPhase:
 
 
 class MBarrier:
-    """The hardware keeps only the parity of the phase, and each waiter the parity of its waits.
+    """An mbarrier, which faults unless waits pair with the same arrivals in every interleaving.
 
-    So waits pair with the same arrivals in every interleaving only if each arrival happens after
-    the end of the previous phase, and no phase ends before all waits for the previous one.
+    The hardware keeps only the phase's parity. So each arrival must happen after the end of the
+    previous phase, and no phase may end before all waits for the previous one.
     """
 
     def __init__(self, name: str, barrier_type: Any, warpgroups: int) -> None:
@@ -129,7 +129,7 @@ class MBarrier:
             for epoch, wait_site in self._phases[number - 1].waits.items() if number else ():
                 if not any_before([epoch], phase.clock.seen):
                     raise self._overrun(number - 1, epoch[0], wait_site)
-            self._phases.append(_BarrierPhase(wg.block.warpgroups))
+            self._phases.append(_BarrierPhase(wg.block.num_warpgroups))
 
     def is_ready(self, wg: Warpgroup) -> bool:
         return self._waits_done[wg.index] < len(self._phases) - 1
@@ -212,7 +212,7 @@ class ThreadBlock:
     def __init__(
         self, index: dict[str, int], warpgroups: int, axis: str | None, counts: LaunchCounts
     ) -> None:
-        self.warpgroups, self.counts = warpgroups, counts
+        self.num_warpgroups, self.counts = warpgroups, counts
         self.collective_scopes: dict[object, ScopedBuffers] = {}
         axes = {name: np.int32(i) for name, i in index.items()}
         self._wgs = [Warpgroup(self, i, {**axes, axis: np.int32(i)}) for i in range(warpgroups)]

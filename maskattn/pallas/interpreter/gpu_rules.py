@@ -88,10 +88,10 @@ def _atomic(eqn: Any, site: Site) -> Effect:
 
 
 def _inline_mgpu(eqn: Any, site: Site) -> Effect:
-    """Runs the function's NumPy twin, which reads a ref or, if it has no result, adds to it."""
+    """Runs the function's NumPy twin. A ref is loaded, or with no result added to atomically."""
     twin = getattr(eqn.params["mgpu_fn"], "interpreted", None)
     if twin is None:
-        raise NotImplementedError("the primitive inline_mgpu")
+        raise NotImplementedError("the primitive inline_mgpu without an `interpreted` attribute")
     count = eqn.params["pytree_args"].num_leaves
     transforms = eqn.params["pytree_ref_transforms"].unflatten(placeholders(eqn)[count:])[0]
     if transforms is None:

@@ -4,7 +4,6 @@ Values are NumPy arrays and scalars of exactly the jaxpr's dtypes, and are never
 """
 
 import functools
-import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -23,19 +22,10 @@ def _is_narrow_float(dtype: Any) -> bool:
     return _is_float(dtype) and dtype.itemsize < 4
 
 
-def _bitcast(x: Any, kind: str) -> Any:
-    return x.view(f"{kind}{x.dtype.itemsize}")
-
-
 def _shift_right(kind: str, x: Any, n: Any) -> Any:
-    return (_bitcast(x, kind) >> _bitcast(n, kind)).view(x.dtype)
-
-
-def _count_leading_zeros(x: Any) -> Any:
-    bits = _bitcast(x, "u")
-    for step in range(6):
-        bits = bits | (bits >> bits.dtype.type(1 << step))
-    return np.bitwise_count(~bits).astype(x.dtype)
+    """`kind` is NumPy's "i" for an arithmetic shift, or "u" for a logical one."""
+    dtype = f"{kind}{x.dtype.itemsize}"
+    return (x.view(dtype) >> n.view(dtype)).view(x.dtype)
 
 
 def _select_n(eqn: Any) -> Function:
@@ -49,8 +39,6 @@ def _select_n(eqn: Any) -> Function:
     return lambda which, *cases: np.choose(which, cases, mode="clip")
 
 
-_erf = np.vectorize(math.erf, otypes=[np.float64])
-
 # Python's operators are far faster than ufuncs on scalars, and wrap around just the same.
 _OPERATORS = "abs", "add", "eq", "ge", "gt", "le", "lt", "ne", "neg", "sub", "xor"
 _UFUNCS = "ceil", "exp", "exp2", "expm1", "floor", "log", "log1p", "log2", "sign", "sqrt", "tanh"
@@ -60,8 +48,6 @@ _ELEMENTWISE: dict[str, Function] = {
     "add_any": operator.add,
     "and": operator.and_,
     "clamp": lambda low, x, high: np.minimum(np.maximum(x, low), high),
-    "clz": _count_leading_zeros,
-    "erf": lambda x: _erf(x).astype(x.dtype)[()],
     "is_finite": np.isfinite,
     "logistic": lambda x: 1 / (1 + np.exp(-x)),
     "max": np.maximum,
@@ -69,7 +55,6 @@ _ELEMENTWISE: dict[str, Function] = {
     "not": operator.invert,
     "one_minus_square": lambda x: (1 + x) * (1 - x),
     "or": operator.or_,
-    "population_count": lambda x: np.bitwise_count(_bitcast(x, "u")).astype(x.dtype),
     "pow": lambda x, y: np.power(x, y.astype(x.dtype)),
     "rem": np.fmod,
     "rsqrt": lambda x: 1 / np.sqrt(x),

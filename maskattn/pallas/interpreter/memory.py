@@ -65,11 +65,11 @@ class AccessKind:
     wait: str | None = None  # The call that awaits it, if it is asynchronous.
     async_proxy: bool = False  # It needs a `commit_smem` fence after a plain access to SMEM.
     in_order: bool = True  # One warpgroup's accesses to one box complete in issue order.
-    pipelined: bool = False  # They need no wait between them.
+    pipelined: bool = False  # Successive accesses of this kind to one box need no wait.
 
 
 class VectorClock:
-    """For each warpgroup, its latest time that happens before now."""
+    """For each warpgroup, the latest of its times that happens before this point."""
 
     def __init__(self, warpgroups: int) -> None:
         self.seen = [0] * warpgroups  # By any chain of synchronisation.
@@ -93,7 +93,7 @@ class Access:
     kind: AccessKind
     warpgroup: int
     site: Site
-    ended: Iterable[Epoch]  # Each wait that has seen it complete. Empty while it is in flight.
+    ended: Iterable[Epoch]  # When it was seen to complete, by each wait. Empty while in flight.
 
     def __str__(self) -> str:
         return f"{self.kind.name} by warpgroup {self.warpgroup} at {self.site}"
@@ -123,7 +123,7 @@ def _overlap(a: Box, b: Box) -> bool:
 
 
 class Buffer:
-    """The memory behind a ref. As it stands it is private to a warpgroup, so nothing can race."""
+    """The memory behind a ref. This base class is private to a warpgroup, so checks no races."""
 
     def __init__(self, name: str, data: np.ndarray) -> None:
         self.name, self.data = name, data

@@ -42,12 +42,12 @@ class _StepKind(enum.Enum):
 
 
 class KernelProgram:
-    """A jaxpr as steps over virtual registers: first its arguments, then all other values."""
+    """A jaxpr as steps over a list of values, `registers`, which starts with its arguments."""
 
     def __init__(self, jaxpr: Any, site: Site, *, consts_are_args: bool = False) -> None:
         num_args = len(jaxpr.invars) + (len(jaxpr.constvars) if consts_are_args else 0)
         self._registers: list[Any] = [None] * num_args  # None, unless the value is a constant.
-        # Each has a kind, a function, a getter for its operands, and its result registers.
+        # A step is a kind, a function, a getter for its operands, and its result registers.
         self._steps: list[tuple[_StepKind, Callable[..., Any], Any, list[int]]] = []
         self._outputs = self._inline(jaxpr, range(num_args), site)
         del self._registers[:num_args]
@@ -217,13 +217,16 @@ def _run_scoped(eqn: Any, site: Site) -> Effect:
         scopes = wg.block.collective_scopes if is_collective else {}
         wg.scopes_entered[site] += 1
         if (key := (site, wg.scopes_entered[site])) not in scopes:
-            buffers = [allocate(wg.block.warpgroups) for allocate in allocators]
-            scopes[key] = block.ScopedBuffers(buffers, wg.block.warpgroups if is_collective else 1)
+            buffers = [allocate(wg.block.num_warpgroups) for allocate in allocators]
+            scopes[key] = block.ScopedBuffers(
+                buffers, wg.block.num_warpgroups if is_collective else 1
+            )
         scope = scopes[key]
         results = yield from body.run(wg, (*args, *scope.buffers))
         scope.users -= 1
-        for buffer in () if scope.users else scope.buffers:
-            buffer.free()
+        if not scope.users:
+            for buffer in scope.buffers:
+                buffer.free()
         return results
 
     return run_scoped

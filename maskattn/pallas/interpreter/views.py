@@ -27,7 +27,7 @@ type Args = Sequence[Any]  # The values of an equation's operands.
 
 
 def _offset(chain: Sequence[tuple[Any, int]], args: Args) -> int:
-    """The sum of the starts of some indices, each a constant or one of an equation's operands."""
+    """Where nested `(start, size)` indices begin. A start is a constant or a `Placeholder`."""
     return sum([int(args[x.position] if type(x) is Placeholder else x) for x, _ in chain])
 
 
@@ -64,7 +64,7 @@ class RefView:
             self._apply(transform)
         self._sizes = [c[-1][1] if c else n for c, n in zip(self._chains, self._extents)]
         self._dynamic = [x.position for c in self._chains for x, _ in c if type(x) is Placeholder]
-        self._checked: dict[tuple[Any, ...], Box] = {}
+        self._checked_boxes: dict[tuple[Any, ...], Box] = {}
         self._dropped = [dim for dim in range(len(self._chains)) if dim not in self.dims]
         self._order = (*self._dropped, *self.dims)
         self._squeeze: tuple[Any, ...] = (*[0] * len(self._dropped), ...)
@@ -92,8 +92,8 @@ class RefView:
     def box(self, args: Args) -> Box:
         """The box, which must lie inside the buffer and every view that it was cut from."""
         key = tuple([args[position] for position in self._dynamic])
-        if key in self._checked:
-            return self._checked[key]
+        if key in self._checked_boxes:
+            return self._checked_boxes[key]
         box = self.unchecked_box(args)
         for (start, stop), extent in zip(box, self._extents, strict=True):
             if start < 0 or stop > extent:
@@ -103,7 +103,7 @@ class RefView:
                 if not 0 <= _offset(chain[level:], args) <= size - self._sizes[dim]:
                     why = f"it leaves an enclosing view of size {size} in dimension {dim}"
                     raise self.out_of_bounds(args, why)
-        self._checked[key] = box
+        self._checked_boxes[key] = box
         return box
 
     def clip(self, args: Args) -> tuple[Box, tuple[slice, ...]]:
@@ -116,12 +116,12 @@ class RefView:
         if any(not 0 <= box[dim][0] < self._extents[dim] for dim in self._dropped):
             why = f"its shape is {self._extents}, and TMA does not clip an integer index"
             raise self.out_of_bounds(args, why)
-        clipped, part = [], []
+        clipped, in_view = [], []
         for (start, stop), extent in zip(box, self._extents, strict=True):
             low, high = min(max(start, 0), extent), min(max(stop, 0), extent)
             clipped.append((low, high))
-            part.append(slice(low - start, high - start) if low < high else slice(0, 0))
-        return tuple(clipped), tuple(part[dim] for dim in self.dims)
+            in_view.append(slice(low - start, high - start) if low < high else slice(0, 0))
+        return tuple(clipped), tuple(in_view[dim] for dim in self.dims)
 
     def access(
         self,
@@ -143,11 +143,8 @@ class RefView:
     def window(self, buffer: memory.Buffer, box: Box) -> np.ndarray:
         """The elements of `box` in the view's order, sharing the buffer's memory."""
         data = buffer.data
-        data = (
-            data
-            if self._member_dtype is None
-            else data.view(self._member_dtype).reshape(self._extents)
-        )
+        if self._member_dtype is not None:
+            data = data.view(self._member_dtype).reshape(self._extents)
         return data[memory.slices(box)].transpose(self._order)[self._squeeze]
 
     def _storage_box(self, box: Box) -> Box:
@@ -157,10 +154,8 @@ class RefView:
         first = last = 0
         for (start, stop), extent in zip(box[1:], self._extents[1:], strict=True):
             first, last = first * extent + start, last * extent + stop - 1
-        return box[0], (
-            first * self._member_dtype.itemsize,
-            (last + 1) * self._member_dtype.itemsize,
-        )
+        itemsize = self._member_dtype.itemsize
+        return box[0], (first * itemsize, (last + 1) * itemsize)
 
     def out_of_bounds(self, args: Args, why: str) -> KernelFault:
         name, box = args[self.position].name, memory.show(self.unchecked_box(args))

@@ -10,6 +10,8 @@ from absl.testing import absltest, parameterized
 from jax import lax
 
 from maskattn.pallas import interpreter
+from maskattn.pallas.interpreter import lax_rules
+from maskattn.pallas.parts import arithmetic
 
 pytestmark = pytest.mark.lower_bound
 
@@ -36,7 +38,7 @@ COMMON = {
 ON_FLOATS = {
     **COMMON,
     **elementwise("abs neg sign floor ceil round is_finite sqrt rsqrt square", 1),
-    **elementwise("exp expm1 log log1p tanh logistic erf", 1),
+    **elementwise("exp expm1 log log1p tanh logistic", 1),
     **elementwise("div rem", 2),
     "exp2": lambda x, y: jnp.exp2(x.astype(jnp.float32)),
     "log2": lambda x, y: jnp.log2(x.astype(jnp.float32)),
@@ -45,7 +47,7 @@ ON_FLOATS = {
 }
 ON_INTEGERS = {
     **COMMON,
-    **elementwise("bitwise_not clz population_count", 1),
+    **elementwise("bitwise_not", 1),
     **elementwise("bitwise_and bitwise_or bitwise_xor", 2),
     **elementwise("shift_left shift_right_logical shift_right_arithmetic", 2),
     "div": lambda x, y: lax.div(x, y | 1),
@@ -107,6 +109,10 @@ class LaxTest(parameterized.TestCase):
         if scalars:
             x, y = x[::5], y[::5]
         self.assert_matches_xla(functions, x, y, scalars=scalars)
+
+    def test_each_operation_that_a_score_or_mask_function_may_use_has_a_rule(self):
+        allowed = {*arithmetic.NATIVE, *arithmetic.REWRITTEN} - {"input", "constant"}
+        self.assertContainsSubset(allowed, lax_rules.RULES)
 
     def test_shapes_and_reductions(self):
         self.assert_matches_xla(ON_MATRICES, *np.float32(np.meshgrid(FLOATS, FLOATS)))
