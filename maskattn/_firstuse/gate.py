@@ -68,12 +68,12 @@ class CheckedBackend:
         on_kernels = jax.jit(lambda *args: run_pass(self.kernels, *args), inline=True)
         with recording() as kinds:
             on_kernels.trace(problem, *rest)
-        if passes(self.gpu, PassSignature.of(problem, tuple(dict.fromkeys(kinds)))):
+        if may_run(self.gpu, PassSignature.of(problem, tuple(dict.fromkeys(kinds)))):
             return on_kernels(problem, *rest)
         return run_pass(self.fallback, problem, *rest)
 
 
-def passes(gpu: GpuIdentity, signature: PassSignature) -> bool:
+def may_run(gpu: GpuIdentity, signature: PassSignature) -> bool:
     """Whether these kernels may run. Checks them if that is due, and warns once of a fault."""
     outcome = _cached(gpu, signature.kinds)
     if outcome is not None and not outcome.is_fault:

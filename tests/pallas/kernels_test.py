@@ -116,7 +116,7 @@ class DivisionTest(parameterized.TestCase):
             pull_back = jax.vjp(attend, x)[1]
             with interpreter.count_reads() as launches:
                 pull_back(x)
-            work = [m * n * k * c for x in launches for (_, m, n, k), c in x.products.items()]
+            work = [m * n * k * c for x in launches for (_, m, n, k), c in x.matmuls.items()]
             self.assertEqual(sum(work), wanted * 256**2 * 128)
 
     @parameterized.parameters("sm90", "sm80")

@@ -68,7 +68,7 @@ class FirstUseTest(parameterized.TestCase):
         arguments = step.build()[0]
         with (
             mock.patch.dict(os.environ, MASKATTN_INTERPRET="sm90"),
-            mock.patch.object(gate, "passes", return_value=True) as asked,
+            mock.patch.object(gate, "may_run", return_value=True) as asked,
         ):
             jax.eval_shape(functools.partial(step.attend, None), arguments)
         signature = asked.call_args.args[1]

@@ -61,7 +61,7 @@ class PaddedWorkTest(parameterized.TestCase):
         query, key = (jnp.ones((1, n, 1, 64), jnp.bfloat16) for n in (256, 384))
         with interpreter.count_reads() as launches:
             maskattn.dot_product_attention(query, key, key, implementation=Pallas("sm90", True))
-        work = [m * n * k * c for x in launches for (_, m, n, k), c in x.products.items()]
+        work = [m * n * k * c for x in launches for (_, m, n, k), c in x.matmuls.items()]
         self.assertEqual(sum(work), 2 * 256 * 384 * 64)
 
     @pytest.mark.gpu

@@ -219,7 +219,7 @@ def _signatures_of(arch, fn, arguments):
     with (
         launches_only(),
         mock.patch.dict(os.environ, MASKATTN_INTERPRET=arch),
-        mock.patch.object(gate, "passes", return_value=True) as asked,
+        mock.patch.object(gate, "may_run", return_value=True) as asked,
         warnings.catch_warnings(action="ignore"),  # Of calls that the kernels do not serve.
     ):
         jax.eval_shape(fn, *arguments)

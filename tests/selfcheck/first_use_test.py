@@ -115,7 +115,7 @@ class RecordTest(_Base):
     def test_a_pass_is_remembered_and_announced_in_one_line(self):
         run = self.pretend(*_PASS)
         for _ in range(2):
-            self.assertTrue(gate.passes(_H100, _SIGNATURE))
+            self.assertTrue(gate.may_run(_H100, _SIGNATURE))
             self.new_process()
         self.assertEqual(run.call_count, 1)
         self.assertEqual(
@@ -126,13 +126,13 @@ class RecordTest(_Base):
 
     def test_a_pass_is_for_one_model_of_card_driver_software_and_kind(self):
         run = self.pretend(*_PASS)
-        gate.passes(_H100, _SIGNATURE)
-        gate.passes(_H100._replace(ordinal=3), _SIGNATURE._replace(queries=8192))
+        gate.may_run(_H100, _SIGNATURE)
+        gate.may_run(_H100._replace(ordinal=3), _SIGNATURE._replace(queries=8192))
         self.assertEqual(run.call_count, 1)
-        gate.passes(_H100._replace(name="NVIDIA H200"), _SIGNATURE)
-        gate.passes(_H100._replace(driver="590.1"), _SIGNATURE)
+        gate.may_run(_H100._replace(name="NVIDIA H200"), _SIGNATURE)
+        gate.may_run(_H100._replace(driver="590.1"), _SIGNATURE)
         for change in dict(persistent=True), dict(dtype="float16"), dict(features=("Bias",)):
-            gate.passes(_H100, _SIGNATURE._replace(kinds=(_KIND._replace(**change),)))
+            gate.may_run(_H100, _SIGNATURE._replace(kinds=(_KIND._replace(**change),)))
         self.assertEqual(run.call_count, 6)
 
     def test_another_jax_or_an_edit_of_our_code_changes_the_key(self):
@@ -168,14 +168,14 @@ class RecordTest(_Base):
         for _ in range(2):
             self.new_process()
             variant = _SIGNATURE._replace(kinds=(_KIND._replace(persistent=True),))
-            self.assertFalse(any(gate.passes(_H100, x) for x in (_SIGNATURE, _SIGNATURE, variant)))
+            self.assertFalse(any(gate.may_run(_H100, x) for x in (_SIGNATURE, _SIGNATURE, variant)))
             (message,) = self.fallbacks()
             self.assertContainsInOrder(['"xla"', why, "maskattn.selfcheck", "bug report"], message)
         self.assertEqual(run.call_count, 1 if is_kept else 2)
 
     def test_a_python_that_cannot_start(self):
         with mock.patch.object(sys, "executable", str(self.folder / "missing")):
-            self.assertFalse(gate.passes(_H100, _SIGNATURE))
+            self.assertFalse(gate.may_run(_H100, _SIGNATURE))
         self.assertRegex(self.fallbacks()[0], "could not be started.*missing")
 
     def test_a_child_that_finds_another_card_checks_nothing(self):
@@ -189,7 +189,7 @@ class RecordTest(_Base):
                 mock.patch.object(jax, "process_count", return_value=2),
                 self.assertRaisesRegex(RuntimeError, "output is off.*MASKATTN_IMPLEMENTATION=xla"),
             ):
-                gate.passes(_H100, _SIGNATURE)
+                gate.may_run(_H100, _SIGNATURE)
             if forget:
                 self.new_process()
         self.assertEqual(run.call_count, 1)
@@ -199,13 +199,13 @@ class RecordTest(_Base):
     )
     def test_a_corrupt_record_costs_a_new_check(self, content):
         run = self.pretend(*_PASS)
-        gate.passes(_H100, _SIGNATURE)
+        gate.may_run(_H100, _SIGNATURE)
         (path,) = self.folder.rglob("*.json")
         path.write_bytes(content)
         self.assertEmpty(CheckCache(_H100).signatures())
         for _ in range(2):
             self.new_process()
-            self.assertTrue(gate.passes(_H100, _SIGNATURE))
+            self.assertTrue(gate.may_run(_H100, _SIGNATURE))
         self.assertEqual((run.call_count, self.caught), (2, []))
         self.assertEqual(CheckCache(_H100).signatures(), [_SIGNATURE])
 
@@ -215,7 +215,7 @@ class RecordTest(_Base):
         run = self.pretend(*_PASS)
         for _ in range(2):
             self.new_process()
-            self.assertTrue(gate.passes(_H100, _SIGNATURE) and gate.passes(_H100, _SIGNATURE))
+            self.assertTrue(gate.may_run(_H100, _SIGNATURE) and gate.may_run(_H100, _SIGNATURE))
         self.assertEqual((run.call_count, self.caught), (2, []))
 
     def run_selfcheck(self, *argv):
@@ -229,24 +229,24 @@ class RecordTest(_Base):
     @parameterized.parameters([_WRONG], [(jobs.JobExit("ERROR", "the card is taken"),)])
     def test_the_self_check_repeats_a_programs_check_and_renews_it(self, events):
         self.pretend(*events)
-        gate.passes(_H100, _SIGNATURE)
+        gate.may_run(_H100, _SIGNATURE)
         run = self.pretend(*_PASS[1:])
         status, output = self.run_selfcheck()
         self.assertEqual(status, 0)
         self.assertRegex(output, r"recorded +\| ok .*wgmma forward kernel \(bfloat16")
         self.new_process()
-        self.assertTrue(gate.passes(_H100, _SIGNATURE))
+        self.assertTrue(gate.may_run(_H100, _SIGNATURE))
         self.assertEqual(run.call_count, 1)
 
     def test_a_fault_that_the_self_check_finds_replaces_a_pass(self):
         self.pretend(*_PASS)
-        gate.passes(_H100, _SIGNATURE)
+        gate.may_run(_H100, _SIGNATURE)
         ends = dict(training=_WRONG, documents=_PASS, recorded=_PASS)
         run = lambda work, *_, **__: [(row, event) for row in work for event in ends[row.check]]
         with mock.patch.object(jobs, "run", run):
             self.assertEqual(self.run_selfcheck(*ends)[0], 1)
         self.new_process()
-        self.assertFalse(gate.passes(_H100, _SIGNATURE))
+        self.assertFalse(gate.may_run(_H100, _SIGNATURE))
 
     @pytest.mark.long
     def test_eight_processes_that_start_together_check_once(self):
@@ -255,7 +255,7 @@ import pickle, sys
 from maskattn._firstuse import gate
 gate._JOB = "tests.planted:check_passing"
 print(flush=True)
-assert gate.passes(*pickle.load(sys.stdin.buffer))
+assert gate.may_run(*pickle.load(sys.stdin.buffer))
 """
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         start = lambda: subprocess.Popen([sys.executable, "-c", program], cwd=_ROOT, **pipes)

@@ -26,7 +26,7 @@ class LaunchCounts(NamedTuple):
     blocks: int
     # For each GMEM buffer, named as in the body: `inputs.key`. TMA's zero fill does not count.
     bytes_read: dict[str, int]
-    products: collections.Counter[tuple[str, int, int, int]]  # By `(family, m, n, k)`.
+    matmuls: collections.Counter[tuple[str, int, int, int]]  # By `(family, m, n, k)`.
 
 
 class WgmmaAccumulator(Buffer):

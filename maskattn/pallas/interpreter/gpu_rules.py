@@ -211,7 +211,7 @@ def wait_for(instruction: str) -> Rule:
 
 def matmul_add(wg: Warpgroup, instruction: str, acc: Any, a: Any, b: Any) -> np.ndarray:
     (m, k), n = a.shape, b.shape[1]
-    wg.block.counts.products[instruction, m, n, k] += 1
+    wg.block.counts.matmuls[instruction, m, n, k] += 1
     wide = np.promote_types(acc.dtype, np.float32) if acc.dtype.kind == "f" else acc.dtype
     rows = math.gcd(m, 1 << max((_MAX_SERIAL_MNK // (n * k)).bit_length() - 1, 1))
     strips = a.astype(wide, order="C").reshape(-1, rows, k)

@@ -167,7 +167,7 @@ class InterfaceTest(parameterized.TestCase):
         self.assertEqual(
             counted.bytes_read, {"inputs.left": inputs.left.nbytes, "inputs.right": 8, "out_ref": 0}
         )
-        self.assertEqual(counted.products, {("wgmma", N, N, N): 2, ("mma", N, N, 16): 2})
+        self.assertEqual(counted.matmuls, {("wgmma", N, N, N): 2, ("mma", N, N, 16): 2})
 
 
 class TransformTest(parameterized.TestCase):
