@@ -24,7 +24,7 @@ class Pallas:
       backward_tiles: The same for the backward pass.
       persistent: For `"wgmma"` and `"tcgen05"`. True is the persistent grid: at most one thread
         block per SM, which loops over work items. False is the no-loop grid: one thread block per
-        work item. None chooses. The forward pass gives the same bits either way.
+        work item. None picks one per call. The forward pass gives the same bits on both.
     """
 
     arch: str | None = None
@@ -58,6 +58,6 @@ class Pallas:
 
 @dataclasses.dataclass(frozen=True)
 class PallasOnFewSms(Pallas):
-    """For checks: plans for few SMs, so that persistent thread blocks loop even in a small call."""
+    """For checks: assumes few SMs, so that persistent thread blocks loop even in a small call."""
 
     sm_count: int = 1

@@ -111,7 +111,7 @@ def dot_product_attention(
       query_seq_lengths: Per batch. Queries from this slot on are fully masked.
       key_value_seq_lengths: Per batch. Keys from this slot on are masked.
       local_window_size: `(left, right)`, or one int for both, as in `masks.window`.
-      implementation: `"pallas"` (or `"cudnn"`), a `Pallas`, `"xla"` or `"reference"`, which raises
+      implementation: `"pallas"` (or `"cudnn"`), a `Pallas`, `"xla"` or `"reference"`. Each raises
         if it cannot serve the call. None takes the kernels where possible, and otherwise `"xla"`.
       return_residual: Also returns the natural log-sum-exp, `[..., T, N]`, in float32 (float64 for
         float64 inputs). It is differentiable, and `-inf` for a fully masked row.
@@ -159,7 +159,7 @@ def _run(
     layout: MeshLayout | None, query: ArrayLike, stored: StoredKV, options: Options
 ) -> AttentionResults:
     call = calls.check(query, stored, options)
-    backend, is_interpreted = dispatch.choose(call, options.implementation)
+    backend, is_interpreted = dispatch.backend_to_run(call, options.implementation)
     if backend is None:
         return call.run_reference()
     if _is_single_device(query, stored):
@@ -178,14 +178,14 @@ def attend(
         max_logit_axes = "nt" if options.wants_stats() else None
         axes = AttentionResults("tn-", "nt", None, max_logit_axes)  # type: ignore[arg-type]
         results = explicit.run(run, axes, query, stored, options)
-    by_query = lambda x: softmax.from_finite_lse(x).mT
+    to_public = lambda x: softmax.from_finite_lse(x).mT
     if results.max_logit is not None:
-        # With the lse as a common input, XLA does both transposes in one launch.
+        # Taking NaN from the lse also makes both transposes read it, so that XLA fuses them.
         max_logit = jnp.where(jnp.isnan(results.lse), results.lse, results.max_logit)
-        return results.output, Stats(by_query(results.lse), by_query(max_logit))
-    return (results.output, by_query(results.lse)) if options.return_residual else results.output
+        return results.output, Stats(to_public(results.lse), to_public(max_logit))
+    return (results.output, to_public(results.lse)) if options.return_residual else results.output
 
 
 def _is_single_device(*arrays: object) -> bool:
-    # `jit`'s `in_shardings` do not show in a type, so with several devices a mesh may be hidden.
+    # With several devices, `jit`'s `in_shardings` may shard an array whose type has no mesh.
     return jax.device_count() == 1 and compat.mesh_of(arrays).empty

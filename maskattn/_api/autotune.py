@@ -27,16 +27,16 @@ FORWARD_TILES = tuple(itertools.product((64, 128, 192, 256), (32, 64, 128, 256),
 BACKWARD_TILES = tuple(itertools.product((32, 64, 128), (64, 128), (1, 2, 3)))
 
 _NOISE = 1.02  # A config must be this much faster to displace an earlier one, such as the default.
-_PRUNE = 1.5  # No tiles are tried for a family or grid that starts this much slower than the best.
+_PRUNE = 1.5  # A family or grid is not tuned if its default is this much slower than the best.
 _ROUNDS, _ROUND_S, _MAX_CALLS = 3, 0.05, 100
 _TOLERANCE = {2: 2.0**-6, 4: 2.0**-11}  # Relative error per row, by itemsize, as in the self-check.
 
 
 class Timing(NamedTuple):
     config: Pallas
-    backward: bool  # Whether the time is that of both passes.
+    backward: bool  # Whether forward plus backward was timed.
     seconds: float  # Infinite if the config was dropped.
-    note: str = ""  # Why it was dropped.
+    note: str = ""  # Why it was dropped, or empty.
 
 
 def autotune(
@@ -74,12 +74,12 @@ def autotune(
       ValueError: If the kernels cannot serve the call.
     """
     check_keywords("autotune", keywords, Keywords)
-    Options(return_residual=return_residual, return_stats=return_stats).wants_stats()
+    Options(return_residual=return_residual, return_stats=return_stats).wants_stats()  # Checks.
     options = Options(bias, mask, **keywords)  # type: ignore[arg-type]
     search = AutotuneSearch(query, key, value, options, checks.static_bool("backward", backward))
     from tqdm import auto as tqdm
 
-    with tqdm.tqdm(desc="maskattn.autotune", unit="choice") as bar:
+    with tqdm.tqdm(desc="maskattn.autotune", unit="config") as bar:
         for _ in search:
             bar.total = search.total
             bar.update()
@@ -101,8 +101,8 @@ class AutotuneSearch:
         leaves = jax.tree.leaves((query, key, value, options))
         if any(isinstance(x, jax.core.Tracer) for x in leaves):
             raise TypeError("autotune runs the call; use it outside of jit, grad and vmap")
-        self.start = given if isinstance(given, Pallas) else Pallas()
-        _require_gpu(self.start)
+        self.default = given if isinstance(given, Pallas) else Pallas()
+        _require_gpu(self.default)
         self.backward, self.options = backward, explicit.on_host(options)
         seeds = iter(jax.random.split(jax.random.key(0), 5))
         self.arrays = [_random(next(seeds), x) for x in (query, key, value)]
@@ -110,38 +110,38 @@ class AutotuneSearch:
             bias = _random(next(seeds), options.bias)
             self.options = dataclasses.replace(self.options, bias=bias)
         self.call = calls.check(self.arrays[0], StoredKV(*self.arrays[1:]), self.options)
-        if dispatch.select(self.call, self.start).name != "pallas":
+        if dispatch.select(self.call, self.default).name != "pallas":
             raise ValueError("autotune needs at least one query and one key, got none")
         shape = *self.arrays[0].shape[:-1], self.arrays[2].shape[-1]
         self.arrays.append(jax.random.normal(next(seeds), shape, self.arrays[0].dtype))  # dO.
         self.total = 0  # The number of configs planned so far.
-        self._finalists: list[Timing] = []  # Those timed with all the passes that the caller runs.
+        self._finalists: list[Timing] = []  # The candidates for `best`.
         self._by_kernels: dict[object, Timing] = {}
 
     def __iter__(self) -> Iterator[Timing]:
         """Times one config after another. The first is the default."""
-        self.total = len(starts := self._starts())
-        self._finalists = yield from self._time_all(starts, self.backward)
+        self.total = len(bases := self._base_configs())
+        self._finalists = yield from self._time_all(bases, self.backward)
         bound = _PRUNE * _best(self._finalists).seconds
-        starts = [x.config for x in self._finalists if x.seconds <= bound or x.note]
-        plans = [(self._forward_choices(x), self._backward_choices(x)) for x in starts]
-        self.total += sum(len(choices) for plan in plans for choices in plan)
-        for forward_choices, backward_choices in plans:
-            best = _best((yield from self._time_all(forward_choices, False)))
+        bases = [x.config for x in self._finalists if x.seconds <= bound or x.note]
+        plans = [(self._forward_configs(x), self._backward_configs(x)) for x in bases]
+        self.total += sum(len(configs) for plan in plans for configs in plan)
+        for forward_configs, backward_configs in plans:
+            best = _best((yield from self._time_all(forward_configs, False)))
             if not self.backward:
                 self._finalists.append(best)
             elif best.note:
-                self.total -= len(backward_choices)
+                self.total -= len(backward_configs)
             else:
                 tiles = best.config.forward_tiles
-                configs = [dataclasses.replace(x, forward_tiles=tiles) for x in backward_choices]
+                configs = [dataclasses.replace(x, forward_tiles=tiles) for x in backward_configs]
                 self._finalists += yield from self._time_all(configs, True)
 
     def best(self) -> Timing:
         if (best := _best(self._finalists)).note:
             raise RuntimeError(
-                "autotune found no choice that gives the right results. The default was dropped "
-                f'because {self._finalists[0].note}. Take implementation="xla", run `python -m '
+                "autotune found no choice of kernels with correct results. The default was dropped "
+                f'because {self._finalists[0].note}. Pass implementation="xla", run `python -m '
                 "maskattn.selfcheck`, and paste its output into a bug report."
             )
         return best
@@ -155,37 +155,37 @@ class AutotuneSearch:
             yield timings[-1]
         return timings
 
-    def _starts(self) -> list[Pallas]:
+    def _base_configs(self) -> list[Pallas]:
         """The default, and then each family on each of its grids, with default tiles."""
-        has_grids = any(x != "mma" for x in self._families(self.start)[: 1 + self.backward])
-        grids = (False, True) if has_grids and self.start.persistent is None else ()
-        starts = [self.start, *(dataclasses.replace(self.start, persistent=x) for x in grids)]
-        if has_grids and self.start.family is None:
-            starts.append(dataclasses.replace(self.start, family="mma"))
-        return [config for config in starts if self._families(config)]
+        may_persist = any(x != "mma" for x in self._families(self.default)[: 1 + self.backward])
+        grids = (False, True) if may_persist and self.default.persistent is None else ()
+        bases = [self.default, *(dataclasses.replace(self.default, persistent=x) for x in grids)]
+        if may_persist and self.default.family is None:
+            bases.append(dataclasses.replace(self.default, family="mma"))
+        return [config for config in bases if self._families(config)]
 
-    def _forward_choices(self, start: Pallas) -> list[Pallas]:
-        tiles = FORWARD_TILES if start.forward_tiles is None else ()
-        return self._variants(start, [dict(forward_tiles=x) for x in tiles])
+    def _forward_configs(self, base: Pallas) -> list[Pallas]:
+        tiles = FORWARD_TILES if base.forward_tiles is None else ()
+        return self._variants(base, [dict(forward_tiles=x) for x in tiles])
 
-    def _backward_choices(self, start: Pallas) -> list[Pallas]:
+    def _backward_configs(self, base: Pallas) -> list[Pallas]:
         """Each tile size, with dQ summed by atomics and with the reproducible dQ kernel."""
-        tiles = (None, *BACKWARD_TILES) if start.backward_tiles is None else (start.backward_tiles,)
-        forms = sorted({start.reproducible, True})
-        changes = [dict(reproducible=form, backward_tiles=x) for form in forms for x in tiles]
-        return self._variants(start, changes) if self.backward else []
+        tiles = (None, *BACKWARD_TILES) if base.backward_tiles is None else (base.backward_tiles,)
+        modes = sorted({base.reproducible, True})
+        changes = [dict(reproducible=mode, backward_tiles=x) for mode in modes for x in tiles]
+        return self._variants(base, changes) if self.backward else []
 
-    def _variants(self, start: Pallas, changes: list[Any]) -> list[Pallas]:
-        """`start`, and those `changes` to it that its own families can serve."""
-        configs = dict.fromkeys([start, *(dataclasses.replace(start, **x) for x in changes)])
-        families = self._families(start)
+    def _variants(self, base: Pallas, changes: list[Any]) -> list[Pallas]:
+        """`base`, and each change of it that runs on the same kernel families."""
+        configs = dict.fromkeys([base, *(dataclasses.replace(base, **x) for x in changes)])
+        families = self._families(base)
         return [config for config in configs if self._families(config) == families]
 
     def _families(self, config: Pallas) -> tuple[str, ...]:
         """The families of the two passes, or () if the kernels reject `config`."""
         try:
             kernels: Any = dispatch.select(self.call, config).unwrapped
-            return kernels.families(self.call.unmasked)[:2]
+            return kernels.families(self.call.without_mask)[:2]
         except ValueError:
             return ()
 
@@ -194,9 +194,9 @@ class AutotuneSearch:
         try:
             with kinds.recording() as launched:
                 build = self._trace(config, self.arrays, backward)
-        except Exception as error:  # Mosaic rejects some tiles that fit, here or in `build`.
+        except Exception as error:  # Mosaic rejects some tiles, while tracing or compiling.
             return Timing(config, backward, math.inf, _describe(error))
-        # A pass that this process has traced before is not recorded, so the config is its key.
+        # A pass from `jit`'s cache records no launch. Then only the config identifies the kernels.
         is_recorded = {kind.is_backward for kind in launched} == {False, backward}
         key = (tuple(launched) if is_recorded else config), backward
         if key not in self._by_kernels:
@@ -212,7 +212,7 @@ class AutotuneSearch:
         errors = _errors(run(), expected[: 4 if backward else 1])
         for name, relative, bound in zip(("output", "dQ", "dK", "dV"), errors, tolerances):
             if not relative <= bound:
-                return math.inf, f"its {name} is off by {float(relative):.2g} of a row"
+                return math.inf, f"its {name} is off by {float(relative):.2g} of a row's norm"
         return seconds_per_call(run), ""
 
     @functools.cached_property
@@ -278,12 +278,12 @@ def _best(timings: list[Timing]) -> Timing:
 
 @jax.jit
 def _errors(results: tuple[jax.Array, ...], expected: tuple[jax.Array, ...]) -> list[jax.Array]:
-    """Each result's largest row error, relative to the larger of that row's norm and the mean."""
+    """Each result's largest row error, over max(that row's norm, the mean row norm)."""
 
-    def largest(got: jax.Array, right: jax.Array) -> jax.Array:
-        sizes = jnp.linalg.norm(right, axis=-1)
+    def largest(got: jax.Array, exact: jax.Array) -> jax.Array:
+        sizes = jnp.linalg.norm(exact, axis=-1)
         mean = sizes.sum() / jnp.maximum(jnp.count_nonzero(sizes), 1).astype(sizes.dtype)
-        errors = jnp.linalg.norm(got.astype(right.dtype) - right, axis=-1)
+        errors = jnp.linalg.norm(got.astype(exact.dtype) - exact, axis=-1)
         return jnp.where(errors == 0, 0, errors / jnp.maximum(sizes, mean)).max()
 
     return list(map(largest, results, expected))

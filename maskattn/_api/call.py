@@ -34,9 +34,9 @@ class CheckedCall:
 
     info: CallInfo
     mask: Mask | None
-    unmasked: Problem
+    without_mask: Problem
     precision: PrecisionLike
-    tiles: QueryTiles | None = None  # Of a ragged step. `unmasked` is already cut into these.
+    tiles: QueryTiles | None = None  # In a ragged step, the problem's batch is these query tiles.
 
     @property
     def is_empty(self) -> bool:
@@ -45,30 +45,30 @@ class CheckedCall:
     def compile(self) -> Problem:
         with jax.named_scope("maskattn_mask"):
             pattern = maybe(lambda mask: self._tiled(mask._compile(self.info)), self.mask)
-        return dataclasses.replace(self._with_faults(), pattern=pattern)
+        return dataclasses.replace(self._with_failed(), pattern=pattern)
 
     def run_reference(self) -> AttentionResults:
-        results = reference.run(self.unmasked, self.allowed(), self.precision)
-        return self._with_faults().fill_failed(results)
+        results = reference.run(self.without_mask, self._dense_mask(), self.precision)
+        return self._with_failed().fill_failed(results)
 
     def reference_weights(self, einsum: Callable | None) -> jax.Array:
-        weights = reference.softmax(self.unmasked, self.allowed(), self.precision, einsum).weights
-        failed = self._with_faults().failed
-        return weights if failed is None else jnp.where(failed, jnp.nan, weights)
+        dense = reference.softmax(self.without_mask, self._dense_mask(), self.precision, einsum)
+        failed = self._with_failed().failed
+        return dense.weights if failed is None else jnp.where(failed, jnp.nan, dense.weights)
 
-    def allowed(self) -> jax.Array:
-        """The mask as a boolean array."""
+    def _dense_mask(self) -> jax.Array:
         return jnp.array(True) if self.mask is None else self._tiled(self.mask._define(self.info))
 
     def _tiled[T](self, side_inputs: T) -> T:
         return side_inputs if self.tiles is None else self.tiles.take(side_inputs)
 
-    def _with_faults(self) -> Problem:
-        """Call this after evaluating the mask, which is when its traced values are checked."""
-        flags = [*jax.tree.leaves(self.unmasked.failed), *map(self._tiled, self.info.faults)]
+    def _with_failed(self) -> Problem:
+        """The problem with all `failed` flags. Evaluate the mask first, as that adds flags."""
+        problem = self.without_mask
+        flags = [*jax.tree.leaves(problem.failed), *map(self._tiled, self.info.faults)]
         failed = functools.reduce(jnp.logical_or, flags) if flags else None
-        only_from_mask = failed is not None and self.unmasked.failed is None
-        return dataclasses.replace(self.unmasked, failed=failed, nan_gradients_ok=only_from_mask)
+        not_from_cache = failed is not None and problem.failed is None
+        return dataclasses.replace(problem, failed=failed, nan_gradients_ok=not_from_cache)
 
 
 def check(
@@ -245,7 +245,7 @@ def _slopes(given: object, info: CallInfo, dtype: jnp.dtype) -> jax.Array:
     return slopes
 
 
-def _static_factor(name: str, given: object, dtype: jnp.dtype) -> float:
+def _static_multiplier(name: str, given: object, dtype: jnp.dtype) -> float:
     """A constant that multiplies or divides scores, and so must not underflow or overflow."""
     x, limits = checks.static_float(name, given), jnp.finfo(dtype)
     if x != 0 and not float(limits.tiny) <= abs(x) <= 1 / float(limits.tiny):
@@ -254,7 +254,7 @@ def _static_factor(name: str, given: object, dtype: jnp.dtype) -> float:
 
 
 def _nan_out_of_range(name: str, x: jax.Array) -> jax.Array:
-    """An infinite factor would give plausible scores under a soft cap, or fully mask a row."""
+    """NaN for a huge multiplier, which a soft cap would hide, or which would fully mask a row."""
     dtype, limit = x.dtype, 1 / float(jnp.finfo(x.dtype).tiny)
     bad = faults.raise_or_flag(~jnp.isfinite(x), lambda _, x: f"{name} must be finite, got {x}", x)
     bad |= faults.raise_or_flag(jnp.abs(x) > limit, lambda _, x: _RANGE.format(name, dtype, x), x)
@@ -274,9 +274,9 @@ def _scoring(
         static_scale = 1.0
         steps.append(terms.Scale(info.per_head(_nan_out_of_range("scale", scale.astype(dtype)))))
     elif scale is not None:
-        static_scale = _static_factor("scale", scale, dtype)
+        static_scale = _static_multiplier("scale", scale, dtype)
     if options.softcap is not None:
-        if (cap := _static_factor("softcap", options.softcap, dtype)) <= 0:
+        if (cap := _static_multiplier("softcap", options.softcap, dtype)) <= 0:
             raise ValueError(f"softcap must be positive, or None for no cap, got {options.softcap}")
         steps.append(terms.SoftCap(cap))
     if bias is not None:
@@ -299,8 +299,8 @@ def _dropout_seeds(info: CallInfo, rng: Any, shared: bool) -> jax.Array:
     if not (typed or (is_array and (rng.dtype, rng.shape) == (raw.dtype, raw.shape))):
         got = f"{rng.dtype}{list(rng.shape)}" if is_array else repr(rng)
         raise TypeError(f"dropout_rng must be one PRNG key when dropout_rate > 0, got {got}")
-    seeded = (1,) * (len(info.batch_shape) + 1) if shared else (*info.batch_shape, info.heads)
-    return info.local_queries(jax.random.bits(rng, (*seeded, info.queries, 1), jnp.uint32))
+    batch_heads = (1,) * (len(info.batch_shape) + 1) if shared else (*info.batch_shape, info.heads)
+    return info.local_queries(jax.random.bits(rng, (*batch_heads, info.queries, 1), jnp.uint32))
 
 
 def _check_precision(precision: PrecisionLike) -> PrecisionLike:

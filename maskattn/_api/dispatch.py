@@ -23,8 +23,8 @@ from maskattn._transforms import symbolic
 if TYPE_CHECKING:
     from maskattn.pallas.backend import PallasBackend
 
-DEFAULT_VARIABLE = "MASKATTN_IMPLEMENTATION"  # The environment's default `implementation`.
-INTERPRET_VARIABLE = "MASKATTN_INTERPRET"  # An arch for `implementation=None` to interpret.
+DEFAULT_VARIABLE = "MASKATTN_IMPLEMENTATION"  # Stands in for `implementation=None`.
+INTERPRET_VARIABLE = "MASKATTN_INTERPRET"  # An arch: `implementation=None` interprets its kernels.
 
 _NAMES = "pallas", "cudnn", "xla", "reference"
 _DETERMINISTIC_FLAG = re.compile(
@@ -51,7 +51,7 @@ _LOWERED_FOR_GPU = (
     'implementation=maskattn.Pallas(arch="sm90"), or pass implementation="xla" to accept that.'
 )
 
-_warned: set[str] = set()
+_warned: set[str] = set()  # Each reason for a fallback is warned about once.
 
 
 class BackendChoice(NamedTuple):
@@ -59,16 +59,13 @@ class BackendChoice(NamedTuple):
     reason: str
     backend: Backend | None = None  # None for the reference.
     unwrapped: XlaBackend | PallasBackend | None = None  # The innermost backend, with tile sizes.
-    is_fallback: bool = False
+    is_fallback: bool = False  # "xla" on a GPU, because the kernels cannot serve the call.
     is_interpreted: bool = False
     checked_on: GpuIdentity | None = None  # The GPU of the first-use check, if there is one.
 
 
-def choose(call: CheckedCall, implementation: object) -> tuple[JvpBackend | None, bool]:
-    """The backend to run, or None for the reference, and whether it is interpreted.
-
-    Unlike `select`, this warns, once per reason, if a GPU cannot use the kernels.
-    """
+def backend_to_run(call: CheckedCall, implementation: object) -> tuple[JvpBackend | None, bool]:
+    """`select`'s backend (None for the reference), and whether it is interpreted."""
     choice = select(call, implementation)
     if choice.is_fallback and choice.reason not in _warned:
         checks.warn(
@@ -78,7 +75,8 @@ def choose(call: CheckedCall, implementation: object) -> tuple[JvpBackend | None
         _warned.add(choice.reason)
     if choice.backend is None:
         return None, False
-    return symbolic.AnySize(choice.backend, XlaBackend(call.precision)), choice.is_interpreted
+    backend = symbolic.SymbolicSizeBackend(choice.backend, XlaBackend(call.precision))
+    return backend, choice.is_interpreted
 
 
 def select(call: CheckedCall, implementation: object) -> BackendChoice:
@@ -88,7 +86,7 @@ def select(call: CheckedCall, implementation: object) -> BackendChoice:
         reason = f"{DEFAULT_VARIABLE} names it"
     _check_implementation("implementation", implementation)
     if implementation == "reference" or call.is_empty:
-        return BackendChoice("reference", "the call has no pairs" if call.is_empty else reason)
+        return BackendChoice("reference", "the call is empty" if call.is_empty else reason)
     xla = XlaBackend(call.precision)
     if implementation == "xla":
         return BackendChoice("xla", reason, xla, xla)
@@ -98,13 +96,13 @@ def select(call: CheckedCall, implementation: object) -> BackendChoice:
         return BackendChoice("xla", "the default device is not an NVIDIA GPU", backend, xla)
 
     cannot_serve = f"implementation={implementation!r} cannot serve this call"
-    is_float32 = call.unmasked.query.dtype == jnp.float32
+    is_float32 = call.without_mask.query.dtype == jnp.float32
     if is_float32 and not _KERNEL_PRECISIONS.issuperset(resolve_precision(call.precision)):
         if implementation is None:
-            return BackendChoice("xla", "the precision asks for full float32 products", xla, xla)
+            return BackendChoice("xla", "the precision asks for full float32 matmuls", xla, xla)
         raise ValueError(
-            f"{cannot_serve}: the kernels' float32 products have 14 bits, and precision or jax."
-            'default_matmul_precision asks for more. Leave it out, or pass implementation="xla".'
+            f"{cannot_serve}: the kernels' float32 matmuls are accurate to 14 bits, and precision "
+            'or jax.default_matmul_precision asks for more. Unset it, or pass implementation="xla".'
         )
 
     from maskattn.pallas.gpu import UnsupportedError
@@ -174,13 +172,13 @@ def _kernels(config: Pallas, call: CheckedCall) -> PallasBackend:
     gpu = Gpu.named(config.arch or present or "sm90", config.family, config.interpret)
     if present is not None and not config.interpret:
         if config.family is None and Gpu.named(present).fallback is None:
-            gpu = gpu.fallback or gpu  # On another GPU, sm100 means its `mma` kernels.
+            gpu = gpu.fallback or gpu  # A GPU without tcgen05 runs arch sm100 on `mma`.
         gpu.require_runs_on(present)
     if isinstance(config, PallasOnFewSms):
         gpu = dataclasses.replace(gpu, sm_count=config.sm_count)
     tiles = config.forward_tiles, config.backward_tiles
     kernels = PallasBackend(gpu, is_reproducible(config), *tiles, config.persistent)
-    problem = symbolic.fixed_size_problem(call.unmasked)
+    problem = symbolic.fixed_size_problem(call.without_mask)
     if checks.is_symbolic(*(shape := problem.source.key.shape)):
         raise UnsupportedError(
             f"the kernels need a fixed number of pages, got key_pages of shape {shape[-4:]}"

@@ -41,7 +41,7 @@ class TileKind(enum.IntEnum):
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Explanation:
-    """What `explain` visits. It prints as a short report.
+    """The result of `explain`. It prints as a short report.
 
     Attributes:
       implementation: `"pallas"`, `"xla"` or `"reference"`.
@@ -169,18 +169,18 @@ def explain(
     )
     if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(options)):
         raise TypeError("explain needs the values of mask and options; call it outside of jit")
-    types = []  # In place of the arrays, which the result must not keep alive.
+    types = []  # Shapes and dtypes only, so that the result keeps no array alive.
     for name, x in dict(query=query, key=key, value=value, bias=bias).items():
         if checks.is_symbolic(*(shape := getattr(x, "shape", ()))):
             raise ValueError(f"explain counts tiles, so {name} needs fixed sizes, got {shape}")
         is_array = isinstance(x, jax.Array | np.ndarray)
         types.append(jax.ShapeDtypeStruct(shape, x.dtype) if is_array else x)  # type: ignore[union-attr]
     options = explicit.on_host(options)
-    fields: dict[str, Any] = {}  # Tracing `tile_map` fills these in.
+    fields: dict[str, Any] = {}  # Of the `Explanation`. Tracing `tile_map` fills them in.
 
     def checked_call() -> calls.CheckedCall:
-        q, k, v, added = map(_zeros, types)
-        return calls.check(q, StoredKV(k, v), dataclasses.replace(options, bias=added))
+        q, k, v, bias = map(_zeros, types)
+        return calls.check(q, StoredKV(k, v), dataclasses.replace(options, bias=bias))
 
     def count_rows() -> int:
         if 0 in (info.batch, info.queries, info.keys):
@@ -204,11 +204,9 @@ def explain(
         return tile_kinds(problem.tiled(grid))
 
     tiles, info = _evaluate(tile_map), fields.pop("info")
-    *batch, heads, rows, columns = (1,) * (len(info.batch_shape) + 3 - tiles.ndim) + tiles.shape
-    if math.prod(batch) > 1:
-        tiles = np.broadcast_to(tiles, (*info.batch_shape, heads, rows, columns))
-    tiles = tiles.reshape(info.batch if math.prod(batch) > 1 else 1, heads, rows, columns)
-    tiles = np.broadcast_to(tiles, (info.batch, info.heads, rows, columns))
+    shape = (1, *tiles.shape)[-3:]  # Heads are broadcast last, since `reshape` may copy.
+    tiles = np.broadcast_to(tiles, info.batch_shape + shape).reshape(info.batch, *shape)
+    tiles = np.broadcast_to(tiles, (info.batch, info.heads, *shape[1:]))
     return Explanation(tiles=tiles, **fields, _count_rows=count_rows)
 
 
@@ -259,20 +257,20 @@ def _signatures(kernels: Backend, problem: Problem) -> list[PassSignature]:
 
 def tile_kinds(problem: Problem, *, key_major: bool = False) -> jax.Array:
     """Each tile's `TileKind` in the schedule of a tiled problem: `[*batch, head, row, column]`."""
-    pattern, at = problem.pattern, problem.coordinates
-    shape = coverage.batch_head_shape(pattern, at)
-    rows, columns = at.grid.shape[:: -1 if key_major else 1]
+    pattern, coords = problem.pattern, problem.coordinates
+    shape = coverage.batch_head_shape(pattern, coords)
+    rows, columns = coords.grid.shape[:: -1 if key_major else 1]
     if (count := math.prod(shape) * rows * columns) > _MAX_TILES:
         raise ValueError(
             f"explain can map at most {_MAX_TILES} tiles, and this call has {count}. Ask about "
             "fewer or shorter sequences."
         )
-    table = schedule.plan(pattern, at, key_major=key_major).table
+    table = schedule.plan(pattern, coords, key_major=key_major).table
     steps = jnp.arange(columns, dtype=jnp.int32)
 
     def of_row(index: jax.Array) -> jax.Array:
         *batch_head, row = unravel(index, (*shape, rows))
-        tile = ArrayTile((1,) * (len(shape) + 2), at, (*batch_head, 0, 0), key_major)
+        tile = ArrayTile((1,) * (len(shape) + 2), coords, (*batch_head, 0, 0), key_major)
         visits = schedule.row_schedule(pattern, table, tile, (*batch_head,), row)
         visited = jnp.where(steps < visits.total, jax.vmap(visits.column)(steps), columns)
         kind = jnp.where(steps < visits.partial, int(TileKind.PARTIAL), int(TileKind.FULL))
@@ -288,6 +286,6 @@ def _evaluate(fn: Callable[[], jax.Array]) -> np.ndarray:
 
 
 def _zeros(x: Any) -> ArrayLike:
-    """A stand-in for an array of this type. XLA drops it as unused, so it takes no memory."""
+    """Zeros for a `ShapeDtypeStruct`. XLA drops them as unused, so they take no memory."""
     is_type = isinstance(x, jax.ShapeDtypeStruct)
     return jnp.zeros(x.shape, jax.dtypes.canonicalize_dtype(x.dtype)) if is_type else x

@@ -68,12 +68,12 @@ class StoredKV:
     key_scale: jax.Array | None = None  # `[..., K]`, or `[..., K, S]` for per-token scales.
     value_scale: jax.Array | None = None
     failed: jax.Array | None = None  # `[...]`: sequences with a bad traced value, which give NaN.
-    latent_size: int | None = None  # For MLA: V is the first so many features of `key`.
-    query_tiles: QueryTiles | None = None  # For a ragged step. The results are then per tile.
+    latent_size: int | None = None  # For MLA: V is `key[..., :latent_size]`.
+    query_tiles: QueryTiles | None = None  # For a ragged step, whose results are per query tile.
 
 
 class ScoreKeywords(TypedDict, total=False):
-    """For type checkers: the keywords that have no part in masking."""
+    """For type checkers: the keywords that do not affect the mask."""
 
     scale: ArrayLike | None
     implementation: Implementation

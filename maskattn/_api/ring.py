@@ -135,12 +135,13 @@ def ring_attention(
 
     def run(layout: MeshLayout | None, query: Any, stored: StoredKV, options: Options) -> Any:
         call = calls.check(query, stored, options, make_info)
-        backend, is_interpreted = dispatch.choose(call, options.implementation)
-        if backend is None:  # There are no pairs, and so nothing to mask or to score.
-            unscored = dataclasses.replace(call.unmasked, scoring=Scoring(1.0))
+        backend, is_interpreted = dispatch.backend_to_run(call, options.implementation)
+        if backend is None:  # The call is empty, so there is nothing to mask or to score.
+            unscored = dataclasses.replace(call.without_mask, scoring=Scoring(1.0))
             return reference.run(unscored, jnp.array(True), None)
         problem = call.compile()
-        if manual.varying_axes(lax.axis_index(axes)):  # Results vary even if no argument does.
+        # Under `check_vma`, the results vary along the ring even if no argument does.
+        if manual.varying_axes(lax.axis_index(axes)):
             problem = manual.vary(problem, frozenset(axes))
         mesh_axes = jax.sharding.get_abstract_mesh().axis_names
         as_ring = lambda backend: RingBackend(backend, mesh_axes, axes, axes, zigzag)
@@ -151,7 +152,7 @@ def ring_attention(
 
 @dataclasses.dataclass(frozen=True)
 class _RingCallInfo(CallInfo):
-    """Has the global sizes, and gives side inputs this device's queries and all keys."""
+    """Its lengths are global. Its side inputs have this device's queries, and all keys."""
 
     axes: Axes = ()
     zigzag: bool = False

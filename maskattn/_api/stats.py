@@ -8,8 +8,8 @@ import jax
 class Stats(NamedTuple):
     """Statistics of each row's scores, from the same pass as the output.
 
-    Both are `[..., T, N]`, in float32 (float64 for float64 inputs), and NaN in a sequence that has
-    failed. Dropout changes neither.
+    Both are `[..., T, N]`, in float32 (float64 for float64 inputs), and NaN in a sequence with a
+    bad traced value. Dropout changes neither.
 
     Attributes:
       lse: The natural log-sum-exp, with any sink in it, as `return_residual=True` gives it. It is

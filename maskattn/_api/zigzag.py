@@ -5,7 +5,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding
 
 from maskattn._base import checks
 from maskattn._problem.coordinates import TokenRuns
@@ -20,7 +19,7 @@ def zigzag[T](x: T, num_shards: int, axis: int = 1) -> T:
 
     Args:
       x: An array, or a pytree of arrays.
-      num_shards: How many devices the sequence will be split over.
+      num_shards: How many devices the sequence will be sharded over.
       axis: The sequence axis, whose length must be a multiple of `2 * num_shards`.
     """
     return _reorder(x, _chunk_order(num_shards), axis)
@@ -48,17 +47,13 @@ def _reorder[T](tree: T, chunks: np.ndarray, axis: int) -> T:
                 f"x must have an axis {axis} whose length is a multiple of 2 * num_shards = "
                 f"{len(chunks)}, got shape {x.shape}"
             )
-        if isinstance(x, np.ndarray):
-            return move_chunks(np, x)
-        sharding = jax.typeof(x).sharding
-        if sharding.spec[axis] is None:
-            return move_chunks(jnp, x)
-        # Tokens change devices, and the result is sharded as the argument was.
-        mesh, move = sharding.mesh, lambda x: move_chunks(jnp, x)
-        same = NamedSharding(mesh, sharding.spec)
-        return jax.sharding.auto_axes(move, axes=mesh.explicit_axes, out_sharding=same)(x)
+        if isinstance(x, np.ndarray) or (sharding := jax.typeof(x).sharding).spec[axis] is None:
+            return move_chunks(x)
+        axes = sharding.mesh.explicit_axes  # Tokens change devices, but the sharding is kept.
+        return jax.sharding.auto_axes(move_chunks, axes=axes, out_sharding=sharding)(x)
 
-    def move_chunks(numpy: Any, x: Any) -> Any:
+    def move_chunks(x: Any) -> Any:
+        numpy: Any = np if isinstance(x, np.ndarray) else jnp
         pieces = numpy.split(x, len(chunks), axis)
         return numpy.concatenate([pieces[i] for i in chunks], axis)
 

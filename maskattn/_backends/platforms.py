@@ -74,7 +74,7 @@ def _refuse(*_: object, message: str) -> list[object]:
     raise ValueError(message)
 
 
-# Both are the identity. They exist for the side effects of their lowering rules.
+# Both trace as the identity. They exist to warn or raise when they are lowered.
 _warn_p, _refuse_p = Primitive("maskattn_warn_on_cuda"), Primitive("maskattn_refuse")
 _warn_p.def_abstract_eval(lambda x, message: x)
 _warn_p.def_impl(lambda x, message: x)

@@ -22,7 +22,7 @@ class DenseSoftmax(NamedTuple):
     lse: jax.Array  # [..., N, T], including any sink.
     max_logit: jax.Array | None  # [..., N, T], without the sink.
     key_is_seen: jax.Array  # [..., S, N, 1]: whether the mask shows a key to any query.
-    sees_a_key: jax.Array  # [..., T, N, 1]
+    sees_a_key: jax.Array  # [..., T, N, 1]: False in a fully masked row.
 
 
 def softmax(
@@ -50,7 +50,7 @@ def softmax(
             x = einsum("...qhd,...khd->...hqk", query.astype(narrow), key.astype(narrow))
         x = jnp.where(visible, x.astype(dtype), 0) * scoring.scale
         for term in scoring.terms:
-            if term.may_give_infinity:  # Its value at a masked pair must reach no gradient.
+            if term.may_give_infinity:  # Keep a masked pair's infinity out of the gradients.
                 x, term = jax.tree.map(stop_masked, (x, term), axes_of((x, term)))
             x = term.define(x, i, j)
         return x
@@ -97,6 +97,6 @@ def run(problem: Problem, allowed: jax.Array, precision: PrecisionLike) -> Atten
 
 
 def _per_head(problem: Problem, storage: jax.Array) -> jax.Array:
-    """Keys or values as `[..., S, N, D]`."""
+    """K or V as a dense `[..., S, N, D]`, repeated for GQA."""
     x = problem.source.define(storage).astype(problem.score_dtype)
     return jnp.repeat(x, problem.group, axis=-2)

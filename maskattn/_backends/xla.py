@@ -101,7 +101,7 @@ def _forward_row(row: TileRow, results: AttentionResults) -> AttentionResults:
     softmax, o = row.each_tile(step, (OnlineSoftmax.start(zeros[..., 0], mode), zeros))
     v_scale = problem.source.value_scale
     scale = scoring.dropout_scale * (1 if v_scale is None else row.per_query(v_scale))
-    output = softmax.finish(o, maybe(row.per_query, problem.sinks), scale)  # It has the guard.
+    output = softmax.finish(o, maybe(row.per_query, problem.sinks), scale)  # With the guard.
     lse = Lse.of(softmax.row_max, softmax.row_sum)
     max_logit = None if results.max_logit is None else softmax.max_logit()
     return row.store(results, output, *jax.tree.leaves((lse, max_logit)))
@@ -115,13 +115,13 @@ def _pv(row: TileRow, tile: ArrayTile, pattern: Pattern | None, p: Array, v: Arr
 def _backward_row(row: TileRow, sums: Gradients, inputs: VjpInputs) -> Gradients:
     """FlashAttention's backward pass: P from the saved lse, and delta = rowsum(O * dO)."""
     problem, scoring, mode = row.loop.problem, row.loop.scoring, row.loop.mode
-    lse = Lse(row.column(inputs.guarded_lse), row.column(inputs.lse_low))
+    lse = Lse(row.as_column(inputs.guarded_lse), row.as_column(inputs.lse_low))
     zero_fully_masked = lambda x: jnp.where(lse.high == jnp.inf, 0, x)
     q = zero_fully_masked(row.scaled_queries(problem.query))
-    do = zero_fully_masked(row.queries(inputs.d_output))
-    o_do = row.queries(inputs.output).astype(lse.high.dtype) * do
+    do = zero_fully_masked(row.read_queries(inputs.d_output))
+    o_do = row.read_queries(inputs.output).astype(lse.high.dtype) * do
     delta, magnitude = (x.sum(-1, keepdims=True) for x in (o_do, jnp.abs(o_do)))
-    d_lse = 0 if inputs.d_lse is None else zero_fully_masked(row.column(inputs.d_lse))
+    d_lse = 0 if inputs.d_lse is None else zero_fully_masked(row.as_column(inputs.d_lse))
 
     def step(tile: ArrayTile, pattern: Pattern | None, sums: Gradients) -> Gradients:
         k, v = row.key_and_value(tile)
@@ -148,19 +148,19 @@ def _backward_single_tile(row: TileRow, sums: Gradients, inputs: VjpInputs) -> G
     softmax, p = OnlineSoftmax.of_single_tile(scored.scores, mode)
     inverse_sum = softmax.finish(jnp.ones_like(p[..., :1]), maybe(row.per_query, problem.sinks))
 
-    do, d_lse = row.queries(inputs.d_output), maybe(row.column, inputs.d_lse)
+    do, d_lse = row.read_queries(inputs.d_output), maybe(row.as_column, inputs.d_lse)
     if problem.may_have_fully_masked_rows:
         zero_fully_masked = functools.partial(guard.zero_fully_masked, softmax.row_sum[..., None])
         q, do, d_lse = jax.tree.map(zero_fully_masked, (q, do, d_lse))
     # Normalising dO in place of P saves a pass over P, but would round a half-precision dO again.
-    on_do = do.dtype == p.dtype
-    p, do = (p, do * inverse_sum) if on_do else (p * inverse_sum, do)
+    normalises_do = do.dtype == p.dtype
+    p, do = (p, do * inverse_sum) if normalises_do else (p * inverse_sum, do)
     dp = scoring.dp_before_dropout(tile, row.matmul("qd,kd->qk", do, v))
     if scored.has_masked or scoring.may_mask:  # A masked pair's dP may be infinite or NaN.
         dp = jnp.where(p == 0, 0, dp)
     delta = (p * dp).sum(-1, keepdims=True)
     delta = delta if d_lse is None else delta - d_lse
-    ds = p * (dp - (delta * inverse_sum if on_do else delta))
+    ds = p * (dp - (delta * inverse_sum if normalises_do else delta))
     k = row.zero_unseen(k, tile, pattern)
     return _add_gradients(row, tile, sums, scored, (p, ds, q, k, do))
 
@@ -168,7 +168,7 @@ def _backward_single_tile(row: TileRow, sums: Gradients, inputs: VjpInputs) -> G
 def _add_gradients(
     row: TileRow, tile: ArrayTile, sums: Gradients, scored: TileScores, tiles: tuple[Array, ...]
 ) -> Gradients:
-    """dQ += dS K, dK += dS^T Q and dV += P^T dO, with dS first taken back through the terms."""
+    """dQ += dS K, dK += dS^T Q and dV += P^T dO, after the score terms' VJP of dS."""
     scoring, (p, ds, q, k, do) = row.loop.scoring, tiles
     d_qk, d_terms = scoring.terms_vjp(scored, p, ds, list(sums.terms))
     dv = row.matmul("qk,qd->kd", scoring.p_for_pv(tile, p), do)
@@ -181,7 +181,7 @@ def _add_gradients(
 
 
 def _zero_if_rounding_error(problem: Problem, x: Array, magnitude: Array, one_hot: Array) -> Array:
-    """0 where `one_hot` and the difference `x` is within the rounding of terms of this `magnitude`.
+    """Zeroes the difference `x` where P is `one_hot` and `x` is just rounding at `magnitude`.
 
     Where one key has a row's whole weight, dP equals delta. Plain attention computes both the same
     way, and gets dS = 0. Here delta comes from the saved output, and a huge Q or K would multiply
@@ -194,11 +194,11 @@ def _zero_if_rounding_error(problem: Problem, x: Array, magnitude: Array, one_ho
 
 
 def _tangent_row(inputs: JvpInputs, row: TileRow, results: AttentionResults) -> AttentionResults:
-    """The JVP, with `d` for a tangent: d_lse = rowsum(P * dS), dO = (P * dS) V - d_lse O + P dV."""
+    """The JVP. Here `d` is a tangent: d_lse = rowsum(P * dS), dO = (P * dS) V - d_lse O + P dV."""
     problem, scoring, mode = row.loop.problem, row.loop.scoring, row.loop.mode
     source, d_source = problem.source, inputs.source
     q, dq = row.scaled_queries(problem.query), maybe(row.scaled_queries, inputs.query)
-    lse = Lse(row.column(inputs.guarded_lse), row.column(inputs.lse_low))
+    lse = Lse(row.as_column(inputs.guarded_lse), row.as_column(inputs.lse_low))
     d_terms = (None,) * len(source.terms) + inputs.terms
 
     def step(tile: ArrayTile, pattern: Pattern | None, sums: tuple) -> tuple:
@@ -206,7 +206,7 @@ def _tangent_row(inputs: JvpInputs, row: TileRow, results: AttentionResults) -> 
         qk = row.matmul("qd,kd->qk", q, k)
         d_qk = jnp.zeros_like(qk) if dq is None else row.matmul("qd,kd->qk", dq, k)
         if d_source is not None:
-            d_qk += row.matmul("qd,kd->qk", q, row.keys(d_source.key, tile))
+            d_qk += row.matmul("qd,kd->qk", q, row.read_keys(d_source.key, tile))
         scored = scoring.score(tile, qk, pattern, mode)
         p = jnp.where(lse.high == jnp.inf, 0, lse.weights(scored.scores, mode))
         ds = scoring.tangent(tile, scored, d_qk, d_terms)
@@ -214,7 +214,7 @@ def _tangent_row(inputs: JvpInputs, row: TileRow, results: AttentionResults) -> 
         narrow = jnp.finfo(q.dtype)
         p_ds = lax.reduce_precision(jnp.where(p == 0, 0, p * ds), narrow.nexp, narrow.nmant)
         if d_source is not None:
-            dv = row.keys(d_source.value, tile)[..., : source.value_size]
+            dv = row.read_keys(d_source.value, tile)[..., : source.value_size]
             p_dv += _pv(row, tile, pattern, p, dv)
         p_ds_v += _pv(row, tile, pattern, p_ds, v)
         d_lse += p_ds.sum(-1, keepdims=True)
@@ -225,6 +225,6 @@ def _tangent_row(inputs: JvpInputs, row: TileRow, results: AttentionResults) -> 
     p_ds_v, p_dv, d_lse, one_hot = row.each_tile(step, start)
     v_scale = source.value_scale
     scale = scoring.dropout_scale * (1 if v_scale is None else row.tile(0).read(v_scale))
-    mean = d_lse * row.queries(inputs.output)
+    mean = d_lse * row.read_queries(inputs.output)
     centred = _zero_if_rounding_error(problem, p_ds_v * scale - mean, jnp.abs(mean), one_hot)
     return row.store(results, centred + p_dv * scale, d_lse[..., 0])

@@ -46,7 +46,7 @@ class TileLoop:
 
     problem: Problem
     batch_heads: Shape
-    box: Shape  # How much of each axis of `batch_heads` a step takes.
+    box: Shape  # The batch entries and heads that one step computes: a size for each axis.
     plan: schedule.SchedulePlan
     steps: xla_steps.StepSizes
     precision: lax.PrecisionLike
@@ -58,12 +58,12 @@ class TileLoop:
 
     @property
     def is_one_tile(self) -> bool:
-        """Whether one tile holds all queries and all keys, which a ring step's does not."""
+        """Whether one tile has the whole softmax. A ring step has only some of the keys."""
         return self.grid.shape == (1, 1) and not self.problem.coordinates.keys
 
     @property
     def query_scale(self) -> float:
-        """The factor of the softmax scale that is applied to Q, rather than to each score.
+        """The softmax scale if it is applied to Q rather than to each score, and otherwise 1.
 
         Half precision would round Q again, and a scale far from 1 could take Q out of range.
         """
@@ -90,14 +90,14 @@ class TileLoop:
         # With a single row of tiles, padding K and V would cost more than reading them.
         if problem.source.page_size is None and grid.shape[0] > 1:
             problem = with_padded_keys(problem, grid.padded[1])
-        pattern, at = problem.pattern, problem.coordinates
-        plan = schedule.plan(pattern, at, box=box)
-        if isinstance(pattern, Range) and not schedule.no_token_fully_masked(pattern, at):
-            whole = ArrayTile((*batch, problem.heads, *grid.padded), at)
+        pattern, coords = problem.pattern, problem.coordinates
+        plan = schedule.plan(pattern, coords, box=box)
+        if isinstance(pattern, Range) and not schedule.no_token_fully_masked(pattern, coords):
+            whole = ArrayTile((*batch, problem.heads, *grid.padded), coords)
             plan = plan._replace(seen_keys=coverage.seen_keys(pattern, whole))
         source, transposed = problem.source, None
-        is_plain = isinstance(source, DenseKV) and not source.is_quantised
-        if is_plain and grid.shape[0] >= _ROWS_TO_TRANSPOSE:
+        is_dense = isinstance(source, DenseKV) and not source.is_quantised
+        if is_dense and grid.shape[0] >= _ROWS_TO_TRANSPOSE:
             transposed = source.key.swapaxes(-2, -3), source.value.swapaxes(-2, -3)
         return TileLoop(problem, (*batch, problem.heads), box, plan, steps, precision, transposed)
 
@@ -157,23 +157,23 @@ class TileRow:
         tile = self.tile(0)
         return jnp.broadcast_to(tile.read(side_input)[..., 0], tile.shape[:-1])
 
-    def column(self, x: jax.Array) -> jax.Array:
+    def as_column(self, x: jax.Array) -> jax.Array:
         """The row's slice of `[*batch, N, T]`, with a last axis of size 1."""
         return self.per_query(x[..., None])[..., None]
 
-    def queries(self, x: jax.Array) -> jax.Array:
+    def read_queries(self, x: jax.Array) -> jax.Array:
         """The row's tile of `[*batch, T, N, D]`."""
         data = lax.dynamic_slice(x, *self._window(x, self.tile(0), by_key=False))
         return jnp.broadcast_to(data.swapaxes(-2, -3), (*self.tile(0).shape[:-1], x.shape[-1]))
 
     def scaled_queries(self, x: jax.Array) -> jax.Array:
-        return times(self.queries(x), self.loop.query_scale)
+        return times(self.read_queries(x), self.loop.query_scale)
 
     def key_and_value(self, tile: ArrayTile) -> tuple[jax.Array, jax.Array]:
         source, transposed = self.loop.problem.source, self.loop.transposed_kv
         if transposed is None:
-            value = self.keys(source.value, tile)[..., : source.value_size]
-            return self.keys(source.key, tile), value
+            value = self.read_keys(source.value, tile)[..., : source.value_size]
+            return self.read_keys(source.key, tile), value
 
         def read(x: jax.Array) -> jax.Array:
             start, sizes = self._by_key_head(tile).window((*x.shape[:-2], 1, x.shape[-2]))
@@ -182,7 +182,7 @@ class TileRow:
 
         return read(transposed[0]), read(transposed[1])
 
-    def keys(self, storage: jax.Array, tile: ArrayTile) -> jax.Array:
+    def read_keys(self, storage: jax.Array, tile: ArrayTile) -> jax.Array:
         problem = self.loop.problem
         data = problem.source.read(storage, self._by_key_head(tile))
         if self.loop.steps.pins_layout and self.loop.grid.shape[0] == 1:
@@ -212,10 +212,10 @@ class TileRow:
         return jnp.where(seen.any(-2)[..., None], kv, 0)
 
     def matmul(self, spec: str, by_query: jax.Array, other: jax.Array) -> jax.Array:
-        """An einsum in which `q` runs over the queries of all heads of a GQA group."""
+        """An einsum over queries `q`, keys `k` and features `d`. `q` spans a whole GQA group."""
         problem = self.loop.problem
-        # For dK and dV, one sum over a whole group's queries would round more than plain attention
-        # does. That shows only if the inputs are as wide as the sum, so those are summed by head.
+        # Float32 and float64 dK and dV are summed head by head: one sum over a whole group's
+        # queries would round more than plain attention does.
         is_wide, is_grouped = problem.query.dtype.itemsize >= 4, self.loop.box[-1] > self.key_heads
         by_head = spec.endswith("kd") and is_wide and is_grouped
         heads = self.key_heads
@@ -229,7 +229,7 @@ class TileRow:
         )
         if by_head:  # Without the barrier, XLA may fold this sum back into the matmul.
             *batch, _, keys, features = (product := lax.optimization_barrier(product)).shape
-            return product.reshape(*batch, self.key_heads, -1, keys, features).sum(-3)
+            return product.reshape(*batch, heads, -1, keys, features).sum(-3)
         return product.reshape(*by_query.shape[:-1], -1) if spec[-2] == "q" else product
 
     def _by_key_head(self, tile: ArrayTile) -> ArrayTile:

@@ -17,21 +17,21 @@ from maskattn._problem.problem import Problem
 class StepSizes:
     """A step computes one tile for each batch entry and head in a *box* of them."""
 
-    # Range of the limit on a tile's side. The limit doubles while the whole batch fits one step.
-    tiles: tuple[int, int]
+    # A tile's longest side doubles from the first to the second, while the batch fits one step.
+    max_side: tuple[int, int]
     multiple: int  # A tile's side is a multiple of this, unless it spans its whole axis.
     elements: int  # How many scores, keys and values a step may hold, unless one tile has more.
-    joins_masks: bool  # Whether a box may mix masks, and so visit the union of their tiles.
+    joins_masks: bool  # Whether a box's masks may differ. It visits the union of their tiles.
     # Whether a single row of tiles pins the memory layout of K and V. Otherwise XLA on a GPU
     # transposes the whole cache ahead of the loop.
     pins_layout: bool
     # (length, scores): a call within both limits is computed in a single step.
-    whole: tuple[int, int] = 0, 0
+    single_step: tuple[int, int] = 0, 0
 
     def grid(self, problem: Problem) -> TileGrid:
         if self._is_single_step(problem, problem.batch):
             return problem.grid(problem.queries, problem.keys)
-        limit, max_limit = self.tiles
+        limit, max_limit = self.max_side
         count = math.prod(problem.batch) * problem.heads
         while limit < max_limit and count <= self._room(problem, self._grid(problem, 2 * limit)):
             limit *= 2
@@ -49,12 +49,12 @@ class StepSizes:
         box: Shape = ()
         for size, varying in zip(sizes[::-1], masks[::-1], strict=True):
             fitting = divisors(size, 1 if varying > 1 else room // math.prod(box))
-            # The heads, which come first, must be whole GQA groups or divide one.
+            # The head axis is chosen first. It takes whole GQA groups, or a divisor of one.
             box = next(n for n in fitting if box or 0 in (n % group, group % n)), *box
         return box
 
     def _is_single_step(self, problem: Problem, batch: Shape) -> bool:
-        (side, scores), sides = self.whole, (problem.queries, problem.keys)
+        (side, scores), sides = self.single_step, (problem.queries, problem.keys)
         count = math.prod((*batch, problem.heads, *sides))
         return problem.source.is_differentiable and max(sides) <= side and count <= scores
 
@@ -65,7 +65,7 @@ class StepSizes:
         return problem.grid(self._side(problem.queries, limit), key_tile)
 
     def _side(self, length: int, limit: int) -> int:
-        """Splits an axis evenly, so that little of the last tile is padding."""
+        """Divides an axis evenly, so that little of the last tile is padding."""
         count = cdiv(length, limit)
         return length if count == 1 else round_up(cdiv(length, count), self.multiple)
 
@@ -78,19 +78,19 @@ class StepSizes:
 # Every step costs launches and, on a GPU, a wait for the loop's condition. So steps are large,
 # and skip less. These sizes are reasoned, not timed.
 ACCELERATOR = StepSizes(
-    tiles=(1024, 4096), multiple=128, elements=2**25, joins_masks=True, pins_layout=True
+    max_side=(1024, 4096), multiple=128, elements=2**25, joins_masks=True, pins_layout=True
 )
 
 # Matmuls run at full speed from a side of 256, and larger tiles waste more along a mask's edge.
-# A step stays in the cores' caches: on two cores, one over a whole large batch takes twice as long.
+# A step stays in the cores' caches: on two cores, a step over a large batch is twice as slow.
 # Up to 8 MiB of scores, though, a single step wins, since its backward pass recomputes nothing.
 CPU = StepSizes(
-    tiles=(256, 256),
+    max_side=(256, 256),
     multiple=WORD_BITS,
     elements=min(2**19 * max(2, os.cpu_count() or 1), ACCELERATOR.elements),
     joins_masks=False,
     pins_layout=False,
-    whole=(512, 2**21),
+    single_step=(512, 2**21),
 )
 
 

@@ -1,4 +1,4 @@
-"""Code that depends on JAX's version or private names. The kernels' share is in `mosaic.py`."""
+"""Code that depends on JAX's version or private names. For Mosaic GPU, see `mosaic.py`."""
 
 import contextlib
 import functools
@@ -18,11 +18,11 @@ SM120_TMA_CALLS_DRIVER = jax.version.__version_info__ < (0, 12)
 
 @contextlib.contextmanager
 def standard_settings() -> Iterator[None]:
-    """Overrides JAX's debugging flags. Every entry point and transform rule runs under it.
+    """Resets JAX's debugging flags to their defaults, in every entry point and transform rule.
 
     Strict promotion would reject the deliberate upcasts from half precision. Under `disable_jit`,
     `debug_infs` would report the `-inf` of masked scores. Tracing a kernel fails JAX's check for
-    leaked tracers, which stays on for the caller's own traces.
+    leaked tracers. The caller's own traces keep their flags.
     """
     promotion, ranks = jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow")
     with promotion, ranks, jax.disable_jit(False), jax.check_tracer_leaks(False):

@@ -1,4 +1,4 @@
-"""Checks of array values: a bad concrete value raises, and a traced one is reported to `checkify`.
+"""Checks of array values: a bad concrete value raises; a traced one gives NaN or fails `checkify`.
 
 `checkify.debug_check` would give every caller's program an effect, which takes `jit` off its fast
 dispatch path. So the check is a primitive with no effect, which lowers to the identity.
@@ -53,7 +53,7 @@ def _checkify(bad: jax.Array, *values: jax.Array, template: str, rank: int) -> l
         index.append(jnp.where(first, iota, checks.INT32.max).min(initial=checks.INT32.max))
         first &= iota == index[-1]
     entries = (jnp.where(first, x, jnp.zeros((), x.dtype)).sum(dtype=x.dtype) for x in values)
-    checkify.check(~bad.any(), template, *index[bad.ndim - rank :], *entries)
+    checkify.check(~bad.any(), template, *index[bad.ndim - rank :], *entries)  # Skip vmap's axes.
     return [bad]
 
 

@@ -121,7 +121,7 @@ def scatter_add(ref: Any, indices: Sequence[jax.Array], values: jax.Array, layou
 
 
 def _inline(fn: Any, in_numpy: Callable, arg_types: list[Any], result: Any = None) -> Any:
-    """`plgpu.inline_mgpu`, with the equivalent that the interpreter runs in place of `fn`."""
+    """`plgpu.inline_mgpu`, where the interpreter runs `in_numpy` in place of `fn`."""
     fn.interpreted = in_numpy
     return plgpu.inline_mgpu(arg_types=tuple(arg_types), return_type=result)(fn)
 

@@ -24,7 +24,7 @@ def run(pass_: BackendPass, args: Args) -> Any:
     fn = partitioning.custom_partitioning(lambda args: jax.jit(lambda args: pass_.run(args))(args))
     fn.def_partition(
         functools.partial(_partition, pass_, settings),
-        decode_shardings=False,  # JAX cannot name a factor of a mesh axis, which few KV heads get.
+        decode_shardings=False,  # Few KV heads get part of a mesh axis, which JAX cannot decode.
         sharding_rule=_sharding_rule(pass_, args),
     )
     return fn(args)
@@ -35,11 +35,11 @@ def _sharding_rule(pass_: BackendPass, args: Args) -> partitioning.SdyShardingRu
     problem, batch = args[0], args[-1].batch
     heads, key_heads = problem.heads, problem.key_heads
     # Shardy's factor for each (axis letter or batch axis, size). Other axes are replicated.
-    factors: dict[tuple[str, int], Any] = {("t", problem.queries): "t", ("k", problem.keys): "s"}
+    factors: dict[tuple[str, int], Any] = {("t", problem.queries): "T", ("k", problem.keys): "S"}
     factors |= {(str(i), size): f"batch{i}" for i, size in enumerate(batch)}
-    factors["n", key_heads] = "k"
+    factors["n", key_heads] = "K"
     is_gqa = 1 < key_heads < heads
-    factors["n", heads] = partitioning.CompoundFactor("k", "g") if is_gqa else "n"
+    factors["n", heads] = partitioning.CompoundFactor("K", "group") if is_gqa else "N"
     replicated: list[str] = []
 
     def mapping(axes: str, x: jax.Array) -> partitioning.ArrayMapping:
@@ -55,7 +55,7 @@ def _sharding_rule(pass_: BackendPass, args: Args) -> partitioning.SdyShardingRu
         mappings(axes_of(args), args),
         mappings(*pass_.result_axes_and_types(args)),
         need_replication_factors=tuple(replicated),
-        **({"g": heads // key_heads} if is_gqa else {}),
+        **({"group": heads // key_heads} if is_gqa else {}),
     )
 
 
@@ -89,7 +89,7 @@ def _partition(pass_: BackendPass, settings: Any, _mesh: Any, types: Any, _resul
 
 
 def _infer_layout(problem: Any, batch: Shape) -> tuple[Mesh, MeshLayout]:
-    """Builds a mesh whose axes have prime sizes, so that it can name any sharding of Q and K."""
+    """Recovers the shardings of Q and K. A mesh of prime-sized axes can express any of them."""
     query, key, rank = problem.query, problem.source.key, problem.query.ndim
     key_shards = compat.shard_indices(key)
     if key.ndim > rank:  # Paged KV: the page and token axes count as one unsharded sequence axis.
@@ -118,7 +118,7 @@ def _infer_layout(problem: Any, batch: Shape) -> tuple[Mesh, MeshLayout]:
 
 
 def _prime_axes(shards: np.ndarray) -> list[tuple[int, np.ndarray]] | None:
-    """Factors the devices into `(size, step)` axes, along which `shards` rises by `step`."""
+    """Factors the devices into mesh axes `(size, step)`. Along one, `shards` rises by `step`."""
     if (count := len(shards)) == 1:
         return None if shards.any() else []
     for size in range(2, count + 1):

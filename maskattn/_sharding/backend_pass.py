@@ -11,7 +11,7 @@ from jax import lax
 from maskattn._base.arrays import Shape
 from maskattn._base.records import axes_of
 from maskattn._problem.problem import JvpBackend, WantedGradients
-from maskattn._sharding.layout import Axes, MeshLayout, as_partition_spec
+from maskattn._sharding.layout import Axes, MeshLayout, Spec, as_partition_spec
 from maskattn._sharding.ring import RingBackend
 
 type Args = tuple[Any, ...]  # A `Problem`, and then any `VjpInputs` or `JvpInputs`.
@@ -19,7 +19,7 @@ type Args = tuple[Any, ...]  # A `Problem`, and then any `VjpInputs` or `JvpInpu
 
 @dataclasses.dataclass(frozen=True)
 class BackendPass:
-    """The backward pass if `wanted` is set. Otherwise the number of `args` says which pass."""
+    """The backward pass if `wanted` is set; else the forward (one arg) or tangent pass (two)."""
 
     backend: JvpBackend
     wanted: WantedGradients | None = None
@@ -35,13 +35,13 @@ class BackendPass:
             return self.wanted.axes(problem), self.wanted.types(problem, batch)
         with_batch = lambda x: jax.ShapeDtypeStruct(batch + x.shape[len(batch) :], x.dtype)
         types = jax.tree.map(with_batch, problem.result_types())
-        if len(args) > 1:  # The tangent of the lse is a single float.
+        if len(args) > 1:  # The lse's tangent has no low part.
             types = dataclasses.replace(types, lse_low=None)
         return axes_of(types), types
 
     def specs(self, layout: MeshLayout, args: Args) -> tuple[Any, Any]:
         """The `PartitionSpec`s of the arguments and of the results."""
-        return self._map(lambda axes, x: as_partition_spec(layout.spec(axes, x.shape)), args)
+        return jax.tree.map(lambda x: as_partition_spec(x.spec), self._shards(layout, args))
 
     def communicates(self, layout: MeshLayout, global_args: Args) -> bool:
         """Whether `run_shard` needs a collective, or the device's index."""
@@ -61,12 +61,10 @@ class BackendPass:
         return local if self.wanted is None else jax.tree.map(_Shard.sum_gradient, results, local)
 
     def _shards(self, layout: MeshLayout, args: Args) -> tuple[Any, Any]:
-        return self._map(lambda axes, x: _Shard(layout, axes, x.shape, args[0].heads), args)
-
-    def _map(self, fn: Any, args: Args) -> tuple[Any, Any]:
-        """`fn(axes, array)` of each argument, and of each result."""
+        """A `_Shard` for each argument, and for each result."""
+        shard = lambda axes, x: _Shard(layout, axes, x.shape, args[0].heads)
         results = self.result_axes_and_types(args)
-        return jax.tree.map(fn, axes_of(args), args), jax.tree.map(fn, *results)
+        return jax.tree.map(shard, axes_of(args), args), jax.tree.map(shard, *results)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,22 +77,23 @@ class _Shard:
     query_heads: int
 
     @property
+    def spec(self) -> Spec:
+        return self.layout.spec(self.axes, self.global_shape)
+
+    @property
     def replicated_over(self) -> Axes:
         """The mesh axes that shard the work, but not this array."""
-        layout, own = self.layout, sum(self.layout.spec(self.axes, self.global_shape), ())
+        layout, own = self.layout, sum(self.spec, ())
         used = dict.fromkeys(sum((*layout.batch, layout.queries, layout.keys, layout.heads), ()))
         return tuple(name for name in used if name not in own)
 
     @property
     def spare_heads(self) -> tuple[int, int, Axes] | None:
-        """None, unless KV heads are replicated, so that a device holds more than its queries use.
-
-        Then: the head axis, the number of heads held, and the mesh axes that replicate them.
-        """
+        """(Head axis, heads held, replicating mesh axes), if a device holds unused KV heads."""
         if "n" not in self.axes:
             return None
         axis = self.axes.index("n") - len(self.axes)
-        own = self.layout.spec(self.axes, self.global_shape)[axis]
+        own = self.spec[axis]
         held = self.global_shape[axis] // self.layout.shards(own)
         replicas = self.layout.heads[len(own) :]
         return (axis, held, replicas) if held > 1 and replicas else None

@@ -20,7 +20,7 @@ from maskattn._sharding.layout import MeshLayout, Spec, as_partition_spec, has_p
 def run[T](fn: Callable[..., T], result_axes: object, query: Any, stored: Any, options: Any) -> T:
     """Calls `fn(layout, query, stored, options)` on any mesh, and shards its results to match.
 
-    `stored` is a `StoredKV`. The layout is None unless explicit axes alone decide it.
+    `result_axes` has each result's axes string. `layout` is None unless all sharding is explicit.
     """
     leaves, tree = jax.tree.flatten((query, stored, options))
     mesh, qkv = compat.mesh_of(leaves), (query, stored.key, stored.value)
@@ -92,7 +92,7 @@ def _on_host_if_scalar(x: object) -> object:
 
 
 def _layout(mesh: AbstractMesh, qkv: Sequence[object], paged: bool) -> MeshLayout | None:
-    """The layout of Q, K and V. None if their shapes are wrong, which `call.check` reports."""
+    """The layout of Q, K and V. None for symbolic shapes, or bad ones that `call.check` reports."""
     names = ("query", "key_pages", "value_pages") if paged else ("query", "key", "value")
     arrays = [checks.array(name, x) for name, x in zip(names, qkv, strict=True)]
     shapes, specs = [x.shape for x in arrays], [_spec(x) for x in arrays]

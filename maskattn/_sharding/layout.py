@@ -26,7 +26,7 @@ def has_prefix(axes: Axes, prefix: Axes) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class MeshLayout:
-    """`keys` either equals `queries`, which means ring attention, or shares no axis with it."""
+    """The mesh axes of `keys` are either those of `queries` (ring attention) or disjoint."""
 
     sizes: tuple[tuple[Hashable, int], ...]  # Of the mesh's axes.
     batch: Spec = ()
@@ -38,7 +38,7 @@ class MeshLayout:
         return math.prod(size for name, size in self.sizes if name in axes)
 
     def dividing(self, axes: Axes, size: int) -> Axes:
-        """The longest prefix of `axes` that divides `size`: KV heads may be fewer than devices."""
+        """The longest prefix of `axes` that shards `size` evenly, e.g. for few KV heads."""
         while size % self.shards(axes):
             axes = axes[:-1]
         return axes
@@ -55,7 +55,7 @@ class MeshLayout:
 
     @classmethod
     def choose(cls, sizes: Mapping[Any, int], shapes: Sequence[Any], specs: Sequence[Spec]) -> Self:
-        """The layout that moves least of Q and K, given their `shapes` and `specs`.
+        """The layout that moves the least data, given the `shapes` and `specs` of (Q, K).
 
         Where the two disagree the larger keeps its sharding, so a cache never moves for a query.
         """
@@ -64,16 +64,17 @@ class MeshLayout:
         lengths = dict(enumerate(batch)) | {-2: heads}
         chosen: dict[int, Axes] = dict.fromkeys(lengths, ())
 
-        def free(axes: Axes, taken: Axes, length: int) -> Axes:
+        def usable(axes: Axes, taken: Axes, length: int) -> Axes:
             return mesh.dividing(tuple(name for name in axes if name not in taken), length)
 
         for array in sorted((0, 1), key=lambda i: -math.prod(shapes[i])):
             for dim, length in lengths.items():
                 taken = sum((axes for at, axes in chosen.items() if at != dim), ())
-                if has_prefix(axes := free(specs[array][dim], taken, length), chosen[dim]):
+                if has_prefix(axes := usable(specs[array][dim], taken, length), chosen[dim]):
                     chosen[dim] = axes
         taken = sum(chosen.values(), ())
-        query_axes, key_axes = free(specs[0][-3], taken, queries), free(specs[1][-3], taken, keys)
+        query_axes = usable(specs[0][-3], taken, queries)
+        key_axes = usable(specs[1][-3], taken, keys)
         if set(query_axes) & set(key_axes):
             longer = key_axes if has_prefix(key_axes, query_axes) else query_axes
             query_axes = key_axes = mesh.dividing(longer, math.gcd(queries, keys))

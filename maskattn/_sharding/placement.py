@@ -24,7 +24,7 @@ def attend(
 ) -> AttentionResults:
     """`autodiff.attend` on any mesh.
 
-    `layout` is given if explicit axes alone decide it. `as_ring` is `ring_attention`'s wrapper.
+    `layout` is None unless all sharding is explicit. `as_ring` is `ring_attention`'s wrapper.
     """
     mesh = compat.mesh_of(problem)
     may_be_sharded = jax.device_count() > 1 if mesh.empty else explicit.has_non_manual_axes(mesh)
@@ -37,7 +37,7 @@ def attend(
     if as_ring is not None:
         backend = as_ring(backend)
     if varying := manual.varying_axes(problem):
-        problem, backend = manual.vary(problem, varying), _WrappedBackend(backend, _per_device)
+        problem, backend = manual.vary(problem, varying), _WrappedBackend(backend, _untyped)
     if not jax.sharding.get_abstract_mesh().manual_axes:
         return autodiff.attend(backend, problem)
     jitted = jax.jit(autodiff.attend, static_argnums=0)  # An eager `shard_map` lacks `custom_jvp`.
@@ -62,7 +62,7 @@ class _WrappedBackend:
     def forward(self, *args: Any) -> Any:
         return self.wrapper(BackendPass(self.backend), args, *self.settings)
 
-    tangent = forward
+    tangent = forward  # `BackendPass` tells them apart by the number of arguments.
 
     def backward(self, problem: Problem, inputs: Any, wanted: Any) -> Any:
         return self.wrapper(BackendPass(self.backend, wanted), (problem, inputs), *self.settings)
@@ -86,7 +86,7 @@ def _partitioned(pass_: BackendPass, args: Args, layout: MeshLayout | None, inte
     return jax.shard_map(run, in_specs=(in_specs,), out_specs=out_specs, check_vma=False)(args)
 
 
-def _per_device(pass_: BackendPass, args: Args) -> Any:
+def _untyped(pass_: BackendPass, args: Args) -> Any:
     return manual.vary(pass_.run(manual.untyped(args)), manual.varying_axes(args[0]))
 
 

@@ -6,7 +6,7 @@ It takes one device's Q, K and V, and side inputs that have that device's querie
         start sending K and V to the next device
         merge attention(Q, K, V) into the result by its lse, unless all its pairs are masked
 
-If different mesh axes shard the queries and the keys, K and V stay, and a `psum` merges instead.
+If different mesh axes shard the queries and the keys, K and V do not move, and a `psum` merges.
 
 All that a step sends is packed into one *message*. XLA keeps one collective in flight, so of
 several transfers only one would overlap the kernel.
@@ -46,7 +46,7 @@ class RingBackend:
     """Gradients are this device's alone: the caller sums those of replicated arrays."""
 
     backend: JvpBackend
-    mesh_axes: Axes  # All of them, in the mesh's order.
+    mesh_axes: Axes  # Every axis of the mesh, in its order.
     query_axes: Axes
     key_axes: Axes
     zigzag: bool = False
@@ -69,7 +69,7 @@ class RingBackend:
             kv = _unpack(message, kv)
         merged = attend(last, kv, merged)
         merged = merged if self._is_ring else self._merge_over_devices(merged)
-        # A skipped step has not filled in the NaN of a failed sequence.
+        # If every step was skipped, no backend has set a failed sequence to NaN.
         return problem.fill_failed(subproblems.finish_merge(problem, merged))
 
     def tangent(self, problem: Problem, inputs: JvpInputs) -> AttentionResults:

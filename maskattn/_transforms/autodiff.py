@@ -1,4 +1,4 @@
-"""Gives a backend derivatives and `vmap` rules. It also computes the sinks' derivatives.
+"""Gives a backend derivatives and `vmap` rules, and adds the sinks' derivatives for it.
 
 The JVP is one linear primitive, which runs the backend's tangent pass. Its transpose runs the
 backward pass. Unlike a `custom_vjp`, it has its own `vmap` rule, so an array that a `vmap` does not
@@ -53,7 +53,7 @@ def _forward(backend: JvpBackend, problem: Problem, *, for_derivative: bool) -> 
 
 
 def _with_vmap_rule[T](fn: Callable[..., T], vmaps: int = 0) -> Callable[..., T]:
-    """`fn(vmaps, *trees)` with a `vmap` rule that adds a batch axis, so there is one launch.
+    """`fn(vmaps, *trees)` with a `vmap` rule that makes the mapped axis a leading batch axis.
 
     `vmaps` counts the added axes. An unmapped array has size 1 on them, and so is never copied.
     """
@@ -85,7 +85,7 @@ class _Residuals(NamedTuple):
 
 
 class _TangentSpec(NamedTuple):
-    """Of `_tangent_p`, whose operands are the leaves of a `_Residuals`, and then the tangents."""
+    """The static parameter of `_tangent_p`. Its operands are `_Residuals` leaves, then tangents."""
 
     backend: JvpBackend
     tree: jax.tree_util.PyTreeDef  # Of the residuals.
@@ -242,7 +242,7 @@ def _backward(
         gradients = spec.backend.backward(problem, inputs, wanted)
         by_leaf = dict(zip(*map(jax.tree.leaves, (wanted.of(index), gradients)), strict=True))
         if problem.sinks is not None and index.sinks in spec.perturbed:
-            # `delta()` is 0 in a fully masked row, but there d_lse still reaches the sink.
+            # In a fully masked row `delta()` would drop d_lse, which still reaches the sink.
             delta = dataclasses.replace(inputs, d_lse=None).delta()
             delta = delta if inputs.d_lse is None else delta - inputs.d_lse
             by_row = -_times_sink_weight(problem.sinks, lse, delta)

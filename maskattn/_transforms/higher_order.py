@@ -29,14 +29,14 @@ from maskattn._problem.tile import ArrayTile
 
 type Arrays = dict[str, jax.Array]  # Some arrays of a problem, by their pytree paths.
 
-_STRIP_PAIRS = 2**23  # Over the batch and heads. A second derivative keeps about 20 floats each.
+_STRIP_PAIRS = 2**23  # Pairs per strip, over batch and heads. Each keeps about 20 floats alive.
 _MIN_ROWS, _MAX_ROWS = 16, 256
 
 
 def jvp(fn: Callable, primals: Sequence, tangents: Sequence, results: Sequence) -> list[jax.Array]:
     """The tangents of `results`, which equal `fn(*primals)`. `tangents` may hold symbolic zeros.
 
-    Linearising it computes nothing, so a tangent that is stopped or unused costs nothing.
+    Under `jax.checkpoint`, linearising saves no residuals, so an unused tangent costs nothing.
     """
 
     @jax.checkpoint
@@ -70,7 +70,7 @@ def tangent(backend: JvpBackend, problem: Problem, tangents: Arrays) -> Attentio
 
     @jax.checkpoint
     def of_strip(start: jax.Array, local: Arrays, d_local: Arrays) -> AttentionResults:
-        arrays, d_arrays = strips.shared | local, strips.without_rows(tangents) | d_local
+        arrays, d_arrays = strips.shared | local, strips.uncut(tangents) | d_local
         run = lambda new: strips.run(arrays | new, start)
         return jax.jvp(run, ({name: arrays[name] for name in d_arrays},), (d_arrays,))[1]
 
@@ -102,14 +102,14 @@ def backward(
         return {name: x + gradients.pop(name) for name, x in sums.items()}, gradients
 
     cut = jax.tree.map(lambda x, axes: strips.cut(x, axes, 0), d_results, axes_of(d_results))
-    zeros = jax.tree.map(jnp.zeros_like, strips.without_rows(gathered))
+    zeros = jax.tree.map(jnp.zeros_like, strips.uncut(gathered))
     sums, by_strip = lax.scan(step, zeros, (*strips.xs, cut))
     joined = {name: strips.join(x, strips.axes[name]) for name, x in by_strip.items()}
     return scatter(sums | joined)[0]
 
 
 def _gathered(backend: JvpBackend, problem: Problem, given: Arrays) -> tuple[Arrays, "_Strips"]:
-    """Puts `given` into the problem, and gathers a ring's keys. Returns them and the strips."""
+    """Puts `given` into the problem. Returns those arrays, widened and gathered over any ring."""
     problem, precision = backend.for_reference(_replaced(problem, given))
     wide = lambda x: x.astype(problem.score_dtype) if x.dtype == problem.query.dtype else x
     source = jax.tree.map(wide, problem.source)  # So that the strips' gradients add up in float32.
@@ -146,7 +146,7 @@ class _Strips:
 
     @property
     def shared(self) -> Arrays:
-        return self.without_rows(arrays_of(self.problem))
+        return self.uncut(arrays_of(self.problem))
 
     @property
     def xs(self) -> tuple[jax.Array, Arrays]:
@@ -154,11 +154,11 @@ class _Strips:
         starts = jnp.arange(0, self.problem.queries, self.rows, dtype=jnp.int32)
         return starts, self.cut_arrays(arrays_of(self.problem), None)
 
-    def without_rows(self, arrays: Arrays) -> Arrays:
-        return {name: x for name, x in arrays.items() if not self._has_rows(name, x)}
+    def uncut(self, arrays: Arrays) -> Arrays:
+        return {name: x for name, x in arrays.items() if not self._is_per_query(name, x)}
 
     def cut_arrays(self, arrays: Arrays, fill: float | None) -> Arrays:
-        local = {name: x for name, x in arrays.items() if self._has_rows(name, x)}
+        local = {name: x for name, x in arrays.items() if self._is_per_query(name, x)}
         return {name: self.cut(x, self.axes[name], fill) for name, x in local.items()}
 
     def cut(self, x: jax.Array, axes: str, fill: float | None) -> jax.Array:
@@ -185,6 +185,6 @@ class _Strips:
             allowed &= strip.pattern.visible(pairs)
         return reference.run(strip, allowed, self.precision)
 
-    def _has_rows(self, name: str, x: jax.Array) -> bool:
+    def _is_per_query(self, name: str, x: jax.Array) -> bool:
         axes = self.axes[name]
         return "t" in axes and x.shape[axes.index("t") - len(axes)] == self.problem.queries

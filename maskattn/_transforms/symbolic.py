@@ -32,8 +32,8 @@ CHUNK = 2048  # Tokens. The backend skips the tiles of a chunk that lie past the
 
 
 @dataclasses.dataclass(frozen=True)
-class AnySize:
-    """Makes a `JvpBackend` that takes symbolic sizes. Tangents always run on "xla"."""
+class SymbolicSizeBackend:
+    """Wraps every backend, to add symbolic sizes and the tangent pass, which runs on "xla"."""
 
     backend: Backend
     xla: XlaBackend
@@ -63,13 +63,13 @@ class AnySize:
 
 
 def fixed_size_problem(problem: Problem) -> Problem:
-    """The shapes of the subproblems that `AnySize` gives its backend."""
+    """The shapes of the subproblems that `SymbolicSizeBackend` gives its backend."""
 
     def first(problem: Problem) -> Problem:
         for axis in (n for n, size in enumerate(problem.batch) if is_symbolic_dim(size)):
             problem = subproblems.batch_entry(problem, axis, jnp.int32(0))
         if _has_symbolic_length(problem):
-            problem = _subproblem(problem, _queries(problem, 0), _keys(problem, 0))
+            problem = _subproblem(problem, _query_chunk(problem, 0), _key_chunk(problem, 0))
         return problem
 
     is_fixed = not any(map(is_symbolic_dim, (*problem.batch, problem.queries, problem.keys)))
@@ -96,12 +96,12 @@ class _Chunk(TokenRuns):
         return x.at[at].add(entries, mode="drop", unique_indices=True)
 
 
-def _queries(problem: Problem, n: Index) -> _Chunk:
+def _query_chunk(problem: Problem, n: Index) -> _Chunk:
     size = CHUNK if is_symbolic_dim(problem.queries) else problem.queries
     return _Chunk((jnp.int32(n) * size,), size)
 
 
-def _keys(problem: Problem, n: Index) -> _Chunk:
+def _key_chunk(problem: Problem, n: Index) -> _Chunk:
     size = round_up(CHUNK, problem.source.page_size or 1)
     size = size if is_symbolic_dim(problem.keys) else problem.keys
     return _Chunk((jnp.int32(n) * size,), size)
@@ -123,11 +123,11 @@ class _ChunkLoop:
 
     def forward(self, problem: Problem) -> AttentionResults:
         def query_step(m: jax.Array, results: AttentionResults) -> AttentionResults:
-            queries = _queries(problem, m)
+            queries = _query_chunk(problem, m)
             rows = map_axis(queries.take, "t", problem)
 
             def key_step(n: jax.Array, merged: RunningMerge) -> RunningMerge:
-                chunk = _subproblem(problem, queries, _keys(problem, n))
+                chunk = _subproblem(problem, queries, _key_chunk(problem, n))
                 return subproblems.merge_in(self.backend, chunk, merged)
 
             merged = _for_key_chunks(problem, key_step, subproblems.start_merge(rows))
@@ -136,21 +136,21 @@ class _ChunkLoop:
             return jax.tree.map(add, results, new, axes_of(results))
 
         zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), problem.result_types())
-        count = jnp.int32(cdiv(problem.queries, _queries(problem, 0).size))
-        # A skipped chunk has not filled in the NaN of a failed sequence.
+        count = jnp.int32(cdiv(problem.queries, _query_chunk(problem, 0).size))
+        # If every chunk was skipped, no backend has set a failed sequence to NaN.
         return problem.fill_failed(lax.fori_loop(jnp.int32(0), count, query_step, zeros))
 
     def backward(self, problem: Problem, inputs: VjpInputs, wanted: WantedGradients) -> Gradients:
         axes = wanted.axes(problem)
 
         def query_step(m: jax.Array, sums: Gradients) -> Gradients:
-            queries = _queries(problem, m)
+            queries = _query_chunk(problem, m)
             rows = map_axis(queries.take, "t", inputs)
             lse = jnp.where(queries.indices() < problem.queries, rows.guarded_lse, jnp.inf)
             rows = dataclasses.replace(rows, guarded_lse=lse)  # Fully masked past the end.
 
             def key_step(n: jax.Array, sums: Gradients) -> Gradients:
-                keys = _keys(problem, n)
+                keys = _key_chunk(problem, n)
                 chunk = _subproblem(problem, queries, keys)
                 run = lambda: self.backend.backward(chunk, rows, wanted)
                 add = lambda sums: subproblems.add_along(sums, run(), axes, "sk", keys)
@@ -161,10 +161,10 @@ class _ChunkLoop:
             new = _for_key_chunks(problem, key_step, zeros)
             return subproblems.add_along(sums, new, axes, "t", queries)
 
-        count = cdiv(problem.queries, _queries(problem, 0).size)
+        count = cdiv(problem.queries, _query_chunk(problem, 0).size)
         return subproblems.sum_gradients(problem, inputs.batch, wanted, count, query_step)
 
 
 def _for_key_chunks[T](problem: Problem, step: Callable[[jax.Array, T], T], start: T) -> T:
-    count = jnp.int32(cdiv(problem.keys, _keys(problem, 0).size))
+    count = jnp.int32(cdiv(problem.keys, _key_chunk(problem, 0).size))
     return lax.fori_loop(jnp.int32(0), count, step, start)
