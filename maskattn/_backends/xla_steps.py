@@ -21,7 +21,7 @@ class StepSizes:
     max_side: tuple[int, int]
     multiple: int  # A tile's side is a multiple of this, unless it spans its whole axis.
     elements: int  # How many scores, keys and values a step may hold, unless one tile has more.
-    joins_masks: bool  # Whether a box's masks may differ. It visits the union of their tiles.
+    mixes_masks: bool  # Whether a box's masks may differ. It visits the union of their tiles.
     # Whether a single row of tiles pins the memory layout of K and V. Otherwise XLA on a GPU
     # transposes the whole cache ahead of the loop.
     pins_layout: bool
@@ -43,7 +43,7 @@ class StepSizes:
         if self._is_single_step(problem, batch):
             return sizes
         masks: Shape = (1,) * len(sizes)
-        if problem.pattern is not None and not (self.joins_masks or grid.shape[1] == 1):
+        if problem.pattern is not None and not (self.mixes_masks or grid.shape[1] == 1):
             shape = coverage.batch_head_shape(problem.pattern, problem.coordinates)
             masks = jnp.broadcast_shapes(masks, shape)
         box: Shape = ()
@@ -78,7 +78,7 @@ class StepSizes:
 # Every step costs launches and, on a GPU, a wait for the loop's condition. So steps are large,
 # and skip less. These sizes are reasoned, not timed.
 ACCELERATOR = StepSizes(
-    max_side=(1024, 4096), multiple=128, elements=2**25, joins_masks=True, pins_layout=True
+    max_side=(1024, 4096), multiple=128, elements=2**25, mixes_masks=True, pins_layout=True
 )
 
 # Matmuls run at full speed from a side of 256, and larger tiles waste more along a mask's edge.
@@ -88,7 +88,7 @@ CPU = StepSizes(
     max_side=(256, 256),
     multiple=WORD_BITS,
     elements=min(2**19 * max(2, os.cpu_count() or 1), ACCELERATOR.elements),
-    joins_masks=False,
+    mixes_masks=False,
     pins_layout=False,
     single_step=(512, 2**21),
 )

@@ -66,7 +66,7 @@ class StepsTest(parameterized.TestCase):
     @pytest.mark.long
     def test_any_box_gives_the_oracles_result(self, case, tiles_a_step):
         steps = xla_steps.StepSizes(
-            (32, 32), 32, elements=tiles_a_step, joins_masks=True, pins_layout=True
+            (32, 32), 32, elements=tiles_a_step, mixes_masks=True, pins_layout=True
         )
         inputs = case.inputs()
         poisoned = inputs.poisoned()

@@ -45,7 +45,7 @@ class _ExactSchedule(parameterized.TestCase):
 
     def check(self, case, tiles):
         inputs, note = case.inputs(), case.mask(None).text
-        grid = calls.check(**inputs.arrays).unmasked.grid(*tiles)
+        grid = calls.check(**inputs.arrays).without_mask.grid(*tiles)
         allowed = inputs.allowed.reshape(-1, case.N, case.T, case.S)
         shape, (queries, keys) = (*allowed.shape[:2], *grid.shape), grid.padded
 
