@@ -42,14 +42,14 @@ FAMILIES: dict[str, type[Family]] = {
     "tcgen05": tcgen05.Tcgen05Family,
 }
 
-PAGE_MULTIPLE = 16
+_PAGE_MULTIPLE = 16
 _MAX_INDEX = 2**31 - 1
 _MAX_BIAS_LENGTH = 2**24  # Offsets within a tile have 32 bits.
 _MAX_REPRODUCIBLE_TABLE = 1024
 _MIN_SWIZZLE = 32  # Bytes.
-_BACKWARD_FEATURE_MULTIPLE = 32  # Half of it is the backward kernels' narrowest feature slice.
+_BACKWARD_FEATURE_MULTIPLE = 32  # The narrowest feature slice is half of this.
 
-type _BackwardKernels = tuple[DkvKernel, DqKernel | None]  # None if the first is fused.
+type _BackwardKernels = tuple[DkvKernel, DqKernel | None]  # None if the dK/dV kernel also gives dQ.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,9 +80,9 @@ class PallasBackend:
                 f"float8 keys and values need sm89 or later, got {self.gpu.arch}; keep the cache "
                 f"in {dtype} or int8"
             )
-        if (source.page_size or 0) % PAGE_MULTIPLE:
+        if (source.page_size or 0) % _PAGE_MULTIPLE:
             raise UnsupportedError(
-                f"the page size must be a multiple of {PAGE_MULTIPLE}, got {source.page_size}"
+                f"the page size must be a multiple of {_PAGE_MULTIPLE}, got {source.page_size}"
             )
         for name, x in ("query", problem.query), ("key", source.key):
             if math.prod(x.shape[:-3]) * round_up(x.shape[-3], 2 * ROWS) > _MAX_INDEX:
@@ -120,12 +120,12 @@ class PallasBackend:
 
     def grid(self, problem: Problem) -> TileGrid:
         """The forward pass's tiles."""
-        return problem.grid(*self.forward_kernel(problem).tiles[:2])
+        return self.forward_kernel(problem).tiles.grid(problem)
 
     def forward(self, problem: Problem) -> AttentionResults:
         results = self.forward_kernel(problem)(problem)
         is_inexact = limits.is_lse_too_large(results.lse, problem.query.dtype)
-        low = jnp.where(is_inexact, jnp.nan, jnp.zeros_like(results.lse))
+        low = jnp.where(is_inexact, jnp.nan, jnp.zeros_like(results.lse))  # See `Lse`.
         return dataclasses.replace(results, lse_low=low)
 
     def backward(
@@ -133,7 +133,7 @@ class PallasBackend:
     ) -> Gradients:
         types = wanted.types(problem, cotangent.batch)
         for axis, size in enumerate(cotangent.batch):
-            # Entries that share K or V add to its gradient atomically, in an order that varies.
+            # Batch entries that share K or V add to its gradient atomically, in a varying order.
             if self.reproducible and any(x.shape[axis] != size for x in (types.key, types.value)):
                 return subproblems.BatchLoop(self, axis).backward(problem, cotangent, wanted)
         dkv, dq = self.backward_kernels(problem, wanted)
@@ -168,7 +168,7 @@ class PallasBackend:
 
     def _forward_kernel(self, problem: Problem) -> ForwardKernel:
         family, given, source = self._family, self.forward_tiles, problem.source
-        is_decode = decode.suits(problem)
+        is_decode = decode.has_few_queries(problem)
         rows = problem.queries * (problem.group if is_decode else 1)
         row_bytes = _MIN_SWIZZLE * forward.min_strips(self.gpu, source.page_size)
         shapes = self._shapes(problem, rows, row_bytes // min(source.key.dtype.itemsize, 2))
@@ -181,15 +181,14 @@ class PallasBackend:
         if not is_decode and not converts:  # Only a single warpgroup can convert K and V.
             make = functools.partial(family.forward_kernel, small=False)
             return self._fit(make, "forward", shapes, given, (problem.queries, problem.keys))
-        # These tiles must not depend on the keys, since a page table's width depends on the batch.
+        # From here on, tiles must not depend on the key length: in paged KV it varies by batch.
         if is_decode:
             decoder = self._fit(family.decode_kernel, "decode", shapes, given)
             decoder = dataclasses.replace(decoder, reproducible=self.reproducible)
             if decoder.is_worthwhile(problem):
                 return family.tune_decode(decoder, problem, keep_tiles=bool(given))
-        kernel = self._fit(
-            functools.partial(family.forward_kernel, small=True), "decode", shapes, given
-        )
+        make = functools.partial(family.forward_kernel, small=True)
+        kernel = self._fit(make, "decode", shapes, given)
         if is_decode and not given and problem.keys <= kernel.tiles.keys:
             # One tile of keys needs one stage, which leaves SMEM for more resident thread blocks.
             return dataclasses.replace(kernel, tiles=kernel.tiles._replace(stages=1))
@@ -210,8 +209,8 @@ class PallasBackend:
     def _shapes(self, problem: Problem, queries: int, feature_multiple: int) -> KernelShapes:
         multiple = max(feature_multiple, self._family.feature_multiple(problem))
         key_features, value_features = (round_up(n, multiple) for n in problem.head_sizes)
-        is_ragged = (key_features, value_features) != problem.head_sizes
-        clips = lambda length: self.gpu.has_tma and (is_ragged or length % TILING_ROWS != 0)
+        pads_features = (key_features, value_features) != problem.head_sizes
+        clips = lambda length: self.gpu.has_tma and (pads_features or length % TILING_ROWS != 0)
         dtypes = problem.query.dtype, problem.source.key.dtype
         shapes = KernelShapes(
             *dtypes, key_features, value_features, clips(queries), clips(problem.keys)
@@ -228,7 +227,7 @@ class PallasBackend:
         given: tuple[int, int, int] | None = None,
         lengths: tuple[int, int] | None = None,
     ) -> K:
-        """The kernel with the `given` tiles, or with the family's first that fit the GPU's SMEM.
+        """The kernel with the `given` tiles, or the first in the family's table that fit SMEM.
 
         Tiles that would pad the `lengths` of queries and keys by much are tried last.
         """

@@ -12,7 +12,7 @@ type FamilyName = Literal["tcgen05", "wgmma", "mma"]
 
 class _ArchSpec(NamedTuple):
     smem_kib: int  # The most that one thread block may have.
-    sm_count: int  # Of the largest such GPU. It is used when no device is present.
+    sm_count: int  # Of the largest such GPU, for when no device is present.
     family: FamilyName = "mma"  # The fastest. Every GPU can run `mma`.
 
 
@@ -40,7 +40,7 @@ class Gpu:
     arch: str
     family: FamilyName
     interpret: bool
-    sm_count: int  # It decides only how finely work is split.
+    sm_count: int  # It decides only how work is divided among thread blocks.
 
     @staticmethod
     def named(arch: str, family: FamilyName | None = None, interpret: bool = False) -> Gpu:
@@ -54,7 +54,7 @@ class Gpu:
         return Gpu(arch, family or spec.family, interpret, sm_count)
 
     def require_runs_on(self, arch: str) -> None:
-        """The compiler targets the `arch` that is present, whichever the kernels were built for."""
+        """The compiler targets the installed GPU's `arch`, even if `self.arch` is another."""
         real = Gpu.named(arch, self.family)
         lacks = real.smem_bytes < self.smem_bytes or real.converts_float8 < self.converts_float8
         if lacks or real.has_tma != self.has_tma:
@@ -63,7 +63,7 @@ class Gpu:
             )
 
     def require_suitable_jax(self) -> None:
-        """Refuses a JAX whose kernels should be right, but cost too much to be the default."""
+        """Keeps the kernels from being the default on a JAX that compiles them wastefully."""
         if self.arch in ("sm120", "sm121") and compat.SM120_TMA_CALLS_DRIVER and not self.interpret:
             raise UnsupportedError(
                 f"on {self.arch}, JAX 0.11 compiles each TMA load to a call into the driver, which "
@@ -73,7 +73,7 @@ class Gpu:
 
     @property
     def fallback(self) -> Gpu | None:
-        """The same GPU with the family that takes the calls that this family refuses, if any."""
+        """The same GPU with the `mma` family, if that takes the calls that this family refuses."""
         return dataclasses.replace(self, family="mma") if self.family == "tcgen05" else None
 
     @property

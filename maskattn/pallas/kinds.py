@@ -25,7 +25,7 @@ class KernelKind(NamedTuple):
     stored_dtype: str  # Of K and V.
     head_sizes: tuple[int, int]  # Of K and V, padded.
     page_size: int | None
-    layout: tuple[str, ...]  # The kernel's class and switches, and how it loads and stores tiles.
+    layout: tuple[str, ...]  # The kernel's class and flags, and how it loads and stores tiles.
     tiles: tuple[int, int, int]
     persistent: bool
     # The classes of its mask's leaves and score terms; "dropout", "sinks" and "zeroing"; and the
@@ -45,7 +45,7 @@ _recorded = contextvars.ContextVar[list[KernelKind] | None]("recorded", default=
 
 @contextlib.contextmanager
 def recording() -> Iterator[list[KernelKind]]:
-    """Lists the kernels that this thread traces. Those in `jit`'s cache are not traced again."""
+    """Lists the kernels that this Python thread traces, which omits those in `jit`'s cache."""
     found: list[KernelKind] = []
     token = _recorded.set(found)
     try:
@@ -68,8 +68,8 @@ def note(
         return
     shapes = kernel.shapes
     layout = [type(kernel).__name__, f"writes {type(outputs).__name__}"]
-    switches = (name for name, x in vars(kernel).items() if x is True)
-    layout += [name for name in switches if name != "persistent"]
+    flags = (name for name, x in vars(kernel).items() if x is True)
+    layout += [name for name in flags if name != "persistent"]
     layout += ["clips queries"] * shapes.clips_queries + ["clips keys"] * shapes.clips_keys
     if kernel.bias_stages:
         layout += [f"streams {x.dtype} bias" + " with clipping" * x.clips for x in shapes.biases]

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from maskattn._base import compat
 from maskattn._base.arrays import Index, Shape, cdiv, round_up, udivmod
+from maskattn._problem.coordinates import TileGrid
 from maskattn._problem.problem import Problem
 from maskattn._problem.programs import programs_in
 from maskattn._problem.sources import KVSource
@@ -27,7 +28,7 @@ from maskattn.pallas.parts.side_inputs import SideInputs
 from maskattn.pallas.parts.zeroing import Live, Zeroing
 
 _MAX_STAGES = 8
-_PADDING_ALLOWED = 1.1  # The assumed speed of a table's first tiles, relative to its next.
+_PADDING_ALLOWED = 1.1  # A table's first tiles are assumed to be this much faster than its next.
 
 type KernelName = Literal["forward", "decode", "backward", "backward_dq"]
 # For each kernel and maximum head size: (queries, keys, stages), best first. The backend takes the
@@ -44,8 +45,11 @@ class Tiles(NamedTuple):
     keys: int
     stages: int
 
+    def grid(self, problem: Problem) -> TileGrid:
+        return problem.grid(self.queries, self.keys)
+
     def require(self, name: str, queries: Shape, keys: Shape, stages: int) -> None:
-        """Raises `UnsupportedError` unless the sizes are listed, with at least `stages` stages."""
+        """Raises `UnsupportedError` unless the sizes are among these. `stages` is a minimum."""
         if (
             self.queries not in queries
             or self.keys not in keys
@@ -60,8 +64,8 @@ class Tiles(NamedTuple):
 def by_padded_work(options: Sequence[Tiles], queries: int, keys: int) -> list[Tiles]:
     """Moves to the end the options that pad QK^T clearly more than the tightest one does."""
     work = lambda tiles: round_up(queries, tiles.queries) * round_up(keys, tiles.keys)
-    most = _PADDING_ALLOWED * min(map(work, options))
-    return sorted(options, key=lambda tiles: work(tiles) > most)
+    limit = _PADDING_ALLOWED * min(map(work, options))
+    return sorted(options, key=lambda tiles: work(tiles) > limit)
 
 
 class KernelShapes(NamedTuple):
@@ -71,8 +75,8 @@ class KernelShapes(NamedTuple):
     stored_dtype: jnp.dtype  # Of K and V.
     key_features: int  # The padded head size of Q and K.
     value_features: int  # The padded head size of V and O.
-    clips_queries: bool  # Whether TMA must stop at a ragged edge of Q and O.
-    clips_keys: bool  # Whether TMA must stop at a ragged edge of K and V.
+    clips_queries: bool  # Whether TMA clips Q and O: for padded features, or a length % 8 != 0.
+    clips_keys: bool  # The same for K and V.
     page_size: int | None = None
     converts_kv: bool = False  # Whether the kernel dequantises K and V, or splits them into limbs.
     is_latent: bool = False  # MLA.
@@ -93,7 +97,7 @@ class KernelShapes(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Kernel[I, R, S](abc.ABC):
+class Kernel[In, Out, Scratch](abc.ABC):
     """A subclass declares its SMEM in `scratch`, and one work item's loads and code in `plan`."""
 
     gpu: Gpu
@@ -102,7 +106,7 @@ class Kernel[I, R, S](abc.ABC):
     tiles: Tiles
     consumers: int = 1  # Warpgroups that compute. If there are several, a producer loads for them.
     persistent: bool | None = None  # None leaves the choice to `_choose_grid`.
-    bias_stages: int = 0  # With 0, threads load a dense bias straight from GMEM.
+    bias_stages: int = 0  # Of a dense bias in SMEM. With 0, threads load it straight from GMEM.
 
     streams_bias: ClassVar[bool] = False  # Whether it can take `bias_stages`.
     consumers_share_rows: ClassVar[bool] = False  # If so, each accumulates a feature slice.
@@ -121,27 +125,29 @@ class Kernel[I, R, S](abc.ABC):
         return (consumer, self.consumers) if self.consumers_share_rows else (0, 1)
 
     @abc.abstractmethod
-    def scratch(self) -> S: ...
+    def scratch(self) -> Scratch: ...
 
     @abc.abstractmethod
-    def plan(self, inputs: I, outputs: R, scratch: S, item: WorkItem) -> WorkPlan: ...
+    def plan(self, inputs: In, outputs: Out, scratch: Scratch, item: WorkItem) -> WorkPlan: ...
 
     def bias_buffers(self) -> tuple[Stages, ...]:
         shape, biases = (self.bias_stages, *self.tiles[:2]), self.shapes.biases
         return tuple(x.stages(self.gpu, self.consumers, shape) for x in biases if self.bias_stages)
 
-    def init_barriers(self, scratch: S) -> None:  # noqa: B027
+    def init_barriers(self, scratch: Scratch) -> None:  # noqa: B027
         """Runs once in each warpgroup, before its first work item."""
 
-    def bind(self, scheduler: Scheduler, inputs: I) -> Scheduler:
-        """Lets a scheduler read the kernel's inputs. It runs inside the kernel."""
+    def bind(self, scheduler: Scheduler, inputs: In) -> Scheduler:
+        """Runs inside the kernel, to give the scheduler the inputs that it reads."""
         return scheduler
 
     @property
     def warpgroups(self) -> int:
         return self.consumers + (self.consumers > 1)
 
-    def run(self, scratch: S, scheduler: Scheduler, plan: pipeline.Planner, zeroes: bool) -> None:
+    def run(
+        self, scratch: Scratch, scheduler: Scheduler, plan: pipeline.Planner, zeroes: bool
+    ) -> None:
         if self.consumers == 1:
             pipeline.run_single_warpgroup(self.gpu, self.matmul, scheduler, plan)
         else:
@@ -150,17 +156,18 @@ class Kernel[I, R, S](abc.ABC):
     def launch(
         self,
         name: str,
-        inputs: I,
-        outputs: R,
+        inputs: In,
+        outputs: Out,
         side: SideInputs | None,
         scheduler: Scheduler,
         *,
         zeroes: bool,
-    ) -> R:
+    ) -> Out:
+        """`zeroes` says whether any stream zeroes rows of its tiles in SMEM."""
         if side is not None:
             scheduler = self._choose_grid(scheduler, side)
 
-        def body(inputs: I, outputs: R, scratch: S) -> None:
+        def body(inputs: In, outputs: Out, scratch: Scratch) -> None:
             plan = lambda item: self.plan(inputs, outputs, scratch, item)
             self.init_barriers(scratch)
             self.run(scratch, self.bind(scheduler, inputs), plan, zeroes)
@@ -198,20 +205,20 @@ def stream(
     stages: Stages,
     array: GmemArray,
     batch: tuple[Index, ...],
-    place: Callable[[Index], tuple[Index, Index]],
+    tile_and_head: Callable[[Index], tuple[Index, Index]],
     *,
     group: int = 1,
     source: KVSource | None = None,
     live: Live | None = None,
 ) -> Stream:
-    """Loads one tile of `array` each step. `place(step)` gives its index and its query head.
+    """Loads one tile of `array` each step, given the tile's index and the query head.
 
     `group` is the GQA group size, `source` maps tokens to pages, and rows not `live` are zeroed.
     """
     rows = stages.buffer.shape[1]
 
     def copies(step: Index, stage: Index) -> list[Copy]:
-        index, head = place(step)
+        index, head = tile_and_head(step)
         head, tile = udivmod(head, group)[0], stages.buffer.whole(stage)
         if source is None:
             return array.copies(lambda row: (*batch, index * rows + row), head, tile)
@@ -220,7 +227,7 @@ def stream(
 
     def zeroing(step: Index, stage: Index) -> Zeroing:
         assert live is not None
-        index, head = place(step)
+        index, head = tile_and_head(step)
         return live.zeroing((*batch, head), index, stages.buffer.whole(stage))
 
     return Stream(stages, copies, None if live is None else zeroing)

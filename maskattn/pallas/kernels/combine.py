@@ -29,18 +29,18 @@ from maskattn.pallas.parts.registers import LAYOUT, ROWS, Ref, RegisterTile, Sid
 from maskattn.pallas.parts.scheduler import Scheduler, WorkItem
 from maskattn.pallas.parts.shared_memory import SmemBuffer
 
-_ROW_BYTES = 128  # The most of each row of O that one thread block sums.
+_ROW_BYTES = 128  # A thread block sums one feature slice of O, at most this wide.
 _MAX_STAGES = 8
 
 
 @record
 class SplitOutputs:
-    """The decode kernel's partial results. Entries that belong to no split are uninitialised."""
+    """The decode kernel's partial results. Elements that belong to no split are uninitialised."""
 
     output: GmemArray  # `[split id, head, row, 1, feature]`, normalised within each split.
     row_max: Ref  # `[*batch, head, row, split]`.
     row_sum: Ref  # `[*batch, head, row, split]`.
-    ranges: Ref  # `[*batch, 2]`: a batch entry's first split id, and its number of splits.
+    id_spans: Ref  # `[*batch, 2]`: a batch entry's first split id, and its number of splits.
 
 
 type _Inputs = tuple[SplitOutputs, SideInput | None, Any]  # With the sinks and `Problem.failed`.
@@ -58,12 +58,10 @@ class CombineKernel:
     def __call__(
         self, problem: Problem, splits: SplitOutputs, sinks: SideInput | None, statistics: Any
     ) -> ForwardOutputs:
-        """`problem` is GQA-packed, and `statistics` has the types of that field of the result."""
+        """`problem` is GQA-packed. `statistics` has the shapes of the lse and any `max_logit`."""
         owners, dtype = (*problem.batch, problem.heads), splits.output.data.dtype
-        width, panels = (
-            math.gcd(self.features, _ROW_BYTES // dtype.itemsize),
-            splits.output.data.ndim == 4,
-        )
+        width = math.gcd(self.features, _ROW_BYTES // dtype.itemsize)
+        panels = splits.output.data.ndim == 4
         buffer = lambda count: SmemBuffer.of((count, ROWS, width), dtype, width, panels=panels)
         stages = Stages.of(self.gpu, 1, buffer(min(splits.row_max.shape[-1] // 2, _MAX_STAGES)))
         staging = buffer(1) if self.is_staged else None
@@ -86,9 +84,9 @@ class CombineKernel:
     ) -> WorkPlan:
         (splits, sinks, failed), (stages, staging) = inputs, scratch
         (*batch, head), width = item.owner, stages.buffer.shape[2]
-        first_id, count = (splits.ranges[(*batch, n)] for n in (0, 1))
-        row, strip = udivmod(item.row, self.features // width)
-        row, feature = row * ROWS, strip * width
+        first_id, count = (splits.id_spans[(*batch, n)] for n in (0, 1))
+        row, feature_slice = udivmod(item.row, self.features // width)
+        row, feature = row * ROWS, feature_slice * width
         rows = *item.owner, span(row, ROWS)
 
         def copies(step: Index, stage: Index) -> list[Copy]:
@@ -121,6 +119,6 @@ class CombineKernel:
             softmax = OnlineSoftmax(row_max, row_sum, self.mode)
             o = softmax.finish(o, maybe(tile.per_row, sinks))
             outputs.output.store((*item.owner, row), 0, o, maybe(lambda x: x[0], staging), feature)
-            pl.when(strip == 0)(lambda: outputs.store_statistics(rows, softmax))
+            pl.when(feature_slice == 0)(lambda: outputs.store_statistics(rows, softmax))
 
         return WorkPlan([], [partial_outputs], count, consume)

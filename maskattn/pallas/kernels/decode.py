@@ -35,12 +35,13 @@ from maskattn.pallas.parts.side_inputs import SideInputs
 _MAX_BLOCKS_PER_SM = 2  # The registers allow no more.
 
 
-def suits(problem: Problem) -> bool:
+def has_few_queries(problem: Problem) -> bool:
+    """Whether a GQA group's queries fit one tile. MLA has only a decode kernel."""
     return problem.queries * problem.group <= ROWS or problem.source.is_latent
 
 
 def _pack_gqa(problem: Problem) -> Problem:
-    """The same problem with one query head per key head. Row `t * group + g` is query `t`."""
+    """The same problem with one query head per key head. Its rows are `(query, group)`."""
     queries, group, key_heads = problem.queries, problem.group, problem.key_heads
     if group == 1:
         return problem
@@ -86,22 +87,22 @@ class DecodeKernel(forward.ForwardKernel):
         outputs = kernel._attend_packed(packed, budget)
         shape = *batch, problem.key_heads, queries, problem.group
         o = outputs.output.unpadded(packed.queries, problem.head_sizes[1]).reshape(*shape, -1)
-        rows = [x[..., : packed.queries].reshape(shape) for x in outputs.statistics]
+        statistics = [x[..., : packed.queries].reshape(shape) for x in outputs.statistics]
         o = o.swapaxes(-3, -4).reshape(*batch, queries, problem.heads, -1)
-        lse, *max_logit = (x.mT.reshape(*batch, -1, queries) for x in rows)
+        lse, *max_logit = (x.mT.reshape(*batch, -1, queries) for x in statistics)
         results = AttentionResults(o, lse, None, *max_logit)
         return results if kernel.is_split else problem.fill_failed(results)
 
     def _budget(self, packed: Problem) -> SplitBudget:
-        entries, (rows, tiles) = math.prod(packed.batch), packed.grid(*self.tiles[:2]).shape
+        entries, (rows, tiles) = math.prod(packed.batch), self.tiles.grid(packed).shape
         if self.reproducible:  # A page table's width depends on the batch, so it must not count.
             return SplitBudget.fixed(entries, None if packed.source.page_size else tiles)
         per_sm = min(self.gpu.smem_bytes // launch.shared_bytes(self.scratch()), _MAX_BLOCKS_PER_SM)
-        resident = self.gpu.sm_count * per_sm // (packed.heads * rows)
-        return SplitBudget.filling(entries, tiles, resident, is_ragged=packed.pattern is not None)
+        at_once = self.gpu.sm_count * per_sm // (packed.heads * rows)
+        return SplitBudget.filling(entries, tiles, at_once, is_ragged=packed.pattern is not None)
 
     def _attend_packed(self, problem: Problem, budget: SplitBudget) -> ForwardOutputs:
-        gpu, scratch, grid = self.gpu, self.scratch(), problem.grid(*self.tiles[:2])
+        gpu, scratch, grid = self.gpu, self.scratch(), self.tiles.grid(problem)
         side = _drop_schedule_table(SideInputs.of(gpu, problem, grid, key_major=False))
         q = problem.query.swapaxes(-2, -3)[..., None, :]  # Head-major: see `q_index`.
         count_tiles = functools.partial(self.count_tiles, side, problem.source)
@@ -120,8 +121,8 @@ class DecodeKernel(forward.ForwardKernel):
         if not self.is_split:
             return run(ForwardOutputs(output, statistics))
         per_split = per_row(round_up(budget.max_splits, COLUMNS))
-        ranges = jax.ShapeDtypeStruct((*problem.batch, 2), jnp.int32)
-        splits: Any = run(SplitOutputs(output, per_split, per_split, ranges))
+        id_spans = jax.ShapeDtypeStruct((*problem.batch, 2), jnp.int32)
+        splits: Any = run(SplitOutputs(output, per_split, per_split, id_spans))
         mode = side.scoring.kernel_softmax_mode()
         combine = CombineKernel(gpu, self.matmul, mode, features, is_staged=staging is not None)
         return combine(problem, splits, side.sinks, statistics)
@@ -131,7 +132,7 @@ class DecodeKernel(forward.ForwardKernel):
         return scheduler._replace(count_tiles=count_tiles, tiles_before=inputs.tiles_before)
 
     def count_tiles(self, side: SideInputs, source: KVSource, batch: tuple[Index, ...]) -> Index:
-        """The tiles that an entry's first head visits; with holes, those that its tokens fill."""
+        """A batch entry's key tiles. With `Holes`, only as many as its real tokens would fill."""
         row = side.coordinates.grid.shape[0] - 1
         tile = side.first_tile((*batch, 0), row)
         if (holes := _holes(side)) is None:
@@ -151,7 +152,7 @@ class DecodeKernel(forward.ForwardKernel):
         return item.row, tile, item.steps_of(steps)
 
     def q_index(self, owner: tuple[Index, ...]) -> tuple[tuple[Index, ...], Index]:
-        """Q is `[..., head, row, 1, feature]`, which for one token needs no transpose."""
+        """Q is `[..., key head, row, 1, feature]`, which for one token needs no transpose."""
         return owner, 0
 
     def hold(self, side: SideInputs, tile: RegisterTile) -> SideInputs:
@@ -161,13 +162,13 @@ class DecodeKernel(forward.ForwardKernel):
         )
 
     def epilogue(
-        self, me: ForwardConsumer, softmax: OnlineSoftmax, o: jax.Array, outputs: Any, item: Split
+        self, wg: ForwardConsumer, softmax: OnlineSoftmax, o: jax.Array, outputs: Any, item: Split
     ) -> None:
-        (*batch, head), first = item.owner, me.tile.start[0]
-        self.store_o(me, o, outputs.output, (item.id, head, first), 0)
+        (*batch, head), first = item.owner, wg.tile.start[0]
+        self.store_o(wg, o, outputs.output, (item.id, head, first), 0)
         at = *item.owner, span(first, ROWS)
 
-        @pl.when(self.feature_slice(me.warpgroup)[0] == 0)
+        @pl.when(self.feature_slice(wg.number)[0] == 0)
         def _() -> None:
             if not self.is_split:
                 outputs.store_statistics(at, softmax)
@@ -177,7 +178,7 @@ class DecodeKernel(forward.ForwardKernel):
 
             @pl.when(item.number + head + item.row == 0)
             def _() -> None:
-                outputs.ranges[(*batch, 0)], outputs.ranges[(*batch, 1)] = item.id, item.splits
+                outputs.id_spans[(*batch, 0)], outputs.id_spans[(*batch, 1)] = item.id, item.splits
 
 
 def _holes(side: SideInputs) -> Holes | None:
@@ -189,7 +190,7 @@ def _holes(side: SideInputs) -> Holes | None:
 
 
 def _drop_schedule_table(side: SideInputs) -> SideInputs:
-    """A cache's holes need no schedule table, and can read their flags from `seen_keys`."""
+    """With `Holes`, every tile in the range is visited and masked, by `seen_keys`'s flags."""
     if (holes := _holes(side)) is None:
         return side
     assert isinstance(side.pattern, AllOf) and side.seen_keys is not None

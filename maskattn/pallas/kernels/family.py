@@ -11,7 +11,7 @@ from maskattn.pallas.kernels.dkv import DkvKernel
 from maskattn.pallas.kernels.dq import DqKernel
 from maskattn.pallas.kernels.forward import ForwardKernel
 
-MAX_HEAD_SIZE = 256  # That every GPU serves.
+MAX_HEAD_SIZE = 256  # On every GPU. Only sm90 goes higher.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Family(abc.ABC):
     gpu: Gpu
 
     def check_large_heads(self, problem: Problem) -> None:
-        """Raises `UnsupportedError` unless it serves this MLA, or head size over 256."""
+        """Raises `UnsupportedError` unless the family can run this MLA or head size over 256."""
         got = f"{self.gpu.arch} with the family {self.gpu.family!r}"
         if problem.source.is_latent:
             raise UnsupportedError(f"latent attention needs sm90's own kernels, got {got}")
@@ -31,10 +31,10 @@ class Family(abc.ABC):
         )
 
     def check_shapes(self, name: KernelName, shapes: KernelShapes) -> None:  # noqa: B027
-        """Raises `UnsupportedError` for a kernel that it leaves to `gpu.fallback`."""
+        """Raises `UnsupportedError` if the family has no such kernel for these shapes."""
 
     def feature_multiple(self, problem: Problem) -> int:
-        """A power of two to which it needs the head sizes padded."""
+        """Head sizes are padded to a multiple of this power of two."""
         return 1
 
     @abc.abstractmethod
@@ -46,7 +46,7 @@ class Family(abc.ABC):
 
     @abc.abstractmethod
     def forward_kernel(self, shapes: KernelShapes, tiles: Tiles, small: bool) -> ForwardKernel:
-        """A `small` kernel has 64 queries, and up to head size 256 a single warpgroup."""
+        """A `small` kernel has 64 queries a tile, and up to head size 256 a single warpgroup."""
 
     def decode_kernel(self, shapes: KernelShapes, tiles: Tiles) -> DecodeKernel:
         raise UnsupportedError(f"{self.gpu.family} has no decode kernel")

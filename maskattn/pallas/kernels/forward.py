@@ -3,14 +3,13 @@
 On the no-loop grid, each thread block takes one work item: a tile of queries of one head.
 
     m, l, O = lowest finite float, 0, 0      # The guard: exp(-inf - m) is 0, never NaN.
-    for each K/V tile that the mask does not leave empty:
-        S = mask(score terms(Q K^T))
+    for each K/V tile that the mask does not leave empty, partial tiles first:
+        S = mask(score terms(Q K^T))         # Full tiles skip the mask.
         m, l, P, rescale = online softmax of S
         O = O * rescale + P V
     O = O / l if l > 0 else 0                # The guard: a fully masked row gives exactly 0.
-    store O and the log-sum-exp
 
-That is `ForwardKernel.main_loop`. sm90 also runs it in decoding and at head sizes over 256.
+That is `ForwardKernel.main_loop`. sm90 runs it too, to decode, to dequantise, and for large heads.
 """
 
 from __future__ import annotations
@@ -62,10 +61,10 @@ class ForwardOutputs:
     statistics: tuple[Ref, ...]  # The lse and, if wanted, `max_logit`: `[*batch, head, query]`.
 
     def store_statistics(
-        self, at: tuple[Any, ...], softmax: OnlineSoftmax, adjust: Callable = lambda x: x
+        self, at: tuple[Any, ...], softmax: OnlineSoftmax, fill_failed: Callable = lambda x: x
     ) -> None:
-        for ref, statistic in zip(self.statistics, (softmax.lse, softmax.max_logit)):
-            mosaic.store_uncoalesced(ref.at[at], adjust(statistic()))
+        for ref, compute in zip(self.statistics, (softmax.lse, softmax.max_logit)):
+            mosaic.store_uncoalesced(ref.at[at], fill_failed(compute()))
 
 
 @record
@@ -85,15 +84,15 @@ class _ShapeOnly:
 
 
 class ForwardConsumer(NamedTuple):
-    """One consumer warpgroup's view of a work item. Main loops call it `me`."""
+    """One consumer warpgroup's view of a work item. Main loops call it `wg`."""
 
-    warpgroup: Index
+    number: Index
     pipe: Pipeline
     scratch: ForwardScratch
     side: SideInputs  # With the per-query side inputs already in registers.
     steps: RowSchedule
     tile: RegisterTile  # This consumer's queries, against the first tile of keys.
-    score_tile: RegisterTile  # The rows and layout of its scores. Usually the same as `tile`.
+    score_tile: RegisterTile  # Its scores. The same as `tile`, except in `narrow_decode.py`.
     q: SmemTile
     key: Stream
     value: Stream
@@ -108,7 +107,7 @@ class ForwardConsumer(NamedTuple):
         """Step `n`'s tile, and its scores: QK^T after the score terms and the mask."""
         tile = self.score_tile.at_column(self.steps.column(n) * self.tile.shape[1])
         height, biases = tile.shape[0], dense_bias.wait(self.pipe, self.biases, n)
-        loads = tuple(x.cut(0, self.warpgroup * height, height).load for x in biases)
+        loads = tuple(x.cut(0, self.number * height, height).load for x in biases)
         tile, scoring = dataclasses.replace(tile, streamed=loads), self.side.scoring
         scores = scoring.score(tile, qk, pattern, scoring.kernel_softmax_mode()).scores
         dense_bias.release(self.pipe, self.biases, n)
@@ -120,11 +119,11 @@ class ForwardConsumer(NamedTuple):
         qk: jax.Array,
         pattern: Pattern | None,
         softmax: OnlineSoftmax,
-        lag: float = 0,
+        threshold: float = 0,
     ) -> tuple[OnlineSoftmax, jax.Array, jax.Array]:
-        """The new state, P after dropout, and O's rescale. The row maximum may trail by `lag`."""
+        """From step `n`'s QK^T: the new softmax state, P after dropout, and O's rescale."""
         tile, scores = self.scores(n, qk, pattern)
-        softmax, p, rescale = softmax.update(scores, rescale_threshold=lag)
+        softmax, p, rescale = softmax.update(scores, rescale_threshold=threshold)
         return softmax, self.side.scoring.p_for_pv(tile, p), rescale
 
     def normalise(self, softmax: OnlineSoftmax, o: jax.Array) -> jax.Array:
@@ -138,49 +137,49 @@ class ForwardConsumer(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class ForwardKernel(Kernel[ForwardInputs, ForwardOutputs, ForwardScratch]):
     _: dataclasses.KW_ONLY
-    width: int  # The family's matmuls slice SMEM operands at multiples of so many features.
+    width: int  # The swizzle width of Q, K and V in SMEM must divide so many features.
     with_max_logit: bool = False
 
     value_lag: ClassVar[int] = 0  # By how many steps a tile's PV trails its QK^T.
 
-    def main_loop(self, me: ForwardConsumer) -> SoftmaxAndO:
+    def main_loop(self, wg: ForwardConsumer) -> SoftmaxAndO:
         """The final softmax state and the normalised output of one consumer."""
 
         def step(n: Index, pattern: Pattern | None, state: SoftmaxAndO) -> SoftmaxAndO:
             softmax, o = state
-            qk = self.matmul(self.at_step(me.q, n), self._b_operand(me, me.key, n).T)
-            me.pipe.release(me.key, n)
-            softmax, p, rescale = me.softmax_step(n, qk, pattern, softmax)
+            qk = self.matmul(self._at_step(wg.q, n), self._b_operand(wg, wg.key, n).T)
+            wg.pipe.release(wg.key, n)
+            softmax, p, rescale = wg.softmax_step(n, qk, pattern, softmax)
             o *= broadcast_rows(rescale, o)
-            v = self.own_features(me, self._b_operand(me, me.value, n))
+            v = self.own_features(wg, self._b_operand(wg, wg.value, n))
             o = self.matmul(limbs.of(p, self.shapes.dtype), v, o)
-            me.pipe.release(me.value, n)
+            wg.pipe.release(wg.value, n)
             return softmax, o
 
-        softmax, o = for_each_tile(me.steps, me.side.pattern, step, self.initial_state(me))
-        return softmax, me.normalise(softmax, o)
+        softmax, o = for_each_tile(wg.steps, wg.side.pattern, step, self.initial_state(wg))
+        return softmax, wg.normalise(softmax, o)
 
-    def initial_state(self, me: ForwardConsumer) -> SoftmaxAndO:
-        rows, mode = me.tile.shape[0], me.side.scoring.kernel_softmax_mode()
-        features = self.shapes.value_features // self.feature_slice(me.warpgroup)[1]
+    def initial_state(self, wg: ForwardConsumer) -> SoftmaxAndO:
+        rows, mode = wg.tile.shape[0], wg.side.scoring.kernel_softmax_mode()
+        features = self.shapes.value_features // self.feature_slice(wg.number)[1]
         softmax = OnlineSoftmax.start(zeros((rows,), self.layout), mode)
         return softmax, zeros((rows, features), self.layout)
 
-    def at_step(self, tile: SmemTile, step: Index) -> SmemTile:
-        """Large heads leave no registers for a tile's addresses, so each step recomputes them."""
+    def _at_step(self, tile: SmemTile, step: Index) -> SmemTile:
+        """Two consumers mean a large head size, and no registers to hold the tile's addresses."""
         return tile.unhoisted(step) if self.consumers > 1 else tile
 
-    def own_features(self, me: ForwardConsumer, v: SmemTile) -> SmemTile:
-        index, count = self.feature_slice(me.warpgroup)
+    def own_features(self, wg: ForwardConsumer, v: SmemTile) -> SmemTile:
+        index, count = self.feature_slice(wg.number)
         size = self.shapes.value_features // count
         return v.cut(1, index * size, size)
 
-    def _b_operand(self, me: ForwardConsumer, source: Stream, step: Index) -> SmemTile:
+    def _b_operand(self, wg: ForwardConsumer, source: Stream, step: Index) -> SmemTile:
         """Waits for a tile of K or V, and dequantises it or splits it into limbs if need be."""
-        tile = me.wait(source, step)
+        tile = wg.wait(source, step)
         if not self.shapes.converts_kv:
-            return self.at_step(tile, step)
-        target = me.scratch.converted[source is me.value]
+            return self._at_step(tile, step)
+        target = wg.scratch.converted[source is wg.value]
         if target.limbs > 1:
             zeroing.rewrite(tile, target[0], lambda _, x, __: limbs.of(x, jnp.float32))
         else:
@@ -200,16 +199,16 @@ class ForwardKernel(Kernel[ForwardInputs, ForwardOutputs, ForwardScratch]):
         bias_tile = lambda n: (item.owner, row, steps.column(n))
         biases = dense_bias.streams(scratch.biases, side.biases, bias_tile)
 
-        def consume(pipe: Pipeline, warpgroup: Index) -> None:
-            index, count = self.row_slice(warpgroup)
+        def consume(pipe: Pipeline, consumer: Index) -> None:
+            index, count = self.row_slice(consumer)
             own = tile.subtile(0, index, count)
             q = scratch.query.buffer[0].cut(0, index * own.shape[0], own.shape[0])
-            scored = self.score_tile(own)
-            held = self.hold(side, scored)
-            me = ForwardConsumer(
-                warpgroup, pipe, scratch, held, steps, own, scored, q, kv[0], kv[-1], biases
+            score_tile = self.score_tile(own)
+            held = self.hold(side, score_tile)
+            wg = ForwardConsumer(
+                consumer, pipe, scratch, held, steps, own, score_tile, q, kv[0], kv[-1], biases
             )
-            self.epilogue(me, *self.main_loop(me), outputs, item)
+            self.epilogue(wg, *self.main_loop(wg), outputs, item)
 
         return WorkPlan([query], [*kv, *biases], steps.total, consume)
 
@@ -241,7 +240,6 @@ class ForwardKernel(Kernel[ForwardInputs, ForwardOutputs, ForwardScratch]):
         return [key, dataclasses.replace(value, lag=self.value_lag)]
 
     def score_tile(self, tile: RegisterTile) -> RegisterTile:
-        """See `ForwardConsumer.score_tile`."""
         return tile
 
     def hold(self, side: SideInputs, tile: RegisterTile) -> SideInputs:
@@ -250,27 +248,27 @@ class ForwardKernel(Kernel[ForwardInputs, ForwardOutputs, ForwardScratch]):
         return dataclasses.replace(side, pattern=pattern, scoring=scoring)
 
     def epilogue(
-        self, me: ForwardConsumer, softmax: OnlineSoftmax, o: jax.Array, outputs: Any, item: Any
+        self, wg: ForwardConsumer, softmax: OnlineSoftmax, o: jax.Array, outputs: Any, item: Any
     ) -> None:
-        (*batch, head), first = item.owner, me.tile.start[0]
-        self.store_o(me, o, outputs.output, (*batch, first), head)
+        (*batch, head), first = item.owner, wg.tile.start[0]
+        self.store_o(wg, o, outputs.output, (*batch, first), head)
 
-        @pl.when(self.feature_slice(me.warpgroup)[0] == 0)
+        @pl.when(self.feature_slice(wg.number)[0] == 0)
         def _() -> None:
-            at = *item.owner, span(first, me.tile.shape[0])
-            outputs.store_statistics(at, softmax, lambda x: me.side.fill_failed(me.tile, x))
+            at = *item.owner, span(first, wg.tile.shape[0])
+            outputs.store_statistics(at, softmax, lambda x: wg.side.fill_failed(wg.tile, x))
 
     def store_o(
-        self, me: ForwardConsumer, o: jax.Array, output: GmemArray, at: Any, head: Index
+        self, wg: ForwardConsumer, o: jax.Array, output: GmemArray, at: Any, head: Index
     ) -> None:
-        staging = maybe(lambda x: x[me.warpgroup], self.staging(me.scratch))
-        output.store(at, head, o, staging, self.feature_slice(me.warpgroup)[0] * o.shape[1])
+        staging = maybe(lambda x: x[wg.number], self.staging(wg.scratch))
+        output.store(at, head, o, staging, self.feature_slice(wg.number)[0] * o.shape[1])
 
     # The launch: SMEM, and the arrays in GMEM.
 
     def __call__(self, problem: Problem) -> AttentionResults:
         gpu, shapes, scratch = self.gpu, self.shapes, self.scratch()
-        grid, owners = problem.grid(*self.tiles[:2]), (*problem.batch, problem.heads)
+        grid, owners = self.tiles.grid(problem), (*problem.batch, problem.heads)
         biases = zip(shapes.biases, scratch.biases)
         side = SideInputs.of(gpu, problem, grid, biases, key_major=False)
         failed: Any = as_side_inputs(problem.failed, key_major=False)
@@ -291,7 +289,7 @@ class ForwardKernel(Kernel[ForwardInputs, ForwardOutputs, ForwardScratch]):
 
     def kv_inputs(self, problem: Problem) -> tuple[GmemArray, GmemArray, KVSource]:
         """The `key`, `value` and `addresses` of `ForwardInputs`."""
-        source = problem.source.addressable(problem.grid(*self.tiles[:2]).padded[1])
+        source = problem.source.addressable(self.tiles.grid(problem).padded[1])
         scratch, is_paged = self.scratch(), self.shapes.page_size is not None
         key, value = (
             stages and GmemArray.of(self.gpu, x, stages.buffer, is_paged=is_paged)
@@ -348,7 +346,7 @@ class ForwardKernel(Kernel[ForwardInputs, ForwardOutputs, ForwardScratch]):
 
 
 def min_strips(gpu: Gpu, page_size: int | None) -> int:
-    """The swizzle strips that a row of K or V must have a multiple of.
+    """A row of K or V must be a multiple of this many swizzle widths (strips).
 
     cp.async gives each of four warps 8 rows of one strip, and a page may have only 16 rows.
     """

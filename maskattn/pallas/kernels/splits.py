@@ -1,9 +1,9 @@
 """Split-KV: divides a decode step's key tiles among thread blocks, across the whole batch.
 
-Each batch entry gets one split for each whole *chunk* of its tiles, and at least one. A split's
-*id* is its index in the grid and among the partial results. If the entries ahead of entry `e` have
-`before` tiles, its ids start at `e + before // chunk`, so one running sum places all splits. The
-thread block of an id that no split has exits at once.
+Each batch entry gets one split for each whole `split_tiles` of its tiles, and at least one. A
+split's *id* is its index in the grid and among the partial results. If the entries ahead of entry
+`e` have `before` tiles, its ids start at `e + before // split_tiles`, so one running sum places all
+splits. The thread block of an id that no split has exits at once.
 """
 
 import functools
@@ -21,16 +21,16 @@ from maskattn._problem.schedule import RowSchedule
 from maskattn.pallas.parts.registers import Ref
 from maskattn.pallas.parts.scheduler import BLOCK_AXIS
 
-_MIN_SPLIT_TILES = 2  # Tiles. A thread block's prologue and epilogue cost about one.
+_MIN_SPLIT_TILES = 2  # A thread block's prologue and epilogue cost about one.
 _MIN_MEAN_TILES = 4  # The entries of a batch are assumed to average at least so many.
-_FIXED_SPLIT_TILES = 8  # Tiles, where a sequence's splits may depend only on its own length.
+_FIXED_SPLIT_TILES = 8  # Where a sequence's splits may depend only on its own length.
 _BASE_SPLITS = 8  # An entry may always have so many. Each costs GMEM for its rows' m and l.
 _SKEW = 4  # An entry may also have this many times its even share of the splits.
 _MAX_SPLITS = 128  # Their weights must fit the combine kernel's registers.
 _SUMMED_IN_KERNEL = 16  # Entries. For more, a sum in each thread block costs more than a launch.
 _SUMMED_AT_ONCE = 2048  # Entries that XLA sums in one launch, at a quadratic cost.
 
-type TileCounter = Callable[[tuple[Index, ...]], Index]  # About how many a batch entry visits.
+type TileCounter = Callable[[tuple[Index, ...]], Index]  # A batch entry's key tiles, roughly.
 
 
 class Split(NamedTuple):
@@ -56,18 +56,16 @@ class SplitBudget(NamedTuple):
 
     entries: int
     max_splits: int = 1  # Of one entry.
-    target_splits: int = 0  # The most that the whole batch has.
-    split_tiles: int | None = (
-        None  # Its tiles. By default the kernel divides the batch's by `chunks`.
-    )
+    target_splits: int = 0  # Of the whole batch. Entries shorter than `split_tiles` add one each.
+    split_tiles: int | None = None  # By default, the batch's tiles divided by `target_splits`.
 
     @staticmethod
-    def filling(entries: int, tiles: int, resident: int, *, is_ragged: bool) -> "SplitBudget":
-        """Fills a GPU that runs `resident` splits at once, for entries of up to `tiles`."""
-        if tiles * resident <= entries * _MIN_MEAN_TILES:  # The longest entry would not end last.
+    def filling(entries: int, tiles: int, at_once: int, *, is_ragged: bool) -> "SplitBudget":
+        """Fills a GPU that runs `at_once` splits at a time, for entries of up to `tiles`."""
+        if tiles * at_once <= entries * _MIN_MEAN_TILES:  # The longest entry would not end last.
             return SplitBudget(entries)
-        # A batch that takes several waves of thread blocks gets finer chunks, to even out the last.
-        target_splits = resident * (min(cdiv(2 * entries, resident), _SKEW) if is_ragged else 1)
+        # A batch that takes several waves of thread blocks gets finer splits, to even out the last.
+        target_splits = at_once * (min(cdiv(2 * entries, at_once), _SKEW) if is_ragged else 1)
         even = target_splits // entries
         most = max(_SKEW * even, _BASE_SPLITS) if is_ragged else even
         most = min(most, target_splits, tiles // _MIN_SPLIT_TILES, _MAX_SPLITS, INT32.max // tiles)
@@ -98,19 +96,16 @@ class SplitBudget(NamedTuple):
         return jnp.where(ends[:-1] < ends[:, None], each, 0).sum(-1, dtype=jnp.int32)
 
     def capped_count(self, batch: Shape, count_tiles: TileCounter, entry: Index) -> jax.Array:
-        limit = (
-            INT32.max // self.ids
-            if self.split_tiles is None
-            else self.max_splits * self.split_tiles
-        )
+        size = self.split_tiles
+        limit = INT32.max // self.ids if size is None else self.max_splits * size
         return jnp.minimum(jnp.int32(count_tiles(unravel(entry, batch))), limit)
 
 
 class SplitScheduler(NamedTuple):
     """A no-loop grid over split ids, key heads and rows of tiles.
 
-    Thread blocks that read the same keys are adjacent. `Kernel.bind` sets the three optional
-    fields inside the kernel.
+    Thread blocks that read the same keys are adjacent. `Kernel.bind` sets `count_tiles`,
+    `tiles_before` and `has_work`.
     """
 
     budget: SplitBudget
@@ -138,7 +133,7 @@ class SplitScheduler(NamedTuple):
             body(item, 0, carry)
 
     def _find(self, id_: jax.Array) -> tuple[jax.Array, ...]:
-        """The batch entry that has this split id, and the last three fields of its `Split`."""
+        """The batch entry that has this split id, and its `Split`'s fields from `number` on."""
         assert self.count_tiles is not None
         budget, sums = self.budget, self.tiles_before
         zero, entries = jnp.int32(0), jnp.int32(budget.entries)
@@ -150,9 +145,8 @@ class SplitScheduler(NamedTuple):
             total = (
                 lax.fori_loop(zero, entries, add, zero) if sums is None else sums[budget.entries]
             )
-            split_tiles = jnp.maximum(
-                udivmod(total + budget.target_splits - 1, budget.target_splits)[0], _MIN_SPLIT_TILES
-            )
+            even_share = udivmod(total + budget.target_splits - 1, budget.target_splits)[0]
+            split_tiles = jnp.maximum(even_share, _MIN_SPLIT_TILES)
         first_id = lambda entry, before: entry + lax.div(before, split_tiles)
 
         def scan(n: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:

@@ -1,8 +1,8 @@
 """The software pipeline that loads tiles from GMEM into SMEM ahead of the matmuls.
 
 A kernel declares a `Stream` for each input, and its consumer warpgroups `wait` for and `release`
-each step's stage. With warp specialization, a producer warpgroup keeps the stages full. In a thread
-block of a single warpgroup, that warpgroup refills each stage as it releases it.
+the stage of every step. With warp specialization, a producer warpgroup keeps the stages full. In a
+thread block of a single warpgroup, that warpgroup refills each stage as it releases it.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -30,17 +30,18 @@ from maskattn.pallas.parts.zeroing import Zeroing
 
 THREAD_AXIS = "warpgroup"
 
+type Pipeline = SpecializedPipeline | SelfLoadingPipeline
 type Planner = Callable[[WorkItem], WorkPlan]
 
 
 @record
 class Stages:
-    """A circular SMEM buffer and its mbarriers. cp.async has none; a single warpgroup, `full`."""
+    """A circular SMEM buffer and its mbarriers."""
 
     buffer: SmemBuffer
-    copies: int = static()  # How many fill one stage.
-    full: Ref = None
-    empty: Ref = None
+    copies: int = static()  # The TMA or cp.async copies that fill one stage.
+    full: Ref = None  # Only with TMA.
+    empty: Ref = None  # Only with a producer.
     landed: Ref = None  # TMA signals this instead of `full` if the producer must zero rows first.
 
     @staticmethod
@@ -77,31 +78,13 @@ class Stream:
                 plgpu.copy_gmem_to_smem(source, target, done)
 
 
-class Pipeline(Protocol):
-    """A consumer's view of the streams. It must wait for and release every step of each."""
-
-    def stage(self, stream: Stream, step: Index) -> Index: ...
-
-    def parity(self, step: Index) -> Index:
-        """Alternates between 0 and 1 from step to step, also across work items."""
-
-    def wait(self, stream: Stream, step: Index, *, is_full: bool = False) -> Index:
-        """Returns the stage that holds `step`. A full tile has no rows to zero."""
-
-    def release(self, stream: Stream, step: Index) -> None:
-        """Within a step, streams must be released in the order of `WorkPlan.streams`."""
-
-    def release_resident(self) -> None:
-        """Lets the producer load the next work item's resident tiles."""
-
-
 class WorkPlan(NamedTuple):
     """The loads and the computation of one work item."""
 
     resident: Sequence[Stream]  # Loaded once, like Q in the forward pass.
-    streams: Sequence[Stream]  # Loaded at each step, like K and V.
+    streams: Sequence[Stream]  # Loaded at each step, like K and V, and released in this order.
     steps: Index
-    consume: Callable[[Pipeline, Index], None]  # Each consumer calls it with its own index.
+    consume: Callable[[Pipeline, Index], None]  # Each consumer calls it with its own number.
 
 
 def run_single_warpgroup(gpu: Gpu, matmul: Matmul, scheduler: Scheduler, plan: Planner) -> None:
@@ -115,18 +98,22 @@ def run_single_warpgroup(gpu: Gpu, matmul: Matmul, scheduler: Scheduler, plan: P
 
 
 def run_warp_specialized(consumers: int, zeroes: bool, scheduler: Scheduler, plan: Planner) -> None:
-    """Runs `consumers` warpgroups and a producer, which needs more registers if it `zeroes`."""
-    # The registers a thread of all warpgroups add up to 512 at most, or 504 for three warpgroups.
-    registers = (32, 160) if consumers == 3 else (40, 232) if zeroes else (24, 240)
+    """Runs `consumers` warpgroups and a producer, which takes more registers to zero rows."""
+    # Registers per thread. Their sum over the warpgroups is at most 512, or 504 if there are three.
+    per_producer, per_consumer = (32, 160) if consumers == 3 else (40, 232) if zeroes else (24, 240)
     warpgroup = lax.axis_index(THREAD_AXIS)
 
+    def consume(pipe: SpecializedPipeline, _: Index) -> None:
+        pipe.wait_resident()
+        pipe.work.consume(pipe, warpgroup)
+
     def consumer() -> None:
-        plgpu.set_max_registers(registers[1], action="increase")
-        for_each_item(scheduler, plan, lambda pipe, _: pipe.consume(warpgroup))
+        plgpu.set_max_registers(per_consumer, action="increase")
+        for_each_item(scheduler, plan, consume)
         await_stores()
 
     def producer() -> None:
-        plgpu.set_max_registers(registers[0], action="decrease")
+        plgpu.set_max_registers(per_producer, action="decrease")
         for_each_item(scheduler, plan, SpecializedPipeline.produce)
 
     lax.cond(warpgroup < consumers, consumer, producer)
@@ -151,7 +138,7 @@ def for_each_item(
 
 
 class SpecializedPipeline(NamedTuple):
-    """The producer's and the consumers' side of one work item's streams."""
+    """One work item's streams under warp specialization, for the producer and the consumers."""
 
     work: WorkPlan
     done: Index  # The steps of earlier work items. The circular buffers continue from there.
@@ -161,9 +148,11 @@ class SpecializedPipeline(NamedTuple):
         return udivmod(self.done + step, stream.stages.count)[1]
 
     def parity(self, step: Index) -> Index:
+        """Alternates between 0 and 1 from step to step, also across work items."""
         return (self.done + step) & 1
 
     def wait(self, stream: Stream, step: Index, *, is_full: bool = False) -> Index:
+        """Returns the stage that holds `step`."""
         stage = self.stage(stream, step)
         plgpu.barrier_wait(stream.stages.full.at[stage])
         return stage
@@ -176,12 +165,9 @@ class SpecializedPipeline(NamedTuple):
             self.wait(stream, 0)
 
     def release_resident(self) -> None:
+        """Lets the producer load the next work item's resident tiles."""
         for stream in self.work.resident if self.is_persistent else ():
             self.release(stream, 0)
-
-    def consume(self, consumer: Index) -> None:
-        self.wait_resident()
-        self.work.consume(self, consumer)
 
     def produce(self, earlier_items: Index) -> None:
         for stream in self.work.resident:
@@ -216,7 +202,7 @@ class SpecializedPipeline(NamedTuple):
 
 
 class SelfLoadingPipeline:
-    """The `Pipeline` of a single warpgroup. All streams have the same number of stages."""
+    """The streams of a single warpgroup, which must all have the same number of stages."""
 
     def __init__(self, gpu: Gpu, matmul: Matmul, work: WorkPlan) -> None:
         self._gpu, self._matmul = gpu, matmul
@@ -227,8 +213,8 @@ class SelfLoadingPipeline:
         for stream in work.resident:
             stream.start(0, 0)
         # A copy past a static last step never runs, but its slice would be refused while tracing.
-        most = work.steps if isinstance(work.steps, int) else self._stages
-        for step in range(min(most, self._stages)):
+        max_steps = work.steps if isinstance(work.steps, int) else self._stages
+        for step in range(min(max_steps, self._stages)):
             for stream in work.streams:
                 self._refill(stream, step)
         for stream in work.resident:
@@ -241,6 +227,7 @@ class SelfLoadingPipeline:
         return step & 1
 
     def wait(self, stream: Stream, step: Index, *, is_full: bool = False) -> Index:
+        """`is_full` says that the tile of scores is full, so that no row needs zeroing."""
         older = self._streams[self._released : self._streams.index(stream) + 1]
         newer = self._copies_in_flight - sum(x.stages.copies for x in older)
         return self._wait(stream, step, newer, is_full)

@@ -39,7 +39,7 @@ TILES: TileTable = {
     },
 }
 PLAIN_TILES: TileTable = {"backward": {64: [(64, 64, 2)]}}  # 48 KiB. Float32 is never plain.
-# Where an SM has 164 KiB, two thread blocks of 80 KiB fit.
+# An SM of sm80 or sm87 has 164 KiB, so two thread blocks of 80 KiB fit.
 SM80_TILES: TileTable = {
     "forward": {128: [(128, 64, 1)]},
     "backward": {
@@ -56,9 +56,8 @@ class MmaFamily(Family):
         return extended(table, SM80_TILES) if self.gpu.arch in ("sm80", "sm87") else table
 
     def forward_kernel(self, shapes: KernelShapes, tiles: Tiles, small: bool) -> ForwardKernel:
-        return ForwardKernel(
-            self.gpu, Mma(), shapes, _forward_tiles(tiles, small), width=STRIP_WIDTH
-        )
+        tiles = _forward_tiles(tiles, small)
+        return ForwardKernel(self.gpu, Mma(), shapes, tiles, width=STRIP_WIDTH)
 
     def decode_kernel(self, shapes: KernelShapes, tiles: Tiles) -> DecodeKernel:
         return DecodeKernel(self.gpu, Mma(), shapes, _forward_tiles(tiles, True), width=STRIP_WIDTH)

@@ -120,9 +120,8 @@ class MmaDkvKernel(DkvKernel):
             return dataclasses.replace(scratch, ds=ds)
         name = "query" if keys <= shapes.key_features else "d_output"  # Q is released later anyway.
         host = getattr(scratch, name)
-        ds = SmemBuffer.for_operand(
-            (stages, host.buffer.shape[2], queries), shapes.dtype, STRIP_WIDTH
-        )
+        shape = stages, host.buffer.shape[2], queries
+        ds = SmemBuffer.for_operand(shape, shapes.dtype, STRIP_WIDTH)
         host = dataclasses.replace(host, buffer=host.buffer.overlaid(ds))
         return dataclasses.replace(scratch, **{name: host})
 

@@ -13,7 +13,7 @@ from maskattn.pallas.parts.registers import ROWS, zeros
 from maskattn.pallas.parts.shared_memory import SmemTile
 
 _DEPTH = 16  # One instruction's length along the contracted axis.
-STRIP_WIDTH = 32  # The features of an SMEM strip. Every 16 need a register for their address.
+STRIP_WIDTH = 32  # Features in a swizzled strip. Each 16 of them take an address register.
 
 
 class Mma(Matmul):

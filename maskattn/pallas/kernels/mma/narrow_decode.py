@@ -7,7 +7,7 @@ four. So the warps share the queries and split each tile's keys, as thread block
         S = Q K^T over the warp's keys        # FP8 and int8 are dequantised in registers.
         P = the warp's own online softmax of S
         O = O * rescale + P V
-    merge the four softmax states and outputs through SMEM
+    merge the four softmax states and outputs through SMEM, and normalise as in `forward.py`
 """
 
 import dataclasses
@@ -66,45 +66,43 @@ class NarrowDecodeKernel(DecodeKernel):
     _: dataclasses.KW_ONLY
     is_half_padding: bool = False  # Whether there are at most 8 real rows.
 
-    def main_loop(self, me: ForwardConsumer) -> SoftmaxAndO:
-        shapes, width = self.shapes, me.scratch.value.buffer.width
-        softmax, _ = self.initial_state(me)
-        load_q = lambda: warp_mma.load_queries(
-            me.q.cut(0, 0, warp_mma.QUERIES), shapes.stored_dtype
-        )
+    def main_loop(self, wg: ForwardConsumer) -> SoftmaxAndO:
+        shapes, width = self.shapes, wg.scratch.value.buffer.width
+        softmax, _ = self.initial_state(wg)
+        q = wg.q.cut(0, 0, warp_mma.QUERIES)
+        load_q = lambda: warp_mma.load_queries(q, shapes.stored_dtype)
         held_q = load_q() if shapes.key_features <= _MAX_HELD_HEAD_SIZE else None
-        vector = _value_vector(shapes, width)
+        vector = _value_vector_size(shapes, width)
 
         def step(n: Index, pattern: Pattern | None, state: _State) -> _State:
-            (softmax, strips), k = state, me.wait(me.key, n)
+            (softmax, strips), k = state, wg.wait(wg.key, n)
             qk = warp_mma.qk(load_q() if held_q is None else held_q, k)
-            me.pipe.release(me.key, n)
-            tile, scores = me.scores(n, qk, pattern)
+            wg.pipe.release(wg.key, n)
+            tile, scores = wg.scores(n, qk, pattern)
             softmax, p, rescale = softmax.update(warp_mma.by_warp(scores))
             if self.is_half_padding:
                 softmax, p = jax.tree.map(lambda x: _fill_second_half(x, 0), (softmax, p))
                 rescale = _fill_second_half(rescale, 1)
-            p = me.side.scoring.p_for_pv(tile, warp_mma.by_query(p)).astype(shapes.dtype)
-            v = me.scratch.value.buffer[me.pipe.wait(me.value, n, is_full=pattern is None)]
+            p = wg.side.scoring.p_for_pv(tile, warp_mma.by_query(p)).astype(shapes.dtype)
+            v = wg.scratch.value.buffer[wg.pipe.wait(wg.value, n, is_full=pattern is None)]
             strips = [
                 warp_mma.pv(o * broadcast_rows(rescale, o), p, v.cut(1, i * width, width), vector)
                 for i, o in enumerate(strips)
             ]
-            me.pipe.release(me.value, n)
+            wg.pipe.release(wg.value, n)
             return softmax, strips
 
         softmax = dataclasses.replace(softmax, row_sum=zeros((ROWS, COLUMNS)))  # Per-thread sums.
-        strips = [zeros((ROWS, width), warp_mma.output_layout(vector))] * (
-            shapes.value_features // width
-        )
-        softmax, strips = for_each_tile(me.steps, me.side.pattern, step, (softmax, strips))
-        smem = me.scratch.query.buffer.overlay(0)[0]
+        zero_strip = zeros((ROWS, width), warp_mma.output_layout(vector))
+        strips = [zero_strip] * (shapes.value_features // width)
+        softmax, strips = for_each_tile(wg.steps, wg.side.pattern, step, (softmax, strips))
+        smem = wg.scratch.query.buffer.overlay(0)[0]
         size = COLUMNS * vector if shapes.converts_kv else math.gcd(width, smem.shape[1])
         pieces = [o[:, n : n + size] for o in strips for n in range(0, width, size)]
         if shapes.converts_kv:
             pieces = [warp_mma.in_usual_layout(o, smem) for o in pieces]
         softmax, o = _merge_warps(softmax.reduce_partial_sums(), pieces, smem)
-        return softmax, me.normalise(softmax, o)
+        return softmax, wg.normalise(softmax, o)
 
     def score_tile(self, tile: RegisterTile) -> RegisterTile:
         return dataclasses.replace(tile.subtile(0, 0, warp_mma.WARPS), layout=warp_mma.SCORES)
@@ -127,7 +125,7 @@ def _fill_second_half(x: jax.Array, fill: float) -> jax.Array:
     return jnp.where(row & _HALF == 0, x, jnp.float32(fill))
 
 
-def _value_vector(shapes: KernelShapes, width: int) -> int:
+def _value_vector_size(shapes: KernelShapes, width: int) -> int:
     """How many features of V a thread loads at once. Eight times as many must fit Q's buffer."""
     if not shapes.converts_kv:
         return 1

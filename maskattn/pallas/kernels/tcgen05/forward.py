@@ -5,11 +5,12 @@ persistent grid it takes several in turn.) The issuer warp runs QK^T and PV in T
 `TmemPingPong.issue`. Each of two consumer warpgroups has 128 queries, and runs:
 
     m, l = lowest finite float, 0            # The guard: exp(-inf - m) is 0, never NaN.
-    for each K/V tile that the mask does not leave empty:
-        load S = Q K^T from TMEM
-        m, l, P, rescale = online softmax of mask(S)
+    for each K/V tile that the mask does not leave empty, partial tiles first:
+        load Q K^T from TMEM;  S = mask(score terms(Q K^T))
+        m, l, P, rescale = online softmax of S     # m moves only when P would exceed 256.
         O *= rescale in TMEM, only if some row's m has moved
         store P to TMEM, for the issuer's O += P V
+    load O from TMEM
     O = O / l if l > 0 else 0                # The guard: a fully masked row gives exactly 0.
 """
 
@@ -39,11 +40,9 @@ from maskattn.pallas.parts.registers import ROW_LAYOUT, TALL_LAYOUT, Layout, spr
 from maskattn.pallas.parts.shared_memory import opaque_zero
 from maskattn.pallas.parts.side_inputs import for_each_tile
 
-_STAGED_BYTES = 128  # Of each row of O at a time.
-_RESCALED_FEATURES = 16  # At a time.
-_RESCALE_THRESHOLD = math.log(
-    256
-)  # A rescale goes through TMEM, so it waits until P would pass 256.
+_STAGED_BYTES = 128  # The epilogue stages this much of each row of O at a time.
+_RESCALED_FEATURES = 16  # Of O at a time.
+_RESCALE_THRESHOLD = math.log(256)  # A rescale is a round trip to TMEM, so it should be rare.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,22 +50,22 @@ class Tcgen05ForwardKernel(IssuerKernel, ForwardKernel):
     streams_bias = True
     value_lag = 1
 
-    def main_loop(self, me: ForwardConsumer) -> SoftmaxAndO:
-        tmem: TmemPingPong = me.scratch.ping_pong
+    def main_loop(self, wg: ForwardConsumer) -> SoftmaxAndO:
+        tmem: TmemPingPong = wg.scratch.ping_pong
 
         def step(n: Index, pattern: Pattern | None, softmax: OnlineSoftmax) -> OnlineSoftmax:
-            (qk,) = tmem.load_products(me.warpgroup, self.layout)
-            softmax, p, rescale = me.softmax_step(n, qk, pattern, softmax, _RESCALE_THRESHOLD)
-            p = lax.optimization_barrier(p)  # Otherwise dropout's flags would spill.
-            tmem.store_operand(me.warpgroup, n, p, functools.partial(self._rescale, n, rescale))
+            (qk,) = tmem.load_products(wg.number, self.layout)
+            softmax, p, rescale = wg.softmax_step(n, qk, pattern, softmax, _RESCALE_THRESHOLD)
+            p = lax.optimization_barrier(p)  # Otherwise dropout's mask would spill.
+            tmem.store_operand(wg.number, n, p, functools.partial(self._rescale, n, rescale))
             return softmax
 
-        softmax, zero_o = self.initial_state(me)
+        softmax, zero_o = self.initial_state(wg)
         if self.with_max_logit:
             softmax = dataclasses.replace(softmax, exact_max=softmax.row_max)
-        softmax = for_each_tile(me.steps, me.side.pattern, step, softmax)
-        o = tmem.load_accumulator(me.warpgroup, me.steps.total, zero_o, self.layout)
-        o = me.normalise(softmax, o)
+        softmax = for_each_tile(wg.steps, wg.side.pattern, step, softmax)
+        o = tmem.load_accumulator(wg.number, wg.steps.total, zero_o, self.layout)
+        o = wg.normalise(softmax, o)
         if self.layout is ROW_LAYOUT:  # Only stores of 16 bytes a thread avoid bank conflicts.
             o = plgpu.layout_cast(o.astype(self.shapes.dtype), ROW_LAYOUT(8))
         return softmax, o

@@ -24,7 +24,7 @@ from maskattn.pallas.parts.scheduler import Scheduler
 
 @record
 class _IssuerStages(Stages):
-    pass
+    """Marks the stages that `_await_releases` must wait for."""
 
 
 def released_by_issuer(stages: Stages) -> Stages:
@@ -90,7 +90,7 @@ class IssuerKernel(Kernel[Any, Any, Any]):
 
 def _await_releases(pipe: SpecializedPipeline) -> None:
     """The issuer's releases are asynchronous, and the thread block's barriers must outlive them."""
-    for stream in pipe.work.resident if pipe.is_persistent else ():
+    for stream in pipe.work.resident if pipe.is_persistent else ():  # The issuer releases them all.
         plgpu.barrier_wait(stream.stages.empty.at[0])
     for stages in (x.stages for x in pipe.work.streams if isinstance(x.stages, _IssuerStages)):
         for stage in range(stages.count):

@@ -3,7 +3,7 @@
 At each step a consumer loads its *products* (QK^T, and for dQ also dP), and stores an A operand
 (P or dS) that the issuer multiplies into the consumer's accumulator (O or dQ). Products stay in
 TMEM only until they are in registers, so the consumers take turns at one buffer. That leaves room
-for both consumers' operands, so a tile's next QK^T need not wait for its last PV.
+for both consumers' operands, so the QK^T of step n + 1 need not wait for the PV of step n.
 """
 
 from __future__ import annotations
@@ -32,6 +32,7 @@ class TmemPingPong:
     products: tuple[Ref, ...]
     operands: Ref
     accumulators: Ref
+    # The mbarriers, in the order in which a step passes them.
     products_ready: Ref
     products_free: Ref
     operand_ready: Ref
@@ -39,9 +40,9 @@ class TmemPingPong:
 
     @staticmethod
     def of(products: int, keys: int, features: int, dtype: jnp.dtype) -> TmemPingPong:
-        one, each = tensor_memory.barrier(), tensor_memory.barrier(count=CONSUMERS)
+        shared, each = tensor_memory.barrier(), tensor_memory.barrier(count=CONSUMERS)
         operands, sums = matrix(CONSUMERS * keys, dtype), matrix(CONSUMERS * features)
-        return TmemPingPong((matrix(keys),) * products, operands, sums, each, one, each, each)
+        return TmemPingPong((matrix(keys),) * products, operands, sums, each, shared, each, each)
 
     def init_barriers(self) -> None:
         pl.when(lax.axis_index(THREAD_AXIS) == 0)(lambda: plgpu.barrier_arrive(self.products_free))
@@ -91,7 +92,7 @@ class TmemPingPong:
     def store_operand(
         self, consumer: Index, n: Index, a: jax.Array, rescale: Callable = lambda _: None
     ) -> None:
-        """`rescale` gets the accumulator of the steps before `n`, and may change it in place."""
+        """Stores P or dS. First `rescale` may change the accumulator of the earlier steps."""
         a = a.astype(self.operands.dtype)
 
         @pl.when(n > 0)

@@ -1,6 +1,6 @@
-"""The `wgmma` family, for sm90: a producer warpgroup and two or three consumers.
+"""The `wgmma` family, for sm90. Start at `forward.py` and `backward.py`.
 
-Start at `forward.py` and `backward.py`.
+A thread block has a producer warpgroup and two or three consumers, or in decoding one warpgroup.
 """
 
 from typing import Any
@@ -50,7 +50,7 @@ TILES: TileTable = {
 }
 LATENT_TILES = Tiles(64, 64, 2)  # Q and two stages of 576 features take 216 KiB.
 _FORWARD_TILE_SIZES = (64, 128, 192), (32, 64, 128, 256)  # The queries and keys allowed.
-# These leave no registers for more than a range mask.
+# For `KernelShapes.is_plain`. These leave no registers for more than a range mask.
 PLAIN_TILES: TileTable = {
     "forward": {
         64: [(192, 128, 3), (128, 128, 4)],  # The softmax outlasts the matmuls of two consumers.
@@ -61,7 +61,7 @@ PLAIN_TILES: TileTable = {
 
 
 class WgmmaFamily(Family):
-    """`width` is the keys of a tile: PV and dS K contract over them, in whole swizzle widths."""
+    """`width` is `tiles.keys`: PV and dS K contract over keys, in whole swizzle widths."""
 
     def check_large_heads(self, problem: Problem) -> None:
         dtype, stored, sizes = problem.query.dtype, problem.source.key.dtype, problem.head_sizes
@@ -107,8 +107,8 @@ class WgmmaFamily(Family):
             return kernel
         if kernel.shapes.converts_kv:  # Otherwise `wgmma` wins, as it reads K and V from SMEM.
             return narrow_decode.narrow_if_possible(kernel, problem, keep_tiles)
-        # Pairing depends on the size of the step, which would break batch invariance.
-        if keep_tiles or kernel.reproducible or not paired.serves(problem):
+        # Pairing depends on the rest of the batch, which would break batch invariance.
+        if keep_tiles or kernel.reproducible or not paired.has_pairs(problem):
             return kernel
         tiles = self.tile_options("forward", kernel.shapes._replace(is_plain=False))[0]
         return self._make(paired.PairedDecodeKernel, kernel.shapes, tiles._replace(queries=ROWS), 2)
@@ -126,7 +126,7 @@ class WgmmaFamily(Family):
         return self._make(DqKernel, shapes, tiles, tiles.queries // ROWS)
 
     def _small_kernel(self, usual: type, large: type, shapes: KernelShapes, tiles: Tiles) -> Any:
-        """A kernel of 64 queries: one warpgroup, or for large heads two that halve O's features."""
+        """A kernel of 64 queries: `usual` on one warpgroup, or for large heads `large` on two."""
         if shapes.is_latent or wide.is_needed(shapes):
             tiles.require("forward_tiles", (64,), (32, 64), 1)
             return self._make(large, shapes, tiles, 2)

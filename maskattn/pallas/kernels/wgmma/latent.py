@@ -22,16 +22,15 @@ from maskattn.pallas.parts.shared_memory import SmemBuffer
 _MAX_KEY_SIZE, _MAX_VALUE_SIZE = 576, 512
 
 
-def check(dtype: jnp.dtype, stored: jnp.dtype, keys: int, values: int) -> None:
-    """`keys` and `values` are the head sizes."""
+def check(dtype: jnp.dtype, stored: jnp.dtype, k_size: int, v_size: int) -> None:
     if dtype.itemsize != 2 or stored.itemsize != 2:
         raise UnsupportedError(
             f"latent attention takes bfloat16 and float16, got query {dtype} and key_pages {stored}"
         )
-    if keys > _MAX_KEY_SIZE or values > _MAX_VALUE_SIZE or keys % 16 or values % 32:
+    if k_size > _MAX_KEY_SIZE or v_size > _MAX_VALUE_SIZE or k_size % 16 or v_size % 32:
         raise UnsupportedError(
             f"latent attention takes a head size up to {_MAX_KEY_SIZE} in steps of 16, and a "
-            f"value_head_dim up to {_MAX_VALUE_SIZE} in steps of 32, got {keys} and {values}"
+            f"value_head_dim up to {_MAX_VALUE_SIZE} in steps of 32, got {k_size} and {v_size}"
         )
 
 
@@ -39,22 +38,22 @@ def check(dtype: jnp.dtype, stored: jnp.dtype, keys: int, values: int) -> None:
 class LatentKernel(DecodeKernel):
     name = "latent"
 
-    def main_loop(self, me: ForwardConsumer) -> SoftmaxAndO:
+    def main_loop(self, wg: ForwardConsumer) -> SoftmaxAndO:
         def step(n: Index, state: SoftmaxAndO) -> SoftmaxAndO:
-            (softmax, o), k = state, me.wait(me.key, n)
-            # Otherwise the compiler keeps the addresses of Q's 36 pieces in registers, and spills.
-            q = me.q._replace(stage=lax.optimization_barrier(jnp.int32(0)))
-            softmax, p, rescale = me.softmax_step(n, self.matmul(q, k.T), me.side.pattern, softmax)
-            v = self.own_features(me, k)
+            (softmax, o), k = state, wg.wait(wg.key, n)
+            # Otherwise the compiler keeps the addresses of Q's 36 slices in registers, and spills.
+            q = wg.q._replace(stage=lax.optimization_barrier(jnp.int32(0)))
+            softmax, p, rescale = wg.softmax_step(n, self.matmul(q, k.T), wg.side.pattern, softmax)
+            v = self.own_features(wg, k)
             o *= broadcast_rows(rescale, o)
             o = self.matmul(limbs.of(p, self.shapes.dtype), v, o)
-            me.pipe.release(me.key, n)
+            wg.pipe.release(wg.key, n)
             return softmax, o
 
         # Masking full tiles costs little beside these matmuls, and a second loop would spill.
-        start = self.initial_state(me)
-        softmax, o = lax.fori_loop(jnp.int32(0), jnp.int32(me.steps.total), step, start)
-        return softmax, me.normalise(softmax, o)
+        start = self.initial_state(wg)
+        softmax, o = lax.fori_loop(jnp.int32(0), jnp.int32(wg.steps.total), step, start)
+        return softmax, wg.normalise(softmax, o)
 
     def scratch(self) -> ForwardScratch:
         """O is not staged: SMEM is full, and the other consumer may still be reading Q."""

@@ -14,7 +14,7 @@ from maskattn.pallas.parts.shared_memory import SmemTile
 
 class Wgmma(Matmul):
     def __init__(self) -> None:
-        self.issued = 0  # The wgmma groups traced so far. They complete in order.
+        self.issued = 0  # How many wgmmas have been traced. They complete in order.
 
     def scope[T](self, body: Callable[..., T], *starts: jax.Array | tuple[int, int]) -> T:
         def scoped(*refs: Ref) -> T:

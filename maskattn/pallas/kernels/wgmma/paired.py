@@ -1,6 +1,6 @@
 """Chunked prefill in a ragged step on sm90: the ping-pong loop, with split-KV and GQA packing.
 
-A ragged step arrives as a batch of tiles of 64 rows. Here a thread block takes two neighbouring
+A ragged step arrives with 64 packed rows in each batch entry. A thread block takes two adjacent
 tiles of one sequence, one for each consumer, so they share each load of K and V and overlap each
 other's softmax. The first tile's thread block does the work, and the second's exits at once.
 
@@ -34,9 +34,9 @@ from maskattn.pallas.parts.zeroing import LiveSpan
 type _Indices = tuple[Index, ...]
 
 
-def serves(problem: Problem) -> bool:
-    has_pairs = isinstance(problem.source, PagedKV) and problem.source.partner is not None
-    return has_pairs and isinstance(problem.pattern, Range)
+def has_pairs(problem: Problem) -> bool:
+    has_partners = isinstance(problem.source, PagedKV) and problem.source.partner is not None
+    return has_partners and isinstance(problem.pattern, Range)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,23 +68,23 @@ class PairedDecodeKernel(DecodeKernel, PingPongKernel):
         steps = item.steps_of(schedule.range_schedule(hull, self.tiles.keys))
         live = LiveSpan(hull.any_start, hull.any_stop, side.zero_from)
         key, value = self.kv_streams(inputs, scratch, item.owner, steps, live)
-        q_of = lambda warpgroup: scratch.query.buffer[0].cut(0, warpgroup * ROWS, ROWS)
+        q_of = lambda consumer: scratch.query.buffer[0].cut(0, consumer * ROWS, ROWS)
 
-        def q_copies(warpgroup: int) -> list[Copy]:
-            owner = _advance_entry(item.owner, warpgroup * partner)
-            return inputs.query.copies(lambda row: (*owner, row), 0, q_of(warpgroup))
+        def q_copies(consumer: int) -> list[Copy]:
+            owner = _advance_entry(item.owner, consumer * partner)
+            return inputs.query.copies(lambda row: (*owner, row), 0, q_of(consumer))
 
-        def consume(pipe: Pipeline, warpgroup: Index) -> None:
-            ahead = warpgroup * partner
-            owner = _advance_entry(item.owner, ahead)
-            own = item._replace(owner=owner, id=item.id + ahead * item.ids_to_next_entry)
-            tile, q = side.first_tile(owner, 0), q_of(warpgroup)
+        def consume(pipe: Pipeline, consumer: Index) -> None:
+            offset = consumer * partner  # Of this consumer's batch entry.
+            owner = _advance_entry(item.owner, offset)
+            split = item._replace(owner=owner, id=item.id + offset * item.ids_to_next_entry)
+            tile, q = side.first_tile(owner, 0), q_of(consumer)
             held = self.hold(side, tile)
-            me = ForwardConsumer(
-                warpgroup, pipe, scratch, held, steps, tile, tile, q, key, value, ()
+            wg = ForwardConsumer(
+                consumer, pipe, scratch, held, steps, tile, tile, q, key, value, ()
             )
-            softmax, o = self.main_loop(me)
-            pl.when(ahead == warpgroup)(lambda: self.epilogue(me, softmax, o, outputs, own))
+            softmax, o = self.main_loop(wg)
+            pl.when(offset == consumer)(lambda: self.epilogue(wg, softmax, o, outputs, split))
 
         query = Stream(scratch.query, lambda *_: [*q_copies(0), *q_copies(1)])
         return WorkPlan([query], [key, value], steps.total, consume)

@@ -19,7 +19,7 @@ from maskattn.pallas.parts.registers import ROWS
 from maskattn.pallas.parts.shared_memory import MAX_SWIZZLE
 
 NEEDED_ABOVE, MAX_HEAD_SIZE = 256, 512  # Head sizes.
-FEATURE_MULTIPLE = 128  # A quarter of the features is then whole strips of 32.
+FEATURE_MULTIPLE = 128  # The dK/dV kernel cuts the features in four, each a multiple of 32.
 
 
 def is_needed(shapes: KernelShapes) -> bool:
@@ -28,8 +28,6 @@ def is_needed(shapes: KernelShapes) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class WideForwardKernel(forward.ForwardKernel):
-    """Each consumer accumulates half of O's features."""
-
     consumers_share_rows = True
 
     def scratch(self) -> forward.ForwardScratch:
