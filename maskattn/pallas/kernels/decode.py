@@ -128,8 +128,8 @@ class DecodeKernel(forward.ForwardKernel):
         return combine(problem, splits, side.sinks, statistics)
 
     def bind(self, scheduler: Any, inputs: ForwardInputs) -> Any:
-        count_tiles = functools.partial(self.count_tiles, inputs.side, inputs.addresses)
-        return scheduler._replace(count_tiles=count_tiles, tiles_before=inputs.tiles_before)
+        count = functools.partial(self.count_tiles, inputs.side, inputs.addresses)
+        return dataclasses.replace(scheduler, count_tiles=count, tiles_before=inputs.tiles_before)
 
     def count_tiles(self, side: SideInputs, source: KVSource, batch: tuple[Index, ...]) -> Index:
         """A batch entry's key tiles. With `Holes`, only as many as its real tokens would fill."""

@@ -6,6 +6,7 @@ split's *id* is its index in the grid and among the partial results. If the entr
 splits. The thread block of an id that no split has exits at once.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import NamedTuple
@@ -101,7 +102,8 @@ class SplitBudget(NamedTuple):
         return jnp.minimum(jnp.int32(count_tiles(unravel(entry, batch))), limit)
 
 
-class SplitScheduler(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class SplitScheduler:
     """A no-loop grid over split ids, key heads and rows of tiles.
 
     Thread blocks that read the same keys are adjacent. `Kernel.bind` sets `count_tiles`,
@@ -114,7 +116,7 @@ class SplitScheduler(NamedTuple):
     count_tiles: TileCounter | None = None
     tiles_before: Ref = None
     has_work: Callable[[tuple[Index, ...]], bool | jax.Array] = lambda _: True
-    resident: None = None  # As in `Scheduler`: the grid is never persistent.
+    resident = None  # As in `Scheduler`: the grid is never persistent.
 
     @property
     def items(self) -> int:

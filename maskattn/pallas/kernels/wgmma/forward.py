@@ -76,8 +76,8 @@ class PingPongKernel(ForwardKernel):
                 _wait_for_k(wg, n + 1)
                 o = o_acc.read()
                 pipe.release(wg.value, n - 1)
-                new_p = limbs.of(new_p, self.shapes.dtype)
-                return new_softmax, new_p, o * broadcast_rows(rescale, o)
+                p_operand = limbs.of(new_p, self.shapes.dtype)
+                return new_softmax, p_operand, o * broadcast_rows(rescale, o)
 
             return self.matmul.scope(overlapped, wg.tile.shape, o)
 

@@ -23,7 +23,6 @@ from maskattn._problem.ranges import Hull, Range
 from maskattn._problem.sources import KVSource, PagedKV
 from maskattn.pallas.kernels.decode import DecodeKernel
 from maskattn.pallas.kernels.forward import ForwardConsumer, ForwardInputs, ForwardScratch
-from maskattn.pallas.kernels.splits import Split
 from maskattn.pallas.kernels.wgmma.forward import PingPongKernel
 from maskattn.pallas.parts.global_memory import Copy
 from maskattn.pallas.parts.pipeline import Pipeline, Stages, Stream, WorkPlan
@@ -58,10 +57,10 @@ class PairedDecodeKernel(DecodeKernel, PingPongKernel):
 
     def bind(self, scheduler: Any, inputs: ForwardInputs) -> Any:
         has_work = lambda batch: _partner(inputs.addresses, batch) >= 0
-        return super().bind(scheduler, inputs)._replace(has_work=has_work)
+        return dataclasses.replace(super().bind(scheduler, inputs), has_work=has_work)
 
     def plan(
-        self, inputs: ForwardInputs, outputs: Any, scratch: ForwardScratch, item: Split
+        self, inputs: ForwardInputs, outputs: Any, scratch: ForwardScratch, item: Any
     ) -> WorkPlan:
         side, partner = inputs.side, _partner(inputs.addresses, item.owner[:-1])
         hull = _pair_hull(side, item.owner, partner)
