@@ -41,9 +41,9 @@ _KERNEL_PRECISIONS = {  # No finer than the kernels' three bfloat16 matmuls for 
     lax.DotAlgorithmPreset.TF32_TF32_F32,
 }
 _NEEDS_GPU = (
-    "The Pallas kernels need an NVIDIA GPU, and this call runs on none. Pass "
-    "implementation=maskattn.Pallas(interpret=True) to run them slowly on a CPU, or leave "
-    "implementation out."
+    "The Pallas kernels need an NVIDIA GPU, but this call is on another kind of device. Leave "
+    "implementation out, or pass implementation=maskattn.Pallas(interpret=True) to run the kernels "
+    "slowly on a CPU."
 )
 _LOWERED_FOR_GPU = (
     'This program is lowered for CUDA, but maskattn chose the slower "xla" implementation, since '
