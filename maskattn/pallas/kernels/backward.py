@@ -48,7 +48,7 @@ def run(
     fold = 1 if terms else _fold(dkv_kernel, problem, cotangent.batch)  # Terms are summed per head.
     inputs = _inputs(dkv_kernel, problem, cotangent, prepared.statistics, fold)
     outputs, owners = _outputs(dkv_kernel, inputs, types, terms), (*cotangent.batch, problem.heads)
-    # With a copy of a table for each key, no two threads add to one address in a varying order.
+    # To be reproducible, each key gets its own gradient of a table, so atomics cannot race.
     per_key = *owners, inputs.side.coordinates.grid.padded[1]
     table_shape = lambda x: (*per_key, x.shape[-1]) if reproducible else x.shape
     d_tables = {n: jnp.zeros(table_shape(x), jnp.float32) for n, x in tables.items()}
@@ -61,7 +61,7 @@ def run(
         x = gmem.unpadded(problem.keys, features)
         return x if x.shape == like.shape else x.reshape(*outer, -1, features).sum(-2)
 
-    # Consumers that divide the queries hold partial sums. Other feature slices hold duplicates.
+    # Consumers that divide the queries hold partial sums. Otherwise all slices hold the same sum.
     distinct, keys = dkv_kernel.consumers if dkv_kernel.shares_keys else 1, problem.keys
     d_terms = {n: x[..., :distinct, :keys] for n, x in outputs.sums.items()}
     d_terms |= {n: x[..., :keys, : problem.queries].mT for n, x in outputs.biases.items()}

@@ -58,14 +58,14 @@ class DkvInputs:
 
 @record
 class DkvOutputs:
-    """The last three are the gradients of the score terms' arrays, by the arrays' numbers."""
+    """The dicts hold the gradients of score terms' arrays, by index among those arrays."""
 
     dk: GmemArray
     dv: GmemArray
     dq: GmemArray | None  # Accumulated atomically.
     biases: dict[int, Ref]  # `[*batch, head, key, query]`. Accumulated atomically.
     sums: dict[int, Ref]  # Summed over queries: `[*batch, head, feature slice, key]`.
-    tables: dict[int, Ref]  # Accumulated atomically.
+    tables: dict[int, Ref]  # Of arrays that a score looks up. Accumulated atomically.
 
 
 @record
@@ -88,7 +88,7 @@ class DkvConsumer(NamedTuple):
     number: Index
     feature_slice: Index  # The slice of dK and dV that it accumulates.
     own: RegisterTile  # Its keys and queries, relative to a score tile.
-    steps: RowSchedule
+    steps: RowSchedule  # A step is one tile of Q, of one query head.
     tile_at: Callable[[Index], RegisterTile]  # The whole score tile of a step.
     pattern: Pattern | None
     scoring: Scoring
@@ -134,7 +134,7 @@ class DkvKernel(Kernel[DkvInputs, DkvOutputs, DkvScratch]):
 
     @property
     def statistics_chunk(self) -> int:
-        """How many queries' lse and delta one copy loads. cp.async needs at least 128 floats."""
+        """How many queries' lse and delta one copy loads. cp.async needs 128 floats in all."""
         return max(self.tiles.queries, ROWS)
 
     def own_tile(self, tile: RegisterTile, consumer: Index) -> RegisterTile:
@@ -154,7 +154,7 @@ class DkvKernel(Kernel[DkvInputs, DkvOutputs, DkvScratch]):
 
     @abc.abstractmethod
     def main_loop(self, wg: DkvConsumer, term_sums: TermSums) -> DkvSums:
-        """Visits the item's tiles. dK lacks the softmax scale, and dV lacks dropout's."""
+        """Visits the item's tiles. The epilogue applies the softmax's and dropout's scales."""
 
     def dq_staging(self) -> SmemBuffer | None:
         """The buffer in which a fused kernel stages dQ for its TMA reduction, if it uses TMA."""
@@ -163,7 +163,7 @@ class DkvKernel(Kernel[DkvInputs, DkvOutputs, DkvScratch]):
     def dkv_staging(self, scratch: DkvScratch, dtype: jnp.dtype) -> list[SmemBuffer | None]:
         """The buffers in which dK and dV of this dtype are staged for their stores."""
         assert scratch.staging is not None
-        return [scratch.staging.overlay(dtype == jnp.float32)] * 2
+        return [scratch.staging.overlay(1 if dtype == jnp.float32 else 0)] * 2
 
     def with_dkv_staging(self, dq_staging: SmemBuffer) -> SmemBuffer:
         """Overlays dQ's buffer with two for dK and dV: in the inputs' dtype, and in float32."""
@@ -259,12 +259,13 @@ class DkvKernel(Kernel[DkvInputs, DkvOutputs, DkvScratch]):
         tile = self.own_tile(tile, wg.number)
         loads = (wg.own_scores(x.T).load for x in dense_bias.wait(wg.pipe, wg.biases, n))
         # Where registers are short, per-key values are recomputed at each step and not hoisted.
-        first_key = tile.start[0] + (0 if self.shapes.is_plain else opaque_zero(n))
-        tile = dataclasses.replace(tile, start=(first_key, tile.start[1]), streamed=(*loads,))
+        tile = tile.at_row(tile.start[0] + (0 if self.shapes.is_plain else opaque_zero(n)))
+        tile = dataclasses.replace(tile, streamed=(*loads,))
 
         def statistic(which: int) -> jax.Array:
             chunk, first = udivmod(tile.start[1], chunk_size)
-            first = wg.own.start[1] if chunk_size == self.tiles.queries else first  # A constant.
+            if chunk_size == self.tiles.queries:  # The offset is then the same at every step.
+                first = wg.own.start[1]
             queries = span(which * chunk_size + first, tile.shape[1])
             if self.stages_statistics:
                 ref = wg.scratch.statistics.at[stage, queries]
@@ -273,7 +274,7 @@ class DkvKernel(Kernel[DkvInputs, DkvOutputs, DkvScratch]):
             return spread(1, load_along(1, ref, self.layout), tile.shape, self.layout)
 
         def add_atomically(d_terms: dict[int, Any]) -> None:
-            @pl.when(self.items_per_tile == 1 or wg.feature_slice == 0)
+            @pl.when(self.items_per_tile == 1 or wg.feature_slice == 0)  # Others have duplicates.
             def _() -> None:
                 for k, d_bias in outputs.biases.items():
                     mosaic.atomic_add(d_bias.at[tile.window(d_bias, (0, 1))], d_terms[k])

@@ -76,12 +76,12 @@ class DqConsumer(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DqKernel(Kernel[DqInputs, DqOutputs, DqScratch]):
-    """It cannot be persistent: the next item's Q would overwrite the staged dQ."""
+    """A persistent grid is impossible here: the next item's Q would overwrite the staged dQ."""
 
     width: int  # SMEM tiles can be sliced at multiples of this many features.
 
     def main_loop(self, wg: DqConsumer, term_sums: TermSums) -> DqSums:
-        """Visits the item's tiles. dQ lacks the softmax scale."""
+        """Visits the item's tiles. The caller applies the softmax scale to dQ."""
         pipe, (feature_slice, slices) = wg.pipe, self.feature_slice(wg.number)
         features = self.shapes.key_features // slices
 
@@ -89,7 +89,9 @@ class DqKernel(Kernel[DqInputs, DqOutputs, DqScratch]):
             dq, term_sums = sums
             backward = wg.tile_backward(n, pattern, term_sums)
             v, k = (x.stages.buffer[pipe.wait(x, n)] for x in (wg.value, wg.key))
-            k, v, q, do = (self.at_step(x, n) for x in (k, v, wg.q, wg.do))
+            q, do = wg.q, wg.do
+            if self.consumers_share_rows:  # At such head sizes, hoisted addresses would spill.
+                k, v, q, do = (x.unhoisted(n) for x in (k, v, q, do))
             _, ds, term_sums = backward.p_and_ds(self, qk=(q, k.T), dp=(do, v.T))
             pipe.release(wg.value, n)
             dq = self.matmul(ds, k.cut(1, feature_slice * features, features), dq)
@@ -99,10 +101,6 @@ class DqKernel(Kernel[DqInputs, DqOutputs, DqScratch]):
         start = zeros((wg.q.shape[0], features)), term_sums
         return for_each_tile(wg.steps, wg.pattern, step, start)
 
-    def at_step(self, tile: SmemTile, step: Index) -> SmemTile:
-        """Lets a kernel that is short of registers recompute the tile's addresses at each step."""
-        return tile
-
     def __call__(
         self, problem: Problem, cotangent: VjpInputs, statistics: jax.Array, wanted: Sequence[int]
     ) -> DqSums:
@@ -111,9 +109,9 @@ class DqKernel(Kernel[DqInputs, DqOutputs, DqScratch]):
         grid, owners = problem.grid(*self.tiles[:2]), (*cotangent.batch, problem.heads)
         arrays = problem.query, cotangent.d_output, problem.source.key, problem.source.value
         q, do, k, v = (GmemArray.of(gpu, x, s.buffer) for x, s in zip(arrays, scratch.stages))
-        halves = jnp.split(statistics, 2, -1)
+        chunked = jnp.split(statistics, 2, -1)  # lse and delta.
         side = SideInputs.of(gpu, problem, grid, key_major=False)
-        rows = (x.reshape(*owners, -1)[..., : grid.queries] for x in halves)
+        rows = (x.reshape(*owners, -1)[..., : grid.queries] for x in chunked)
         lse_and_delta = [SideInput(pad_to(x, -1, grid.padded[0]), (0,)) for x in rows]
         shape, staging = (*cotangent.batch, *problem.query.shape[-3:]), self._staging(scratch)
         tile = grid.query_tile, shapes.key_features

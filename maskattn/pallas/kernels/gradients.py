@@ -3,8 +3,8 @@
     P = exp(scores(Q K^T) - lse)    # The guard: a fully masked row has lse = +inf, so P = 0.
     dS = P * (dO V^T - delta)
 
-The kernels' `ds` is dS pulled back through the score terms, such as a soft cap, to QK^T. It lacks
-the softmax scale, which is applied once, to dQ and dK.
+The kernels' `ds` is dS pulled back through the score terms, such as a soft cap, to QK^T. The
+softmax scale is left out of it, and applied once, to dQ and dK.
 """
 
 from collections.abc import Callable, Sequence
@@ -34,7 +34,7 @@ type _Result = tuple[limbs.Limbs, limbs.Limbs, TermSums]
 class RecomputedP(NamedTuple):
     scores: TileScores
     p: jax.Array  # Before dropout.
-    kept: jax.Array | None  # By dropout.
+    kept: jax.Array | None  # The dropout mask.
 
 
 class TileBackward(NamedTuple):
@@ -44,7 +44,7 @@ class TileBackward(NamedTuple):
     statistic: Callable[[int], jax.Array]  # Loads `LSE` or `DELTA`, broadcast over the tile.
     term_sums: TermSums  # Over the earlier tiles.
     wanted: Sequence[int]  # The score terms' arrays that get a gradient.
-    add_atomically: Callable[[dict[int, PairGradient]], None] = lambda _: None  # The unsummed ones.
+    add_atomically: Callable[[dict[int, PairGradient]], None] = lambda _: None  # Biases and tables.
 
     def recompute_p(self, qk: jax.Array) -> RecomputedP:
         tile, scoring, mode = self.tile, self.scoring, self.scoring.kernel_softmax_mode()
@@ -69,7 +69,7 @@ class TileBackward(NamedTuple):
         return ds, {k: x + _row_sums(d_terms[k]) for k, x in self.term_sums.items()}
 
     def p_and_ds(self, kernel: Kernel, *, qk: _Operands, dp: _Operands) -> _Result:
-        """Multiplies out QK^T and dP in registers. Returns P after dropout, dS and `term_sums`."""
+        """Runs the QK^T and dP matmuls. Returns P after dropout, dS and `term_sums`."""
 
         def body(qk_acc: Accumulator, dp_acc: Accumulator) -> _Result:
             qk_acc.add(*qk)

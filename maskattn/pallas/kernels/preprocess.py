@@ -1,8 +1,10 @@
-"""The kernel that runs before the backward kernels. For each query it does:
+"""The kernel that runs before the backward kernels.
 
-store lse, in the units of the kernels' exp2
-store delta = rowsum(O * dO) - d_lse    # The guard: 0 in a fully masked row.
-zero the float32 dQ accumulator, if the dK/dV kernel is fused
+Each thread block takes 64 queries:
+
+    zero their float32 dQ accumulator, if the dK/dV kernel is fused
+    store lse, in the units of the kernels' exp2
+    store delta = rowsum(O * dO) - d_lse    # The guard: 0 in a fully masked row.
 """
 
 import dataclasses

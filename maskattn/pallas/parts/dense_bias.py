@@ -1,4 +1,4 @@
-"""Streams a bias, or another `[query, key]` array of the score terms, through SMEM as K is."""
+"""Streams a bias, or another `[query, key]` array of the score terms, through SMEM, like K."""
 
 import functools
 from collections.abc import Callable, Sequence

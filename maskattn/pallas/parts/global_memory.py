@@ -29,9 +29,9 @@ type Locate = Callable[[Index], tuple[Index, ...]]  # From a tile's row to `(*ba
 class GmemArray:
     """`shape` is the padded array's. `data` is the array with its batch axes flattened.
 
-    Without panels, `data` also merges heads and features: a head axis would give a TMA descriptor
-    whose axes overlap, which Blackwell's drivers are reported to mishandle. cp.async takes only
-    two axes, so for it the tokens merge with the batch.
+    Unless its SMEM buffer has panels, `data` also merges heads and features: a head axis would give
+    a TMA descriptor whose axes overlap, which Blackwell's drivers are reported to mishandle.
+    cp.async takes only two axes, so for it the tokens merge with the batch.
     """
 
     data: Ref
@@ -100,9 +100,9 @@ class GmemArray:
         height = math.gcd(tile.size[0], run or 0)
         runs = ((locate(row), tile.cut(0, row, height)) for row in range(0, tile.size[0], height))
         return [
-            (self.window(at, head, feature + first, strip.size), strip.ref(for_copy=True))
+            (self.window(at, head, feature + first, panel.size), panel.ref(for_copy=True))
             for at, rows in runs
-            for first, strip in rows.strips()
+            for first, panel in rows.strips()
         ]
 
     def store(
@@ -124,7 +124,7 @@ class GmemArray:
             staging.store(x)
             lines = plgpu.Layout.SMEM_GMEM_COPY(x.shape, x.dtype, swizzle=staging.buffer.swizzle)
             x = plgpu.load(staging.ref(), layout=lines, optimized=False)
-            self.store(at, head, x, None, feature)
+            self.store(at, head, x, None, feature, add=add)
         else:
             for start in range(0, x.shape[1], staging.size[1]):
                 piece = x[:, start : start + staging.size[1]]
@@ -132,9 +132,9 @@ class GmemArray:
                 await_stores()
                 smem.store(piece)
                 plgpu.commit_smem()
-                for first, strip in smem.strips():
-                    target = self.window(at, head, feature + start + first, strip.size)
-                    source = strip.ref(for_copy=True)
+                for first, panel in smem.strips():
+                    target = self.window(at, head, feature + start + first, panel.size)
+                    source = panel.ref(for_copy=True)
                     plgpu.copy_smem_to_gmem(source, target, reduction_op="add" if add else None)
 
 

@@ -55,24 +55,25 @@ def launch[I, R, S](
     warpgroups: int,
     approximate: bool,
 ) -> R:
-    """Runs `body(inputs, results, scratch)` on references, and returns the results.
+    """Runs `body(inputs, outputs, scratch)` on references, and returns the outputs.
 
-    A leaf of `results` is either a `ShapeDtypeStruct`, or an array that the kernel updates.
+    A leaf of `outputs` is either a `ShapeDtypeStruct`, or an array that the kernel updates.
     """
     if scheduler.items > _MAX_ITEMS:
         raise UnsupportedError(
-            f"a kernel can have at most {_MAX_ITEMS} blocks, got {scheduler.items}; split the batch"
+            f"a kernel takes at most {_MAX_ITEMS} work items, got {scheduler.items}; "
+            "split the batch"
         )
-    inputs, results, scratch = arguments
+    inputs, outputs, scratch = arguments
     is_new = lambda x: isinstance(x, jax.ShapeDtypeStruct)
-    new = jax.tree.map(lambda x: x if is_new(x) else None, results)
-    updated = jax.tree.map(lambda x: None if is_new(x) else x, results)
+    new = jax.tree.map(lambda x: x if is_new(x) else None, outputs)
+    updated = jax.tree.map(lambda x: None if is_new(x) else x, outputs)
 
     def join(a: R, b: R) -> R:
         return jax.tree.map(lambda x, y: y if x is None else x, a, b, is_leaf=lambda x: x is None)
 
-    def kernel(inputs: I, updated: R, results: R, scratch: S) -> None:
-        body(inputs, join(results, updated), scratch)
+    def kernel(inputs: I, updated: R, outputs: R, scratch: S) -> None:
+        body(inputs, join(outputs, updated), scratch)
 
     make: Callable[..., Any] = plgpu.kernel
     if gpu.interpret:

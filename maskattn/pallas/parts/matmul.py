@@ -42,6 +42,6 @@ class Matmul(abc.ABC):
         return self.scope(body, (rows, b.shape[1]) if onto is None else onto)
 
 
-def limb_partners[T](left: list[T], right: int) -> list[T]:
-    """The limbs of A that multiply limb number `right` of B. Low times low is left out."""
-    return left[: 2 - right]
+def limb_partners[T](a_limbs: list[T], b_index: int) -> list[T]:
+    """The limbs of A that multiply limb `b_index` of B. Low times low is left out."""
+    return a_limbs[: 2 - b_index]

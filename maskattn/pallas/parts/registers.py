@@ -82,7 +82,7 @@ def _map_side_inputs[T](fn: Callable[[SideInput], Any], tree: T) -> T:
 
 @dataclasses.dataclass(frozen=True)
 class RegisterTile:
-    """The kernels' `Tile`."""
+    """Where a score tile lies, and its register layout. It implements `_problem.tile.Tile`."""
 
     owner: tuple[Index, ...]  # Its index on the batch axes and the head axis.
     start: tuple[Index, Index]
@@ -100,6 +100,9 @@ class RegisterTile:
         start[axis] += index * shape[axis]
         return dataclasses.replace(self, start=(start[0], start[1]), shape=(shape[0], shape[1]))
 
+    def at_row(self, first: Index) -> RegisterTile:
+        return dataclasses.replace(self, start=(first, self.start[1]))
+
     def at_column(self, first: Index) -> RegisterTile:
         return dataclasses.replace(self, start=(self.start[0], first))
 
@@ -109,7 +112,7 @@ class RegisterTile:
         return *broadcast_index(self.owner, ref.shape), *spans
 
     def hold[T](self, tree: T, *, one_head: bool = True) -> T:
-        """Loads into registers the side inputs that stay the same along a row of tiles."""
+        """Preloads the side inputs that are the same for every tile of a work item."""
 
         def hold(x: SideInput) -> SideInput:
             if x.held or 1 in x.axes or not (one_head or x.data.shape[len(self.owner) - 1] == 1):

@@ -17,9 +17,8 @@ from maskattn._base.arrays import Index, Shape, cdiv, divisors, udivmod, unravel
 BLOCK_AXIS = "block"
 # The bytes that concurrent thread blocks may stream. It leaves room in an A100's 40 MiB of L2.
 _L2_BYTES = 24 * 2**20
-# A persistent grid's last round may idle for this fraction of the time, plus the fraction that it
-# saves: a thread block's prologue and epilogue, which take about as long as so many steps.
-_IDLE_SHARE, _STEPS_SAVED = 0.05, 2
+_IDLE_SHARE = 0.05  # The share of SM time that a persistent grid may idle, beyond what it saves.
+_STEPS_SAVED = 2  # It saves an item's prologue and epilogue, which take about this many steps.
 
 type Owner = tuple[Index, ...]  # An index on the batch axes and the head axis.
 
@@ -31,16 +30,17 @@ class Balance(enum.Enum):
     PAIRED = enum.auto()  # Causal: a long row and a short one always add up to the same.
     BANDED = enum.auto()  # One window or chunk size for the batch: rows are short and alike.
     UNEVEN = enum.auto()  # It depends on the mask's data, as with documents or key padding.
-    RAGGED = enum.auto()  # The same, and whole rows may be empty, as with padded queries.
+    RAGGED = enum.auto()  # Uneven, and whole items may be empty, as with padded queries.
 
 
-# The most `steps**2` for each item of a thread block. Fitted with `benchmarks/modelled.py`.
+# A persistent grid wins while `steps**2 / (items per thread block)` is at most this. The values
+# are fitted with `benchmarks/modelled.py`.
 _TOLERANCE = {Balance.UNEVEN: 24, Balance.RAGGED: 8}
 
 
 class WorkItem(NamedTuple):
     owner: Owner
-    row: Index  # Row 0 has the most work.
+    row: Index  # Of tiles. Row 0 has the most work.
 
 
 class Scheduler(NamedTuple):
@@ -59,7 +59,7 @@ class Scheduler(NamedTuple):
     bytes_per_head: int
     resident: int | None = None  # The persistent grid's thread blocks. None is the no-loop grid.
     rotates: bool = False  # Whether each section starts at a different pair of rows.
-    least_heads: int = 1  # In a section, for a kernel that reuses L2 by its `TileOrder`.
+    least_heads: int = 1  # A section may have this many even beyond L2, given a `TileOrder`.
 
     @property
     def items(self) -> int:
@@ -118,9 +118,9 @@ class Scheduler(NamedTuple):
         """A thread block's `n`th item."""
         if self.resident is None:
             return self._item(block)
-        (rounds, _, pairs), turn, second = self._rounds(), n >> 1, n & 1
-        first = block + lax.select(turn < rounds, block, jnp.minimum(block, pairs))
-        return self._item(2 * self.blocks * turn + first + second)
+        (rounds, _, pairs), round_, second = self._rounds(), n >> 1, n & 1
+        first = block + lax.select(round_ < rounds, block, jnp.minimum(block, pairs))
+        return self._item(2 * self.blocks * round_ + first + second)
 
     def _rounds(self) -> tuple[int, int, int]:
         """The full rounds of pairs, the items left over, and the fewest pairs that those need."""
@@ -136,12 +136,12 @@ class Scheduler(NamedTuple):
         heads = self._section_heads
         section, place = udivmod(index, heads * self.rows)
         if self.resident is not None:
-            half, is_short = udivmod(place, 2)
+            pair, is_short = udivmod(place, 2)
             if self.rotates:
                 pairs = self.rows // 2
-                turn = udivmod(section * _golden_stride(pairs), pairs)[1]
-                half = udivmod(half + turn * heads, pairs * heads)[1]
-            place = jnp.where(is_short == 1, heads * self.rows - 1 - half, half)
+                shift = udivmod(section * _golden_stride(pairs), pairs)[1]
+                pair = udivmod(pair + shift * heads, pairs * heads)[1]
+            place = jnp.where(is_short == 1, heads * self.rows - 1 - pair, pair)
         row, member = _divide_in_32_bits(place, heads)
         return WorkItem(unravel(section * heads + member, self.owners), row)
 

@@ -40,8 +40,8 @@ class SmemBuffer:
     swizzle: int = static()
     has_panels: bool = static()
     limbs: int = static(default=1)
-    view: int | None = static(default=None)  # Its first member in `ref`, if it shares a union.
-    others: tuple[SmemBuffer, ...] = static(default=())  # The other buffers of that union.
+    view: int | None = static(default=None)  # Its index in `ref`, if `overlaid` made a union.
+    others: tuple[SmemBuffer, ...] = static(default=())  # The buffers that overlay it.
 
     @staticmethod
     def of(shape: _Shape, dtype: DTypeLike, width: int, *, panels: bool = False) -> SmemBuffer:
@@ -138,9 +138,10 @@ class SmemTile(NamedTuple):
         return min(self.buffer.width, self.shape[axis]) if is_cut else self.shape[axis]
 
     def strips(self) -> list[tuple[int, SmemTile]]:
-        """Cuts an untransposed tile into windows that have a `ref`, each with its first column."""
-        step = self.contiguous(1)
-        return [(n, self.cut(1, n, step)) for n in range(0, self.size[1], step)]
+        """Each panel's first feature and window. Without panels, the whole tile is one window."""
+        axis = int(not self.transposed)
+        step = self.contiguous(axis)
+        return [(n, self.cut(axis, n, step)) for n in range(0, self.size[1], step)]
 
     def limbs(self) -> list[SmemTile]:
         (row, column), apart = self.start, self.buffer.shape[2]
@@ -148,7 +149,7 @@ class SmemTile(NamedTuple):
         return [self._replace(start=start, limb_count=1) for start in starts]
 
     def ref(self, *, for_copy: bool = False) -> Ref:
-        """The tile must have one limb, and lie within one panel."""
+        """The tile must have one limb, and lie within one panel. Copies take the untiled view."""
         buffer, (row, column) = self.buffer, self.start
         rows = span(row, self.size[0])
         if buffer.has_panels:
@@ -162,17 +163,14 @@ class SmemTile(NamedTuple):
             ref = view.at[self.stage, rows, span(column, self.size[1], buffer.width)]
         return ref.transpose((1, 0)) if self.transposed else ref
 
-    def load(self, layout: Layout = LAYOUT) -> jax.Array:
-        axis = int(not self.transposed)
-        size = self.contiguous(axis)
-        strips = (self.cut(axis, n, size).ref() for n in range(0, self.shape[axis], size))
+    def load(self, layout: Layout = LAYOUT, *, optimized: bool = True) -> jax.Array:
         # Only 16-bit entries can be loaded transposed without bank conflicts.
-        optimized = not self.transposed or self.buffer.dtype.itemsize == 2
-        load = lambda ref: plgpu.load(ref, layout=layout, optimized=optimized)
-        return jnp.concatenate([load(ref) for ref in strips], axis)
+        optimized &= not self.transposed or self.buffer.dtype.itemsize == 2
+        pieces = [plgpu.load(x.ref(), layout=layout, optimized=optimized) for _, x in self.strips()]
+        return jnp.concatenate(pieces, int(not self.transposed))
 
     def store(self, *values: jax.Array) -> None:
         """Takes one array for each limb."""
         for target, x in zip(self.limbs(), values, strict=True):
-            for first, strip in target.strips():
-                strip.ref()[...] = x[:, first : first + strip.size[1]]
+            for first, panel in target.strips():
+                panel.ref()[...] = x[:, first : first + panel.size[1]]

@@ -40,7 +40,7 @@ class SideInputs:
     seen_keys: LiveFlags | None
     biases: tuple[GmemArray, ...]  # The arrays of `scoring` that stream through SMEM.
     key_major: bool = static()  # Whether a tile's rows are keys.
-    zero_from: int = static()  # The first key that copies fill with zeros.
+    zero_from: int = static()  # Keys from here on are padding, and load as zeros.
     balance: Balance = static()
     order: TileOrder | None = static(default=None)  # Reorders each row's full tiles.
     failed: SideInput | None = None  # The sequences for which the forward kernel stores NaN.
@@ -77,7 +77,7 @@ class SideInputs:
         return not schedule.no_token_fully_masked(self.pattern, self.coordinates)
 
     def fill_failed(self, tile: RegisterTile, x: jax.Array) -> jax.Array:
-        """`x`, or NaN in a sequence that has `failed`. In XLA this would cost a pass over O."""
+        """`x`, or NaN in a sequence that has `failed`. After the kernel, it would reread O."""
         if self.failed is None:
             return x
         failed: Any = tile.read(self.failed)

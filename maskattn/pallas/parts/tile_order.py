@@ -18,7 +18,7 @@ type TileOrder = Downwards | InPhase
 
 @dataclasses.dataclass(frozen=True)
 class Downwards:
-    """The first `rows` tiles of keys descend from the last query, which they all share."""
+    """Work items of the first `rows` tiles of keys descend from the last tile of queries."""
 
     rows: int
 
@@ -31,7 +31,7 @@ class Downwards:
 
 @dataclasses.dataclass(frozen=True)
 class InPhase:
-    """For a sliding window, whose rows all have `n` full tiles: tile `t` is visit `t % n`."""
+    """For a sliding window, whose rows all have `n` full tiles: tile `t` comes at step `t % n`."""
 
     def __call__(self, steps: RowSchedule, row: Index) -> RowSchedule:
         full = jnp.int32(steps.total - steps.partial)

@@ -4,7 +4,7 @@ Each warp multiplies all queries by its own keys, and accumulates its own partia
 from SMEM to registers in their stored dtype, and FP8 and int8 are converted there.
 
 An 8-bit load gives a thread more adjacent features than an `mma` fragment has, but needs no
-shuffle. QK^T acc over features, so Q is just loaded in the same order as K. In PV, V's order only
+shuffle. QK^T sums over features, so Q is just loaded in the same order as K. In PV, V's order only
 decides which features of the output a thread holds: see `output_layout`.
 
 Pallas has no matmul whose B operand differs from warp to warp, so these are `inline_mgpu`
@@ -32,10 +32,11 @@ KEYS = 64  # The fewest in a tile: 16 a warp, the depth of one instruction.
 SCORES = plgpu.Layout.MMA_ACC(jnp.bfloat16, m_warps=1)  # The layout of `[QUERIES, keys]`.
 _RUN = 8  # Consecutive keys that belong to one warp.
 _WORD_BYTES = 4
+_load = functools.partial(SmemTile.load, optimized=False)
 
 # Converts two int8, in the low bytes of a word's halves, to floats. The conversion instruction is
 # slow, so each byte is made the mantissa of a constant, which is then subtracted. bfloat16 has
-# smem for 7 bits only: its constant is 128, or 256 if the sign bit is set.
+# room for 7 bits only: its constant is 128, or 256 if the sign bit is set.
 _FROM_INT8 = {
     jnp.dtype(jnp.bfloat16): """
         lop3.b32 $0, pair, 0x007f007f, 0x43004300, 0xea;
@@ -77,11 +78,6 @@ def output_layout(vector: int) -> Layout:
         return LAYOUT
     width = 8 * vector
     return _tiled(((ROWS, width), (QUERIES, width), (8, width), (2 * vector,), (1,)), -8, (-4, -3))
-
-
-def _load(tile: SmemTile, layout: Layout) -> jax.Array:
-    strips = [plgpu.load(x.ref(), layout=layout, optimized=False) for _, x in tile.strips()]
-    return jnp.concatenate(strips, 1)
 
 
 def load_queries(query: SmemTile, stored: jnp.dtype) -> jax.Array:
@@ -178,7 +174,7 @@ def _inline(
     shape: Shape,
     layout: Layout,
 ) -> jax.Array:
-    """Runs `fn` on Mosaic's arrays, or `twin` in the interpreter. The dtype is the first's."""
+    """Runs `fn` on Mosaic's arrays, or `twin` if interpreted. It keeps argument 0's dtype."""
     run: Any = lambda _, *arrays: fn(*arrays)
     run.interpreted = twin
     result = plgpu.ShapeDtypeStruct(shape, arguments[0].dtype, layout=layout)
@@ -223,9 +219,9 @@ def _entries(x: Any, first: int, count: int = 1) -> Any:
 
 
 def _arranged(x: Any, own: np.ndarray, shape: Shape, layout: Any, dtype: Any = None) -> Any:
-    """The array in which a thread holds the entries `own` of `x`. With `dtype`, `x` is int8."""
-    kind = x.mlir_dtype if dtype is None else utils.dtype_to_ir_type(dtype)
-    result = mgpu.FragmentedArray.splat(mgpu.c(0, kind), shape, layout)
+    """The array in which a thread holds the entries `own` of `x`. `dtype` converts from int8."""
+    ir_type = x.mlir_dtype if dtype is None else utils.dtype_to_ir_type(dtype)
+    result = mgpu.FragmentedArray.splat(mgpu.c(0, ir_type), shape, layout)
     numbers = np.empty(own.size, int)
     numbers[_own(result)] = own
     for n, held in enumerate(numbers.reshape(-1, layout.vector_length)):

@@ -24,8 +24,8 @@ def widen(source: SmemTile, target: SmemTile) -> None:
     layout = plgpu.Layout.TILED(tiling, warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1)
     for first in range(0, features, _AT_ONCE):
         piece, out = (x.cut(1, first, min(_AT_ONCE, features - first)) for x in (source, target))
-        strips = [plgpu.load(x.ref(), layout=layout, optimized=False) for _, x in piece.strips()]
-        mosaic.store_uncoalesced(out.ref(), _convert(jnp.concatenate(strips, 1), out.buffer.dtype))
+        x = piece.load(layout, optimized=False)
+        mosaic.store_uncoalesced(out.ref(), _convert(x, out.buffer.dtype))
 
 
 def _convert(x: jax.Array, dtype: jnp.dtype) -> jax.Array:

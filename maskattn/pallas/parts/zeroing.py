@@ -1,6 +1,6 @@
 """Zeroes fully masked queries and unseen keys in a loaded SMEM tile, since `0 * NaN` is NaN.
 
-The other tokens, which take part in a visible pair, are *live*.
+A token is *live* if it takes part in a visible pair.
 """
 
 from __future__ import annotations

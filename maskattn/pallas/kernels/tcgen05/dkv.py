@@ -7,10 +7,11 @@ half of a tile's queries, and half of the features of dK, dV and dQ.
     for each tile n of Q and dO that the mask leaves, partial tiles first:
         the consumers                     meanwhile, the tensor cores
         P = exp(QK^T - lse)               dK += dS^T Q and dQ = dS K, for tile n - 1
-        add tile n - 1's dQ to GMEM       dV += P^T dO
-        dS = P * (dP - delta)             dP = dO V^T, then QK^T for tile n + 1
+        add tile n - 1's dQ to GMEM       dV += P^T dO, then dP = dO V^T
+        dS = P * (dP - delta)             QK^T for tile n + 1
 
-The guard: a fully masked row has lse = +inf, so its P is 0.
+`main_loop` is the left column, and `issue` the right. The guard: a fully masked row has
+lse = +inf, so its P is 0.
 """
 
 import dataclasses
@@ -38,8 +39,8 @@ from maskattn.pallas.parts.registers import ROW_LAYOUT, TALL_LAYOUT, Ref, zeros
 from maskattn.pallas.parts.shared_memory import MAX_SWIZZLE, SmemBuffer
 from maskattn.pallas.parts.side_inputs import for_each_tile
 
-_DQ_FEATURES = 32  # Stored at a time, at most.
-_CROWDED_FEATURES = 192  # Of K and V together. Above it dO, released before Q, gives up a stage.
+_DQ_FEATURES = 32  # The most that are stored at a time.
+_CROWDED_FEATURES = 192  # If K and V together have more, dO gets one stage fewer, to fit SMEM.
 
 
 @record
@@ -54,17 +55,17 @@ class DkvTmem:
     qk_ready: Ref
     p_ready: Ref
     p_consumed: Ref
-    dq_loaded: Ref
+    dq_loaded: Ref  # The last step's dQ is in registers, so dP may overwrite it.
     dp_ready: Ref
     ds_ready: Ref
-    ds_consumed: Ref
+    ds_consumed: Ref  # dK and dQ are complete.
 
     def qk(self) -> TmemSlice:
         qk, _ = self.qk_or_p
         return TmemSlice.of(qk)
 
     def p(self, consumer: Index) -> TmemSlice:
-        """It overwrites only this consumer's QK^T, since the other may still be loading its own."""
+        """P overwrites only this consumer's QK^T, since the other may still be loading its own."""
         _, p = self.qk_or_p
         own = TmemSlice.of(p, consumer, 2)
         return own.cut(0, own.size // 2)

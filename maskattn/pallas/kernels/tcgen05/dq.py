@@ -1,8 +1,10 @@
 """sm100's separate dQ kernel: the loop of `kernels/dq.py`, on the forward kernel's TMEM ping-pong.
 
-for each tile of K and V, in the no-loop grid's one work item:
-    issuer:    QK^T and dP = dO V^T for tile n;  dQ += dS K for tile n - 1
-    consumer:  dS = exp(QK^T - lse) * (dP - delta)    # The guard: lse = +inf if fully masked.
+It has the no-loop grid, and each of two consumers has half of a thread block's queries:
+
+    for each tile n of K and V that the mask leaves, partial tiles first:
+        issuer:    QK^T and dP = dO V^T for tile n;  dQ += dS K for tile n - 1
+        consumer:  dS = exp(QK^T - lse) * (dP - delta)    # The guard: lse = +inf if fully masked.
 """
 
 import dataclasses

@@ -11,8 +11,9 @@ block takes one item; in the persistent grid, several in turn.
         issue dQ = dS K, for this consumer's half of dQ;  issue dK += dS^T Q
         wait for dQ, and add it to GMEM by TMA;  wait for dK
 
-At large head sizes the consumers have the same 64 keys. Each computes the scores of half of the
-queries, they exchange P as well as dS, and each accumulates half of the features of dK and dV.
+The code computes S^T = K Q^T, so `p` and `ds` are P^T and dS^T. Unless `fused`, it skips dQ.
+With tiles of 64 keys (head sizes over 128), both consumers have all keys and half of the queries.
+They then exchange P and dS before dV, and each accumulates half of the features of dK and dV.
 """
 
 import dataclasses
@@ -35,8 +36,8 @@ from maskattn.pallas.parts.registers import ROWS, RegisterTile
 from maskattn.pallas.parts.shared_memory import MAX_SWIZZLE, SmemBuffer, SmemTile, opaque_zero
 from maskattn.pallas.parts.side_inputs import for_each_tile
 
-_DQ_FEATURES = 64  # Computed and stored at a time, at most.
-_CROWDED_FEATURES = 384  # Of K and V together. Above it dO, released before Q, gives up a stage.
+_DQ_FEATURES = 64  # The most that are computed and stored at a time.
+_CROWDED_FEATURES = 384  # If K and V together have more, dO gets one stage fewer, to fit SMEM.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,11 +48,12 @@ class WgmmaDkvKernel(DkvKernel):
         pipe = wg.pipe
 
         def step(n: jax.Array, pattern: Pattern | None, sums: DkvSums) -> DkvSums:
-            tile = self._tile_at(wg, n)
-            do = self.in_smem(wg, wg.d_output, pipe.wait(wg.d_output, n), n)
+            (dk, dv, term_sums), tile = sums, wg.tile_at(n)
+            tile = tile.at_row(tile.start[0] + self._unhoisted_zero(n))
+            do = self.smem_tile(wg, wg.d_output, pipe.wait(wg.d_output, n), n)
             pipe.wait(wg.query, n)
-            backward = self.tile_backward(wg, n, tile, pattern, sums[2])
-            q = self.in_smem(wg, wg.query, pipe.stage(wg.query, n), n)
+            backward = self.tile_backward(wg, n, tile, pattern, term_sums)
+            q = self.smem_tile(wg, wg.query, pipe.stage(wg.query, n), n)
             k, v = wg.own_kv(n)
             own_q, own_do = wg.own_queries(q, do)
             own_p, own_ds, term_sums = backward.p_and_ds(self, qk=(k, own_q.T), dp=(v, own_do.T))
@@ -72,7 +74,7 @@ class WgmmaDkvKernel(DkvKernel):
                 pipe.release(wg.query, n)
                 return new_dk, new_dv
 
-            return *self.matmul.scope(matmuls, *sums[:2]), term_sums
+            return *self.matmul.scope(matmuls, dk, dv), term_sums
 
         sums = for_each_tile(wg.steps, wg.pattern, step, self.zero_sums(wg, term_sums))
         pipe.release_resident()
@@ -81,7 +83,7 @@ class WgmmaDkvKernel(DkvKernel):
     def _exchange(
         self, wg: DkvConsumer, n: Index, p: Limbs, ds: Limbs
     ) -> tuple[OperandA, OperandA]:
-        """Stores what the other consumer needs of P and dS. Returns the operands of dV and dK."""
+        """Stores what the other consumer needs of P and dS. Returns dV's and dK's A operands."""
         scratch, own = wg.scratch, wg.own
         stage = wg.pipe.parity(n)  # Two stages let one consumer run a step ahead of the other.
         for buffer, x in (scratch.p, p), (scratch.ds, ds):
@@ -93,7 +95,7 @@ class WgmmaDkvKernel(DkvKernel):
         plgpu.barrier_arrive(scratch.exchange)
         if scratch.p is not None:
             plgpu.barrier_wait(scratch.exchange)
-        own_ds = scratch.ds[stage].cut(0, own.start[0], own.shape[0])  # Registers would spill.
+        own_ds = scratch.ds[stage].cut(0, own.start[0], own.shape[0])  # In registers, it spills.
         return p if scratch.p is None else scratch.p[stage], own_ds
 
     def _add_dq[T](
@@ -125,18 +127,13 @@ class WgmmaDkvKernel(DkvKernel):
 
         return self.matmul.scope(last_slice, (rows, width))
 
-    def in_smem(self, wg: DkvConsumer, stream: Stream, stage: Index, n: Index) -> SmemTile:
-        """A tile of Q or dO. The addresses of dO's only stage would be hoisted, and spill."""
+    def smem_tile(self, wg: DkvConsumer, stream: Stream, stage: Index, n: Index) -> SmemTile:
+        """A stage of Q or dO. If dO has only one, its addresses would be hoisted, and spill."""
         is_fixed = stream is wg.d_output and stream.stages.count == 1
         return stream.stages.buffer[opaque_zero(n) if is_fixed else stage]
 
-    def _tile_at(self, wg: DkvConsumer, n: Index) -> RegisterTile:
-        tile = wg.tile_at(n)
-        first_key = tile.start[0] + self._unhoisted_zero(n)
-        return dataclasses.replace(tile, start=(first_key, tile.start[1]))
-
     def _unhoisted_zero(self, n: Index) -> Index:
-        """With 128 queries a tile, registers are too short for values hoisted out of the loop."""
+        """0. With 128 queries a tile it is opaque, since no registers are left to hoist into."""
         return opaque_zero(n) if self.tiles.queries > ROWS else 0
 
     @property
@@ -166,8 +163,8 @@ class WgmmaDkvKernel(DkvKernel):
 
     def dq_staging(self) -> SmemBuffer:
         half = self._dq_shape[1]
-        strip = math.gcd(half, _DQ_FEATURES)  # K can be sliced at multiples of this.
-        features = next(n for n in divisors(half, _DQ_FEATURES) if n % strip == 0)
-        # One panel at most: each keeps its addresses in registers, which dK and dV need.
+        unit = math.gcd(half, _DQ_FEATURES)  # K can be sliced at multiples of this.
+        features = next(n for n in divisors(half, _DQ_FEATURES) if n % unit == 0)
+        # TMA clips dQ only if one panel is enough. The addresses of more would take registers.
         panels = self.shapes.clips_queries and 4 * features <= MAX_SWIZZLE
         return SmemBuffer.of((2, ROWS, features), jnp.float32, features, panels=panels)

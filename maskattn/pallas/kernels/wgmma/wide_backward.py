@@ -1,7 +1,7 @@
 """sm90's backward kernels for head sizes over 256, whose design and cost `wide.py` gives.
 
 They run the loops of `backward.py` and `../dq.py`, on the no-loop grid. dQ is never fused, and the
-consumers exchange nothing: each computes all of a tile's P and dS.
+consumers exchange nothing: each computes all of a tile's P and dS, and keeps them in registers.
 """
 
 import dataclasses
@@ -24,7 +24,7 @@ class WideDkvKernel(WgmmaDkvKernel):
     items_per_tile, feature_slices = 2, 4
     shares_keys = streams_bias = False
 
-    def in_smem(self, wg: DkvConsumer, stream: Stream, stage: Index, n: Index) -> SmemTile:
+    def smem_tile(self, wg: DkvConsumer, stream: Stream, stage: Index, n: Index) -> SmemTile:
         return stream.stages.buffer[stage].unhoisted(n)
 
     def own_tile(self, tile: RegisterTile, consumer: Index) -> RegisterTile:
@@ -52,6 +52,3 @@ class WideDqKernel(DqKernel):
         width = MAX_SWIZZLE // dtype.itemsize
         staging = SmemBuffer.of((self.consumers, ROWS, width), dtype, width, panels=panels)
         return dataclasses.replace(super().scratch(), staging=staging)
-
-    def at_step(self, tile: SmemTile, step: Index) -> SmemTile:
-        return tile.unhoisted(step)
