@@ -58,9 +58,9 @@ class OnlineSoftmax:
             row_sum = self.row_sum * rescale + p.sum(axis=-1)
         else:  # Partial sums.
             width = self.row_sum.shape[-1]
-            strips = (p[..., n : n + width] for n in range(0, scores.shape[-1], width))
+            pieces = (p[..., n : n + width] for n in range(0, scores.shape[-1], width))
             row_sum = self.row_sum * broadcast_rows(rescale, self.row_sum)
-            row_sum += functools.reduce(jnp.add, strips)
+            row_sum += functools.reduce(jnp.add, pieces)
         exact_max = maybe(lambda x: jnp.maximum(x, tile_max), self.exact_max)
         return OnlineSoftmax(row_max, row_sum, mode, exact_max), p, rescale
 

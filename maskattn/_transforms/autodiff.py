@@ -192,14 +192,14 @@ def _tangent_jvp(operands: Sequence, tangents: Sequence, *, spec: _TangentSpec) 
         linear = map(ad.instantiate_zeros, tangents[count:])
         return results, _tangent_p.bind(*operands[:count], *linear, spec=spec)
 
-    def by_strips(*operands: jax.Array) -> list[jax.Array]:
+    def by_chunks(*operands: jax.Array) -> list[jax.Array]:
         (problem, saved), tangents = spec.split(operands)
         by_path = dict(zip(spec.perturbed_paths(), tangents, strict=True))
         sums = higher_order.tangent(spec.backend, problem, by_path)
         pairs = (sums.output, saved.output), (sums.lse, saved.lse)
         return [jnp.broadcast_to(x, like.shape).astype(like.dtype) for x, like in pairs]
 
-    return results, higher_order.jvp(by_strips, operands, tangents, results)
+    return results, higher_order.jvp(by_chunks, operands, tangents, results)
 
 
 @compat.standard_settings()
@@ -257,12 +257,12 @@ def _backward(
 def _backward_jvp(spec: _TangentSpec, primals: tuple, tangents: tuple) -> tuple:
     results, (leaves, tree) = _backward(spec, *primals), jax.tree.flatten(primals)
 
-    def by_strips(*leaves: jax.Array) -> list[jax.Array]:
+    def by_chunks(*leaves: jax.Array) -> list[jax.Array]:
         (saved, d_results), paths = jax.tree.unflatten(tree, leaves), spec.perturbed_paths()
         gradients = higher_order.backward(spec.backend, saved.problem, paths, d_results)
         return [gradients[path] for path in paths]
 
-    return results, higher_order.jvp(by_strips, leaves, jax.tree.leaves(tangents), results)
+    return results, higher_order.jvp(by_chunks, leaves, jax.tree.leaves(tangents), results)
 
 
 def _fully_masked_and_lse(problem: Problem, saved: AttentionResults) -> tuple[jax.Array, Lse]:

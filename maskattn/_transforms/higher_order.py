@@ -1,8 +1,8 @@
 """Second and higher derivatives in linear memory.
 
 A backend computes the first derivative. Where that is differentiated in turn, JAX differentiates an
-equivalent pass from this file: the dense reference, run on one *strip* of queries at a time. Each
-strip's derivative is under `jax.checkpoint`, so the next order recomputes the strip's `rows x S`
+equivalent pass from this file: the dense reference, run on one *chunk* of queries at a time. Each
+chunk's derivative is under `jax.checkpoint`, so the next order recomputes the chunk's `rows x S`
 scores and never stores them.
 """
 
@@ -29,7 +29,7 @@ from maskattn._problem.tile import ArrayTile
 
 type Arrays = dict[str, jax.Array]  # Some arrays of a problem, by their pytree paths.
 
-_STRIP_PAIRS = 2**23  # Pairs per strip, over batch and heads. Each keeps about 20 floats alive.
+_CHUNK_PAIRS = 2**23  # Pairs per chunk, over batch and heads. Each keeps about 20 floats alive.
 _MIN_ROWS, _MAX_ROWS = 16, 256
 
 
@@ -44,7 +44,7 @@ def jvp(fn: Callable, primals: Sequence, tangents: Sequence, results: Sequence) 
         of_perturbed = lambda new: fn(*(new.get(n, x) for n, x in enumerate(primals)))
         return jax.jvp(of_perturbed, ({n: primals[n] for n in tangents},), (tangents,))[1]
 
-    if axes := jax.sharding.get_abstract_mesh().explicit_axes:  # Let XLA partition the strips.
+    if axes := jax.sharding.get_abstract_mesh().explicit_axes:  # Let XLA partition the chunks.
         shardings = [jax.typeof(x).sharding for x in results]
         run = jax.sharding.auto_axes(run, axes=axes, out_sharding=shardings)
     with compat.standard_settings(), jax.named_scope("maskattn_second_order"):
@@ -66,16 +66,16 @@ def tangent(backend: JvpBackend, problem: Problem, tangents: Arrays) -> Attentio
     arrays = arrays_of(problem)
     given = {name: jnp.broadcast_to(arrays[name], x.shape) for name, x in tangents.items()}
     gather = functools.partial(_gathered, backend, problem)
-    _, tangents, strips = jax.jvp(gather, (given,), (tangents,), has_aux=True)
+    _, tangents, chunks = jax.jvp(gather, (given,), (tangents,), has_aux=True)
 
     @jax.checkpoint
-    def of_strip(start: jax.Array, local: Arrays, d_local: Arrays) -> AttentionResults:
-        arrays, d_arrays = strips.shared | local, strips.uncut(tangents) | d_local
-        run = lambda new: strips.run(arrays | new, start)
+    def of_chunk(start: jax.Array, local: Arrays, d_local: Arrays) -> AttentionResults:
+        arrays, d_arrays = chunks.shared | local, chunks.uncut(tangents) | d_local
+        run = lambda new: chunks.run(arrays | new, start)
         return jax.jvp(run, ({name: arrays[name] for name in d_arrays},), (d_arrays,))[1]
 
-    results = lax.map(lambda xs: of_strip(*xs), (*strips.xs, strips.cut_arrays(tangents, 0)))
-    return jax.tree.map(strips.join, results, axes_of(results))
+    results = lax.map(lambda xs: of_chunk(*xs), (*chunks.xs, chunks.cut_arrays(tangents, 0)))
+    return jax.tree.map(chunks.join, results, axes_of(results))
 
 
 def backward(
@@ -84,37 +84,39 @@ def backward(
     """The VJP: the gradients of the arrays that have these `names`."""
     given = {name: arrays_of(problem)[name] for name in names}
     gather = functools.partial(_gathered, backend, problem)
-    gathered, scatter, strips = jax.vjp(gather, given, has_aux=True)
+    gathered, scatter, chunks = jax.vjp(gather, given, has_aux=True)
     d_results = jax.tree.map(lambda x: x.astype(problem.score_dtype), d_results)
 
     @jax.checkpoint
-    def of_strip(start: jax.Array, local: Arrays, d_local: AttentionResults) -> Arrays:
-        arrays = strips.shared | local
+    def of_chunk(start: jax.Array, local: Arrays, d_local: AttentionResults) -> Arrays:
+        arrays = chunks.shared | local
 
         def run(new: Arrays) -> AttentionResults:
-            results = strips.run(arrays | new, start)
+            results = chunks.run(arrays | new, start)
             return results if d_local.lse is not None else dataclasses.replace(results, lse=None)
 
         return jax.vjp(run, {name: arrays[name] for name in names})[1](d_local)[0]
 
     def step(sums: Arrays, xs: tuple[Any, ...]) -> tuple[Arrays, Arrays]:
-        gradients = of_strip(*xs)
+        gradients = of_chunk(*xs)
         return {name: x + gradients.pop(name) for name, x in sums.items()}, gradients
 
-    cut = jax.tree.map(lambda x, axes: strips.cut(x, axes, 0), d_results, axes_of(d_results))
-    zeros = jax.tree.map(jnp.zeros_like, strips.uncut(gathered))
-    sums, by_strip = lax.scan(step, zeros, (*strips.xs, cut))
-    joined = {name: strips.join(x, strips.axes[name]) for name, x in by_strip.items()}
+    cut = jax.tree.map(lambda x, axes: chunks.cut(x, axes, 0), d_results, axes_of(d_results))
+    zeros = jax.tree.map(jnp.zeros_like, chunks.uncut(gathered))
+    sums, by_chunk = lax.scan(step, zeros, (*chunks.xs, cut))
+    joined = {name: chunks.join(x, chunks.axes[name]) for name, x in by_chunk.items()}
     return scatter(sums | joined)[0]
 
 
-def _gathered(backend: JvpBackend, problem: Problem, given: Arrays) -> tuple[Arrays, "_Strips"]:
+def _gathered(
+    backend: JvpBackend, problem: Problem, given: Arrays
+) -> tuple[Arrays, "_QueryChunks"]:
     """Puts `given` into the problem. Returns those arrays, widened and gathered over any ring."""
     problem, precision = backend.for_reference(_replaced(problem, given))
     wide = lambda x: x.astype(problem.score_dtype) if x.dtype == problem.query.dtype else x
-    source = jax.tree.map(wide, problem.source)  # So that the strips' gradients add up in float32.
+    source = jax.tree.map(wide, problem.source)  # So that the chunks' gradients add up in float32.
     problem = dataclasses.replace(problem, query=wide(problem.query), source=source)
-    return {name: arrays_of(problem)[name] for name in given}, _Strips(problem, precision)
+    return {name: arrays_of(problem)[name] for name in given}, _QueryChunks(problem, precision)
 
 
 def _replaced(problem: Problem, arrays: Arrays) -> Problem:
@@ -122,8 +124,8 @@ def _replaced(problem: Problem, arrays: Arrays) -> Problem:
 
 
 @record
-class _Strips:
-    """A problem's queries in equal strips. Masked copies of the last row pad the last strip."""
+class _QueryChunks:
+    """A problem's queries in equal chunks. Masked copies of the last row pad the last chunk."""
 
     problem: Problem
     precision: lax.PrecisionLike = static()
@@ -136,7 +138,7 @@ class _Strips:
                 "Second derivatives need fixed sizes, got a symbolic batch or length. Export with "
                 'numbers for those, or pass implementation="reference".'
             )
-        fitting = _STRIP_PAIRS // (math.prod(problem.batch) * problem.heads * problem.keys)
+        fitting = _CHUNK_PAIRS // (math.prod(problem.batch) * problem.heads * problem.keys)
         count = cdiv(problem.queries, min(max(fitting, _MIN_ROWS), _MAX_ROWS))
         return cdiv(problem.queries, count)
 
@@ -150,7 +152,7 @@ class _Strips:
 
     @property
     def xs(self) -> tuple[jax.Array, Arrays]:
-        """The `xs` of a scan: each strip's first row, and its slices of the per-query arrays."""
+        """The `xs` of a scan: each chunk's first row, and its slices of the per-query arrays."""
         starts = jnp.arange(0, self.problem.queries, self.rows, dtype=jnp.int32)
         return starts, self.cut_arrays(arrays_of(self.problem), None)
 
@@ -162,7 +164,7 @@ class _Strips:
         return {name: self.cut(x, self.axes[name], fill) for name, x in local.items()}
 
     def cut(self, x: jax.Array, axes: str, fill: float | None) -> jax.Array:
-        """Stacks the strips of `x` on a new first axis. `fill` is as for `pad_to`."""
+        """Stacks the chunks of `x` on a new first axis. `fill` is as for `pad_to`."""
         axis = x.ndim - len(axes) + axes.index("t")
         x = pad_to(x, axis, round_up(self.problem.queries, self.rows), fill)
         x = x.reshape(*x.shape[:axis], -1, self.rows, *x.shape[axis + 1 :])
@@ -175,15 +177,15 @@ class _Strips:
         return lax.slice_in_dim(x, 0, self.problem.queries, axis=axis)
 
     def run(self, arrays: Arrays, start: jax.Array) -> AttentionResults:
-        """Runs the reference on the strip that begins at row `start`, given its `arrays`."""
+        """Runs the reference on the chunk that begins at row `start`, given its `arrays`."""
         queries = TokenRuns((start,), self.rows)
-        strip = subproblems.at_tokens(_replaced(self.problem, arrays), queries, None)
-        strip = strip.tiled(strip.grid(self.rows, strip.keys))
-        pairs = ArrayTile((*strip.batch, strip.heads, self.rows, strip.keys), strip.coordinates)
+        chunk = subproblems.at_tokens(_replaced(self.problem, arrays), queries, None)
+        chunk = chunk.tiled(chunk.grid(self.rows, chunk.keys))
+        pairs = ArrayTile((*chunk.batch, chunk.heads, self.rows, chunk.keys), chunk.coordinates)
         allowed = pairs.per_query(lambda row: start + row < self.problem.queries)
-        if strip.pattern is not None:
-            allowed &= strip.pattern.visible(pairs)
-        return reference.run(strip, allowed, self.precision)
+        if chunk.pattern is not None:
+            allowed &= chunk.pattern.visible(pairs)
+        return reference.run(chunk, allowed, self.precision)
 
     def _is_per_query(self, name: str, x: jax.Array) -> bool:
         axes = self.axes[name]

@@ -33,7 +33,7 @@ _TERMS = _PADDED.but(
     bias=(2, 150, 150), learned=("alibi_slopes",), options=dict(dropout_rate=0.25, softcap=4.0)
 )
 # A card, a case and any given tiles. Then what the kernel must be for the case to test it: where
-# dS lies, whether the statistics come through SMEM, and the strips of a step.
+# dS lies, whether the statistics come through SMEM, and the subtiles of a step.
 LAYOUTS = dict(
     a100=(A100, _PADDED, None, ("apart", True, 2)),
     l4=(L4, _PADDED, None, ("query", False, 1)),
@@ -43,7 +43,7 @@ LAYOUTS = dict(
     rtx5090_clipped=(RTX5090, _PADDED.but(Dk=120), None, ("query", False, 1)),
     rtx5090_96=(RTX5090, _PADDED.but(Dk=96), None, ("apart", True, 1)),
     wider_values=(L4, _PADDED.but(Dk=32, Dv=128), (32, 64, 2), ("d_output", True, 1)),
-    strips_over_q=(L4, _PADDED, (64, 64, 2), ("query", True, 2)),
+    subtiles_over_q=(L4, _PADDED, (64, 64, 2), ("query", True, 2)),
 )
 
 
@@ -56,7 +56,7 @@ def _layout(arch, tiles, arrays):
     kernel, _ = kernels.backward_kernels(traced, WantedGradients())
     scratch = kernel.scratch()
     overlaid = (name for name in ("query", "d_output") if getattr(scratch, name).buffer.others)
-    return next(overlaid, "apart"), scratch.statistics is not None, kernel.strips
+    return next(overlaid, "apart"), scratch.statistics is not None, kernel.subtiles
 
 
 @pytest.mark.gpu

@@ -100,7 +100,7 @@ def _close(got, wanted, tolerance=2e-5):
         np.testing.assert_allclose(np.float32(a), b, atol=tolerance * np.abs(b).max(), rtol=0)
 
 
-class _Strips(parameterized.TestCase):
+class _Chunks(parameterized.TestCase):
     def setUp(self):
         super().setUp()
         self.enterContext(mock.patch.object(higher_order, "_MAX_ROWS", 16))  # The last is short.
@@ -110,7 +110,7 @@ class _Strips(parameterized.TestCase):
         _close(got, jax.jit(ORDERS[order](_loss(_plain)))(x), tolerance)
 
 
-class FunctionTest(_Strips):
+class FunctionTest(_Chunks):
     @pytest.mark.lower_bound
     def test_the_gradient_of_a_gradient_penalty(self):
         def total(x):
@@ -189,7 +189,7 @@ class FunctionTest(_Strips):
 
 
 @pytest.mark.long
-class MeshTest(_Strips):
+class MeshTest(_Chunks):
     @parameterized.parameters(
         ("explicit", "grad_of_grad", jax.P("x", "y")),
         ("explicit", "grad_of_jvp", jax.P(None, "x", "y")),

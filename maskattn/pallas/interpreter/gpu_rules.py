@@ -214,8 +214,8 @@ def matmul_add(wg: Warpgroup, instruction: str, acc: Any, a: Any, b: Any) -> np.
     wg.block.counts.matmuls[instruction, m, n, k] += 1
     wide = np.promote_types(acc.dtype, np.float32) if acc.dtype.kind == "f" else acc.dtype
     rows = math.gcd(m, 1 << max((_MAX_SERIAL_MNK // (n * k)).bit_length() - 1, 1))
-    strips = a.astype(wide, order="C").reshape(-1, rows, k)
-    product = (strips @ np.ascontiguousarray(b.astype(wide))).reshape(m, n)
+    row_groups = a.astype(wide, order="C").reshape(-1, rows, k)
+    product = (row_groups @ np.ascontiguousarray(b.astype(wide))).reshape(m, n)
     product += acc
     return product.astype(acc.dtype, copy=False)
 

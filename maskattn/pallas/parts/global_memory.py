@@ -102,7 +102,7 @@ class GmemArray:
         return [
             (self.window(at, head, feature + first, panel.size), panel.ref(for_copy=True))
             for at, rows in runs
-            for first, panel in rows.strips()
+            for first, panel in rows.panels()
         ]
 
     def store(
@@ -132,7 +132,7 @@ class GmemArray:
                 await_stores()
                 smem.store(piece)
                 plgpu.commit_smem()
-                for first, panel in smem.strips():
+                for first, panel in smem.panels():
                     target = self.window(at, head, feature + start + first, panel.size)
                     source = panel.ref(for_copy=True)
                     plgpu.copy_smem_to_gmem(source, target, reduction_op="add" if add else None)

@@ -137,7 +137,7 @@ class SmemTile(NamedTuple):
         is_cut = self.buffer.has_panels and axis ^ self.transposed == 1
         return min(self.buffer.width, self.shape[axis]) if is_cut else self.shape[axis]
 
-    def strips(self) -> list[tuple[int, SmemTile]]:
+    def panels(self) -> list[tuple[int, SmemTile]]:
         """Each panel's first feature and window. Without panels, the whole tile is one window."""
         axis = int(not self.transposed)
         step = self.contiguous(axis)
@@ -166,11 +166,11 @@ class SmemTile(NamedTuple):
     def load(self, layout: Layout = LAYOUT, *, optimized: bool = True) -> jax.Array:
         # Only 16-bit entries can be loaded transposed without bank conflicts.
         optimized &= not self.transposed or self.buffer.dtype.itemsize == 2
-        pieces = [plgpu.load(x.ref(), layout=layout, optimized=optimized) for _, x in self.strips()]
+        pieces = [plgpu.load(x.ref(), layout=layout, optimized=optimized) for _, x in self.panels()]
         return jnp.concatenate(pieces, int(not self.transposed))
 
     def store(self, *values: jax.Array) -> None:
         """Takes one array for each limb."""
         for target, x in zip(self.limbs(), values, strict=True):
-            for first, panel in target.strips():
+            for first, panel in target.panels():
                 panel.ref()[...] = x[:, first : first + panel.size[1]]

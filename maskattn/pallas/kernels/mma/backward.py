@@ -1,9 +1,10 @@
 """The `mma` family's dK/dV kernel: FlashAttention-2's backward pass, with one warpgroup.
 
-It has the no-loop grid, with one thread block for each tile of keys:
+It has the no-loop grid, with one thread block for each tile of keys. Where dK and dV together have
+over 256 features, two thread blocks take half of the features each.
 
     for each tile of Q and dO that the mask leaves, partial tiles first:
-        for each strip of 32 or 64 queries:
+        for each subtile of 32 or 64 queries:
             P = exp(Q K^T - lse)    # The guard: a fully masked row has lse = +inf, so P = 0.
             dS = P * (dO V^T - delta)
             dV += P^T dO
@@ -11,6 +12,9 @@ It has the no-loop grid, with one thread block for each tile of keys:
         store dS to SMEM            # dQ contracts over the keys, which lie across warps.
         start to load the next dO and Q
         dQ += dS K, atomically
+
+The code computes S^T = K Q^T, so `p` and `ds` are P^T and dS^T. Unless `fused`, it skips dQ. Where
+dS overwrites Q or dO in SMEM, that tile's next load starts only after dQ's last matmul.
 """
 
 from __future__ import annotations
@@ -33,7 +37,7 @@ from maskattn.pallas.parts.registers import ROWS, RegisterTile
 from maskattn.pallas.parts.shared_memory import SmemBuffer, SmemTile
 from maskattn.pallas.parts.side_inputs import for_each_tile
 
-_MAX_FEATURES = 256  # Of dK and dV together, that one warpgroup's registers hold.
+_MAX_FEATURES = 256  # The most that a warpgroup's registers hold, of dK and dV together.
 _DQ_ENTRIES = 8192  # Computed at a time, in the 64 registers a thread that S and dP have freed.
 _MAX_RESIDENT = 2  # Thread blocks on an SM, at 255 registers a thread.
 
@@ -48,27 +52,27 @@ class MmaDkvKernel(DkvKernel):
         held = next((streams[i:] for i, x in enumerate(streams) if x.stages.buffer.others), [])
 
         def step(n: jax.Array, pattern: Pattern | None, sums: DkvSums) -> DkvSums:
-            (dk, dv, term_sums), tile, ds_strips = sums, wg.tile_at(n), []
+            (dk, dv, term_sums), tile, ds_subtiles = sums, wg.tile_at(n), []
             do_tile, q_tile = (x.stages.buffer[pipe.wait(x, n)] for x in streams)
-            for i in range(self.strips):
-                strip = wg._replace(own=wg.own.subtile(1, i, self.strips))
-                q, do = strip.own_queries(q_tile, do_tile)
-                subtile = tile.subtile(1, i, self.strips)
-                backward = self.tile_backward(strip, n, subtile, pattern, term_sums)
-                k, v = wg.own_kv(n + i)  # Each strip reloads K and V, so they hold no registers.
+            for i in range(self.subtiles):
+                sub = wg._replace(own=wg.own.subtile(1, i, self.subtiles))
+                q, do = sub.own_queries(q_tile, do_tile)
+                subtile = tile.subtile(1, i, self.subtiles)
+                backward = self.tile_backward(sub, n, subtile, pattern, term_sums)
+                k, v = wg.own_kv(n + i)  # Reloaded for each subtile, to hold no registers.
                 p, ds, term_sums = backward.p_and_ds(self, qk=(k, q.T), dp=(v, do.T))
                 dv = self.matmul(p, self.own_features(wg, do), dv)
                 dk = self.matmul(ds, self.own_features(wg, q), dk)
-                ds_strips.append(ds)
+                ds_subtiles.append(ds)
                 if scratch.ds is not None:
-                    scratch.ds[0].cut(1, strip.own.start[1], strip.own.shape[1]).store(*ds)
+                    scratch.ds[0].cut(1, sub.own.start[1], sub.own.shape[1]).store(*ds)
             # dO could be released after dV, but the branch that reloads it causes spills there.
             for stream in streams[: len(streams) - len(held)]:
                 pipe.release(stream, n)
             if held:
                 overlay = held[0].stages.buffer.overlay(0)[pipe.stage(held[0], n)]
                 ds_smem = overlay.cut(0, 0, self.tiles.keys)
-                ds_smem.store(*(jnp.concatenate(limb, axis=1) for limb in zip(*ds_strips)))
+                ds_smem.store(*(jnp.concatenate(limb, axis=1) for limb in zip(*ds_subtiles)))
                 self._add_dq(wg, n, tile, ds_smem, held)
             elif scratch.ds is not None:
                 self._add_dq(wg, n, tile, scratch.ds[0], held)
@@ -104,10 +108,10 @@ class MmaDkvKernel(DkvKernel):
         return 2 if sum(self.shapes.features) > _MAX_FEATURES else 1
 
     @property
-    def strips(self) -> int:
+    def subtiles(self) -> int:
         """Where dK and dV take over 64 registers, S and dP have room for only 32 queries."""
         (queries, keys, _), features = self.tiles, sum(self.shapes.features) * self.shapes.limbs
-        return queries // min(queries, ROWS if keys * features <= ROWS * 128 else STRIP_WIDTH)
+        return queries // min(queries, ROWS if keys * features <= ROWS * 128 else 32)
 
     def scratch(self) -> DkvScratch:
         shapes, (queries, keys, stages) = self.shapes, self.tiles

@@ -31,12 +31,12 @@ def product_for_atomics(a: SmemTile, b: SmemTile) -> jax.Array:
     8 rows, which would half fill eight, so this computes the transpose, `b.T @ a.T`.
     """
     pieces = []
-    for _, strip in b.strips():
-        m_warps = math.gcd(strip.shape[1], ROWS) // _DEPTH  # The other warps share the columns.
+    for _, panel in b.panels():
+        m_warps = math.gcd(panel.shape[1], ROWS) // _DEPTH  # The other warps share the columns.
         layout = plgpu.Layout.MMA_ACC(b.buffer.dtype, m_warps=m_warps)
-        start = plgpu.layout_cast(jnp.zeros((strip.shape[1], a.shape[0]), jnp.float32), layout)
+        start = plgpu.layout_cast(jnp.zeros((panel.shape[1], a.shape[0]), jnp.float32), layout)
         accumulator = _MmaAccumulator(start, m_warps)
-        accumulator.add(strip.T, a.T)
+        accumulator.add(panel.T, a.T)
         pieces.append(mosaic.transposed_accumulator(accumulator.read(), layout, m_warps))
     return jnp.concatenate(pieces, axis=1)
 
