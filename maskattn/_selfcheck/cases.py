@@ -100,12 +100,11 @@ def _decoding(sig: PassSignature) -> CheckCase:
     empty, unused = lengths[:, None] == 0, np.arange(_CAPACITY) >= lengths[:, None]
     (query,) = comparison.normals(2, sig.dtype, empty, (8, head_size))
     stored = comparison.normals(3, sig.dtype, unused, (2, head_size), (2, head_size))
-    scale, scales = 1.0, {}
-    if sig.stored_dtype != sig.dtype:
-        # Rounded beforehand, so that the reference sees the numbers that the cache holds.
-        scale = synthetic.QUANTISED_SCALE
+    is_quantised = sig.stored_dtype != sig.dtype
+    scale = synthetic.QUANTISED_SCALE if is_quantised else 1.0
+    scales: dict[str, Any] = dict(key_scale=scale, value_scale=scale) if is_quantised else {}
+    if is_quantised:  # Rounded beforehand, so that the reference sees what the cache holds.
         stored = [(synthetic.quantise(x, sig) * scale).astype(sig.dtype) for x in stored]
-        scales = dict(key_scale=scale, value_scale=scale)
 
     def without_cache(implementation: Any, lengths: Any, q: Any, k: Any, v: Any) -> Outputs:
         options = dict(mask=masks.lengths(key=lengths), implementation=implementation)
