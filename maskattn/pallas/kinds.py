@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from maskattn._problem.patterns import Pattern
@@ -54,47 +54,23 @@ def recording() -> Iterator[list[KernelKind]]:
         _recorded.reset(token)
 
 
-def note(
-    kernel: Any,  # A `kernels.base.Kernel`, whose module imports this one.
-    name: str,
-    outputs: Any,
-    side: SideInputs | None,
-    *,
-    persistent: bool,
-    zeroes: bool,
-) -> None:
-    """Adds a launch to the current recording, if there is one."""
-    if (found := _recorded.get()) is None:
-        return
-    shapes = kernel.shapes
-    layout = [type(kernel).__name__, f"writes {type(outputs).__name__}"]
-    flags = (name for name, x in vars(kernel).items() if x is True)
-    layout += [name for name in flags if name != "persistent"]
-    layout += ["clips queries"] * shapes.clips_queries + ["clips keys"] * shapes.clips_keys
-    if kernel.bias_stages:
-        layout += [f"streams {x.dtype} bias" + " with clipping" * x.clips for x in shapes.biases]
-    features = {"zeroing"} if zeroes else set()
+def note(kind: Callable[[], KernelKind]) -> None:
+    """Adds a launch's kind to the current recording, if there is one."""
+    if (found := _recorded.get()) is not None:
+        found.append(kind())
+
+
+def features(outputs: Any, side: SideInputs | None, zeroes: bool) -> tuple[str, ...]:
+    """A launch's `KernelKind.features`."""
+    found = {"zeroing"} if zeroes else set()
     if side is not None:
-        features |= {*_classes(side.pattern), *_classes(side.scoring.terms)}
+        found |= {*_classes(side.pattern), *_classes(side.scoring.terms)}
         optional = dict(dropout=side.scoring.dropout, sinks=side.sinks)
-        features |= {feature for feature, x in optional.items() if x is not None}
+        found |= {feature for feature, x in optional.items() if x is not None}
     for field in dataclasses.fields(outputs):
         if isinstance(sums := getattr(outputs, field.name), dict) and sums:
-            features.add(f"gradient {field.name}")
-    found.append(
-        KernelKind(
-            name,
-            kernel.gpu.family,
-            shapes.dtype.name,
-            shapes.stored_dtype.name,
-            shapes.features,
-            shapes.page_size,
-            tuple(dict.fromkeys(layout)),
-            (*kernel.tiles,),
-            persistent,
-            tuple(sorted(features)),
-        )
-    )
+            found.add(f"gradient {field.name}")
+    return tuple(sorted(found))
 
 
 def _classes(x: Any) -> list[str]:

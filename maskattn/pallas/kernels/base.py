@@ -177,7 +177,7 @@ class Kernel[In, Out, Scratch](abc.ABC):
         is_nonlinear = any(term.is_nonlinear for term in terms)
         is_exact = any(program.needs_exact_math for program in programs_in(side))
         persistent = scheduler.resident is not None
-        kinds.note(self, name, outputs, side, persistent=persistent, zeroes=zeroes)
+        kinds.note(lambda: self._kind(name, outputs, side, persistent, zeroes))
         return launch.launch(
             self.gpu,
             name,
@@ -186,6 +186,28 @@ class Kernel[In, Out, Scratch](abc.ABC):
             scheduler,
             warpgroups=self.warpgroups,
             approximate=(self.shapes.limbs == 1 or not is_nonlinear) and not is_exact,
+        )
+
+    def _kind(
+        self, name: str, outputs: Out, side: SideInputs | None, persistent: bool, zeroes: bool
+    ) -> kinds.KernelKind:
+        shapes = self.shapes
+        layout = [type(self).__name__, f"writes {type(outputs).__name__}"]
+        layout += [flag for flag, x in vars(self).items() if x is True and flag != "persistent"]
+        layout += ["clips queries"] * shapes.clips_queries + ["clips keys"] * shapes.clips_keys
+        for bias in shapes.biases if self.bias_stages else ():
+            layout.append(f"streams {bias.dtype} bias" + " with clipping" * bias.clips)
+        return kinds.KernelKind(
+            name,
+            self.gpu.family,
+            shapes.dtype.name,
+            shapes.stored_dtype.name,
+            shapes.features,
+            shapes.page_size,
+            tuple(dict.fromkeys(layout)),
+            (*self.tiles,),
+            persistent,
+            kinds.features(outputs, side, zeroes),
         )
 
     def _choose_grid(self, scheduler: Scheduler, side: SideInputs) -> Scheduler:
