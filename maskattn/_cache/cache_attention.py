@@ -19,7 +19,7 @@ from maskattn._cache.cache_checks import Padding, nan_where_failed
 from maskattn._cache.cache_state import CacheState, LastStep
 from maskattn._problem.sequences import CacheStep, SequenceInfo
 
-# A layer's replacement for `attention.attend` that computes the weights, with the oldest key first.
+# Replaces `attention.attend` when a layer materialises P, whose keys must then be oldest first.
 type WithWeights = Callable[[jax.Array, StoredKV, Options], AttentionOutput] | None
 
 
@@ -51,9 +51,9 @@ def attend_step(
             mask = cache_masks.WithinWindow(mask, cache.window)
         if cache.window != capacity:
             mask = cache_masks.intersect(masks.window(left=cache.window - 1, right=None), mask)
-        elif options.mask is None:  # The step is one token, whose window is the whole cache.
+        elif options.mask is None:  # `window == capacity` allows only one query, which sees all.
             mask = None
-        if length == 1 and with_weights is None:  # Key order is irrelevant, so read in place.
+        if length == 1 and with_weights is None:  # One query can read the keys unordered.
             slots = storage.pad_slots(storage.logical_slots(cache.lengths, capacity))
             step = dataclasses.replace(step, key_slots=slots, is_wrapped=True)
             used, slots_aligned = jnp.minimum(used, capacity), False
@@ -71,7 +71,7 @@ def attend_step(
 def attend_encoder(
     cache: CacheState, query: jax.Array, options: Options, padding: Padding, weights: WithWeights
 ) -> AttentionOutput:
-    """Cross-attention over a cache from `project_kv`, with the result that its keys would give."""
+    """Cross-attention over a cache from `project_kv`. It equals a call on the uncached K and V."""
     if options.query_offset is None and query.shape[-3] == cache.capacity:
         # `T == S` implies an offset of 0, but the backend sees the storage's padded length.
         options = dataclasses.replace(options, query_offset=0)
@@ -121,12 +121,15 @@ def _differs_from_appended(
     if real is not None:
         differs = _padding_differs(cache, last, real)
     elif cache.window is not None and length > 1:
-        differs = last.has_gaps  # Without `valid`, the queries must be laid out as their keys are.
+        differs = (
+            last.has_gaps
+        )  # Closing gaps moved the keys, so only `valid` can align the queries.
     else:
         return None
     message = lambda index: (
         f"valid is not that of the step last appended: in sequence {index} their padding differs."
-        " Pass the same valid to append and attend, or causal_step=False for other queries."
+        " Pass the same valid to append and attend. For other queries, pass their own valid and"
+        " causal_step=False."
     )
     return faults.raise_or_flag(differs & ~cache.overflowed, message)
 

@@ -1,4 +1,4 @@
-"""Argument checks that caches, pages and layers share. Each returns its argument, normalised."""
+"""Argument checks that caches, pages and layers share."""
 
 from typing import Any, NamedTuple
 
@@ -105,16 +105,16 @@ def per_token(name: str, x: object, shape: tuple[int, ...]) -> checks.AnyArray:
     x = checks.array(name, x)
     has_tokens = x.ndim in (1, len(shape)) and x.shape[-1] == shape[-1]
     if not has_tokens or not checks.broadcasts(x.shape, shape):
-        raise ValueError(f"{name} must have shape {shape}, one a token, but got {x.shape}.")
+        raise ValueError(f"{name} must have shape {shape}, one per token, but got {x.shape}.")
     return x
 
 
 class Padding(NamedTuple):
-    """A checked `valid` argument. If that is None, so is every field."""
+    """A checked `valid` argument. With `valid=None`, every field is None."""
 
     valid: checks.AnyArray | None = None  # As given, so that it stays concrete inside `jit`.
     real: jax.Array | None = None  # bool[..., T]
-    failed: jax.Array | None = None  # bool[...], if traced: an entry is neither 0 nor 1.
+    failed: jax.Array | None = None  # bool[...]: a traced `valid` holds other than 0 and 1.
 
 
 def padding(valid: object, shape: tuple[int, ...]) -> Padding:

@@ -37,7 +37,7 @@ def restrict(options: Options, own: Mask) -> Options:
 
 @record
 class _BySlot(Combination):
-    """Indexes `mask` by the slots of the call's Q and K, with no remapping or capacity check."""
+    """Evaluates `mask` on raw indices into Q and K, not on the positions of real tokens."""
 
     mask: Mask
 
@@ -50,7 +50,7 @@ class _BySlot(Combination):
 
 @record
 class RealSlots(Mask):
-    """Shows the `slots` that hold a real token. `count` estimates how many each sequence has."""
+    """Masks the keys where `slots` is False. `count` estimates each sequence's real keys."""
 
     slots: jax.Array = array("s")
     count: jax.Array = array("")

@@ -16,7 +16,7 @@ from maskattn._base import checks
 from maskattn._cache import quantised, storage
 
 _MODULUS = 1021  # A prime, so that counts which differ by a power of two are told apart.
-_MAX_TRAILING = 2**20  # With the modulus and one flag, that fills 31 bits.
+_MAX_TRAILING = 2**20  # Packed with the token count and `has_gaps`, it fills 31 bits.
 
 
 class CacheState(struct.PyTreeNode):
@@ -48,7 +48,7 @@ class LastStep(NamedTuple):
 
     Attributes:
       trailing: The padding after the step's last real token.
-      skipped: Whether padding before that token took no slot. Only then are the next two stored.
+      skipped: Whether padding before that token took no slot. If not, only `trailing` is kept.
       has_gaps: Whether skipped padding lay between real tokens, as it can in a rolling cache.
       tokens: The number of real tokens in the step. It is stored modulo `_MODULUS`.
     """
@@ -81,9 +81,9 @@ def longest_step(cache: CacheState) -> int:
 
 @jax.jit
 def append[C: CacheState](
-    cache: C, key: jax.Array, value: jax.Array, real: jax.Array, faults: list[jax.Array | None]
+    cache: C, key: jax.Array, value: jax.Array, real: jax.Array, bad: list[jax.Array | None]
 ) -> C:
-    """Writes the `real` tokens. A True in `faults`, `[..., T]` or `[..., 1]`, fails a sequence."""
+    """Writes the `real` tokens. A True in a `bad` array `[..., T or 1]` fails its sequence."""
     cache = _adopt_sharding(cache, key)
     real, length = storage.shard_like(real, cache.valid), real.shape[-1]
     (first, real_end), count = storage.real_span(real), real.sum(-1, dtype=jnp.int32)
@@ -100,8 +100,8 @@ def append[C: CacheState](
     last = LastStep(trailing, has_gaps | ((first > 0) & (cache.lengths > 0)), has_gaps, count)
     if length > _MAX_TRAILING:
         overflowed |= last.skipped & (trailing > _MAX_TRAILING)
-    for fault in jax.tree.leaves(faults):
-        overflowed |= storage.shard_like(fault.any(-1), overflowed)
+    for flags in jax.tree.leaves(bad):
+        overflowed |= storage.shard_like(flags.any(-1), overflowed)
     lengths = jnp.where(overflowed, cache.lengths, start + end)
     evicted = jnp.maximum(cache.evicted, lengths - cache.capacity)
 
@@ -151,7 +151,7 @@ def truncate[C: CacheState](cache: C, limit: jax.Array) -> tuple[C, jax.Array]:
 
 
 def gather[C: CacheState](cache: C, logical: jax.Array) -> C:
-    """A copy whose slot `s` has logical slot `logical[..., s]`, and is invalid if that is gone."""
+    """A copy whose slot `s` has logical slot `logical[..., s]`, or is invalid if not held."""
     is_held = (logical >= cache.evicted[..., None]) & (logical < cache.lengths[..., None])
     return _copy_slots(cache, logical % cache.capacity, is_held)
 
@@ -162,7 +162,7 @@ def widen[C: CacheState](cache: C, extra: int) -> C:
 
 
 def close_old_gaps[C: CacheState](cache: C) -> C:
-    """Closes the gaps that version 0.1 stored between a rolling cache's tokens, unless traced.
+    """Closes the gaps that version 0.1 left in a rolling cache. A traced cache is left as is.
 
     A gap would evict a token that the window, which counts real tokens, still needs.
     """

@@ -11,7 +11,6 @@ from maskattn._api import call
 from maskattn._base import checks, faults
 from maskattn._base.arrays import Index, cdiv
 from maskattn._base.checks import AnyArray
-from maskattn._base.records import maybe
 from maskattn._cache import cache_checks, quantised, storage
 from maskattn._problem.mask_kinds import Window
 from maskattn._problem.masks import Mask
@@ -42,7 +41,7 @@ class RaggedStep(NamedTuple):
         return jnp.diff(self.starts)
 
     def row_sequences(self) -> tuple[jax.Array, jax.Array]:
-        """`[tokens]`: each row's sequence (the nearest for a spare row), and whether it is real."""
+        """`[tokens]`: each row's sequence (the nearest, for padding), and whether it is real."""
         row = jnp.arange(self.tokens, dtype=jnp.int32)
         sequence = (self.starts[1:-1] <= row[:, None]).sum(-1, dtype=jnp.int32)
         return sequence, (self.starts[0] <= row) & (row < self.starts[-1])
@@ -87,32 +86,33 @@ def query_starts(given: object, name: str, step: jax.Array, valid: object) -> Ra
 
 
 def pools(key_pages: Any, value_pages: Any) -> tuple[jax.Array, jax.Array | None]:
-    keys = checks.array("key_pages", key_pages)
-    values = keys if value_pages is None else checks.array("value_pages", value_pages)
-    if keys.ndim != 4 or keys.shape[:3] != values.shape[:-1] or 0 in keys.shape + values.shape:
+    k_pool = checks.array("key_pages", key_pages)
+    v_pool = k_pool if value_pages is None else checks.array("value_pages", value_pages)
+    is_empty = 0 in k_pool.shape + v_pool.shape
+    if k_pool.ndim != 4 or k_pool.shape[:3] != v_pool.shape[:-1] or is_empty:
         raise ValueError(
             "key_pages and value_pages must be [pages, page_size, heads, head_size], not empty, "
-            f"and differ only in head size, got {keys.shape} and {values.shape}"
+            f"and differ only in head size, got {k_pool.shape} and {v_pool.shape}"
         )
-    slots = keys.shape[0] * keys.shape[1]
+    slots = k_pool.shape[0] * k_pool.shape[1]
     cache_checks.fixed_size("key_pages' number of pages times their size", slots, checks.INT32.max)
-    keys = call.check_storage("key_pages", keys)
-    return keys, None if value_pages is None else call.check_storage("value_pages", values)
+    k_pool = call.check_storage("key_pages", k_pool)
+    return k_pool, None if value_pages is None else call.check_storage("value_pages", v_pool)
 
 
-def latent_size(given: object, keys: jax.Array, values: jax.Array | None) -> int | None:
-    size = maybe(lambda x: checks.static_int("value_head_dim", x, low=1), given)
-    if values is not None:
-        if size not in (None, values.shape[-1]):
+def latent_size(given: object, k_pool: jax.Array, v_pool: jax.Array | None) -> int | None:
+    size = None if given is None else checks.static_int("value_head_dim", given, low=1)
+    if v_pool is not None:
+        if size not in (None, v_pool.shape[-1]):
             raise ValueError(
                 f"value_head_dim is for latent attention, with value_pages=None, got {size} and "
-                f"value_pages of shape {values.shape}"
+                f"value_pages of shape {v_pool.shape}"
             )
         return None
-    if size is None or size > keys.shape[-1]:
+    if size is None or size > k_pool.shape[-1]:
         raise ValueError(
             "With value_pages=None the values are the first features of the keys, so "
-            f"value_head_dim must be from 1 to {keys.shape[-1]}, got {size}"
+            f"value_head_dim must be from 1 to {k_pool.shape[-1]}, got {size}"
         )
     return size
 
@@ -135,11 +135,11 @@ def table_and_lengths(
     )
     table = checks.int32s("page_table", table)
     if ragged is None:
-        return by_sequence(table, step), by_sequence(counts, step)
+        return shard_batch(table, step), shard_batch(counts, step)
     return table, counts
 
 
-def by_sequence(x: Any, step: jax.Array) -> jax.Array:
+def shard_batch(x: Any, step: jax.Array) -> jax.Array:
     """`x`, sharded as the batch of `step [..., T, heads, D]` is."""
     if jax.sharding.get_abstract_mesh().empty and not isinstance(step, jax.core.Tracer):
         return x  # Outside `jit`, host data can be sharded only if a mesh is set.
@@ -147,12 +147,12 @@ def by_sequence(x: Any, step: jax.Array) -> jax.Array:
 
 
 def scales(
-    key_scale: Any, value_scale: Any, keys: jax.Array, values: jax.Array | None
+    key_scale: Any, value_scale: Any, k_pool: jax.Array, v_pool: jax.Array | None
 ) -> tuple[jax.Array | None, jax.Array | None]:
-    heads = keys.shape[2]
-    key_scale = quantised.check_scale("key_scale", key_scale, keys.dtype, heads)
-    if values is not None:
-        return key_scale, quantised.check_scale("value_scale", value_scale, values.dtype, heads)
+    heads = k_pool.shape[2]
+    key_scale = quantised.check_scale("key_scale", key_scale, k_pool.dtype, heads)
+    if v_pool is not None:
+        return key_scale, quantised.check_scale("value_scale", value_scale, v_pool.dtype, heads)
     if value_scale is not None:
         raise ValueError("value_scale must be None with no value_pages: key_scale scales both")
     return key_scale, key_scale
@@ -206,14 +206,14 @@ def out_of_range(
     entry = storage.arange(width, table.ndim)
     # A span that is `beyond` the table counts as one whose pages are all out of range.
     end = jnp.where(beyond, width, jnp.where(start < stop, cdiv(stop, page_size), 0))
-    pages = jnp.where(beyond, 0, jnp.uint32(num_pages))
-    if max_tokens is None:  # Without the barrier, XLA recomputes these per entry in another launch.
-        end, pages, beyond = lax.optimization_barrier((end, pages, beyond))
+    limit = jnp.where(beyond, 0, jnp.uint32(num_pages))
+    if max_tokens is None:  # Without the barrier, XLA recomputes these per entry in another kernel.
+        end, limit, beyond = lax.optimization_barrier((end, limit, beyond))
     elif (reach := max(cdiv(max_tokens - 1, page_size), 0) + 1) < width:
         entry = first + storage.arange(reach, table.ndim)
         table = jnp.take_along_axis(table, entry, -1, mode="clip")
     used = (first <= entry) & (entry < end[..., None])
-    wrong = used & (jnp.asarray(table).astype(jnp.uint32) >= pages[..., None])
+    wrong = used & (jnp.asarray(table).astype(jnp.uint32) >= limit[..., None])
     message = lambda at, entry, page: (
         f"page_table[{''.join(f'{n}, ' for n in at[:-1])}{entry}] is in use, so it must be a page "
         f"from 0 to {num_pages - 1}, got {page}"
@@ -222,7 +222,7 @@ def out_of_range(
 
 
 def too_short(counts: AnyArray, added: Index, source: str) -> jax.Array:
-    """The sequences with fewer tokens than their step has `added`, according to `source`."""
+    """The sequences shorter than their step's `added` tokens. `source` words the error."""
     message = lambda index, count, added: (
         f"lengths must include the step's real tokens, but sequence {index} has length {count} "
         f"and {source} {added}. Pass the lengths that append_to_pages returned, or "

@@ -1,11 +1,10 @@
 """Checks that no two tokens share a slot of a pool of pages.
 
-`append_to_pages` fails two tokens of a step that go to one slot, and `paged_attention` two live
-tokens of one sequence that lie in one slot. Sequences may read the same pages, and a sequence may
-reuse a slot whose token has left its window.
+`append_to_pages` checks the tokens of a step, and `paged_attention` each sequence's live tokens:
+those in its window. So sequences may read the same pages, and reuse the slots behind a window.
 
-Each check compares all pairs while they are few, which takes the fewest launches, and otherwise
-sorts or counts. Both read only the page table and the lengths, so all layers can share one run.
+Each check compares all pairs while they are few, which takes the fewest kernels, and otherwise
+sorts or counts. Both read only the page table and lengths, so XLA can run them once for all layers.
 """
 
 import functools
@@ -32,7 +31,7 @@ type _Pairs = tuple[jax.Array, jax.Array, jax.Array, jax.Array]
 def read_twice(page_size: int, span: TokenSpan, failed: jax.Array, missing: jax.Array) -> jax.Array:
     """`[...]`: the sequences in which two tokens of `span` share a slot.
 
-    The same launch adds the sequences that `failed [...]` or `missing [..., entries]` mark.
+    The same kernel also flags the sequences that `failed [...]` or `missing [..., entries]` mark.
     """
     message = lambda index: (
         f"page_table{index} names one page for two of the sequence's live tokens, so they share a"
@@ -59,7 +58,7 @@ def _read_twice(
 
     if not _at_most(table.size * table.shape[-1], MOST_ENTRY_PAIRS):
         return check(_neighbours)
-    # A CPU has no launch to save.
+    # A CPU has no kernel launches to save, so it sorts.
     return lax.platform_dependent(cpu=lambda: check(_neighbours), default=lambda: check(_all_pairs))
 
 
@@ -112,18 +111,20 @@ def _written_twice(
 ) -> jax.Array:
     """`owners` are a ragged step's `query_starts`, and each row's sequence."""
     if owners is None:  # A padded step's real tokens are written with no gaps.
-        start, count, rank = before[..., None], added[..., None], storage.arange(rows, table.ndim)
+        start, count = before[..., None], added[..., None]
+        index = storage.arange(rows, table.ndim)
         page_of = lambda entry: jnp.take_along_axis(table, entry, -1, mode="clip")
     else:
         starts, sequence = owners
         start, count = before[sequence], added[sequence]
-        rank = storage.arange(rows, 1) - starts[sequence]
+        index = storage.arange(rows, 1) - starts[sequence]
         page_of = lambda entry: table.at[sequence, entry].get(mode="clip")
-    entry, row = udivmod(start + rank, page_size)
-    page, below = page_of(entry), lambda x, limit: x.astype(jnp.uint32) < limit
+    entry, row = udivmod(start + index, page_size)
+    page = page_of(entry)
+    in_range = lambda x, limit: x.astype(jnp.uint32) < limit  # A negative `x` wraps around.
     # A token that has no page fails its sequence elsewhere, and collides with nothing.
-    has_page = (start >= 0) & below(entry, table.shape[-1]) & below(page, pages)
-    is_written, no_slot = has_page & below(rank, count.astype(jnp.uint32)), pages * page_size
+    has_page = (start >= 0) & in_range(entry, table.shape[-1]) & in_range(page, pages)
+    is_written, no_slot = has_page & in_range(index, count.astype(jnp.uint32)), pages * page_size
     slot = jnp.where(is_written, page * page_size + row, no_slot)
 
     # `shared` has the axes of `slot`, and then one over the tokens that each is compared with.

@@ -15,7 +15,7 @@ from maskattn._api.stats import Stats
 from maskattn._base import checks
 from maskattn._base.arrays import Index, cdiv
 from maskattn._cache import cache_checks, cache_masks, page_checks, page_owners, quantised, storage
-from maskattn._cache.page_checks import RaggedStep, TokenSpan, by_sequence
+from maskattn._cache.page_checks import RaggedStep, TokenSpan, shard_batch
 from maskattn._problem.masks import Mask
 from maskattn._problem.query_tiles import QueryTiles
 from maskattn._problem.scores import Scores
@@ -151,25 +151,25 @@ def paged_attention(
         return_stats=return_stats,
     )
     query = page_checks.queries(query)
-    keys, values = page_checks.pools(key_pages, value_pages)
+    k_pool, v_pool = page_checks.pools(key_pages, value_pages)
     ragged = page_checks.query_starts(query_starts, "query", query, valid)
-    table, counts = page_checks.table_and_lengths(page_table, lengths, query, ragged, keys)
-    scales = page_checks.scales(key_scale, value_scale, keys, values)
-    latent_size = page_checks.latent_size(value_head_dim, keys, values)
+    table, counts = page_checks.table_and_lengths(page_table, lengths, query, ragged, k_pool)
+    scales = page_checks.scales(key_scale, value_scale, k_pool, v_pool)
+    latent_size = page_checks.latent_size(value_head_dim, k_pool, v_pool)
     padding = cache_checks.padding(valid, query.shape[:-2])
-    rows, page_size = query.shape[-3], keys.shape[1]
+    rows, page_size = query.shape[-3], k_pool.shape[1]
     added: Index = rows if ragged is None else ragged.counts
-    if (real := None if padding.real is None else by_sequence(padding.real, query)) is not None:
+    if (real := None if padding.real is None else shard_batch(padding.real, query)) is not None:
         added = real.sum(-1, dtype=jnp.int32)
         options = cache_masks.restrict(options, masks.padding(query=real))
 
     live = TokenSpan(table, page_checks.first_live(mask, local_window_size, counts, added), counts)
-    beyond, missing = page_checks.out_of_range(keys, live, "lengths")
+    beyond, missing = page_checks.out_of_range(k_pool, live, "lengths")
     failed = page_owners.read_twice(page_size, live, beyond, missing)
     if causal_step and (real is not None or ragged is not None):
         source = "valid marks" if ragged is None else "query_starts gives"
         failed |= page_checks.too_short(counts, added, source)
-    failed = page_checks.or_bad_arguments(failed, padding, keys, *scales)
+    failed = page_checks.or_bad_arguments(failed, padding, k_pool, *scales)
 
     # Clipping keeps a failed sequence in bounds, so attention need not wait for `failed`.
     counts = jnp.clip(counts, 0, capacity := table.shape[-1] * page_size)
@@ -180,7 +180,7 @@ def paged_attention(
         step = CacheStep(counts, counts, None)
         sequences = SequenceInfo(real, None, step, capacity, slots_aligned=False)
     options = dataclasses.replace(options, query_offset=counts - end, sequences=sequences)
-    pools = keys, keys if values is None else values
+    pools = k_pool, k_pool if v_pool is None else v_pool
     stored = StoredKV(*pools, jnp.asarray(table), *scales, latent_size=latent_size)
     if ragged is not None:
         return _attend_ragged(query, stored, options, ragged, failed)
@@ -244,43 +244,43 @@ def append_to_pages(
     Returns:
       The key pages, the value pages and the lengths after the step.
     """
-    keys, values = page_checks.pools(key_pages, value_pages)
-    scales = page_checks.scales(key_scale, value_scale, keys, values)
-    if (values is None) != (value is None):
+    k_pool, v_pool = page_checks.pools(key_pages, value_pages)
+    scales = page_checks.scales(key_scale, value_scale, k_pool, v_pool)
+    if (v_pool is None) != (value is None):
         raise ValueError(
             "value and value_pages must both be None, for latent attention, or neither, got None "
             f"only for {'value' if value is None else 'value_pages'}"
         )
-    key = page_checks.new_tokens("key", key, keys)
-    value = None if values is None else page_checks.new_tokens("value", value, values)
+    key = page_checks.new_tokens("key", key, k_pool)
+    value = None if v_pool is None else page_checks.new_tokens("value", value, v_pool)
     shape = key.shape[:-2]
     if value is not None and value.shape[:-2] != shape:
         raise ValueError(f"key and value must have the same tokens, got {key.shape}, {value.shape}")
     ragged = page_checks.query_starts(query_starts, "key", key, valid)
-    table, before = page_checks.table_and_lengths(page_table, lengths, key, ragged, keys)
+    table, before = page_checks.table_and_lengths(page_table, lengths, key, ragged, k_pool)
     padding = cache_checks.padding(valid, shape)
     if ragged is None:
-        real = by_sequence(jnp.ones(shape, bool) if padding.real is None else padding.real, key)
+        real = shard_batch(jnp.ones(shape, bool) if padding.real is None else padding.real, key)
     added = real.sum(-1, dtype=jnp.int32) if ragged is None else ragged.counts
     after = jnp.where(before < 0, before, before + jnp.minimum(added, checks.INT32.max - before))
 
     new, rows = TokenSpan(table, before, after), shape[-1]
-    _, missing = page_checks.out_of_range(keys, new, "lengths plus the step's tokens", rows)
-    failed = page_owners.written_twice(keys, new, added, rows, ragged, missing.any(-1))
-    failed = page_checks.or_bad_arguments(failed, padding, keys, *scales)
+    _, missing = page_checks.out_of_range(k_pool, new, "lengths plus the step's tokens", rows)
+    failed = page_owners.written_twice(k_pool, new, added, rows, ragged, missing.any(-1))
+    failed = page_checks.or_bad_arguments(failed, padding, k_pool, *scales)
     if ragged is not None:
         failed |= ragged.failed
         if ragged.is_empty:
-            return keys, values, jnp.where(failed, _FAILED, after)
+            return k_pool, v_pool, jnp.where(failed, _FAILED, after)
         sequence, real = ragged.row_sequences()
-    for name, x, pool in ("key", key, keys), ("value", value, values):
+    for name, x, pool in ("key", key, k_pool), ("value", value, v_pool):
         if x is None or pool is None:
             continue
         if (bad := quantised.unstorable(name, x, pool.dtype, real)) is not None:
             failed |= bad.any(-1) if ragged is None else ragged.any(bad)
 
     # Addresses come from the new lengths, so that XLA need not copy the old, donated ones.
-    after, page_size = jnp.where(failed, _FAILED, after), keys.shape[1]
+    after, page_size = jnp.where(failed, _FAILED, after), k_pool.shape[1]
     if ragged is None:
         token = (after - added)[..., None] + jnp.cumsum(real, -1, dtype=jnp.int32) - 1
         page = jnp.take_along_axis(table, jnp.maximum(token, 0) // page_size, -1, mode="clip")
@@ -288,11 +288,11 @@ def append_to_pages(
         token = (after - ragged.starts[1:])[sequence] + jnp.arange(rows, dtype=jnp.int32)
         page = jnp.asarray(table).at[sequence, token // page_size].get(mode="clip")
     # A failed sequence's `token` is negative. Like padding, it goes out of bounds and is dropped.
-    at = jnp.where(real & (token >= 0), page, len(keys)), token % page_size
+    at = jnp.where(real & (token >= 0), page, len(k_pool)), token % page_size
 
     def write(pool: jax.Array, x: jax.Array, scale: jax.Array | None) -> jax.Array:
         x = quantised.quantise(x, scale, pool.dtype)
         return pool.at[at].set(x, mode="drop", out_sharding=explicit.out_sharding_like(pool))
 
-    values = jax.tree.map(lambda pool, x: write(pool, x, scales[1]), values, value)
-    return write(keys, key, scales[0]), values, after
+    v_pool = jax.tree.map(lambda pool, x: write(pool, x, scales[1]), v_pool, value)
+    return write(k_pool, key, scales[0]), v_pool, after

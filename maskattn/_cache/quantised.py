@@ -42,8 +42,8 @@ def check_scale(
     if array.shape not in ((), shape[-1:], shape):
         each = f", or {shape} to set each sequence's" if batch else ""
         raise ValueError(
-            f"{name} must be a scalar or have shape ({num_heads},), one a key/value head{each}, but"
-            f" got shape {array.shape}."
+            f"{name} must be a scalar or have shape ({num_heads},), one per key/value head{each},"
+            f" but got shape {array.shape}."
         )
     if (values := checks.concrete(array)) is not None:
         _out_of_range(name, values.astype(np.float64))
@@ -82,7 +82,7 @@ def _broadcast_scale(scale: jax.Array, rank: int) -> jax.Array:
 
 
 def unstorable(name: str, x: jax.Array, dtype: np.dtype, real: jax.Array) -> jax.Array | None:
-    """`[..., T]`: the `real` tokens of `x` whose NaN or Inf int8 would turn into a number."""
+    """`[..., T]`: the `real` tokens of `x` with a NaN or Inf, which int8 cannot store."""
     if dtype != INT8 or x.dtype == INT8:
         return None
     finite = jnp.isfinite(x.astype(jnp.float32) if x.dtype == jnp.float64 else x)

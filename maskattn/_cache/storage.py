@@ -28,7 +28,7 @@ def arange(length: int, rank: int) -> jax.Array:
 def write(stored: jax.Array, slots: jax.Array, new: jax.Array, keep: jax.Array) -> jax.Array:
     """Sets `stored[..., slots[..., t]] = new[..., t]` wherever `keep[..., t]`."""
     axis = slots.ndim - 1
-    if slots.size == 1:  # XLA would turn a scatter of one token into three launches.
+    if slots.size == 1:  # XLA would turn a scatter of one token into three kernels.
         slots, new, keep = (jnp.repeat(x, 2, axis) for x in (slots, new, keep))
         keep &= arange(2, keep.ndim) == 0
     # Skipped tokens get distinct out-of-bounds indices, so the indices stay unique.
@@ -55,7 +55,7 @@ def read_or_false(flags: jax.Array, index: jax.Array) -> jax.Array:
 def or_any(failed: jax.Array, flags: jax.Array) -> jax.Array:
     """`failed [...]`, or whether any of a sequence's `flags [..., *rest]` is True.
 
-    XLA fuses the computation of `flags` into this scatter, in one launch. A reduction over a small
+    XLA fuses the computation of `flags` into this scatter, as one kernel. A reduction over a small
     batch would take two or three.
     """
     mark = lambda x, flags: x[None].at[jnp.where(flags, 0, 1)].max(True, mode="drop")[0]
@@ -63,7 +63,7 @@ def or_any(failed: jax.Array, flags: jax.Array) -> jax.Array:
 
 
 def logical_slots(lengths: jax.Array, capacity: int) -> jax.Array:
-    """`[..., capacity]`: the latest logical slot in each physical one, or a negative number."""
+    """`[..., capacity]`: the logical slot that each physical slot holds; negative if unused."""
     last = lengths[..., None] - 1
     return last - (last - arange(capacity, last.ndim)) % capacity
 
@@ -93,7 +93,7 @@ def zeros(shape: tuple[int, ...], dtype: DTypeLike, sharding: NamedSharding | No
 
 
 def _sharded_zeros(shape: tuple[int, ...], dtype: DTypeLike, sharding: NamedSharding) -> jax.Array:
-    """An outer `jit` keeps explicit axes in the type, and automatic ones in a constraint."""
+    """An outer `jit` needs explicit mesh axes in the type, and auto axes in a constraint."""
     mesh = sharding.mesh
     typed = _over_axes(sharding, mesh.explicit_axes) if mesh.explicit_axes else None
     x = jnp.zeros(shape, dtype, out_sharding=typed)

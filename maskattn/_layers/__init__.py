@@ -1,1 +1,1 @@
-"""The NNX and Linen layers. All that they share is in `core.py`."""
+"""The NNX and Linen layers. `core.py` has the steps of a call, which both run."""

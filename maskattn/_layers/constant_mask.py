@@ -1,4 +1,4 @@
-"""The mask that a layer is constructed with, in a form that can be a static held."""
+"""The mask that a layer is constructed with, in a form that can be a static attribute."""
 
 import functools
 from typing import Any
@@ -46,13 +46,13 @@ def freeze(given: object) -> Any:
     return mask if is_traced else ConstantMask(mask)
 
 
-def thaw(held: Any) -> Mask | None:
+def thaw(field: Any) -> Mask | None:
     """The `Mask` in a layer's attribute, which may also be an `nnx.Variable`."""
-    if isinstance(held, ConstantMask):
-        return held.mask
-    if held is None:
+    if isinstance(field, ConstantMask):
+        return field.mask
+    if field is None:
         return None
-    return as_mask("The layer's mask", held.get_value() if hasattr(held, "get_value") else held)
+    return as_mask("The layer's mask", field.get_value() if hasattr(field, "get_value") else field)
 
 
 def _is_array(x: object) -> bool:

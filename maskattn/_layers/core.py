@@ -46,7 +46,7 @@ class StorageOptions(TypedDict, total=False):
 
 
 class CacheOptions(StorageOptions, total=False):
-    """Those that a layer's own cache takes."""
+    """The keywords of `KVCache.create` that a decoding cache takes, beside `dtype`."""
 
     capacity: int | None
     window: int | None
@@ -73,7 +73,7 @@ class HeadTransforms(NamedTuple):
     rope: Rope | None
 
     def apply(self, projected: QKV, positions: QKV, dtype: jnp.dtype) -> QKV:
-        """The norm, then RoPE for those that have `positions`, then a cast."""
+        """The norm, then RoPE on the inputs that `positions` names, then a cast."""
         heads = {}
         for name, x in projected.items():
             if (norm := self.norms[name]) is not None:
@@ -127,7 +127,9 @@ def check_call(
             " mask=masks.padding(valid), or leave inputs_k out."
         )
     if has_cache and (offset := options.query_offset) is not None:
-        raise ValueError(f"query_offset must be None while decoding, but got {offset!r}.")
+        raise ValueError(
+            f"query_offset must be None while decoding, where the cache sets it, got {offset!r}."
+        )
     checks.static_bool("is_causal", options.is_causal)
     padding = cache_checks.padding(valid, shape)
     rotated = [] if input_positions is None else [name for name in inputs if name != "value"]
@@ -181,7 +183,7 @@ def prepare(
 def attention_options(
     layer: Layer, call: LayerCall, sinks: jax.Array | None, dropout_rng: jax.Array | None
 ) -> Options:
-    """The call's options, with the layer's settings added. Dropout is off without a key."""
+    """The call's options, with the layer's settings added. Dropout needs `dropout_rng`."""
     slopes = value_of(layer.alibi_slopes)
     # The masks are joined first, so that a step adds `causal()` only if neither contains it.
     layer_mask, mask = constant_mask.thaw(layer.mask), layer_checks.mask(call.options.mask)
@@ -204,7 +206,7 @@ def attention_options(
 def attend(
     heads: QKV, call: LayerCall, cache: KVCache | None, options: Options, hooks: Hooks
 ) -> tuple[jax.Array, KVCache | None]:
-    """The output `[..., T, N, Dv]`, and any `cache` with this step appended."""
+    """The output `[..., T, N, Dv]`, and `cache`, if given, with this step appended."""
     query, padding = heads["query"], call.padding
     result: Any
     options = dataclasses.replace(options, return_stats=hooks.sow_stats)
@@ -247,7 +249,7 @@ def project_kv(
     transforms: HeadTransforms,
     dtype: DTypeLike | None,
 ) -> KVCache:
-    """A layer's `project_kv`. `project` applies its projections, and `dtype` is its setting."""
+    """A layer's `project_kv`. `project` and `dtype` are the layer's projections and dtype."""
     inputs_k = checks.array("inputs_k", given_inputs[0])
     if inputs_k.ndim < 2:
         raise ValueError(f"inputs_k must have shape [..., S, features], but got {inputs_k.shape}.")
@@ -273,7 +275,7 @@ def cache_like(key: jax.Array, value: jax.Array, options: Mapping[str, Any]) -> 
 def create_cache(
     key_shape: Shape, value_dim: int, defaults: Mapping[str, Any], options: Mapping[str, Any]
 ) -> KVCache:
-    """An empty cache for keys `[..., length, K, D]`. `options` other than None beat `defaults`."""
+    """An empty cache for keys `[..., length, K, D]`. Non-None `options` override `defaults`."""
     _check_options("A layer's cache", options, CacheOptions)
     *batch, length, num_kv_heads, head_dim = key_shape
     given = {name: x for name, x in options.items() if x is not None}

@@ -46,7 +46,9 @@ def dtypes(**given: DTypeLike | None) -> None:
 def use_bias(given: object) -> bool | tuple[str, ...]:
     """A flag, or the names of the projections that have a bias, in their usual order."""
     if isinstance(given, str | Mapping):
-        raise TypeError(f"use_bias must be a bool or a tuple of names, but got {given!r}.")
+        raise TypeError(
+            f"use_bias must be a bool or a tuple of names from {PROJECTIONS}, but got {given!r}."
+        )
     if not isinstance(given, tuple | list | set | frozenset):
         return given is not None and checks.static_bool("use_bias", given)
     for name in (name for name in given if name not in PROJECTIONS):
@@ -83,7 +85,7 @@ def constant(name: str, value: object, shape: tuple[int, ...]) -> Any:
         return None
     value = checks.array(name, value)
     if value.shape != shape or value.dtype == bool or jnp.iscomplexobj(value):
-        wanted = f"{shape[0]} real numbers, one a head" if shape else "a real number"
+        wanted = f"{shape[0]} real numbers, one per head" if shape else "a real number"
         raise ValueError(f"{name} must be {wanted}, but got {value.dtype}{list(value.shape)}.")
     if (values := checks.concrete(value)) is None:
         return value
@@ -184,7 +186,7 @@ def positions(given: object, shape: tuple[int, ...]) -> jax.Array:
 
 
 def mask(given: object) -> masks.Mask | checks.AnyArray | None:
-    """Turns Flax's numeric masks, in which 0 hides, into booleans. Other masks pass through."""
+    """Turns Flax's numeric masks, in which 0 is masked, into booleans. Other masks pass through."""
     if given is None or isinstance(given, masks.Mask):
         return given
     given = checks.array("mask", given)
@@ -206,7 +208,7 @@ def _is_additive(lowest: Any) -> Any:
 
 
 def nan_where_additive(output: Any, given: object) -> Any:
-    """NaN in the sequences whose traced mask is additive. `mask` raises for a concrete one."""
+    """NaN in the sequences whose traced mask is additive. A concrete one raises in `mask()`."""
     if given is not None and not isinstance(given, masks.Mask):
         given = checks.array("mask", given)
     if not isinstance(given, jax.core.Tracer) or given.dtype == bool:

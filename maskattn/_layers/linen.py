@@ -126,7 +126,7 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
         hooks = Hooks(self, sow_weights, sow_stats, *einsums)
         output, cache = core.attend(heads, call, cache, options, hooks)
         if decode:
-            if cache is None:  # As in Flax, a call that finds no cache makes an empty one.
+            if cache is None:  # As in Flax, `init` attends with no cache and stores an empty one.
                 cache = core.cache_like(heads["key"], heads["value"], self.cache_options or {})
             self.put_variable(*_CACHE, cache)
         return self._dense(

@@ -382,7 +382,7 @@ def _weakly_typed(cache: KVCache) -> KVCache:
 
 
 def _setting(name: str, given: Any, shape: tuple[int, ...] | None = None) -> Any:
-    """Numbers of `shape`, or else a mask, as a constant or as the caller's variable.
+    """A constant, or the caller's `nnx.Variable`, of numbers of `shape` or, with none, a mask.
 
     A traced constant raises, so that the state's tree never depends on what was traced.
     """
@@ -393,8 +393,9 @@ def _setting(name: str, given: Any, shape: tuple[int, ...] | None = None) -> Any
     if isinstance(given, nnx.Variable):
         return given
     if isinstance(constant, jax.core.Tracer | masks.Mask):  # Only a traced mask stays a `Mask`.
+        advice = "Pass it to the call" if shape is None else "Compute it with NumPy"
         raise TypeError(
-            f"{name} is a constant of the layer, but holds a traced value. Compute it with NumPy,"
+            f"{name} is a constant of the layer, but holds a traced value. {advice},"
             f" or pass nnx.Variable({name}) to keep it in the layer's state."
         )
     return constant

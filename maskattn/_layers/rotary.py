@@ -65,7 +65,7 @@ class Rotary:
             raise TypeError(f"positions must be real numbers, but got {positions.dtype}.")
         if not checks.broadcasts(positions.shape, x.shape[:-2]):
             raise ValueError(
-                f"rotary takes one position a token, {x.shape[:-2]}, but got {positions.shape}."
+                f"rotary takes one position per token, {x.shape[:-2]}, but got {positions.shape}."
                 " For several axes of position, apply one rotary to each positions[..., axis]."
             )
         dtype = x.dtype if x.dtype == jnp.float64 else jnp.dtype(jnp.float32)
@@ -90,7 +90,7 @@ def adapt_nnx_rope(rope: Callable[..., jax.Array]) -> Callable[[jax.Array, jax.A
     def rotate(x: jax.Array, positions: jax.Array) -> jax.Array:
         if positions.shape != x.shape[:-2]:
             raise ValueError(
-                f"nnx.RoPE takes one position a token, {x.shape[:-2]}, but input_positions has"
+                f"nnx.RoPE takes one position per token, {x.shape[:-2]}, but input_positions has"
                 f" shape {positions.shape}. For several axes, pass your own function as rope=."
             )
         over_heads = jax.vmap(lambda x, at: rope(x, at), in_axes=(1, None), out_axes=1)

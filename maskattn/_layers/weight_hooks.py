@@ -96,7 +96,7 @@ class Hooks:
 
 
 def _visible_values(query: jax.Array, value: jax.Array, options: Options) -> jax.Array:
-    """V for each query head, with 0 in place of the values, perhaps NaN, that no query sees."""
+    """V for each query head, zeroed at the keys that no query sees, since 0 * NaN is NaN."""
     value = jnp.repeat(value, query.shape[-2] // value.shape[-2], axis=-2)
     masking = Options(mask=options.mask, is_causal=options.is_causal, sequences=options.sequences)
     masking = dataclasses.replace(masking, query_offset=options.query_offset)

@@ -216,7 +216,9 @@ class RefusalTest(parameterized.TestCase):
         v = np.tile(_values(100, 1, 3, 8), (2, 1, 1, 1))
         cache = KVCache.create(2, 8, 1, 1, window=window)
         cache = cache.append(v[:, :earlier], v[:, :earlier]).append(v, v, valid=case[0])
-        with self.assertRaisesRegex(ValueError, r"not that of the step last appended.*\[1\]"):
+        with self.assertRaisesRegex(
+            ValueError, r"not that of the step last appended.*\[1\].*own valid"
+        ):
             cache.attend(0 * v, valid=np.array(case))
         failed = np.isnan(_attend(cache, 0 * v, np.array(case))).reshape(2, -1)
         self.assertEqual(failed.tolist(), [[False] * 4, [True] * 4])

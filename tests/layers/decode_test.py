@@ -154,7 +154,7 @@ class DecodeTest(parameterized.TestCase):
         for call, message in (
             (lambda: step(X[:2]), r"inputs_q has batch axes \(2,\).*\(3,\)"),
             (lambda: step(X[:, :1], X), "decode applies to queries and keys alike"),
-            (lambda: step(X, query_offset=0), "query_offset must be None while decoding"),
+            (lambda: step(X, query_offset=0), "query_offset must be None while decoding.*cache"),
             (lambda: step(X[:, :2], mask=np.ones((2, 2))), "mask.* slots.* 14"),
         ):
             with self.subTest(message), self.assertRaisesRegex(ValueError, message):

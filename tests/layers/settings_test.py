@@ -127,8 +127,8 @@ class ProjectionsTest(parameterized.TestCase):
     @parameterized.named_parameters(*APIS)
     def test_bad_settings(self, api):
         for settings, error, message in (
-            (dict(use_bias="query"), TypeError, "a tuple of names"),
-            (dict(use_bias={"key": False}), TypeError, "a tuple of names"),
+            (dict(use_bias="query"), TypeError, "a tuple of names from .*query"),
+            (dict(use_bias={"key": False}), TypeError, "a tuple of names from .*query"),
             (dict(use_bias=("q",)), ValueError, "may name only.*'q'"),
             (dict(value_head_dim=0), ValueError, "value_head_dim must be at least 1"),
             (dict(value_norm=nnx.RMSNorm), TypeError, "value_norm must be a module instance"),
@@ -139,9 +139,9 @@ class ProjectionsTest(parameterized.TestCase):
                 Layer(api, **settings)
 
     def test_what_only_nnx_refuses(self):
-        with self.assertRaisesRegex(TypeError, r"nnx.Variable\(mask\)"):
+        with self.assertRaisesRegex(TypeError, r"Pass it to the call.*nnx.Variable\(mask\)"):
             jax.eval_shape(lambda n: _nnx(mask=masks.window(left=n, right=0)), 1)
-        with self.assertRaisesRegex(ValueError, "nnx.RoPE takes one position a token"):
+        with self.assertRaisesRegex(ValueError, "nnx.RoPE takes one position per token"):
             Layer("nnx", rope=nnx.RoPE())(X, input_positions=np.zeros((2, 5, 3), int))
 
 
