@@ -147,14 +147,9 @@ class WideFloats(Base):
         tiny=[mark.long, _XLA_ONLY],
     )
     def test_in_float32(self, case):
-        # Twice plain attention's error in one number, such as the scale's gradient, is a matter of
-        # luck. So those numbers are taken from several draws, and held to the rule as one array.
         sums = *case.learned, *case.score_arrays
         draws = [case.but(dtype=cases.F32).inputs(seed) for seed in range(4 if sums else 1)]
-        expectations = [oracle.expect(inputs) for inputs in draws]
-        pooled = {name: max(x.tolerances[name] for x in expectations) for name in sums}
-        for inputs, expected in zip(draws, expectations):
-            expected = expected._replace(tolerances=expected.tolerances | pooled)
+        for inputs, expected in zip(draws, oracle.expect_pooled(draws, sums)):
             names = [name for name, x in inputs.arrays.items() if oracle.sums_rows(name, x)]
             for name in names + ["query", "key"] * bool(case.score_arrays):  # No other needs them.
                 expected = oracle.with_lse_roundings(inputs, expected, name)

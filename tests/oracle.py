@@ -213,6 +213,17 @@ def sums_rows(name, x):
     return (name == "bias" and x.shape[-1:] in ((), (1,))) or name == "by_query"
 
 
+def expect_pooled(draws, sums):
+    """`expect` for each draw, with one bound over all draws for the gradients named in `sums`.
+
+    Twice plain attention's error in one long sum, such as the scale's gradient, is a matter of
+    luck. So the contract holds the draws of such a sum to rule 7 as one array.
+    """
+    expectations = [expect(inputs) for inputs in draws]
+    pooled = {name: max(x.tolerances[name] for x in expectations) for name in sums}
+    return [x._replace(tolerances=x.tolerances | pooled) for x in expectations]
+
+
 def with_lse_roundings(inputs, expected, name="query"):
     """Gives a float32 gradient the contract's further roundings: as many as the largest `|lse|`."""
     if inputs.arrays["query"].dtype != np.float32:

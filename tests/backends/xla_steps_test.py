@@ -68,16 +68,17 @@ class StepsTest(parameterized.TestCase):
         steps = xla_steps.StepSizes(
             (32, 32), 32, elements=tiles_a_step, mixes_masks=True, pins_layout=True
         )
-        inputs = case.inputs()
-        poisoned = inputs.poisoned()
-        run = functools.partial(oracle.both_passes, "xla", tuple(inputs.options.items()))
+        draws = [case.inputs(seed) for seed in range(4)]
+        run = jax.jit(functools.partial(oracle.both_passes, "xla", tuple(draws[0].options.items())))
         with (
             mock.patch.multiple(xla_steps, CPU=steps, ACCELERATOR=steps),
             mock.patch.object(xla_steps.StepSizes, "_room", return_value=tiles_a_step) as room,
         ):
-            results = jax.jit(run)(poisoned.arrays, poisoned.data, poisoned.cotangents)
+            poisoned = [inputs.poisoned() for inputs in draws]
+            results = [run(x.arrays, x.data, x.cotangents) for x in poisoned]
         room.assert_called()
-        oracle.expect(inputs).check(results)
+        for inputs, found, pooled in zip(draws, results, oracle.expect_pooled(draws, case.learned)):
+            oracle.with_lse_roundings(inputs, pooled, "scale").check(found)
 
     @pytest.mark.optimised
     def test_float32_gradients_of_a_shared_key_head_over_many_draws(self):
