@@ -19,7 +19,8 @@ from benchmarks import cases, offline, sass
 from maskattn._api import call
 from maskattn._api.options import Options, StoredKV
 from maskattn._base.arrays import round_up
-from maskattn._problem.problem import Problem, WantedGradients
+from maskattn._problem.backend import WantedGradients
+from maskattn._problem.problem import Problem
 from maskattn.pallas.backend import FAMILIES, PallasBackend
 from maskattn.pallas.gpu import ARCHS, FamilyName, Gpu, UnsupportedError
 from maskattn.pallas.kernels.base import Kernel, KernelName, Tiles

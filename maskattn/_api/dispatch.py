@@ -16,7 +16,7 @@ from maskattn._backends.xla import XlaBackend
 from maskattn._base import checks, compat
 from maskattn._config import Pallas, PallasOnFewSms
 from maskattn._firstuse.gpu_identity import GpuIdentity
-from maskattn._problem.problem import Backend, JvpBackend
+from maskattn._problem.backend import Backend, JvpBackend
 from maskattn._problem.programs import programs_in
 from maskattn._transforms import symbolic
 

@@ -20,8 +20,9 @@ from maskattn._base import checks, compat
 from maskattn._base.arrays import cdiv, unravel
 from maskattn._firstuse.signature import PassSignature
 from maskattn._problem import coverage, fully_masked_rows, schedule
+from maskattn._problem.backend import Backend
 from maskattn._problem.masks import Mask
-from maskattn._problem.problem import Backend, Problem
+from maskattn._problem.problem import Problem
 from maskattn._problem.tile import ArrayTile
 from maskattn._sharding import explicit
 from maskattn._transforms import autodiff

@@ -9,14 +9,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from maskattn._base import checks
-from maskattn._problem.problem import (
-    AttentionResults,
-    Backend,
-    Gradients,
-    Problem,
-    VjpInputs,
-    WantedGradients,
-)
+from maskattn._problem.backend import Backend, Gradients, VjpInputs, WantedGradients
+from maskattn._problem.problem import AttentionResults, Problem
 
 
 @dataclasses.dataclass(frozen=True)

@@ -17,17 +17,10 @@ from maskattn._base.records import map_axis, maybe
 from maskattn._math import guard
 from maskattn._math.lse import Lse
 from maskattn._math.softmax import OnlineSoftmax, broadcast_rows
+from maskattn._problem.backend import Gradients, JvpInputs, VjpInputs, WantedGradients
 from maskattn._problem.coordinates import TileGrid
 from maskattn._problem.patterns import Pattern
-from maskattn._problem.problem import (
-    AttentionResults,
-    Gradients,
-    JvpInputs,
-    Problem,
-    VjpInputs,
-    WantedGradients,
-    padded,
-)
+from maskattn._problem.problem import AttentionResults, Problem, padded
 from maskattn._problem.scoring import TileScores
 from maskattn._problem.terms import times
 from maskattn._problem.tile import ArrayTile

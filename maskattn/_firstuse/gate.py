@@ -19,14 +19,8 @@ from maskattn._base import checks
 from maskattn._firstuse.check_cache import NOT_RUN, CheckCache, CheckOutcome
 from maskattn._firstuse.gpu_identity import GpuIdentity
 from maskattn._firstuse.signature import PassSignature
-from maskattn._problem.problem import (
-    AttentionResults,
-    Backend,
-    Gradients,
-    Problem,
-    VjpInputs,
-    WantedGradients,
-)
+from maskattn._problem.backend import Backend, Gradients, VjpInputs, WantedGradients
+from maskattn._problem.problem import AttentionResults, Problem
 from maskattn._processes import jobs
 from maskattn._processes.watchdog import TimeLimits
 from maskattn.pallas.kinds import KernelKind, recording

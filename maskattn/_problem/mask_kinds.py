@@ -1,7 +1,5 @@
 """The masks behind the constructors of `maskattn.masks`, apart from `blocks` and `elementwise`."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable

@@ -11,15 +11,9 @@ from maskattn._base.arrays import Shape
 from maskattn._base.records import map_axis, maybe
 from maskattn._math.merge import RunningMerge
 from maskattn._problem import coverage
+from maskattn._problem.backend import Backend, Gradients, VjpInputs, WantedGradients
 from maskattn._problem.coordinates import TokenRuns
-from maskattn._problem.problem import (
-    AttentionResults,
-    Backend,
-    Gradients,
-    Problem,
-    VjpInputs,
-    WantedGradients,
-)
+from maskattn._problem.problem import AttentionResults, Problem
 from maskattn._problem.tile import ArrayTile
 
 

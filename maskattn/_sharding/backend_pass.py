@@ -10,7 +10,7 @@ from jax import lax
 
 from maskattn._base.arrays import Shape
 from maskattn._base.records import axes_of
-from maskattn._problem.problem import JvpBackend, WantedGradients
+from maskattn._problem.backend import JvpBackend, WantedGradients
 from maskattn._sharding.layout import Axes, MeshLayout, Spec, as_partition_spec
 from maskattn._sharding.ring import RingBackend
 

@@ -8,7 +8,8 @@ from typing import Any
 import jax
 
 from maskattn._base import checks, compat
-from maskattn._problem.problem import AttentionResults, JvpBackend, Problem
+from maskattn._problem.backend import JvpBackend
+from maskattn._problem.problem import AttentionResults, Problem
 from maskattn._sharding import automatic, explicit, manual
 from maskattn._sharding.backend_pass import Args, BackendPass
 from maskattn._sharding.layout import MeshLayout

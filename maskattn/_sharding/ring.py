@@ -25,16 +25,9 @@ from maskattn._base.arrays import Index, pad_to, round_up
 from maskattn._base.records import map_axis, maybe
 from maskattn._math.merge import RunningMerge
 from maskattn._problem import subproblems
+from maskattn._problem.backend import Gradients, JvpBackend, JvpInputs, VjpInputs, WantedGradients
 from maskattn._problem.coordinates import TokenRuns
-from maskattn._problem.problem import (
-    AttentionResults,
-    Gradients,
-    JvpBackend,
-    JvpInputs,
-    Problem,
-    VjpInputs,
-    WantedGradients,
-)
+from maskattn._problem.problem import AttentionResults, Problem
 from maskattn._sharding.layout import Axes
 from maskattn._sharding.manual import untyped
 

@@ -23,14 +23,8 @@ from maskattn._base.arrays import sum_to
 from maskattn._base.records import maybe
 from maskattn._math import guard, softmax
 from maskattn._math.lse import Lse
-from maskattn._problem.problem import (
-    AttentionResults,
-    JvpBackend,
-    JvpInputs,
-    Problem,
-    VjpInputs,
-    WantedGradients,
-)
+from maskattn._problem.backend import JvpBackend, JvpInputs, VjpInputs, WantedGradients
+from maskattn._problem.problem import AttentionResults, Problem
 from maskattn._transforms import higher_order
 
 RESIDUAL_NAME = "maskattn_residual"

@@ -23,8 +23,9 @@ from maskattn._base import checks, compat
 from maskattn._base.arrays import cdiv, pad_to, round_up
 from maskattn._base.records import axes_of, record, static
 from maskattn._problem import subproblems
+from maskattn._problem.backend import JvpBackend
 from maskattn._problem.coordinates import TokenRuns
-from maskattn._problem.problem import AttentionResults, JvpBackend, Problem
+from maskattn._problem.problem import AttentionResults, Problem
 from maskattn._problem.tile import ArrayTile
 
 type Arrays = dict[str, jax.Array]  # Some arrays of a problem, by their pytree paths.

@@ -17,16 +17,9 @@ from maskattn._base.arrays import Index, Shape, cdiv, round_up
 from maskattn._base.records import axes_of, map_axis, record
 from maskattn._math.merge import RunningMerge
 from maskattn._problem import ranges, subproblems
+from maskattn._problem.backend import Backend, Gradients, JvpInputs, VjpInputs, WantedGradients
 from maskattn._problem.coordinates import TokenRuns
-from maskattn._problem.problem import (
-    AttentionResults,
-    Backend,
-    Gradients,
-    JvpInputs,
-    Problem,
-    VjpInputs,
-    WantedGradients,
-)
+from maskattn._problem.problem import AttentionResults, Problem
 
 CHUNK = 2048  # Tokens. The backend skips the tiles of a chunk that lie past the end.
 

@@ -15,14 +15,9 @@ from maskattn._base.arrays import round_up
 from maskattn._base.records import TABLE, axes_of
 from maskattn._math import limits
 from maskattn._problem import subproblems
+from maskattn._problem.backend import Gradients, VjpInputs, WantedGradients
 from maskattn._problem.coordinates import TileGrid
-from maskattn._problem.problem import (
-    AttentionResults,
-    Gradients,
-    Problem,
-    VjpInputs,
-    WantedGradients,
-)
+from maskattn._problem.problem import AttentionResults, Problem
 from maskattn._problem.ranges import Range
 from maskattn.pallas.gpu import Gpu, UnsupportedError
 from maskattn.pallas.kernels import backward, decode, forward, mma, tcgen05, wgmma

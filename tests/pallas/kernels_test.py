@@ -16,7 +16,7 @@ from benchmarks import offline
 from maskattn import Pallas, masks
 from maskattn._api import call
 from maskattn._api.options import Options, StoredKV
-from maskattn._problem.problem import WantedGradients
+from maskattn._problem.backend import WantedGradients
 from maskattn.pallas import gpu, interpreter
 from maskattn.pallas.backend import PallasBackend
 from maskattn.pallas.kernels import backward

@@ -11,7 +11,7 @@ from jax.experimental.mosaic import gpu as mgpu
 from benchmarks import atomics, machine_code, offline
 from maskattn._api import call
 from maskattn._api.options import Options, StoredKV
-from maskattn._problem.problem import WantedGradients
+from maskattn._problem.backend import WantedGradients
 from maskattn.pallas.backend import PallasBackend
 from maskattn.pallas.gpu import Gpu
 from tests import kernel_variants, oracle

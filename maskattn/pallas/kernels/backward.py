@@ -9,7 +9,8 @@ from jax import lax
 
 from maskattn._base.arrays import Shape, divisors, sum_to
 from maskattn._base.records import TABLE
-from maskattn._problem.problem import Gradients, Problem, VjpInputs, WantedGradients
+from maskattn._problem.backend import Gradients, VjpInputs, WantedGradients
+from maskattn._problem.problem import Problem
 from maskattn._problem.ranges import Range, WindowRule
 from maskattn.pallas.kernels import preprocess
 from maskattn.pallas.kernels.dkv import DkvInputs, DkvKernel, DkvOutputs

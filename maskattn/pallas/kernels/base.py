@@ -1,7 +1,5 @@
 """The base class of all kernels, their tile sizes, and the stream that loads a tile each step."""
 
-from __future__ import annotations
-
 import abc
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence

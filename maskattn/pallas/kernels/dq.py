@@ -21,8 +21,9 @@ from jax.experimental import pallas as pl
 from maskattn._base import mosaic
 from maskattn._base.arrays import Index, pad_to
 from maskattn._base.records import record
+from maskattn._problem.backend import VjpInputs
 from maskattn._problem.patterns import Pattern
-from maskattn._problem.problem import Problem, VjpInputs
+from maskattn._problem.problem import Problem
 from maskattn._problem.schedule import RowSchedule
 from maskattn.pallas.kernels.base import Kernel, stream
 from maskattn.pallas.kernels.gradients import TermSums, TileBackward

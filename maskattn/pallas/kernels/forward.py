@@ -12,8 +12,6 @@ On the no-loop grid, each thread block takes one work item: a tile of queries of
 That is `ForwardKernel.main_loop`. sm90 runs it too, to decode, to dequantise, and for large heads.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import math
 from collections.abc import Callable, Sequence

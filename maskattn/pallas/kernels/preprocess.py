@@ -17,7 +17,8 @@ from maskattn._base.arrays import Index, cdiv, pad_to, udivmod
 from maskattn._base.records import maybe, record
 from maskattn._math import limits
 from maskattn._math.softmax import SoftmaxMode
-from maskattn._problem.problem import Problem, VjpInputs, compute_delta
+from maskattn._problem.backend import VjpInputs, compute_delta
+from maskattn._problem.problem import Problem
 from maskattn.pallas.kernels.base import Kernel, Tiles, stream
 from maskattn.pallas.kernels.dkv import DkvKernel
 from maskattn.pallas.parts.global_memory import GmemArray

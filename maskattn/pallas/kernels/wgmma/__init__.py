@@ -18,7 +18,6 @@ from maskattn.pallas.kernels.wgmma import latent, paired, wide
 from maskattn.pallas.kernels.wgmma.backward import WgmmaDkvKernel
 from maskattn.pallas.kernels.wgmma.forward import PingPongKernel
 from maskattn.pallas.kernels.wgmma.matmul import Wgmma
-from maskattn.pallas.kernels.wgmma.wide_backward import WideDkvKernel, WideDqKernel
 from maskattn.pallas.parts.registers import ROWS
 
 # The reasons come from the compiler's report: no entry has been timed on hardware.
@@ -116,13 +115,13 @@ class WgmmaFamily(Family):
     def dkv_kernel(self, shapes: KernelShapes, tiles: Tiles, *, fused: bool) -> DkvKernel:
         if wide.is_needed(shapes):  # dQ's matmul needs 64 queries a tile, so it is never fused.
             tiles.require("backward_tiles", (32,), (64,), 1)
-            return WideDkvKernel(self.gpu, Wgmma(), shapes, tiles, 2, False, fused=False)
+            return wide.WideDkvKernel(self.gpu, Wgmma(), shapes, tiles, 2, False, fused=False)
         tiles.require("backward_tiles", (64, 128), (64, 128), 1)
         return WgmmaDkvKernel(self.gpu, Wgmma(), shapes, tiles, 2, fused=fused)
 
     def dq_kernel(self, shapes: KernelShapes, tiles: Tiles) -> DqKernel:
         if wide.is_needed(shapes):
-            return self._make(WideDqKernel, shapes, tiles, 2)
+            return self._make(wide.WideDqKernel, shapes, tiles, 2)
         return self._make(DqKernel, shapes, tiles, tiles.queries // ROWS)
 
     def _small_kernel(self, usual: type, large: type, shapes: KernelShapes, tiles: Tiles) -> Any:
