@@ -8,8 +8,8 @@ from maskattn._api.attention import dot_product_attention
 from maskattn._api.autotune import autotune
 from maskattn._api.explain import explain
 from maskattn._api.merge import merge_attention
+from maskattn._api.options import Stats
 from maskattn._api.ring import ring_attention
-from maskattn._api.stats import Stats
 from maskattn._api.weights import attention_weights
 from maskattn._api.zigzag import unzigzag, zigzag
 from maskattn._cache.paged import append_to_pages, paged_attention

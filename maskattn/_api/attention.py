@@ -9,8 +9,14 @@ from jax.typing import ArrayLike
 
 from maskattn._api import call as calls
 from maskattn._api import dispatch
-from maskattn._api.options import AttentionOutput, Implementation, Keywords, Options, StoredKV
-from maskattn._api.stats import Stats
+from maskattn._api.options import (
+    AttentionOutput,
+    Implementation,
+    Keywords,
+    Options,
+    Stats,
+    StoredKV,
+)
 from maskattn._base import compat
 from maskattn._math import softmax
 from maskattn._problem.masks import Mask

@@ -1,13 +1,12 @@
-"""A call's unchecked arguments. A public function bundles them, and `call.check` reads them."""
+"""What the public functions take, bundled for `call.check`, and what they return."""
 
 from collections.abc import Iterable
-from typing import TypedDict
+from typing import NamedTuple, TypedDict
 
 import jax
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
 
-from maskattn._api.stats import Stats
 from maskattn._base import checks
 from maskattn._base.records import record
 from maskattn._config import Pallas
@@ -19,6 +18,23 @@ from maskattn._problem.sequences import SequenceInfo
 type Shaped = ArrayLike | jax.ShapeDtypeStruct
 type Implementation = str | Pallas | None
 type AttentionOutput = jax.Array | tuple[jax.Array, jax.Array] | tuple[jax.Array, Stats]
+
+
+class Stats(NamedTuple):
+    """Statistics of each row's scores, from the same pass as the output.
+
+    Both are `[..., T, N]`, in float32 (float64 for float64 inputs), and NaN in a sequence with a
+    bad traced value. Dropout changes neither.
+
+    Attributes:
+      lse: The natural log-sum-exp, with any sink in it, as `return_residual=True` gives it. It is
+        differentiable.
+      max_logit: The largest visible score, after the scale, soft cap, bias, ALiBi and `score`, and
+        without the sink. It is `-inf` in a fully masked row, and has no gradient.
+    """
+
+    lse: jax.Array
+    max_logit: jax.Array
 
 
 @record

@@ -11,8 +11,14 @@ from jax.typing import ArrayLike
 
 from maskattn._api import attention, dispatch
 from maskattn._api import call as calls
-from maskattn._api.options import AttentionOutput, Keywords, Options, StoredKV, check_keywords
-from maskattn._api.stats import Stats
+from maskattn._api.options import (
+    AttentionOutput,
+    Keywords,
+    Options,
+    Stats,
+    StoredKV,
+    check_keywords,
+)
 from maskattn._api.zigzag import unzigzag
 from maskattn._backends import reference
 from maskattn._base.checks import AnyArray

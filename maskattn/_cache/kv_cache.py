@@ -12,8 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from maskattn import masks
 from maskattn._api.call import QUANTISED
-from maskattn._api.options import AttentionOutput, Options, ScoreKeywords, check_keywords
-from maskattn._api.stats import Stats
+from maskattn._api.options import AttentionOutput, Options, ScoreKeywords, Stats, check_keywords
 from maskattn._base import checks, faults
 from maskattn._cache import cache_attention, cache_checks, cache_state, quantised, storage
 

@@ -10,8 +10,7 @@ from jax.typing import ArrayLike
 
 from maskattn import masks
 from maskattn._api import attention, dispatch
-from maskattn._api.options import AttentionOutput, Implementation, Options, StoredKV
-from maskattn._api.stats import Stats
+from maskattn._api.options import AttentionOutput, Implementation, Options, Stats, StoredKV
 from maskattn._base import checks
 from maskattn._base.arrays import Index, cdiv
 from maskattn._cache import cache_checks, cache_masks, page_checks, page_owners, quantised, storage

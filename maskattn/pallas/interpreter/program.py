@@ -169,15 +169,11 @@ def _scan(eqn: Any, site: Site) -> Effect:
     return loop
 
 
-def _is_accumulator(aval: Any) -> bool:
-    return type(aval).__name__ == "WGMMAAbstractAccumulatorRef"
-
-
 def _allocator(
     name: str, aval: Any, transforms: Sequence[Any], site: Site
 ) -> Callable[[int], Buffer]:
     """A function from the number of warpgroups to a fresh allocation."""
-    if _is_accumulator(aval):
+    if type(aval).__name__ == "WGMMAAbstractAccumulatorRef":
         return lambda _: WgmmaAccumulator("accumulator", np.zeros(aval.shape, aval.dtype))
     if type(getattr(aval, "dtype", None)).__name__ == "BarrierType":
         names = [f"{name}{list(i) or ''}" for i in np.ndindex(*aval.shape)]
@@ -232,21 +228,6 @@ def _run_scoped(eqn: Any, site: Site) -> Effect:
     return run_scoped
 
 
-def _run_state(eqn: Any, site: Site) -> Effect:
-    body = KernelProgram(eqn.params["jaxpr"], site)
-    if not any(_is_accumulator(var.aval) for var in eqn.params["jaxpr"].invars):
-        raise _unsupported("run_state without an accumulator", site)
-
-    def run_state(wg: Warpgroup, args: Args) -> Coroutine[Args]:
-        # The values that the body closes over become refs too.
-        refs = [x if isinstance(x, Buffer) else WgmmaAccumulator("", np.array(x)) for x in args]
-        yield from body.run(wg, refs)
-        wg.wait("wgmma")
-        return [x if x is ref else ref.data[()] for x, ref in zip(args, refs, strict=True)]
-
-    return run_state
-
-
 def _warp_map(eqn: Any, site: Site) -> Effect:
     """The warps run in turn on their warpgroup's clock, which is sound if only one does work."""
     (mesh,), (jaxpr,) = eqn.params["meshes"], eqn.params["jaxprs"]
@@ -270,7 +251,6 @@ _CONTROL_FLOW: dict[str, Rule] = {
     "cond": _cond,
     "mpmd_map": _warp_map,
     "run_scoped": _run_scoped,
-    "run_state": _run_state,
     "scan": _scan,
     "while": _while,
 }

@@ -103,8 +103,11 @@ def handover(fault, first, *, reader, fence="writer"):
                 plgpu.copy_smem_to_gmem(tile, out_ref)
                 plgpu.wait_smem_to_gmem(0)
             else:
-                zeros = plgpu.ACC.init(jnp.zeros((N, N)))
-                out_ref[...] = pl.run_state(lambda acc: plgpu.wgmma(acc, tile, tile))(zeros)
+
+                @functools.partial(pl.run_scoped, acc=plgpu.ACC((N, N), jnp.float32))
+                def _(acc):
+                    plgpu.wgmma(acc, tile, tile)
+                    out_ref[...] = acc[...]
 
     expected = X[0] if reader == "tma" else SQUARES[0]
     return launch(body, TILE, plgpu.Barrier(), out=expected, threads=2), expected

@@ -31,6 +31,18 @@ class Pair:
     right: object
 
 
+def wgmma(a, b, onto=None):
+    """`onto + a @ b`, awaited."""
+
+    def scoped(acc):
+        if onto is not None:
+            acc[...] = onto
+        plgpu.wgmma(acc, a, b)
+        return acc[...]
+
+    return pl.run_scoped(scoped, plgpu.ACC((a.shape[0], b.shape[1]), jnp.float32))
+
+
 def like(x, dtype=None):
     return jax.ShapeDtypeStruct(x.shape, dtype or x.dtype)
 
@@ -143,8 +155,7 @@ class InterfaceTest(parameterized.TestCase):
             start = inputs.right[lax.axis_index("i")]
             plgpu.copy_gmem_to_smem(inputs.left.at[pl.ds(start, N)], tile, ready)
             plgpu.barrier_wait(ready)
-            zeros = plgpu.ACC.init(jnp.zeros((N, N)))
-            acc = pl.run_state(lambda acc: plgpu.wgmma(acc, tile, tile))(zeros)
+            acc = wgmma(tile, tile)
             out_ref[lax.axis_index("i")] = plgpu.mma(acc, tile[:, :16], tile[:16])
 
         run = interpreter.kernel(
@@ -244,8 +255,7 @@ class HardwareTest(parameterized.TestCase):
             if lhs == "mma":
                 out_ref[...] = plgpu.mma(c_ref[...], a, plgpu.load(b_smem.T))
             else:
-                product = lambda acc: plgpu.wgmma(acc, a, b_smem.T)
-                out_ref[...] = pl.run_state(product)(plgpu.ACC.init(c_ref[...]))
+                out_ref[...] = wgmma(a, b_smem.T, c_ref[...])
 
         a, b = normal(N, N, dtype=jnp.bfloat16), normal(N, 4 * N, dtype=jnp.bfloat16, seed=1)
         c = normal(N, 4 * N, seed=2)
