@@ -284,9 +284,7 @@ def _scoring(
     if options.alibi_slopes is not None:
         steps.append(AlibiScore(_slopes(options.alibi_slopes, info, dtype))._compile(info, dtype))
     steps += [score._compile(info, dtype) for score in as_scores(options.score)]
-    rate = checks.static_float("dropout_rate", options.dropout_rate)
-    if not 0 <= rate < 1:
-        raise ValueError(f"dropout_rate must be at least 0 and below 1, got {rate}")
+    rate = checks.dropout_rate(options.dropout_rate)
     shared = checks.static_bool("broadcast_dropout", options.broadcast_dropout)
     dropout = Dropout(_dropout_seeds(info, options.dropout_rng, shared), rate) if rate else None
     return Scoring(static_scale, tuple(steps), dropout)

@@ -152,6 +152,12 @@ def static_float(name: str, x: object) -> float:
     return float(x)
 
 
+def dropout_rate(x: object) -> float:
+    if not 0 <= (rate := static_float("dropout_rate", x)) < 1:
+        raise ValueError(f"dropout_rate must be at least 0 and below 1, got {rate}")
+    return rate
+
+
 def static_int(name: str, x: object, low: int = 0) -> int:
     if isinstance(x, bool) or not isinstance(x, numbers.Integral):
         raise TypeError(f"{name} must be a Python int, got {x!r}")

@@ -1,12 +1,10 @@
 """Identifies the GPU that a check is for, and pins a child process to it."""
 
-from __future__ import annotations
-
 import functools
 import os
 import pathlib
 import re
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from jax.extend.backend import backends
 
@@ -19,18 +17,18 @@ class GpuIdentity(NamedTuple):
     driver: str
     ordinal: int | None  # Among this process's visible CUDA devices. None for the interpreter.
 
-    @staticmethod
-    def current() -> GpuIdentity | None:
+    @classmethod
+    def current(cls) -> Self | None:
         """The default device, if it is a real NVIDIA GPU and not a compile-only one."""
         arch, device = compat.device_arch(), compat.get_default_device()
         if arch is None or device.client not in backends().values():
             return None
         driver = f"{_loaded_driver()}, {device.client.platform_version}"
-        return GpuIdentity(device.device_kind, arch, driver, device.local_hardware_id)
+        return cls(device.device_kind, arch, driver, device.local_hardware_id)
 
-    @staticmethod
-    def interpreted(arch: str) -> GpuIdentity:
-        return GpuIdentity(f"{arch} interpreter", arch, "", None)
+    @classmethod
+    def interpreted(cls, arch: str) -> Self:
+        return cls(f"{arch} interpreter", arch, "", None)
 
     @property
     def is_interpreted(self) -> bool:

@@ -1,8 +1,6 @@
 """What a first-use check needs to build a small call that launches the same kernels."""
 
-from __future__ import annotations
-
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -42,8 +40,8 @@ class PassSignature(NamedTuple):
     chunk_tile: int | None = None  # Tokens per query tile, if a ragged step pairs its tiles.
     with_max_logit: bool = False
 
-    @staticmethod
-    def of(problem: Problem, kinds: tuple[KernelKind, ...]) -> PassSignature:
+    @classmethod
+    def of(cls, problem: Problem, kinds: tuple[KernelKind, ...]) -> Self:
         source = problem.source
         score_arrays = tuple(
             ScoreArray(isinstance(term, Bias), x.dtype.name, x.shape[-2] > 1, x.shape[-1] > 1)
@@ -52,7 +50,7 @@ class PassSignature(NamedTuple):
             if axes == SIDE_INPUT and jnp.issubdtype(x.dtype, jnp.floating)
             if isinstance(term, Bias) or max(x.shape[-2:]) > 1
         )
-        return PassSignature(
+        return cls(
             problem.query.dtype.name,
             source.key.dtype.name,
             problem.head_sizes,

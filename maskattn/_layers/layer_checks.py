@@ -74,11 +74,6 @@ def transforms(
         )
 
 
-def dropout_rate(rate: object) -> None:
-    if not 0 <= checks.static_float("dropout_rate", rate) < 1:
-        raise ValueError(f"dropout_rate must be in [0, 1), but got {rate}.")
-
-
 def constant(name: str, value: object, shape: tuple[int, ...]) -> Any:
     """Concrete values as Python floats, which hash and stay out of the checkpoint."""
     if value is None:

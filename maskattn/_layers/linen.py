@@ -60,7 +60,7 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
         layer_checks.sizes(num_heads=self.num_heads, out_features=self.out_features)
         layer_checks.sizes(value_head_dim=self.value_head_dim)
         layer_checks.dtypes(dtype=self.dtype, param_dtype=self.param_dtype)
-        layer_checks.dropout_rate(self.dropout_rate)
+        checks.dropout_rate(self.dropout_rate)
         as_scores(self.score)
         checks.static_bool("use_sinks", self.use_sinks)
         # A Linen module is often a static argument, and so has to hash.

@@ -125,7 +125,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         use_bias = layer_checks.use_bias(use_bias)
         default_fn = nnx.dot_product_attention
         attention_fn.require_default(given("attention_fn", default_fn), default_fn)
-        layer_checks.dropout_rate(given("dropout_rate", 0.0))
+        checks.dropout_rate(given("dropout_rate", 0.0))
         keywords: Any = dict(flax_arguments, rngs=rngs, use_bias=bool(use_bias))
         sizes = (num_heads, in_features, qkv_features, out_features, num_kv_heads, in_kv_features)
         super().__init__(*sizes, **keywords)

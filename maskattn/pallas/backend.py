@@ -1,11 +1,10 @@
 """The Pallas kernels as a `Backend`: checks their limits, and picks the kernels and tiles."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import math
 from collections.abc import Callable
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -148,7 +147,7 @@ class PallasBackend:
     def backward_kernels(self, problem: Problem, wanted: WantedGradients) -> _BackwardKernels:
         return self._or_fallback(lambda x: x._backward_kernels(problem, wanted))[0]
 
-    def _or_fallback[T](self, make: Callable[[PallasBackend], T]) -> tuple[T, str | None]:
+    def _or_fallback[T](self, make: Callable[[Self], T]) -> tuple[T, str | None]:
         """`make` with this family, or with the GPU's fallback family and the reason for that."""
         try:
             return make(self), None

@@ -200,7 +200,7 @@ class BadInputTest(parameterized.TestCase):
             (make(param_dtype="half float"), "param_dtype must be a floating-point dtype"),
             (make(out_features=-1), "out_features must be at least 1"),
             (make(implementation="flash"), "implementation"),
-            (make(dropout_rate=-0.1, deterministic=True), r"dropout_rate must be in \[0, 1\)"),
+            (make(dropout_rate=-0.1, deterministic=True), "dropout_rate must be at least 0 and"),
             (make(use_sinks=np.zeros(4)), "use_sinks must be True or False"),
             (make(rope=True), "rope must be a module instance or a function"),
             (make(rope=lambda x, _: x[..., :4]), "rope must return its input's shape"),

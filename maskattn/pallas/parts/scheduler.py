@@ -1,12 +1,10 @@
 """The grid: which work items each thread block takes. An item is one head's row of tiles."""
 
-from __future__ import annotations
-
 import enum
 import itertools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -69,7 +67,7 @@ class Scheduler(NamedTuple):
     def blocks(self) -> int:
         return min(self.items, self.resident or self.items)
 
-    def persistent(self, sm_count: int, balance: Balance) -> Scheduler:
+    def persistent(self, sm_count: int, balance: Balance) -> Self:
         """The same items on a persistent grid.
 
         If pairs differ in cost, the order rotates, so that a thread block samples the rows evenly.

@@ -3,11 +3,9 @@
 A token is *live* if it takes part in a visible pair.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -37,12 +35,12 @@ class LiveFlags:
     tokens: Ref  # `[*batch, head, token]`: 1 if the token is live.
     tiles: Ref  # `[*batch, head, tile]`: how many of the tile's tokens are not.
 
-    @staticmethod
-    def of(live: jax.Array, length: int, tile: int) -> LiveFlags:
+    @classmethod
+    def of(cls, live: jax.Array, length: int, tile: int) -> Self:
         """Tokens past `length` are loaded as zeros already."""
         live = pad_to(live[..., :length], -1, round_up(length, tile), True)
         flags = live.astype(jnp.int32)
-        return LiveFlags(flags, (1 - flags).reshape(*live.shape[:-1], -1, tile).sum(-1, jnp.int32))
+        return cls(flags, (1 - flags).reshape(*live.shape[:-1], -1, tile).sum(-1, jnp.int32))
 
     def first_live(self, owner: Owner, first: jax.Array, stop: jax.Array, tile: int) -> jax.Array:
         """The first tile from `first` that has a live token, or else `stop`."""

@@ -17,10 +17,9 @@ The code computes S^T = K Q^T, so `p` and `ds` are P^T and dS^T. Unless `fused`,
 dS overwrites Q or dO in SMEM, that tile's next load starts only after dQ's last matmul.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import math
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -95,7 +94,7 @@ class MmaDkvKernel(DkvKernel):
                 wg.pipe.release(stream, n)
             mosaic.atomic_add(wg.outputs.dq.window(at, head, k.start[1] + first, dq.shape), dq)
 
-    def fitted(self) -> MmaDkvKernel:
+    def fitted(self) -> Self:
         """Gives dS, lse and delta SMEM of their own, unless that costs a resident thread block."""
         options = [self, dataclasses.replace(self, stages_statistics=False)]
         if self.tiles.stages == 1:  # With more stages, a late load still has a whole step to land.
