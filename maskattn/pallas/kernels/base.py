@@ -3,16 +3,18 @@
 import abc
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import jax.numpy as jnp
 
 from maskattn._base import compat
 from maskattn._base.arrays import Index, Shape, cdiv, round_up, udivmod
 from maskattn._problem.coordinates import TileGrid
+from maskattn._problem.patterns import Pattern
 from maskattn._problem.problem import Problem
 from maskattn._problem.programs import programs_in
 from maskattn._problem.sources import KVSource
+from maskattn._problem.terms import Term
 from maskattn.pallas import kinds
 from maskattn.pallas.gpu import Gpu, UnsupportedError
 from maskattn.pallas.parts import launch, limbs, pipeline
@@ -205,7 +207,7 @@ class Kernel[In, Out, Scratch](abc.ABC):
             tuple(dict.fromkeys(layout)),
             (*self.tiles,),
             persistent,
-            kinds.features(outputs, side, zeroes),
+            _features(outputs, side, zeroes),
         )
 
     def _choose_grid(self, scheduler: Scheduler, side: SideInputs) -> Scheduler:
@@ -219,6 +221,29 @@ class Kernel[In, Out, Scratch](abc.ABC):
             return scheduler
         steps = side.coordinates.grid.shape[not side.key_major]
         return persistent if persistent.beats_no_loop_grid(steps, side.balance) else scheduler
+
+
+def _features(outputs: Any, side: SideInputs | None, zeroes: bool) -> tuple[str, ...]:
+    """A launch's `KernelKind.features`."""
+    found = {"zeroing"} if zeroes else set()
+    if side is not None:
+        found |= {*_classes(side.pattern), *_classes(side.scoring.terms)}
+        optional = dict(dropout=side.scoring.dropout, sinks=side.sinks)
+        found |= {feature for feature, x in optional.items() if x is not None}
+    for field in dataclasses.fields(outputs):
+        if isinstance(sums := getattr(outputs, field.name), dict) and sums:
+            found.add(f"gradient {field.name}")
+    return tuple(sorted(found))
+
+
+def _classes(x: Any) -> list[str]:
+    """The class names of the terms in a tuple, or of the leaves of a pattern."""
+    if isinstance(x, tuple):
+        return [name for child in x for name in _classes(child)]
+    if not dataclasses.is_dataclass(x) or isinstance(x, type):
+        return []
+    inside = _classes(tuple(getattr(x, field.name) for field in dataclasses.fields(x)))
+    return inside or [type(x).__name__] * isinstance(x, Pattern | Term)
 
 
 def stream(
