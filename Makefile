@@ -69,7 +69,7 @@ format: $(VENV)/.lint ## Format the code, and fix what ruff can.
 	$(VENV)/bin/ruff check --fix .
 
 clean: ## Remove the environments and caches.
-	rm -rf $(VENV) $(LOWER_VENV) $(PINNED_VENV) .venv-uv build dist *.egg-info .mypy_cache .pytest_cache .ruff_cache
+	rm -rf $(VENV) $(LOWER_VENV) $(PINNED_VENV) .venv-tools build dist *.egg-info .mypy_cache .pytest_cache .ruff_cache
 
 $(VENV)/.run: EXTRAS :=
 $(VENV)/.lint: EXTRAS := lint

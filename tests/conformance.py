@@ -73,16 +73,25 @@ class Table(Base):
     @each(
         CASES,
         causal_130=[mark.headline, _SPOT_CHECK],
-        more_queries_than_keys=[mark.reproducible_too],
+        more_queries_than_keys=[mark.long, mark.reproducible_too],
         padding=[mark.reproducible_too, mark.lower_bound_on("xla", *FAMILIES), _SPOT_CHECK],
         window_softcap_256=[mark.reproducible_too],
         prefix_lm_sinks_scale=[mark.reproducible_too],
-        chunked_alibi_offsets=[mark.slow_on_gpu("wgmma", "tcgen05")],
+        chunked_alibi_offsets=[mark.long, mark.slow_on_gpu("wgmma", "tcgen05")],
         packed_946=[mark.reproducible_too],
         dense_bias=[mark.reproducible_too, mark.lower_bound_on("wgmma", "tcgen05"), _SPOT_CHECK],
-        nested_masks_two_batch_axes=[mark.slow_on("cp_async"), mark.lower_bound_on("xla")],
+        nested_masks_two_batch_axes=[
+            mark.long,
+            mark.slow_on("cp_async"),
+            mark.lower_bound_on("xla"),
+        ],
+        empty_at_first=[mark.long],
         score_functions=[mark.slow_on("mma")],
-        relative_blocks=[mark.slow_on("reference", "mma"), mark.lower_bound_on("wgmma", "tcgen05")],
+        relative_blocks=[
+            mark.long,
+            mark.slow_on("reference", "mma"),
+            mark.lower_bound_on("wgmma", "tcgen05"),
+        ],
         function_mask_capped_bias=[mark.long, _XLA_ONLY],
         decode_scores_blocks=[mark.slow_on("xla", "mma")],
         dropout=[
@@ -91,7 +100,7 @@ class Table(Base):
             mark.spot_check_on("reproducible"),
         ],
         decode_drafts=[mark.reproducible_too, mark.lower_bound_on("wgmma", "tcgen05"), _SPOT_CHECK],
-        decode_dense_dropout=[mark.slow_on("tma"), mark.slow_on_gpu("wgmma", "tcgen05")],
+        decode_dense_dropout=[mark.long, mark.slow_on("tma"), mark.slow_on_gpu("wgmma", "tcgen05")],
     )
     def test_case(self, case):
         self.conform(*cases.prepared(case))
@@ -357,6 +366,7 @@ class Contract(Base):
             features = (x[name][..., 1:] for x in (results, expected.values))
             np.testing.assert_allclose(*features, 0, expected.tolerances[name], err_msg=name)
 
+    @mark.long
     def test_the_backward_pass_repeats_bit_for_bit(self):
         # The interpreter runs its blocks in one fixed order, so more runs would show nothing new.
         repeats = 1 if getattr(self.implementation, "interpret", False) else 29
@@ -505,12 +515,14 @@ class Transforms(Base, chex.TestCase):
         expected.check(results | d_arrays)
 
     @mark.lower_bound_on("xla")
+    @mark.long
     def test_gradient_of_vmap_over_every_argument(self):
         (arrays, data, cotangents), _ = stacked_arguments()
         fn = lambda arrays: jax.vmap(self.layer)(arrays, data)
         self.check_members(jax.jit(oracle.with_gradients, static_argnums=0)(fn, arrays, cotangents))
 
     @_XLA_ONLY
+    @mark.long
     def test_vmap_of_the_gradient_over_only_queries(self):
         self.check_vmap_of_the_gradient("query", "output", "lse")
 

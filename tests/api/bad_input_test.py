@@ -325,6 +325,7 @@ class DerivativeTest(parameterized.TestCase):
         self.assertLess(memory.temp_size_in_bytes, 2 * 4 * k.size)
 
     @parameterized.named_parameters(*_OTHER_DERIVATIVES.items())
+    @pytest.mark.long
     def test_second_order(self, derivative):
         x = np.linspace(-1, 1, 8, dtype=np.float32)
         of = lambda name: functools.partial(derivative, functools.partial(_loss, name))

@@ -162,6 +162,7 @@ class SettingsTest(parameterized.TestCase):
             results = oracle.run(implementation, inputs)
         expected.check(results)
 
+    @pytest.mark.long
     def test_64_bit_ids_and_lengths_are_not_truncated(self):
         ids, lengths = _IDS * 2**32, np.array([2**32, 2**32 + 1])
         wanted = attend(mask=masks.segments(_IDS))

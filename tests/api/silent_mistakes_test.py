@@ -53,6 +53,7 @@ class NarrowedTest(parameterized.TestCase):
     @parameterized.product(
         implementation=_IMPLEMENTATIONS, case=((masks.padding, _REAL), (masks.lengths, 2))
     )
+    @pytest.mark.long
     def test_the_unnamed_argument_marks_both_sides(self, implementation, case):
         make, x = case
         np.testing.assert_allclose(_means(implementation, mask=make(x)), [1.5, 1.5, 0])

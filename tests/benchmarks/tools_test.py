@@ -8,6 +8,7 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 
 from benchmarks import offline, peers, sass
@@ -96,6 +97,7 @@ class WorkerTest(absltest.TestCase):
             self.call(lambda: None)
         self.assertEqual(self.call(os.getpid), process)
 
+    @pytest.mark.long
     def test_new_process_takes_over_after_a_timeout_or_a_crash(self):
         self.enter_context(mock.patch.dict(os.environ, JAX_PLATFORMS="cuda"))
         with self.assertRaises(TimeoutError):
@@ -120,6 +122,7 @@ _MASKS = {
 
 class PeersTest(parameterized.TestCase):
     @parameterized.product(name=list(peers.PEERS), mask=list(_MASKS))
+    @pytest.mark.long
     def test_peer_computes_the_mask_it_is_given(self, name, mask):
         peer, (masking, visible) = peers.PEERS[name], _MASKS[mask]
         dtype, atol = (jnp.bfloat16, 1e-1) if name in ("cudnn", "tokamax") else (jnp.float32, 1e-2)

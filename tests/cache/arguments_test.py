@@ -68,6 +68,7 @@ class EveryImplementationTest(parameterized.TestCase):
     @parameterized.product(
         check=[running_means, bad_scales], store=[dense, paged], name=["xla", "reference"]
     )
+    @pytest.mark.long
     def test_without_kernels(self, check, store, name):
         check(self, store, name)
 

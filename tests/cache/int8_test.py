@@ -71,6 +71,7 @@ class Int8Test(parameterized.TestCase):
         pool, _, _ = maskattn.append_to_pages(pool, None, [0], 0, x, None, key_scale=2)
         self.assertEqual((pool.dtype, pool.ravel().tolist()), (jnp.int8, wanted))
 
+    @pytest.mark.long
     def test_int8_input_is_stored_as_it_is(self):
         stored = [np.int8(np.rint(x / s[:, None])) for x, s in zip(rounded(K, V), SCALES.values())]
         for run in JITTED["dense"], JITTED["paged"]:

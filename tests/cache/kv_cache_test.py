@@ -46,6 +46,7 @@ class HistoryTest(parameterized.TestCase):
         ("rolling_with_narrower_mask", 9, 5, 2, None),
         ("rolling_with_alibi", 9, 5, None, SLOPES),
     )
+    @pytest.mark.long
     def test_matches_the_unpadded_sequences(self, capacity, window, left, slopes):
         rng = np.random.default_rng(0)
         cache = KVCache.create(3, capacity, 2, 8, window=window)

@@ -44,6 +44,7 @@ def patched(**changes):
 
 
 class OwnersTest(parameterized.TestCase):
+    @pytest.mark.long
     def test_two_requests_append_to_a_shared_page(self):
         pages = pool(2)
         pages[:, 0] = 1

@@ -55,6 +55,7 @@ class CheckpointTest(absltest.TestCase):
         np.testing.assert_allclose(jax.jit(ours.apply)(loaded, X), expected, atol=1e-5)
         chex.assert_trees_all_equal(self.through_orbax(loaded, init(theirs, 2)), original)
 
+    @pytest.mark.long
     def test_decoding_resumes_from_a_stored_cache(self):
         def fresh(seed):
             layer = maskattn.MultiHeadAttention(2, 8, decode=True, rngs=nnx.Rngs(seed))

@@ -73,6 +73,7 @@ def compile_for_h100():
 
 
 class ScanTest(absltest.TestCase):
+    @pytest.mark.long
     def test_a_prefill_and_a_step_equal_one_pass_through_each_layer(self):
         graph, stacked = nnx.split(nnx.jit(lambda: stack(4, 32))())
         step, x = jax.jit(recipe(graph)), normal(0, 2, 6, 32)

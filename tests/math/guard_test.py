@@ -51,6 +51,7 @@ class GuardTest(parameterized.TestCase):
         self.assert_fails_without(name, "xla", _OVER_TILES)
 
     @parameterized.parameters("initial_row_max", "zero_fully_masked")
+    @pytest.mark.long
     def test_one_tile_of_xla_needs(self, name):
         """Its backward pass finds the empty rows as its forward pass does."""
         self.assert_fails_without(name, "xla")

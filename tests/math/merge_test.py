@@ -81,6 +81,7 @@ class MergeTest(chex.TestCase):
         np.testing.assert_allclose(lse, size + np.log(1 + np.e), rtol=2**-23)
         chex.assert_tree_all_finite(gradients)
 
+    @pytest.mark.long
     def test_it_is_associative_and_maps(self):
         rng = np.random.default_rng(0)
         outputs, lses = (rng.normal(size=shape).astype("f") for shape in [(2, 3, 5, 4), (2, 3, 5)])

@@ -33,6 +33,7 @@ class ChoiceTest(parameterized.TestCase):
         (dict(backward_tiles=(32, 64, 1)), "tcgen05 mma", "backward_tiles must have"),
         (dict(arch="sm90"), "wgmma wgmma", "asked for$"),
     )
+    @pytest.mark.long
     def test_explain_names_the_kernels_that_are_traced(self, options, families, reason):
         options = dict(arch="sm100", size=128, dtype="bfloat16", queries=512) | options
         size, dtype, queries = map(options.pop, ("size", "dtype", "queries"))

@@ -92,6 +92,7 @@ class PagesTest(parameterized.TestCase):
         self.assertIn(digest, (draw_masks.DOCS / name).read_text(), "Run scripts/draw_masks.py.")
 
     @parameterized.parameters(*draw_diagrams.DIAGRAMS)
+    @pytest.mark.long
     def test_diagrams_are_current(self, name):
         draw_diagrams.save(draw_diagrams.DIAGRAMS[name](), drawn := io.StringIO())
         stored = _labels((draw_diagrams.DOCS / name).read_text())

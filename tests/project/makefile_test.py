@@ -74,6 +74,7 @@ class AmbientTest(_Base):
         self.assertEqual((done.returncode, done.stdout, done.stderr), (0, "python3\n", ""))
 
     @parameterized.parameters(*_BOUNDS, "pytest")
+    @pytest.mark.long
     def test_any_one_old_package_is_refused_by_name(self, name):
         done = self.ambient(_BOUNDS | dict(pytest="8") | {name: "0.0.9"})
         self.assertEqual((done.returncode, done.stdout), (1, ""))

@@ -98,6 +98,7 @@ class ShardedSequenceTest(parameterized.TestCase):
     def test_float32(self):
         self._check(CAUSAL.but(dtype=F32), make_mesh(2, 4))
 
+    @pytest.mark.long
     def test_eight_devices_on_two_axes(self):
         self._check(RING_CASES["unmasked"], make_mesh(2, 4), P(None, ("y", "x")))
 
@@ -260,6 +261,7 @@ class RingAttentionTest(parameterized.TestCase):
         sent = harness.check(case, mesh, P(None, "y", "x"), around=around)
         self.assertEqual(moved_floats(sent), {"collective-permute"})
 
+    @pytest.mark.long
     def test_two_axes_in_another_order_than_the_mesh_has_them(self):
         rng, axes = np.random.default_rng(0), ("y", "x")
         x, ids = rng.normal(size=(1, 16, 1, 4)).astype(F32), rng.integers(0, 2, (1, 16))

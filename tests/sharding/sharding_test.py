@@ -63,6 +63,7 @@ def qkv(case=SMALL, dtype=F32):
 class BatchAndHeadTest(parameterized.TestCase):
     @parameterized.parameters("explicit", "auto")
     @pytest.mark.lower_bound
+    @pytest.mark.long
     def test_every_operand_follows_its_axes(self, kind):
         sent = harness.check(EVERYTHING, make_mesh(4, 2, kind), BY_BATCH_AND_HEAD, **OPERAND_SPECS)
         self.assertEqual({c.kind for c in sent}, {"all-reduce"})  # Of the shared arrays' gradients.
@@ -113,11 +114,13 @@ class BatchAndHeadTest(parameterized.TestCase):
         self.assertIn("all-reduce", {c.kind for c in sent})
 
     @parameterized.parameters("explicit", "auto")
+    @pytest.mark.long
     def test_vmap_over_a_sharded_axis(self, kind):
         mapped = lambda attend: jax.vmap(attend, (0, None))
         mesh = make_mesh(2, 2, kind)
         self.assertEmpty(harness.check(SMALL.but(batch=(4, 4)), mesh, P("x", "y"), around=mapped))
 
+    @pytest.mark.long
     def test_cotangent_sharded_unlike_the_output(self):
         for cotangent in P(), P("y", "x"):
             harness.check(SMALL, make_mesh(2, 2, "auto"), P("x"), output=cotangent)

@@ -204,6 +204,7 @@ class ScratchTest(parameterized.TestCase):
     """Compiled, and never run."""
 
     @parameterized.parameters(*_PASSES)
+    @pytest.mark.long
     def test_shared_keys_and_values(self, name):
         transform, bound = _PASSES[name]
         arrays = map(_array, (_QUERIES, _KEYS, _KEYS))
