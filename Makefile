@@ -83,5 +83,5 @@ $(LOWER_VENV)/.test: setup.cfg scripts/environment.sh
 	@touch $@
 
 $(PINNED_VENV)/.test: setup.cfg scripts/environment.sh .ci/pins.txt
-	@PINS=.ci/pins.txt $(ENVIRONMENT) install $(PINNED_VENV) test offline
+	@PINS=.ci/pins.txt $(ENVIRONMENT) install $(PINNED_VENV) test offline lint
 	@touch $@

@@ -38,6 +38,7 @@ class WarningsTest(absltest.TestCase):
                 "run",
             ): "the dense weights need the reference's T x S memory",
             ("pallas/backend.py", "check"): "a pool's head size makes the kernels copy it",
+            ("_firstuse/gate.py", "_report"): 'a kernel failed its check, so "xla" runs',
             ("_base/checks.py", "warn"): "the others warn through this",
         }
         root, found = pathlib.Path(maskattn.__file__).parent, set()
