@@ -22,7 +22,6 @@ QUICK = (
     "DifferentialTest::test_linen0",
     "DifferentialTest::test_nnx0",
     "EquivalenceTest::test_random_steps0",
-    "FamilyTest::test_both_passes_sm90_padding",
     "HistoryTest::test_matches_the_unpadded_sequences_linear",
     "HistoryTest::test_matches_the_unpadded_sequences_rolling",
     "PagesTest::test_code_runs_README",

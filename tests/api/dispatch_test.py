@@ -76,6 +76,7 @@ class DispatchTest(parameterized.TestCase):
         self.assertEqual((choice.name, choice.is_fallback), ("xla", warns))
 
     @pytest.mark.lower_bound
+    @pytest.mark.long
     def test_reads_a_described_device(self):
         """Its mask is the same in every row, which must not slow the lowering down."""
         offline.skip_unless_available()

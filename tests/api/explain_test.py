@@ -29,6 +29,7 @@ class ExplainTest(parameterized.TestCase):
         ],
         implementation=["xla", H100],
     )
+    @pytest.mark.long
     def test_tiles_are_those_of_the_dense_mask(self, mask, implementation):
         found = explain(mask=mask, implementation=implementation)
         queries, keys = found.tile_shape

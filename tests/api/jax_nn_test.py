@@ -99,6 +99,7 @@ def _size_of_cancelled_terms(case, name):
 
 class DifferentialTest(_Differential):
     @parameterized.parameters(_SEEDS[:6])
+    @pytest.mark.long
     def test_same_results_on_rows_that_see_a_key(self, seed):
         self.compare(seed)
 

@@ -31,12 +31,9 @@ class WarningsTest(absltest.TestCase):
     def test_the_only_warnings_are_about_speed_or_memory(self):
         """Each of these calls still gives the right number. Anything else has to raise."""
         allowed = {
-            ("_api/dispatch.py", "choose"): 'a GPU has to take the slower "xla"',
+            ("_api/dispatch.py", "backend_to_run"): 'a GPU has to take the slower "xla"',
             ("_backends/platforms.py", "_warn"): 'a program for CUDA was traced with "xla"',
-            (
-                "_layers/weight_hooks.py",
-                "run",
-            ): "the dense weights need the reference's T x S memory",
+            ("_layers/weight_hooks.py", "run"): "dense weights take T x S memory",
             ("pallas/backend.py", "check"): "a pool's head size makes the kernels copy it",
             ("_firstuse/gate.py", "_report"): 'a kernel failed its check, so "xla" runs',
             ("_base/checks.py", "warn"): "the others warn through this",

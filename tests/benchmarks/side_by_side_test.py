@@ -1,12 +1,14 @@
 """The benchmark behind the README's table."""
 
 import jax
+import pytest
 from absl.testing import absltest
 
 from benchmarks import side_by_side, timing
 
 
 class SideBySideTest(absltest.TestCase):
+    @pytest.mark.long
     def test_only_jax_nn_holds_the_score_matrix(self):
         if jax.default_backend() != "cpu":
             self.skipTest("It compares the three on a CPU.")

@@ -213,6 +213,7 @@ class RefusalTest(parameterized.TestCase):
             ([1, 1, 1, 1], [0, 0, 0, 0]),
         ),
     )
+    @pytest.mark.long
     def test_valid_that_append_did_not_get(self, window, earlier, case):
         v = np.tile(_values(100, 1, 3, 8), (2, 1, 1, 1))
         cache = KVCache.create(2, 8, 1, 1, window=window)
@@ -309,6 +310,7 @@ class ValidTest(parameterized.TestCase):
     TWICE = tuple(np.tile(x, (2, 1, 1, 1)) for x in (Z, Z, V))
 
     @parameterized.named_parameters(*STORES)
+    @pytest.mark.long
     def test_one_rule(self, store):
         attend = functools.partial(store, *self.TWICE, implementation="reference")
         for valid in [1.0, 1.0, 0.0], [[True, True, False]]:

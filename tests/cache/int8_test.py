@@ -78,6 +78,7 @@ class Int8Test(parameterized.TestCase):
             np.testing.assert_array_equal(run(Q, *stored), run(Q, K, V))
 
     @parameterized.parameters(*JITTED)
+    @pytest.mark.long
     def test_is_attention_over_the_rounded_numbers(self, store):
         wanted = harness.attention(Q, *rounded(K, V), CAUSAL)
         np.testing.assert_allclose(JITTED[store](Q, K, V), wanted, atol=1e-5)

@@ -234,6 +234,7 @@ class OverflowTest(absltest.TestCase):
 
 class CompiledStepTest(parameterized.TestCase):
     @parameterized.parameters((jnp.float32, None), (jnp.bfloat16, None), (jnp.float32, 8192))
+    @pytest.mark.long
     def test_updates_in_place_and_compiles_once(self, dtype, window):
         chex.clear_trace_counter()
         once = jax.jit(chex.assert_max_traces(step.__wrapped__, 1), donate_argnums=0)

@@ -238,6 +238,7 @@ class AppendTest(chex.TestCase):
         self.tokens = np.random.default_rng(0).standard_normal((3, 2, 7, 1, 8), np.float32)
 
     @chex.variants(with_jit=True, without_jit=True)
+    @pytest.mark.long
     def test_left_padded_prefill_then_steps_equals_one_causal_pass(self):
         append = self.variant(maskattn.append_to_pages)
         valid = np.arange(7) >= np.array([[0], [3]])

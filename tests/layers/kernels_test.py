@@ -49,6 +49,7 @@ def check_decoding(variant, options):
 
 @pytest.mark.gpu
 class KernelTest(parameterized.TestCase):
+    @pytest.mark.long
     def test_padded_prefill_then_steps(self):
         check_decoding(kernel_variants.SM90, CACHES["fp8"])
 

@@ -33,6 +33,7 @@ def by_hand(layer, visible, x=X, memory=X, prepare=lambda x: x, **options):
 class ExtrasTest(chex.TestCase):
     @chex.variants(with_jit=True, without_jit=True)
     @parameterized.named_parameters(*APIS)
+    @pytest.mark.long
     def test_all_at_once(self, api):
         slopes, bias = np.array([0.5, 0.25, 0.1, 0.0]), normal(1, HEADS, 6, 6)
         # This norm does not commute with rope, so their order shows.

@@ -80,6 +80,7 @@ class AmbientTest(_Base):
         self.assertEqual((done.returncode, done.stdout), (1, ""))
         self.assertRegex(done.stderr, rf"^Not using .*:\n  setup.cfg .* you have {name} 0.0.9.\n$")
 
+    @pytest.mark.long
     def test_every_fault_is_named_also_without_pip(self):
         versions = dict(flax="0.12.9", jax=f"{_BOUNDS['jax']}rc1", jaxlib="9")
         done = self.ambient(_BOUNDS | versions, has_pip=False)

@@ -84,6 +84,7 @@ class ShardedSequenceTest(parameterized.TestCase):
         self.assertEqual(moved_floats(sent), {"collective-permute"})
 
     @pytest.mark.lower_bound
+    @pytest.mark.long
     def test_masks_count_in_global_positions(self):
         self._check(RING_CASES["documents"], make_mesh(2, 4), mask=P("x", "y"))
 
@@ -234,6 +235,7 @@ class RingAttentionTest(parameterized.TestCase):
         self.assertLen(backward, steps)
         self.assertLen(launches, 3 * steps)  # With the forward kernel and the preprocessing.
 
+    @pytest.mark.long
     def test_a_hidden_block_adds_exactly_nothing(self):
         arrays = [x.astype(F32) for x in prepared(CAUSAL)[0].arrays.values()]
         ring = functools.partial(maskattn.ring_attention, is_causal=True, axis_name="y")

@@ -154,6 +154,7 @@ class FlagsTest(parameterized.TestCase):
         _assert_close(got, wanted)
 
     @parameterized.parameters("xla", "reference")
+    @pytest.mark.long
     def test_what_the_caller_gets_is_still_reported(self, implementation):
         with jax.debug_infs(), self.assertRaisesRegex(FloatingPointError, "inf"):
             _attend(implementation, _X, _BIAS, return_residual=True)

@@ -103,6 +103,7 @@ class LaxTest(parameterized.TestCase):
             )
 
     @parameterized.product(dtype=["float32", "bfloat16", "int32", "uint32"], scalars=[False, True])
+    @pytest.mark.long
     def test_elementwise(self, dtype, scalars):
         values, functions = (FLOATS, ON_FLOATS) if "float" in dtype else (INTEGERS, ON_INTEGERS)
         x, y = (v.ravel().astype(jnp.dtype(dtype)) for v in np.meshgrid(values, values))
