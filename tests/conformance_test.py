@@ -43,7 +43,7 @@ class XlaLoopsTest(conformance.Table, conformance.Contract):
 
     def setUp(self):
         super().setUp()
-        steps = dataclasses.replace(xla_steps.CPU, tiles=(64, 64), whole=(0, 0))
+        steps = dataclasses.replace(xla_steps.CPU, max_side=(64, 64), single_step=(0, 0))
         self.enter_context(mock.patch.multiple(xla_steps, CPU=steps, ACCELERATOR=steps))
         self.enter_context(mock.patch.object(oracle, "_optimised", self.both_passes))
 

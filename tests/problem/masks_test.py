@@ -94,7 +94,9 @@ class _RandomCompositions(parameterized.TestCase):
     def check_xla(self, seed):
         """With tiles of 32, in steps of one tile, or of several whose masks differ."""
         base = (xla_steps.CPU, xla_steps.ACCELERATOR)[seed % 2]
-        steps = dataclasses.replace(base, tiles=(32, 32), multiple=32, elements=2**13, whole=(0, 0))
+        steps = dataclasses.replace(
+            base, max_side=(32, 32), multiple=32, elements=2**13, single_step=(0, 0)
+        )
         case = random_masks.case(seed, Dk=8, dtype=cases.F16)
         # A new function, since the patch is no part of `oracle.run`'s cache key.
         run = jax.jit(functools.partial(oracle.both_passes, "xla", ()))
