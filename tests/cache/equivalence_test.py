@@ -35,7 +35,7 @@ class EquivalenceTest(parameterized.TestCase):
         _drawn(store, seed).check(jax.jit)
 
     @parameterized.product(store=STORES, seed=list(range(1, _SEEDS)))
-    @pytest.mark.long
+    @pytest.mark.slow
     def test_the_other_kinds(self, store, seed):
         _drawn(store, seed).check(jax.jit)
 

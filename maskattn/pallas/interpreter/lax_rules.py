@@ -44,7 +44,7 @@ _OPERATORS = "abs", "add", "eq", "ge", "gt", "le", "lt", "ne", "neg", "sub", "xo
 _UFUNCS = "ceil", "exp", "exp2", "expm1", "floor", "log", "log1p", "log2", "sign", "sqrt", "tanh"
 _ELEMENTWISE: dict[str, Function] = {
     **{name: getattr(operator, name) for name in _OPERATORS},
-    **{name: getattr(np, name) for name in _UFUNCS},
+    **{name: getattr(np, name) for name in (*_UFUNCS, "cos", "sin")},
     "add_any": operator.add,
     "and": operator.and_,
     "clamp": lambda low, x, high: np.minimum(np.maximum(x, low), high),
