@@ -26,6 +26,8 @@ SHAPES = dict(
     wide=(72, 72, 1, 512),
 )
 KERNEL_CASES = [(v, s) for v in VARIANTS for s in SHAPES if s != "wide" or v == "sm90"]
+# The forward kernel's store, with and without a lagging maximum, and the combine kernel's.
+EACH_STORE = [("sm90", "prefill"), ("sm100", "prefill"), ("sm90", "split_kv")]
 CHUNKS = Step((600, 300, 40, 19), (70, 1, 0, 19), spare=(21, 3), page_size=64)
 STEPS = dict(
     one_token=Step(counts=None, lengths=(300, 45, 1)),
@@ -215,11 +217,19 @@ class CompileTest(parameterized.TestCase):
         report = offline.compile_in_worker(variant.target, fn, *arguments)
         self.assertNotEmpty(report.attention_kernels[0].tensor_core_opcodes)
 
-    @parameterized.parameters(KERNEL_CASES)
-    @pytest.mark.long
-    def test_dense(self, variant, shape):
+    def check_dense(self, variant, shape):
         attend = functools.partial(output_and_stats, VARIANTS[variant].config)
         self.check(VARIANTS[variant], attend, *inputs(*SHAPES[shape], dtype=jnp.bfloat16))
+
+    @parameterized.parameters(EACH_STORE)
+    @pytest.mark.long
+    def test_each_store(self, variant, shape):
+        self.check_dense(variant, shape)
+
+    @parameterized.parameters(x for x in KERNEL_CASES if x not in EACH_STORE)
+    @pytest.mark.slow
+    def test_the_other_kernels(self, variant, shape):
+        self.check_dense(variant, shape)
 
     @parameterized.parameters(*STEPS)
     @pytest.mark.slow

@@ -83,9 +83,16 @@ class MachineCodeTest(parameterized.TestCase):
     def test_an_atomic_in_the_accumulators_own_layout_would_touch_8_sectors(self):
         self.assertEqual(atomics.sectors(mgpu.WGMMA_LAYOUT, (2048, 1)), 8)
 
-    @parameterized.parameters(*machine_code.MMA_BARRIERS)
+    @parameterized.parameters("a100", "l4")
     @pytest.mark.long
     def test_warps_barriers_sectors_and_spills_meet_their_targets(self, target):
+        self.check(target)
+
+    @pytest.mark.slow
+    def test_so_they_do_on_an_rtx5090(self):
+        self.check("rtx5090")
+
+    def check(self, target):
         offline.skip_unless_available()
         figures = [x for x in machine_code.mma_backward(target) if x.target is not None]
         self.assertLen(figures, 4 if target == "a100" else 3)
