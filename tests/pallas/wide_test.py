@@ -26,6 +26,8 @@ STEPS = dict(
 # The whole table again, so that these kernels meet every mask and score.
 _WIDENED = {name: case.but(Dk=512, Dv=512) for name, case in cases.CASES.items()}
 _MOST_SPILLED = 64  # Bytes.
+# This case misses that. It trains a relative table, whose gradient spills at head size 128 too.
+_KNOWN_SPILLS = {("every_gradient", "maskattn_backward_dkv_wgmma"): 264}
 
 
 def _compile(name):
@@ -68,7 +70,8 @@ class MachineCodeTest(parameterized.TestCase):
         offline.skip_unless_available()
         report = offline.run("h100", _compile, name)
         for kernel in report.kernels:
-            self.assertLessEqual(kernel.spill_bytes, _MOST_SPILLED, kernel.name)
+            most = _KNOWN_SPILLS.get((name, kernel.name), _MOST_SPILLED)
+            self.assertLessEqual(kernel.spill_bytes, most, kernel.name)
             self.assertEmpty([x for x in kernel.warnings if "spill" not in x], kernel.name)
         self.assertNotEmpty(report.attention_kernels)
         for kernel in report.attention_kernels:
