@@ -27,7 +27,10 @@ STEPS = dict(
 _WIDENED = {name: case.but(Dk=512, Dv=512) for name, case in cases.CASES.items()}
 _MOST_SPILLED = 64  # Bytes.
 # This case misses that. It trains a relative table, whose gradient spills at head size 128 too.
-_KNOWN_SPILLS = {("every_gradient", "maskattn_backward_dkv_wgmma"): 264}
+_KNOWN_SPILLS = {
+    ("every_gradient", "maskattn_backward_dkv_wgmma"): 264,
+    ("every_gradient", "maskattn_backward_dq_wgmma"): 100,
+}
 
 
 def _compile(name):
