@@ -174,6 +174,8 @@ def build(
         output, backward = jax.vjp(lambda *xs: call(*xs)[0], q, k, v, data["learned"])
         *d_qkv, d_learned = backward(cotangent)
         found = dict(zip(("output", "dQ", "dK", "dV"), (output, *d_qkv), strict=True))
+        # A bias that is constant along a row has a gradient of 0, against which no error is small.
+        d_learned.pop("row bias", None)
         return found | {f"the gradient of {name}": x.ravel() for name, x in d_learned.items()}
 
     data = jax.device_get(dict(mask=mask, storage=storage, learned=learned, fixed=fixed))
@@ -265,14 +267,12 @@ def _score_terms(sig: PassSignature, heads: int) -> ScoreTerms:
     arrays: _Arrays = {}
     for n, x in enumerate(sig.score_arrays):
         shape = heads, sig.queries if x.by_query else 1, sig.keys if x.by_key else 1
-        # A bias that is constant along a row has a gradient of 0, against which no error is small.
         name = ("bias" if x.by_key else "row bias") if x.is_bias else f"score array {n}"
         arrays[name] = normal(*shape).astype(x.dtype)
     if has("Relative"):
         arrays["table"] = normal(heads, 70)
     is_learned = any(feature.startswith("gradient") for feature in sig.features)
-    learned = {name: x for name, x in arrays.items() if is_learned and name != "row bias"}
-    fixed = {name: x for name, x in arrays.items() if name not in learned}
+    learned, fixed = (arrays, {}) if is_learned else ({}, arrays)
     if has("Scale") and sig.stored_dtype == sig.dtype:
         fixed["scale"] = np.array(sig.head_sizes[0] ** -0.5, np.float32)
     if has("Alibi"):

@@ -284,6 +284,16 @@ class FirstUseTest(parameterized.TestCase):
         self.assertEqual(outcome.verdict, "ok", outcome)
 
     @pytest.mark.long
+    def test_a_trained_bias_that_is_constant_along_a_row(self):
+        attend = lambda bias, x: maskattn.dot_product_attention(x, x, x, bias).sum()
+        arrays = jnp.zeros((2, 1, 1)), jnp.zeros((1, 128, 2, 16), "bfloat16")
+        _, backward = _signatures_of("sm89", jax.grad(attend), arrays)
+        self.assertIn("gradient sums", backward.features)
+        self.assert_covered("sm89", [backward])
+        *_, outcome = synthetic.check(GpuIdentity.interpreted("sm89"), backward)
+        self.assertEqual(outcome.verdict, "ok", outcome)
+
+    @pytest.mark.long
     def test_rounding_does_not_fail_head_size_1(self):
         attend = lambda x: maskattn.dot_product_attention(x, x, x, is_causal=True).sum()
         _, backward = _signatures_of(
