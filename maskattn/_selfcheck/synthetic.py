@@ -174,8 +174,8 @@ def build(
         output, backward = jax.vjp(lambda *xs: call(*xs)[0], q, k, v, data["learned"])
         *d_qkv, d_learned = backward(cotangent)
         found = dict(zip(("output", "dQ", "dK", "dV"), (output, *d_qkv), strict=True))
-        # A bias that is constant along a row has a gradient of 0, against which no error is small.
-        d_learned.pop("row bias", None)
+        for name in "row bias", "scale", "alibi_slopes":  # These sums cancel: no error is small.
+            d_learned.pop(name, None)
         return found | {f"the gradient of {name}": x.ravel() for name, x in d_learned.items()}
 
     data = jax.device_get(dict(mask=mask, storage=storage, learned=learned, fixed=fixed))
@@ -273,10 +273,11 @@ def _score_terms(sig: PassSignature, heads: int) -> ScoreTerms:
         arrays["table"] = normal(heads, 70)
     is_learned = any(feature.startswith("gradient") for feature in sig.features)
     learned, fixed = (arrays, {}) if is_learned else ({}, arrays)
+    scalars = learned if has("gradient sums") else fixed
     if has("Scale") and sig.stored_dtype == sig.dtype:
-        fixed["scale"] = np.array(sig.head_sizes[0] ** -0.5, np.float32)
+        scalars["scale"] = np.array(sig.head_sizes[0] ** -0.5, np.float32)
     if has("Alibi"):
-        fixed["alibi_slopes"] = np.geomspace(2**-8, 2**-10, heads, dtype=np.float32)
+        scalars["alibi_slopes"] = np.geomspace(2**-8, 2**-10, heads, dtype=np.float32)
     if has("sinks"):
         fixed["sinks"] = 4 * normal(heads)
 
